@@ -1,0 +1,316 @@
+//! The admin commands, as typed calls. A driver checks more than this before it sends one.
+
+use thiserror::Error;
+
+use crate::completion_queue::CompletionQueue;
+use crate::layout::{Cqe, NARROW_WQE, ReceiveDescriptor, WIDE_WQE};
+use crate::queue_pair::QueuePair;
+use crate::region::Region;
+use crate::rnr::RnrRetry;
+use crate::{
+    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key, PdNumber,
+    QpNumber, QpState, Resource, Transport, UarNumber,
+};
+
+/// A ring that software fills, with the doorbell that counts its entries.
+#[derive(Clone, Copy, Debug)]
+pub struct Ring {
+    pub start: Address,
+    /// A power of two, or zero.
+    pub entries: u32,
+    pub entry_size: u32,
+    pub doorbell: Address,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CreateCq {
+    pub uar: UarNumber,
+    pub ring: Address,
+    pub depth: u32,
+    pub entry_size: u32,
+    pub doorbell: Address,
+    pub interrupts: bool,
+    /// Report the GID of a sender that has no address handle.
+    pub source_gid: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CreateQp {
+    pub uar: UarNumber,
+    pub pd: PdNumber,
+    pub transport: Transport,
+    pub send_cq: CqNumber,
+    pub receive_cq: CqNumber,
+    pub send_ring: Ring,
+    pub receive_ring: Ring,
+    pub unsolicited_write_recv: bool,
+}
+
+/// `None` leaves an attribute as it is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ModifyQp {
+    pub state: Option<QpState>,
+    pub qkey: Option<u32>,
+    pub sq_psn: Option<u32>,
+    pub rnr_retry: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpAttributes {
+    pub state: QpState,
+    pub qkey: u32,
+    pub sq_psn: u32,
+    pub rnr_retry: u8,
+    pub sq_draining: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct RegisterMr {
+    pub pd: PdNumber,
+    /// The address by which requests name the first byte.
+    pub iova: u64,
+    pub extents: Vec<Extent>,
+    pub page_shift: u8,
+    pub access: Access,
+}
+
+/// Why the card refused a command.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+pub enum Refusal {
+    #[error("the card's supply of {0} is used up")]
+    Exhausted(Resource),
+    #[error("the card lacks {0}")]
+    Unsupported(&'static str),
+    #[error("{0} does not exist")]
+    NoSuchObject(String),
+    #[error("{0} is still in use")]
+    InUse(String),
+    #[error("{value} is not a valid {what}")]
+    OutOfRange { what: &'static str, value: u64 },
+    #[error("a queue pair cannot go from {from} to {to}")]
+    Transition { from: QpState, to: QpState },
+    #[error("no card on the fabric has the address {0}")]
+    UnknownDestination(Gid),
+    #[error("the region is empty or wraps around the address space")]
+    BadRegion,
+    #[error("the doorbell is not mapped")]
+    BadDoorbell,
+    #[error("the fabric did not answer: {0}")]
+    FabricDown(String),
+}
+
+impl From<DmaFault> for Refusal {
+    fn from(_: DmaFault) -> Self {
+        Self::BadDoorbell
+    }
+}
+
+fn require(valid: bool, what: &'static str, value: u32) -> Result<(), Refusal> {
+    if valid { Ok(()) } else { Err(Refusal::OutOfRange { what, value: value.into() }) }
+}
+
+fn require_support(asked: bool, present: bool, what: &'static str) -> Result<(), Refusal> {
+    if asked && !present { Err(Refusal::Unsupported(what)) } else { Ok(()) }
+}
+
+fn missing(object: impl ToString) -> Refusal {
+    Refusal::NoSuchObject(object.to_string())
+}
+
+fn require_object(exists: bool, object: impl ToString) -> Result<(), Refusal> {
+    if exists { Ok(()) } else { Err(missing(object)) }
+}
+
+fn require_unused(in_use: bool, object: impl ToString) -> Result<(), Refusal> {
+    if in_use { Err(Refusal::InUse(object.to_string())) } else { Ok(()) }
+}
+
+impl Card {
+    pub fn alloc_uar(&mut self, allotment: &mut impl Allotment) -> Result<UarNumber, Refusal> {
+        let free = self.uar_numbers.next_free(u32::MAX, |n| self.uars.contains(&UarNumber(n)));
+        let uar = UarNumber(free.ok_or(Refusal::Exhausted(Resource::Uar))?);
+        allotment.take(Resource::Uar, 1)?;
+        self.uars.insert(uar);
+        Ok(uar)
+    }
+
+    pub fn dealloc_uar(&mut self, allotment: &mut impl Allotment, uar: UarNumber) -> Result<(), Refusal> {
+        let in_use = self.cqs.values().any(|cq| cq.config.uar == uar) || self.qps.values().any(|qp| qp.config.uar == uar);
+        require_unused(in_use, uar)?;
+        require_object(self.uars.remove(&uar), uar)?;
+        allotment.give_back(Resource::Uar, 1);
+        Ok(())
+    }
+
+    pub fn alloc_pd(&mut self, allotment: &mut impl Allotment) -> Result<PdNumber, Refusal> {
+        let free = self.pd_numbers.next_free(self.profile.max_pd, |n| self.pds.contains(&PdNumber(n)));
+        let pd = PdNumber(free.ok_or(Refusal::Exhausted(Resource::Pd))?);
+        allotment.take(Resource::Pd, 1)?;
+        self.pds.insert(pd);
+        Ok(pd)
+    }
+
+    pub fn dealloc_pd(&mut self, allotment: &mut impl Allotment, pd: PdNumber) -> Result<(), Refusal> {
+        let in_use = self.qps.values().any(|qp| qp.config.pd == pd)
+            || self.regions.0.values().any(|region| region.pd == pd)
+            || self.address_handles.any_in(pd);
+        require_unused(in_use, pd)?;
+        require_object(self.pds.remove(&pd), pd)?;
+        allotment.give_back(Resource::Pd, 1);
+        Ok(())
+    }
+
+    pub fn register_mr(&mut self, allotment: &mut impl Allotment, command: &RegisterMr) -> Result<Key, Refusal> {
+        let (access, has) = (command.access, self.profile.capabilities);
+        require_object(self.pds.contains(&command.pd), command.pd)?;
+        require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
+        require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
+        let region = Region::new(command).ok_or(Refusal::BadRegion)?;
+
+        allotment.take(Resource::Mr, 1)?;
+        let key = allotment
+            .take(Resource::Page, region.pages)
+            .and_then(|()| allotment.claim_key().inspect_err(|_| allotment.give_back(Resource::Page, region.pages)))
+            .inspect_err(|_| allotment.give_back(Resource::Mr, 1))?;
+        self.regions.0.insert(key, region);
+        Ok(key)
+    }
+
+    /// Succeeds with operations in flight. Their next packet finds the key gone.
+    pub fn deregister_mr(&mut self, allotment: &mut impl Allotment, key: Key) -> Result<(), Refusal> {
+        let region = self.regions.0.remove(&key).ok_or_else(|| missing(key))?;
+        allotment.release_key(key);
+        allotment.give_back(Resource::Page, region.pages);
+        allotment.give_back(Resource::Mr, 1);
+        Ok(())
+    }
+
+    /// A domain has one handle for each destination, however often it asks.
+    pub fn create_ah(&mut self, allotment: &mut impl Allotment, pd: PdNumber, card: Gid) -> Result<AhNumber, Refusal> {
+        require_object(self.pds.contains(&pd), pd)?;
+        if !allotment.card_exists(card) {
+            return Err(Refusal::UnknownDestination(card));
+        }
+        if let Some(ah) = self.address_handles.share(pd, card) {
+            return Ok(ah);
+        }
+        let ah = self.address_handles.free_number(self.profile.max_ah).ok_or(Refusal::Exhausted(Resource::Ah))?;
+        allotment.take(Resource::Ah, 1)?;
+        self.address_handles.insert(ah, pd, card);
+        Ok(ah)
+    }
+
+    pub fn destroy_ah(
+        &mut self,
+        host: &impl Host,
+        allotment: &mut impl Allotment,
+        pd: PdNumber,
+        ah: AhNumber,
+    ) -> Result<(), Refusal> {
+        if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
+            allotment.give_back(Resource::Ah, 1);
+            for request in self.requester.withdraw(|request| request.ah() == ah) {
+                self.complete_send(host, request.echo, Err(Cause::AhDestroyed(ah)));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn create_cq(
+        &mut self,
+        host: &impl Host,
+        allotment: &mut impl Allotment,
+        command: CreateCq,
+    ) -> Result<CqNumber, Refusal> {
+        let CreateCq { uar, depth, entry_size, source_gid, .. } = command;
+        require_object(self.uars.contains(&uar), uar)?;
+        require(depth.is_power_of_two() && depth <= self.profile.max_cq_depth, "CQ depth", depth)?;
+        require(entry_size == Cqe::WIDE || entry_size == Cqe::NARROW && !source_gid, "CQ entry size", entry_size)?;
+
+        let free = self.cq_numbers.next_free(self.profile.max_cq, |n| self.cqs.contains_key(&CqNumber(n)));
+        let number = CqNumber(free.ok_or(Refusal::Exhausted(Resource::Cq))?);
+        let cq = CompletionQueue::new(host, number, command)?;
+        allotment.take(Resource::Cq, 1)?;
+        self.cqs.insert(number, cq);
+        Ok(number)
+    }
+
+    pub fn destroy_cq(&mut self, allotment: &mut impl Allotment, cq: CqNumber) -> Result<(), Refusal> {
+        require_unused(self.qps.values().any(|qp| [qp.config.send_cq, qp.config.receive_cq].contains(&cq)), cq)?;
+        require_object(self.cqs.swap_remove(&cq).is_some(), cq)?;
+        allotment.give_back(Resource::Cq, 1);
+        Ok(())
+    }
+
+    pub fn create_qp(
+        &mut self,
+        host: &impl Host,
+        allotment: &mut impl Allotment,
+        command: CreateQp,
+    ) -> Result<QpNumber, Refusal> {
+        let CreateQp { uar, pd, send_ring: send, receive_ring: receive, .. } = command;
+        let profile = &self.profile;
+        require_object(self.uars.contains(&uar), uar)?;
+        require_object(self.pds.contains(&pd), pd)?;
+        for cq in [command.send_cq, command.receive_cq] {
+            require_object(self.cqs.contains_key(&cq), cq)?;
+        }
+        let has_unsolicited = profile.capabilities.unsolicited_write_recv;
+        require_support(command.unsolicited_write_recv, has_unsolicited, "unsolicited write-receive")?;
+        require([NARROW_WQE, WIDE_WQE].contains(&send.entry_size), "WQE size", send.entry_size)?;
+        let descriptor = size_of::<ReceiveDescriptor>() as u32;
+        require(receive.entry_size == descriptor, "receive descriptor size", receive.entry_size)?;
+        let fits = |ring: Ring, limit| ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit;
+        let max_send = profile.max_sq_depth.min(profile.max_llq_size / send.entry_size);
+        require(fits(send, max_send), "send queue depth", send.entries)?;
+        require(fits(receive, profile.max_rq_depth), "receive queue depth", receive.entries)?;
+
+        let qp = QueuePair::new(host, command)?;
+        let number = allotment.claim_qp()?;
+        self.qps.insert(number, qp);
+        Ok(number)
+    }
+
+    pub fn modify_qp(&mut self, host: &impl Host, number: QpNumber, command: ModifyQp) -> Result<(), Refusal> {
+        let qp = self.qps.get_mut(&number).ok_or_else(|| missing(number))?;
+        if let Some(to) = command.state.filter(|&to| !qp.state.may_become(to)) {
+            return Err(Refusal::Transition { from: qp.state, to });
+        }
+        if let Some(count) = command.rnr_retry {
+            require_support(true, self.profile.capabilities.rnr_retry, "RNR retry")?;
+            require(count <= RnrRetry::ENDLESS.0, "RNR retry count", count.into())?;
+            qp.rnr_retry = RnrRetry(count);
+        }
+        qp.qkey = command.qkey.unwrap_or(qp.qkey);
+        qp.sq_psn = command.sq_psn.unwrap_or(qp.sq_psn);
+        match command.state {
+            Some(QpState::Reset) => {
+                *qp = QueuePair::new(host, qp.config)?;
+                self.requester.withdraw(|request| request.echo.qp == number);
+            }
+            Some(QpState::Err) => self.enter_error_state(host, number),
+            Some(state) => qp.state = state,
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn query_qp(&self, number: QpNumber) -> Result<QpAttributes, Refusal> {
+        let qp = self.qps.get(&number).ok_or_else(|| missing(number))?;
+        Ok(QpAttributes {
+            state: qp.state,
+            qkey: qp.qkey,
+            sq_psn: qp.sq_psn,
+            rnr_retry: qp.rnr_retry.0,
+            sq_draining: qp.state == QpState::Sqd && qp.outstanding > 0,
+        })
+    }
+
+    /// Cancels outstanding requests without completions.
+    pub fn destroy_qp(&mut self, allotment: &mut impl Allotment, qp: QpNumber) -> Result<(), Refusal> {
+        require_object(self.qps.swap_remove(&qp).is_some(), qp)?;
+        self.requester.withdraw(|request| request.echo.qp == qp);
+        allotment.release_qp(qp);
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! The card's state, and the step that looks at its doorbells.
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+
+use crate::address_handle::AddressHandles;
+use crate::completion_queue::CompletionQueue;
+use crate::id::Rotation;
+use crate::layout::Cqe;
+use crate::queue_pair::{DoorbellPastRing, QueuePair};
+use crate::region::Regions;
+use crate::requester::Requester;
+use crate::work_request::Echo;
+use crate::{Cause, CqNumber, Defect, Failure, Gid, Host, PdNumber, Profile, QpNumber, QpState, UarNumber, Wire};
+
+/// One owner's part of a card.
+#[derive(Default)]
+pub struct Card {
+    pub(crate) gid: Gid,
+    pub(crate) profile: Profile,
+    pub(crate) uars: FxHashSet<UarNumber>,
+    pub(crate) pds: FxHashSet<PdNumber>,
+    pub(crate) regions: Regions,
+    pub(crate) address_handles: AddressHandles,
+    pub(crate) cqs: IndexMap<CqNumber, CompletionQueue, FxBuildHasher>,
+    pub(crate) qps: IndexMap<QpNumber, QueuePair, FxBuildHasher>,
+    pub(crate) uar_numbers: Rotation,
+    pub(crate) pd_numbers: Rotation,
+    pub(crate) cq_numbers: Rotation,
+    pub(crate) requester: Requester,
+}
+
+impl Card {
+    pub fn new(gid: Gid, profile: Profile) -> Self {
+        Self { gid, profile, ..Self::default() }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// Acts on the doorbells and timers, and sends what it can. Says whether there was anything to do.
+    pub fn step(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
+        let mut progressed = false;
+        for index in 0..self.qps.len() {
+            progressed |= self.fetch_requests(host, wire, index);
+        }
+        progressed |= self.transmit(host, wire);
+        for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
+            progressed |= cq.sample_doorbell(host);
+        }
+        progressed
+    }
+
+    /// Whether software may be asleep until a completion arrives.
+    pub fn has_armed_cq(&self) -> bool {
+        self.cqs.values().any(CompletionQueue::is_armed)
+    }
+
+    /// Promises that every arm of `cq` will be reported through [`Card::cq_armed`].
+    pub fn trap_cq_arms(&mut self, cq: CqNumber) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
+            cq.arms_are_trapped = true;
+        }
+    }
+
+    /// Software has written an arm to the doorbell of `cq` since the last step.
+    pub fn cq_armed(&mut self, host: &impl Host, cq: CqNumber) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
+            cq.arm(host);
+        }
+    }
+
+    fn fetch_requests(&mut self, host: &impl Host, wire: &impl Wire, index: usize) -> bool {
+        let Some((&number, qp)) = self.qps.get_index(index) else { return false };
+        match qp.state {
+            QpState::Rts => {}
+            QpState::Err => return self.flush_rings(host, number),
+            _ => return false,
+        }
+        let posted = match qp.sends_posted(host) {
+            Ok(posted) => posted,
+            Err(DoorbellPastRing) => {
+                self.enter_error_state(host, number);
+                return true;
+            }
+        };
+        for _ in 0..posted {
+            let qp = &mut self.qps[index];
+            qp.outstanding += 1;
+            match qp.fetch_send(host) {
+                Ok(wqe) => self.start_request(host, wire, number, &wqe),
+                Err(_) => {
+                    let echo = Echo::of(number, &Default::default());
+                    self.complete_send(host, echo, Err(Defect::Unreadable.into()));
+                }
+            }
+        }
+        posted > 0
+    }
+
+    pub(crate) fn enter_error_state(&mut self, host: &impl Host, qp: QpNumber) {
+        self.qps[&qp].state = QpState::Err;
+        for request in self.requester.withdraw(|request| request.echo.qp == qp) {
+            self.complete_send(host, request.echo, Err(Cause::QpInError));
+        }
+        self.flush_rings(host, qp);
+    }
+
+    /// Completes whatever is posted to a queue pair in ERR.
+    fn flush_rings(&mut self, host: &impl Host, number: QpNumber) -> bool {
+        let sends = self.qps[&number].sends_posted(host).unwrap_or(0);
+        for _ in 0..sends {
+            let qp = &mut self.qps[&number];
+            qp.outstanding += 1;
+            let wqe = qp.fetch_send(host).unwrap_or_default();
+            self.complete_send(host, Echo::of(number, &wqe.meta), Err(Cause::QpInError));
+        }
+        let mut flushed = sends > 0;
+        let config = self.qps[&number].config;
+        // One ring's worth at most, however fast software posts.
+        for _ in 0..config.receive_ring.entries {
+            let Some(receive) = self.qps[&number].fetch_receive(host, self.profile.max_rq_sge) else { break };
+            let cqe = Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
+            self.complete(host, config.receive_cq, number, cqe, Some(Cause::QpInError));
+            flushed = true;
+        }
+        flushed
+    }
+
+    pub(crate) fn complete(&mut self, host: &impl Host, cq: CqNumber, qp: QpNumber, mut cqe: Cqe, error: Option<Cause>) {
+        cqe.qp = qp.0.into();
+        if let Some(cause) = error {
+            cqe.status = cause.status() as u8;
+            host.failed(Failure { qp, cause });
+        }
+        self.cqs[&cq].push(host, cqe);
+    }
+}

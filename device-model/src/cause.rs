@@ -1,0 +1,159 @@
+//! Why a request failed. The status that software sees derives from the cause.
+
+use serde::{Deserialize, Serialize};
+use thiserror::Error;
+
+use crate::{AhNumber, Key, QpNumber, QpState, Transport};
+
+/// A completion's status, which programs see as `vendor_err`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
+#[repr(u8)]
+pub enum Status {
+    #[strum(to_string = "success")]
+    Ok = 0,
+    #[strum(to_string = "flushed")]
+    Flushed = 1,
+    #[strum(to_string = "malformed request")]
+    QpInternalError = 2,
+    #[strum(to_string = "unsupported operation")]
+    UnsupportedOperation = 3,
+    #[strum(to_string = "invalid address handle")]
+    InvalidAh = 4,
+    #[strum(to_string = "invalid lkey or local range")]
+    InvalidLkey = 5,
+    #[strum(to_string = "message too long")]
+    LocalBadLength = 6,
+    #[strum(to_string = "invalid rkey or remote range")]
+    RemoteBadAddress = 7,
+    #[strum(to_string = "aborted by the peer")]
+    RemoteAbort = 8,
+    #[strum(to_string = "no such destination queue pair")]
+    BadDestQp = 9,
+    #[strum(to_string = "receiver not ready")]
+    Rnr = 10,
+    #[strum(to_string = "the peer's receive buffer is too short")]
+    RemoteBadLength = 11,
+    #[strum(to_string = "bad response")]
+    BadResponse = 12,
+    #[strum(to_string = "the target has no address handle for the sender")]
+    UnknownPeer = 14,
+    #[strum(to_string = "feature mismatch")]
+    FeatureMismatch = 18,
+}
+
+/// Why a key did not open a range of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+pub enum AccessError {
+    #[error("{0} names no region")]
+    UnknownKey(Key),
+    #[error("{0} belongs to another protection domain")]
+    ForeignKey(Key),
+    #[error("{0} was registered without the right to do this")]
+    Forbidden(Key),
+    #[error("{length} bytes at {address:#x} are not within the {size} bytes at {iova:#x} that {key} covers")]
+    OutOfBounds { key: Key, address: u64, length: u32, iova: u64, size: u64 },
+    #[error("the memory at {address:#x} was unmapped or protected after {key} was registered")]
+    Unmapped { key: Key, address: u64 },
+}
+
+/// What is wrong with a descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+pub enum Defect {
+    #[error("its control bits are {ctrl1:#04x} {ctrl2:#04x}")]
+    ControlBits { ctrl1: u8, ctrl2: u8 },
+    #[error("it has {count} buffers, and the limit is {limit}")]
+    BufferCount { count: u16, limit: u16 },
+    #[error("it has {length} inline bytes, and there is room for {limit}")]
+    InlineLength { length: u16, limit: u16 },
+    #[error("a read can have neither inline nor immediate data")]
+    ReadWithData,
+    #[error("none of its descriptors is marked as the last")]
+    Unterminated,
+    #[error("its ring is not mapped")]
+    Unreadable,
+}
+
+/// Why a responder did not carry out a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+pub enum Rejection {
+    #[error("the destination has no {0}")]
+    NoSuchQp(QpNumber),
+    #[error("the process that owned the destination is gone")]
+    ProcessGone,
+    #[error("the destination is in state {0}")]
+    QpNotReceiving(QpState),
+    #[error("the destination is a {0} queue pair")]
+    WrongTransport(Transport),
+    #[error("qkey {0:#x} is not the destination's")]
+    WrongQkey(u32),
+    #[error("the destination has no receive posted")]
+    ReceiverNotReady,
+    #[error("the message needs {length} bytes, and the destination's receive has {capacity}")]
+    ReceiveTooShort { length: u32, capacity: u32 },
+    #[error("the destination's receive is malformed or names memory that it may not write")]
+    BadReceive,
+    #[error("at the target, {0}")]
+    Access(AccessError),
+    #[error("the target's protection domain has no address handle for the sender")]
+    UnknownPeer,
+    #[error("only one of the two queue pairs has unsolicited write-receive")]
+    UnsolicitedMismatch,
+    #[error("the packet or its answer was garbled")]
+    Garbled,
+}
+
+impl Rejection {
+    pub fn status(self) -> Status {
+        match self {
+            Self::NoSuchQp(_)
+            | Self::ProcessGone
+            | Self::QpNotReceiving(_)
+            | Self::WrongTransport(_)
+            | Self::WrongQkey(_) => Status::BadDestQp,
+            Self::ReceiverNotReady => Status::Rnr,
+            Self::ReceiveTooShort { .. } => Status::RemoteBadLength,
+            Self::BadReceive => Status::RemoteAbort,
+            Self::Access(_) => Status::RemoteBadAddress,
+            Self::UnknownPeer => Status::UnknownPeer,
+            Self::UnsolicitedMismatch => Status::FeatureMismatch,
+            Self::Garbled => Status::BadResponse,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
+pub enum Cause {
+    #[error("the queue pair is in state ERR")]
+    QpInError,
+    #[error("{0} was destroyed while the request was outstanding")]
+    AhDestroyed(AhNumber),
+    #[error("the request is malformed: {0}")]
+    Malformed(#[from] Defect),
+    #[error("this {transport} queue pair has no operation {opcode}")]
+    UnsupportedOperation { opcode: u8, transport: Transport },
+    #[error("the queue pair's protection domain has no {0}")]
+    InvalidAh(AhNumber),
+    #[error(transparent)]
+    Access(#[from] AccessError),
+    #[error("{length} bytes are more than the limit of {limit}")]
+    TooLong { length: u64, limit: u32 },
+    #[error(transparent)]
+    Rejected(#[from] Rejection),
+    #[error("part-way through the operation, {0}")]
+    Aborted(Rejection),
+}
+
+impl Cause {
+    pub fn status(self) -> Status {
+        match self {
+            Self::QpInError | Self::AhDestroyed(_) => Status::Flushed,
+            Self::Malformed(_) => Status::QpInternalError,
+            Self::UnsupportedOperation { .. } => Status::UnsupportedOperation,
+            Self::InvalidAh(_) => Status::InvalidAh,
+            Self::Access(_) => Status::InvalidLkey,
+            Self::TooLong { .. } => Status::LocalBadLength,
+            Self::Rejected(rejection) => rejection.status(),
+            Self::Aborted(_) => Status::RemoteAbort,
+        }
+    }
+}

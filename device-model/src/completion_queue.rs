@@ -1,0 +1,92 @@
+//! A completion ring, and the events that software arms on it.
+
+use zerocopy::IntoBytes;
+
+use crate::admin::CreateCq;
+use crate::layout::{CqDoorbell, Cqe};
+use crate::{CqNumber, DmaFault, Host, shared_bytes};
+
+/// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
+const DOORBELL_SEEN: u32 = 0x1fff_0000;
+
+pub(crate) struct CompletionQueue {
+    number: CqNumber,
+    pub config: CreateCq,
+    produced: u32,
+    events_raised: u8,
+    armed: bool,
+    /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
+    pub arms_are_trapped: bool,
+}
+
+impl CompletionQueue {
+    pub fn new(host: &impl Host, number: CqNumber, config: CreateCq) -> Result<Self, DmaFault> {
+        host.store_word(config.doorbell, DOORBELL_SEEN)?;
+        Ok(Self { number, config, produced: 0, events_raised: 0, armed: false, arms_are_trapped: false })
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.armed
+    }
+
+    /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
+    pub fn push(&mut self, host: &impl Host, mut cqe: Cqe) {
+        let CreateCq { ring, depth, entry_size, .. } = self.config;
+        if self.produced & depth == 0 {
+            cqe.flags |= Cqe::PHASE;
+        }
+        let slot = ring.plus(u64::from((self.produced & (depth - 1)) * entry_size));
+        self.produced = self.produced.wrapping_add(1);
+
+        // The first word holds the phase, which hands the entry to software.
+        let entry = &mut cqe.as_mut_bytes()[..entry_size as usize];
+        let (first, rest) = entry.split_first_chunk_mut().expect("an entry has at least 16 bytes");
+        let written = host
+            .write(slot.plus(4), shared_bytes(rest))
+            .and_then(|()| host.store_word(slot, u32::from_le_bytes(*first)));
+        if written.is_ok() && self.armed {
+            self.raise_event(host);
+        }
+    }
+
+    /// Looks at a doorbell that is plain memory.
+    ///
+    /// Polling writes the same word without the arm bit, and may have covered an arm. A lost arm
+    /// is a hang and a spare event is harmless, so such a write arms too, unless software still has
+    /// an event to wake it.
+    pub fn sample_doorbell(&mut self, host: &impl Host) -> bool {
+        let Some(rung) = self.take_doorbell(host) else { return false };
+        let may_hide_an_arm = !self.arms_are_trapped && rung.events_handled() == self.events_raised & 3;
+        if rung.arms() || may_hide_an_arm {
+            self.arm_at(host, rung);
+        }
+        true
+    }
+
+    /// Software has just armed the queue, whatever the doorbell holds by now.
+    pub fn arm(&mut self, host: &impl Host) {
+        if let Some(rung) = self.take_doorbell(host) {
+            self.arm_at(host, rung);
+        }
+    }
+
+    fn take_doorbell(&self, host: &impl Host) -> Option<CqDoorbell> {
+        if host.load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
+            return None;
+        }
+        host.swap_word(self.config.doorbell, DOORBELL_SEEN).ok().map(CqDoorbell)
+    }
+
+    fn arm_at(&mut self, host: &impl Host, rung: CqDoorbell) {
+        self.armed = self.config.interrupts;
+        if self.armed && rung.consumed() != self.produced as u16 {
+            self.raise_event(host);
+        }
+    }
+
+    fn raise_event(&mut self, host: &impl Host) {
+        self.armed = false;
+        self.events_raised = self.events_raised.wrapping_add(1);
+        host.interrupt(self.number);
+    }
+}

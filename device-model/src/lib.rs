@@ -1,0 +1,44 @@
+//! The EFA card as a state machine.
+//!
+//! A [`Card`] holds the queues and regions that one process or guest owns on one card. It has no
+//! threads, clock or I/O: the outside world comes in through [`Host`], [`Wire`] and [`Allotment`].
+//!
+//! Admin commands are its methods. Three more drive the data path:
+//!
+//! ```text
+//!  requester                                     responder
+//!  Card::step      doorbell -> WQE -> packet --> Card::respond    packet -> memory, answer, CQE
+//!  Card::answered  CQE <- memory <- answer   <--
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod address_handle;
+pub mod admin;
+mod card;
+mod cause;
+mod completion_queue;
+mod counter;
+mod id;
+pub mod layout;
+mod memory;
+mod packet;
+mod platform;
+mod profile;
+mod queue_pair;
+mod region;
+mod requester;
+mod responder;
+mod rnr;
+mod work_request;
+
+pub use card::Card;
+pub use cause::{AccessError, Cause, Defect, Rejection, Status};
+pub use counter::Counter;
+pub use id::{AhNumber, CqNumber, Gid, Key, PdNumber, QpNumber, UarNumber};
+pub use memory::{Address, Backing, BufferId, DmaFault, Extent, Memory, SharedBytes, shared_bytes};
+pub use packet::{Answer, Header, MAX_PAYLOAD, Operation, Ticket};
+pub use platform::{Allotment, Blocked, Failure, Host, Route, Wire};
+pub use profile::{Capabilities, Profile, Resource};
+pub use queue_pair::{QpState, Transport};
+pub use region::Access;

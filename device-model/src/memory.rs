@@ -1,0 +1,67 @@
+//! Memory as the card sees it: addresses in a backing, reached only by DMA.
+
+use std::sync::atomic::AtomicU8;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Bytes that another process may change at any moment, such as a packet's payload.
+pub type SharedBytes = [AtomicU8];
+
+/// Lets local bytes stand where shared ones are expected.
+pub fn shared_bytes(bytes: &mut [u8]) -> &SharedBytes {
+    SharedBytes::mut_from_bytes(bytes).expect("bytes have no alignment or size to violate")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// The owner's own address space.
+    Host,
+    /// Memory that the card reaches by a path of its own: a ring, a doorbell page, a dma-buf.
+    Buffer(BufferId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub backing: Backing,
+    pub offset: u64,
+}
+
+impl Address {
+    pub fn host(offset: u64) -> Self {
+        Self { backing: Backing::Host, offset }
+    }
+
+    pub fn plus(self, bytes: u64) -> Self {
+        Self { offset: self.offset.wrapping_add(bytes), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub start: Address,
+    pub length: u64,
+}
+
+/// Nothing with the needed rights is mapped at the address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DmaFault;
+
+pub trait Memory {
+    fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
+    fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
+
+    /// Loads a doorbell. What software wrote before ringing it is visible afterwards.
+    fn load_word(&self, at: Address) -> Result<u32, DmaFault>;
+    /// Stores a word at once, and after every earlier write.
+    fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault>;
+    fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault>;
+}
+
+pub(crate) fn read_value<T: FromBytes + IntoBytes>(memory: &impl Memory, at: Address) -> Result<T, DmaFault> {
+    let mut value = T::new_zeroed();
+    memory.read(at, shared_bytes(value.as_mut_bytes()))?;
+    Ok(value)
+}

@@ -1,0 +1,64 @@
+//! All that the card needs from the world around it.
+
+use std::time::Duration;
+
+use crate::admin::Refusal;
+use crate::{
+    Cause, Counter, CqNumber, Gid, Header, Key, Memory, Operation, QpNumber, Resource, SharedBytes, Ticket,
+};
+
+/// A request or a receive that completed in error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub qp: QpNumber,
+    pub cause: Cause,
+}
+
+/// The machine that the card is plugged into.
+pub trait Host: Memory {
+    /// Time since any fixed moment. The card asks only while it has a timer running.
+    fn now(&self) -> Duration;
+    /// Raises the completion event of an armed queue.
+    fn interrupt(&self, cq: CqNumber);
+    fn count(&self, counter: Counter, amount: u64);
+    /// A whole operation of the card `requester` took effect here.
+    fn served(&self, requester: Gid, operation: Operation, bytes: u32);
+    fn failed(&self, failure: Failure);
+}
+
+/// One path through the fabric. Packets that wait for one route never delay another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Route(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocked {
+    /// Every slot awaits its answer.
+    Full,
+    /// The process at the far end is gone; its card lives on.
+    Gone,
+}
+
+/// The fabric, as a requester uses it.
+///
+/// A packet travels in a slot, and its answer comes back in the same slot, so a responder never
+/// waits for room. Each ticket sent comes back once, through [`Card::answered`](crate::Card::answered).
+pub trait Wire {
+    /// The way to the owner of a queue pair, if the card has such a queue pair.
+    fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
+    /// The payload area of the next slot: [`MAX_PAYLOAD`](crate::MAX_PAYLOAD) bytes.
+    fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
+    /// Sends the slot that [`Wire::next_slot`] has just offered.
+    fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket);
+}
+
+/// The supplies and names that this card shares with its other users.
+pub trait Allotment {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal>;
+    fn give_back(&mut self, resource: Resource, amount: u64);
+    /// Takes one queue pair, and routes its number here.
+    fn claim_qp(&mut self) -> Result<QpNumber, Refusal>;
+    fn release_qp(&mut self, qp: QpNumber);
+    fn claim_key(&mut self) -> Result<Key, Refusal>;
+    fn release_key(&mut self, key: Key);
+    fn card_exists(&self, card: Gid) -> bool;
+}

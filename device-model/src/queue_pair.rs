@@ -1,0 +1,156 @@
+//! A queue pair: its state, and the two rings from which the card fetches work.
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::admin::{CreateQp, Ring};
+use crate::layout::{ReceiveDescriptor, SendWqe};
+use crate::memory::read_value;
+use crate::region::Sge;
+use crate::rnr::RnrRetry;
+use crate::{Address, Defect, DmaFault, Key, Memory, shared_bytes};
+
+/// The most buffers that a receive has on any card.
+pub(crate) const MAX_RECEIVE_BUFFERS: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Transport {
+    Ud,
+    Srd,
+}
+
+/// Numbered as in the admin commands and in verbs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::FromRepr)]
+#[strum(serialize_all = "UPPERCASE")]
+#[repr(u8)]
+pub enum QpState {
+    Reset,
+    Init,
+    Rtr,
+    Rts,
+    Sqd,
+    Sqe,
+    Err,
+}
+
+impl QpState {
+    pub fn may_become(self, next: Self) -> bool {
+        use QpState::*;
+        match next {
+            Reset => true,
+            Err => self != Reset,
+            Init => matches!(self, Reset | Init),
+            Rtr => self == Init,
+            Rts => matches!(self, Rtr | Rts | Sqd | Sqe),
+            Sqd => matches!(self, Rts | Sqd),
+            Sqe => false,
+        }
+    }
+
+    pub(crate) fn receives(self) -> bool {
+        matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
+    }
+}
+
+/// The card's side of a ring whose doorbell holds a free-running count of entries.
+struct Consumer {
+    ring: Ring,
+    fetched: u16,
+}
+
+impl Consumer {
+    fn rung_but_not_fetched(&self, memory: &impl Memory) -> u32 {
+        let rung = memory.load_word(self.ring.doorbell).map_or(self.fetched, |word| word as u16);
+        rung.wrapping_sub(self.fetched).into()
+    }
+
+    fn advance(&mut self) -> Address {
+        let index = u32::from(self.fetched) & (self.ring.entries - 1);
+        self.fetched = self.fetched.wrapping_add(1);
+        self.ring.start.plus(u64::from(index * self.ring.entry_size))
+    }
+
+    /// Software restarts its count without ringing, so the old value must not be read as new work.
+    fn restart(&mut self, memory: &impl Memory) -> Result<(), DmaFault> {
+        self.fetched = 0;
+        memory.store_word(self.ring.doorbell, 0)
+    }
+}
+
+/// A posted receive.
+pub(crate) struct Receive {
+    pub request_id: u16,
+    /// Unused ones are empty.
+    pub buffers: Result<[Sge; MAX_RECEIVE_BUFFERS], Defect>,
+}
+
+/// Software rang for more entries than the ring has room for.
+pub(crate) struct DoorbellPastRing;
+
+pub(crate) struct QueuePair {
+    pub config: CreateQp,
+    pub state: QpState,
+    pub qkey: u32,
+    pub sq_psn: u32,
+    pub rnr_retry: RnrRetry,
+    /// Requests fetched and not yet completed.
+    pub outstanding: u32,
+    send: Consumer,
+    receive: Consumer,
+}
+
+impl QueuePair {
+    pub fn new(memory: &impl Memory, config: CreateQp) -> Result<Self, DmaFault> {
+        let mut send = Consumer { ring: config.send_ring, fetched: 0 };
+        let mut receive = Consumer { ring: config.receive_ring, fetched: 0 };
+        send.restart(memory)?;
+        receive.restart(memory)?;
+        let (state, rnr_retry) = (QpState::Reset, RnrRetry::ENDLESS);
+        Ok(Self { config, state, qkey: 0, sq_psn: 0, rnr_retry, outstanding: 0, send, receive })
+    }
+
+    /// How many send WQEs wait to be fetched.
+    pub fn sends_posted(&self, memory: &impl Memory) -> Result<u32, DoorbellPastRing> {
+        let posted = self.send.rung_but_not_fetched(memory);
+        if posted + self.outstanding > self.send.ring.entries { Err(DoorbellPastRing) } else { Ok(posted) }
+    }
+
+    /// Copies the next WQE out: any completion lets software reuse the oldest slot.
+    pub fn fetch_send(&mut self, memory: &impl Memory) -> Result<SendWqe, DmaFault> {
+        let mut wqe = SendWqe::new_zeroed();
+        let bytes = &mut wqe.as_mut_bytes()[..self.send.ring.entry_size as usize];
+        memory.read(self.send.advance(), shared_bytes(bytes))?;
+        Ok(wqe)
+    }
+
+    /// Consumes the next receive. A doorbell past the ring posts nothing.
+    pub fn fetch_receive(&mut self, memory: &impl Memory, max_buffers: u16) -> Option<Receive> {
+        let posted = self.receive.rung_but_not_fetched(memory);
+        if posted == 0 || posted > self.receive.ring.entries {
+            return None;
+        }
+        let limit = max_buffers.min(MAX_RECEIVE_BUFFERS as u16);
+        let mut buffers = [Sge::default(); MAX_RECEIVE_BUFFERS];
+        let mut request_id = 0;
+        for count in 1..=posted as u16 {
+            let Ok(descriptor) = read_value::<ReceiveDescriptor>(memory, self.receive.advance()) else {
+                return Some(Receive { request_id, buffers: Err(Defect::Unreadable) });
+            };
+            // Libraries disagree on the `first` bit, and agree that the first descriptor has the id.
+            if count == 1 {
+                request_id = descriptor.request_id.get();
+            }
+            let word = descriptor.lkey_and_flags.get();
+            if let Some(buffer) = buffers.get_mut(usize::from(count) - 1) {
+                let (address, length) = (descriptor.address.get(), descriptor.length.get().into());
+                *buffer = Sge { key: Key::from_descriptor(word), address, length };
+            }
+            if word & ReceiveDescriptor::LAST != 0 {
+                let buffers = if count > limit { Err(Defect::BufferCount { count, limit }) } else { Ok(buffers) };
+                return Some(Receive { request_id, buffers });
+            }
+        }
+        Some(Receive { request_id, buffers: Err(Defect::Unterminated) })
+    }
+}

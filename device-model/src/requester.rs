@@ -1,0 +1,310 @@
+//! The sending side: from a fetched WQE, through its packets and their answers, to one completion.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use slotmap::SlotMap;
+
+use crate::counter::{count_received, count_sent};
+use crate::layout::SendWqe;
+use crate::rnr::{Conversation, RnrQueue, RnrRetry};
+use crate::work_request::{Echo, LocalData, WorkRequest};
+use crate::{
+    AhNumber, Answer, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, PdNumber, QpNumber,
+    Rejection, Route, SharedBytes, Status, Ticket, Wire,
+};
+
+slotmap::new_key_type! {
+    /// Goes stale when its request ends, so queues and tickets need not be searched for it.
+    pub(crate) struct RequestId;
+}
+
+pub(crate) struct Request {
+    pub echo: Echo,
+    work: WorkRequest,
+    pd: PdNumber,
+    destination: Gid,
+    /// `None` if the destination has no such queue pair.
+    route: Option<Route>,
+    /// Flushes complete in the order of posting.
+    sequence: u64,
+    bytes_sent: u32,
+    packets_in_flight: u32,
+    any_acknowledged: bool,
+    rnr_retries: u8,
+}
+
+impl Request {
+    pub fn ah(&self) -> AhNumber {
+        self.work.ah
+    }
+
+    fn bytes_left(&self) -> u32 {
+        self.work.header.total_length - self.bytes_sent
+    }
+
+    /// Immediate data announces the whole write, so its piece waits until all others have landed.
+    fn last_piece_must_wait(&self, mtu: u32) -> bool {
+        self.work.header.has(Header::HAS_IMMEDIATE) && self.bytes_left() <= mtu && self.packets_in_flight > 0
+    }
+
+    fn cause_of(&self, rejection: Rejection) -> Cause {
+        if self.any_acknowledged && rejection.status() == Status::BadDestQp {
+            Cause::Aborted(rejection)
+        } else {
+            rejection.into()
+        }
+    }
+
+    fn conversation(&self) -> Conversation {
+        Conversation { source: self.echo.qp, destination: (self.destination, self.work.header.dest_qp) }
+    }
+}
+
+/// What became of a request's turn to send.
+enum Turn {
+    RouteFull,
+    MoreToSend,
+    AwaitAnswers,
+    Ended(Result<(), Cause>),
+}
+
+/// The requests that have a packet ready for one route. They take turns, one packet each.
+struct Flow {
+    route: Option<Route>,
+    ready: VecDeque<RequestId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Requester {
+    requests: SlotMap<RequestId, Request>,
+    /// An empty flow is reused for any route, so the data path soon stops allocating.
+    flows: Vec<Flow>,
+    rnr: RnrQueue,
+    posted: u64,
+}
+
+impl Requester {
+    fn make_ready(&mut self, id: RequestId) {
+        let Some(route) = self.requests.get(id).map(|request| request.route) else { return };
+        let index = (self.flows.iter().position(|flow| flow.route == route))
+            .or_else(|| self.flows.iter().position(|flow| flow.ready.is_empty()))
+            .unwrap_or_else(|| {
+                self.flows.push(Flow { route, ready: VecDeque::new() });
+                self.flows.len() - 1
+            });
+        self.flows[index].route = route;
+        self.flows[index].ready.push_back(id);
+    }
+
+    /// Removes the matching requests, oldest first.
+    pub fn withdraw(&mut self, matches: impl Fn(&Request) -> bool) -> Vec<Request> {
+        let ids: Vec<_> = self.requests.iter().filter(|(_, request)| matches(request)).map(|(id, _)| id).collect();
+        let mut withdrawn: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
+        withdrawn.sort_by_key(|request| request.sequence);
+        self.rnr.retain(|id| self.requests.contains_key(id));
+        for flow in &mut self.flows {
+            flow.ready.retain(|&id| self.requests.contains_key(id));
+        }
+        withdrawn
+    }
+}
+
+impl Card {
+    /// Takes on a WQE that has been fetched from `qp`.
+    pub(crate) fn start_request(&mut self, host: &impl Host, wire: &impl Wire, qp: QpNumber, wqe: &SendWqe) {
+        let echo = Echo::of(qp, &wqe.meta);
+        match self.prepare(wire, echo, wqe) {
+            Ok(request) => {
+                self.requester.posted += 1;
+                let id = self.requester.requests.insert(request);
+                self.requester.make_ready(id);
+            }
+            Err(cause) => self.complete_send(host, echo, Err(cause)),
+        }
+    }
+
+    fn prepare(&self, wire: &impl Wire, echo: Echo, wqe: &SendWqe) -> Result<Request, Cause> {
+        let qp = &self.qps[&echo.qp].config;
+        let work = WorkRequest::decode(wqe, &self.profile, (self.gid, echo.qp), qp)?;
+        let destination = self.address_handles.destination(qp.pd, work.ah).ok_or(Cause::InvalidAh(work.ah))?;
+        if let LocalData::Buffers(list) = &work.local {
+            self.regions.view(qp.pd, work.local_access()).check(list)?;
+        }
+        let route = wire.route(destination, work.header.dest_qp);
+        Ok(Request {
+            echo,
+            work,
+            pd: qp.pd,
+            destination,
+            route,
+            sequence: self.requester.posted,
+            bytes_sent: 0,
+            packets_in_flight: 0,
+            any_acknowledged: false,
+            rnr_retries: 0,
+        })
+    }
+
+    /// Sends packets until every route is full or has nothing ready. Says whether any left.
+    pub(crate) fn transmit(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
+        if !self.requester.rnr.is_empty() {
+            let now = host.now();
+            while let Some(id) = self.requester.rnr.next_due(now) {
+                self.requester.make_ready(id);
+            }
+        }
+        let mut progressed = false;
+        for flow in 0..self.requester.flows.len() {
+            while let Some(id) = self.requester.flows[flow].ready.pop_front() {
+                match self.send_packet(host, wire, id) {
+                    Turn::RouteFull => {
+                        self.requester.flows[flow].ready.push_front(id);
+                        break;
+                    }
+                    Turn::MoreToSend => self.requester.flows[flow].ready.push_back(id),
+                    Turn::AwaitAnswers => {}
+                    Turn::Ended(outcome) => self.finish(host, id, outcome),
+                }
+                progressed = true;
+            }
+        }
+        progressed
+    }
+
+    fn send_packet(&mut self, host: &impl Host, wire: &mut impl Wire, id: RequestId) -> Turn {
+        let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAnswers };
+        let work = &request.work;
+        let is_datagram = work.header.has(Header::DATAGRAM);
+        let slot = match request.route {
+            None => Err(Rejection::NoSuchQp(work.header.dest_qp)),
+            Some(route) => match wire.next_slot(route) {
+                Ok(slot) => Ok((route, slot)),
+                Err(Blocked::Full) => return Turn::RouteFull,
+                Err(Blocked::Gone) => Err(Rejection::ProcessGone),
+            },
+        };
+        let (offset, length) = (request.bytes_sent, request.bytes_left().min(self.profile.mtu));
+        let carried = if work.operation == Operation::Read { 0 } else { length as usize };
+        let (route, payload) = match slot {
+            Ok((route, slot)) => (route, &slot[..carried]),
+            // The packet would have reached the far card, and been turned away there.
+            Err(rejection) => {
+                count_sent(host, carried);
+                return Turn::Ended(if is_datagram { Ok(()) } else { Err(request.cause_of(rejection)) });
+            }
+        };
+        match &work.local {
+            LocalData::Inline(bytes) => {
+                payload.iter().zip(&bytes[offset as usize..]).for_each(|(to, &byte)| to.store(byte, Relaxed));
+            }
+            LocalData::Buffers(list) => {
+                let view = self.regions.view(request.pd, work.local_access());
+                if let Err(error) = view.gather(host, list, offset, payload) {
+                    return Turn::Ended(Err(error.into()));
+                }
+            }
+        }
+        let header = Header { piece_offset: offset, piece_length: length, ..work.header };
+        count_sent(host, carried);
+        wire.send(route, request.destination, &header, Ticket { request: id, offset, length });
+        request.bytes_sent += length;
+        request.packets_in_flight += 1;
+
+        if is_datagram {
+            Turn::Ended(Ok(()))
+        } else if request.bytes_left() == 0 || request.last_piece_must_wait(self.profile.mtu) {
+            Turn::AwaitAnswers
+        } else {
+            Turn::MoreToSend
+        }
+    }
+
+    /// Takes the answer to a packet. `slot` is its payload area, which holds the data of a read.
+    pub fn answered(&mut self, host: &impl Host, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
+        let id = ticket.request;
+        let Some(request) = self.requester.requests.get_mut(id) else { return };
+        let was_held_back = request.last_piece_must_wait(self.profile.mtu) && request.bytes_left() > 0;
+        request.packets_in_flight -= 1;
+        match answer {
+            Ok(()) => request.any_acknowledged = true,
+            Err(Rejection::ReceiverNotReady) => return self.receiver_not_ready(host, ticket),
+            Err(rejection) => {
+                let cause = request.cause_of(rejection);
+                return self.finish(host, id, Err(cause));
+            }
+        }
+        if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
+            let data = &slot[..ticket.length as usize];
+            count_received(host, data.len());
+            let view = self.regions.view(request.pd, request.work.local_access());
+            if let Err(error) = view.scatter(host, list, ticket.offset, data) {
+                return self.finish(host, id, Err(error.into()));
+            }
+        }
+        if request.packets_in_flight == 0 {
+            if request.bytes_left() == 0 {
+                self.finish(host, id, Ok(()));
+            } else if was_held_back {
+                self.requester.make_ready(id);
+            }
+        }
+    }
+
+    fn receiver_not_ready(&mut self, host: &impl Host, ticket: Ticket) {
+        let id = ticket.request;
+        let request = &mut self.requester.requests[id];
+        // Only the last piece of a message needs a receive, and that piece travels alone.
+        let needs_receive =
+            request.work.operation == Operation::Send || request.work.header.has(Header::HAS_IMMEDIATE);
+        if !needs_receive || request.bytes_left() > 0 || request.packets_in_flight > 0 {
+            return self.finish(host, id, Err(Rejection::Garbled.into()));
+        }
+        let (allowed, used) = (self.qps[&request.echo.qp].rnr_retry, request.rnr_retries);
+        request.bytes_sent = ticket.offset;
+        request.rnr_retries = used.saturating_add(1);
+        if allowed == RnrRetry::ENDLESS {
+            self.requester.rnr.park(host.now(), request.conversation(), id, used > 0);
+        } else if used < allowed.0 {
+            self.requester.rnr.retry_later(host.now(), id);
+        } else {
+            self.finish(host, id, Err(Rejection::ReceiverNotReady.into()));
+        }
+    }
+
+    fn finish(&mut self, host: &impl Host, id: RequestId, outcome: Result<(), Cause>) {
+        let Some(request) = self.requester.requests.remove(id) else { return };
+        if request.rnr_retries > 0 {
+            // Two for one: a backlog drains ever faster, and stops at once if receives run out again.
+            for _ in 0..2 {
+                if let Some(next) = self.requester.rnr.unpark(request.conversation()) {
+                    self.requester.make_ready(next);
+                }
+            }
+        }
+        self.complete_send(host, request.echo, outcome.map(|()| request.work.header.total_length));
+    }
+
+    /// Ends a fetched request. No error changes the queue pair's state: EFA keeps it usable.
+    pub(crate) fn complete_send(&mut self, host: &impl Host, echo: Echo, outcome: Result<u32, Cause>) {
+        if let Some(operation) = Operation::from_repr(echo.opcode) {
+            let (requests, bytes, errors) = match operation {
+                Operation::Send => (Counter::SendWrs, Counter::SendBytes, None),
+                Operation::Read => (Counter::RdmaReadWrs, Counter::RdmaReadBytes, Some(Counter::RdmaReadWrErr)),
+                Operation::Write => (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr)),
+            };
+            host.count(requests, 1);
+            match (outcome, errors) {
+                (Ok(length), _) => host.count(bytes, length.into()),
+                (Err(_), Some(errors)) => host.count(errors, 1),
+                (Err(_), None) => {}
+            }
+        }
+        let qp = &mut self.qps[&echo.qp];
+        qp.outstanding -= 1;
+        let cq = qp.config.send_cq;
+        if outcome.is_err() || echo.success_wanted {
+            self.complete(host, cq, echo.qp, echo.cqe(), outcome.err());
+        }
+    }
+}

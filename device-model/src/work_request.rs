@@ -1,0 +1,147 @@
+//! Decodes a send WQE, and finds what is wrong with it before any packet leaves.
+
+use zerocopy::IntoBytes;
+
+use crate::admin::CreateQp;
+use crate::layout::{Cqe, MAX_INLINE, SendBuffer, SendMeta, SendWqe, WIDE_WQE};
+use crate::region::{Sge, total_length};
+use crate::{Access, AhNumber, Cause, Defect, Gid, Header, Key, Operation, Profile, QpNumber, Transport};
+
+/// Where a request's bytes come from or go to.
+pub(crate) enum LocalData {
+    Inline([u8; MAX_INLINE]),
+    /// An unused buffer is empty.
+    Buffers([Sge; 2]),
+}
+
+/// What a completion must echo, known even for a malformed WQE.
+#[derive(Clone, Copy)]
+pub(crate) struct Echo {
+    pub qp: QpNumber,
+    pub opcode: u8,
+    request_id: u16,
+    pub success_wanted: bool,
+}
+
+impl Echo {
+    pub fn of(qp: QpNumber, meta: &SendMeta) -> Self {
+        Self {
+            qp,
+            opcode: meta.ctrl1 & SendMeta::CTRL1_OPCODE,
+            request_id: meta.request_id.get(),
+            success_wanted: meta.ctrl2 & SendMeta::CTRL2_COMPLETION_WANTED != 0,
+        }
+    }
+
+    pub fn cqe(self) -> Cqe {
+        let flags = Cqe::SEND_QUEUE | (self.opcode & 7) << Cqe::OPCODE_SHIFT;
+        Cqe { request_id: self.request_id.into(), flags, ..Cqe::default() }
+    }
+}
+
+pub(crate) struct WorkRequest {
+    pub operation: Operation,
+    pub ah: AhNumber,
+    pub local: LocalData,
+    /// Complete but for the piece.
+    pub header: Header,
+}
+
+impl WorkRequest {
+    pub fn decode(
+        wqe: &SendWqe,
+        profile: &Profile,
+        (source, source_qp): (Gid, QpNumber),
+        qp: &CreateQp,
+    ) -> Result<Self, Cause> {
+        let meta = &wqe.meta;
+        let operation = decode_operation(meta, profile, qp.transport)?;
+        let (remote, data) = match operation {
+            Operation::Send => (SendBuffer::default(), &wqe.data[..]),
+            Operation::Read | Operation::Write => (wqe.data[0], &wqe.data[1..]),
+        };
+        let (local, length) = if meta.ctrl1 & SendMeta::CTRL1_INLINE != 0 {
+            let limit = match (qp.send_ring.entry_size, operation) {
+                (WIDE_WQE, _) => profile.max_inline_wide,
+                (_, Operation::Send) => profile.max_inline,
+                _ => 0,
+            };
+            decode_inline(data, meta.length.get(), limit)?
+        } else {
+            let limit = if operation == Operation::Send { profile.max_sq_sge } else { 1 };
+            decode_buffers(data, meta.length.get(), limit)?
+        };
+        let limit = if operation == Operation::Send { profile.mtu } else { profile.max_rdma_size };
+        if length > limit.into() {
+            return Err(Cause::TooLong { length, limit });
+        }
+
+        let flag = |set: bool, flag: u16| if set { flag } else { 0 };
+        let header = Header {
+            source,
+            source_qp,
+            dest_qp: QpNumber(meta.dest_qp.get()),
+            qkey: meta.qkey.get(),
+            opcode: operation as u16,
+            flags: flag(qp.transport == Transport::Ud, Header::DATAGRAM)
+                | flag(meta.ctrl1 & SendMeta::CTRL1_HAS_IMMEDIATE != 0, Header::HAS_IMMEDIATE)
+                | flag(qp.unsolicited_write_recv, Header::UNSOLICITED),
+            immediate: meta.immediate.get(),
+            rkey: Key(remote.key.get()),
+            remote_address: remote.address.get(),
+            total_length: length as u32,
+            piece_offset: 0,
+            piece_length: 0,
+        };
+        Ok(Self { operation, ah: AhNumber(meta.ah.get()), local, header })
+    }
+
+    pub fn local_access(&self) -> Access {
+        if self.operation == Operation::Read { Access::LOCAL_WRITE } else { Access::empty() }
+    }
+}
+
+/// The phase bit is ignored: a reset leaves software's phase as it was, so only the doorbell counts.
+fn decode_operation(meta: &SendMeta, profile: &Profile, transport: Transport) -> Result<Operation, Cause> {
+    let SendMeta { ctrl1, ctrl2, .. } = *meta;
+    if ctrl1 & (SendMeta::CTRL1_META | SendMeta::CTRL1_META_EXTENSION) != SendMeta::CTRL1_META
+        || ctrl2 & SendMeta::CTRL2_FIRST_AND_LAST != SendMeta::CTRL2_FIRST_AND_LAST
+    {
+        return Err(Defect::ControlBits { ctrl1, ctrl2 }.into());
+    }
+    let opcode = ctrl1 & SendMeta::CTRL1_OPCODE;
+    let operation = Operation::from_repr(opcode)
+        .filter(|operation| match operation {
+            Operation::Send => true,
+            Operation::Read => transport == Transport::Srd && profile.capabilities.rdma_read,
+            Operation::Write => transport == Transport::Srd && profile.capabilities.rdma_write,
+        })
+        .ok_or(Cause::UnsupportedOperation { opcode, transport })?;
+    if operation == Operation::Read && ctrl1 & (SendMeta::CTRL1_INLINE | SendMeta::CTRL1_HAS_IMMEDIATE) != 0 {
+        return Err(Defect::ReadWithData.into());
+    }
+    Ok(operation)
+}
+
+fn decode_inline(data: &[SendBuffer], length: u16, limit: u16) -> Result<(LocalData, u64), Defect> {
+    let limit = limit.min(MAX_INLINE as u16);
+    if length > limit {
+        return Err(Defect::InlineLength { length, limit });
+    }
+    let mut bytes = [0; MAX_INLINE];
+    bytes.copy_from_slice(&data.as_bytes()[..MAX_INLINE]);
+    Ok((LocalData::Inline(bytes), length.into()))
+}
+
+fn decode_buffers(data: &[SendBuffer], count: u16, limit: u16) -> Result<(LocalData, u64), Defect> {
+    let mut list = [Sge::default(); 2];
+    let limit = limit.min(list.len() as u16);
+    if count > limit {
+        return Err(Defect::BufferCount { count, limit });
+    }
+    for (sge, buffer) in list.iter_mut().zip(&data[..count.into()]) {
+        let key = Key::from_descriptor(buffer.key.get());
+        *sge = Sge { key, address: buffer.address.get(), length: buffer.length.get() };
+    }
+    Ok((LocalData::Buffers(list), total_length(&list)))
+}
