@@ -1,0 +1,29 @@
+//! Moves packets between emulated cards.
+//!
+//! A fabric is a directory in which a [`Hub`] listens. The hub is control plane only: it names
+//! cards, rations their resources and introduces processes to each other. Each attached process has
+//! a [`Port`], whose packets travel through rings that it shares with one peer each.
+
+mod account;
+mod bell;
+mod client;
+mod directory;
+pub mod environment;
+mod hub;
+mod lease;
+mod port;
+mod protocol;
+mod ring;
+mod shared;
+mod tally;
+mod topology;
+
+pub use account::{CardAccount, DriverCounter};
+pub use bell::{BellHandle, Sleep, Urgency};
+pub use client::{Client, ClientError};
+pub use hub::{Hub, HubError, NodeFiles};
+pub use lease::Lease;
+pub use port::{Endpoint, Ledger, Port};
+pub use ring::{Arrival, RingSlots};
+pub use tally::{CardTally, Tally, Volume};
+pub use topology::{CardId, CardInfo, FabricDir, MAX_CARDS, NodeName};

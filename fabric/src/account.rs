@@ -1,0 +1,105 @@
+//! A process's counters and credit. The hub maps them too, so they outlive `kill -9`.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softefa_device_model::{Counter, Gid, Operation, Resource, Status};
+use strum::EnumCount;
+use zerocopy::FromBytes;
+
+use crate::tally::{CardTally, Volume};
+use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE};
+
+pub(crate) const STATUS_CODES: usize = 32;
+
+/// What the driver counts, as against the card. Named as in sysfs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount, strum::VariantArray, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum DriverCounter {
+    SubmittedCmds,
+    CompletedCmds,
+    CmdsErr,
+    NoCompletionCmds,
+    KeepAliveRcvd,
+    AllocPdErr,
+    CreateQpErr,
+    CreateCqErr,
+    RegMrErr,
+    AllocUcontextErr,
+    CreateAhErr,
+    MmapErr,
+}
+
+/// A count with one writer, which therefore needs no locked instruction.
+#[derive(FromBytes)]
+#[repr(transparent)]
+struct Count(AtomicU64);
+
+impl Count {
+    fn add(&self, amount: u64) {
+        self.0.store(self.0.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+
+    fn add_to(&self, total: &mut u64) {
+        *total = total.wrapping_add(self.0.load(Relaxed));
+    }
+}
+
+/// One process's use of one card.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct CardAccount {
+    /// Granted and not in use. The hub takes it back when the card runs short, so limits are exact.
+    credit: [AtomicU64; Resource::COUNT],
+    port: [Count; Counter::COUNT],
+    driver: [Count; DriverCounter::COUNT],
+    errors: [Count; STATUS_CODES],
+    /// Operations and bytes, by requesting card.
+    served: [[[Count; 2]; Operation::COUNT]; MAX_CARDS],
+}
+
+/// In the order of the node's cards.
+pub(crate) type Account = [CardAccount; MAX_CARDS_PER_NODE];
+
+impl CardAccount {
+    pub fn count(&self, counter: Counter, amount: u64) {
+        self.port[counter as usize].add(amount);
+    }
+
+    pub fn count_driver(&self, counter: DriverCounter) {
+        self.driver[counter as usize].add(1);
+    }
+
+    pub fn count_error(&self, status: Status) {
+        self.errors[status as usize].add(1);
+    }
+
+    pub fn count_served(&self, requester: Gid, operation: Operation, length: u32) {
+        if let Some(served) = self.served.get(CardId::within(requester).index()) {
+            let [operations, bytes] = &served[operation as usize];
+            operations.add(1);
+            bytes.add(length.into());
+        }
+    }
+
+    pub(crate) fn credit(&self, resource: Resource) -> &AtomicU64 {
+        &self.credit[resource as usize]
+    }
+
+    /// Adds the counts to `tally`, on a fabric of that many `cards`.
+    pub(crate) fn add_to(&self, tally: &mut CardTally, cards: usize) {
+        let counts = self.port.iter().chain(&self.driver).chain(&self.errors);
+        let totals = tally.port.iter_mut().chain(&mut tally.driver).chain(&mut tally.errors);
+        counts.zip(totals).for_each(|(count, total)| count.add_to(total));
+
+        for (requester, served) in (0..).map(CardId).zip(&self.served[..cards]) {
+            if served.iter().any(|[operations, _]| operations.0.load(Relaxed) != 0) {
+                let totals = tally.served.entry(requester).or_default();
+                for ([operations, bytes], Volume { operations: all, bytes: all_bytes }) in served.iter().zip(totals) {
+                    operations.add_to(all);
+                    bytes.add_to(all_bytes);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! A connection to the hub.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+
+use crate::directory::ProcessId;
+use crate::protocol::{self, Reply, Request, VERSION};
+use crate::{CardInfo, FabricDir, NodeName, RingSlots, Tally};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("no hub answers in {}: {cause}", .fabric.display())]
+    Connect { fabric: PathBuf, cause: io::Error },
+    #[error("lost the connection to the hub: {0}")]
+    Connection(#[from] io::Error),
+    #[error("the hub refused: {0}")]
+    Refused(String),
+    #[error("the hub's reply makes no sense, or its descriptors did not fit this process's limit")]
+    Unexpected,
+    #[error("cannot map the fabric's memory: {0}")]
+    Map(io::Error),
+}
+
+/// A ring that another process wants to send through.
+pub(crate) struct Offer {
+    pub from: ProcessId,
+    pub slots: RingSlots,
+    /// Missing if this process is out of descriptors.
+    pub ring: Option<OwnedFd>,
+}
+
+pub struct Client {
+    socket: OwnedFd,
+    /// Those that came while a call awaited its reply.
+    offers: Vec<Offer>,
+}
+
+impl Client {
+    pub fn connect(fabric: &FabricDir) -> Result<Self, ClientError> {
+        let connect = || {
+            let (directory, socket) = (fabric.open()?, protocol::socket(SocketFlags::empty())?);
+            let address = FabricDir::socket_address(&directory)?;
+            rustix::io::retry_on_intr(|| rustix::net::connect(&socket, &address))?;
+            Ok(socket)
+        };
+        let socket = connect().map_err(|cause| ClientError::Connect { fabric: fabric.path().into(), cause })?;
+        let mut client = Self { socket, offers: Vec::new() };
+        client.call(&Request::Hello { version: VERSION })?;
+        Ok(client)
+    }
+
+    /// Keeps the hub serving while this connection lasts, even if the run that hosts it has ended.
+    pub fn hold(&mut self) -> Result<(), ClientError> {
+        self.call(&Request::Hold).map(drop)
+    }
+
+    /// The node's cards. A node is made on first use.
+    pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
+        match self.call(&Request::Describe(node.clone()))? {
+            (Reply::Cards(cards), _) => Ok(cards),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    /// Brings the node's `hw_counters` files up to date.
+    pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::RefreshCounters(node.clone())).map(drop)
+    }
+
+    pub fn tally(&mut self) -> Result<Tally, ClientError> {
+        let file = File::from(self.call(&Request::Tally)?.1.pop().ok_or(ClientError::Unexpected)?);
+        let mut bytes = vec![0; file.metadata()?.len() as usize];
+        file.read_exact_at(&mut bytes, 0)?;
+        postcard::from_bytes(&bytes).map_err(|_| ClientError::Unexpected)
+    }
+
+    pub(crate) fn call(&mut self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+        protocol::send(&self.socket, request, &[], SendFlags::empty())?;
+        loop {
+            match protocol::receive(&self.socket, RecvFlags::empty())? {
+                (Reply::Offer { from, slots }, mut fds) => self.offers.push(Offer { from, slots, ring: fds.pop() }),
+                (Reply::Refused(reason), _) => return Err(ClientError::Refused(reason)),
+                reply => return Ok(reply),
+            }
+        }
+    }
+
+    /// Never waits.
+    pub(crate) fn offer(&self, to: ProcessId, slots: RingSlots, ring: BorrowedFd) -> io::Result<()> {
+        protocol::send(&self.socket, &Request::Offer { to, slots }, &[ring], SendFlags::DONTWAIT)
+    }
+
+    /// Never waits.
+    pub(crate) fn next_offer(&mut self) -> Option<Offer> {
+        self.offers.pop().or_else(|| match protocol::receive(&self.socket, RecvFlags::DONTWAIT) {
+            Ok((Reply::Offer { from, slots }, mut fds)) => Some(Offer { from, slots, ring: fds.pop() }),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,76 @@
+//! The environment variables that tell a process where it is.
+
+use std::env;
+
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::{NodeName, RingSlots};
+
+pub const FABRIC: &str = "SOFTEFA_FABRIC";
+pub const NODE: &str = "SOFTEFA_NODE";
+/// How many nodes a launcher's ranks are dealt over.
+pub const NODES: &str = "SOFTEFA_NODES";
+pub const PROGRESS: &str = "SOFTEFA_PROGRESS";
+pub const RING_SLOTS: &str = "SOFTEFA_RING_SLOTS";
+pub const LOG: &str = "SOFTEFA_LOG";
+
+/// The innermost launcher's comes first: torchrun and mpirun both run inside Slurm steps.
+const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+/// Who moves packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum Progress {
+    /// Threads that post or poll, with the background thread behind them.
+    #[default]
+    Callers,
+    Thread,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub node: NodeName,
+    pub progress: Progress,
+    pub ring_slots: RingSlots,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{name} is {value:?}; set it to {expected}, or unset it")]
+pub struct BadVariable {
+    name: &'static str,
+    value: String,
+    expected: &'static str,
+}
+
+fn variable<T: std::str::FromStr>(name: &'static str, expected: &'static str) -> Result<Option<T>, BadVariable> {
+    let Some(value) = env::var_os(name).filter(|value| !value.is_empty()) else { return Ok(None) };
+    let value = value.to_string_lossy();
+    value.parse().map(Some).map_err(|_| BadVariable { name, value: value.into_owned(), expected })
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self, BadVariable> {
+        let rank = RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.parse::<u32>().ok());
+        let nodes = variable::<std::num::NonZeroU32>(NODES, "a number of nodes")?;
+        let node = match nodes.zip(rank) {
+            Some((nodes, rank)) => NodeName::numbered(rank % nodes),
+            None => variable(NODE, "a node's name")?.unwrap_or_else(|| NodeName::numbered(0)),
+        };
+        Ok(Self {
+            node,
+            progress: variable(PROGRESS, "`callers` or `thread`")?.unwrap_or_default(),
+            ring_slots: variable(RING_SLOTS, "a power of two from 1 to 64")?.unwrap_or_default(),
+        })
+    }
+}
+
+/// Sends `tracing` output to stderr if [`LOG`] asks for it.
+pub fn start_logging() -> Result<(), BadVariable> {
+    if let Some(filter) = variable::<Targets>(LOG, "a level such as `info` or `debug`")? {
+        let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        // Fails only if logging has started already, as it has in a forked child.
+        let _ = tracing_subscriber::registry().with(layer).with(filter).try_init();
+    }
+    Ok(())
+}

@@ -1,0 +1,231 @@
+//! What the hub knows: nodes, cards, attached processes, and who holds what.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+use rustix::rand::GetRandomFlags;
+use softefa_device_model::{Key, Profile, QpNumber, Resource};
+use strum::EnumCount;
+
+use super::NodeFiles;
+use crate::account::Account;
+use crate::bell::{Bell, Bells};
+use crate::directory::{Directory, ProcessId};
+use crate::protocol::{KEY_BLOCK, VERSION};
+use crate::shared::{Others, Shared};
+use crate::topology::MAX_PROCESSES;
+use crate::{CardId, CardInfo, CardTally, FabricDir, MAX_CARDS, NodeName, Tally};
+
+/// Where a p5 instance has its first card.
+const FIRST_PCI_BUS: u8 = 0x4f;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Denial {
+    #[error("no {0} are left")]
+    Exhausted(Resource),
+    #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
+    Version(u32),
+    #[error("a fabric has room for {MAX_CARDS} cards")]
+    TooManyCards,
+    #[error("a fabric has room for {MAX_PROCESSES} attached processes")]
+    TooManyProcesses,
+    #[error("the request is out of turn")]
+    OutOfTurn,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+type Amounts = [u64; Resource::COUNT];
+
+struct Member {
+    /// Its node's.
+    cards: Range<usize>,
+    account: Shared<Account>,
+    /// In use or on credit, for each of its cards.
+    granted: Vec<Amounts>,
+    qps: Vec<(CardId, QpNumber)>,
+    key_blocks: Vec<Key>,
+}
+
+pub(super) struct Registry {
+    fabric: FabricDir,
+    files: Box<dyn NodeFiles>,
+    directory: (Shared<Directory>, OwnedFd),
+    bells: (Shared<Bells>, OwnedFd),
+    nodes: FxHashMap<NodeName, Range<usize>>,
+    /// The cards, with the counts of the processes that have left.
+    settled: Tally,
+    members: FxHashMap<ProcessId, Member>,
+    /// The next name for each free slot.
+    free_names: VecDeque<ProcessId>,
+    /// One supply for all cards, so that a key is never valid on the wrong one.
+    free_key_blocks: VecDeque<Key>,
+    /// Rotates over all cards, for the same reason.
+    next_qp: u16,
+}
+
+impl Registry {
+    pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>) -> io::Result<Self> {
+        let directory = Shared::<Directory>::create("softefa-directory", Others::Read)?;
+        let mut prefix = [0; 4];
+        rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
+        directory.0.set_gid_prefix(u32::from_ne_bytes(prefix));
+        Ok(Self {
+            fabric,
+            files,
+            directory,
+            bells: Shared::create("softefa-bells", Others::Write)?,
+            nodes: FxHashMap::default(),
+            settled: Vec::new(),
+            members: FxHashMap::default(),
+            free_names: (1..=MAX_PROCESSES as u32).map(ProcessId).collect(),
+            free_key_blocks: (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect(),
+            next_qp: 1,
+        })
+    }
+
+    pub fn bell(&self, process: ProcessId) -> &Bell {
+        &self.bells.0[process.slot()]
+    }
+
+    fn node(&mut self, node: &NodeName) -> Result<Range<usize>, Denial> {
+        if let Some(cards) = self.nodes.get(node) {
+            return Ok(cards.clone());
+        }
+        let first = self.settled.len();
+        if first == MAX_CARDS {
+            return Err(Denial::TooManyCards);
+        }
+        let id = CardId(first as u16);
+        let gid = self.directory.0.gid(id);
+        let cards = [CardTally::new(CardInfo { id, node: node.clone(), gid, pci_bus: FIRST_PCI_BUS, profile: Profile::default() })];
+        self.files.create(&self.fabric.node_root(node), &cards)?;
+        self.settled.extend(cards);
+        self.directory.0.set_card_count(self.settled.len());
+        self.nodes.insert(node.clone(), first..self.settled.len());
+        tracing::debug!(%node, %gid, "made a node");
+        Ok(first..self.settled.len())
+    }
+
+    pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, Denial> {
+        let cards = self.node(node)?;
+        Ok(self.settled[cards].iter().map(|tally| tally.card.clone()).collect())
+    }
+
+    fn tally_of(&self, cards: Range<usize>) -> Tally {
+        let mut tally = self.settled[cards.clone()].to_vec();
+        for member in self.members.values() {
+            for (card, account) in member.cards.clone().zip(member.account.iter()) {
+                if cards.contains(&card) {
+                    account.add_to(&mut tally[card - cards.start], self.settled.len());
+                }
+            }
+        }
+        tally
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally_of(0..self.settled.len())
+    }
+
+    pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), Denial> {
+        let cards = self.node(node)?;
+        let tally = self.tally_of(cards);
+        Ok(self.files.refresh_counters(&self.fabric.node_root(node), &tally)?)
+    }
+
+    pub fn attach(&mut self, node: &NodeName) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
+        let cards = self.node(node)?;
+        let (account, account_fd) = Shared::create("softefa-account", Others::Write)?;
+        let fds = vec![self.directory.1.try_clone()?, self.bells.1.try_clone()?, account_fd];
+        let process = self.free_names.pop_front().ok_or(Denial::TooManyProcesses)?;
+        let granted = vec![Amounts::default(); cards.len()];
+        self.members.insert(process, Member { cards, account, granted, qps: Vec::new(), key_blocks: Vec::new() });
+        self.directory.0.attach(process);
+        tracing::debug!(%node, ?process, "attached");
+        Ok((process, fds))
+    }
+
+    pub fn detach(&mut self, process: ProcessId) {
+        let Some(member) = self.members.remove(&process) else { return };
+        for (card, qp) in member.qps {
+            self.directory.0.set_owner(card, qp, None);
+        }
+        self.directory.0.detach(process);
+        let all_cards = self.settled.len();
+        for (tally, account) in self.settled[member.cards].iter_mut().zip(member.account.iter()) {
+            account.add_to(tally, all_cards);
+        }
+        self.free_key_blocks.extend(member.key_blocks);
+        let next_name = process.0.checked_add(MAX_PROCESSES as u32);
+        self.free_names.push_back(ProcessId(next_name.unwrap_or((process.slot() + MAX_PROCESSES) as u32)));
+        tracing::debug!(?process, "detached");
+    }
+
+    fn member(&mut self, process: ProcessId) -> Result<&mut Member, Denial> {
+        self.members.get_mut(&process).ok_or(Denial::OutOfTurn)
+    }
+
+    fn card_of(&mut self, process: ProcessId, card: usize) -> Result<CardId, Denial> {
+        let index = self.member(process)?.cards.clone().nth(card).ok_or(Denial::OutOfTurn)?;
+        Ok(CardId(index as u16))
+    }
+
+    /// Grants `amount`, and some credit so that the next few takes need no call.
+    pub fn take(&mut self, process: ProcessId, card: usize, resource: Resource, amount: u64) -> Result<(), Denial> {
+        let id = self.card_of(process, card)?;
+        let limit = self.settled[id.index()].card.profile.limit(resource);
+        let mut users: Vec<_> = self.members.values_mut().filter(|member| member.cards.contains(&id.index())).collect();
+        let mut free = limit - users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
+        if free < amount {
+            for user in &mut users {
+                let granted = &mut user.granted[card][resource as usize];
+                let unused = user.account[card].credit(resource).swap(0, Relaxed).min(*granted);
+                *granted -= unused;
+                free += unused;
+            }
+        }
+        let credit = free.checked_sub(amount).ok_or(Denial::Exhausted(resource))?.min(limit / 256);
+        let member = self.member(process)?;
+        member.granted[card][resource as usize] += amount + credit;
+        member.account[card].credit(resource).fetch_add(credit, Relaxed);
+        Ok(())
+    }
+
+    pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, Denial> {
+        let id = self.card_of(process, card)?;
+        let in_use = self.members.values().flat_map(|member| &member.qps).filter(|(card, _)| *card == id).count();
+        let directory = &self.directory.0;
+        let fits = |qp: &QpNumber| directory.occupant(id, *qp).is_none();
+        let is_unique = |qp: &QpNumber| self.settled.iter().all(|other| directory.owner(other.card.id, *qp).is_none());
+        let mut candidates = (0..=u16::MAX).map(|step| QpNumber(self.next_qp.wrapping_add(step))).filter(fits);
+        let qp = (in_use < self.settled[id.index()].card.profile.max_qp as usize)
+            .then(|| candidates.clone().find(is_unique).or_else(|| candidates.next()))
+            .flatten()
+            .ok_or(Denial::Exhausted(Resource::Qp))?;
+
+        self.next_qp = qp.0.wrapping_add(1);
+        self.directory.0.set_owner(id, qp, Some(process));
+        self.settled[id.index()].queue_pairs += 1;
+        self.member(process)?.qps.push((id, qp));
+        Ok(qp)
+    }
+
+    pub fn release_qp(&mut self, process: ProcessId, card: usize, qp: QpNumber) -> Result<(), Denial> {
+        let id = self.card_of(process, card)?;
+        let qps = &mut self.member(process)?.qps;
+        qps.swap_remove(qps.iter().position(|&held| held == (id, qp)).ok_or(Denial::OutOfTurn)?);
+        self.directory.0.set_owner(id, qp, None);
+        Ok(())
+    }
+
+    pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, Denial> {
+        let block = self.free_key_blocks.pop_front().ok_or(Denial::Exhausted(Resource::Mr))?;
+        self.member(process)?.key_blocks.push(block);
+        Ok(block)
+    }
+}

@@ -1,0 +1,78 @@
+//! A process's claims on a card that it shares with others.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softefa_device_model::admin::Refusal;
+use softefa_device_model::{Allotment, Gid, Key, QpNumber, Resource};
+
+use crate::protocol::{KEY_BLOCK, Reply, Request};
+use crate::{ClientError, Port};
+
+/// Free keys, the longest unused first.
+pub(crate) type KeyPool = VecDeque<Key>;
+
+/// A released key is not used again before this many others, so that a stale one fails.
+const KEY_QUARANTINE: usize = KEY_BLOCK as usize / 2;
+
+pub struct Lease<'a> {
+    pub(crate) port: &'a mut Port,
+    pub(crate) card: usize,
+}
+
+impl Lease<'_> {
+    fn call(&mut self, request: &Request) -> Result<Reply, Refusal> {
+        match self.port.client.call(request).map_err(fabric_down)?.0 {
+            Reply::Exhausted(resource) => Err(Refusal::Exhausted(resource)),
+            reply => Ok(reply),
+        }
+    }
+}
+
+fn fabric_down(error: ClientError) -> Refusal {
+    Refusal::FabricDown(error.to_string())
+}
+
+impl Allotment for Lease<'_> {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal> {
+        let credit = self.port.ledger.card(self.card).credit(resource);
+        if credit.fetch_update(Relaxed, Relaxed, |credit| credit.checked_sub(amount)).is_err() {
+            self.call(&Request::Take { card: self.card, resource, amount })?;
+        }
+        Ok(())
+    }
+
+    fn give_back(&mut self, resource: Resource, amount: u64) {
+        self.port.ledger.card(self.card).credit(resource).fetch_add(amount, Relaxed);
+    }
+
+    fn claim_qp(&mut self) -> Result<QpNumber, Refusal> {
+        match self.call(&Request::ClaimQp { card: self.card })? {
+            Reply::Qp(qp) => Ok(qp),
+            _ => Err(fabric_down(ClientError::Unexpected)),
+        }
+    }
+
+    fn release_qp(&mut self, qp: QpNumber) {
+        // Without a hub there is nobody left to return it to.
+        let _ = self.call(&Request::ReleaseQp { card: self.card, qp });
+    }
+
+    fn claim_key(&mut self) -> Result<Key, Refusal> {
+        if self.port.keys.len() <= KEY_QUARANTINE {
+            let Reply::Keys { first } = self.call(&Request::LeaseKeys)? else {
+                return Err(fabric_down(ClientError::Unexpected));
+            };
+            (first.0..first.0 + KEY_BLOCK).rev().for_each(|key| self.port.keys.push_front(Key(key)));
+        }
+        self.port.keys.pop_front().ok_or(Refusal::Exhausted(Resource::Mr))
+    }
+
+    fn release_key(&mut self, key: Key) {
+        self.port.keys.push_back(key);
+    }
+
+    fn card_exists(&self, card: Gid) -> bool {
+        self.port.directory.card(card).is_some()
+    }
+}

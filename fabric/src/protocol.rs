@@ -1,0 +1,102 @@
+//! The messages between the hub and its clients: one to a datagram, with descriptors attached.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use softefa_device_model::{Key, QpNumber, Resource};
+
+use crate::directory::ProcessId;
+use crate::{CardInfo, NodeName, RingSlots};
+
+/// Covers these messages and every shared layout.
+pub(crate) const VERSION: u32 = 1;
+/// Keys are leased this many at a time.
+pub(crate) const KEY_BLOCK: u32 = 1024;
+const MAX_MESSAGE: usize = 8192;
+const MAX_DESCRIPTORS: usize = 3;
+
+/// `card` is a position on the process's node.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Stays first and unchanged, so that any two versions can refuse each other.
+    Hello { version: u32 },
+    /// Keeps the hub serving until this connection closes.
+    Hold,
+    /// Makes the node if it is new.
+    Describe(NodeName),
+    RefreshCounters(NodeName),
+    Tally,
+    Attach(NodeName),
+    Take { card: usize, resource: Resource, amount: u64 },
+    ClaimQp { card: usize },
+    ReleaseQp { card: usize, qp: QpNumber },
+    LeaseKeys,
+    /// Carries a ring. The only request without a reply.
+    Offer { to: ProcessId, slots: RingSlots },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// Stays first and unchanged, like [`Request::Hello`].
+    Refused(String),
+    Done,
+    Cards(Vec<CardInfo>),
+    /// Carries a file, since a tally can outgrow a datagram.
+    Tally,
+    /// Carries the directory, the bells and the account.
+    Attached(ProcessId),
+    Exhausted(Resource),
+    Qp(QpNumber),
+    Keys { first: Key },
+    /// Carries a ring, and may come at any time.
+    Offer { from: ProcessId, slots: RingSlots },
+}
+
+pub(crate) fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)?)
+}
+
+pub(crate) fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd], flags: SendFlags) -> io::Result<()> {
+    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    let flags = flags | SendFlags::NOSIGNAL;
+    retry_on_intr(|| rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, flags))?;
+    Ok(())
+}
+
+pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd, flags: RecvFlags) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut bytes = vec![0; MAX_MESSAGE];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = flags | RecvFlags::CMSG_CLOEXEC;
+    let received = retry_on_intr(|| rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags))?;
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    if received.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let message = postcard::from_bytes(&bytes[..received.bytes]);
+    Ok((message.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?, fds))
+}
+
+/// Whether the same send may succeed once the receiver has caught up.
+pub(crate) fn is_congestion(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(Errno::from_io_error(error), Some(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS))
+}

@@ -1,0 +1,66 @@
+//! The sum of all accounts, card by card.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use softefa_device_model::{Counter, Operation, Status};
+use strum::{EnumCount, VariantArray};
+
+use crate::account::STATUS_CODES;
+use crate::{CardId, CardInfo, DriverCounter};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub operations: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CardTally {
+    pub card: CardInfo,
+    /// How many were ever made.
+    pub queue_pairs: u64,
+    /// What took effect on this card, by requesting card and then by [`Operation`].
+    pub served: BTreeMap<CardId, [Volume; Operation::COUNT]>,
+    pub(crate) port: [u64; Counter::COUNT],
+    pub(crate) driver: [u64; DriverCounter::COUNT],
+    pub(crate) errors: [u64; STATUS_CODES],
+}
+
+/// Indexed by [`CardId`].
+pub type Tally = Vec<CardTally>;
+
+impl CardTally {
+    pub(crate) fn new(card: CardInfo) -> Self {
+        let (port, driver, errors) = Default::default();
+        Self { card, queue_pairs: 0, served: BTreeMap::new(), port, driver, errors }
+    }
+
+    pub fn port_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        Counter::VARIANTS.iter().map(Into::into).zip(self.port)
+    }
+
+    pub fn driver_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        DriverCounter::VARIANTS.iter().map(Into::into).zip(self.driver)
+    }
+
+    /// The statuses of the error completions that occurred, and how often.
+    pub fn errors(&self) -> impl Iterator<Item = (Status, u64)> {
+        let occurred = (0..).zip(self.errors).filter(|&(_, count)| count > 0);
+        occurred.filter_map(|(code, count)| Some((Status::from_repr(code)?, count)))
+    }
+
+    /// Leaves only what has happened since `earlier`.
+    pub fn subtract(&mut self, earlier: &Self) {
+        let now = self.port.iter_mut().chain(&mut self.driver).chain(&mut self.errors).chain([&mut self.queue_pairs]);
+        let then = earlier.port.iter().chain(&earlier.driver).chain(&earlier.errors).chain([&earlier.queue_pairs]);
+        now.zip(then).for_each(|(now, then)| *now = now.saturating_sub(*then));
+        self.served.retain(|requester, volumes| {
+            for (now, then) in volumes.iter_mut().zip(earlier.served.get(requester).into_iter().flatten()) {
+                now.operations = now.operations.saturating_sub(then.operations);
+                now.bytes = now.bytes.saturating_sub(then.bytes);
+            }
+            volumes.iter().any(|volume| volume.operations > 0)
+        });
+    }
+}

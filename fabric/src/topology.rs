@@ -1,0 +1,147 @@
+//! Nodes, their cards, and where a fabric keeps its files.
+
+use std::fmt;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::net::SocketAddrUnix;
+use serde::{Deserialize, Serialize};
+use softefa_device_model::{Gid, Profile};
+
+/// On a whole fabric.
+pub const MAX_CARDS: usize = 1024;
+pub(crate) const MAX_CARDS_PER_NODE: usize = 32;
+/// With a device open at the same time.
+pub(crate) const MAX_PROCESSES: usize = 4096;
+
+/// Safe to use as a file name and to print.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct NodeName(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a node's name has 1 to 63 letters, digits, `-`, `_` or `.`, and starts with a letter or digit")]
+pub struct BadNodeName;
+
+impl NodeName {
+    pub fn numbered(number: u32) -> Self {
+        Self(format!("node{number}"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for NodeName {
+    type Error = BadNodeName;
+
+    fn try_from(name: String) -> Result<Self, BadNodeName> {
+        let valid = name.len() <= 63
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        if valid { Ok(Self(name)) } else { Err(BadNodeName) }
+    }
+}
+
+impl FromStr for NodeName {
+    type Err = BadNodeName;
+
+    fn from_str(name: &str) -> Result<Self, BadNodeName> {
+        name.to_owned().try_into()
+    }
+}
+
+impl fmt::Display for NodeName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// A card's number on its fabric, which is also the end of its GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CardId(pub(crate) u16);
+
+impl CardId {
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// The card that `gid` names, if it is of this fabric at all.
+    pub(crate) fn within(gid: Gid) -> Self {
+        Self(u16::from_be_bytes([gid.0[14], gid.0[15]]))
+    }
+
+    /// A link-local address made from a MAC, as on EC2. libfabric names files in `/dev/shm` after it,
+    /// so each fabric has a random `prefix`.
+    pub(crate) fn gid(self, prefix: u32) -> Gid {
+        let ([a, b, c, d], [e, f]) = (prefix.to_be_bytes(), self.0.to_be_bytes());
+        Gid([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a & 0xfc, b, c, 0xff, 0xfe, d, e, f])
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardInfo {
+    pub id: CardId,
+    pub node: NodeName,
+    pub gid: Gid,
+    pub pci_bus: u8,
+    pub profile: Profile,
+}
+
+impl CardInfo {
+    /// As udev names it.
+    pub fn device_name(&self) -> String {
+        format!("rdmap{}s0", self.pci_bus)
+    }
+
+    pub fn pci_address(&self) -> String {
+        format!("0000:{:02x}:00.0", self.pci_bus)
+    }
+
+    /// The low bytes of the MAC, then the PCI domain, bus and function.
+    pub fn node_guid(&self) -> u64 {
+        let gid = self.gid.0;
+        u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci_bus, 0])
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct FabricDir(PathBuf);
+
+impl FabricDir {
+    const SOCKET: &str = "hub.sock";
+
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn socket(&self) -> PathBuf {
+        self.0.join(Self::SOCKET)
+    }
+
+    pub(crate) fn nodes(&self) -> PathBuf {
+        self.0.join("softefa-nodes")
+    }
+
+    /// Holds the node's `sys` and `dev`.
+    pub fn node_root(&self, node: &NodeName) -> PathBuf {
+        self.nodes().join(node.as_str())
+    }
+
+    pub(crate) fn open(&self) -> io::Result<OwnedFd> {
+        Ok(rustix::fs::open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    /// Goes through the open directory, because a socket's path may have only 108 bytes.
+    pub(crate) fn socket_address(opened: &OwnedFd) -> io::Result<SocketAddrUnix> {
+        Ok(SocketAddrUnix::new(format!("/proc/thread-self/fd/{}/{}", opened.as_raw_fd(), Self::SOCKET))?)
+    }
+}
