@@ -135,7 +135,8 @@ impl Card {
     }
 
     pub fn dealloc_uar(&mut self, allotment: &mut impl Allotment, uar: UarNumber) -> Result<(), Refusal> {
-        let in_use = self.cqs.values().any(|cq| cq.config.uar == uar) || self.qps.values().any(|qp| qp.config.uar == uar);
+        let in_use = self.cqs.values().any(|cq| cq.config.uar == uar)
+            || self.qps.values().any(|qp| qp.config.uar == uar);
         require_unused(in_use, uar)?;
         require_object(self.uars.remove(&uar), uar)?;
         allotment.give_back(Resource::Uar, 1);
@@ -160,7 +161,11 @@ impl Card {
         Ok(())
     }
 
-    pub fn register_mr(&mut self, allotment: &mut impl Allotment, command: &RegisterMr) -> Result<Key, Refusal> {
+    pub fn register_mr(
+        &mut self,
+        allotment: &mut impl Allotment,
+        command: &RegisterMr,
+    ) -> Result<Key, Refusal> {
         let (access, has) = (command.access, self.profile.capabilities);
         require_object(self.pds.contains(&command.pd), command.pd)?;
         require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
@@ -170,7 +175,9 @@ impl Card {
         allotment.take(Resource::Mr, 1)?;
         let key = allotment
             .take(Resource::Page, region.pages)
-            .and_then(|()| allotment.claim_key().inspect_err(|_| allotment.give_back(Resource::Page, region.pages)))
+            .and_then(|()| {
+                allotment.claim_key().inspect_err(|_| allotment.give_back(Resource::Page, region.pages))
+            })
             .inspect_err(|_| allotment.give_back(Resource::Mr, 1))?;
         self.regions.0.insert(key, region);
         Ok(key)
@@ -186,7 +193,12 @@ impl Card {
     }
 
     /// A domain has one handle for each destination, however often it asks.
-    pub fn create_ah(&mut self, allotment: &mut impl Allotment, pd: PdNumber, card: Gid) -> Result<AhNumber, Refusal> {
+    pub fn create_ah(
+        &mut self,
+        allotment: &mut impl Allotment,
+        pd: PdNumber,
+        card: Gid,
+    ) -> Result<AhNumber, Refusal> {
         require_object(self.pds.contains(&pd), pd)?;
         if !allotment.card_exists(card) {
             return Err(Refusal::UnknownDestination(card));
@@ -194,7 +206,8 @@ impl Card {
         if let Some(ah) = self.address_handles.share(pd, card) {
             return Ok(ah);
         }
-        let ah = self.address_handles.free_number(self.profile.max_ah).ok_or(Refusal::Exhausted(Resource::Ah))?;
+        let ah =
+            self.address_handles.free_number(self.profile.max_ah).ok_or(Refusal::Exhausted(Resource::Ah))?;
         allotment.take(Resource::Ah, 1)?;
         self.address_handles.insert(ah, pd, card);
         Ok(ah)
@@ -225,7 +238,11 @@ impl Card {
         let CreateCq { uar, depth, entry_size, source_gid, .. } = command;
         require_object(self.uars.contains(&uar), uar)?;
         require(depth.is_power_of_two() && depth <= self.profile.max_cq_depth, "CQ depth", depth)?;
-        require(entry_size == Cqe::WIDE || entry_size == Cqe::NARROW && !source_gid, "CQ entry size", entry_size)?;
+        require(
+            entry_size == Cqe::WIDE || entry_size == Cqe::NARROW && !source_gid,
+            "CQ entry size",
+            entry_size,
+        )?;
 
         let free = self.cq_numbers.next_free(self.profile.max_cq, |n| self.cqs.contains_key(&CqNumber(n)));
         let number = CqNumber(free.ok_or(Refusal::Exhausted(Resource::Cq))?);
@@ -236,7 +253,10 @@ impl Card {
     }
 
     pub fn destroy_cq(&mut self, allotment: &mut impl Allotment, cq: CqNumber) -> Result<(), Refusal> {
-        require_unused(self.qps.values().any(|qp| [qp.config.send_cq, qp.config.receive_cq].contains(&cq)), cq)?;
+        require_unused(
+            self.qps.values().any(|qp| [qp.config.send_cq, qp.config.receive_cq].contains(&cq)),
+            cq,
+        )?;
         require_object(self.cqs.swap_remove(&cq).is_some(), cq)?;
         allotment.give_back(Resource::Cq, 1);
         Ok(())
@@ -260,18 +280,24 @@ impl Card {
         require([NARROW_WQE, WIDE_WQE].contains(&send.entry_size), "WQE size", send.entry_size)?;
         let descriptor = size_of::<ReceiveDescriptor>() as u32;
         require(receive.entry_size == descriptor, "receive descriptor size", receive.entry_size)?;
-        let fits = |ring: Ring, limit| ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit;
+        let fits =
+            |ring: Ring, limit| ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit;
         let max_send = profile.max_sq_depth.min(profile.max_llq_size / send.entry_size);
         require(fits(send, max_send), "send queue depth", send.entries)?;
         require(fits(receive, profile.max_rq_depth), "receive queue depth", receive.entries)?;
 
-        let qp = QueuePair::new(host, command)?;
+        let qp = QueuePair::new(host.memory(), command)?;
         let number = allotment.claim_qp()?;
         self.qps.insert(number, qp);
         Ok(number)
     }
 
-    pub fn modify_qp(&mut self, host: &impl Host, number: QpNumber, command: ModifyQp) -> Result<(), Refusal> {
+    pub fn modify_qp(
+        &mut self,
+        host: &impl Host,
+        number: QpNumber,
+        command: ModifyQp,
+    ) -> Result<(), Refusal> {
         let qp = self.qps.get_mut(&number).ok_or_else(|| missing(number))?;
         if let Some(to) = command.state.filter(|&to| !qp.state.may_become(to)) {
             return Err(Refusal::Transition { from: qp.state, to });
@@ -285,7 +311,7 @@ impl Card {
         qp.sq_psn = command.sq_psn.unwrap_or(qp.sq_psn);
         match command.state {
             Some(QpState::Reset) => {
-                *qp = QueuePair::new(host, qp.config)?;
+                *qp = QueuePair::new(host.memory(), qp.config)?;
                 self.requester.withdraw(|request| request.echo.qp == number);
             }
             Some(QpState::Err) => self.enter_error_state(host, number),

@@ -11,7 +11,9 @@ use crate::queue_pair::{DoorbellPastRing, QueuePair};
 use crate::region::Regions;
 use crate::requester::Requester;
 use crate::work_request::Echo;
-use crate::{Cause, CqNumber, Defect, Failure, Gid, Host, PdNumber, Profile, QpNumber, QpState, UarNumber, Wire};
+use crate::{
+    Cause, CqNumber, Defect, Failure, Gid, Host, PdNumber, Profile, QpNumber, QpState, UarNumber, Wire,
+};
 
 /// One owner's part of a card.
 #[derive(Default)]
@@ -78,7 +80,7 @@ impl Card {
             QpState::Err => return self.flush_rings(host, number),
             _ => return false,
         }
-        let posted = match qp.sends_posted(host) {
+        let posted = match qp.sends_posted(host.memory()) {
             Ok(posted) => posted,
             Err(DoorbellPastRing) => {
                 self.enter_error_state(host, number);
@@ -88,7 +90,7 @@ impl Card {
         for _ in 0..posted {
             let qp = &mut self.qps[index];
             qp.outstanding += 1;
-            match qp.fetch_send(host) {
+            match qp.fetch_send(host.memory()) {
                 Ok(wqe) => self.start_request(host, wire, number, &wqe),
                 Err(_) => {
                     let echo = Echo::of(number, &Default::default());
@@ -109,26 +111,37 @@ impl Card {
 
     /// Completes whatever is posted to a queue pair in ERR.
     fn flush_rings(&mut self, host: &impl Host, number: QpNumber) -> bool {
-        let sends = self.qps[&number].sends_posted(host).unwrap_or(0);
+        let sends = self.qps[&number].sends_posted(host.memory()).unwrap_or(0);
         for _ in 0..sends {
             let qp = &mut self.qps[&number];
             qp.outstanding += 1;
-            let wqe = qp.fetch_send(host).unwrap_or_default();
+            let wqe = qp.fetch_send(host.memory()).unwrap_or_default();
             self.complete_send(host, Echo::of(number, &wqe.meta), Err(Cause::QpInError));
         }
         let mut flushed = sends > 0;
         let config = self.qps[&number].config;
         // One ring's worth at most, however fast software posts.
         for _ in 0..config.receive_ring.entries {
-            let Some(receive) = self.qps[&number].fetch_receive(host, self.profile.max_rq_sge) else { break };
-            let cqe = Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
+            let Some(receive) = self.qps[&number].fetch_receive(host.memory(), self.profile.max_rq_sge)
+            else {
+                break;
+            };
+            let cqe =
+                Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
             self.complete(host, config.receive_cq, number, cqe, Some(Cause::QpInError));
             flushed = true;
         }
         flushed
     }
 
-    pub(crate) fn complete(&mut self, host: &impl Host, cq: CqNumber, qp: QpNumber, mut cqe: Cqe, error: Option<Cause>) {
+    pub(crate) fn complete(
+        &mut self,
+        host: &impl Host,
+        cq: CqNumber,
+        qp: QpNumber,
+        mut cqe: Cqe,
+        error: Option<Cause>,
+    ) {
         cqe.qp = qp.0.into();
         if let Some(cause) = error {
             cqe.status = cause.status() as u8;

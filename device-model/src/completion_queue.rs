@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use crate::admin::CreateCq;
 use crate::layout::{CqDoorbell, Cqe};
-use crate::{CqNumber, DmaFault, Host, shared_bytes};
+use crate::{CqNumber, DmaFault, Host, Memory, shared_bytes};
 
 /// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
 const DOORBELL_SEEN: u32 = 0x1fff_0000;
@@ -21,7 +21,7 @@ pub(crate) struct CompletionQueue {
 
 impl CompletionQueue {
     pub fn new(host: &impl Host, number: CqNumber, config: CreateCq) -> Result<Self, DmaFault> {
-        host.store_word(config.doorbell, DOORBELL_SEEN)?;
+        host.memory().store_word(config.doorbell, DOORBELL_SEEN)?;
         Ok(Self { number, config, produced: 0, events_raised: 0, armed: false, arms_are_trapped: false })
     }
 
@@ -42,8 +42,9 @@ impl CompletionQueue {
         let entry = &mut cqe.as_mut_bytes()[..entry_size as usize];
         let (first, rest) = entry.split_first_chunk_mut().expect("an entry has at least 16 bytes");
         let written = host
+            .memory()
             .write(slot.plus(4), shared_bytes(rest))
-            .and_then(|()| host.store_word(slot, u32::from_le_bytes(*first)));
+            .and_then(|()| host.memory().store_word(slot, u32::from_le_bytes(*first)));
         if written.is_ok() && self.armed {
             self.raise_event(host);
         }
@@ -71,10 +72,10 @@ impl CompletionQueue {
     }
 
     fn take_doorbell(&self, host: &impl Host) -> Option<CqDoorbell> {
-        if host.load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
+        if host.memory().load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
             return None;
         }
-        host.swap_word(self.config.doorbell, DOORBELL_SEEN).ok().map(CqDoorbell)
+        host.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok().map(CqDoorbell)
     }
 
     fn arm_at(&mut self, host: &impl Host, rung: CqDoorbell) {

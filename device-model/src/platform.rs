@@ -15,7 +15,8 @@ pub struct Failure {
 }
 
 /// The machine that the card is plugged into.
-pub trait Host: Memory {
+pub trait Host {
+    fn memory(&self) -> &impl Memory;
     /// Time since any fixed moment. The card asks only while it has a timer running.
     fn now(&self) -> Duration;
     /// Raises the completion event of an armed queue.

@@ -147,7 +147,8 @@ impl QueuePair {
                 *buffer = Sge { key: Key::from_descriptor(word), address, length };
             }
             if word & ReceiveDescriptor::LAST != 0 {
-                let buffers = if count > limit { Err(Defect::BufferCount { count, limit }) } else { Ok(buffers) };
+                let buffers =
+                    if count > limit { Err(Defect::BufferCount { count, limit }) } else { Ok(buffers) };
                 return Some(Receive { request_id, buffers });
             }
         }

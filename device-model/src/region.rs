@@ -101,7 +101,13 @@ impl View<'_> {
         }
         let end = address.checked_sub(region.iova).and_then(|offset| offset.checked_add(length.into()));
         if end.is_none_or(|end| end > region.size) {
-            return Err(AccessError::OutOfBounds { key, address, length, iova: region.iova, size: region.size });
+            return Err(AccessError::OutOfBounds {
+                key,
+                address,
+                length,
+                iova: region.iova,
+                size: region.size,
+            });
         }
         Ok(region)
     }

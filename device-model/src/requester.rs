@@ -99,7 +99,8 @@ impl Requester {
 
     /// Removes the matching requests, oldest first.
     pub fn withdraw(&mut self, matches: impl Fn(&Request) -> bool) -> Vec<Request> {
-        let ids: Vec<_> = self.requests.iter().filter(|(_, request)| matches(request)).map(|(id, _)| id).collect();
+        let ids: Vec<_> =
+            self.requests.iter().filter(|(_, request)| matches(request)).map(|(id, _)| id).collect();
         let mut withdrawn: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
         withdrawn.sort_by_key(|request| request.sequence);
         self.rnr.retain(|id| self.requests.contains_key(id));
@@ -127,7 +128,8 @@ impl Card {
     fn prepare(&self, wire: &impl Wire, echo: Echo, wqe: &SendWqe) -> Result<Request, Cause> {
         let qp = &self.qps[&echo.qp].config;
         let work = WorkRequest::decode(wqe, &self.profile, (self.gid, echo.qp), qp)?;
-        let destination = self.address_handles.destination(qp.pd, work.ah).ok_or(Cause::InvalidAh(work.ah))?;
+        let destination =
+            self.address_handles.destination(qp.pd, work.ah).ok_or(Cause::InvalidAh(work.ah))?;
         if let LocalData::Buffers(list) = &work.local {
             self.regions.view(qp.pd, work.local_access()).check(list)?;
         }
@@ -200,7 +202,7 @@ impl Card {
             }
             LocalData::Buffers(list) => {
                 let view = self.regions.view(request.pd, work.local_access());
-                if let Err(error) = view.gather(host, list, offset, payload) {
+                if let Err(error) = view.gather(host.memory(), list, offset, payload) {
                     return Turn::Ended(Err(error.into()));
                 }
             }
@@ -238,7 +240,7 @@ impl Card {
             let data = &slot[..ticket.length as usize];
             count_received(host, data.len());
             let view = self.regions.view(request.pd, request.work.local_access());
-            if let Err(error) = view.scatter(host, list, ticket.offset, data) {
+            if let Err(error) = view.scatter(host.memory(), list, ticket.offset, data) {
                 return self.finish(host, id, Err(error.into()));
             }
         }
@@ -290,8 +292,12 @@ impl Card {
         if let Some(operation) = Operation::from_repr(echo.opcode) {
             let (requests, bytes, errors) = match operation {
                 Operation::Send => (Counter::SendWrs, Counter::SendBytes, None),
-                Operation::Read => (Counter::RdmaReadWrs, Counter::RdmaReadBytes, Some(Counter::RdmaReadWrErr)),
-                Operation::Write => (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr)),
+                Operation::Read => {
+                    (Counter::RdmaReadWrs, Counter::RdmaReadBytes, Some(Counter::RdmaReadWrErr))
+                }
+                Operation::Write => {
+                    (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr))
+                }
             };
             host.count(requests, 1);
             match (outcome, errors) {

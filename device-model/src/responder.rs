@@ -5,8 +5,8 @@ use crate::layout::{Cqe, GRH_SIZE};
 use crate::queue_pair::Receive;
 use crate::region::{Sge, total_length};
 use crate::{
-    Access, AhNumber, Answer, Card, Cause, Counter, Header, Host, Operation, PdNumber, Rejection, SharedBytes,
-    Transport,
+    Access, AhNumber, Answer, Card, Cause, Counter, Header, Host, Operation, PdNumber, Rejection,
+    SharedBytes, Transport,
 };
 
 /// A receive completion that becomes visible once the answer is on its way.
@@ -30,7 +30,13 @@ impl Card {
     ///
     /// `answer` is called before any receive completion is written. So a program that exits on
     /// seeing its last message has acknowledged it.
-    pub fn respond(&mut self, host: &impl Host, header: &Header, slot: &SharedBytes, answer: impl FnOnce(Answer)) {
+    pub fn respond(
+        &mut self,
+        host: &impl Host,
+        header: &Header,
+        slot: &SharedBytes,
+        answer: impl FnOnce(Answer),
+    ) {
         let (verdict, delivery) = match self.admit(header, slot) {
             Ok(packet) => self.serve(host, &packet),
             Err(rejection) => (Err(rejection), None),
@@ -47,7 +53,8 @@ impl Card {
 
     /// The header comes from another process, so nothing in it is trusted.
     fn admit<'a>(&self, header: &'a Header, slot: &'a SharedBytes) -> Result<Packet<'a>, Rejection> {
-        let operation = header.opcode.try_into().ok().and_then(Operation::from_repr).ok_or(Rejection::Garbled)?;
+        let operation =
+            header.opcode.try_into().ok().and_then(Operation::from_repr).ok_or(Rejection::Garbled)?;
         let payload = slot.get(..header.piece_length as usize).ok_or(Rejection::Garbled)?;
         let piece_fits = match operation {
             Operation::Send => header.piece_offset == 0 && header.piece_length == header.total_length,
@@ -113,7 +120,7 @@ impl Card {
             }
             let view = self.regions.view(packet.pd, Access::LOCAL_WRITE);
             view.check(&buffers)?;
-            Ok(view.scatter(host, &buffers, skip, packet.payload)?)
+            Ok(view.scatter(host.memory(), &buffers, skip, packet.payload)?)
         });
         let verdict = placed.map_err(|cause| match cause {
             Cause::TooLong { limit, .. } => Rejection::ReceiveTooShort { length, capacity: limit },
@@ -135,7 +142,7 @@ impl Card {
 
     fn serve_read(&self, host: &impl Host, packet: &Packet) -> Answer {
         let view = self.regions.view(packet.pd, Access::REMOTE_READ);
-        view.gather(host, &remote_range(packet), packet.header.piece_offset, packet.payload)
+        view.gather(host.memory(), &remote_range(packet), packet.header.piece_offset, packet.payload)
             .map_err(Rejection::Access)?;
         count_received(host, 0);
         count_sent(host, packet.payload.len());
@@ -147,7 +154,8 @@ impl Card {
         let header = packet.header;
         let view = self.regions.view(packet.pd, Access::REMOTE_WRITE);
         // Placing the data again after "receiver not ready" is harmless; a receive cannot be put back.
-        view.scatter(host, &remote_range(packet), header.piece_offset, packet.payload).map_err(Rejection::Access)?;
+        view.scatter(host.memory(), &remote_range(packet), header.piece_offset, packet.payload)
+            .map_err(Rejection::Access)?;
 
         let mut delivery = None;
         if header.has(Header::HAS_IMMEDIATE) && header.is_last_piece() {
@@ -168,7 +176,7 @@ impl Card {
 
     fn next_receive(&mut self, host: &impl Host, packet: &Packet) -> Result<Receive, Rejection> {
         let qp = &mut self.qps[&packet.header.dest_qp];
-        qp.fetch_receive(host, self.profile.max_rq_sge).ok_or(Rejection::ReceiverNotReady)
+        qp.fetch_receive(host.memory(), self.profile.max_rq_sge).ok_or(Rejection::ReceiverNotReady)
     }
 }
 

@@ -95,7 +95,9 @@ impl CardAccount {
         for (requester, served) in (0..).map(CardId).zip(&self.served[..cards]) {
             if served.iter().any(|[operations, _]| operations.0.load(Relaxed) != 0) {
                 let totals = tally.served.entry(requester).or_default();
-                for ([operations, bytes], Volume { operations: all, bytes: all_bytes }) in served.iter().zip(totals) {
+                for ([operations, bytes], Volume { operations: all, bytes: all_bytes }) in
+                    served.iter().zip(totals)
+                {
                     operations.add_to(all);
                     bytes.add_to(all_bytes);
                 }

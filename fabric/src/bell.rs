@@ -48,7 +48,8 @@ impl Bell {
     pub fn ring(&self, urgency: Urgency) {
         fence(SeqCst);
         let sleep = self.sleep.load(Relaxed);
-        let audible = sleep == Sleep::Light as u32 || sleep == Sleep::Deep as u32 && urgency == Urgency::Stalled;
+        let audible =
+            sleep == Sleep::Light as u32 || sleep == Sleep::Deep as u32 && urgency == Urgency::Stalled;
         if audible && self.sleep.swap(AWAKE, Relaxed) != AWAKE {
             let _ = futex::wake(&self.sleep, futex::Flags::empty(), 1);
         }

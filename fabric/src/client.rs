@@ -48,7 +48,8 @@ impl Client {
             rustix::io::retry_on_intr(|| rustix::net::connect(&socket, &address))?;
             Ok(socket)
         };
-        let socket = connect().map_err(|cause| ClientError::Connect { fabric: fabric.path().into(), cause })?;
+        let socket =
+            connect().map_err(|cause| ClientError::Connect { fabric: fabric.path().into(), cause })?;
         let mut client = Self { socket, offers: Vec::new() };
         client.call(&Request::Hello { version: VERSION })?;
         Ok(client)
@@ -83,7 +84,9 @@ impl Client {
         protocol::send(&self.socket, request, &[], SendFlags::empty())?;
         loop {
             match protocol::receive(&self.socket, RecvFlags::empty())? {
-                (Reply::Offer { from, slots }, mut fds) => self.offers.push(Offer { from, slots, ring: fds.pop() }),
+                (Reply::Offer { from, slots }, mut fds) => {
+                    self.offers.push(Offer { from, slots, ring: fds.pop() })
+                }
                 (Reply::Refused(reason), _) => return Err(ClientError::Refused(reason)),
                 reply => return Ok(reply),
             }

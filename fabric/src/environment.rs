@@ -43,7 +43,10 @@ pub struct BadVariable {
     expected: &'static str,
 }
 
-fn variable<T: std::str::FromStr>(name: &'static str, expected: &'static str) -> Result<Option<T>, BadVariable> {
+fn variable<T: std::str::FromStr>(
+    name: &'static str,
+    expected: &'static str,
+) -> Result<Option<T>, BadVariable> {
     let Some(value) = env::var_os(name).filter(|value| !value.is_empty()) else { return Ok(None) };
     let value = value.to_string_lossy();
     value.parse().map(Some).map_err(|_| BadVariable { name, value: value.into_owned(), expected })

@@ -15,7 +15,9 @@ use crate::lease::{KeyPool, Lease};
 use crate::protocol::{self, Reply, Request};
 use crate::ring::{Arrival, Consumer, Producer};
 use crate::shared::{Others, Shared};
-use crate::{BellHandle, CardAccount, CardId, CardInfo, Client, ClientError, FabricDir, NodeName, RingSlots, Urgency};
+use crate::{
+    BellHandle, CardAccount, CardId, CardInfo, Client, ClientError, FabricDir, NodeName, RingSlots, Urgency,
+};
 
 /// The cards behind a port. `card` is a position on the node.
 pub trait Endpoint {
@@ -104,8 +106,8 @@ impl Port {
         self.ledger.clone()
     }
 
-    pub fn bell(&self) -> BellHandle {
-        self.bell.clone()
+    pub fn bell(&self) -> &BellHandle {
+        &self.bell
     }
 
     pub fn lease(&mut self, card: usize) -> Lease<'_> {
@@ -158,7 +160,9 @@ impl Port {
             let fd = offer.ring.ok_or_else(|| io::Error::from(rustix::io::Errno::MFILE));
             match fd.and_then(|fd| Consumer::open(fd, offer.slots)) {
                 Ok(ring) => self.inbound.push(Inbound { peer: offer.from, ring }),
-                Err(error) => tracing::error!(%error, "cannot map a peer's ring; its packets will not arrive"),
+                Err(error) => {
+                    tracing::error!(%error, "cannot map a peer's ring; its packets will not arrive")
+                }
             }
         }
     }
@@ -172,7 +176,8 @@ impl Port {
         for mut link in self.outbound.extract_if(.., |link| !self.directory.is_attached(link.peer)) {
             progressed |= link.take_answers(true, endpoint);
         }
-        self.outbound_by_peer = self.outbound.iter().enumerate().map(|(index, link)| (link.peer, index)).collect();
+        self.outbound_by_peer =
+            self.outbound.iter().enumerate().map(|(index, link)| (link.peer, index)).collect();
         progressed
     }
 
@@ -210,7 +215,9 @@ impl Inbound {
 
 impl Outbound {
     fn take_answers(&mut self, peer_is_gone: bool, endpoint: &mut impl Endpoint) -> bool {
-        self.ring.take_answers(peer_is_gone, |card, ticket, answer, slot| endpoint.answered(card, ticket, answer, slot))
+        self.ring.take_answers(peer_is_gone, |card, ticket, answer, slot| {
+            endpoint.answered(card, ticket, answer, slot)
+        })
     }
 }
 

@@ -27,7 +27,9 @@ const MAX_DESCRIPTORS: usize = 3;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Stays first and unchanged, so that any two versions can refuse each other.
-    Hello { version: u32 },
+    Hello {
+        version: u32,
+    },
     /// Keeps the hub serving until this connection closes.
     Hold,
     /// Makes the node if it is new.
@@ -35,12 +37,24 @@ pub(crate) enum Request {
     RefreshCounters(NodeName),
     Tally,
     Attach(NodeName),
-    Take { card: usize, resource: Resource, amount: u64 },
-    ClaimQp { card: usize },
-    ReleaseQp { card: usize, qp: QpNumber },
+    Take {
+        card: usize,
+        resource: Resource,
+        amount: u64,
+    },
+    ClaimQp {
+        card: usize,
+    },
+    ReleaseQp {
+        card: usize,
+        qp: QpNumber,
+    },
     LeaseKeys,
     /// Carries a ring. The only request without a reply.
-    Offer { to: ProcessId, slots: RingSlots },
+    Offer {
+        to: ProcessId,
+        slots: RingSlots,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,16 +69,31 @@ pub(crate) enum Reply {
     Attached(ProcessId),
     Exhausted(Resource),
     Qp(QpNumber),
-    Keys { first: Key },
+    Keys {
+        first: Key,
+    },
     /// Carries a ring, and may come at any time.
-    Offer { from: ProcessId, slots: RingSlots },
+    Offer {
+        from: ProcessId,
+        slots: RingSlots,
+    },
 }
 
 pub(crate) fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
-    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)?)
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        flags | SocketFlags::CLOEXEC,
+        None,
+    )?)
 }
 
-pub(crate) fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd], flags: SendFlags) -> io::Result<()> {
+pub(crate) fn send(
+    socket: impl AsFd,
+    message: &impl Serialize,
+    fds: &[BorrowedFd],
+    flags: SendFlags,
+) -> io::Result<()> {
     let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -76,12 +105,17 @@ pub(crate) fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedF
     Ok(())
 }
 
-pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd, flags: RecvFlags) -> io::Result<(T, Vec<OwnedFd>)> {
+pub(crate) fn receive<T: DeserializeOwned>(
+    socket: impl AsFd,
+    flags: RecvFlags,
+) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut bytes = vec![0; MAX_MESSAGE];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::CMSG_CLOEXEC;
-    let received = retry_on_intr(|| rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags))?;
+    let received = retry_on_intr(|| {
+        rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)
+    })?;
     let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {

@@ -40,7 +40,10 @@ impl<T: FromBytes + Sync> Shared<T> {
     pub fn map(fd: impl AsFd, access: Others) -> io::Result<Self> {
         let sealed = rustix::fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK);
         if !sealed || rustix::fs::fstat(&fd)?.st_size != size_of::<T>() as i64 {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "not a sealed memfd of the expected size"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "not a sealed memfd of the expected size",
+            ));
         }
         let (mut options, fd) = (MmapOptions::new(), fd.as_fd().as_raw_fd());
         options.len(size_of::<T>());

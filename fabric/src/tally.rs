@@ -52,8 +52,14 @@ impl CardTally {
 
     /// Leaves only what has happened since `earlier`.
     pub fn subtract(&mut self, earlier: &Self) {
-        let now = self.port.iter_mut().chain(&mut self.driver).chain(&mut self.errors).chain([&mut self.queue_pairs]);
-        let then = earlier.port.iter().chain(&earlier.driver).chain(&earlier.errors).chain([&earlier.queue_pairs]);
+        let now = self
+            .port
+            .iter_mut()
+            .chain(&mut self.driver)
+            .chain(&mut self.errors)
+            .chain([&mut self.queue_pairs]);
+        let then =
+            earlier.port.iter().chain(&earlier.driver).chain(&earlier.errors).chain([&earlier.queue_pairs]);
         now.zip(then).for_each(|(now, then)| *now = now.saturating_sub(*then));
         self.served.retain(|requester, volumes| {
             for (now, then) in volumes.iter_mut().zip(earlier.served.get(requester).into_iter().flatten()) {

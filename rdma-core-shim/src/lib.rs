@@ -1,0 +1,19 @@
+//! The preloaded library: interposed C symbols, and nothing else.
+//!
+//! It is a guest in other people's processes. It does nothing until an RDMA path is touched, writes
+//! nothing to stdout, and lets no panic into C. It must never export `mmap`, `munmap` or `madvise`:
+//! the memory hooks of Open MPI and libfabric would patch those in place of libc's.
+
+#![allow(unsafe_code, reason = "every function here is called from C, or calls it")]
+
+#[macro_use]
+mod interpose;
+
+mod descriptors;
+mod device;
+mod libfabric;
+mod libibverbs;
+mod netlink;
+mod paths;
+mod signals;
+mod trampoline;

@@ -54,10 +54,12 @@ impl Hub {
         let listener = listen(&lock).map_err(failed("make the hub's socket"))?;
         let serve = || {
             let orders = Arc::new(Orders::new()?);
-            let server = Server::new(listener, orders.clone(), Registry::new(fabric.clone(), Box::new(files))?);
+            let server =
+                Server::new(listener, orders.clone(), Registry::new(fabric.clone(), Box::new(files))?);
             Ok((orders, thread::Builder::new().name("softefa-hub".into()).spawn(|| server.run())?))
         };
-        let (orders, thread) = serve().inspect_err(|_| remove_files(fabric)).map_err(failed("start a hub"))?;
+        let (orders, thread) =
+            serve().inspect_err(|_| remove_files(fabric)).map_err(failed("start a hub"))?;
         Ok(Self { fabric: fabric.clone(), orders, thread: Some(thread), _lock: lock })
     }
 

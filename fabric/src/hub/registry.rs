@@ -102,7 +102,13 @@ impl Registry {
         }
         let id = CardId(first as u16);
         let gid = self.directory.0.gid(id);
-        let cards = [CardTally::new(CardInfo { id, node: node.clone(), gid, pci_bus: FIRST_PCI_BUS, profile: Profile::default() })];
+        let cards = [CardTally::new(CardInfo {
+            id,
+            node: node.clone(),
+            gid,
+            pci_bus: FIRST_PCI_BUS,
+            profile: Profile::default(),
+        })];
         self.files.create(&self.fabric.node_root(node), &cards)?;
         self.settled.extend(cards);
         self.directory.0.set_card_count(self.settled.len());
@@ -144,7 +150,8 @@ impl Registry {
         let fds = vec![self.directory.1.try_clone()?, self.bells.1.try_clone()?, account_fd];
         let process = self.free_names.pop_front().ok_or(Denial::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
-        self.members.insert(process, Member { cards, account, granted, qps: Vec::new(), key_blocks: Vec::new() });
+        self.members
+            .insert(process, Member { cards, account, granted, qps: Vec::new(), key_blocks: Vec::new() });
         self.directory.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))
@@ -176,10 +183,17 @@ impl Registry {
     }
 
     /// Grants `amount`, and some credit so that the next few takes need no call.
-    pub fn take(&mut self, process: ProcessId, card: usize, resource: Resource, amount: u64) -> Result<(), Denial> {
+    pub fn take(
+        &mut self,
+        process: ProcessId,
+        card: usize,
+        resource: Resource,
+        amount: u64,
+    ) -> Result<(), Denial> {
         let id = self.card_of(process, card)?;
         let limit = self.settled[id.index()].card.profile.limit(resource);
-        let mut users: Vec<_> = self.members.values_mut().filter(|member| member.cards.contains(&id.index())).collect();
+        let mut users: Vec<_> =
+            self.members.values_mut().filter(|member| member.cards.contains(&id.index())).collect();
         let mut free = limit - users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
         if free < amount {
             for user in &mut users {
@@ -198,11 +212,14 @@ impl Registry {
 
     pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, Denial> {
         let id = self.card_of(process, card)?;
-        let in_use = self.members.values().flat_map(|member| &member.qps).filter(|(card, _)| *card == id).count();
+        let in_use =
+            self.members.values().flat_map(|member| &member.qps).filter(|(card, _)| *card == id).count();
         let directory = &self.directory.0;
         let fits = |qp: &QpNumber| directory.occupant(id, *qp).is_none();
-        let is_unique = |qp: &QpNumber| self.settled.iter().all(|other| directory.owner(other.card.id, *qp).is_none());
-        let mut candidates = (0..=u16::MAX).map(|step| QpNumber(self.next_qp.wrapping_add(step))).filter(fits);
+        let is_unique =
+            |qp: &QpNumber| self.settled.iter().all(|other| directory.owner(other.card.id, *qp).is_none());
+        let mut candidates =
+            (0..=u16::MAX).map(|step| QpNumber(self.next_qp.wrapping_add(step))).filter(fits);
         let qp = (in_use < self.settled[id.index()].card.profile.max_qp as usize)
             .then(|| candidates.clone().find(is_unique).or_else(|| candidates.next()))
             .flatten()

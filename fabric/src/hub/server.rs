@@ -166,7 +166,11 @@ impl Server {
     }
 }
 
-fn answer(registry: &mut Registry, role: &mut Role, request: Request) -> Result<(Reply, Vec<OwnedFd>), Denial> {
+fn answer(
+    registry: &mut Registry,
+    role: &mut Role,
+    request: Request,
+) -> Result<(Reply, Vec<OwnedFd>), Denial> {
     let reply = match (request, *role) {
         (Request::Hello { version: VERSION }, Role::Stranger) => {
             *role = Role::Visitor;
@@ -181,7 +185,8 @@ fn answer(registry: &mut Registry, role: &mut Role, request: Request) -> Result<
         (Request::Describe(node), _) => Reply::Cards(registry.describe(&node)?),
         (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
         (Request::Tally, _) => {
-            let fd = rustix::fs::memfd_create("softefa-tally", MemfdFlags::CLOEXEC).map_err(io::Error::from)?;
+            let fd =
+                rustix::fs::memfd_create("softefa-tally", MemfdFlags::CLOEXEC).map_err(io::Error::from)?;
             let mut file = File::from(fd);
             file.write_all(&postcard::to_stdvec(&registry.tally()).map_err(io::Error::other)?)?;
             return Ok((Reply::Tally, vec![file.into()]));

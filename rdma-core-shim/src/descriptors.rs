@@ -1,0 +1,125 @@
+//! Which of the program's descriptors are ours.
+//!
+//! Every `close`, `fstat` and `recv` asks, in signal handlers too, so the table takes no lock. An
+//! entry holds its file's inode, since a descriptor can be closed or replaced behind our back.
+
+use std::ffi::c_int;
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+
+use softefa_verbs::kernel::{self, FileId};
+
+use crate::interpose::shielded;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Netlink,
+    Channel,
+    Device { card: u8 },
+}
+
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    /// The inode above the kind; zero if the descriptor is not ours.
+    file: &'a AtomicU64,
+    opener: &'a AtomicI32,
+}
+
+/// Linux's default ceiling on descriptors. Only the pages that are written take memory.
+const MAX_DESCRIPTORS: usize = 1 << 20;
+static FILES: [AtomicU64; MAX_DESCRIPTORS] = [const { AtomicU64::new(0) }; MAX_DESCRIPTORS];
+static OPENERS: [AtomicI32; MAX_DESCRIPTORS] = [const { AtomicI32::new(0) }; MAX_DESCRIPTORS];
+
+fn entry(fd: c_int) -> Option<Entry<'static>> {
+    Some(Entry { file: FILES.get(fd as usize)?, opener: OPENERS.get(fd as usize)? })
+}
+
+fn own_pid() -> i32 {
+    rustix::process::getpid().as_raw_nonzero().get()
+}
+
+pub fn borrow<'a>(fd: c_int) -> Option<BorrowedFd<'a>> {
+    // SAFETY: it is only passed to system calls, which fail cleanly if it is not open.
+    (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })
+}
+
+fn encode(file: FileId, kind: Kind) -> u64 {
+    file.inode << 8
+        | match kind {
+            Kind::Netlink => 1,
+            Kind::Channel => 2,
+            Kind::Device { card } => 3 + u64::from(card),
+        }
+}
+
+fn record(fd: c_int, kind: Kind) {
+    if let (Some(entry), Some(Ok(file))) = (entry(fd), borrow(fd).map(FileId::of)) {
+        entry.opener.store(own_pid(), Relaxed);
+        entry.file.store(encode(file, kind), Relaxed);
+    }
+}
+
+/// Gives the descriptor to the program.
+pub fn hand_over(fd: OwnedFd, kind: Kind) -> c_int {
+    let fd = fd.into_raw_fd();
+    record(fd, kind);
+    fd
+}
+
+pub fn kind_of(fd: c_int) -> Option<Kind> {
+    let encoded = entry(fd)?.file.load(Relaxed);
+    let kind = match encoded as u8 {
+        0 => return None,
+        1 => Kind::Netlink,
+        2 => Kind::Channel,
+        device => Kind::Device { card: device - 3 },
+    };
+    (encode(FileId::of(borrow(fd)?).ok()?, kind) == encoded).then_some(kind)
+}
+
+/// Whether another process opened it. Without a system call, given the caller's own id.
+pub fn is_inherited(fd: c_int, own_pid: i32) -> bool {
+    entry(fd).is_some_and(|entry| entry.opener.load(Relaxed) != own_pid)
+}
+
+/// Another descriptor of the same file.
+fn duplicate_of(fd: BorrowedFd) -> Option<c_int> {
+    use std::os::fd::AsRawFd;
+    let file = FileId::of(fd).ok()?;
+    let numbers = std::fs::read_dir("/proc/thread-self/fd")
+        .ok()?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let mut others = numbers.filter(|&other| other != fd.as_raw_fd());
+    others.find(|&other| borrow(other).is_some_and(|other| FileId::of(other) == Ok(file)))
+}
+
+/// The program is about to close or replace `fd`.
+fn closing(fd: c_int) {
+    // A child of `vfork` shares this memory, and must leave its parent's devices alone.
+    let Some(kind) = kind_of(fd).filter(|_| !is_inherited(fd, own_pid())) else { return };
+    let (Some(entry), Some(fd)) = (entry(fd), borrow(fd)) else { return };
+    entry.file.store(0, Relaxed);
+    shielded(|| match kind {
+        Kind::Netlink => {}
+        Kind::Channel => kernel::release(fd),
+        Kind::Device { .. } => match duplicate_of(fd) {
+            Some(survivor) => record(survivor, kind),
+            None => kernel::release(fd),
+        },
+    });
+}
+
+interpose! {
+    fn [close](fd: c_int) -> c_int, next {
+        closing(fd);
+        next(fd)
+    }
+
+    fn [dup2, dup3](from: c_int, to: c_int, flags: c_int) -> c_int, next {
+        if from != to && kind_of(to).is_some() && borrow(from).is_some_and(|from| FileId::of(from).is_ok()) {
+            closing(to);
+        }
+        next(from, to, flags)
+    }
+}

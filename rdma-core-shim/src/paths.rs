@@ -1,0 +1,179 @@
+//! Leads the paths of RDMA devices into the node's own files.
+
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
+use std::os::unix::ffi::OsStrExt;
+
+use libc::{mode_t, size_t, ssize_t};
+use rustix::fs::lstat as raw_lstat;
+use softefa_verbs::node::Node;
+use softefa_verbs::sysfs::{Claim, may_be_counter};
+
+use crate::device::{self, Status, card_of, disguise};
+use crate::interpose::{bytes, shielded};
+
+type Path = *const c_char;
+
+struct Detour {
+    node: &'static Node,
+    path: CString,
+    card: Option<usize>,
+}
+
+impl Detour {
+    fn of(path: &[u8]) -> Option<Self> {
+        let claim = Claim::on(path)?;
+        let plan = || {
+            if claim == Claim::Shared && raw_lstat(path).is_ok() {
+                return None;
+            }
+            let node = Node::current()?;
+            let path = CString::new([node.root.as_os_str().as_bytes(), path].concat()).ok()?;
+            match claim {
+                Claim::Device(card) => Some(Self { node, path, card: Some(card) }),
+                Claim::Shared if raw_lstat(&path).is_err() => None,
+                Claim::Shared | Claim::Ours => Some(Self { node, path, card: None }),
+            }
+        };
+        shielded(plan)?
+    }
+}
+
+/// Calls `next` with the path that the program should reach.
+unsafe fn redirected<T>(path: Path, next: impl FnOnce(Path) -> T) -> T {
+    // SAFETY: the program passed a C string.
+    let detour = Detour::of(unsafe { bytes(path) });
+    next(detour.as_ref().map_or(path, |detour| detour.path.as_ptr()))
+}
+
+/// A counter's file is brought up to date whenever it is opened.
+fn refresh_if_counter(path: &[u8]) {
+    if may_be_counter(path) {
+        shielded(|| Node::current().map(Node::refresh_counters));
+    }
+}
+
+unsafe fn open_with(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) -> c_int {
+    // SAFETY: the program passed a C string.
+    let name = unsafe { bytes(path) };
+    refresh_if_counter(name);
+    match Detour::of(name) {
+        Some(Detour { node, card: Some(card), .. }) if flags & (libc::O_PATH | libc::O_DIRECTORY) == 0 => {
+            device::open(node, card, flags)
+        }
+        Some(detour) => next(detour.path.as_ptr()),
+        None => next(path),
+    }
+}
+
+/// An empty path stands for `directory` itself.
+unsafe fn stat_with(
+    directory: c_int,
+    path: Path,
+    status: *mut impl Status,
+    next: impl FnOnce(Path) -> c_int,
+) -> c_int {
+    // SAFETY: the program passed a C string, and `next` fills `status`.
+    unsafe {
+        match Detour::of(bytes(path)) {
+            Some(detour) => disguise(next(detour.path.as_ptr()), status, detour.card),
+            None if bytes(path).is_empty() => disguise(next(path), status, card_of(directory)),
+            None => next(path),
+        }
+    }
+}
+
+/// Takes the node's root off the resolved path again.
+unsafe fn realpath_with(path: Path, next: impl FnOnce(Path) -> *mut c_char) -> *mut c_char {
+    // SAFETY: the program passed a C string, and `next` returns null or one that we may shorten.
+    unsafe {
+        let Some(detour) = Detour::of(bytes(path)) else { return next(path) };
+        let resolved = next(detour.path.as_ptr());
+        let root = detour.node.root.as_os_str().as_bytes();
+        if let Some(length) = bytes(resolved).strip_prefix(root).map(<[u8]>::len) {
+            resolved.copy_from(resolved.add(root.len()), length + 1);
+        }
+        resolved
+    }
+}
+
+interpose! {
+    fn [open, open64, __open_2, __open64_2](path: Path, flags: c_int, mode: mode_t) -> c_int, next {
+        open_with(path, flags, |path| next(path, flags, mode))
+    }
+
+    fn [openat, openat64, __openat_2, __openat64_2](at: c_int, path: Path, flags: c_int, mode: mode_t) -> c_int, next {
+        open_with(path, flags, |path| next(at, path, flags, mode))
+    }
+
+    fn [fopen, fopen64](path: Path, mode: Path) -> *mut libc::FILE, next {
+        refresh_if_counter(bytes(path));
+        redirected(path, |path| next(path, mode))
+    }
+
+    fn [opendir](path: Path) -> *mut libc::DIR, next {
+        redirected(path, |path| next(path))
+    }
+
+    fn [scandir, scandir64](path: Path, list: *mut c_void, filter: *mut c_void, order: *mut c_void) -> c_int, next {
+        redirected(path, |path| next(path, list, filter, order))
+    }
+
+    fn [chdir](path: Path) -> c_int, next {
+        redirected(path, |path| next(path))
+    }
+
+    fn [stat, stat64, lstat, lstat64](path: Path, status: *mut libc::stat) -> c_int, next {
+        stat_with(libc::AT_FDCWD, path, status, |path| next(path, status))
+    }
+
+    fn [fstatat, fstatat64](at: c_int, path: Path, status: *mut libc::stat, flags: c_int) -> c_int, next {
+        stat_with(at, path, status, |path| next(at, path, status, flags))
+    }
+
+    fn [statx](at: c_int, path: Path, flags: c_int, mask: c_uint, status: *mut libc::statx) -> c_int, next {
+        stat_with(at, path, status, |path| next(at, path, flags, mask, status))
+    }
+
+    // Programs built against a glibc before 2.33, such as conda-forge's, call these.
+    fn [__xstat @ "GLIBC_2.2.5", __xstat64 @ "GLIBC_2.2.5", __lxstat @ "GLIBC_2.2.5", __lxstat64 @ "GLIBC_2.2.5"]
+        (abi: c_int, path: Path, status: *mut libc::stat) -> c_int, next
+    {
+        stat_with(libc::AT_FDCWD, path, status, |path| next(abi, path, status))
+    }
+
+    fn [__fxstatat @ "GLIBC_2.4", __fxstatat64 @ "GLIBC_2.4"]
+        (abi: c_int, at: c_int, path: Path, status: *mut libc::stat, flags: c_int) -> c_int, next
+    {
+        stat_with(at, path, status, |path| next(abi, at, path, status, flags))
+    }
+
+    fn [access, eaccess, euidaccess](path: Path, mode: c_int) -> c_int, next {
+        redirected(path, |path| next(path, mode))
+    }
+
+    fn [faccessat](at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int, next {
+        redirected(path, |path| next(at, path, mode, flags))
+    }
+
+    // The last argument is that of the checking variant.
+    fn [readlink, __readlink_chk](path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t, next {
+        redirected(path, |path| next(path, into, length, room))
+    }
+
+    fn [readlinkat, __readlinkat_chk](at: c_int, path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t, next {
+        redirected(path, |path| next(at, path, into, length, room))
+    }
+
+    fn [realpath @ "GLIBC_2.3", __realpath_chk, canonicalize_file_name](path: Path, into: *mut c_char, room: size_t) -> *mut c_char, next {
+        realpath_with(path, |path| next(path, into, room))
+    }
+
+    // `ls -l` asks for these, and reports a missing path as an error.
+    fn [getxattr, lgetxattr](path: Path, name: Path, into: *mut c_void, length: size_t) -> ssize_t, next {
+        redirected(path, |path| next(path, name, into, length))
+    }
+
+    fn [listxattr, llistxattr](path: Path, into: *mut c_char, length: size_t) -> ssize_t, next {
+        redirected(path, |path| next(path, into, length))
+    }
+}

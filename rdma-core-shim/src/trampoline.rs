@@ -1,0 +1,79 @@
+//! Wraps the function pointers that libraries hand out.
+//!
+//! A wrapper must know the function that it replaced, and C gives it nowhere to keep that. So there
+//! is a fixed pool of entry points, each bound for good to one original and one hook. They forward
+//! nine integer arguments: the most that any wrapped function has, and harmless to those with fewer.
+
+use std::sync::OnceLock;
+
+pub type Arguments = [usize; 9];
+type Function =
+    unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize, usize, usize) -> isize;
+
+/// Runs in place of a function, and calls it when it sees fit.
+pub type Hook = unsafe fn(Call) -> isize;
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    original: Function,
+    pub arguments: &'a Arguments,
+}
+
+impl Call<'_> {
+    pub fn proceed(self) -> isize {
+        let &[a, b, c, d, e, f, g, h, i] = self.arguments;
+        // SAFETY: these are the very arguments with which the program called this function.
+        unsafe { (self.original)(a, b, c, d, e, f, g, h, i) }
+    }
+}
+
+static BINDINGS: [OnceLock<(Function, Hook)>; 256] = [const { OnceLock::new() }; 256];
+
+#[expect(clippy::too_many_arguments)]
+unsafe extern "C-unwind" fn entry<const ROW: usize, const COLUMN: usize>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+    g: usize,
+    h: usize,
+    i: usize,
+) -> isize {
+    let &(original, hook) = BINDINGS[ROW * 16 + COLUMN].wait();
+    // SAFETY: `wrap` bound this hook to a function that it was written for.
+    unsafe { hook(Call { original, arguments: &[a, b, c, d, e, f, g, h, i] }) }
+}
+
+macro_rules! entries {
+    ($($row:literal)* ; $columns:tt) => { [$(entries!(@row $row $columns)),*] };
+    (@row $row:literal [$($column:literal)*]) => { [$(entry::<$row, $column>),*] };
+}
+
+static ENTRIES: [[Function; 16]; 16] =
+    entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15; [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15]);
+
+/// Puts `hook` before the function in `slot`. An empty slot, a wrapped one, or a full pool changes
+/// nothing: the background thread serves calls that are not wrapped.
+///
+/// # Safety
+///
+/// `slot` holds null or a pointer to a function that `hook` was written for.
+pub unsafe fn wrap(slot: *mut usize, hook: Hook) {
+    // SAFETY: as the caller promises. Other threads may be reading the slot, and get either function.
+    let (slot, entries) = (unsafe { std::sync::atomic::AtomicUsize::from_ptr(slot) }, ENTRIES.as_flattened());
+    let address = slot.load(std::sync::atomic::Ordering::Relaxed);
+    if address == 0 || entries.iter().any(|&entry| entry as usize == address) {
+        return;
+    }
+    // SAFETY: as the caller promises.
+    let original = unsafe { std::mem::transmute::<usize, Function>(address) };
+    let is_ours = |binding: &OnceLock<_>| {
+        let &(bound, its_hook): &(Function, Hook) = binding.get_or_init(|| (original, hook));
+        bound as usize == address && std::ptr::fn_addr_eq(its_hook, hook)
+    };
+    if let Some(index) = BINDINGS.iter().position(is_ours) {
+        slot.store(entries[index] as usize, std::sync::atomic::Ordering::Release);
+    }
+}

@@ -1,0 +1,118 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::error::ErrorKind;
+use clap::{Args, Parser};
+use softefa_fabric::{MAX_CARDS, NodeName, environment};
+
+/// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
+#[derive(Parser)]
+#[command(name = "softefa", version)]
+pub enum Command {
+    /// Run a command that sees the cards of one node, as do its children
+    Run(Run),
+    /// Run a command as the server on node0 and, once it listens, as the client on node1
+    ///
+    /// The client gets the server's address as its last argument.
+    Pair(Pair),
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The node to run on, made on first use [default: node0, or that of an enclosing run]
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<NodeName>,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Pair {
+    /// The server's node, and if given again the client's [default: node0, node1]
+    #[arg(long, value_name = "NAME")]
+    pub node: Vec<NodeName>,
+
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// Make node0 to node<N-1>; `run` deals a launcher's ranks over them in turn
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
+    pub nodes: Option<u32>,
+
+    /// Join the fabric in this directory, or host one there [default: a private one]
+    #[arg(long, value_name = "DIR", env = environment::FABRIC, hide_env_values = true)]
+    pub fabric: Option<OsString>,
+
+    /// Fail unless a card carried data
+    #[arg(long)]
+    pub require_traffic: bool,
+
+    /// End everything after this long, with exit status 124
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    pub timeout: Option<Duration>,
+
+    /// Write the counters to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+
+    /// Print no summary
+    #[arg(long, short)]
+    pub quiet: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    const YEAR: f64 = 365.0 * 86_400.0;
+    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= YEAR);
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("give a positive number of seconds, such as 30 or 0.5, up to a year")
+}
+
+pub enum Parsed {
+    Command(Command),
+    /// Help or the version was asked for, and printed.
+    Answered,
+}
+
+pub fn parse() -> Result<Parsed> {
+    let error = match Command::try_parse() {
+        Ok(command) => return Ok(Parsed::Command(command)),
+        Err(error) => error,
+    };
+    match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+            let _ = error.print();
+            Ok(Parsed::Answered)
+        }
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand | ErrorKind::MissingRequiredArgument => {
+            bail!("no command to run; try `softefa run -- ibv_devinfo`, or see `softefa --help`")
+        }
+        _ => bail!("{}; see `softefa --help`", on_one_line(&error)),
+    }
+}
+
+/// clap's cause and suggestion, without its usage text.
+fn on_one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines = text
+        .lines()
+        .map(str::trim)
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let parts = lines.filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"));
+    parts
+        .map(|line| line.trim_start_matches("error: ").trim_start_matches("tip: "))
+        .collect::<Vec<_>>()
+        .join("; ")
+}

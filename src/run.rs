@@ -1,0 +1,18 @@
+//! `softefa run`: one command on one node, or a launcher whose ranks are dealt over several.
+
+use anyhow::Result;
+use softefa_fabric::environment::Settings;
+
+use crate::cli::Run;
+use crate::session::{Placement, Session};
+
+pub fn run(arguments: &Run) -> Result<u8> {
+    let (placement, node) = match (&arguments.node, arguments.common.nodes) {
+        (Some(node), _) => (Placement::On(node), Some(node.clone())),
+        (None, Some(nodes)) => (Placement::Dealt(nodes), None),
+        (None, None) => (Placement::Inherited, Some(Settings::from_environment()?.node)),
+    };
+    let mut session = Session::start(&arguments.common, node.as_slice())?;
+    let ended = session.spawn(&mut session.command(placement)).and_then(|_| session.next_exit(None));
+    session.finish(ended.map_or_else(|ours| ours, |exit| exit.map_or(0, |(_, status)| status)))
+}

@@ -1,0 +1,122 @@
+//! A run's own temporary directory, with the preloaded library written out in it.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::StatVfsMountFlags;
+use tempfile::TempDir;
+
+const SHIM: &[u8] = include_bytes!(env!("SOFTEFA_SHIM_PATH"));
+const SHIM_NAME: &str = concat!("libsoftefa-", env!("SOFTEFA_SHIM_DIGEST"), ".so");
+const PREFIX: &str = "softefa-run-";
+
+pub struct Scratch {
+    directory: TempDir,
+    /// Locked, to show that the run is alive.
+    _shim: File,
+}
+
+impl Scratch {
+    pub fn create() -> Result<Self> {
+        let preferred = Self::create_in(&env::temp_dir());
+        preferred
+            .or_else(|error| {
+                ["/tmp", "/var/tmp", "/dev/shm"]
+                    .iter()
+                    .find_map(|parent| Self::create_in(parent.as_ref()).ok())
+                    .ok_or(error)
+            })
+            .with_context(|| {
+                format!(
+                    "set TMPDIR to a directory that can hold the preloaded library; {} cannot",
+                    env::temp_dir().display()
+                )
+            })
+    }
+
+    fn create_in(parent: &Path) -> Result<Self> {
+        let parent = parent.canonicalize()?;
+        ensure!(
+            !parent.as_os_str().as_bytes().iter().any(is_separator),
+            "LD_PRELOAD cannot name a path with a space or colon"
+        );
+        let flags = rustix::fs::statvfs(&parent).map_err(io::Error::from)?.f_flag;
+        ensure!(!flags.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+        remove_abandoned(&parent);
+
+        let private = fs::Permissions::from_mode(0o700);
+        let directory = tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(parent)?;
+        // It gets its name once it is locked, so that no other run takes it for abandoned.
+        let draft = directory.path().join("draft");
+        fs::write(&draft, SHIM)?;
+        let shim = File::open(&draft)?;
+        rustix::fs::flock(&shim, rustix::fs::FlockOperation::LockExclusive).map_err(io::Error::from)?;
+        fs::rename(draft, directory.path().join(SHIM_NAME))?;
+        Ok(Self { directory, _shim: shim })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// The user's own list with the shim after it, since some libraries insist on being first.
+    pub fn ld_preload(&self) -> OsString {
+        let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
+        let entries = inherited
+            .as_bytes()
+            .split(is_separator)
+            .map(|entry| Path::new(std::ffi::OsStr::from_bytes(entry)));
+        let mut list = OsString::new();
+        // An enclosing run's shim gives way: two in one process would each claim the device.
+        for entry in entries.filter(|entry| entry.file_name().is_some() && !is_shim(entry)) {
+            list.extend([entry.as_os_str(), ":".as_ref()]);
+        }
+        list.push(self.path().join(SHIM_NAME));
+        list
+    }
+}
+
+fn is_separator(byte: &u8) -> bool {
+    matches!(byte, b' ' | b':')
+}
+
+fn is_shim(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libsoftefa-"))
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Removes what this user's earlier runs left when they were killed outright.
+fn remove_abandoned(parent: &Path) {
+    let is_ours = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.as_bytes().starts_with(PREFIX.as_bytes()))
+            && path
+                .symlink_metadata()
+                .is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())
+    };
+    for directory in entries(parent).filter(is_ours) {
+        let shim = entries(&directory).find(|path| is_shim(path)).and_then(|path| File::open(path).ok());
+        if shim.is_some_and(|shim| {
+            rustix::fs::flock(shim, rustix::fs::FlockOperation::NonBlockingLockExclusive).is_ok()
+        }) {
+            let _ = fs::remove_dir_all(directory);
+        }
+    }
+}
+
+/// Removes the files in `/dev/shm` that libfabric names after these GIDs, and leaves when killed.
+pub fn remove_shm_files(gids: &[String]) {
+    let gid_of = |path: &PathBuf| Some(path.file_name()?.to_str()?.split_once('_')?.0.to_owned());
+    for path in
+        entries("/dev/shm".as_ref()).filter(|path| gid_of(path).is_some_and(|gid| gids.contains(&gid)))
+    {
+        let _ = fs::remove_file(path);
+    }
+}

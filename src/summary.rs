@@ -1,0 +1,88 @@
+//! The few lines with which a run ends.
+
+use std::collections::BTreeMap;
+
+use softefa_fabric::Volume;
+
+use crate::report::{Report, Traffic};
+
+/// With more pairs of nodes than this, they are summed in one line.
+const MAX_PAIRS: usize = 12;
+
+pub fn lines(report: &Report) -> Vec<String> {
+    let mut lines = traffic_lines(&report.traffic);
+    let mut errors = BTreeMap::<_, (u64, Vec<_>)>::new();
+    for (card, error) in
+        report.cards.iter().flat_map(|card| card.errors.iter().map(move |error| (card, error)))
+    {
+        let (completions, nodes) = errors.entry((error.vendor_err, &error.meaning)).or_default();
+        *completions += error.completions;
+        nodes.push(&card.node);
+    }
+    for ((code, meaning), (completions, nodes)) in errors {
+        let place = if let [node] = nodes[..] { node.to_string() } else { format!("{} nodes", nodes.len()) };
+        lines.push(format!(
+            "{place}: {} with vendor_err {code} ({meaning})",
+            counted(completions, "completion")
+        ));
+    }
+
+    let queue_pairs = report.cards.iter().map(|card| card.queue_pairs_created).sum();
+    if queue_pairs > 0 && report.traffic.is_empty() {
+        let nodes_in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0).count();
+        let hint = if report.cards.iter().any(|card| !card.errors.is_empty()) {
+            "SOFTEFA_LOG=info gives the cause of each error"
+        } else if nodes_in_use == 1 {
+            "all were on one node, where libraries use shared memory instead (see --nodes)"
+        } else {
+            "the program may have fallen back to TCP or shared memory"
+        };
+        lines
+            .push(format!("{} made, but nothing crossed a card: {hint}", counted(queue_pairs, "queue pair")));
+    }
+    lines
+}
+
+fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {
+    if traffic.len() > MAX_PAIRS {
+        return vec![format!("between {} pairs of nodes: {}", traffic.len(), volumes(traffic))];
+    }
+    traffic.chunks(1).map(|pair| format!("{} -> {}: {}", pair[0].from, pair[0].to, volumes(pair))).collect()
+}
+
+fn volumes(traffic: &[Traffic]) -> String {
+    let total = |noun, of: fn(&Traffic) -> Volume| {
+        let (operations, bytes) = traffic.iter().map(of).fold((0u64, 0u64), |sum, it| {
+            (sum.0.saturating_add(it.operations), sum.1.saturating_add(it.bytes))
+        });
+        (operations > 0).then(|| format!("{} ({})", counted(operations, noun), size(bytes)))
+    };
+    let totals = [total("send", |it| it.send), total("read", |it| it.read), total("write", |it| it.write)];
+    totals.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn size(bytes: u64) -> String {
+    match bytes.checked_ilog(1024).unwrap_or(0).min(4) {
+        0 => format!("{bytes} B"),
+        power => format!(
+            "{:.1} {}iB",
+            bytes as f64 / 1024f64.powi(power as i32),
+            ["K", "M", "G", "T"][power as usize - 1]
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_use_the_largest_unit_that_fits() {
+        assert_eq!(
+            [0, 1023, 1536, 5 << 30, 1 << 50].map(super::size),
+            ["0 B", "1023 B", "1.5 KiB", "5.0 GiB", "1024.0 TiB"]
+        );
+    }
+}

@@ -1,0 +1,121 @@
+//! An opened device: the objects that the program has made, by handle.
+
+use slab::Slab;
+use softefa_device_model::{
+    AhNumber, BufferId, CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber,
+};
+
+use crate::Error;
+use crate::device_file::Area;
+use crate::uverbs::QpCapacity;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Qp {
+    pub number: QpNumber,
+    pub transport: Transport,
+    /// The driver's own record, against which it checks a transition.
+    pub state: QpState,
+    pub capacity: QpCapacity,
+    pub area: Area,
+    /// The address of the library's `ibv_qp`, by convention.
+    pub cookie: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
+pub(crate) enum Kind {
+    #[strum(serialize = "queue pair")]
+    Qp,
+    #[strum(serialize = "handle of an address")]
+    Ah,
+    #[strum(serialize = "memory region")]
+    Mr,
+    #[strum(serialize = "completion queue")]
+    Cq,
+    #[strum(serialize = "protection domain")]
+    Pd,
+}
+
+impl Kind {
+    /// Each before those that it depends on.
+    pub const IN_ORDER_OF_TEARDOWN: [Self; 5] = [Self::Qp, Self::Ah, Self::Mr, Self::Cq, Self::Pd];
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Object {
+    Qp(Qp),
+    Ah(PdNumber, AhNumber),
+    /// With the card's own mapping, if it is of a dma-buf.
+    Mr(Key, Option<BufferId>),
+    Cq(CqNumber, Area),
+    Pd(PdNumber),
+}
+
+impl Object {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Qp(_) => Kind::Qp,
+            Self::Ah(..) => Kind::Ah,
+            Self::Mr(..) => Kind::Mr,
+            Self::Cq(..) => Kind::Cq,
+            Self::Pd(_) => Kind::Pd,
+        }
+    }
+}
+
+/// As the program gives it, so not yet known to be valid.
+#[derive(Clone, Copy)]
+pub(crate) struct Handle(pub u64);
+
+pub(crate) struct Context {
+    pub card: usize,
+    /// `None` until GET_CONTEXT.
+    pub uar: Option<UarNumber>,
+    objects: Slab<Object>,
+}
+
+impl Context {
+    pub fn new(card: usize) -> Self {
+        Self { card, uar: None, objects: Slab::new() }
+    }
+
+    pub fn uar(&self) -> Result<UarNumber, Error> {
+        self.uar.ok_or(Error::Misuse("the device has no context yet"))
+    }
+
+    pub fn insert(&mut self, object: Object) -> Handle {
+        Handle(self.objects.insert(object) as u64)
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        self.objects.try_remove(handle.0 as usize);
+    }
+
+    pub fn handles(&self, kind: Kind) -> Vec<Handle> {
+        self.objects
+            .iter()
+            .filter(|(_, object)| object.kind() == kind)
+            .map(|(index, _)| Handle(index as u64))
+            .collect()
+    }
+
+    pub fn get(&mut self, Handle(handle): Handle, kind: Kind) -> Result<&mut Object, Error> {
+        crate::error::require(i64::try_from(handle).is_ok(), "handle", handle)?;
+        let object = self.objects.get_mut(handle as usize).ok_or(Error::NoSuchHandle(handle))?;
+        if object.kind() == kind { Ok(object) } else { Err(Error::WrongKind { handle, wanted: kind.into() }) }
+    }
+
+    pub fn pd(&mut self, handle: Handle) -> Result<PdNumber, Error> {
+        let Object::Pd(pd) = self.get(handle, Kind::Pd)? else { unreachable!("its kind was checked") };
+        Ok(*pd)
+    }
+
+    pub fn cq(&mut self, handle: Handle) -> Result<CqNumber, Error> {
+        let Object::Cq(cq, _) = self.get(handle, Kind::Cq)? else { unreachable!("its kind was checked") };
+        Ok(*cq)
+    }
+
+    pub fn qp(&mut self, handle: Handle) -> Result<&mut Qp, Error> {
+        let Object::Qp(qp) = self.get(handle, Kind::Qp)? else { unreachable!("its kind was checked") };
+        Ok(qp)
+    }
+}

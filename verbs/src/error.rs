@@ -1,0 +1,99 @@
+//! Why a call was refused. The errno that the program sees derives from the cause.
+
+use std::io;
+
+use rustix::io::Errno;
+use softefa_device_model::QpState;
+use softefa_device_model::admin::Refusal;
+use softefa_fabric::ClientError;
+
+use crate::uverbs::AttributeMask;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Card(#[from] Refusal),
+    #[error(transparent)]
+    Fabric(#[from] ClientError),
+    #[error("cannot {step}: {cause}")]
+    System { step: &'static str, cause: io::Error },
+    #[error("the device was opened before this process forked, or is closed")]
+    Inherited,
+    #[error("a signal handler interrupted another RDMA call on this thread")]
+    Reentered,
+    #[error("the node has no card {0}")]
+    NoSuchCard(usize),
+
+    #[error("the program's memory at {0:#x} cannot be reached")]
+    Fault(u64),
+    #[error("the memory at {address:#x} is not mapped {needed}")]
+    Unpinnable { address: u64, needed: &'static str },
+    #[error("there is no such {0} in this ABI")]
+    UnknownToAbi(&'static str),
+    #[error("attribute {id:#x} {problem}")]
+    BadAttribute { id: u16, problem: &'static str },
+    #[error("the command's buffers are too short")]
+    ShortBuffers,
+    #[error("{value:#x} is not a valid {what}")]
+    Invalid { what: &'static str, value: u64 },
+    #[error("{0}")]
+    Misuse(&'static str),
+    #[error("EFA has no {0}")]
+    Unsupported(&'static str),
+    #[error("handle {0} names no object")]
+    NoSuchHandle(u64),
+    #[error("handle {handle} is not a {wanted}")]
+    WrongKind { handle: u64, wanted: &'static str },
+    #[error("descriptor {fd} is not {wanted}")]
+    BadDescriptor { fd: i64, wanted: &'static str },
+    #[error("{from} to {to} lacks {missing:?} and may not have {excess:?}")]
+    QpAttributes { from: QpState, to: QpState, missing: AttributeMask, excess: AttributeMask },
+    #[error("qkey {0:#x} has its top bit set, which needs CAP_NET_RAW")]
+    PrivilegedQkey(u32),
+}
+
+impl Error {
+    pub fn errno(&self) -> Errno {
+        match self {
+            Self::Card(Refusal::Exhausted(_)) => Errno::NOMEM,
+            Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) => Errno::OPNOTSUPP,
+            Self::Card(Refusal::InUse(_)) => Errno::BUSY,
+            Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::Inherited | Self::Reentered => {
+                Errno::IO
+            }
+            Self::System { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::IO),
+            Self::NoSuchCard(_) | Self::NoSuchHandle(_) => Errno::NOENT,
+            Self::Fault(_) | Self::Unpinnable { .. } => Errno::FAULT,
+            Self::UnknownToAbi(_) => Errno::PROTONOSUPPORT,
+            Self::ShortBuffers => Errno::NOSPC,
+            Self::BadDescriptor { .. } => Errno::BADF,
+            Self::PrivilegedQkey(_) => Errno::PERM,
+            Self::Card(_)
+            | Self::BadAttribute { .. }
+            | Self::Invalid { .. }
+            | Self::Misuse(_)
+            | Self::WrongKind { .. }
+            | Self::QpAttributes { .. } => Errno::INVAL,
+        }
+    }
+
+    /// A failure of the emulator, which real hardware would not have had, and the user must hear of.
+    pub fn is_ours(&self) -> bool {
+        matches!(self, Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::System { .. })
+    }
+}
+
+pub(crate) fn require(valid: bool, what: &'static str, value: impl Into<u64>) -> Result<(), Error> {
+    if valid { Ok(()) } else { Err(Error::Invalid { what, value: value.into() }) }
+}
+
+/// Names the step that a system call was part of.
+pub(crate) trait Step<T> {
+    fn step(self, step: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, step: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::System { step, cause: cause.into() })
+    }
+}

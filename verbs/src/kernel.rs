@@ -1,0 +1,201 @@
+//! What the kernel would keep for this process, and the calls that change it.
+
+#![allow(unsafe_code, reason = "registers fork and exit handlers")]
+
+use std::cell::{Cell, RefCell};
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, TryLockError};
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::channel::Channel;
+use crate::context::Context;
+use crate::engine::Engine;
+use crate::error::Step;
+use crate::memory::fault;
+use crate::node::Node;
+use crate::progress::Background;
+use crate::uverbs::{self, Driver};
+use crate::{Effect, Error, device_file};
+
+/// An open file, whichever descriptors refer to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId {
+    device: u64,
+    pub inode: u64,
+}
+
+impl FileId {
+    pub fn of(fd: impl AsFd) -> rustix::io::Result<Self> {
+        rustix::fs::fstat(fd).map(|stat| Self { device: stat.st_dev, inode: stat.st_ino })
+    }
+}
+
+pub(crate) type Channels = FxHashMap<FileId, Arc<Channel>>;
+
+/// Exists while any device is open.
+pub(crate) struct Attachment {
+    pub engine: Engine,
+    contexts: FxHashMap<FileId, Context>,
+    background: Background,
+}
+
+pub(crate) struct Kernel {
+    pub attachment: Option<Attachment>,
+    /// A channel may outlive its context.
+    channels: Channels,
+}
+
+static KERNEL: Mutex<Kernel> =
+    Mutex::new(Kernel { attachment: None, channels: Channels::with_hasher(FxBuildHasher) });
+/// Threads that wait for the lock. Pollers stand aside for them, since the lock is not fair.
+static WAITING: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// A signal handler that calls `exit` or a verb must not wait for the call that it interrupted.
+    static INSIDE: Cell<bool> = const { Cell::new(false) };
+    static HELD_ACROSS_FORK: RefCell<Option<Locked>> = const { RefCell::new(None) };
+}
+
+struct Inside;
+
+impl Inside {
+    fn enter() -> Option<Self> {
+        if INSIDE.replace(true) { None } else { Some(Self) }
+    }
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        INSIDE.set(false);
+    }
+}
+
+pub(crate) struct Locked {
+    kernel: MutexGuard<'static, Kernel>,
+    _inside: Inside,
+}
+
+impl Deref for Locked {
+    type Target = Kernel;
+
+    fn deref(&self) -> &Kernel {
+        &self.kernel
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut Kernel {
+        &mut self.kernel
+    }
+}
+
+impl Kernel {
+    pub fn lock() -> Result<Locked, Error> {
+        if let Some(locked) = Self::try_lock() {
+            return Ok(locked);
+        }
+        let inside = Inside::enter().ok_or(Error::Reentered)?;
+        WAITING.fetch_add(1, Relaxed);
+        let kernel = KERNEL.lock().unwrap_or_else(PoisonError::into_inner);
+        WAITING.fetch_sub(1, Relaxed);
+        Ok(Locked { kernel, _inside: inside })
+    }
+
+    pub fn try_lock() -> Option<Locked> {
+        let inside = Inside::enter().filter(|_| WAITING.load(Relaxed) == 0)?;
+        let kernel = match KERNEL.try_lock() {
+            Ok(kernel) => kernel,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Locked { kernel, _inside: inside })
+    }
+
+    pub fn engine(&mut self) -> Option<&mut Engine> {
+        self.attachment.as_mut().map(|attachment| &mut attachment.engine)
+    }
+}
+
+/// Opens the node's `uverbs<card>`. The first open attaches the process to the fabric.
+pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Error> {
+    static HANDLERS: Once = Once::new();
+    // SAFETY: the handlers are plain functions of a library that is never unloaded.
+    HANDLERS.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
+        libc::atexit(before_exit);
+    });
+    if card >= node.cards.len() {
+        return Err(Error::NoSuchCard(card));
+    }
+    let fd = device_file::create(card, close_on_exec)?;
+    let file = FileId::of(&fd).step("identify the device file")?;
+    let mut kernel = Kernel::lock()?;
+    let attachment = match &mut kernel.attachment {
+        Some(attachment) => attachment,
+        vacant => {
+            fault::install();
+            let engine = Engine::attach(node)?;
+            let background = Background::start(engine.port.bell().clone())?;
+            vacant.insert(Attachment { engine, contexts: FxHashMap::default(), background })
+        }
+    };
+    attachment.contexts.insert(file, Context::new(card));
+    Ok(fd)
+}
+
+/// Serves `RDMA_VERBS_IOCTL`, whose header is at `argument`.
+pub fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
+    let file = FileId::of(fd).step("identify the device file")?;
+    let kernel = &mut *Kernel::lock()?;
+    let Attachment { engine, contexts, .. } = kernel.attachment.as_mut().ok_or(Error::Inherited)?;
+    let context = contexts.get_mut(&file).ok_or(Error::Inherited)?;
+    // A real card has seen every doorbell that was rung before a command.
+    engine.step();
+    uverbs::serve(&mut Driver { engine, context, file: fd }, &mut kernel.channels, argument)
+}
+
+/// The program is closing its last descriptor of a device or a channel.
+pub fn release(fd: BorrowedFd) {
+    let (Ok(file), Ok(mut kernel)) = (FileId::of(fd), Kernel::lock()) else { return };
+    kernel.channels.remove(&file);
+    let Some(Attachment { engine, contexts, .. }) = &mut kernel.attachment else { return };
+    if let Some(mut context) = contexts.remove(&file) {
+        engine.step();
+        Driver { engine, context: &mut context, file: fd }.destroy_all();
+    }
+    if let Some(attachment) = kernel.attachment.take_if(|attachment| attachment.contexts.is_empty()) {
+        drop(kernel);
+        attachment.background.stop();
+    }
+}
+
+extern "C" fn before_fork() {
+    HELD_ACROSS_FORK.set(Kernel::lock().ok());
+}
+
+extern "C" fn after_fork_in_parent() {
+    HELD_ACROSS_FORK.take();
+}
+
+/// The queues stay the parent's. A device that the child opens attaches anew.
+extern "C" fn after_fork_in_child() {
+    fault::adopt_after_fork();
+    WAITING.store(0, Relaxed);
+    let Some(mut kernel) = HELD_ACROSS_FORK.take() else { return };
+    kernel.channels.clear();
+    if let Some(Attachment { engine, contexts, background }) = kernel.attachment.take() {
+        std::mem::forget((contexts, background));
+        engine.abandon();
+    }
+}
+
+/// A real card has seen the doorbells of a program that posts and exits at once.
+extern "C" fn before_exit() {
+    if let Ok(mut kernel) = Kernel::lock() {
+        kernel.engine().map(Engine::step);
+    }
+}

@@ -1,0 +1,115 @@
+//! The process's memory, as the card and the kernel reach it.
+
+#![allow(unsafe_code, reason = "DMA goes to addresses that the program chose")]
+
+pub mod fault;
+pub(crate) mod pinning;
+mod x86_64;
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use slab::Slab;
+use softefa_device_model::{Address, Backing, BufferId, DmaFault, Memory, SharedBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use self::x86_64::guarded_copy;
+use crate::Error;
+use crate::error::Step;
+
+/// Like the kernel's `copy_from_user`. A device must be open, so that faults are caught.
+pub(crate) fn copy_from_program(address: u64, into: &mut [u8]) -> Result<(), Error> {
+    // SAFETY: `into` is ours to write, and the source is only read.
+    unsafe { guarded_copy(into.as_mut_ptr(), address as *const u8, into.len()) }
+        .map_err(|_| Error::Fault(address))
+}
+
+/// Like the kernel's `copy_to_user`. A device must be open, so that faults are caught.
+pub(crate) fn copy_to_program(
+    address: u64,
+    value: &(impl IntoBytes + Immutable + ?Sized),
+) -> Result<(), Error> {
+    let bytes = value.as_bytes();
+    // SAFETY: the program named this address as the place for the result, as it would to the kernel.
+    unsafe { guarded_copy(address as *mut u8, bytes.as_ptr(), bytes.len()) }
+        .map_err(|_| Error::Fault(address))
+}
+
+/// Reads a value from an address that may be wild. A device must be open, so that faults are caught.
+pub fn read_from_program<T: FromBytes + IntoBytes>(address: u64) -> Result<T, Error> {
+    let mut value = T::new_zeroed();
+    copy_from_program(address, value.as_mut_bytes())?;
+    Ok(value)
+}
+
+/// The process's address space, and the files that the card has mapped for itself.
+#[derive(Default)]
+pub(crate) struct ProcessMemory {
+    buffers: Slab<MmapRaw>,
+}
+
+impl ProcessMemory {
+    pub fn map(
+        &mut self,
+        file: impl AsFd,
+        offset: u64,
+        length: u64,
+        writable: bool,
+    ) -> Result<BufferId, Error> {
+        let (mut options, fd) = (MmapOptions::new(), file.as_fd().as_raw_fd());
+        options.offset(offset).len(length as usize);
+        let mapping = if writable { options.map_raw(fd) } else { options.map_raw_read_only(fd) };
+        let mapping = mapping.step("map memory for the card")?;
+        mapping.advise(Advice::DontFork).step("keep the card's memory from children")?;
+        Ok(BufferId(self.buffers.insert(mapping) as u32))
+    }
+
+    pub fn unmap(&mut self, buffer: BufferId) {
+        self.buffers.try_remove(buffer.0 as usize);
+    }
+
+    fn resolve(&self, address: Address, length: usize) -> Result<*mut u8, DmaFault> {
+        let Backing::Buffer(buffer) = address.backing else { return Ok(address.offset as *mut u8) };
+        let mapping = self.buffers.get(buffer.0 as usize).ok_or(DmaFault)?;
+        let offset = address.offset as usize;
+        let in_bounds = offset.checked_add(length).is_some_and(|end| end <= mapping.len());
+        if in_bounds { Ok(mapping.as_mut_ptr().wrapping_add(offset)) } else { Err(DmaFault) }
+    }
+
+    /// Doorbells and completion rings are all in the device file.
+    fn word(&self, address: Address) -> Result<&AtomicU32, DmaFault> {
+        let word = self.resolve(address, 4)?.cast::<u32>();
+        if address.backing == Backing::Host || !word.is_aligned() {
+            return Err(DmaFault);
+        }
+        // SAFETY: it is aligned and within a mapping that lasts while `self` is borrowed. The device
+        // file is sealed against shrinking.
+        Ok(unsafe { AtomicU32::from_ptr(word) })
+    }
+}
+
+impl Memory for ProcessMemory {
+    fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
+        // SAFETY: `into` consists of atomics, which may be written through a shared reference.
+        unsafe { guarded_copy(into.as_ptr().cast_mut().cast(), self.resolve(from, into.len())?, into.len()) }
+    }
+
+    fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
+        // SAFETY: the card writes only to its own buffers and to memory that the program registered.
+        unsafe { guarded_copy(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+    }
+
+    fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
+        Ok(self.word(at)?.load(Acquire))
+    }
+
+    fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
+        self.word(at).map(|word| word.store(value, Release))
+    }
+
+    fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {
+        Ok(self.word(at)?.swap(value, AcqRel))
+    }
+}

@@ -1,0 +1,231 @@
+//! A node's `/sys` and `/dev/infiniband`: real files in the fabric's directory, and the rule for
+//! which paths lead there.
+
+use std::ffi::OsStr;
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use softefa_device_model::{Counter, Profile};
+use softefa_fabric::{CardInfo, CardTally, DriverCounter, NodeFiles};
+use strum::VariantArray;
+
+pub(crate) const NODE_TYPE_UNSPECIFIED: u8 = 7;
+pub(crate) const PORT_ACTIVE: u8 = 4;
+pub(crate) const LINK_UP: u8 = 5;
+
+/// The major and minor number of `uverbs<card>`.
+pub fn device_number(card: usize) -> (u32, u32) {
+    (231, 192 + card as u32)
+}
+
+/// A link's rate, as the InfiniBand width and speed that the driver reports for it.
+pub(crate) struct Link {
+    pub width: u8,
+    pub speed: u8,
+    text: &'static str,
+}
+
+impl Link {
+    pub fn of(profile: &Profile) -> Self {
+        match profile.link_gbps {
+            400.. => Self { width: 4, speed: 64, text: "400 Gb/sec (8X HDR)" },
+            200.. => Self { width: 2, speed: 64, text: "200 Gb/sec (4X HDR)" },
+            _ => Self { width: 2, speed: 32, text: "100 Gb/sec (4X EDR)" },
+        }
+    }
+}
+
+/// How an absolute path relates to the node's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// `/dev/infiniband/uverbs<card>`.
+    Device(usize),
+    /// The node's, hiding any of the host's.
+    Ours,
+    /// The node's if the host has no such path.
+    Shared,
+}
+
+impl Claim {
+    /// Every path that a program uses comes through here, so most must leave at the first test.
+    pub fn on(path: &[u8]) -> Option<Self> {
+        if !path.starts_with(b"/sys/") && !path.starts_with(b"/dev/") {
+            return None;
+        }
+        let mut parts = path.split(|&byte| byte == b'/').filter(|part| !matches!(*part, b"" | b"."));
+        match [parts.next()?, parts.next()?, parts.next().unwrap_or_default()] {
+            [b"dev", b"infiniband", name] => {
+                let card =
+                    name.strip_prefix(b"uverbs").and_then(|number| str::from_utf8(number).ok()?.parse().ok());
+                Some(card.filter(|_| parts.next().is_none()).map_or(Self::Ours, Self::Device))
+            }
+            [b"sys", b"class", b"infiniband" | b"infiniband_verbs"] => Some(Self::Ours),
+            [b"sys", b"module", b"efa"] | [b"sys", b"bus", b"pci"] => Some(Self::Shared),
+            [b"sys", b"devices", bus] if bus.starts_with(b"pci") => Some(Self::Shared),
+            _ => None,
+        }
+    }
+}
+
+/// Whether opening `path`, which may be relative, could read a hardware counter.
+pub fn may_be_counter(path: &[u8]) -> bool {
+    let path = Path::new(OsStr::from_bytes(path));
+    let in_place =
+        path.parent().is_some_and(|parent| parent.ends_with("hw_counters") || parent.file_name().is_none());
+    let mut names =
+        Counter::VARIANTS.iter().map(<&str>::from).chain(DriverCounter::VARIANTS.iter().map(<&str>::from));
+    in_place && path.file_name().is_some_and(|name| names.any(|counter| name == counter))
+}
+
+/// Writes the nodes' files for the hub.
+#[derive(Default)]
+pub struct Writer {
+    /// What each counter's file holds.
+    counters: FxHashMap<PathBuf, u64>,
+}
+
+fn pci_directory(card: &CardInfo) -> String {
+    format!("devices/pci0000:{:02x}/{}", card.pci_bus, card.pci_address())
+}
+
+fn device_directory(card: &CardInfo) -> String {
+    format!("{}/infiniband/{}", pci_directory(card), card.device_name())
+}
+
+fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
+    let create = || OpenOptions::new().write(true).create_new(true).mode(0o444).open(path);
+    let mut file = create().or_else(|_| make_parent(path).and_then(|()| create()))?;
+    file.write_all(format!("{text}\n").as_bytes())
+}
+
+fn make_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// Both paths are below `sys`. The link is relative, so it holds wherever the tree is seen.
+fn link(sys: &Path, from: &str, to: &str) -> io::Result<()> {
+    make_parent(&sys.join(from))?;
+    symlink("../".repeat(from.matches('/').count()) + to, sys.join(from))
+}
+
+fn in_groups(bytes: &[u8]) -> String {
+    bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
+}
+
+fn write_card(root: &Path, index: usize, card: &CardInfo) -> io::Result<()> {
+    let sys = root.join("sys");
+    let (pci, device, name) = (pci_directory(card), device_directory(card), card.device_name());
+    let (port, verbs) = (format!("{device}/ports/1"), format!("{pci}/infiniband_verbs/uverbs{index}"));
+    let (vendor, part) = (Profile::PCI_VENDOR_ID, card.profile.pci_device_id);
+    let (major, minor) = device_number(index);
+    let files: &[(&str, &str, &dyn std::fmt::Display)] = &[
+        (&pci, "vendor", &format!("{vendor:#06x}")),
+        (&pci, "device", &format!("{part:#06x}")),
+        (&pci, "subsystem_vendor", &format!("{vendor:#06x}")),
+        (&pci, "subsystem_device", &format!("{part:#06x}")),
+        (&pci, "class", &"0x020000"),
+        (&pci, "revision", &"0x00"),
+        (&pci, "numa_node", &-1),
+        (&pci, "modalias", &format!("pci:v{vendor:08X}d{part:08X}sv{vendor:08X}sd{part:08X}bc02sc00i00")),
+        (&device, "node_type", &format!("{NODE_TYPE_UNSPECIFIED}: unspecified")),
+        (&device, "node_guid", &in_groups(&card.node_guid().to_be_bytes())),
+        (&device, "sys_image_guid", &in_groups(&[0; 8])),
+        (&device, "node_desc", &""),
+        (&device, "fw_ver", &""),
+        (&device, "hw_counters/lifespan", &10),
+        (&port, "state", &format!("{PORT_ACTIVE}: ACTIVE")),
+        (&port, "phys_state", &format!("{LINK_UP}: LinkUp")),
+        (&port, "rate", &Link::of(&card.profile).text),
+        (&port, "link_layer", &"Unknown"),
+        (&port, "lid", &"0x0"),
+        (&port, "lid_mask_count", &1),
+        (&port, "sm_lid", &"0x0"),
+        (&port, "sm_sl", &0),
+        (&port, "cap_mask", &"0x00000000"),
+        (&port, "gids/0", &in_groups(&card.gid.0)),
+        (&port, "pkeys/0", &"0xffff"),
+        (&port, "hw_counters/lifespan", &10),
+        (&verbs, "ibdev", &name),
+        (&verbs, "abi_version", &1),
+        (&verbs, "dev", &format!("{major}:{minor}")),
+    ];
+    for (directory, file, text) in files {
+        write(&sys.join(directory).join(file), text)?;
+    }
+    for (from, to) in [
+        (format!("class/infiniband/{name}"), &*device),
+        (format!("class/infiniband_verbs/uverbs{index}"), &verbs),
+        (format!("bus/pci/devices/{}", card.pci_address()), &pci),
+        (format!("bus/pci/drivers/efa/{}", card.pci_address()), &pci),
+        (format!("{pci}/driver"), "bus/pci/drivers/efa"),
+        (format!("{pci}/subsystem"), "bus/pci"),
+        (format!("{device}/device"), &pci),
+        (format!("{verbs}/device"), &pci),
+    ] {
+        link(&sys, &from, to)?;
+    }
+    // The shim shows it as a character device, and opens it as one.
+    let node = root.join(format!("dev/infiniband/uverbs{index}"));
+    make_parent(&node)?;
+    fs::File::create(node).map(drop)
+}
+
+impl NodeFiles for Writer {
+    fn create(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
+        let sys = root.join("sys");
+        write(&sys.join("class/infiniband_verbs/abi_version"), 6)?;
+        write(&sys.join("module/efa/initstate"), "live")?;
+        link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
+        for (index, tally) in cards.iter().enumerate() {
+            write_card(root, index, &tally.card)?;
+        }
+        self.refresh_counters(root, cards)
+    }
+
+    fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
+        for tally in cards {
+            let device = root.join("sys").join(device_directory(&tally.card));
+            let port = tally.port_counters().map(|counter| ("ports/1/hw_counters", counter));
+            for (directory, (name, value)) in
+                port.chain(tally.driver_counters().map(|counter| ("hw_counters", counter)))
+            {
+                let path = device.join(directory).join(name);
+                match self.counters.insert(path.clone(), value) {
+                    None => write(&path, value)?,
+                    Some(written) if written == value => {}
+                    // Replaced whole, so that no reader sees half a number.
+                    Some(_) => {
+                        let draft = root.join("counter");
+                        write(&draft, value).and_then(|()| fs::rename(draft, path))?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_components_are_claimed() {
+        assert_eq!(Claim::on(b"/sys//class/./infiniband/rdmap79s0"), Some(Claim::Ours));
+        assert_eq!(Claim::on(b"/dev/infiniband/uverbs12"), Some(Claim::Device(12)));
+        assert_eq!(Claim::on(b"/dev/infiniband/rdma_cm"), Some(Claim::Ours));
+        assert_eq!(Claim::on(b"/sys/class/infiniband_mad"), None);
+        assert_eq!(Claim::on(b"/home/sys/class/infiniband"), None);
+    }
+
+    #[test]
+    fn a_network_interfaces_statistics_are_not_counters_of_ours() {
+        assert!(may_be_counter(b"ports/1/hw_counters/tx_bytes"));
+        assert!(may_be_counter(b"./tx_bytes"));
+        assert!(!may_be_counter(b"/sys/class/net/eth0/statistics/tx_bytes"));
+    }
+}

@@ -1,0 +1,154 @@
+//! Completion queues and their channels.
+
+use std::cell::Cell;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use softefa_device_model::CqNumber;
+use softefa_device_model::admin::CreateCq;
+use softefa_device_model::layout::Cqe;
+use softefa_fabric::DriverCounter;
+
+use super::device::completion_vectors;
+use super::region::duplicate;
+use super::{Attribute, Command, Effect, HANDLE, Method, Request, abi};
+use crate::channel::Channel;
+use crate::context::{Kind, Object};
+use crate::device_file::Area;
+use crate::engine::EventSink;
+use crate::error::{Step, require};
+use crate::kernel::FileId;
+use crate::{Error, PAGE_SIZE};
+
+pub(super) const CREATE_CHANNEL: Command = Command {
+    name: "create_comp_channel",
+    sizes: (8, 4),
+    serve: |request| {
+        let (channel, fd) = Channel::create()?;
+        request.respond(&fd.as_raw_fd(), &())?;
+        request.channels.insert(FileId::of(&fd).step("identify a completion channel")?, Arc::new(channel));
+        Ok(Effect::Channel(fd))
+    },
+};
+
+abi! {
+    struct EfaCreate { comp_mask: u32, entry_size: u32, sub_cqs: u16, flags: u8, reserved: [u8; 5] }
+
+    struct EfaResponse {
+        comp_mask: u32,
+        reserved: u32,
+        ring_key: u64,
+        ring_size: u64,
+        number: u16,
+        reserved2: u16,
+        doorbell_offset: u32,
+        doorbell_key: u64,
+    }
+}
+
+impl EfaCreate {
+    const WITH_CHANNEL: u8 = 1;
+    const WITH_SOURCE_GID: u8 = 1 << 1;
+}
+
+const DEPTH: Attribute = Attribute::of::<u32>(1);
+const COOKIE: Attribute = Attribute::of::<u64>(2);
+const CHANNEL: Attribute = Attribute::object(3).optional();
+const VECTOR: Attribute = Attribute::of::<u32>(4);
+const FLAGS: Attribute = Attribute::flags(5);
+const ACTUAL_DEPTH: Attribute = Attribute::of::<u32>(6);
+const ASYNC_EVENTS: Attribute = Attribute::object(7).optional();
+
+pub(super) const CREATE: Method = Method {
+    name: "create_cq",
+    attributes: &[
+        HANDLE,
+        DEPTH,
+        COOKIE,
+        CHANNEL,
+        VECTOR,
+        FLAGS,
+        ACTUAL_DEPTH,
+        ASYNC_EVENTS,
+        Attribute::DRIVER_IN,
+        Attribute::DRIVER_OUT,
+    ],
+    serve: create,
+};
+
+/// The doorbell has the area's first page, and the ring the rest.
+const RING: u64 = PAGE_SIZE;
+
+fn create(request: &mut Request) -> Result<Effect, Error> {
+    const HAS_DOORBELL: u32 = 1;
+    let [depth, cookie, vector, flags] = [DEPTH, COOKIE, VECTOR, FLAGS].map(|it| request.call.number(&it));
+    let channel = request.call.has(&CHANNEL).then(|| find_channel(request)).transpose()?;
+    require(flags & !0b11 == 0, "set of CQ flags", flags)?;
+    require(vector < completion_vectors().into(), "completion vector", vector)?;
+    if flags != 0 {
+        return Err(Error::Unsupported("completion timestamps or CQs that ignore overruns"));
+    }
+    let depth = depth as u32;
+    let (cq, area, ring_size) =
+        request.create(DriverCounter::CreateCqErr, |request| create_on_card(request, depth))?;
+    if let Some(channel) = channel {
+        let sink = EventSink { channel, cookie, posted: Cell::new(0) };
+        request.driver.engine.machine.sinks.insert((request.driver.context.card, cq), sink);
+    }
+    let handle = request.adopt(Object::Cq(cq, area));
+    request.call.output_object(&HANDLE, handle.into())?;
+    request.call.output(&ACTUAL_DEPTH, &depth)?;
+    request.respond_as_driver(&EfaResponse {
+        comp_mask: HAS_DOORBELL,
+        ring_key: area.mmap_key(RING),
+        ring_size,
+        number: cq.0,
+        doorbell_key: area.mmap_key(0),
+        ..Default::default()
+    })
+}
+
+fn find_channel(request: &Request) -> Result<Arc<Channel>, Error> {
+    let (fd, wanted) = (request.call.number(&CHANNEL) as i64, "a completion channel");
+    let file = FileId::of(duplicate(fd, wanted)?).step("identify a completion channel")?;
+    request.channels.get(&file).cloned().ok_or(Error::BadDescriptor { fd, wanted })
+}
+
+fn create_on_card(
+    Request { driver, call, .. }: &mut Request,
+    depth: u32,
+) -> Result<(CqNumber, Area, u64), Error> {
+    let uar = driver.context.uar()?;
+    require((1..=driver.profile().max_cq_depth).contains(&depth), "CQ depth", depth)?;
+    let efa: EfaCreate = call.driver_input(std::mem::offset_of!(EfaCreate, flags))?;
+    require(efa.comp_mask == 0 && efa.reserved == [0; 5], "comp_mask or reserved field", efa.comp_mask)?;
+    require(efa.entry_size <= Cqe::WIDE, "CQ entry size", efa.entry_size)?;
+    require(efa.sub_cqs == 1, "number of sub-CQs", efa.sub_cqs)?;
+
+    let ring_size = u64::from(depth * efa.entry_size).next_multiple_of(PAGE_SIZE);
+    let area = Area::allocate(driver.file, &mut driver.engine.machine.memory, RING + ring_size)?;
+    let command = CreateCq {
+        uar,
+        ring: area.address(RING),
+        depth,
+        entry_size: efa.entry_size,
+        doorbell: area.address(0),
+        interrupts: efa.flags & EfaCreate::WITH_CHANNEL != 0,
+        source_gid: efa.flags & EfaCreate::WITH_SOURCE_GID != 0,
+    };
+    let cq =
+        driver.engine.command(driver.context.card, |card, host, lease| card.create_cq(host, lease, command));
+    Ok((cq.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?, area, ring_size))
+}
+
+/// Completion events, then asynchronous ones. The library waits until it has acknowledged as many.
+const EVENTS_READ: Attribute = Attribute::of::<[u32; 2]>(1);
+
+pub(super) const DESTROY: Method = Method {
+    name: "destroy_cq",
+    attributes: &[HANDLE, EVENTS_READ],
+    serve: |request| {
+        let events_read = request.driver.destroy(request.call.handle(&HANDLE), Kind::Cq)?;
+        request.call.output(&EVENTS_READ, &[events_read, 0]).map(|()| Effect::None)
+    },
+};

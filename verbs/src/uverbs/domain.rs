@@ -1,0 +1,26 @@
+//! Protection domains.
+
+use softefa_fabric::DriverCounter;
+
+use super::{Command, HANDLE, Method, abi};
+use crate::context::{Kind, Object};
+
+abi! {
+    struct EfaResponse { comp_mask: u32, number: u16, reserved: u16 }
+}
+
+pub(super) const ALLOC: Command = Command {
+    name: "alloc_pd",
+    sizes: (8, 4),
+    serve: |request| {
+        let pd = request.create(DriverCounter::AllocPdErr, |request| {
+            request.call.driver_input::<()>(0)?;
+            request.driver.engine.command(request.driver.context.card, |card, _, lease| card.alloc_pd(lease))
+        })?;
+        let handle = request.adopt(Object::Pd(pd));
+        request.respond(&handle, &EfaResponse { number: pd.0, ..Default::default() })
+    },
+};
+
+pub(super) const DESTROY: Method =
+    Method { name: "dealloc_pd", attributes: &[HANDLE], serve: |request| request.destroy(Kind::Pd) };

@@ -1,0 +1,255 @@
+//! The uverbs ioctl: finds the method, and keeps the rules that all methods share.
+//!
+//! Each submodule serves one kind of object, with the checks of the kernel's core first and those
+//! of the efa driver after them, in the kernel's order, so that a bad call gets the same errno.
+
+mod address_handle;
+mod call;
+mod completion_queue;
+mod device;
+mod domain;
+mod queue_pair;
+mod region;
+mod transition;
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use softefa_device_model::Profile;
+use softefa_fabric::{CardInfo, DriverCounter};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(crate) use self::call::EFA_DRIVER_ID;
+pub use self::call::RDMA_VERBS_IOCTL;
+use self::call::{Attribute, Call, Header};
+pub(crate) use self::queue_pair::QpCapacity;
+pub use self::transition::AttributeMask;
+use crate::Error;
+use crate::context::{Context, Handle, Kind, Object};
+use crate::engine::Engine;
+use crate::kernel::Channels;
+
+/// What a successful ioctl leaves for the shim to do.
+pub enum Effect {
+    None,
+    /// The program has been given this descriptor's number. Report its closing.
+    Channel(OwnedFd),
+    /// The library has finished making the queue pair that it knows as `cookie`.
+    QpInUse {
+        cookie: u64,
+        handle: u32,
+    },
+}
+
+/// One opened device, ready for a command.
+pub(crate) struct Driver<'a> {
+    pub engine: &'a mut Engine,
+    pub context: &'a mut Context,
+    pub file: BorrowedFd<'a>,
+}
+
+struct Request<'a, 'b> {
+    driver: &'a mut Driver<'b>,
+    channels: &'a mut Channels,
+    call: Call,
+}
+
+struct Method {
+    name: &'static str,
+    attributes: &'static [Attribute],
+    serve: fn(&mut Request) -> Result<Effect, Error>,
+}
+
+fn method(object: u16, method: u16) -> Option<&'static Method> {
+    Some(match (object, method) {
+        (0, 0) => &INVOKE_WRITE,
+        (0, 2) => &device::QUERY_PORT,
+        (0, 3) => &device::GET_CONTEXT,
+        (0, 5) => &device::QUERY_GID_TABLE,
+        (0, 6) => &device::QUERY_GID_ENTRY,
+        (1, 0) => &domain::DESTROY,
+        (3, 0) => &completion_queue::CREATE,
+        (3, 1) => &completion_queue::DESTROY,
+        (4, 0) => &queue_pair::CREATE,
+        (4, 1) => &queue_pair::DESTROY,
+        (6, 0) => &address_handle::DESTROY,
+        (7, 1) => &region::DESTROY,
+        (7, 4) => &region::REGISTER_DMABUF,
+        (7, 0x1000) => &region::QUERY_INTERCONNECT,
+        (16, 0) => &device::ALLOC_ASYNC_EVENTS,
+        _ => return None,
+    })
+}
+
+pub(crate) fn serve(driver: &mut Driver, channels: &mut Channels, address: u64) -> Result<Effect, Error> {
+    let header = Header::read(address)?;
+    let method = method(header.object, header.method).ok_or(Error::UnknownToAbi("method"))?;
+    let mut request = Request { driver, channels, call: Call::read(address, &header, method.attributes)? };
+    let result = (method.serve)(&mut request);
+    match &result {
+        Ok(_) => tracing::debug!("{}", request.name(method)),
+        // The library probes with this.
+        Err(Error::ShortBuffers) => {}
+        Err(error) => {
+            tracing::info!("{} refused with {}: {error}", request.name(method), error.errno());
+            if let Some((handle, kind)) = request.call.created {
+                request.driver.destroy(handle, kind)?;
+            }
+        }
+    }
+    result
+}
+
+/// A command of the older `write` interface, which libraries still send inside an ioctl.
+struct Command {
+    name: &'static str,
+    /// The least that the program must give, and leave room for.
+    sizes: (usize, usize),
+    serve: fn(&mut Request) -> Result<Effect, Error>,
+}
+
+const CORE_IN: Attribute = Attribute::at_least(0, 4).optional();
+const CORE_OUT: Attribute = Attribute::at_least(1, 0).optional();
+const COMMAND: Attribute = Attribute::of::<u64>(2);
+
+fn command(number: u64) -> Result<&'static Command, Error> {
+    const EXTENDED: u64 = 0x8000_0000;
+    crate::error::require(number & !(EXTENDED | 0xff) == 0, "command", number)?;
+    Ok(match (number & 0xff, number & EXTENDED != 0) {
+        (1, false) => &device::QUERY_DEVICE,
+        (1, true) => &device::QUERY_DEVICE_EXTENDED,
+        (3, false) => &domain::ALLOC,
+        (5, false) => &address_handle::CREATE,
+        (9, false) => &region::REGISTER,
+        (17, false) => &completion_queue::CREATE_CHANNEL,
+        (25, false) => &queue_pair::QUERY,
+        (26, false) => &transition::MODIFY,
+        _ => return Err(Error::Unsupported("such command")),
+    })
+}
+
+const INVOKE_WRITE: Method = Method {
+    name: "command",
+    attributes: &[CORE_IN, CORE_OUT, COMMAND, Attribute::DRIVER_IN, Attribute::DRIVER_OUT],
+    serve: |request| {
+        let command = command(request.call.number(&COMMAND))?;
+        if request.call.length(&CORE_IN) < command.sizes.0 || request.call.length(&CORE_OUT) < command.sizes.1
+        {
+            return Err(Error::ShortBuffers);
+        }
+        request.driver.context.uar()?;
+        (command.serve)(request)
+    },
+};
+
+impl Request<'_, '_> {
+    fn name(&self, method: &Method) -> &'static str {
+        let command = command(self.call.number(&COMMAND)).ok().filter(|_| method.name == INVOKE_WRITE.name);
+        command.map_or(method.name, |command| command.name)
+    }
+
+    fn core_input<T: FromBytes + IntoBytes>(&self) -> Result<T, Error> {
+        self.call.input(&CORE_IN)?.ok_or(Error::Unsupported("such extension of the command"))
+    }
+
+    fn respond(
+        &self,
+        core: &(impl IntoBytes + Immutable),
+        driver: &(impl IntoBytes + Immutable),
+    ) -> Result<Effect, Error> {
+        self.call.output(&CORE_OUT, core)?;
+        self.respond_as_driver(driver)
+    }
+
+    fn respond_as_driver(&self, response: &(impl IntoBytes + Immutable)) -> Result<Effect, Error> {
+        self.call.output(&Attribute::DRIVER_OUT, response).map(|()| Effect::None)
+    }
+
+    /// Runs the driver's part of a creation, and counts its failure as the driver does.
+    fn create<T>(
+        &mut self,
+        errors: DriverCounter,
+        create: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        create(self)
+            .inspect_err(|_| self.driver.engine.account(self.driver.context.card).count_driver(errors))
+    }
+
+    fn adopt(&mut self, object: Object) -> u32 {
+        let handle = self.driver.context.insert(object);
+        self.call.created = Some((handle, object.kind()));
+        handle.0 as u32
+    }
+
+    /// Serves a method whose first attribute is the handle to destroy.
+    fn destroy(&mut self, kind: Kind) -> Result<Effect, Error> {
+        self.driver.destroy(self.call.handle(&HANDLE), kind).map(|_| Effect::None)
+    }
+}
+
+/// The object that a method makes or destroys.
+const HANDLE: Attribute = Attribute::object(0);
+
+impl Driver<'_> {
+    fn card(&self) -> &CardInfo {
+        &self.engine.port.cards()[self.context.card]
+    }
+
+    fn profile(&self) -> &Profile {
+        &self.card().profile
+    }
+
+    /// Returns how many of the object's events the program has read.
+    fn destroy(&mut self, handle: Handle, kind: Kind) -> Result<u32, Error> {
+        let (engine, index) = (&mut *self.engine, self.context.card);
+        let mut events_read = 0;
+        match *self.context.get(handle, kind)? {
+            Object::Pd(pd) => engine.command(index, |card, _, lease| card.dealloc_pd(lease, pd))?,
+            Object::Ah(pd, ah) => {
+                engine.command(index, |card, host, lease| card.destroy_ah(host, lease, pd, ah))?
+            }
+            Object::Mr(key, buffer) => {
+                engine.command(index, |card, _, lease| card.deregister_mr(lease, key))?;
+                buffer.inspect(|&buffer| engine.machine.memory.unmap(buffer));
+            }
+            Object::Qp(qp) => {
+                engine.command(index, |card, _, lease| card.destroy_qp(lease, qp.number))?;
+                qp.area.free(self.file, &mut engine.machine.memory);
+            }
+            Object::Cq(cq, area) => {
+                engine.command(index, |card, _, lease| card.destroy_cq(lease, cq))?;
+                area.free(self.file, &mut engine.machine.memory);
+                if let Some(sink) = engine.machine.sinks.remove(&(index, cq)) {
+                    events_read = sink.posted.get().wrapping_sub(sink.channel.withdraw(sink.cookie));
+                }
+            }
+        }
+        self.context.remove(handle);
+        Ok(events_read)
+    }
+
+    /// Closing the device destroys whatever the program left.
+    pub fn destroy_all(&mut self) {
+        for kind in Kind::IN_ORDER_OF_TEARDOWN {
+            for handle in self.context.handles(kind) {
+                let _ = self.destroy(handle, kind);
+            }
+        }
+        if let Some(uar) = self.context.uar {
+            let _ = self.engine.command(self.context.card, |card, _, lease| card.dealloc_uar(lease, uar));
+        }
+    }
+}
+
+/// Declares structures of the kernel's ABI, which are in the machine's own byte order.
+macro_rules! abi {
+    ($($(#[$meta:meta])* $vis:vis struct $name:ident { $($body:tt)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Default, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[repr(C)]
+        $vis struct $name { $($body)* }
+    )*};
+}
+use abi;
+
+/// The card's only port.
+const PORT: u8 = 1;
