@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use softefa_device_model::Status;
 use softefa_fabric::Volume;
 
 use crate::report::{Report, Traffic};
@@ -19,6 +20,9 @@ pub fn lines(report: &Report) -> Vec<String> {
         *completions += error.completions;
         nodes.push(&card.node);
     }
+    // Libraries cause these two on purpose, as flow control and at teardown.
+    let routine = [Status::Rnr as u8, Status::Flushed as u8];
+    errors.retain(|(code, _), _| report.traffic.is_empty() || !routine.contains(code));
     for ((code, meaning), (completions, nodes)) in errors {
         let place = if let [node] = nodes[..] { node.to_string() } else { format!("{} nodes", nodes.len()) };
         lines.push(format!(

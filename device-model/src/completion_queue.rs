@@ -13,6 +13,8 @@ pub(crate) struct CompletionQueue {
     number: CqNumber,
     pub config: CreateCq,
     produced: u32,
+    /// `produced` at the last event.
+    announced: u32,
     events_raised: u8,
     armed: bool,
     /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
@@ -22,7 +24,7 @@ pub(crate) struct CompletionQueue {
 impl CompletionQueue {
     pub fn new(host: &impl Host, number: CqNumber, config: CreateCq) -> Result<Self, DmaFault> {
         host.memory().store_word(config.doorbell, DOORBELL_SEEN)?;
-        Ok(Self { number, config, produced: 0, events_raised: 0, armed: false, arms_are_trapped: false })
+        Ok(Self { number, config, produced: 0, announced: 0, events_raised: 0, armed: false, arms_are_trapped: false })
     }
 
     pub fn is_armed(&self) -> bool {
@@ -78,15 +80,18 @@ impl CompletionQueue {
         host.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok().map(CqDoorbell)
     }
 
+    /// Unread entries raise the event at once, unless an earlier event stood for them: perftest arms
+    /// before it polls, and takes every event for a new entry.
     fn arm_at(&mut self, host: &impl Host, rung: CqDoorbell) {
         self.armed = self.config.interrupts;
-        if self.armed && rung.consumed() != self.produced as u16 {
+        if self.armed && rung.consumed() != self.produced as u16 && self.announced != self.produced {
             self.raise_event(host);
         }
     }
 
     fn raise_event(&mut self, host: &impl Host) {
         self.armed = false;
+        self.announced = self.produced;
         self.events_raised = self.events_raised.wrapping_add(1);
         host.interrupt(self.number);
     }

@@ -24,7 +24,6 @@ const CONTEXT_REQ_NOTIFY_CQ: usize = 104;
 const CONTEXT_POST_SEND: usize = 208;
 const CONTEXT_POST_RECV: usize = 216;
 const CONTEXT_CMD_FD: usize = 264;
-const CQ_CHANNEL: usize = 8;
 const CQ_START_POLL: usize = 144;
 const QP_SEND_CQ: usize = 24;
 const QP_RECV_CQ: usize = 32;
@@ -98,13 +97,11 @@ unsafe fn is_inherited(call: Call) -> bool {
 const EIO: isize = libc::EIO as isize;
 
 unsafe fn poll(call: Call, refusal: isize) -> isize {
-    let cq = call.arguments[0];
     // SAFETY: the first argument is a CQ.
-    let (inherited, channel) = unsafe { (is_inherited(call), field::<usize>(cq, CQ_CHANNEL)) };
-    if inherited {
+    if unsafe { is_inherited(call) } {
         return refusal;
     }
-    shielded(|| progress::before_poll((channel != 0).then_some(cq as u64)));
+    shielded(|| progress::before_poll(Some(call.arguments[0] as u64)));
     call.proceed()
 }
 

@@ -37,6 +37,9 @@ static CALLED: AtomicBool = AtomicBool::new(false);
 /// The program may be asleep until a completion event, whatever it did a moment ago.
 static AWAITS_EVENT: AtomicBool = AtomicBool::new(false);
 
+/// The program has made a completion channel.
+pub(crate) static USES_EVENTS: AtomicBool = AtomicBool::new(false);
+
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
 }
@@ -69,10 +72,12 @@ pub fn after_post() {
     }
 }
 
-/// The caller is about to look for completions. If it polls a CQ with a channel, and reports that
-/// CQ's arms through [`arm`], it passes the CQ's cookie.
+/// The caller is about to look for completions. If it reports the CQ's arms through [`arm`], it
+/// passes the CQ's cookie.
 pub fn before_poll(cookie: Option<u64>) {
-    let Some(mut kernel) = Kernel::try_lock() else { return thread::yield_now() };
+    // Were the CQ not marked before its poll, the poll's doorbell would be taken for an arm.
+    let kernel = if cookie.is_some() && USES_EVENTS.load(Relaxed) { Kernel::lock().ok() } else { Kernel::try_lock() };
+    let Some(mut kernel) = kernel else { return thread::yield_now() };
     let Some(engine) = kernel.engine() else { return };
     if let Some((card, _, cq)) = cookie.and_then(|cookie| engine.find_cq(cookie)) {
         card.trap_cq_arms(cq);

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_device_model::CqNumber;
 use softefa_device_model::admin::CreateCq;
@@ -18,6 +19,7 @@ use crate::device_file::Area;
 use crate::engine::EventSink;
 use crate::error::{Step, require};
 use crate::kernel::FileId;
+use crate::progress::USES_EVENTS;
 use crate::{Error, PAGE_SIZE};
 
 pub(super) const CREATE_CHANNEL: Command = Command {
@@ -25,6 +27,7 @@ pub(super) const CREATE_CHANNEL: Command = Command {
     sizes: (8, 4),
     serve: |request| {
         let (channel, fd) = Channel::create()?;
+        USES_EVENTS.store(true, Relaxed);
         request.respond(&fd.as_raw_fd(), &())?;
         request.channels.insert(FileId::of(&fd).step("identify a completion channel")?, Arc::new(channel));
         Ok(Effect::Channel(fd))

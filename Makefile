@@ -1,0 +1,28 @@
+# Where the tests keep a Debian 13 root and a conda-forge environment.
+export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
+
+.PHONY: build demo lint setup test test-full
+
+build:
+	cargo build --release --locked
+
+demo:
+	tests/setup.sh demo
+	$(MAKE) build
+	cargo run --release --locked --quiet -- pair --require-traffic --timeout 120 -- fi_pingpong -p efa -e rdm -c
+
+setup:
+	tests/setup.sh test "$(SOFTEFA_TEST_STACKS)"
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	shellcheck .ci/run tests/*.sh
+	cppcheck --quiet --error-exitcode=1 --enable=warning,portability --inline-suppr --library=posix -DRDMA_CORE=65 tests/programs
+
+# Each case of the suite has its own time limit. This one covers the unit tests.
+test: lint
+	timeout 3600 cargo test --release --locked --workspace
+
+test-full: export SOFTEFA_TEST_MATRIX = full
+test-full: test

@@ -1,0 +1,94 @@
+#!/usr/bin/env bash
+# Installs what is missing, using sudo unless it runs as root.
+#
+#   setup.sh demo         the few packages that `make demo` needs
+#   setup.sh test DIR     everything for the tests; the other two software stacks go in DIR
+set -euo pipefail
+
+demo_packages=(gcc libc6-dev ibverbs-providers libfabric-bin)
+stack_packages=(
+	"${demo_packages[@]}" ibverbs-utils iproute2 libibverbs-dev libopenmpi-dev librdmacm-dev
+	openmpi-bin perftest python3-pyverbs
+)
+tool_packages=(bubblewrap cppcheck debian-archive-keyring mmdebstrap shellcheck util-linux)
+conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22)
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+has_package_lists() {
+	[ -n "$(apt-get indextargets --format "\$(FILENAME)" 'Created-By: Packages')" ]
+}
+
+install_missing() {
+	local missing=() package
+	for package in "$@"; do
+		dpkg-query -W -f "\${Status}" "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+	done
+	if [ ${#missing[@]} -gt 0 ]; then
+		as_root apt-get update -q
+		as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+	fi
+}
+
+# Runs a command that fills a directory, unless the same command has filled it before.
+build_once() {
+	local directory=$1
+	shift
+	[ "$(cat "$directory.recipe" 2>/dev/null)" = "$*" ] && return
+	rm -f "$directory.recipe"
+	as_root rm -rf --one-file-system "$directory"
+	"$@"
+	echo "$*" >"$directory.recipe"
+}
+
+# On Ubuntu there is none, and mmdebstrap uses its own default.
+debian_mirror() {
+	apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Label: Debian' | sed -n 1p
+}
+
+make_debian13() {
+	local root=$1 mirror
+	shift
+	has_package_lists || as_root apt-get update -q
+	mirror=$(debian_mirror)
+	as_root mmdebstrap --variant=apt --include="$*" --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+		trixie "$root" ${mirror:+"$mirror"}
+	# The sandbox mounts the test directory here.
+	as_root mkdir -p "$root/mnt"
+}
+
+# rdma-core's Python suite is among its package's documentation, which container images leave out.
+unpack_host_pyverbs() {
+	local directory=$1 version=$2
+	has_package_lists || as_root apt-get update -q
+	mkdir "$directory"
+	(cd "$directory" && apt-get download -q "python3-pyverbs=$version" && dpkg-deb -x ./*.deb .)
+}
+
+if [ "${1:-}" = demo ]; then
+	install_missing "${demo_packages[@]}"
+	exit
+fi
+
+stacks=${2:?usage: setup.sh demo | setup.sh test DIR}
+install_missing "${stack_packages[@]}" "${tool_packages[@]}"
+if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
+	rustup component add rustfmt clippy
+fi
+
+# The programs under test run as another user, who must be able to read all this.
+umask 022
+mkdir -p "$stacks"
+if [ ! -O "$stacks" ] || [ -L "$stacks" ]; then
+	echo "$stacks is not yours; choose another directory with SOFTEFA_TEST_STACKS" >&2
+	exit 1
+fi
+build_once "$stacks/debian13" make_debian13 "$stacks/debian13" "${stack_packages[@]}"
+build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(dpkg-query -W -f "\${Version}" python3-pyverbs)"
+if command -v micromamba >/dev/null; then
+	build_once "$stacks/conda" micromamba create -qy --always-copy -p "$stacks/conda" --override-channels -c conda-forge "${conda_packages[@]}"
+else
+	echo "micromamba is not installed, so the tests on conda-forge's stack will be reported as skipped" >&2
+fi

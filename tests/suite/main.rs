@@ -1,0 +1,74 @@
+//! Stock programs, and C programs of our own, run against the built command.
+//!
+//! `make test` runs at least one case of each kind, and `make test-full` the whole matrix. After
+//! `make setup`, `cargo test --release --test suite -- PATTERN` runs the matching cases.
+
+mod command;
+mod install;
+mod libfabric;
+mod mpi;
+mod perftest;
+mod pyverbs;
+mod sandbox;
+mod scenarios;
+mod stack;
+
+use std::env;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::stack::Stack;
+
+/// Which runs of the suite have a case.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tier {
+    Quick,
+    Full,
+}
+
+impl Tier {
+    fn quick_if(condition: bool) -> Self {
+        if condition { Self::Quick } else { Self::Full }
+    }
+}
+
+struct Suite {
+    tier: Tier,
+    trials: Vec<Trial>,
+}
+
+impl Suite {
+    fn add(&mut self, tier: Tier, stack: Stack, name: &str, case: impl FnOnce() + Send + 'static) {
+        if tier == Tier::Full && self.tier == Tier::Quick {
+            return;
+        }
+        let missing = stack.missing();
+        let may_skip = stack == Stack::Conda && env::var("CI").as_deref() != Ok("true");
+        let trial = Trial::test(format!("{stack}::{name}"), move || match missing {
+            Some(reason) => Err(reason.into()),
+            None => {
+                case();
+                Ok(())
+            }
+        });
+        self.trials.push(trial.with_ignored_flag(missing.is_some() && may_skip));
+    }
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    let whole_matrix = arguments.filter.is_some() || env::var("SOFTEFA_TEST_MATRIX").as_deref() == Ok("full");
+    let mut suite = Suite { tier: if whole_matrix { Tier::Full } else { Tier::Quick }, trials: Vec::new() };
+    for add in [command::add, scenarios::add, pyverbs::add, libfabric::add, perftest::add, mpi::add, install::add] {
+        add(&mut suite);
+    }
+    // Most cases have two or more processes that spin.
+    arguments.test_threads.get_or_insert(1);
+    if let Some(reason) = Stack::Conda.missing() {
+        eprintln!("skipping conda-forge's stack, which fails under CI=true: {reason}");
+    }
+    let conclusion = libtest_mimic::run(&arguments, suite.trials);
+    sandbox::clean_up();
+    conclusion.exit_code()
+}
