@@ -10,7 +10,7 @@ stack_packages=(
 	"${demo_packages[@]}" ibverbs-utils iproute2 libibverbs-dev libopenmpi-dev librdmacm-dev
 	openmpi-bin perftest python3-pyverbs
 )
-tool_packages=(bubblewrap cppcheck debian-archive-keyring mmdebstrap shellcheck util-linux)
+tool_packages=(bubblewrap cppcheck debian-archive-keyring mmdebstrap python3-venv shellcheck util-linux)
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22)
 
 as_root() {
@@ -67,6 +67,11 @@ unpack_host_pyverbs() {
 	(cd "$directory" && apt-get download -q "python3-pyverbs=$version" && dpkg-deb -x ./*.deb .)
 }
 
+install_ruff() {
+	/usr/bin/python3 -m venv "$1"
+	"$1/bin/pip" install -q "$2"
+}
+
 if [ "${1:-}" = demo ]; then
 	install_missing "${demo_packages[@]}"
 	exit
@@ -87,6 +92,7 @@ if [ ! -O "$stacks" ] || [ -L "$stacks" ]; then
 fi
 build_once "$stacks/debian13" make_debian13 "$stacks/debian13" "${stack_packages[@]}"
 build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(dpkg-query -W -f "\${Version}" python3-pyverbs)"
+build_once "$stacks/ruff" install_ruff "$stacks/ruff" 'ruff>=0.6,<1'
 if command -v micromamba >/dev/null; then
 	build_once "$stacks/conda" micromamba create -qy --always-copy -p "$stacks/conda" --override-channels -c conda-forge "${conda_packages[@]}"
 else

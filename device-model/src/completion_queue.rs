@@ -24,7 +24,15 @@ pub(crate) struct CompletionQueue {
 impl CompletionQueue {
     pub fn new(host: &impl Host, number: CqNumber, config: CreateCq) -> Result<Self, DmaFault> {
         host.memory().store_word(config.doorbell, DOORBELL_SEEN)?;
-        Ok(Self { number, config, produced: 0, announced: 0, events_raised: 0, armed: false, arms_are_trapped: false })
+        Ok(Self {
+            number,
+            config,
+            produced: 0,
+            announced: 0,
+            events_raised: 0,
+            armed: false,
+            arms_are_trapped: false,
+        })
     }
 
     pub fn is_armed(&self) -> bool {

@@ -29,7 +29,6 @@ impl Call<'_> {
 
 static BINDINGS: [OnceLock<(Function, Hook)>; 256] = [const { OnceLock::new() }; 256];
 
-#[expect(clippy::too_many_arguments)]
 unsafe extern "C-unwind" fn entry<const ROW: usize, const COLUMN: usize>(
     a: usize,
     b: usize,

@@ -1,8 +1,12 @@
 """Runs the rdma-core suite in ./tests, prints the name of each test that passes, and fails if any fails."""
 
+import random
 import sys
 import unittest
 from importlib import import_module
+
+# Some tests draw their attributes at random, and skip when they draw one that EFA lacks.
+SEEDS = range(24)
 
 
 class ListingResult(unittest.TextTestResult):
@@ -11,9 +15,12 @@ class ListingResult(unittest.TextTestResult):
         print("passed", test.id().removeprefix("tests."), flush=True)
 
 
-sys.path[:0] = [".", "tests"]
-from args_parser import parser  # noqa: E402
+def passes(seed):
+    random.seed(seed)
+    suite = unittest.defaultTestLoader.loadTestsFromModule(import_module("tests"))
+    return unittest.TextTestRunner(resultclass=ListingResult).run(suite).wasSuccessful()
 
-parser.parse_args()
-runner = unittest.TextTestRunner(resultclass=ListingResult)
-unittest.main(module=import_module("tests"), argv=sys.argv[:1], testRunner=runner)
+
+sys.path[:0] = [".", "tests"]
+import_module("args_parser").parser.parse_args()
+sys.exit(0 if all(map(passes, SEEDS)) else 1)

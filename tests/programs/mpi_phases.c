@@ -75,7 +75,7 @@ static uint64_t one_sided(void)
 {
 	enum { COUNT = 1 << 17, SUM = COUNT, FETCHED = 2 * COUNT };
 	MPI_Win window;
-	memset(in, 0, FETCHED * 8);
+	memset(in, 0, sizeof(in));
 	MPI_Win_create(in, FETCHED * 8, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
 	fill(out, COUNT, rank);
 	uint64_t own_share = rank + 1;
@@ -116,10 +116,12 @@ int main(int argc, char **argv)
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-	require(argc == 2 && (nodes = atoi(argv[1])) > 1 && ranks % nodes == 0, "give the number of nodes");
+	require(argc > 2 && (nodes = atoi(argv[1])) > 1 && ranks % nodes == 0, "give the number of nodes, then the phases");
 	left = (rank + ranks - 1) % ranks;
 	right = (rank + 1) % ranks;
 	for (size_t i = 0; i < sizeof(phases) / sizeof(phases[0]); i++) {
+		if (!strstr(argv[2], phases[i].name))
+			continue;
 		uint64_t before = bytes_received(), needed = phases[i].run(), after = bytes_received();
 		if (rank == 0)
 			printf("phase %s %" PRIu64 " %" PRIu64 "\n", phases[i].name, needed, after - before);

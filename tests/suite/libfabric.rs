@@ -16,28 +16,54 @@ pub fn add(suite: &mut Suite) {
         };
         for &endpoint in endpoints {
             for progress in [CALLERS, THREAD] {
-                let name = format!("fi_pingpong::{}{}", endpoint.replace("-e ", "").replace(" -f ", "_"), progress.suffix);
+                let name = format!(
+                    "fi_pingpong::{}{}",
+                    endpoint.replace("-e ", "").replace(" -f ", "_"),
+                    progress.suffix
+                );
                 let tier = Tier::quick_if(progress == CALLERS || stack == Stack::Conda);
                 suite.add(tier, stack, &name, move || every_size_crosses(stack, endpoint, progress));
             }
         }
     }
-    suite.add(Tier::Quick, Stack::Conda, "fi_pingpong::rdm_efa_fails_in_libfabric", the_prefix_fault_is_libfabrics);
+    suite.add(
+        Tier::Quick,
+        Stack::Conda,
+        "fi_pingpong::rdm_efa_fails_in_libfabric",
+        the_prefix_fault_is_libfabrics,
+    );
 }
 
 fn libraries(stack: Stack) -> String {
-    if stack == Stack::Conda { format!("export LD_LIBRARY_PATH={}/lib;", stack::conda_prefix()) } else { String::new() }
+    if stack == Stack::Conda {
+        format!("export LD_LIBRARY_PATH={}/lib;", stack::conda_prefix())
+    } else {
+        String::new()
+    }
 }
 
 fn the_card_is_listed(stack: Stack) {
-    let script = "softefa run -- sh -c 'ibv_devinfo -v && fi_info -p efa -v && rdma link show' | tr -s ' \\t' ' '";
-    let listed = ["hca_id: rdmap79s0", "vendor_part_id: 61346", "PORT_ACTIVE", "max_msg_sz: 0x22e0", "name: rdmap79s0-rdm", "name: rdmap79s0-dgrm", "driver: efa", "state ACTIVE"];
-    listed.into_iter().fold(sandbox::run(stack, &format!("{} {script}", libraries(stack))).succeeded(), Outcome::printed);
+    let script =
+        "softefa run -- sh -c 'ibv_devinfo -v && fi_info -p efa -v && rdma link show' | tr -s ' \\t' ' '";
+    let listed = [
+        "hca_id: rdmap79s0",
+        "vendor_part_id: 61346",
+        "PORT_ACTIVE",
+        "max_msg_sz: 0x22e0",
+        "name: rdmap79s0-rdm",
+        "name: rdmap79s0-dgrm",
+        "driver: efa",
+        "state ACTIVE",
+    ];
+    listed
+        .into_iter()
+        .fold(sandbox::run(stack, &format!("{} {script}", libraries(stack))).succeeded(), Outcome::printed);
 }
 
 /// A size as the program prints it, such as `1.5k`. It rounds down.
 fn size(text: &str) -> Option<u64> {
-    let unit = ["k", "m"].iter().position(|unit| text.ends_with(unit)).map_or(1, |power| 1024u32 << (10 * power));
+    let unit =
+        ["k", "m"].iter().position(|unit| text.ends_with(unit)).map_or(1, |power| 1024u32 << (10 * power));
     Some((text.trim_end_matches(['k', 'm']).parse::<f64>().ok()? * f64::from(unit)) as u64)
 }
 
@@ -53,7 +79,8 @@ fn every_size_crosses(stack: Stack, endpoint: &str, progress: Progress) {
         libraries(stack)
     );
     let outcome = sandbox::run(stack, &script).succeeded();
-    let sizes: std::collections::BTreeSet<_> = outcome.stdout.lines().filter_map(|line| size(line.split(' ').next()?)).collect();
+    let sizes: std::collections::BTreeSet<_> =
+        outcome.stdout.lines().filter_map(|line| size(line.split(' ').next()?)).collect();
     let is_segmented = endpoint.ends_with("rdm") || endpoint.ends_with("efa");
     assert!(sizes.last() >= Some(if is_segmented { &(4 << 20) } else { &8192 }), "{}", outcome.stdout);
 
@@ -72,6 +99,9 @@ fn every_size_crosses(stack: Stack, endpoint: &str, progress: Progress) {
 
 /// Pinned so that a libfabric that mends it is noticed. `docs/testing.md` has the cause.
 fn the_prefix_fault_is_libfabrics() {
-    let script = format!("{} FI_LOG_LEVEL=warn softefa pair --timeout 60 -- fi_pingpong -p efa -e rdm -f efa -c", libraries(Stack::Conda));
+    let script = format!(
+        "{} FI_LOG_LEVEL=warn softefa pair -- fi_pingpong -p efa -e rdm -f efa -c -S 64",
+        libraries(Stack::Conda)
+    );
     assert_ne!(sandbox::run(Stack::Conda, &script).said("Error processing non-tagged RTM").status, 0);
 }

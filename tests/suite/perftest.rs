@@ -23,10 +23,17 @@ const CASES: [(&str, &str, &str, u64, bool); 10] = [
 
 pub fn add(suite: &mut Suite) {
     for (operation, kind, options, size, on_any_stack) in CASES {
-        for stack in [Stack::Host, Stack::Debian13].into_iter().filter(|&stack| on_any_stack || stack == Stack::Debian13) {
+        for stack in [Stack::Host, Stack::Debian13]
+            .into_iter()
+            .filter(|&stack| on_any_stack || stack == Stack::Debian13)
+        {
             for progress in [CALLERS, THREAD] {
                 let program = format!("ib_{operation}_{kind}");
-                let name = format!("perftest::{program}{}{}", options.replace("-c ", "_").replace(" -e", "_events"), progress.suffix);
+                let name = format!(
+                    "perftest::{program}{}{}",
+                    options.replace("-c ", "_").replace(" -e", "_events"),
+                    progress.suffix
+                );
                 let tier = Tier::quick_if(progress == CALLERS || stack == Stack::Debian13 && kind == "bw");
                 suite.add(tier, stack, &name, move || {
                     let needed = match operation {

@@ -17,7 +17,8 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn pinned(version: u32) -> Option<BTreeSet<String>> {
-    let list = fs::read_to_string(format!("{}/tests/pinned/pyverbs-{version}.txt", env!("CARGO_MANIFEST_DIR")));
+    let list =
+        fs::read_to_string(format!("{}/tests/pinned/pyverbs-{version}.txt", env!("CARGO_MANIFEST_DIR")));
     Some(list.ok()?.lines().map(Into::into).collect())
 }
 
@@ -30,7 +31,8 @@ fn passes(stack: Stack, progress: Progress) {
         package.display()
     );
     let outcome = sandbox::run(stack, &script).succeeded();
-    let passed: BTreeSet<_> = outcome.stdout.lines().filter_map(|line| line.strip_prefix("passed ")).map(String::from).collect();
+    let passed: BTreeSet<_> =
+        outcome.stdout.lines().filter_map(|line| line.strip_prefix("passed ")).map(String::from).collect();
     match pinned(stack.rdma_core()) {
         Some(pinned) => {
             let differing: Vec<_> = passed.symmetric_difference(&pinned).collect();

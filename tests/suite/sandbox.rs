@@ -25,7 +25,9 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
     stage_command(Path::new(env!("CARGO_BIN_EXE_softefa")), &stage.join("bin/softefa"));
     let programs = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs");
     assert!(Command::new("cp").arg("-r").arg(programs).arg(&stage).status().unwrap().success());
-    assert!(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.join("programs")).status().unwrap().success());
+    assert!(
+        Command::new("chmod").args(["-R", "a+rX"]).arg(stage.join("programs")).status().unwrap().success()
+    );
     stage
 });
 
@@ -64,7 +66,15 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
 
     let mut command = Command::new("timeout");
     command.args(["-s", "KILL", TIME_LIMIT_SECONDS, "bwrap"]);
-    command.args(["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", "localhost", "--die-with-parent"]);
+    command.args([
+        "--unshare-net",
+        "--unshare-pid",
+        "--unshare-ipc",
+        "--unshare-uts",
+        "--hostname",
+        "localhost",
+        "--die-with-parent",
+    ]);
     for directory in ["usr", "etc", "bin", "sbin", "lib", "lib64"] {
         command.arg("--ro-bind").arg(stack.root().join(directory)).arg(format!("/{directory}"));
     }
@@ -76,17 +86,40 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
         command.args(["--perms", "0755", "--dir"]).arg(parent);
     }
     command.arg("--ro-bind").args([&stacks, &stacks]);
-    command.arg("--bind").arg(&*STAGE).arg("/mnt").arg("--bind").arg(out.path()).args(["/out", "--chdir", "/out"]);
+    command
+        .arg("--bind")
+        .arg(&*STAGE)
+        .arg("/mnt")
+        .arg("--bind")
+        .arg(out.path())
+        .args(["/out", "--chdir", "/out"]);
     if rustix::process::geteuid().is_root() {
-        command.args(["/usr/bin/setpriv", "--reuid", NOBODY, "--regid", NOBODY, "--clear-groups", "--inh-caps=-all", "--bounding-set=-all"]);
+        command.args([
+            "/usr/bin/setpriv",
+            "--reuid",
+            NOBODY,
+            "--regid",
+            NOBODY,
+            "--clear-groups",
+            "--inh-caps=-all",
+            "--bounding-set=-all",
+        ]);
     }
-    command.args(["/usr/bin/env", "-i", "HOME=/tmp", "LC_ALL=C", &format!("PATH=/mnt/bin:/mnt/built:{conda}/usr/bin:/usr/sbin")]);
+    command.args([
+        "/usr/bin/env",
+        "-i",
+        "HOME=/tmp",
+        "LC_ALL=C",
+        &format!("PATH=/mnt/bin:/mnt/built:{conda}/usr/bin:/usr/sbin"),
+    ]);
     command.args(["bash", "-c", &format!("set -euo pipefail; [ $UID != 0 ]\n{script}")]);
 
     let output = command.stdin(Stdio::null()).output().expect("cannot run bwrap; run `make setup`");
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Outcome {
-        status: output.status.code().unwrap_or_else(|| panic!("over the time limit:\n{}\n{}", text(&output.stdout), text(&output.stderr))),
+        status: output.status.code().unwrap_or_else(|| {
+            panic!("over the time limit:\n{}\n{}", text(&output.stdout), text(&output.stderr))
+        }),
         stdout: text(&output.stdout),
         stderr: text(&output.stderr),
         report: fs::read_to_string(out.path().join("report.json")).ok(),
@@ -100,9 +133,14 @@ pub fn build(stack: Stack, name: &str, compile: &str) -> String {
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     if !built.contains(&program) {
         let prefix = stack::conda_prefix();
-        let conda = if stack == Stack::Conda { format!("-I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib") } else { String::new() };
+        let conda = if stack == Stack::Conda {
+            format!("-I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib")
+        } else {
+            String::new()
+        };
         let flags = "-O2 -g -Wall -Wextra -Werror -D_GNU_SOURCE";
-        run(stack, &format!("cd /mnt/programs; {compile} {flags} {conda} -o /mnt/built/{program}")).succeeded();
+        run(stack, &format!("cd /mnt/programs; {compile} {flags} {conda} -o /mnt/built/{program}"))
+            .succeeded();
         built.insert(program.clone());
     }
     program
@@ -111,7 +149,11 @@ pub fn build(stack: Stack, name: &str, compile: &str) -> String {
 impl Outcome {
     #[track_caller]
     pub fn exited(self, status: i32) -> Self {
-        assert_eq!(self.status, status, "exit status\n--- stdout\n{}\n--- stderr\n{}", self.stdout, self.stderr);
+        assert_eq!(
+            self.status, status,
+            "exit status\n--- stdout\n{}\n--- stderr\n{}",
+            self.stdout, self.stderr
+        );
         self
     }
 
@@ -122,7 +164,12 @@ impl Outcome {
 
     #[track_caller]
     pub fn printed(self, text: &str) -> Self {
-        assert!(self.stdout.contains(text), "stdout lacks {text:?}:\n{}\n--- stderr\n{}", self.stdout, self.stderr);
+        assert!(
+            self.stdout.contains(text),
+            "stdout lacks {text:?}:\n{}\n--- stderr\n{}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
@@ -140,8 +187,14 @@ impl Outcome {
     /// The bytes that the node `from` moved by these operations on the node `to`.
     pub fn bytes(&self, from: &str, to: &str, operations: &[&str]) -> u64 {
         let report = self.report();
-        let pair = report["traffic"].as_array().unwrap().iter().find(|pair| pair["from"] == from && pair["to"] == to);
-        pair.map_or(0, |pair| operations.iter().map(|&operation| pair[operation]["bytes"].as_u64().unwrap()).sum())
+        let pair = report["traffic"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|pair| pair["from"] == from && pair["to"] == to);
+        pair.map_or(0, |pair| {
+            operations.iter().map(|&operation| pair[operation]["bytes"].as_u64().unwrap()).sum()
+        })
     }
 }
 

@@ -7,7 +7,8 @@ use crate::stack::{self, Stack};
 use crate::{Suite, Tier};
 
 /// Without the hooks, a spare event is allowed and an inherited ring is not guarded.
-const NEED_HOOKS: [&str; 2] = ["one_arm_gives_one_event", "a_forked_child_leaves_its_parent_alone_and_attaches_anew"];
+const NEED_HOOKS: [&str; 2] =
+    ["one_arm_gives_one_event", "a_forked_child_leaves_its_parent_alone_and_attaches_anew"];
 /// These make queue pairs, or none, and move no data.
 const MOVE_NOTHING: [&str; 8] = [
     "what_efa_lacks_is_refused",
@@ -30,7 +31,9 @@ fn declared() -> Vec<(String, u32)> {
                 "#if HAS_WRITE" => needs = Stack::Debian13.rdma_core(),
                 "#if HAS_RAW_QUEUES" => needs = Stack::Conda.rdma_core(),
                 "#endif" => needs = 0,
-                _ => scenarios.extend(line.strip_prefix("SCENARIO(").map(|name| (name.trim_end_matches(')').to_owned(), needs))),
+                _ => scenarios.extend(
+                    line.strip_prefix("SCENARIO(").map(|name| (name.trim_end_matches(')').to_owned(), needs)),
+                ),
             }
         }
     }
@@ -40,21 +43,32 @@ fn declared() -> Vec<(String, u32)> {
 }
 
 pub fn program(stack: Stack) -> String {
-    let compile = format!("gcc -DRDMA_CORE={} scenarios/*.c -libverbs -lefa -lrdmacm -pthread", stack.rdma_core());
+    let compile =
+        format!("gcc -DRDMA_CORE={} scenarios/*.c -libverbs -lefa -lrdmacm -pthread", stack.rdma_core());
     sandbox::build(stack, "scenarios", &compile)
 }
 
 pub fn add(suite: &mut Suite) {
     for (name, needs) in declared() {
         for stack in stack::ALL.into_iter().filter(|stack| stack.rdma_core() >= needs) {
-            for progress in [CALLERS, THREAD].into_iter().filter(|&it| it == CALLERS || !NEED_HOOKS.contains(&&*name)) {
+            for progress in
+                [CALLERS, THREAD].into_iter().filter(|&it| it == CALLERS || !NEED_HOOKS.contains(&&*name))
+            {
                 let is_peers = name.contains("flood") || name.contains("sleepers") || name.contains("rkey");
-                let tier = Tier::quick_if(if progress == CALLERS { stack == Stack::Debian13 || needs == 65 } else { is_peers });
+                let tier = Tier::quick_if(if progress == CALLERS {
+                    stack == Stack::Debian13 || needs == 65
+                } else {
+                    is_peers
+                });
                 let scenario = name.clone();
                 suite.add(tier, stack, &format!("verbs::{name}{}", progress.suffix), move || {
                     let slots = if scenario.contains("flood") { "SOFTEFA_RING_SLOTS=1" } else { "" };
                     let traffic = if MOVE_NOTHING.contains(&&*scenario) { "" } else { "--require-traffic" };
-                    let script = format!("{} {slots} softefa run {traffic} -- {} {scenario}", progress.script, program(stack));
+                    let script = format!(
+                        "{} {slots} softefa run {traffic} -- {} {scenario}",
+                        progress.script,
+                        program(stack)
+                    );
                     sandbox::run(stack, &script).succeeded();
                 });
             }

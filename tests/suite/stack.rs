@@ -42,8 +42,12 @@ impl Stack {
     pub fn rdma_core(self) -> u32 {
         match self {
             Self::Host => {
-                let recipe = std::fs::read_to_string(directory().join("host-pyverbs.recipe")).unwrap_or_default();
-                let version = recipe.split_whitespace().last().and_then(|version| version.split('.').next()?.parse().ok());
+                let recipe =
+                    std::fs::read_to_string(directory().join("host-pyverbs.recipe")).unwrap_or_default();
+                let version = recipe
+                    .split_whitespace()
+                    .last()
+                    .and_then(|version| version.split('.').next()?.parse().ok());
                 version.unwrap_or(0)
             }
             Self::Debian13 => 56,

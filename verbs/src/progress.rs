@@ -76,7 +76,8 @@ pub fn after_post() {
 /// passes the CQ's cookie.
 pub fn before_poll(cookie: Option<u64>) {
     // Were the CQ not marked before its poll, the poll's doorbell would be taken for an arm.
-    let kernel = if cookie.is_some() && USES_EVENTS.load(Relaxed) { Kernel::lock().ok() } else { Kernel::try_lock() };
+    let kernel =
+        if cookie.is_some() && USES_EVENTS.load(Relaxed) { Kernel::lock().ok() } else { Kernel::try_lock() };
     let Some(mut kernel) = kernel else { return thread::yield_now() };
     let Some(engine) = kernel.engine() else { return };
     if let Some((card, _, cq)) = cookie.and_then(|cookie| engine.find_cq(cookie)) {

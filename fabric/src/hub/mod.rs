@@ -94,3 +94,70 @@ fn remove_files(fabric: &FabricDir) {
     let _ = fs::remove_file(fabric.socket());
     let _ = fs::remove_dir_all(fabric.nodes());
 }
+
+#[cfg(test)]
+mod tests {
+    use softefa_device_model::admin::Refusal;
+    use softefa_device_model::{Allotment, Profile, Resource};
+
+    use super::*;
+    use crate::protocol::{Request, VERSION};
+    use crate::{Client, NodeName, Port};
+
+    struct NoFiles;
+
+    impl NodeFiles for NoFiles {
+        fn create(&mut self, _: &Path, _: &[CardTally]) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn refresh_counters(&mut self, _: &Path, _: &[CardTally]) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn with_hub(test: impl FnOnce(&FabricDir)) {
+        let directory = tempfile::tempdir().unwrap();
+        let fabric = FabricDir::new(directory.path());
+        let _hub = Hub::start(&fabric, NoFiles).unwrap();
+        test(&fabric);
+    }
+
+    fn port(fabric: &FabricDir, node: u32) -> Port {
+        Port::attach(fabric, &NodeName::numbered(node), Default::default()).unwrap()
+    }
+
+    #[test]
+    fn a_directory_has_one_hub() {
+        with_hub(|fabric| assert!(matches!(Hub::start(fabric, NoFiles), Err(HubError::Taken(_)))));
+    }
+
+    #[test]
+    fn another_version_is_refused_by_name() {
+        with_hub(|fabric| {
+            let refusal = Client::connect(fabric).unwrap().call(&Request::Hello { version: VERSION + 1 });
+            assert!(refusal.unwrap_err().to_string().contains("use one version on a fabric"));
+        });
+    }
+
+    #[test]
+    fn unused_credit_counts_against_nobody() {
+        with_hub(|fabric| {
+            let (mut first, mut second) = (port(fabric, 0), port(fabric, 0));
+            first.lease(0).take(Resource::Mr, 1).unwrap();
+            second.lease(0).take(Resource::Mr, Profile::default().limit(Resource::Mr) - 1).unwrap();
+            assert_eq!(first.lease(0).take(Resource::Mr, 1), Err(Refusal::Exhausted(Resource::Mr)));
+        });
+    }
+
+    #[test]
+    fn keys_and_queue_pair_numbers_differ_between_cards() {
+        with_hub(|fabric| {
+            let mut ports = [port(fabric, 0), port(fabric, 1)];
+            let [first, second] = ports
+                .each_mut()
+                .map(|port| (port.lease(0).claim_key().unwrap(), port.lease(0).claim_qp().unwrap()));
+            assert!(first.0 != second.0 && first.1 != second.1);
+        });
+    }
+}

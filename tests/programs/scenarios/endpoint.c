@@ -51,7 +51,7 @@ static struct ibv_qp *create_qp(const struct endpoint *endpoint, struct options 
 	struct ibv_qp_init_attr_ex attributes = {
 		.send_cq = endpoint->send_cq,
 		.recv_cq = endpoint->receive_cq,
-		.cap = { options.depth, options.depth, 2, 3, options.wide ? 80 : 32 },
+		.cap = { options.depth, options.send_only ? 0 : options.depth, 2, 3, options.wide ? 80 : 32 },
 		.qp_type = options.datagram ? IBV_QPT_UD : IBV_QPT_DRIVER,
 		.sq_sig_all = 1,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,

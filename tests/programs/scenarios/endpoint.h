@@ -48,7 +48,7 @@ void check_equal(long long actual, long long expected, const char *what, const c
 void add_scenario(const char *name, void (*run)(void));
 
 struct options {
-	bool datagram, channel, source_gid, unsolicited, wide, no_rnr_retry;
+	bool datagram, channel, source_gid, unsolicited, wide, no_rnr_retry, send_only;
 	/* Zero picks 256. */
 	unsigned depth;
 	/* Share this endpoint's context, protection domain and registered buffer. */

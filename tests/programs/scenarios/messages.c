@@ -71,6 +71,14 @@ SCENARIO(a_sender_without_a_handle_is_named_by_its_gid)
 	EQUAL(memcmp(&source, &expected, sizeof(source)), 0);
 }
 
+SCENARIO(a_queue_pair_may_lack_a_receive_queue)
+{
+	struct endpoint a, b;
+	open_pair(&a, &b, (struct options){ .send_only = true, .no_rnr_retry = true });
+	EQUAL(outcome(&a, IBV_WR_SEND, span(&a, 0, 8), 0), RNR);
+	EQUAL(outcome(&a, IBV_WR_RDMA_READ, span(&a, 0, 8), 0), OK);
+}
+
 SCENARIO(the_counters_in_sysfs_are_live)
 {
 	struct endpoint a, b;

@@ -1,0 +1,64 @@
+use softefa_device_model::admin::{CreateCq, CreateQp, ModifyQp, Refusal, Ring};
+use softefa_device_model::*;
+
+use crate::bench::*;
+
+#[test]
+fn an_object_in_use_cannot_be_destroyed() {
+    let (Node { mut card, mut supply, config, .. }, _) = pair();
+    assert!(matches!(card.destroy_cq(&mut supply, config.send_cq), Err(Refusal::InUse(_))));
+    assert!(matches!(card.dealloc_pd(&mut supply, config.pd), Err(Refusal::InUse(_))));
+    assert!(matches!(card.dealloc_uar(&mut supply, config.uar), Err(Refusal::InUse(_))));
+}
+
+#[test]
+fn destroying_everything_returns_every_supply() {
+    let (Node { mut card, machine, mut supply, config, qp, ah, key, .. }, _) = pair();
+    card.destroy_qp(&mut supply, qp).unwrap();
+    card.destroy_ah(&machine, &mut supply, config.pd, ah).unwrap();
+    card.deregister_mr(&mut supply, key).unwrap();
+    card.destroy_cq(&mut supply, config.send_cq).unwrap();
+    card.dealloc_pd(&mut supply, config.pd).unwrap();
+    card.dealloc_uar(&mut supply, config.uar).unwrap();
+    assert_eq!(supply.taken.into_values().collect::<Vec<_>>(), [0; 7]);
+}
+
+#[test]
+fn a_region_of_too_many_pages_takes_nothing() {
+    let (Node { mut card, mut supply, config, .. }, _) = pair();
+    let before = supply.taken.clone();
+    let huge = region(config.pd, std::iter::once(0..1 << 20), Access::empty());
+    assert_eq!(card.register_mr(&mut supply, &huge), Err(Refusal::Exhausted(Resource::Page)));
+    assert_eq!(supply.taken, before);
+}
+
+#[test]
+fn a_domain_has_one_counted_handle_for_each_destination() {
+    let (Node { mut card, machine, mut supply, config, ah, .. }, _) = pair();
+    assert_eq!(card.create_ah(&mut supply, config.pd, gid(2)), Ok(ah));
+    let destroyed = [(); 3].map(|()| card.destroy_ah(&machine, &mut supply, config.pd, ah).is_ok());
+    assert_eq!(destroyed, [true, true, false]);
+}
+
+#[test]
+fn rings_of_impossible_shapes_are_refused() {
+    let (Node { mut card, machine, mut supply, config, .. }, _) = pair();
+    let cq = cq_config(config.uar);
+    for bad in
+        [CreateCq { depth: 3, ..cq }, CreateCq { depth: 1 << 16, ..cq }, CreateCq { entry_size: 16, ..cq }]
+    {
+        assert!(matches!(card.create_cq(&machine, &mut supply, bad), Err(Refusal::OutOfRange { .. })));
+    }
+    for (entries, entry_size) in [(3, 64), (8192, 64), (4096, 128), (8, 32), (8, 0)] {
+        let bad = CreateQp { send_ring: Ring { entries, entry_size, ..config.send_ring }, ..config };
+        assert!(matches!(card.create_qp(&machine, &mut supply, bad), Err(Refusal::OutOfRange { .. })));
+    }
+}
+
+#[test]
+fn a_refused_transition_changes_no_attribute() {
+    let (mut node, _) = pair();
+    let change = ModifyQp { state: Some(QpState::Init), qkey: Some(1), ..ModifyQp::default() };
+    assert_eq!(node.modify(change), Err(Refusal::Transition { from: QpState::Rts, to: QpState::Init }));
+    assert_eq!(node.card.query_qp(node.qp).unwrap().qkey, QKEY);
+}

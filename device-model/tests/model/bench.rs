@@ -1,0 +1,348 @@
+//! A card in a pretend machine, with just enough of a driver to post and poll.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use softefa_device_model::admin::{CreateCq, CreateQp, ModifyQp, Refusal, RegisterMr, Ring};
+use softefa_device_model::layout::{Cqe, ReceiveDescriptor, SendBuffer, SendMeta, SendWqe};
+use softefa_device_model::*;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const DEPTH: u32 = 64;
+pub const MTU: u32 = 256;
+pub const QKEY: u32 = 7;
+/// The registered memory, whose iova is its address.
+pub const DATA: Range<u64> = 0x1_0000..0x1_2000;
+/// [`DATA`] with some unregistered bytes on each side.
+pub const AROUND_DATA: Range<u64> = DATA.start - 0x100..DATA.end + 0x100;
+pub const SEND_DOORBELL: u64 = 0;
+pub const CQ_DOORBELL: u64 = 8;
+const RECEIVE_DOORBELL: u64 = 4;
+const SEND_RING: u64 = 0x1000;
+const RECEIVE_RING: u64 = 0x4000;
+const CQ_RING: u64 = 0x5000;
+const CQ_DEPTH: u32 = 4 * DEPTH;
+const WIRE_SLOTS: usize = 4;
+
+#[derive(Default)]
+pub struct Machine {
+    ram: RefCell<Vec<u8>>,
+    pub clock: Cell<Duration>,
+    pub events: Cell<u32>,
+    counters: RefCell<HashMap<&'static str, u64>>,
+}
+
+impl Machine {
+    pub fn get(&self, range: Range<u64>) -> Vec<u8> {
+        self.ram.borrow()[range.start as usize..range.end as usize].to_vec()
+    }
+
+    pub fn put(&self, at: u64, value: &(impl IntoBytes + Immutable + ?Sized)) {
+        value.write_to_prefix(&mut self.ram.borrow_mut()[at as usize..]).unwrap();
+    }
+
+    pub fn counter(&self, counter: Counter) -> u64 {
+        self.counters.borrow().get(<&str>::from(counter)).copied().unwrap_or(0)
+    }
+
+    fn each_byte(
+        &self,
+        at: Address,
+        shared: &SharedBytes,
+        act: fn(&mut u8, &AtomicU8),
+    ) -> Result<(), DmaFault> {
+        let mut ram = self.ram.borrow_mut();
+        let bytes = ram.get_mut(at.offset as usize..).and_then(|rest| rest.get_mut(..shared.len()));
+        bytes.ok_or(DmaFault)?.iter_mut().zip(shared).for_each(|(byte, shared)| act(byte, shared));
+        Ok(())
+    }
+}
+
+impl Memory for Machine {
+    fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
+        self.each_byte(from, into, |byte, into| into.store(*byte, Relaxed))
+    }
+
+    fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
+        self.each_byte(to, from, |byte, from| *byte = from.load(Relaxed))
+    }
+
+    fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
+        let mut word = 0u32;
+        self.read(at, shared_bytes(word.as_mut_bytes())).map(|()| word)
+    }
+
+    fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
+        self.write(at, shared_bytes(&mut value.to_le_bytes()))
+    }
+
+    fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {
+        let old = self.load_word(at)?;
+        self.store_word(at, value).map(|()| old)
+    }
+}
+
+impl Host for Machine {
+    fn memory(&self) -> &impl Memory {
+        self
+    }
+
+    fn now(&self) -> Duration {
+        self.clock.get()
+    }
+
+    fn interrupt(&self, _: CqNumber) {
+        self.events.set(self.events.get() + 1);
+    }
+
+    fn count(&self, counter: Counter, amount: u64) {
+        *self.counters.borrow_mut().entry(counter.into()).or_default() += amount;
+    }
+
+    fn served(&self, _: Gid, _: Operation, _: u32) {}
+
+    fn failed(&self, _: Failure) {}
+}
+
+pub fn empty_slot() -> Vec<AtomicU8> {
+    std::iter::repeat_with(AtomicU8::default).take(MAX_PAYLOAD).collect()
+}
+
+#[derive(Default)]
+pub struct Cable {
+    offered: Vec<AtomicU8>,
+    pub in_flight: Vec<(Header, Ticket, Vec<AtomicU8>)>,
+    pub peer_is_gone: bool,
+}
+
+impl Wire for Cable {
+    fn route(&self, _: Gid, _: QpNumber) -> Option<Route> {
+        Some(Route(0))
+    }
+
+    fn next_slot(&mut self, _: Route) -> Result<&SharedBytes, Blocked> {
+        if self.peer_is_gone {
+            return Err(Blocked::Gone);
+        }
+        self.offered = empty_slot();
+        if self.in_flight.len() < WIRE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
+    }
+
+    fn send(&mut self, _: Route, _: Gid, header: &Header, ticket: Ticket) {
+        self.in_flight.push((*header, ticket, std::mem::take(&mut self.offered)));
+    }
+}
+
+/// Has three of everything but pages.
+#[derive(Default)]
+pub struct Supply {
+    pub taken: HashMap<String, u64>,
+    last_name: u32,
+}
+
+impl Allotment for Supply {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal> {
+        let taken = self.taken.entry(resource.to_string()).or_default();
+        if *taken + amount > if resource == Resource::Page { 16 } else { 3 } {
+            return Err(Refusal::Exhausted(resource));
+        }
+        *taken += amount;
+        Ok(())
+    }
+
+    fn give_back(&mut self, resource: Resource, amount: u64) {
+        *self.taken.get_mut(&resource.to_string()).unwrap() -= amount;
+    }
+
+    fn claim_qp(&mut self) -> Result<QpNumber, Refusal> {
+        self.take(Resource::Qp, 1)?;
+        self.claim_key().map(|key| QpNumber(key.0 as u16))
+    }
+
+    fn release_qp(&mut self, _: QpNumber) {
+        self.give_back(Resource::Qp, 1);
+    }
+
+    fn claim_key(&mut self) -> Result<Key, Refusal> {
+        self.last_name += 1;
+        Ok(Key(self.last_name))
+    }
+
+    fn release_key(&mut self, _: Key) {}
+
+    fn card_exists(&self, card: Gid) -> bool {
+        card != Gid::default()
+    }
+}
+
+/// Both nodes of a pair give their objects the same numbers.
+pub struct Node {
+    pub card: Card,
+    pub machine: Machine,
+    pub cable: Cable,
+    pub supply: Supply,
+    pub config: CreateQp,
+    pub qp: QpNumber,
+    pub ah: AhNumber,
+    pub key: Key,
+    sends: u32,
+    receives: u32,
+    polled: u32,
+}
+
+pub fn gid(number: u8) -> Gid {
+    Gid([number; 16])
+}
+
+pub fn pair() -> (Node, Node) {
+    (Node::new(1, 2), Node::new(2, 1))
+}
+
+pub fn cq_config(uar: UarNumber) -> CreateCq {
+    CreateCq {
+        uar,
+        ring: Address::host(CQ_RING),
+        depth: CQ_DEPTH,
+        entry_size: Cqe::WIDE,
+        doorbell: Address::host(CQ_DOORBELL),
+        interrupts: true,
+        source_gid: true,
+    }
+}
+
+pub fn region(pd: PdNumber, pieces: impl IntoIterator<Item = Range<u64>>, access: Access) -> RegisterMr {
+    let extent =
+        |piece: Range<u64>| Extent { start: Address::host(piece.start), length: piece.end - piece.start };
+    RegisterMr {
+        pd,
+        iova: DATA.start,
+        extents: pieces.into_iter().map(extent).collect(),
+        page_shift: 12,
+        access,
+    }
+}
+
+impl Node {
+    fn new(own: u8, peer: u8) -> Self {
+        let mut card = Card::new(gid(own), Profile { mtu: MTU, ..Profile::default() });
+        let machine = Machine { ram: vec![0; AROUND_DATA.end as usize].into(), ..Machine::default() };
+        machine.put(
+            AROUND_DATA.start,
+            &AROUND_DATA.map(|at| (at % 251) as u8 ^ own << 6).collect::<Vec<_>>()[..],
+        );
+        let mut supply = Supply::default();
+        let (uar, pd) = (card.alloc_uar(&mut supply).unwrap(), card.alloc_pd(&mut supply).unwrap());
+        let cq = card.create_cq(&machine, &mut supply, cq_config(uar)).unwrap();
+        let ring = |start, entry_size, doorbell| Ring {
+            start: Address::host(start),
+            entries: DEPTH,
+            entry_size,
+            doorbell: Address::host(doorbell),
+        };
+        let config = CreateQp {
+            uar,
+            pd,
+            transport: Transport::Srd,
+            send_cq: cq,
+            receive_cq: cq,
+            send_ring: ring(SEND_RING, 128, SEND_DOORBELL),
+            receive_ring: ring(RECEIVE_RING, 16, RECEIVE_DOORBELL),
+            unsolicited_write_recv: false,
+        };
+        let qp = card.create_qp(&machine, &mut supply, config).unwrap();
+        let ah = card.create_ah(&mut supply, pd, gid(peer)).unwrap();
+        let key = card.register_mr(&mut supply, &region(pd, [DATA], Access::all())).unwrap();
+        let cable = Cable::default();
+        let mut node =
+            Self { card, machine, cable, supply, config, qp, ah, key, sends: 0, receives: 0, polled: 0 };
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            node.modify(ModifyQp { state: Some(state), qkey: Some(QKEY), ..ModifyQp::default() }).unwrap();
+        }
+        node
+    }
+
+    pub fn modify(&mut self, change: ModifyQp) -> Result<(), Refusal> {
+        self.card.modify_qp(&self.machine, self.qp, change)
+    }
+
+    /// A request between the starts of the two nodes' [`DATA`], whose id is its number.
+    pub fn request(&self, operation: Operation, length: u32) -> SendWqe {
+        let meta = SendMeta {
+            request_id: (self.sends as u16).into(),
+            ctrl1: SendMeta::CTRL1_META | operation as u8,
+            ctrl2: SendMeta::CTRL2_FIRST_AND_LAST | SendMeta::CTRL2_COMPLETION_WANTED,
+            dest_qp: self.qp.0.into(),
+            length: 1.into(),
+            ah: self.ah.0.into(),
+            qkey: QKEY.into(),
+            ..SendMeta::default()
+        };
+        let buffer = SendBuffer { length: length.into(), key: self.key.0.into(), address: DATA.start.into() };
+        SendWqe { meta, data: [buffer; 6] }
+    }
+
+    pub fn post(&mut self, wqe: SendWqe) {
+        self.machine.put(SEND_RING + u64::from(self.sends % DEPTH) * 128, &wqe);
+        self.sends += 1;
+        self.machine.put(SEND_DOORBELL, &(self.sends & 0xffff));
+    }
+
+    pub fn send(&mut self, length: u32) {
+        self.post(self.request(Operation::Send, length));
+    }
+
+    pub fn post_receive(&mut self, length: u16) {
+        let descriptor = ReceiveDescriptor {
+            address: DATA.start.into(),
+            request_id: (self.receives as u16).into(),
+            length: length.into(),
+            lkey_and_flags: (self.key.0 | ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST).into(),
+        };
+        self.machine.put(RECEIVE_RING + u64::from(self.receives % DEPTH) * 16, &descriptor);
+        self.receives += 1;
+        self.machine.put(RECEIVE_DOORBELL, &(self.receives & 0xffff));
+    }
+
+    pub fn poll(&mut self) -> Vec<Cqe> {
+        std::iter::from_fn(|| {
+            let at = CQ_RING + u64::from(self.polled % CQ_DEPTH * Cqe::WIDE);
+            let cqe = Cqe::read_from_bytes(&self.machine.get(at..at + 32)).unwrap();
+            let is_new = (cqe.flags & Cqe::PHASE != 0) == (self.polled & CQ_DEPTH == 0);
+            self.polled += u32::from(is_new);
+            is_new.then_some(cqe)
+        })
+        .collect()
+    }
+
+    pub fn statuses(&mut self) -> Vec<Status> {
+        self.poll().iter().map(|cqe| Status::from_repr(cqe.status).unwrap()).collect()
+    }
+
+    pub fn step(&mut self) {
+        self.card.step(&self.machine, &mut self.cable);
+    }
+
+    /// Delivers one of the packets in flight, and its answer. Says whether there was any.
+    pub fn deliver(&mut self, to: &mut Node, choice: usize) -> bool {
+        self.step();
+        let Some(index) = choice.checked_rem(self.cable.in_flight.len()) else { return false };
+        let (header, ticket, slot) = self.cable.in_flight.remove(index);
+        let mut answer = None;
+        to.card.respond(&to.machine, &header, &slot, |given| answer = Some(given));
+        self.card.answered(&self.machine, ticket, answer.unwrap(), &slot);
+        true
+    }
+
+    /// Delivers in order until nothing more is sent.
+    pub fn drain(&mut self, to: &mut Node) {
+        while self.deliver(to, 0) {}
+    }
+
+    pub fn wait(&self, microseconds: u64) {
+        self.machine.clock.set(self.machine.clock.get() + Duration::from_micros(microseconds));
+    }
+}

@@ -1,0 +1,7 @@
+//! The card alone: two of them on a bench, with memory, time and the wire under the test's control.
+
+mod admin;
+mod bench;
+mod data_path;
+mod events;
+mod properties;
