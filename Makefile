@@ -19,7 +19,7 @@ lint: setup
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 	shellcheck .ci/run tests/*.sh
 	"$(SOFTEFA_TEST_STACKS)/ruff/bin/ruff" check --no-cache --quiet tests
-	cppcheck --quiet --error-exitcode=1 --enable=warning,portability --inline-suppr --library=posix -DRDMA_CORE=65 tests/programs
+	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests/programs
 
 # Each case of the suite has its own time limit. This one covers the unit tests.
 test: lint

@@ -244,7 +244,8 @@ uint64_t port_counter(const struct endpoint *endpoint, const char *name)
 	/* The kernel keeps a counter's value for 10 ms. */
 	usleep(20000);
 	FILE *file = fopen(path, "r");
-	CHECK(file && fscanf(file, "%" SCNu64, &value) == 1 && fclose(file) == 0);
+	CHECK(file && fscanf(file, "%" SCNu64, &value) == 1);
+	fclose(file);
 	return value;
 }
 

@@ -121,7 +121,7 @@ SCENARIO(many_threads_share_a_device_while_one_forks)
 	for (int i = 0; i < 20; i++) {
 		pid_t child = fork();
 		if (!child)
-			_exit(!ibv_alloc_pd(ibv_open_device(device)));
+			_exit(ibv_alloc_pd(ibv_open_device(device)) ? 0 : 1);
 		EQUAL(status_of(child), 0);
 	}
 	for (size_t i = 0; i < 8; i++)
