@@ -109,7 +109,7 @@ cases! {
         assert_eq!((&report["format_version"], &report["exit_status"]), (&1.into(), &0.into()));
         assert_eq!(report["cards"][0]["counters"]["recv_bytes"], 1 << 20);
         assert_eq!(report["cards"][1]["counters"]["send_wrs"], 256);
-        assert_eq!(run("softefa pair --quiet -- ib_send_bw -c SRD -x 0 -F -n 5").succeeded().stderr, "");
+        assert_eq!(run("softefa pair --quiet -- ib_send_bw -c SRD -x 0 -F -s 64 -n 5").succeeded().stderr, "");
     }
 
     fn errors_are_counted_and_logged_with_their_cause() {
