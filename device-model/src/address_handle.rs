@@ -27,6 +27,10 @@ impl AddressHandles {
         self.by_address.get(&(pd, card)).copied()
     }
 
+    pub fn count(&self) -> usize {
+        self.by_number.len()
+    }
+
     pub fn any_in(&self, pd: PdNumber) -> bool {
         self.by_number.values().any(|handle| handle.pd == pd)
     }

@@ -8,8 +8,8 @@ use crate::queue_pair::QueuePair;
 use crate::region::Region;
 use crate::rnr::RnrRetry;
 use crate::{
-    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key, PdNumber,
-    QpNumber, QpState, Resource, Transport, UarNumber,
+    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key,
+    PageListError, PdNumber, QpNumber, QpState, Resource, Transport, UarNumber,
 };
 
 /// A ring that software fills, with the doorbell that counts its entries.
@@ -22,6 +22,18 @@ pub struct Ring {
     pub doorbell: Address,
 }
 
+impl Ring {
+    /// No field of the command gives the size of a WQE.
+    pub fn for_sends(start: Address, bytes: u32, depth: u32, doorbell: Address) -> Self {
+        Self { start, entries: depth, entry_size: bytes.checked_div(depth).unwrap_or(NARROW_WQE), doorbell }
+    }
+
+    pub fn for_receives(start: Address, bytes: u32, doorbell: Address) -> Self {
+        let entry_size = size_of::<ReceiveDescriptor>() as u32;
+        Self { start, entries: bytes / entry_size, entry_size, doorbell }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct CreateCq {
     pub uar: UarNumber,
@@ -32,6 +44,7 @@ pub struct CreateCq {
     pub interrupts: bool,
     /// Report the GID of a sender that has no address handle.
     pub source_gid: bool,
+    pub long_request_ids: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +57,8 @@ pub struct CreateQp {
     pub send_ring: Ring,
     pub receive_ring: Ring,
     pub unsolicited_write_recv: bool,
+    /// The send CQ must have them too.
+    pub long_request_ids: bool,
 }
 
 /// `None` leaves an attribute as it is.
@@ -89,43 +104,91 @@ pub enum Refusal {
     OutOfRange { what: &'static str, value: u64 },
     #[error("a queue pair cannot go from {from} to {to}")]
     Transition { from: QpState, to: QpState },
+    #[error("a counter can be attached in RESET or INIT, and the queue pair is in {0}")]
+    WrongState(QpState),
     #[error("no card on the fabric has the address {0}")]
     UnknownDestination(Gid),
     #[error("the region is empty or wraps around the address space")]
     BadRegion,
-    #[error("the doorbell is not mapped")]
-    BadDoorbell,
+    #[error(transparent)]
+    PageList(#[from] PageListError),
+    #[error("{0}")]
+    Conflict(&'static str),
+    #[error("an address in the command is unaligned, or outside the memory that the card may reach")]
+    Unmapped,
     #[error("the fabric did not answer: {0}")]
     FabricDown(String),
 }
 
 impl From<DmaFault> for Refusal {
     fn from(_: DmaFault) -> Self {
-        Self::BadDoorbell
+        Self::Unmapped
     }
 }
 
-fn require(valid: bool, what: &'static str, value: u32) -> Result<(), Refusal> {
+pub(crate) fn require(valid: bool, what: &'static str, value: u32) -> Result<(), Refusal> {
     if valid { Ok(()) } else { Err(Refusal::OutOfRange { what, value: value.into() }) }
 }
 
-fn require_support(asked: bool, present: bool, what: &'static str) -> Result<(), Refusal> {
+pub(crate) fn require_support(asked: bool, present: bool, what: &'static str) -> Result<(), Refusal> {
     if asked && !present { Err(Refusal::Unsupported(what)) } else { Ok(()) }
 }
 
-fn missing(object: impl ToString) -> Refusal {
+pub(crate) fn missing(object: impl ToString) -> Refusal {
     Refusal::NoSuchObject(object.to_string())
 }
 
-fn require_object(exists: bool, object: impl ToString) -> Result<(), Refusal> {
+pub(crate) fn require_object(exists: bool, object: impl ToString) -> Result<(), Refusal> {
     if exists { Ok(()) } else { Err(missing(object)) }
 }
 
-fn require_unused(in_use: bool, object: impl ToString) -> Result<(), Refusal> {
+pub(crate) fn require_unused(in_use: bool, object: impl ToString) -> Result<(), Refusal> {
     if in_use { Err(Refusal::InUse(object.to_string())) } else { Ok(()) }
 }
 
+/// Takes a region, its pages and a key that is `usable`, or nothing.
+pub(crate) fn claim_region(
+    allotment: &mut impl Allotment,
+    pages: u64,
+    usable: impl Fn(Key) -> bool,
+) -> Result<Key, Refusal> {
+    allotment.take(Resource::Mr, 1)?;
+    let claimed = allotment.take(Resource::Page, pages).and_then(|()| {
+        let mut passed_over = Vec::new();
+        let key = loop {
+            match allotment.claim_key() {
+                Ok(key) if !usable(key) => passed_over.push(key),
+                key => break key,
+            }
+        };
+        passed_over.into_iter().for_each(|key| allotment.release_key(key));
+        key.inspect_err(|_| allotment.give_back(Resource::Page, pages))
+    });
+    claimed.inspect_err(|_| allotment.give_back(Resource::Mr, 1))
+}
+
 impl Card {
+    /// Destroys every object, without completions.
+    pub fn reset(&mut self, allotment: &mut impl Allotment) {
+        self.qps.keys().for_each(|&qp| allotment.release_qp(qp));
+        for key in self.fast_regions.keys().chain(self.regions.0.keys().copied()).collect::<Vec<_>>() {
+            // A fast region that has pages is listed twice.
+            let _ = self.deregister_mr(allotment, key);
+        }
+        let held = [
+            (Resource::Uar, self.uars.len()),
+            (Resource::Pd, self.pds.len()),
+            (Resource::Cq, self.cqs.len()),
+            (Resource::Ah, self.address_handles.count()),
+            (Resource::EventCounter, self.event_counters.count()),
+        ];
+        held.into_iter().for_each(|(resource, amount)| allotment.give_back(resource, amount as u64));
+        // The requester stays, so that a late answer finds its ticket stale.
+        let mut requester = std::mem::take(&mut self.requester);
+        requester.withdraw(|_| true);
+        *self = Self { requester, ..Self::new(self.gid, self.profile.clone()) };
+    }
+
     pub fn alloc_uar(&mut self, allotment: &mut impl Allotment) -> Result<UarNumber, Refusal> {
         let free = self.uar_numbers.next_free(u32::MAX, |n| self.uars.contains(&UarNumber(n)));
         let uar = UarNumber(free.ok_or(Refusal::Exhausted(Resource::Uar))?);
@@ -136,7 +199,8 @@ impl Card {
 
     pub fn dealloc_uar(&mut self, allotment: &mut impl Allotment, uar: UarNumber) -> Result<(), Refusal> {
         let in_use = self.cqs.values().any(|cq| cq.config.uar == uar)
-            || self.qps.values().any(|qp| qp.config.uar == uar);
+            || self.qps.values().any(|qp| qp.config.uar == uar)
+            || self.event_counters.any_in(uar);
         require_unused(in_use, uar)?;
         require_object(self.uars.remove(&uar), uar)?;
         allotment.give_back(Resource::Uar, 1);
@@ -154,6 +218,7 @@ impl Card {
     pub fn dealloc_pd(&mut self, allotment: &mut impl Allotment, pd: PdNumber) -> Result<(), Refusal> {
         let in_use = self.qps.values().any(|qp| qp.config.pd == pd)
             || self.regions.0.values().any(|region| region.pd == pd)
+            || self.fast_regions.any_in(pd)
             || self.address_handles.any_in(pd);
         require_unused(in_use, pd)?;
         require_object(self.pds.remove(&pd), pd)?;
@@ -171,23 +236,19 @@ impl Card {
         require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
         require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
         let region = Region::new(command).ok_or(Refusal::BadRegion)?;
-
-        allotment.take(Resource::Mr, 1)?;
-        let key = allotment
-            .take(Resource::Page, region.pages)
-            .and_then(|()| {
-                allotment.claim_key().inspect_err(|_| allotment.give_back(Resource::Page, region.pages))
-            })
-            .inspect_err(|_| allotment.give_back(Resource::Mr, 1))?;
+        let key = claim_region(allotment, region.pages, |key| !self.fast_regions.covers(key))?;
         self.regions.0.insert(key, region);
         Ok(key)
     }
 
     /// Succeeds with operations in flight. Their next packet finds the key gone.
     pub fn deregister_mr(&mut self, allotment: &mut impl Allotment, key: Key) -> Result<(), Refusal> {
-        let region = self.regions.0.remove(&key).ok_or_else(|| missing(key))?;
-        allotment.release_key(key);
-        allotment.give_back(Resource::Page, region.pages);
+        let (claimed, pages) = match self.remove_fast_region(key) {
+            Some(claim) => claim,
+            None => (key, self.regions.0.remove(&key).ok_or_else(|| missing(key))?.pages),
+        };
+        allotment.release_key(claimed);
+        allotment.give_back(Resource::Page, pages);
         allotment.give_back(Resource::Mr, 1);
         Ok(())
     }
@@ -237,6 +298,11 @@ impl Card {
     ) -> Result<CqNumber, Refusal> {
         let CreateCq { uar, depth, entry_size, source_gid, .. } = command;
         require_object(self.uars.contains(&uar), uar)?;
+        require_support(
+            command.long_request_ids,
+            self.profile.capabilities.long_request_ids,
+            "64-bit request ids",
+        )?;
         require(depth.is_power_of_two() && depth <= self.profile.max_cq_depth, "CQ depth", depth)?;
         require(
             entry_size == Cqe::WIDE || entry_size == Cqe::NARROW && !source_gid,
@@ -275,11 +341,12 @@ impl Card {
         for cq in [command.send_cq, command.receive_cq] {
             require_object(self.cqs.contains_key(&cq), cq)?;
         }
+        if command.long_request_ids && !self.cqs[&command.send_cq].config.long_request_ids {
+            return Err(Refusal::Conflict("the queue pair has 64-bit request ids, and its send CQ has not"));
+        }
         let has_unsolicited = profile.capabilities.unsolicited_write_recv;
         require_support(command.unsolicited_write_recv, has_unsolicited, "unsolicited write-receive")?;
         require([NARROW_WQE, WIDE_WQE].contains(&send.entry_size), "WQE size", send.entry_size)?;
-        let descriptor = size_of::<ReceiveDescriptor>() as u32;
-        require(receive.entry_size == descriptor, "receive descriptor size", receive.entry_size)?;
         let fits =
             |ring: Ring, limit| ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit;
         let max_send = profile.max_sq_depth.min(profile.max_llq_size / send.entry_size);
@@ -311,7 +378,8 @@ impl Card {
         qp.sq_psn = command.sq_psn.unwrap_or(qp.sq_psn);
         match command.state {
             Some(QpState::Reset) => {
-                *qp = QueuePair::new(host.memory(), qp.config)?;
+                let fresh = QueuePair::new(host.memory(), qp.config)?;
+                qp.event_counters = std::mem::replace(qp, fresh).event_counters;
                 self.requester.withdraw(|request| request.echo.qp == number);
             }
             Some(QpState::Err) => self.enter_error_state(host, number),

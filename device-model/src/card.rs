@@ -5,14 +5,17 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use crate::address_handle::AddressHandles;
 use crate::completion_queue::CompletionQueue;
+use crate::event_counter::EventCounters;
+use crate::fast_region::FastRegions;
 use crate::id::Rotation;
 use crate::layout::Cqe;
-use crate::queue_pair::{DoorbellPastRing, QueuePair};
+use crate::queue_pair::QueuePair;
 use crate::region::Regions;
 use crate::requester::Requester;
 use crate::work_request::Echo;
 use crate::{
-    Cause, CqNumber, Defect, Failure, Gid, Host, PdNumber, Profile, QpNumber, QpState, UarNumber, Wire,
+    Cause, CqNumber, Defect, Failure, Gid, Host, PdNumber, Profile, QpEvents, QpNumber, QpState, UarNumber,
+    Wire,
 };
 
 /// One owner's part of a card.
@@ -23,6 +26,8 @@ pub struct Card {
     pub(crate) uars: FxHashSet<UarNumber>,
     pub(crate) pds: FxHashSet<PdNumber>,
     pub(crate) regions: Regions,
+    pub(crate) fast_regions: FastRegions,
+    pub(crate) event_counters: EventCounters,
     pub(crate) address_handles: AddressHandles,
     pub(crate) cqs: IndexMap<CqNumber, CompletionQueue, FxBuildHasher>,
     pub(crate) qps: IndexMap<QpNumber, QueuePair, FxBuildHasher>,
@@ -80,9 +85,10 @@ impl Card {
             QpState::Err => return self.flush_rings(host, number),
             _ => return false,
         }
-        let posted = match qp.sends_posted(host.memory()) {
+        let posted = match qp.sends_posted(host.memory(), number) {
             Ok(posted) => posted,
-            Err(DoorbellPastRing) => {
+            Err(mistake) => {
+                host.warn(mistake);
                 self.enter_error_state(host, number);
                 return true;
             }
@@ -111,7 +117,7 @@ impl Card {
 
     /// Completes whatever is posted to a queue pair in ERR.
     fn flush_rings(&mut self, host: &impl Host, number: QpNumber) -> bool {
-        let sends = self.qps[&number].sends_posted(host.memory()).unwrap_or(0);
+        let sends = self.qps[&number].sends_posted(host.memory(), number).unwrap_or(0);
         for _ in 0..sends {
             let qp = &mut self.qps[&number];
             qp.outstanding += 1;
@@ -122,12 +128,12 @@ impl Card {
         let config = self.qps[&number].config;
         // One ring's worth at most, however fast software posts.
         for _ in 0..config.receive_ring.entries {
-            let Some(receive) = self.qps[&number].fetch_receive(host.memory(), self.profile.max_rq_sge)
-            else {
+            let Some(receive) = self.qps[&number].fetch_receive(host, number, self.profile.max_rq_sge) else {
                 break;
             };
             let cqe =
                 Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
+            self.count_event(host, number, QpEvents::RECEIVE_ERROR);
             self.complete(host, config.receive_cq, number, cqe, Some(Cause::QpInError));
             flushed = true;
         }

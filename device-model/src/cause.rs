@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
-use crate::{AhNumber, Key, QpNumber, QpState, Transport};
+use crate::{AhNumber, Key, PageListError, QpNumber, QpState, Transport};
 
 /// A completion's status, which programs see as `vendor_err`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
@@ -54,10 +54,12 @@ pub enum AccessError {
     OutOfBounds { key: Key, address: u64, length: u32, iova: u64, size: u64 },
     #[error("the memory at {address:#x} was unmapped or protected after {key} was registered")]
     Unmapped { key: Key, address: u64 },
+    #[error("the fast region of {0} must be invalidated first")]
+    StillRegistered(Key),
 }
 
 /// What is wrong with a descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
 pub enum Defect {
     #[error("its control bits are {ctrl1:#04x} {ctrl2:#04x}")]
     ControlBits { ctrl1: u8, ctrl2: u8 },
@@ -69,6 +71,8 @@ pub enum Defect {
     ReadWithData,
     #[error("none of its descriptors is marked as the last")]
     Unterminated,
+    #[error(transparent)]
+    PageList(#[from] PageListError),
     #[error("its ring is not mapped")]
     Unreadable,
 }

@@ -4,7 +4,8 @@ use zerocopy::IntoBytes;
 
 use crate::admin::CreateCq;
 use crate::layout::{CqDoorbell, Cqe};
-use crate::{CqNumber, DmaFault, Host, Memory, shared_bytes};
+use crate::memory::publish;
+use crate::{CqNumber, DmaFault, Host, Memory, Mistake};
 
 /// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
 const DOORBELL_SEEN: u32 = 0x1fff_0000;
@@ -48,14 +49,9 @@ impl CompletionQueue {
         let slot = ring.plus(u64::from((self.produced & (depth - 1)) * entry_size));
         self.produced = self.produced.wrapping_add(1);
 
-        // The first word holds the phase, which hands the entry to software.
-        let entry = &mut cqe.as_mut_bytes()[..entry_size as usize];
-        let (first, rest) = entry.split_first_chunk_mut().expect("an entry has at least 16 bytes");
-        let written = host
-            .memory()
-            .write(slot.plus(4), shared_bytes(rest))
-            .and_then(|()| host.memory().store_word(slot, u32::from_le_bytes(*first)));
-        if written.is_ok() && self.armed {
+        if publish(host.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {
+            host.warn(Mistake::Unmapped { what: "a completion queue", address: ring.offset });
+        } else if self.armed {
             self.raise_event(host);
         }
     }

@@ -29,6 +29,9 @@ numbers! {
     UarNumber(u16) = "UAR {}";
     CqNumber(u16) = "CQ {}";
     QpNumber(u16) = "QP {}";
+    /// An event queue, which turns the events of completion queues into interrupts.
+    EqNumber(u16) = "EQ {}";
+    CounterNumber(u16) = "event counter {}";
     /// An address handle: a destination card, as known to one protection domain.
     AhNumber(u16) = "AH {}";
     /// Both the lkey and the rkey of a region.

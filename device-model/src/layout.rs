@@ -23,7 +23,9 @@ pub struct SendMeta {
     pub ah: U16,
     pub reserved: [u8; 2],
     pub qkey: U32,
-    pub reserved2: [u8; 12],
+    pub reserved2: [u8; 6],
+    /// The rest of a 64-bit id.
+    pub request_id_high: [U16; 3],
 }
 
 impl SendMeta {
@@ -53,6 +55,29 @@ pub struct SendWqe {
     pub data: [SendBuffer; 6],
 }
 
+/// What follows the head of a WQE that gives pages to a fast region, or takes them away.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct FastRegister {
+    pub key: U32,
+    pub permissions: u8,
+    pub flags: u8,
+    pub reserved: [u8; 2],
+    pub iova: U64,
+    pub length: U64,
+    /// The only page, or the address of a list.
+    pub pages: U64,
+}
+
+impl FastRegister {
+    pub const OPCODE: u8 = 3;
+    /// Uses only `key`.
+    pub const INVALIDATE_OPCODE: u8 = 4;
+
+    pub const PAGE_SHIFT: u8 = 0x1f;
+    pub const HAS_LIST: u8 = 1 << 5;
+}
+
 /// One buffer of a receive.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -68,7 +93,8 @@ impl ReceiveDescriptor {
     pub const LAST: u32 = 1 << 31;
 }
 
-/// A completion at its widest. A send completion ends after `qp`, a narrow one before `extension`.
+/// A completion at its widest; a narrow one ends before `extension`. In that of a send, the three
+/// fields after `qp` hold the rest of a 64-bit id.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Cqe {

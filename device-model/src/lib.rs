@@ -10,6 +10,8 @@
 //!  Card::step      doorbell -> WQE -> packet --> Card::respond    packet -> memory, answer, CQE
 //!  Card::answered  CQE <- memory <- answer   <--
 //! ```
+//!
+//! [`function::Function`] puts a card behind registers and an admin queue, for a real driver.
 
 #![forbid(unsafe_code)]
 
@@ -19,10 +21,15 @@ mod card;
 mod cause;
 mod completion_queue;
 mod counter;
+mod event_counter;
+mod fast_region;
+pub mod function;
 mod id;
 pub mod layout;
 mod memory;
+mod mistake;
 mod packet;
+mod page_list;
 mod platform;
 mod profile;
 mod queue_pair;
@@ -35,9 +42,12 @@ mod work_request;
 pub use card::Card;
 pub use cause::{AccessError, Cause, Defect, Rejection, Status};
 pub use counter::Counter;
-pub use id::{AhNumber, CqNumber, Gid, Key, PdNumber, QpNumber, UarNumber};
+pub use event_counter::{CounterChange, QpEvents};
+pub use id::{AhNumber, CounterNumber, CqNumber, EqNumber, Gid, Key, PdNumber, QpNumber, UarNumber};
 pub use memory::{Address, Backing, BufferId, DmaFault, Extent, Memory, SharedBytes, shared_bytes};
+pub use mistake::Mistake;
 pub use packet::{Answer, Header, MAX_PAYLOAD, Operation, Ticket};
+pub use page_list::PageListError;
 pub use platform::{Allotment, Blocked, Failure, Host, Route, Wire};
 pub use profile::{Capabilities, Profile, Resource};
 pub use queue_pair::{QpState, Transport};

@@ -58,6 +58,24 @@ pub trait Memory {
     /// Stores a word at once, and after every earlier write.
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault>;
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault>;
+    /// Like [`Memory::store_word`], for an event counter.
+    fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault>;
+}
+
+/// Writes an entry of a ring. The word at byte `phase_at` hands it to software, and so goes last.
+pub(crate) fn publish(
+    memory: &impl Memory,
+    at: Address,
+    entry: &mut [u8],
+    phase_at: usize,
+) -> Result<(), DmaFault> {
+    let (before, rest) = entry.split_at_mut(phase_at);
+    let (word, after) = rest.split_first_chunk_mut().expect("the phase is within the entry");
+    if !before.is_empty() {
+        memory.write(at, shared_bytes(before))?;
+    }
+    memory.write(at.plus(phase_at as u64 + 4), shared_bytes(after))?;
+    memory.store_word(at.plus(phase_at as u64), u32::from_le_bytes(*word))
 }
 
 pub(crate) fn read_value<T: FromBytes + IntoBytes>(memory: &impl Memory, at: Address) -> Result<T, DmaFault> {

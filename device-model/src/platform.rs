@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::admin::Refusal;
 use crate::{
-    Cause, Counter, CqNumber, Gid, Header, Key, Memory, Operation, QpNumber, Resource, SharedBytes, Ticket,
+    Cause, Counter, CqNumber, Gid, Header, Key, Memory, Mistake, Operation, QpNumber, Resource, SharedBytes,
+    Ticket,
 };
 
 /// A request or a receive that completed in error.
@@ -25,6 +26,7 @@ pub trait Host {
     /// A whole operation of the card `requester` took effect here.
     fn served(&self, requester: Gid, operation: Operation, bytes: u32);
     fn failed(&self, failure: Failure);
+    fn warn(&self, mistake: Mistake);
 }
 
 /// One path through the fabric. Packets that wait for one route never delay another.

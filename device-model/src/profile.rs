@@ -10,6 +10,9 @@ pub struct Capabilities {
     pub rdma_write: bool,
     pub rnr_retry: bool,
     pub unsolicited_write_recv: bool,
+    pub event_counters: bool,
+    /// Of 64 bits, for sends.
+    pub long_request_ids: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +26,7 @@ pub struct Profile {
     pub max_cq: u32,
     pub max_qp: u32,
     pub max_ah: u32,
+    pub max_event_counters: u32,
     pub max_mr: u32,
     /// Over all regions of the card.
     pub max_mr_pages: u64,
@@ -49,6 +53,8 @@ impl Default for Profile {
                 rdma_write: true,
                 rnr_retry: true,
                 unsolicited_write_recv: true,
+                event_counters: true,
+                long_request_ids: true,
             },
             mtu: MAX_PAYLOAD as u32,
             max_rdma_size: 1 << 30,
@@ -56,6 +62,7 @@ impl Default for Profile {
             max_cq: 512,
             max_qp: 256,
             max_ah: 1024,
+            max_event_counters: 1024,
             max_mr: 262_144,
             max_mr_pages: 48 << 20,
             max_cq_depth: 32_768,
@@ -87,10 +94,15 @@ pub enum Resource {
     Mr,
     #[strum(to_string = "registered pages")]
     Page,
+    #[strum(to_string = "event counters")]
+    EventCounter,
 }
 
 impl Profile {
     pub const PCI_VENDOR_ID: u16 = 0x1d0f;
+    /// The sizes of page that a region may have, as a mask.
+    pub const PAGE_SIZES: u64 = 0xffff_f000;
+    pub const MAX_EQ: u16 = 32;
 
     pub fn limit(&self, resource: Resource) -> u64 {
         match resource {
@@ -102,6 +114,7 @@ impl Profile {
             Resource::Ah => self.max_ah.into(),
             Resource::Mr => self.max_mr.into(),
             Resource::Page => self.max_mr_pages,
+            Resource::EventCounter => self.max_event_counters.into(),
         }
     }
 }

@@ -8,7 +8,9 @@ use crate::layout::{ReceiveDescriptor, SendWqe};
 use crate::memory::read_value;
 use crate::region::Sge;
 use crate::rnr::RnrRetry;
-use crate::{Address, Defect, DmaFault, Key, Memory, shared_bytes};
+use crate::{
+    Address, CounterNumber, Defect, DmaFault, Host, Key, Memory, Mistake, QpEvents, QpNumber, shared_bytes,
+};
 
 /// The most buffers that a receive has on any card.
 pub(crate) const MAX_RECEIVE_BUFFERS: usize = 3;
@@ -85,9 +87,6 @@ pub(crate) struct Receive {
     pub buffers: Result<[Sge; MAX_RECEIVE_BUFFERS], Defect>,
 }
 
-/// Software rang for more entries than the ring has room for.
-pub(crate) struct DoorbellPastRing;
-
 pub(crate) struct QueuePair {
     pub config: CreateQp,
     pub state: QpState,
@@ -96,6 +95,7 @@ pub(crate) struct QueuePair {
     pub rnr_retry: RnrRetry,
     /// Requests fetched and not yet completed.
     pub outstanding: u32,
+    pub event_counters: Vec<(CounterNumber, QpEvents)>,
     send: Consumer,
     receive: Consumer,
 }
@@ -107,13 +107,24 @@ impl QueuePair {
         send.restart(memory)?;
         receive.restart(memory)?;
         let (state, rnr_retry) = (QpState::Reset, RnrRetry::ENDLESS);
-        Ok(Self { config, state, qkey: 0, sq_psn: 0, rnr_retry, outstanding: 0, send, receive })
+        Ok(Self {
+            config,
+            state,
+            qkey: 0,
+            sq_psn: 0,
+            rnr_retry,
+            outstanding: 0,
+            event_counters: Vec::new(),
+            send,
+            receive,
+        })
     }
 
     /// How many send WQEs wait to be fetched.
-    pub fn sends_posted(&self, memory: &impl Memory) -> Result<u32, DoorbellPastRing> {
-        let posted = self.send.rung_but_not_fetched(memory);
-        if posted + self.outstanding > self.send.ring.entries { Err(DoorbellPastRing) } else { Ok(posted) }
+    pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Mistake> {
+        let (posted, room) =
+            (self.send.rung_but_not_fetched(memory), self.send.ring.entries - self.outstanding);
+        if posted > room { Err(Mistake::SendDoorbell { qp, posted, room }) } else { Ok(posted) }
     }
 
     /// Copies the next WQE out: any completion lets software reuse the oldest slot.
@@ -125,9 +136,13 @@ impl QueuePair {
     }
 
     /// Consumes the next receive. A doorbell past the ring posts nothing.
-    pub fn fetch_receive(&mut self, memory: &impl Memory, max_buffers: u16) -> Option<Receive> {
+    pub fn fetch_receive(&mut self, host: &impl Host, qp: QpNumber, max_buffers: u16) -> Option<Receive> {
+        let (memory, room) = (host.memory(), self.receive.ring.entries);
         let posted = self.receive.rung_but_not_fetched(memory);
-        if posted == 0 || posted > self.receive.ring.entries {
+        if posted > room {
+            host.warn(Mistake::ReceiveDoorbell { qp, posted, room });
+        }
+        if posted == 0 || posted > room {
             return None;
         }
         let limit = max_buffers.min(MAX_RECEIVE_BUFFERS as u16);

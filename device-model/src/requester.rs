@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use slotmap::SlotMap;
 
+use crate::admin::CreateQp;
 use crate::counter::{count_received, count_sent};
-use crate::layout::SendWqe;
+use crate::layout::{FastRegister, SendWqe};
 use crate::rnr::{Conversation, RnrQueue, RnrRetry};
 use crate::work_request::{Echo, LocalData, WorkRequest};
 use crate::{
-    AhNumber, Answer, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, PdNumber, QpNumber,
-    Rejection, Route, SharedBytes, Status, Ticket, Wire,
+    AhNumber, Answer, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, PdNumber, QpEvents,
+    QpNumber, Rejection, Route, SharedBytes, Status, Ticket, Wire,
 };
 
 slotmap::new_key_type! {
@@ -115,6 +116,10 @@ impl Card {
     /// Takes on a WQE that has been fetched from `qp`.
     pub(crate) fn start_request(&mut self, host: &impl Host, wire: &impl Wire, qp: QpNumber, wqe: &SendWqe) {
         let echo = Echo::of(qp, &wqe.meta);
+        if matches!(echo.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
+            let outcome = self.change_fast_region(host.memory(), echo, wqe);
+            return self.complete_send(host, echo, outcome.map(|()| 0));
+        }
         match self.prepare(wire, echo, wqe) {
             Ok(request) => {
                 self.requester.posted += 1;
@@ -305,12 +310,13 @@ impl Card {
                 (Err(_), Some(errors)) => host.count(errors, 1),
                 (Err(_), None) => {}
             }
+            self.count_event(host, echo.qp, QpEvents::of_request(operation, outcome.is_ok()));
         }
         let qp = &mut self.qps[&echo.qp];
         qp.outstanding -= 1;
-        let cq = qp.config.send_cq;
+        let CreateQp { send_cq, long_request_ids, .. } = qp.config;
         if outcome.is_err() || echo.success_wanted {
-            self.complete(host, cq, echo.qp, echo.cqe(), outcome.err());
+            self.complete(host, send_cq, echo.qp, echo.cqe(long_request_ids), outcome.err());
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::layout::{Cqe, GRH_SIZE};
 use crate::queue_pair::Receive;
 use crate::region::{Sge, total_length};
 use crate::{
-    Access, AhNumber, Answer, Card, Cause, Counter, Header, Host, Operation, PdNumber, Rejection,
+    Access, AhNumber, Answer, Card, Cause, Counter, Header, Host, Operation, PdNumber, QpEvents, Rejection,
     SharedBytes, Transport,
 };
 
@@ -102,6 +102,15 @@ impl Card {
         if verdict.is_ok() && packet.header.is_last_piece() {
             host.served(packet.header.source, packet.operation, packet.header.total_length);
         }
+        let event = match packet.operation {
+            Operation::Send => delivery.as_ref().map(|it| QpEvents::of_receive(it.error.is_none())),
+            _ if verdict.is_err() || !packet.header.is_last_piece() => None,
+            Operation::Read => Some(QpEvents::REMOTE_READ),
+            Operation::Write => Some(QpEvents::REMOTE_WRITE),
+        };
+        if let Some(event) = event {
+            self.count_event(host, packet.header.dest_qp, event);
+        }
         (verdict, delivery)
     }
 
@@ -176,7 +185,8 @@ impl Card {
 
     fn next_receive(&mut self, host: &impl Host, packet: &Packet) -> Result<Receive, Rejection> {
         let qp = &mut self.qps[&packet.header.dest_qp];
-        qp.fetch_receive(host.memory(), self.profile.max_rq_sge).ok_or(Rejection::ReceiverNotReady)
+        qp.fetch_receive(host, packet.header.dest_qp, self.profile.max_rq_sge)
+            .ok_or(Rejection::ReceiverNotReady)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Decodes a send WQE, and finds what is wrong with it before any packet leaves.
 
 use zerocopy::IntoBytes;
+use zerocopy::little_endian::U16;
 
 use crate::admin::CreateQp;
 use crate::layout::{Cqe, MAX_INLINE, SendBuffer, SendMeta, SendWqe, WIDE_WQE};
@@ -20,6 +21,7 @@ pub(crate) struct Echo {
     pub qp: QpNumber,
     pub opcode: u8,
     request_id: u16,
+    request_id_high: [U16; 3],
     pub success_wanted: bool,
 }
 
@@ -29,13 +31,15 @@ impl Echo {
             qp,
             opcode: meta.ctrl1 & SendMeta::CTRL1_OPCODE,
             request_id: meta.request_id.get(),
+            request_id_high: meta.request_id_high,
             success_wanted: meta.ctrl2 & SendMeta::CTRL2_COMPLETION_WANTED != 0,
         }
     }
 
-    pub fn cqe(self) -> Cqe {
+    pub fn cqe(self, long_ids: bool) -> Cqe {
         let flags = Cqe::SEND_QUEUE | (self.opcode & 7) << Cqe::OPCODE_SHIFT;
-        Cqe { request_id: self.request_id.into(), flags, ..Cqe::default() }
+        let [length, ah, source_qp] = if long_ids { self.request_id_high } else { Default::default() };
+        Cqe { request_id: self.request_id.into(), flags, length, ah, source_qp, ..Cqe::default() }
     }
 }
 
@@ -102,13 +106,19 @@ impl WorkRequest {
 }
 
 /// The phase bit is ignored: a reset leaves software's phase as it was, so only the doorbell counts.
-fn decode_operation(meta: &SendMeta, profile: &Profile, transport: Transport) -> Result<Operation, Cause> {
+pub(crate) fn check_control_bits(meta: &SendMeta) -> Result<(), Defect> {
     let SendMeta { ctrl1, ctrl2, .. } = *meta;
     if ctrl1 & (SendMeta::CTRL1_META | SendMeta::CTRL1_META_EXTENSION) != SendMeta::CTRL1_META
         || ctrl2 & SendMeta::CTRL2_FIRST_AND_LAST != SendMeta::CTRL2_FIRST_AND_LAST
     {
-        return Err(Defect::ControlBits { ctrl1, ctrl2 }.into());
+        return Err(Defect::ControlBits { ctrl1, ctrl2 });
     }
+    Ok(())
+}
+
+fn decode_operation(meta: &SendMeta, profile: &Profile, transport: Transport) -> Result<Operation, Cause> {
+    check_control_bits(meta)?;
+    let ctrl1 = meta.ctrl1;
     let opcode = ctrl1 & SendMeta::CTRL1_OPCODE;
     let operation = Operation::from_repr(opcode)
         .filter(|operation| match operation {

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::{Counter, Gid, Operation, Resource, Status};
+use softefa_device_model::{Counter, Failure, Gid, Operation, Resource};
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
@@ -70,8 +70,14 @@ impl CardAccount {
         self.driver[counter as usize].add(1);
     }
 
-    pub fn count_error(&self, status: Status) {
-        self.errors[status as usize].add(1);
+    pub fn total(&self, counter: Counter) -> u64 {
+        self.port[counter as usize].0.load(Relaxed)
+    }
+
+    pub fn count_failure(&self, Failure { qp, cause }: Failure) {
+        let status = cause.status() as usize;
+        self.errors[status].add(1);
+        tracing::info!("{qp}: completion with vendor_err {status}: {cause}");
     }
 
     pub fn count_served(&self, requester: Gid, operation: Operation, length: u32) {

@@ -62,7 +62,12 @@ impl Client {
 
     /// The node's cards. A node is made on first use.
     pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
-        match self.call(&Request::Describe(node.clone()))? {
+        self.make_node(node, None)
+    }
+
+    /// Like [`Client::describe`], and if `cards` is given, the node must have that many.
+    pub fn make_node(&mut self, node: &NodeName, cards: Option<usize>) -> Result<Vec<CardInfo>, ClientError> {
+        match self.call(&Request::Describe { node: node.clone(), cards })? {
             (Reply::Cards(cards), _) => Ok(cards),
             _ => Err(ClientError::Unexpected),
         }

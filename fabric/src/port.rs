@@ -16,7 +16,8 @@ use crate::protocol::{self, Reply, Request};
 use crate::ring::{Arrival, Consumer, Producer};
 use crate::shared::{Others, Shared};
 use crate::{
-    BellHandle, CardAccount, CardId, CardInfo, Client, ClientError, FabricDir, NodeName, RingSlots, Urgency,
+    BellHandle, CardAccount, CardId, CardInfo, Client, ClientError, FabricDir, NodeName, RingSlots, Tenancy,
+    Urgency,
 };
 
 /// The cards behind a port. `card` is a position on the node.
@@ -64,10 +65,15 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn attach(fabric: &FabricDir, node: &NodeName, ring_slots: RingSlots) -> Result<Self, ClientError> {
+    pub fn attach(
+        fabric: &FabricDir,
+        node: &NodeName,
+        tenancy: Tenancy,
+        ring_slots: RingSlots,
+    ) -> Result<Self, ClientError> {
         let mut client = Client::connect(fabric)?;
         let cards = client.describe(node)?;
-        let (Reply::Attached(owner), fds) = client.call(&Request::Attach(node.clone()))? else {
+        let (Reply::Attached(owner), fds) = client.call(&Request::Attach(node.clone(), tenancy))? else {
             return Err(ClientError::Unexpected);
         };
         let [directory, bells, account] = &fds[..] else { return Err(ClientError::Unexpected) };

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use softefa_device_model::{Key, QpNumber, Resource};
 
 use crate::directory::ProcessId;
-use crate::{CardInfo, NodeName, RingSlots};
+use crate::{CardInfo, NodeName, RingSlots, Tenancy};
 
 /// Covers these messages and every shared layout.
 pub(crate) const VERSION: u32 = 1;
@@ -32,11 +32,14 @@ pub(crate) enum Request {
     },
     /// Keeps the hub serving until this connection closes.
     Hold,
-    /// Makes the node if it is new.
-    Describe(NodeName),
+    /// Makes the node if it is new. With `cards`, it must have that many.
+    Describe {
+        node: NodeName,
+        cards: Option<usize>,
+    },
     RefreshCounters(NodeName),
     Tally,
-    Attach(NodeName),
+    Attach(NodeName, Tenancy),
     Take {
         card: usize,
         resource: Resource,

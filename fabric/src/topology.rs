@@ -13,7 +13,7 @@ use softefa_device_model::{Gid, Profile};
 
 /// On a whole fabric.
 pub const MAX_CARDS: usize = 1024;
-pub(crate) const MAX_CARDS_PER_NODE: usize = 32;
+pub const MAX_CARDS_PER_NODE: usize = 32;
 /// With a device open at the same time.
 pub(crate) const MAX_PROCESSES: usize = 4096;
 
@@ -59,6 +59,14 @@ impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
     }
+}
+
+/// Whether others may use a node too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tenancy {
+    Shared,
+    /// For a guest. Libraries take whoever has their card's GID for a neighbour in `/dev/shm`.
+    Sole,
 }
 
 /// A card's number on its fabric, which is also the end of its GID.
@@ -134,6 +142,11 @@ impl FabricDir {
     /// Holds the node's `sys` and `dev`.
     pub fn node_root(&self, node: &NodeName) -> PathBuf {
         self.nodes().join(node.as_str())
+    }
+
+    /// Where the guests on the fabric have the sockets of their Ethernet link. No node has this name.
+    pub fn guest_links(&self) -> PathBuf {
+        self.nodes().join(".links")
     }
 
     pub(crate) fn open(&self) -> io::Result<OwnedFd> {

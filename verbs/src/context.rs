@@ -2,12 +2,12 @@
 
 use slab::Slab;
 use softefa_device_model::{
-    AhNumber, BufferId, CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber,
+    AhNumber, CounterNumber, CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber,
 };
 
 use crate::Error;
 use crate::device_file::Area;
-use crate::uverbs::QpCapacity;
+use crate::uverbs::{Pinned, QpCapacity};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Qp {
@@ -19,6 +19,8 @@ pub(crate) struct Qp {
     pub area: Area,
     /// The address of the library's `ibv_qp`, by convention.
     pub cookie: u64,
+    /// The operations that have a completion counter, as the kernel numbers them.
+    pub counted: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
@@ -31,22 +33,27 @@ pub(crate) enum Kind {
     Mr,
     #[strum(serialize = "completion queue")]
     Cq,
+    #[strum(serialize = "completion counter")]
+    Counter,
     #[strum(serialize = "protection domain")]
     Pd,
 }
 
 impl Kind {
     /// Each before those that it depends on.
-    pub const IN_ORDER_OF_TEARDOWN: [Self; 5] = [Self::Qp, Self::Ah, Self::Mr, Self::Cq, Self::Pd];
+    pub const IN_ORDER_OF_TEARDOWN: [Self; 6] =
+        [Self::Qp, Self::Ah, Self::Mr, Self::Cq, Self::Counter, Self::Pd];
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Object {
     Qp(Qp),
     Ah(PdNumber, AhNumber),
-    /// With the card's own mapping, if it is of a dma-buf.
-    Mr(Key, Option<BufferId>),
-    Cq(CqNumber, Area),
+    Mr(Key, Pinned),
+    /// With the ring, if it is in the program's own memory.
+    Cq(CqNumber, Area, Option<Pinned>),
+    /// For successes, and for errors.
+    Counter([(CounterNumber, Pinned); 2]),
     Pd(PdNumber),
 }
 
@@ -57,6 +64,7 @@ impl Object {
             Self::Ah(..) => Kind::Ah,
             Self::Mr(..) => Kind::Mr,
             Self::Cq(..) => Kind::Cq,
+            Self::Counter(_) => Kind::Counter,
             Self::Pd(_) => Kind::Pd,
         }
     }
@@ -110,8 +118,15 @@ impl Context {
     }
 
     pub fn cq(&mut self, handle: Handle) -> Result<CqNumber, Error> {
-        let Object::Cq(cq, _) = self.get(handle, Kind::Cq)? else { unreachable!("its kind was checked") };
+        let Object::Cq(cq, ..) = self.get(handle, Kind::Cq)? else { unreachable!("its kind was checked") };
         Ok(*cq)
+    }
+
+    pub fn counters(&mut self, handle: Handle) -> Result<[CounterNumber; 2], Error> {
+        let Object::Counter(pair) = self.get(handle, Kind::Counter)? else {
+            unreachable!("its kind was checked")
+        };
+        Ok(pair.map(|(counter, _)| counter))
     }
 
     pub fn qp(&mut self, handle: Handle) -> Result<&mut Qp, Error> {

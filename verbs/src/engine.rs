@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use softefa_device_model::admin::Refusal;
 use softefa_device_model::{
-    Answer, Card, Counter, CqNumber, Failure, Gid, Host, Memory, Operation, SharedBytes, Ticket,
+    Answer, Card, Counter, CqNumber, Failure, Gid, Host, Memory, Mistake, Operation, SharedBytes, Ticket,
 };
-use softefa_fabric::{Arrival, CardAccount, DriverCounter, Endpoint, Lease, Ledger, Port};
+use softefa_fabric::{Arrival, CardAccount, DriverCounter, Endpoint, Lease, Ledger, Port, Tenancy};
 
 use crate::Error;
 use crate::channel::Channel;
@@ -39,7 +39,8 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn attach(node: &Node) -> Result<Self, Error> {
-        let port = Port::attach(&node.fabric, &node.settings.node, node.settings.ring_slots)?;
+        let port =
+            Port::attach(&node.fabric, &node.settings.node, Tenancy::Shared, node.settings.ring_slots)?;
         let cards = port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         let (memory, sinks) = Default::default();
         let machine = Machine { memory, sinks, ledger: port.ledger(), started: Instant::now() };
@@ -166,9 +167,11 @@ impl Host for CardHost<'_> {
         self.account().count_served(requester, operation, bytes);
     }
 
-    fn failed(&self, Failure { qp, cause }: Failure) {
-        let status = cause.status();
-        self.account().count_error(status);
-        tracing::info!("{qp}: completion with vendor_err {}: {cause}", status as u8);
+    fn failed(&self, failure: Failure) {
+        self.account().count_failure(failure);
+    }
+
+    fn warn(&self, mistake: Mistake) {
+        tracing::warn!("{mistake}");
     }
 }

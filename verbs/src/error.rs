@@ -50,6 +50,8 @@ pub enum Error {
     QpAttributes { from: QpState, to: QpState, missing: AttributeMask, excess: AttributeMask },
     #[error("qkey {0:#x} has its top bit set, which needs CAP_NET_RAW")]
     PrivilegedQkey(u32),
+    #[error("one of the operations has a completion counter already")]
+    AlreadyCounted,
 }
 
 impl Error {
@@ -57,7 +59,7 @@ impl Error {
         match self {
             Self::Card(Refusal::Exhausted(_)) => Errno::NOMEM,
             Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) => Errno::OPNOTSUPP,
-            Self::Card(Refusal::InUse(_)) => Errno::BUSY,
+            Self::Card(Refusal::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
             Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::Inherited | Self::Reentered => {
                 Errno::IO
             }

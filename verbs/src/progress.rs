@@ -4,18 +4,17 @@
 //! poll are the speed: two spinning ranks leave no core for anyone else, so they do the work
 //! themselves, and the background thread keeps out of their way.
 
-#![allow(unsafe_code, reason = "sets the background thread's signal mask and time slice")]
+#![allow(unsafe_code, reason = "sets the background thread's signal mask")]
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
-use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use softefa_fabric::{BellHandle, Sleep};
+use softefa_fabric::{BellHandle, Sleep, ask_for_quick_wakeups};
 
 use crate::Error;
 use crate::engine::Engine;
@@ -189,22 +188,4 @@ fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     spawned
-}
-
-/// A short slice lets the thread preempt a spinning program when it wakes (Linux 6.12). Both
-/// requests are hints, and need no privilege.
-fn ask_for_quick_wakeups() {
-    let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
-    let attributes = libc::sched_attr {
-        size: size_of::<libc::sched_attr>() as u32,
-        sched_policy: libc::SCHED_OTHER as u32,
-        sched_flags: 0,
-        sched_nice: rustix::process::getpriority_process(None).unwrap_or(0),
-        sched_priority: 0,
-        sched_runtime: 100_000,
-        sched_deadline: 0,
-        sched_period: 0,
-    };
-    // SAFETY: the kernel only reads `attributes`, whose size it is told.
-    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0) };
 }

@@ -62,3 +62,27 @@ fn a_refused_transition_changes_no_attribute() {
     assert_eq!(node.modify(change), Err(Refusal::Transition { from: QpState::Rts, to: QpState::Init }));
     assert_eq!(node.card.query_qp(node.qp).unwrap().qkey, QKEY);
 }
+
+#[test]
+fn a_reset_returns_every_supply_and_ignores_late_answers() {
+    let (mut a, mut b) = pair();
+    a.card.alloc_mr(&mut a.supply, a.config.pd, 2).unwrap();
+    a.card.create_counter(&a.machine, &mut a.supply, a.config.uar, Address::host(16)).unwrap();
+    a.post(a.request(Operation::Read, 8));
+    a.step();
+    a.card.reset(&mut a.supply);
+    a.drain(&mut b);
+    assert_eq!(a.statuses(), []);
+    assert_eq!(a.supply.taken.into_values().collect::<Vec<_>>(), [0; 8]);
+}
+
+#[test]
+fn no_generation_of_a_fast_regions_key_is_another_regions() {
+    let (Node { mut card, mut supply, config, key, .. }, _) = pair();
+    let generation = 1 << 20;
+    supply.last_name = generation + key.0 - 1;
+    let fast = card.alloc_mr(&mut supply, config.pd, 1).unwrap();
+    supply.last_name = generation + fast.0 - 1;
+    let plain = card.register_mr(&mut supply, &region(config.pd, [DATA], Access::empty())).unwrap();
+    assert_eq!([fast, plain].map(|it| it.0 % generation), [key.0 + 1, key.0 + 2]);
+}

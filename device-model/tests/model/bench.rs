@@ -33,6 +33,7 @@ pub struct Machine {
     ram: RefCell<Vec<u8>>,
     pub clock: Cell<Duration>,
     pub events: Cell<u32>,
+    pub warnings: RefCell<Vec<Mistake>>,
     counters: RefCell<HashMap<&'static str, u64>>,
 }
 
@@ -80,6 +81,10 @@ impl Memory for Machine {
         self.write(at, shared_bytes(&mut value.to_le_bytes()))
     }
 
+    fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault> {
+        self.write(at, shared_bytes(&mut value.to_le_bytes()))
+    }
+
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {
         let old = self.load_word(at)?;
         self.store_word(at, value).map(|()| old)
@@ -106,6 +111,10 @@ impl Host for Machine {
     fn served(&self, _: Gid, _: Operation, _: u32) {}
 
     fn failed(&self, _: Failure) {}
+
+    fn warn(&self, mistake: Mistake) {
+        self.warnings.borrow_mut().push(mistake);
+    }
 }
 
 pub fn empty_slot() -> Vec<AtomicU8> {
@@ -141,7 +150,7 @@ impl Wire for Cable {
 #[derive(Default)]
 pub struct Supply {
     pub taken: HashMap<String, u64>,
-    last_name: u32,
+    pub last_name: u32,
 }
 
 impl Allotment for Supply {
@@ -155,7 +164,7 @@ impl Allotment for Supply {
     }
 
     fn give_back(&mut self, resource: Resource, amount: u64) {
-        *self.taken.get_mut(&resource.to_string()).unwrap() -= amount;
+        *self.taken.entry(resource.to_string()).or_default() -= amount;
     }
 
     fn claim_qp(&mut self) -> Result<QpNumber, Refusal> {
@@ -211,6 +220,7 @@ pub fn cq_config(uar: UarNumber) -> CreateCq {
         doorbell: Address::host(CQ_DOORBELL),
         interrupts: true,
         source_gid: true,
+        long_request_ids: true,
     }
 }
 
@@ -252,6 +262,7 @@ impl Node {
             send_ring: ring(SEND_RING, 128, SEND_DOORBELL),
             receive_ring: ring(RECEIVE_RING, 16, RECEIVE_DOORBELL),
             unsolicited_write_recv: false,
+            long_request_ids: true,
         };
         let qp = card.create_qp(&machine, &mut supply, config).unwrap();
         let ah = card.create_ah(&mut supply, pd, gid(peer)).unwrap();

@@ -137,4 +137,8 @@ fn a_doorbell_past_the_ring_breaks_the_queue_pair() {
     a.machine.put(SEND_DOORBELL, &(DEPTH + 1));
     a.step();
     assert_eq!((a.card.query_qp(a.qp).unwrap().state, a.cable.in_flight.len()), (QpState::Err, 0));
+    assert_eq!(
+        a.machine.warnings.take(),
+        [Mistake::SendDoorbell { qp: a.qp, posted: DEPTH + 1, room: DEPTH }]
+    );
 }

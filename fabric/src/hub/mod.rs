@@ -102,7 +102,7 @@ mod tests {
 
     use super::*;
     use crate::protocol::{Request, VERSION};
-    use crate::{Client, NodeName, Port};
+    use crate::{Client, NodeName, Port, Tenancy};
 
     struct NoFiles;
 
@@ -124,7 +124,7 @@ mod tests {
     }
 
     fn port(fabric: &FabricDir, node: u32) -> Port {
-        Port::attach(fabric, &NodeName::numbered(node), Default::default()).unwrap()
+        Port::attach(fabric, &NodeName::numbered(node), Tenancy::Shared, Default::default()).unwrap()
     }
 
     #[test]
@@ -137,6 +137,16 @@ mod tests {
         with_hub(|fabric| {
             let refusal = Client::connect(fabric).unwrap().call(&Request::Hello { version: VERSION + 1 });
             assert!(refusal.unwrap_err().to_string().contains("use one version on a fabric"));
+        });
+    }
+
+    #[test]
+    fn a_guest_has_its_node_alone() {
+        with_hub(|fabric| {
+            let attach =
+                |node, tenancy| Port::attach(fabric, &NodeName::numbered(node), tenancy, Default::default());
+            let _first = [attach(0, Tenancy::Sole).unwrap(), attach(1, Tenancy::Shared).unwrap()];
+            assert!(attach(0, Tenancy::Shared).is_err() && attach(1, Tenancy::Sole).is_err());
         });
     }
 

@@ -18,7 +18,9 @@ use crate::directory::{Directory, ProcessId};
 use crate::protocol::{KEY_BLOCK, VERSION};
 use crate::shared::{Others, Shared};
 use crate::topology::MAX_PROCESSES;
-use crate::{CardId, CardInfo, CardTally, FabricDir, MAX_CARDS, NodeName, Tally};
+use crate::{
+    CardId, CardInfo, CardTally, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Tally, Tenancy,
+};
 
 /// Where a p5 instance has its first card.
 const FIRST_PCI_BUS: u8 = 0x4f;
@@ -29,8 +31,12 @@ pub(super) enum Denial {
     Exhausted(Resource),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
     Version(u32),
-    #[error("a fabric has room for {MAX_CARDS} cards")]
+    #[error("a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}")]
     TooManyCards,
+    #[error("{0} exists already, and its number of cards is {1}")]
+    OtherCards(NodeName, usize),
+    #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
+    NotAlone(NodeName),
     #[error("a fabric has room for {MAX_PROCESSES} attached processes")]
     TooManyProcesses,
     #[error("the request is out of turn")]
@@ -44,6 +50,7 @@ type Amounts = [u64; Resource::COUNT];
 struct Member {
     /// Its node's.
     cards: Range<usize>,
+    tenancy: Tenancy,
     account: Shared<Account>,
     /// In use or on credit, for each of its cards.
     granted: Vec<Amounts>,
@@ -92,33 +99,32 @@ impl Registry {
         &self.bells.0[process.slot()]
     }
 
-    fn node(&mut self, node: &NodeName) -> Result<Range<usize>, Denial> {
-        if let Some(cards) = self.nodes.get(node) {
-            return Ok(cards.clone());
+    fn node(&mut self, node: &NodeName, count: Option<usize>) -> Result<Range<usize>, Denial> {
+        match self.nodes.get(node) {
+            Some(cards) if count.is_none_or(|count| count == cards.len()) => return Ok(cards.clone()),
+            Some(cards) => return Err(Denial::OtherCards(node.clone(), cards.len())),
+            None => {}
         }
-        let first = self.settled.len();
-        if first == MAX_CARDS {
+        let (first, count) = (self.settled.len(), count.unwrap_or(1));
+        if !(1..=MAX_CARDS_PER_NODE).contains(&count) || first + count > MAX_CARDS {
             return Err(Denial::TooManyCards);
         }
-        let id = CardId(first as u16);
-        let gid = self.directory.0.gid(id);
-        let cards = [CardTally::new(CardInfo {
-            id,
-            node: node.clone(),
-            gid,
-            pci_bus: FIRST_PCI_BUS,
-            profile: Profile::default(),
-        })];
+        let card = |position| {
+            let id = CardId((first + position) as u16);
+            let (gid, pci_bus) = (self.directory.0.gid(id), FIRST_PCI_BUS + position as u8);
+            CardTally::new(CardInfo { id, node: node.clone(), gid, pci_bus, profile: Profile::default() })
+        };
+        let cards: Vec<_> = (0..count).map(card).collect();
         self.files.create(&self.fabric.node_root(node), &cards)?;
         self.settled.extend(cards);
         self.directory.0.set_card_count(self.settled.len());
         self.nodes.insert(node.clone(), first..self.settled.len());
-        tracing::debug!(%node, %gid, "made a node");
+        tracing::debug!(%node, count, "made a node");
         Ok(first..self.settled.len())
     }
 
-    pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, Denial> {
-        let cards = self.node(node)?;
+    pub fn describe(&mut self, node: &NodeName, count: Option<usize>) -> Result<Vec<CardInfo>, Denial> {
+        let cards = self.node(node, count)?;
         Ok(self.settled[cards].iter().map(|tally| tally.card.clone()).collect())
     }
 
@@ -139,19 +145,25 @@ impl Registry {
     }
 
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), Denial> {
-        let cards = self.node(node)?;
+        let cards = self.node(node, None)?;
         let tally = self.tally_of(cards);
         Ok(self.files.refresh_counters(&self.fabric.node_root(node), &tally)?)
     }
 
-    pub fn attach(&mut self, node: &NodeName) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
-        let cards = self.node(node)?;
+    pub fn attach(&mut self, node: &NodeName, tenancy: Tenancy) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
+        let cards = self.node(node, None)?;
+        let mut tenants = self.members.values().filter(|member| member.cards == cards);
+        if tenants.any(|tenant| [tenant.tenancy, tenancy].contains(&Tenancy::Sole)) {
+            return Err(Denial::NotAlone(node.clone()));
+        }
         let (account, account_fd) = Shared::create("softefa-account", Others::Write)?;
         let fds = vec![self.directory.1.try_clone()?, self.bells.1.try_clone()?, account_fd];
         let process = self.free_names.pop_front().ok_or(Denial::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
-        self.members
-            .insert(process, Member { cards, account, granted, qps: Vec::new(), key_blocks: Vec::new() });
+        self.members.insert(
+            process,
+            Member { cards, tenancy, account, granted, qps: Vec::new(), key_blocks: Vec::new() },
+        );
         self.directory.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))

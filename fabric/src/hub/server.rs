@@ -182,7 +182,7 @@ fn answer(
             *role = Role::Holder;
             Reply::Done
         }
-        (Request::Describe(node), _) => Reply::Cards(registry.describe(&node)?),
+        (Request::Describe { node, cards }, _) => Reply::Cards(registry.describe(&node, cards)?),
         (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
         (Request::Tally, _) => {
             let fd =
@@ -191,8 +191,8 @@ fn answer(
             file.write_all(&postcard::to_stdvec(&registry.tally()).map_err(io::Error::other)?)?;
             return Ok((Reply::Tally, vec![file.into()]));
         }
-        (Request::Attach(node), Role::Visitor) => {
-            let (process, fds) = registry.attach(&node)?;
+        (Request::Attach(node, tenancy), Role::Visitor) => {
+            let (process, fds) = registry.attach(&node, tenancy)?;
             *role = Role::Member(process);
             return Ok((Reply::Attached(process), fds));
         }

@@ -8,14 +8,14 @@ mod x86_64;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use slab::Slab;
 use softefa_device_model::{Address, Backing, BufferId, DmaFault, Memory, SharedBytes};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use self::x86_64::guarded_copy;
+use self::x86_64::{guarded_copy, guarded_store32, guarded_store64};
 use crate::Error;
 use crate::error::Step;
 
@@ -78,7 +78,7 @@ impl ProcessMemory {
         if in_bounds { Ok(mapping.as_mut_ptr().wrapping_add(offset)) } else { Err(DmaFault) }
     }
 
-    /// Doorbells and completion rings are all in the device file.
+    /// Doorbells are all in the device file.
     fn word(&self, address: Address) -> Result<&AtomicU32, DmaFault> {
         let word = self.resolve(address, 4)?.cast::<u32>();
         if address.backing == Backing::Host || !word.is_aligned() {
@@ -106,7 +106,13 @@ impl Memory for ProcessMemory {
     }
 
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
-        self.word(at).map(|word| word.store(value, Release))
+        // SAFETY: as for a write.
+        unsafe { guarded_store32(self.resolve(at, 4)?.cast(), value) }
+    }
+
+    fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault> {
+        // SAFETY: as for a write.
+        unsafe { guarded_store64(self.resolve(at, 8)?.cast(), value) }
     }
 
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {

@@ -1,23 +1,31 @@
-//! A copy that survives a page fault. Hardware pins pages and we cannot, so any DMA may meet one.
+//! Accesses that survive a page fault. Hardware pins pages and we cannot, so any DMA may meet one.
 
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("softefa runs on x86-64 only");
 
 use softefa_device_model::DmaFault;
 
+// None of these touches the stack, so a fault anywhere in them can resume at the last label.
 std::arch::global_asm!(
     ".pushsection .text.softefa_copy, \"ax\", @progbits",
-    ".globl softefa_copy, softefa_copy_access, softefa_copy_faulted",
-    ".hidden softefa_copy, softefa_copy_access, softefa_copy_faulted",
+    ".globl softefa_copy, softefa_store32, softefa_store64, softefa_faulted",
+    ".hidden softefa_copy, softefa_store32, softefa_store64, softefa_faulted",
     ".type softefa_copy, @function",
     "softefa_copy:",
     ".cfi_startproc",
     "    mov rcx, rdx",
-    "softefa_copy_access:",
     "    rep movsb",
     "    mov eax, 1",
     "    ret",
-    "softefa_copy_faulted:",
+    "softefa_store32:",
+    "    mov [rdi], esi",
+    "    mov eax, 1",
+    "    ret",
+    "softefa_store64:",
+    "    mov [rdi], rsi",
+    "    mov eax, 1",
+    "    ret",
+    "softefa_faulted:",
     "    xor eax, eax",
     "    ret",
     ".cfi_endproc",
@@ -27,8 +35,9 @@ std::arch::global_asm!(
 
 unsafe extern "C" {
     fn softefa_copy(to: *mut u8, from: *const u8, length: usize) -> bool;
-    static softefa_copy_access: u8;
-    static softefa_copy_faulted: u8;
+    fn softefa_store32(to: *mut u32, value: u32) -> bool;
+    fn softefa_store64(to: *mut u64, value: u64) -> bool;
+    static softefa_faulted: u8;
 }
 
 /// # Safety
@@ -36,15 +45,34 @@ unsafe extern "C" {
 /// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
 pub(super) unsafe fn guarded_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), DmaFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
-    if unsafe { softefa_copy(to, from, length) } { Ok(()) } else { Err(DmaFault) }
+    unsafe { softefa_copy(to, from, length) }.then_some(()).ok_or(DmaFault)
 }
 
-/// If the fault is in [`guarded_copy`], makes that return an error, and says so.
+/// One store, after all earlier ones.
+///
+/// # Safety
+///
+/// As for [`guarded_copy`].
+pub(super) unsafe fn guarded_store32(to: *mut u32, value: u32) -> Result<(), DmaFault> {
+    // SAFETY: as for a copy.
+    (to.is_aligned() && unsafe { softefa_store32(to, value) }).then_some(()).ok_or(DmaFault)
+}
+
+/// # Safety
+///
+/// As for [`guarded_copy`].
+pub(super) unsafe fn guarded_store64(to: *mut u64, value: u64) -> Result<(), DmaFault> {
+    // SAFETY: as for a copy.
+    (to.is_aligned() && unsafe { softefa_store64(to, value) }).then_some(()).ok_or(DmaFault)
+}
+
+/// If the fault is in a guarded access, makes that return an error, and says so.
 pub(super) fn resume_after_fault(context: &mut libc::ucontext_t) -> bool {
     let instruction = &mut context.uc_mcontext.gregs[libc::REG_RIP as usize];
-    let is_ours = *instruction == &raw const softefa_copy_access as i64;
+    let guarded = softefa_copy as *const () as i64..&raw const softefa_faulted as i64;
+    let is_ours = guarded.contains(instruction);
     if is_ours {
-        *instruction = &raw const softefa_copy_faulted as i64;
+        *instruction = guarded.end;
     }
     is_ours
 }

@@ -11,8 +11,8 @@ use softefa_device_model::layout::Cqe;
 use softefa_fabric::DriverCounter;
 
 use super::device::completion_vectors;
-use super::region::duplicate;
-use super::{Attribute, Command, Effect, HANDLE, Method, Request, abi};
+use super::pinned::{Description, Pinned, Range, duplicate};
+use super::{Attribute, Call, Command, Effect, HANDLE, Method, Request, abi};
 use crate::channel::Channel;
 use crate::context::{Kind, Object};
 use crate::device_file::Area;
@@ -52,6 +52,7 @@ abi! {
 impl EfaCreate {
     const WITH_CHANNEL: u8 = 1;
     const WITH_SOURCE_GID: u8 = 1 << 1;
+    const WITH_LONG_REQUEST_IDS: u8 = 1 << 2;
 }
 
 const DEPTH: Attribute = Attribute::of::<u32>(1);
@@ -61,6 +62,11 @@ const VECTOR: Attribute = Attribute::of::<u32>(4);
 const FLAGS: Attribute = Attribute::flags(5);
 const ACTUAL_DEPTH: Attribute = Attribute::of::<u32>(6);
 const ASYNC_EVENTS: Attribute = Attribute::object(7).optional();
+const RING_ADDRESS: Attribute = Attribute::of::<u64>(8).optional();
+const RING_LENGTH: Attribute = Attribute::of::<u64>(9).optional();
+const RING_FD: Attribute = Attribute::object(10).optional();
+const RING_OFFSET: Attribute = Attribute::of::<u64>(11).optional();
+const RING_DESCRIPTION: Attribute = Attribute::at_least(12, size_of::<Description>() as u16).optional();
 
 pub(super) const CREATE: Method = Method {
     name: "create_cq",
@@ -73,6 +79,11 @@ pub(super) const CREATE: Method = Method {
         FLAGS,
         ACTUAL_DEPTH,
         ASYNC_EVENTS,
+        RING_ADDRESS,
+        RING_LENGTH,
+        RING_FD,
+        RING_OFFSET,
+        RING_DESCRIPTION,
         Attribute::DRIVER_IN,
         Attribute::DRIVER_OUT,
     ],
@@ -92,15 +103,18 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
         return Err(Error::Unsupported("completion timestamps or CQs that ignore overruns"));
     }
     let depth = depth as u32;
-    let (cq, area, ring_size) =
+    let (cq, area, ring_size, own_ring) =
         request.create(DriverCounter::CreateCqErr, |request| create_on_card(request, depth))?;
     if let Some(channel) = channel {
         let sink = EventSink { channel, cookie, posted: Cell::new(0) };
         request.driver.engine.machine.sinks.insert((request.driver.context.card, cq), sink);
     }
-    let handle = request.adopt(Object::Cq(cq, area));
+    let handle = request.adopt(Object::Cq(cq, area, own_ring));
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&ACTUAL_DEPTH, &depth)?;
+    if own_ring.is_some() {
+        return request.respond_as_driver(&EfaResponse { number: cq.0, ..Default::default() });
+    }
     request.respond_as_driver(&EfaResponse {
         comp_mask: HAS_DOORBELL,
         ring_key: area.mmap_key(RING),
@@ -117,10 +131,23 @@ fn find_channel(request: &Request) -> Result<Arc<Channel>, Error> {
     request.channels.get(&file).cloned().ok_or(Error::BadDescriptor { fd, wanted })
 }
 
+/// The ring, if the program brings its own. Such a CQ's doorbell is never mapped.
+fn own_ring(call: &Call) -> Result<Option<Range>, Error> {
+    let range =
+        |dmabuf, start| Some(Range { dmabuf, start: call.number(start), length: call.number(&RING_LENGTH) });
+    match [RING_DESCRIPTION, RING_LENGTH, RING_ADDRESS, RING_FD, RING_OFFSET].map(|it| call.has(&it)) {
+        [false, false, false, false, false] => Ok(None),
+        [true, false, false, false, false] => Range::described_by(call, &RING_DESCRIPTION).map(Some),
+        [false, true, true, false, false] => Ok(range(None, &RING_ADDRESS)),
+        [false, true, false, true, true] => Ok(range(Some(call.number(&RING_FD) as i32), &RING_OFFSET)),
+        _ => Err(Error::Misuse("the CQ's own ring is described twice, or in part")),
+    }
+}
+
 fn create_on_card(
     Request { driver, call, .. }: &mut Request,
     depth: u32,
-) -> Result<(CqNumber, Area, u64), Error> {
+) -> Result<(CqNumber, Area, u64, Option<Pinned>), Error> {
     let uar = driver.context.uar()?;
     require((1..=driver.profile().max_cq_depth).contains(&depth), "CQ depth", depth)?;
     let efa: EfaCreate = call.driver_input(std::mem::offset_of!(EfaCreate, flags))?;
@@ -129,19 +156,33 @@ fn create_on_card(
     require(efa.sub_cqs == 1, "number of sub-CQs", efa.sub_cqs)?;
 
     let ring_size = u64::from(depth * efa.entry_size).next_multiple_of(PAGE_SIZE);
+    let own_ring = own_ring(call)?;
+    if own_ring.is_some_and(|ring| ring.dmabuf.is_none() && ring.length > PAGE_SIZE - ring.start % PAGE_SIZE)
+    {
+        return Err(Error::Misuse(
+            "a CQ's ring must be contiguous to the card, which ordinary pages are not",
+        ));
+    }
     let area = Area::allocate(driver.file, &mut driver.engine.machine.memory, RING + ring_size)?;
+    let own_ring = own_ring.map(|ring| ring.pin_at_least(driver.engine, ring_size)).transpose();
+    let own_ring = own_ring.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?;
     let command = CreateCq {
         uar,
-        ring: area.address(RING),
+        ring: own_ring.map_or(area.address(RING), |ring| ring.0.start),
         depth,
         entry_size: efa.entry_size,
         doorbell: area.address(0),
         interrupts: efa.flags & EfaCreate::WITH_CHANNEL != 0,
         source_gid: efa.flags & EfaCreate::WITH_SOURCE_GID != 0,
+        long_request_ids: efa.flags & EfaCreate::WITH_LONG_REQUEST_IDS != 0,
     };
     let cq =
         driver.engine.command(driver.context.card, |card, host, lease| card.create_cq(host, lease, command));
-    Ok((cq.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?, area, ring_size))
+    let cq = cq.inspect_err(|_| {
+        area.free(driver.file, &mut driver.engine.machine.memory);
+        own_ring.inspect(|ring| ring.release(driver.engine));
+    })?;
+    Ok((cq, area, ring_size, own_ring))
 }
 
 /// Completion events, then asynchronous ones. The library waits until it has acknowledged as many.

@@ -99,11 +99,10 @@ const _: () = assert!(size_of::<ExtendedDeviceAttributes>() == 304 && size_of::<
 
 /// The driver makes an event queue for each CPU.
 pub(super) fn completion_vectors() -> u32 {
-    const MAX_EVENT_QUEUES: u32 = 32;
     // SAFETY: `sysconf` takes no pointers.
     #[allow(unsafe_code, reason = "counts the machine's CPUs, whatever this process is bound to")]
     let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-    (cpus.max(1) as u32).min(MAX_EVENT_QUEUES)
+    (cpus.max(1) as u32).min(Profile::MAX_EQ.into())
 }
 
 const VECTORS: Attribute = Attribute::of::<u32>(0).optional();
@@ -156,7 +155,7 @@ fn device_attributes(request: &Request) -> DeviceAttributes {
     DeviceAttributes {
         node_guid: request.driver.card().node_guid().to_be_bytes(),
         max_mr_size: profile.max_mr_pages * PAGE_SIZE,
-        page_size_cap: 0xffff_f000,
+        page_size_cap: Profile::PAGE_SIZES,
         vendor_id: Profile::PCI_VENDOR_ID.into(),
         part_id: profile.pci_device_id.into(),
         hardware_version: profile.pci_device_id.into(),
@@ -193,9 +192,20 @@ fn query_device_extended(request: &mut Request) -> Result<Effect, Error> {
     request.call.driver_input::<()>(0)?;
     let profile = request.driver.profile();
     let has = profile.capabilities;
-    // From bit 0; bits 2 and 3 are CQ events and the source GID, and bit 4 is ordered 128-byte blocks.
-    let capabilities =
-        [has.rdma_read, has.rnr_retry, true, true, false, has.rdma_write, has.unsolicited_write_recv];
+    // From bit 0; bits 2 and 3 are CQ events and the source GID, bit 4 is ordered 128-byte blocks,
+    // and bit 7 is CQs in the program's memory.
+    let capabilities = [
+        has.rdma_read,
+        has.rnr_retry,
+        true,
+        true,
+        false,
+        has.rdma_write,
+        has.unsolicited_write_recv,
+        true,
+        has.event_counters,
+        has.long_request_ids,
+    ];
     let core = ExtendedDeviceAttributes {
         base: device_attributes(request),
         response_length: request.call.length(&CORE_OUT).min(size_of::<ExtendedDeviceAttributes>()) as u32,
@@ -247,6 +257,18 @@ fn query_port(request: &mut Request) -> Result<Effect, Error> {
     };
     request.call.output(&PORT_RESPONSE, &attributes).map(|()| Effect::None)
 }
+
+const SPEED: Attribute = Attribute::of::<u64>(1);
+
+pub(super) const QUERY_PORT_SPEED: Method = Method {
+    name: "query_port_speed",
+    attributes: &[PORT_NUMBER, SPEED],
+    serve: |request| {
+        require_port(request)?;
+        let hundreds_of_megabits = u64::from(request.driver.profile().link_gbps) * 10;
+        request.call.output(&SPEED, &hundreds_of_megabits).map(|()| Effect::None)
+    },
+};
 
 fn gid_entry(request: &Request, flags: &Attribute) -> Result<GidEntry, Error> {
     let flags = request.call.number(flags);

@@ -5,9 +5,11 @@
 
 mod address_handle;
 mod call;
+mod completion_counter;
 mod completion_queue;
 mod device;
 mod domain;
+mod pinned;
 mod queue_pair;
 mod region;
 mod transition;
@@ -21,6 +23,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(crate) use self::call::EFA_DRIVER_ID;
 pub use self::call::RDMA_VERBS_IOCTL;
 use self::call::{Attribute, Call, Header};
+pub(crate) use self::pinned::Pinned;
 pub(crate) use self::queue_pair::QpCapacity;
 pub use self::transition::AttributeMask;
 use crate::Error;
@@ -66,16 +69,24 @@ fn method(object: u16, method: u16) -> Option<&'static Method> {
         (0, 3) => &device::GET_CONTEXT,
         (0, 5) => &device::QUERY_GID_TABLE,
         (0, 6) => &device::QUERY_GID_ENTRY,
+        (0, 7) => &device::QUERY_PORT_SPEED,
+        (0, 8) => &completion_counter::QUERY_LIMITS,
         (1, 0) => &domain::DESTROY,
         (3, 0) => &completion_queue::CREATE,
         (3, 1) => &completion_queue::DESTROY,
         (4, 0) => &queue_pair::CREATE,
         (4, 1) => &queue_pair::DESTROY,
+        (4, 2) => &completion_counter::ATTACH,
         (6, 0) => &address_handle::DESTROY,
         (7, 1) => &region::DESTROY,
         (7, 4) => &region::REGISTER_DMABUF,
+        (7, 5) => &region::REGISTER_EITHER,
         (7, 0x1000) => &region::QUERY_INTERCONNECT,
         (16, 0) => &device::ALLOC_ASYNC_EVENTS,
+        (19, 0) => &completion_counter::CREATE,
+        (19, 1) => &completion_counter::DESTROY,
+        (19, 2) => &completion_counter::MODIFY,
+        (19, 3) => &completion_counter::READ,
         _ => return None,
     })
 }
@@ -207,17 +218,24 @@ impl Driver<'_> {
             Object::Ah(pd, ah) => {
                 engine.command(index, |card, host, lease| card.destroy_ah(host, lease, pd, ah))?
             }
-            Object::Mr(key, buffer) => {
+            Object::Mr(key, memory) => {
                 engine.command(index, |card, _, lease| card.deregister_mr(lease, key))?;
-                buffer.inspect(|&buffer| engine.machine.memory.unmap(buffer));
+                memory.release(engine);
+            }
+            Object::Counter(pair) => {
+                for (counter, memory) in pair {
+                    engine.command(index, |card, _, lease| card.destroy_counter(lease, counter))?;
+                    memory.release(engine);
+                }
             }
             Object::Qp(qp) => {
                 engine.command(index, |card, _, lease| card.destroy_qp(lease, qp.number))?;
                 qp.area.free(self.file, &mut engine.machine.memory);
             }
-            Object::Cq(cq, area) => {
+            Object::Cq(cq, area, ring) => {
                 engine.command(index, |card, _, lease| card.destroy_cq(lease, cq))?;
                 area.free(self.file, &mut engine.machine.memory);
+                ring.inspect(|ring| ring.release(engine));
                 if let Some(sink) = engine.machine.sinks.remove(&(index, cq)) {
                     events_read = sink.posted.get().wrapping_sub(sink.channel.withdraw(sink.cookie));
                 }

@@ -1,7 +1,6 @@
 //! Making, querying and destroying queue pairs.
 
 use softefa_device_model::admin::{CreateQp, Ring};
-use softefa_device_model::layout::{NARROW_WQE, ReceiveDescriptor};
 use softefa_device_model::{CqNumber, PdNumber, Profile, QpState, Transport};
 use softefa_fabric::DriverCounter;
 
@@ -111,6 +110,7 @@ const SEND_RING: u64 = PAGE_SIZE;
 
 impl EfaCreate {
     const UNSOLICITED_WRITE_RECV: u16 = 1;
+    const LONG_REQUEST_IDS: u16 = 1 << 1;
 
     fn receive_ring(&self) -> u64 {
         SEND_RING + u64::from(self.send_ring_size).next_multiple_of(PAGE_SIZE)
@@ -169,44 +169,53 @@ fn create_on_card(
     }
     let efa: EfaCreate = call.driver_input(std::mem::offset_of!(EfaCreate, flags))?;
     require(efa.comp_mask == 0 && efa.reserved == [0; 5], "comp_mask or reserved field", efa.comp_mask)?;
-    if efa.flags & !EfaCreate::UNSOLICITED_WRITE_RECV != 0
+    if efa.flags & !(EfaCreate::UNSOLICITED_WRITE_RECV | EfaCreate::LONG_REQUEST_IDS) != 0
         || transport == Transport::Srd && efa.driver_type != 0
     {
         return Err(Error::Unsupported("such QP flags or driver QP type"));
     }
     let receive_cq = receive_cq.ok_or(Error::Misuse("the queue pair has no receive CQ"))?;
-    // No field gives the size of a WQE.
-    let wqe_size = efa.send_ring_size.checked_div(capacity.sends).unwrap_or(NARROW_WQE);
-    let descriptor_size = size_of::<ReceiveDescriptor>() as u32;
 
     let uar = driver.context.uar()?;
     let length = efa.receive_ring() + efa.receive_ring_pages();
     let area = Area::allocate(driver.file, &mut driver.engine.machine.memory, length)?;
-    let ring = |start, entries, entry_size, doorbell: u32| Ring {
-        start: area.address(start),
-        entries,
-        entry_size,
-        doorbell: area.address(doorbell.into()),
-    };
+    let [send_doorbell, receive_doorbell] =
+        [SEND_DOORBELL, RECEIVE_DOORBELL].map(|it| area.address(it.into()));
     let command = CreateQp {
         uar,
         pd,
         transport,
         send_cq,
         receive_cq,
-        send_ring: ring(SEND_RING, capacity.sends, wqe_size, SEND_DOORBELL),
-        receive_ring: ring(
-            efa.receive_ring(),
-            efa.receive_ring_size / descriptor_size,
-            descriptor_size,
-            RECEIVE_DOORBELL,
+        send_ring: Ring::for_sends(
+            area.address(SEND_RING),
+            efa.send_ring_size,
+            capacity.sends,
+            send_doorbell,
         ),
+        receive_ring: Ring::for_receives(
+            area.address(efa.receive_ring()),
+            efa.receive_ring_size,
+            receive_doorbell,
+        ),
+        long_request_ids: efa.flags & EfaCreate::LONG_REQUEST_IDS != 0,
         unsolicited_write_recv: efa.flags & EfaCreate::UNSOLICITED_WRITE_RECV != 0,
     };
     let number =
         driver.engine.command(driver.context.card, |card, host, lease| card.create_qp(host, lease, command));
     let number = number.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?;
-    Ok((Qp { number, transport, state: QpState::Reset, capacity, area, cookie: call.number(&COOKIE) }, efa))
+    Ok((
+        Qp {
+            number,
+            transport,
+            state: QpState::Reset,
+            capacity,
+            area,
+            cookie: call.number(&COOKIE),
+            counted: 0,
+        },
+        efa,
+    ))
 }
 
 pub(super) const QUERY: Command =

@@ -1,16 +1,13 @@
 //! Memory registration.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
-
-use rustix::fs::SeekFrom;
 use softefa_device_model::admin::RegisterMr;
-use softefa_device_model::{Access, Address, Backing, BufferId, Extent, Key, PdNumber};
+use softefa_device_model::{Access, Key, PdNumber};
 use softefa_fabric::DriverCounter;
 
+use super::pinned::Range;
 use super::{Attribute, Command, Effect, HANDLE, Method, Request, abi};
 use crate::context::{Handle, Kind, Object};
-use crate::error::{Step, require};
-use crate::memory::pinning;
+use crate::error::require;
 use crate::{Error, PAGE_SIZE};
 
 const REMOTE_ATOMIC: u64 = 1 << 3;
@@ -45,16 +42,30 @@ fn check_alignment(start: u64, iova: u64) -> Result<(), Error> {
     }
 }
 
+/// The driver's part. Gives the handle and the key.
 fn register(
     request: &mut Request,
     pd: PdNumber,
     iova: u64,
-    extent: Extent,
-    access: Access,
-) -> Result<Key, Error> {
-    let command = RegisterMr { pd, iova, extents: vec![extent], page_shift: PAGE_SIZE.ilog2() as u8, access };
-    let driver = &mut request.driver;
-    driver.engine.command(driver.context.card, |card, _, lease| card.register_mr(lease, &command))
+    range: Range,
+    access: u64,
+) -> Result<(u32, Key), Error> {
+    let (key, memory) = request.create(DriverCounter::RegMrErr, |Request { driver, call, .. }| {
+        call.driver_input::<()>(0)?;
+        let access = efa_access(access)?;
+        let memory = range.pin(driver.engine, access.contains(Access::LOCAL_WRITE))?;
+        let command =
+            RegisterMr { pd, iova, extents: vec![memory.0], page_shift: PAGE_SIZE.ilog2() as u8, access };
+        let key =
+            driver.engine.command(driver.context.card, |card, _, lease| card.register_mr(lease, &command));
+        Ok((key.inspect_err(|_| memory.release(driver.engine))?, memory))
+    })?;
+    Ok((request.adopt(Object::Mr(key, memory)), key))
+}
+
+fn report(request: &Request, (handle, key): (u32, Key), keys: [Attribute; 2]) -> Result<Effect, Error> {
+    request.call.output_object(&HANDLE, handle.into())?;
+    keys.iter().try_for_each(|attribute| request.call.output(attribute, &key)).map(|()| Effect::None)
 }
 
 abi! {
@@ -69,84 +80,66 @@ fn register_memory(request: &mut Request) -> Result<Effect, Error> {
     check_alignment(start, iova)?;
     check_access(access.into(), KNOWN_TO_CORE)?;
     let pd = request.driver.context.pd(Handle(pd.into()))?;
-    let key = request.create(DriverCounter::RegMrErr, |request| {
-        request.call.driver_input::<()>(0)?;
-        let access = efa_access(access.into())?;
-        let end = start.checked_add(length).filter(|end| length > 0 && end.checked_add(PAGE_SIZE).is_some());
-        let end = end.ok_or(Error::Invalid { what: "length of region", value: length })?;
-        pinning::check(start..end, access.contains(Access::LOCAL_WRITE))?;
-        register(request, pd, iova, Extent { start: Address::host(start), length }, access)
-    })?;
-    let handle = request.adopt(Object::Mr(key, None));
+    let (handle, key) = register(request, pd, iova, Range { dmabuf: None, start, length }, access.into())?;
     request.respond(&[handle, key.0, key.0], &())
 }
 
 const PD: Attribute = Attribute::object(1);
-const OFFSET: Attribute = Attribute::of::<u64>(2);
-const LENGTH: Attribute = Attribute::of::<u64>(3);
-const IOVA: Attribute = Attribute::of::<u64>(4);
-const FD: Attribute = Attribute::of::<u32>(5);
-const ACCESS: Attribute = Attribute::flags(6);
-const LKEY: Attribute = Attribute::of::<u32>(7);
-const RKEY: Attribute = Attribute::of::<u32>(8);
 
-pub(super) const REGISTER_DMABUF: Method = Method {
-    name: "reg_dmabuf_mr",
-    attributes: &[HANDLE, PD, OFFSET, LENGTH, IOVA, FD, ACCESS, LKEY, RKEY],
-    serve: register_dmabuf,
+pub(super) const REGISTER_DMABUF: Method = {
+    const OFFSET: Attribute = Attribute::of::<u64>(2);
+    const LENGTH: Attribute = Attribute::of::<u64>(3);
+    const IOVA: Attribute = Attribute::of::<u64>(4);
+    const FD: Attribute = Attribute::of::<u32>(5);
+    const ACCESS: Attribute = Attribute::flags(6);
+    const LKEY: Attribute = Attribute::of::<u32>(7);
+    const RKEY: Attribute = Attribute::of::<u32>(8);
+    Method {
+        name: "reg_dmabuf_mr",
+        attributes: &[HANDLE, PD, OFFSET, LENGTH, IOVA, FD, ACCESS, LKEY, RKEY],
+        serve: |request| {
+            let [start, length, iova, fd, access] =
+                [OFFSET, LENGTH, IOVA, FD, ACCESS].map(|it| request.call.number(&it));
+            let pd = request.driver.context.pd(request.call.handle(&PD))?;
+            check_alignment(start, iova)?;
+            check_access(access, u64::from(Access::all().bits()) | REMOTE_ATOMIC | RELAXED_ORDERING)?;
+            let made = register(request, pd, iova, Range { dmabuf: Some(fd as i32), start, length }, access)?;
+            report(request, made, [LKEY, RKEY])
+        },
+    }
 };
 
-fn register_dmabuf(request: &mut Request) -> Result<Effect, Error> {
-    let [offset, length, iova, fd, access] =
-        [OFFSET, LENGTH, IOVA, FD, ACCESS].map(|it| request.call.number(&it));
-    let pd = request.driver.context.pd(request.call.handle(&PD))?;
-    check_alignment(offset, iova)?;
-    check_access(access, u64::from(Access::all().bits()) | REMOTE_ATOMIC | RELAXED_ORDERING)?;
-    let (key, buffer) = request.create(DriverCounter::RegMrErr, |request| {
-        let access = efa_access(access)?;
-        let buffer = map_dmabuf(request, fd as i32, offset, length, access)?;
-        let start = Address { backing: Backing::Buffer(buffer), offset: 0 };
-        let key = register(request, pd, iova, Extent { start, length }, access);
-        Ok((key.inspect_err(|_| request.driver.engine.machine.memory.unmap(buffer))?, buffer))
-    })?;
-    let handle = request.adopt(Object::Mr(key, Some(buffer)));
-    request.call.output_object(&HANDLE, handle.into())?;
-    request.call.output(&LKEY, &key)?;
-    request.call.output(&RKEY, &key).map(|()| Effect::None)
-}
-
-/// The card's own mapping holds the pages, as pinning would, whatever the program unmaps or closes.
-fn map_dmabuf(
-    request: &mut Request,
-    fd: i32,
-    offset: u64,
-    length: u64,
-    access: Access,
-) -> Result<BufferId, Error> {
-    const DMA_BUF_MAGIC: i64 = 0x444d_4142;
-    let end = offset.checked_add(length).ok_or(Error::Invalid { what: "length of region", value: length })?;
-    let file = duplicate(fd.into(), "open")?;
-    let size = if rustix::fs::fstatfs(&file).is_ok_and(|stat| stat.f_type == DMA_BUF_MAGIC) {
-        rustix::fs::seek(&file, SeekFrom::End(0)).step("size the dma-buf")?
-    } else if rustix::fs::fcntl_get_seals(&file).is_ok() {
-        rustix::fs::fstat(&file).step("size the memfd")?.st_size as u64
-    } else {
-        return Err(Error::Misuse("the descriptor is neither a dma-buf nor a memfd"));
-    };
-    require(length > 0 && end <= size, "end of region in the dma-buf", end)?;
-    request.driver.engine.machine.memory.map(&file, offset, length, access.contains(Access::LOCAL_WRITE))
-}
-
-/// Takes hold of a descriptor that the program names, and could close at any moment.
-#[allow(unsafe_code, reason = "the number comes from the program")]
-pub(super) fn duplicate(fd: i64, wanted: &'static str) -> Result<OwnedFd, Error> {
-    let raw = i32::try_from(fd).ok().filter(|&raw| raw >= 0).ok_or(Error::BadDescriptor { fd, wanted })?;
-    // SAFETY: it is borrowed for one system call, which fails cleanly if it is not open.
-    match rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(raw) }, 0) {
-        Err(rustix::io::Errno::BADF) => Err(Error::BadDescriptor { fd, wanted }),
-        result => result.step("duplicate the program's descriptor"),
+/// `ibv_reg_mr_ex`, which takes an address or a dma-buf.
+pub(super) const REGISTER_EITHER: Method = {
+    const IOVA: Attribute = Attribute::of::<u64>(3);
+    const ADDRESS: Attribute = Attribute::of::<u64>(4).optional();
+    const LENGTH: Attribute = Attribute::of::<u64>(5);
+    const ACCESS: Attribute = Attribute::flags(6);
+    const FD: Attribute = Attribute::object(7).optional();
+    const OFFSET: Attribute = Attribute::of::<u64>(8).optional();
+    const LKEY: Attribute = Attribute::of::<u32>(9);
+    const RKEY: Attribute = Attribute::of::<u32>(10);
+    Method {
+        name: "reg_mr_ex",
+        attributes: &[HANDLE, PD, IOVA, ADDRESS, LENGTH, ACCESS, FD, OFFSET, LKEY, RKEY],
+        serve: |request| {
+            let call = &request.call;
+            let [iova, length, access] = [IOVA, LENGTH, ACCESS].map(|it| call.number(&it));
+            let pd = request.driver.context.pd(call.handle(&PD))?;
+            let range = match [ADDRESS, FD, OFFSET].map(|it| call.has(&it)) {
+                [true, false, false] => Range { dmabuf: None, start: call.number(&ADDRESS), length },
+                [false, true, true] => {
+                    Range { dmabuf: Some(call.number(&FD) as i32), start: call.number(&OFFSET), length }
+                }
+                _ => return Err(Error::Misuse("give an address, or a descriptor with an offset")),
+            };
+            check_alignment(range.start, iova)?;
+            check_access(access, KNOWN_TO_CORE)?;
+            let made = register(request, pd, iova, range, access)?;
+            report(request, made, [LKEY, RKEY])
+        },
     }
-}
+};
 
 pub(super) const DESTROY: Method =
     Method { name: "dereg_mr", attributes: &[HANDLE], serve: |request| request.destroy(Kind::Mr) };

@@ -1,0 +1,169 @@
+//! Counts of a queue pair's events, which the card keeps in software's memory.
+
+use rustc_hash::FxHashMap;
+
+use crate::admin::{Refusal, missing, require_object, require_support, require_unused};
+use crate::id::Rotation;
+use crate::{
+    Address, Allotment, Card, CounterNumber, Host, Memory, Mistake, Operation, QpNumber, QpState, Resource,
+    UarNumber,
+};
+
+bitflags::bitflags! {
+    /// Numbered as in the admin commands.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct QpEvents: u32 {
+        const SEND = 1;
+        const SEND_ERROR = 1 << 1;
+        const RECEIVE = 1 << 2;
+        const RECEIVE_ERROR = 1 << 3;
+        const READ = 1 << 4;
+        const READ_ERROR = 1 << 5;
+        const WRITE = 1 << 6;
+        const WRITE_ERROR = 1 << 7;
+        const REMOTE_READ = 1 << 8;
+        const REMOTE_WRITE = 1 << 9;
+    }
+}
+
+impl QpEvents {
+    pub(crate) fn of_request(operation: Operation, succeeded: bool) -> Self {
+        let (success, error) = match operation {
+            Operation::Send => (Self::SEND, Self::SEND_ERROR),
+            Operation::Read => (Self::READ, Self::READ_ERROR),
+            Operation::Write => (Self::WRITE, Self::WRITE_ERROR),
+        };
+        if succeeded { success } else { error }
+    }
+
+    pub(crate) fn of_receive(succeeded: bool) -> Self {
+        if succeeded { Self::RECEIVE } else { Self::RECEIVE_ERROR }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum CounterChange {
+    Set(u64),
+    Add(u64),
+}
+
+struct EventCounter {
+    uar: UarNumber,
+    at: Address,
+    /// The card never reads its own count back.
+    value: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct EventCounters {
+    by_number: FxHashMap<CounterNumber, EventCounter>,
+    numbers: Rotation,
+}
+
+impl EventCounters {
+    pub fn count(&self) -> usize {
+        self.by_number.len()
+    }
+
+    pub fn any_in(&self, uar: UarNumber) -> bool {
+        self.by_number.values().any(|counter| counter.uar == uar)
+    }
+}
+
+impl Card {
+    pub fn create_counter(
+        &mut self,
+        host: &impl Host,
+        allotment: &mut impl Allotment,
+        uar: UarNumber,
+        at: Address,
+    ) -> Result<CounterNumber, Refusal> {
+        require_support(true, self.profile.capabilities.event_counters, "event counters")?;
+        require_object(self.uars.contains(&uar), uar)?;
+        let EventCounters { by_number, numbers } = &mut self.event_counters;
+        let free =
+            numbers.next_free(self.profile.max_event_counters, |n| by_number.contains_key(&CounterNumber(n)));
+        let number = CounterNumber(free.ok_or(Refusal::Exhausted(Resource::EventCounter))?);
+        host.memory().store_count(at, 0)?;
+        allotment.take(Resource::EventCounter, 1)?;
+        by_number.insert(number, EventCounter { uar, at, value: 0 });
+        Ok(number)
+    }
+
+    pub fn destroy_counter(
+        &mut self,
+        allotment: &mut impl Allotment,
+        counter: CounterNumber,
+    ) -> Result<(), Refusal> {
+        let mut attached = self.qps.values().flat_map(|qp| &qp.event_counters);
+        require_unused(attached.any(|&(it, _)| it == counter), counter)?;
+        require_object(self.event_counters.by_number.remove(&counter).is_some(), counter)?;
+        allotment.give_back(Resource::EventCounter, 1);
+        Ok(())
+    }
+
+    pub fn change_counter(
+        &mut self,
+        host: &impl Host,
+        number: CounterNumber,
+        change: CounterChange,
+    ) -> Result<(), Refusal> {
+        let counter = self.event_counters.by_number.get_mut(&number).ok_or_else(|| missing(number))?;
+        counter.value = match change {
+            CounterChange::Set(value) => value,
+            CounterChange::Add(amount) => counter.value.wrapping_add(amount),
+        };
+        if host.memory().store_count(counter.at, counter.value).is_err() {
+            host.warn(Mistake::Unmapped { what: "an event counter", address: counter.at.offset });
+        }
+        Ok(())
+    }
+
+    /// `events` may be empty. Destroying the queue pair detaches its counters.
+    pub fn attach_counter(
+        &mut self,
+        counter: CounterNumber,
+        number: QpNumber,
+        events: QpEvents,
+    ) -> Result<(), Refusal> {
+        require_object(self.event_counters.by_number.contains_key(&counter), counter)?;
+        let qp = self.qps.get_mut(&number).ok_or_else(|| missing(number))?;
+        if !matches!(qp.state, QpState::Reset | QpState::Init) {
+            return Err(Refusal::WrongState(qp.state));
+        }
+        if qp.event_counters.iter().any(|(_, counted)| counted.intersects(events)) {
+            return Err(Refusal::Conflict("one of the events has a counter already"));
+        }
+        match qp.event_counters.iter_mut().find(|(it, _)| *it == counter) {
+            Some((_, counted)) => *counted |= events,
+            None => qp.event_counters.push((counter, events)),
+        }
+        Ok(())
+    }
+
+    pub fn detach_counter(
+        &mut self,
+        counter: CounterNumber,
+        qp: QpNumber,
+        events: QpEvents,
+    ) -> Result<(), Refusal> {
+        let attached = &mut self.qps.get_mut(&qp).ok_or_else(|| missing(qp))?.event_counters;
+        let index = attached.iter().position(|&(it, counted)| it == counter && counted.contains(events));
+        let index = index.ok_or(Refusal::Conflict("the counter is not attached for those events"))?;
+        attached[index].1 -= events;
+        if attached[index].1.is_empty() {
+            attached.swap_remove(index);
+        }
+        Ok(())
+    }
+
+    /// Comes before the event's completion or acknowledgement, so whoever sees those sees the count.
+    pub(crate) fn count_event(&mut self, host: &impl Host, qp: QpNumber, event: QpEvents) {
+        if self.event_counters.by_number.is_empty() {
+            return;
+        }
+        if let Some(&(counter, _)) = self.qps[&qp].event_counters.iter().find(|(_, it)| it.contains(event)) {
+            let _ = self.change_counter(host, counter, CounterChange::Add(1));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Fetches admin commands, checks their framing, and writes their completions.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::commands::Command;
+use super::events::Producer;
+use super::wire::{
+    self, AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, LONG_COMMAND, Opcode, SHORT_COMMAND,
+};
+use super::{Bus, Function};
+use crate::admin::Refusal;
+use crate::{Address, Allotment, Memory, Mistake, shared_bytes};
+
+struct Commands {
+    base: u64,
+    depth: u16,
+    entry_size: usize,
+    fetched: u16,
+    rung: u16,
+}
+
+#[derive(Default)]
+pub(super) struct AdminQueue {
+    commands: Option<Commands>,
+    completions: Option<Producer>,
+}
+
+impl AdminQueue {
+    /// An older driver sends short commands whatever the card announces, so `caps` picks the format.
+    pub fn set_commands(&mut self, base: u64, caps: u32, api: AdminApi) -> bool {
+        let (depth, entry_size) = (caps as u16, caps as usize >> 16);
+        let known =
+            entry_size == SHORT_COMMAND || entry_size == LONG_COMMAND && api >= AdminApi::LongCommands;
+        self.commands = (known && depth.is_power_of_two()).then_some(Commands {
+            base,
+            depth,
+            entry_size,
+            fetched: 0,
+            rung: 0,
+        });
+        self.commands.is_some()
+    }
+
+    pub fn set_completions(&mut self, ring: Option<Producer>) -> bool {
+        self.completions = ring;
+        self.completions.is_some()
+    }
+
+    pub fn ring(&mut self, count: u16) -> Result<(), Mistake> {
+        let ring =
+            self.commands.as_mut().filter(|_| self.completions.is_some()).ok_or(Mistake::NoAdminQueue)?;
+        let posted = count.wrapping_sub(ring.fetched);
+        if posted > ring.depth {
+            return Err(Mistake::AdminDoorbell { posted, room: ring.depth });
+        }
+        ring.rung = count;
+        Ok(())
+    }
+}
+
+impl Function {
+    /// Carries out the next admin command, and says whether there was one. One at a time, because a
+    /// long page list takes long to read.
+    pub fn run_command(&mut self, bus: &impl Bus, allotment: &mut impl Allotment) -> bool {
+        let Some(ring) = self.admin.commands.as_mut().filter(|ring| ring.fetched != ring.rung) else {
+            return false;
+        };
+        let slot =
+            Address::host(ring.base).plus(u64::from(ring.fetched % ring.depth) * ring.entry_size as u64);
+        let phase = ring.fetched & ring.depth == 0;
+        ring.fetched = ring.fetched.wrapping_add(1);
+        let entry = &mut [0; LONG_COMMAND][..ring.entry_size];
+        if bus.memory().read(slot, shared_bytes(entry)).is_err() {
+            bus.warn(Mistake::Unmapped { what: "the admin queue", address: ring.base });
+            return true;
+        }
+
+        let (head, _) = CommandHead::read_from_prefix(entry).expect("an entry has a head");
+        let mut completion = Completion { id: head.id & CommandHead::ID, ..Default::default() };
+        let outcome = unframe(entry, head, phase).and_then(|command| {
+            self.execute(bus, allotment, &command)
+                .map_err(|refusal| Mistake::Refused(command.opcode, refusal))
+        });
+        match outcome {
+            Ok(response) => completion.response = response.0,
+            Err(mistake) => {
+                completion.status = status_of(&mistake) as u8;
+                if a_program_can_cause(&mistake) { tracing::info!("{mistake}") } else { bus.warn(mistake) }
+            }
+        }
+        if let Some(ring) = &mut self.admin.completions {
+            completion.phase = ring.phase().into();
+            if self.api >= AdminApi::CheckedCompletions {
+                completion.checksum = wire::checksum(completion.as_bytes());
+            }
+            ring.push(bus, "the admin completion queue", completion.as_mut_bytes(), 0);
+            self.registers.interrupt(bus, ring.vector);
+        }
+        true
+    }
+}
+
+fn unframe(entry: &[u8], head: CommandHead, phase: bool) -> Result<Command<'_>, Mistake> {
+    if (head.flags & CommandHead::PHASE != 0) != phase {
+        return Err(Mistake::StaleCommand);
+    }
+    let (given, computed) =
+        (u16::from_le_bytes([entry[CHECKSUM_AT], entry[CHECKSUM_AT + 1]]), wire::checksum(entry));
+    if entry.len() == LONG_COMMAND && given != computed {
+        return Err(Mistake::Checksum { given, computed });
+    }
+    let opcode = Opcode::from_repr(head.opcode).ok_or(Mistake::UnknownOpcode(head.opcode))?;
+    Ok(Command { opcode, flags: head.flags, payload: &entry[wire::payload_at(entry.len())..] })
+}
+
+fn status_of(mistake: &Mistake) -> AdminStatus {
+    match mistake {
+        Mistake::Refused(_, Refusal::Exhausted(_)) => AdminStatus::ResourceAllocationFailure,
+        Mistake::Refused(_, Refusal::Unsupported(_)) => AdminStatus::UnsupportedOpcode,
+        Mistake::Refused(_, Refusal::InUse(_)) => AdminStatus::ResourceBusy,
+        Mistake::Refused(_, Refusal::FabricDown(_)) => AdminStatus::UnknownError,
+        Mistake::Refused(..) => AdminStatus::IllegalParameter,
+        Mistake::UnknownOpcode(_) => AdminStatus::BadOpcode,
+        _ => AdminStatus::MalformedRequest,
+    }
+}
+
+/// A correct driver passes these on from its callers.
+fn a_program_can_cause(mistake: &Mistake) -> bool {
+    use Refusal::*;
+    matches!(
+        mistake,
+        Mistake::Refused(_, Exhausted(_) | UnknownDestination(_) | Transition { .. } | WrongState(_))
+    )
+}

@@ -1,0 +1,151 @@
+//! The card as a driver meets it: registers, an admin queue and interrupts, in front of a [`Card`].
+
+mod admin_queue;
+mod bars;
+mod commands;
+mod events;
+mod features;
+mod registers;
+pub mod wire;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use self::admin_queue::AdminQueue;
+pub use self::bars::{Bars, DOORBELLS, SEND_RINGS};
+use self::events::{EventQueues, Notifications};
+use self::registers::Registers;
+use self::wire::AdminApi;
+use crate::layout::CqDoorbell;
+use crate::{
+    Address, Allotment, Answer, Card, Counter, CqNumber, Failure, Gid, Header, Host, Memory, Mistake,
+    Operation, Profile, SharedBytes, Ticket, Wire,
+};
+
+/// The admin queue's, and one for each event queue.
+pub const VECTORS: u16 = Profile::MAX_EQ + 1;
+
+/// A host with a PCI bus. Its memory has [`SEND_RINGS`] and [`DOORBELLS`], and its own
+/// [`Host::interrupt`] is never called.
+pub trait Bus: Host {
+    /// Sends an MSI-X message.
+    fn signal(&self, vector: u8);
+    /// The sum of what [`Host::count`] was given.
+    fn total(&self, counter: Counter) -> u64;
+}
+
+pub struct Function {
+    card: Card,
+    guid: u64,
+    api: AdminApi,
+    bars: Bars,
+    registers: Registers,
+    admin: AdminQueue,
+    notifications: Notifications,
+    /// The card raises events while it is borrowed itself.
+    events: RefCell<EventQueues>,
+}
+
+impl Function {
+    pub fn new(gid: Gid, guid: u64, profile: Profile, api: AdminApi) -> Self {
+        let (registers, admin, notifications, events) = Default::default();
+        Self {
+            bars: Bars::new(&profile),
+            card: Card::new(gid, profile),
+            guid,
+            api,
+            registers,
+            admin,
+            notifications,
+            events,
+        }
+    }
+
+    pub fn bars(&self) -> &Bars {
+        &self.bars
+    }
+
+    /// Whether a doorbell that nobody reports could mean work.
+    pub fn has_queue_pairs(&self) -> bool {
+        !self.card.qps.is_empty()
+    }
+
+    /// As at power-on. No DMA follows.
+    pub fn reset(&mut self, allotment: &mut impl Allotment) {
+        self.card.reset(allotment);
+        self.bars = Bars::new(self.card.profile());
+        (self.registers, self.admin, self.notifications, self.events) = Default::default();
+    }
+
+    /// [`Card::step`], and the keep-alives.
+    pub fn step(&mut self, bus: &impl Bus, wire: &mut impl Wire) -> bool {
+        if let Some(vector) = self.notifications.keep_alive(bus) {
+            self.registers.interrupt(bus, vector);
+        }
+        self.card.step(&Plugged { bus, events: &self.events }, wire)
+    }
+
+    pub fn respond(
+        &mut self,
+        bus: &impl Bus,
+        header: &Header,
+        slot: &SharedBytes,
+        answer: impl FnOnce(Answer),
+    ) {
+        self.card.respond(&Plugged { bus, events: &self.events }, header, slot, answer);
+    }
+
+    pub fn answered(&mut self, bus: &impl Bus, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
+        self.card.answered(&Plugged { bus, events: &self.events }, ticket, answer, slot);
+    }
+
+    /// A store to the doorbell BAR. Those beyond [`Bars::shared_doorbell_bytes`] must come here.
+    pub fn write_doorbell(&mut self, bus: &impl Bus, offset: u64, value: u32) {
+        let stored = bus.memory().store_word(Address { backing: DOORBELLS, offset }, value);
+        if stored.is_ok() && offset >= self.bars.shared_doorbell_bytes() && CqDoorbell(value).arms() {
+            match self.bars.cq_with_doorbell(offset) {
+                Some(cq) => {
+                    tracing::debug!("doorbell arms {cq}");
+                    self.card.cq_armed(&Plugged { bus, events: &self.events }, cq);
+                }
+                None => bus.warn(Mistake::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),
+            }
+        }
+    }
+}
+
+/// The bus as the card sees it: a completion event goes through an event queue.
+struct Plugged<'a, B> {
+    bus: &'a B,
+    events: &'a RefCell<EventQueues>,
+}
+
+impl<B: Bus> Host for Plugged<'_, B> {
+    fn interrupt(&self, cq: CqNumber) {
+        self.events.borrow_mut().raise(self.bus, cq);
+    }
+
+    fn memory(&self) -> &impl Memory {
+        self.bus.memory()
+    }
+
+    fn now(&self) -> Duration {
+        self.bus.now()
+    }
+
+    fn count(&self, counter: Counter, amount: u64) {
+        self.bus.count(counter, amount);
+    }
+
+    fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
+        self.bus.served(requester, operation, bytes);
+    }
+
+    fn failed(&self, failure: Failure) {
+        self.bus.failed(failure);
+    }
+
+    fn warn(&self, mistake: Mistake) {
+        self.bus.warn(mistake);
+    }
+}

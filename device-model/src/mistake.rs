@@ -1,0 +1,41 @@
+//! What software did against the card's protocol. A real card would not say.
+
+use thiserror::Error;
+
+use crate::QpNumber;
+use crate::admin::Refusal;
+use crate::function::wire::{Opcode, Register};
+
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+pub enum Mistake {
+    #[error(
+        "the send doorbell of {qp} is past the ring: it announces {posted} requests, and there is room for {room}. The queue pair is now in ERR"
+    )]
+    SendDoorbell { qp: QpNumber, posted: u32, room: u32 },
+    #[error(
+        "the receive doorbell of {qp} is past the ring: it announces {posted} descriptors, and there is room for {room}"
+    )]
+    ReceiveDoorbell { qp: QpNumber, posted: u32, room: u32 },
+    #[error(
+        "the admin doorbell is past the ring: it announces {posted} commands, and there is room for {room}"
+    )]
+    AdminDoorbell { posted: u16, room: u16 },
+    #[error("{what} at {address:#x} is outside the memory that the card may reach")]
+    Unmapped { what: &'static str, address: u64 },
+    #[error("{caps:#x} in {register} is not a depth, entry size and vector that this card has")]
+    QueueShape { register: Register, caps: u32 },
+    #[error("the admin doorbell was rung before both admin queues were set up")]
+    NoAdminQueue,
+    #[error("an admin command has the checksum {given:#06x}, and its bytes give {computed:#06x}")]
+    Checksum { given: u16, computed: u16 },
+    #[error("the admin doorbell announces a command whose phase bit is stale")]
+    StaleCommand,
+    #[error("{0} is not an admin opcode")]
+    UnknownOpcode(u8),
+    #[error("{0} was refused: {1}")]
+    Refused(Opcode, Refusal),
+    #[error("the card has no register at {0:#x} that can be written")]
+    UnwritableRegister(u64),
+    #[error("{0} was armed, and does not exist")]
+    ArmedNothing(String),
+}

@@ -1,0 +1,93 @@
+//! The program's memory that an object holds: a range of its address space, or of a dma-buf.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::fs::SeekFrom;
+use softefa_device_model::{Address, Backing, Extent};
+
+use super::{Attribute, Call, abi};
+use crate::engine::Engine;
+use crate::error::{Step, require};
+use crate::memory::pinning;
+use crate::{Error, PAGE_SIZE};
+
+#[derive(Clone, Copy)]
+pub(super) struct Range {
+    /// `None` for the address space.
+    pub dmabuf: Option<i32>,
+    pub start: u64,
+    pub length: u64,
+}
+
+abi! {
+    pub(super) struct Description { kind: u32, fd: i32, flags: u32, hints: u32, start: u64, length: u64 }
+}
+
+impl Range {
+    pub fn described_by(call: &Call, attribute: &Attribute) -> Result<Self, Error> {
+        let Description { kind, fd, flags, start, length, .. } =
+            call.input(attribute)?.ok_or(Error::Unsupported("such extension of a buffer"))?;
+        require(flags == 0, "set of buffer flags", flags)?;
+        require(kind <= 1, "kind of buffer", kind)?;
+        Ok(Self { dmabuf: (kind == 0).then_some(fd), start, length })
+    }
+
+    pub fn pin(self, engine: &mut Engine, writable: bool) -> Result<Pinned, Error> {
+        let Self { dmabuf, start, length } = self;
+        let bad_length = || Error::Invalid { what: "length of memory", value: length };
+        let end = start.checked_add(length).ok_or_else(bad_length)?;
+        let start = match dmabuf {
+            None if length == 0 || end.checked_add(PAGE_SIZE).is_none() => return Err(bad_length()),
+            None => pinning::check(start..end, writable).map(|()| Address::host(start))?,
+            // The card's own mapping holds the pages, whatever the program unmaps or closes.
+            Some(fd) => {
+                let file = duplicate(fd.into(), "open")?;
+                require(length > 0 && end <= size_of_dmabuf(&file)?, "end of range in the dma-buf", end)?;
+                let buffer = engine.machine.memory.map(&file, start, length, writable)?;
+                Address { backing: Backing::Buffer(buffer), offset: 0 }
+            }
+        };
+        Ok(Pinned(Extent { start, length }))
+    }
+
+    /// For something that the card writes, and that needs `size` bytes.
+    pub fn pin_at_least(self, engine: &mut Engine, size: u64) -> Result<Pinned, Error> {
+        let pinned = self.pin(engine, true)?;
+        require(self.length >= size, "length of buffer", self.length)
+            .inspect_err(|_| pinned.release(engine))?;
+        Ok(pinned)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pinned(pub Extent);
+
+impl Pinned {
+    pub fn release(self, engine: &mut Engine) {
+        if let Backing::Buffer(buffer) = self.0.start.backing {
+            engine.machine.memory.unmap(buffer);
+        }
+    }
+}
+
+fn size_of_dmabuf(file: &OwnedFd) -> Result<u64, Error> {
+    const DMA_BUF_MAGIC: i64 = 0x444d_4142;
+    if rustix::fs::fstatfs(file).is_ok_and(|stat| stat.f_type == DMA_BUF_MAGIC) {
+        rustix::fs::seek(file, SeekFrom::End(0)).step("size the dma-buf")
+    } else if rustix::fs::fcntl_get_seals(file).is_ok() {
+        Ok(rustix::fs::fstat(file).step("size the memfd")?.st_size as u64)
+    } else {
+        Err(Error::Misuse("the descriptor is neither a dma-buf nor a memfd"))
+    }
+}
+
+/// Takes hold of a descriptor that the program names, and could close at any moment.
+#[allow(unsafe_code, reason = "the number comes from the program")]
+pub(super) fn duplicate(fd: i64, wanted: &'static str) -> Result<OwnedFd, Error> {
+    let raw = i32::try_from(fd).ok().filter(|&raw| raw >= 0).ok_or(Error::BadDescriptor { fd, wanted })?;
+    // SAFETY: it is borrowed for one system call, which fails cleanly if it is not open.
+    match rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(raw) }, 0) {
+        Err(rustix::io::Errno::BADF) => Err(Error::BadDescriptor { fd, wanted }),
+        result => result.step("duplicate the program's descriptor"),
+    }
+}
