@@ -7,7 +7,10 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::error::ErrorKind;
 use clap::{Args, Parser};
-use softefa_fabric::{MAX_CARDS, NodeName, environment};
+use softefa_fabric::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, environment};
+use softefa_qemu::server::AdminApi;
+
+use crate::guest::GuestOptions;
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
 #[derive(Parser)]
@@ -19,6 +22,12 @@ pub enum Command {
     ///
     /// The client gets the server's address as its last argument.
     Pair(Pair),
+    /// Run a command in a QEMU guest, on the kernel's own efa driver
+    Vm(Vm),
+    /// Serve a card to your own QEMU, and print the options that attach it
+    VfioUser(VfioUser),
+    #[command(hide = true)]
+    MonitorGuest { directory: PathBuf },
 }
 
 #[derive(Args)]
@@ -29,23 +38,89 @@ pub struct Run {
 
     #[command(flatten)]
     pub common: Common,
+
+    #[command(flatten)]
+    pub command: UserCommand,
 }
 
 #[derive(Args)]
+#[command(mut_group("guest", |group| group.requires("vm")))]
 pub struct Pair {
     /// The server's node, and if given again the client's [default: node0, node1]
     #[arg(long, value_name = "NAME")]
     pub node: Vec<NodeName>,
+
+    /// Run each side in a QEMU guest
+    #[arg(long)]
+    pub vm: bool,
+
+    #[command(flatten)]
+    pub common: Common,
+
+    #[command(flatten)]
+    pub command: UserCommand,
+
+    #[command(flatten)]
+    pub guest: GuestOptions,
+}
+
+#[derive(Args)]
+pub struct Vm {
+    /// The guest's node, which it has to itself
+    #[arg(long, value_name = "NAME", default_value = "node0")]
+    pub node: NodeName,
+
+    #[command(flatten)]
+    pub common: Common,
+
+    #[command(flatten)]
+    pub command: UserCommand,
+
+    #[command(flatten)]
+    pub guest: GuestOptions,
+}
+
+#[derive(Args)]
+pub struct VfioUser {
+    /// Where to listen; give it once for each card
+    #[arg(long, value_name = "PATH", required = true)]
+    pub socket: Vec<PathBuf>,
+
+    /// The guest's node, which it has to itself
+    #[arg(long, value_name = "NAME", default_value = "node0")]
+    pub node: NodeName,
+
+    #[command(flatten)]
+    pub api: AdminApiOption,
 
     #[command(flatten)]
     pub common: Common,
 }
 
 #[derive(Args)]
+pub struct AdminApiOption {
+    /// The newest format of admin queue that the card offers: 0.1, 0.2 or 0.3
+    #[arg(long, value_name = "VERSION", default_value_t)]
+    #[arg(value_parser = |text: &str| text.parse::<AdminApi>().or(Err("give 0.1, 0.2 or 0.3")))]
+    pub admin_api: AdminApi,
+}
+
+#[derive(Args)]
+pub struct UserCommand {
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    pub words: Vec<OsString>,
+}
+
+#[derive(Args, Clone)]
 pub struct Common {
     /// Make node0 to node<N-1>; `run` deals a launcher's ranks over them in turn
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
     pub nodes: Option<u32>,
+
+    /// Give each node this many cards [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
+    pub cards: Option<u8>,
 
     /// Join the fabric in this directory, or host one there [default: a private one]
     #[arg(long, value_name = "DIR", env = environment::FABRIC, hide_env_values = true)]
@@ -66,10 +141,6 @@ pub struct Common {
     /// Print no summary
     #[arg(long, short)]
     pub quiet: bool,
-
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
-    pub command: Vec<OsString>,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -81,14 +152,15 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub enum Parsed {
-    Command(Command),
+    Command(Box<Command>),
     /// Help or the version was asked for, and printed.
     Answered,
 }
 
 pub fn parse() -> Result<Parsed> {
+    const NO_COMMAND: &str = "no command to run; try `softefa run -- ibv_devinfo`, or see `softefa --help`";
     let error = match Command::try_parse() {
-        Ok(command) => return Ok(Parsed::Command(command)),
+        Ok(command) => return Ok(Parsed::Command(Box::new(command))),
         Err(error) => error,
     };
     match error.kind() {
@@ -96,9 +168,8 @@ pub fn parse() -> Result<Parsed> {
             let _ = error.print();
             Ok(Parsed::Answered)
         }
-        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand | ErrorKind::MissingRequiredArgument => {
-            bail!("no command to run; try `softefa run -- ibv_devinfo`, or see `softefa --help`")
-        }
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => bail!(NO_COMMAND),
+        ErrorKind::MissingRequiredArgument if on_one_line(&error).contains("<COMMAND>") => bail!(NO_COMMAND),
         _ => bail!("{}; see `softefa --help`", on_one_line(&error)),
     }
 }
@@ -115,4 +186,5 @@ fn on_one_line(error: &clap::Error) -> String {
         .map(|line| line.trim_start_matches("error: ").trim_start_matches("tip: "))
         .collect::<Vec<_>>()
         .join("; ")
+        .replace(":; ", ": ")
 }

@@ -1,17 +1,21 @@
 //! The `softefa` command.
 
 mod cli;
+mod guest;
 mod pair;
-mod process_tree;
 mod report;
 mod run;
 mod scratch;
 mod session;
 mod summary;
 mod supervisor;
+mod vfio_user;
 
-use std::io::Write;
 use std::process::ExitCode;
+
+use anyhow::Result;
+use softefa_fabric::say;
+use softefa_qemu::init;
 
 use crate::cli::{Command, Parsed};
 
@@ -23,22 +27,22 @@ mod exit {
     pub const NOT_FOUND: u8 = 127;
 }
 
-/// One line on stderr. Stdout belongs to the command, and a closed stderr is no reason to fail.
-fn say(message: impl std::fmt::Display) {
-    let mut line = String::from("softefa: ");
-    for c in message.to_string().chars() {
-        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+fn dispatch() -> Result<u8> {
+    if init::is_this_process() {
+        return init::run().map(|()| 0);
     }
-    let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+    let Parsed::Command(command) = cli::parse()? else { return Ok(0) };
+    match *command {
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Pair(arguments) => pair::run(&arguments),
+        Command::Vm(arguments) => guest::run(&arguments),
+        Command::VfioUser(arguments) => vfio_user::run(&arguments),
+        Command::MonitorGuest { directory } => guest::monitor(&directory),
+    }
 }
 
 fn main() -> ExitCode {
-    let status = cli::parse().and_then(|parsed| match parsed {
-        Parsed::Answered => Ok(0),
-        Parsed::Command(Command::Run(arguments)) => run::run(&arguments),
-        Parsed::Command(Command::Pair(arguments)) => pair::run(&arguments),
-    });
-    ExitCode::from(status.unwrap_or_else(|error| {
+    ExitCode::from(dispatch().unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
         exit::FAILED
     }))

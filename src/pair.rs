@@ -1,19 +1,21 @@
 //! `softefa pair`: a server and a client of the same program, on two nodes.
 
-use std::net::IpAddr;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use softefa_fabric::NodeName;
+use softefa_fabric::{NodeName, say};
+use softefa_qemu::monitor::{self, Role};
+use softefa_qemu::process_tree::{descendants, listening_address};
 
 use crate::cli::Pair;
-use crate::process_tree::{descendants, listening_address};
+use crate::exit;
+use crate::guest::Guest;
 use crate::session::{Placement, Session};
-use crate::{exit, say};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
-const SLOW_TO_LISTEN: Duration = Duration::from_secs(10);
+/// For a process, and for a guest.
+const SLOW_TO_LISTEN: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
 /// How long one side may go on after the other has failed, to print its own account of it.
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 
@@ -25,16 +27,53 @@ pub fn run(arguments: &Pair) -> Result<u8> {
     let server = arguments.node.first().cloned().unwrap_or(NodeName::numbered(0));
     let other = NodeName::numbered((server != NodeName::numbered(1)).into());
     let nodes = [server, arguments.node.get(1).cloned().unwrap_or(other)];
+    ensure!(!arguments.vm || nodes[0] != nodes[1], "two guests cannot share {}", nodes[0]);
     let mut session = Session::start(&arguments.common, &nodes)?;
-    let status = run_both(&mut session, &nodes).err().unwrap_or(0);
+    let started = if arguments.vm {
+        let guests = prepare_guests(&mut session, arguments, &nodes)?;
+        start_guests(&mut session, guests)
+    } else {
+        start_processes(&mut session, arguments, &nodes)
+    };
+    let status = started.and_then(|()| await_both(&mut session)).err().unwrap_or(0);
     session.finish(status)
 }
 
-/// The error is the exit status of the first thing to fail.
-fn run_both(session: &mut Session, [server, client]: &[NodeName; 2]) -> Result<(), u8> {
-    session.spawn(session.command(Placement::On(server)).stdin(Stdio::null()))?;
-    let address = await_listening(session)?;
-    session.spawn(session.command(Placement::On(client)).arg(address.to_string()))?;
+/// Here and below, the error is the exit status of the first thing to fail.
+fn start_processes(
+    session: &mut Session,
+    arguments: &Pair,
+    [server, client]: &[NodeName; 2],
+) -> Result<(), u8> {
+    let words = &arguments.command.words;
+    session.spawn(session.command(words, Placement::On(server)).stdin(Stdio::null()))?;
+    let address = await_listening(session, SLOW_TO_LISTEN[0], || {
+        listening_address(&descendants(rustix::process::getpid()))
+    })?;
+    session.spawn(session.command(words, Placement::On(client)).arg(address.to_string())).map(drop)
+}
+
+fn prepare_guests(
+    session: &mut Session,
+    arguments: &Pair,
+    [server, client]: &[NodeName; 2],
+) -> Result<[Guest; 2]> {
+    let mut words = arguments.command.words.clone();
+    let first = arguments.guest.prepare(session, server, Role::Server, words.clone())?;
+    words.push(monitor::address_of(&session.cards_of(server)?[0]).to_string().into());
+    let second =
+        arguments.guest.prepare(session, client, Role::ClientOf(first.directory.clone().into()), words)?;
+    Ok([first, second])
+}
+
+/// Both boot at once, and the client holds its command back.
+fn start_guests(session: &mut Session, [mut server, mut client]: [Guest; 2]) -> Result<(), u8> {
+    session.spawn(server.monitor.stdin(Stdio::null()))?;
+    session.spawn(&mut client.monitor)?;
+    await_listening(session, SLOW_TO_LISTEN[1], || monitor::is_listening(&server.directory).then_some(()))
+}
+
+fn await_both(session: &mut Session) -> Result<(), u8> {
     for others in [1, 0] {
         if let Some((_, status @ 1..)) = session.next_exit(None)? {
             if others > 0 {
@@ -46,8 +85,8 @@ fn run_both(session: &mut Session, [server, client]: &[NodeName; 2]) -> Result<(
     Ok(())
 }
 
-fn await_listening(session: &mut Session) -> Result<IpAddr, u8> {
-    let mut hint_at = Some(Instant::now() + SLOW_TO_LISTEN);
+fn await_listening<T>(session: &mut Session, slow: Duration, look: impl Fn() -> Option<T>) -> Result<T, u8> {
+    let mut hint_at = Some(Instant::now() + slow);
     loop {
         if let Some((_, status)) = session.next_exit(Some(LOOK_INTERVAL))? {
             if !session.was_interrupted() {
@@ -57,8 +96,8 @@ fn await_listening(session: &mut Session) -> Result<IpAddr, u8> {
             }
             return Err(if status == 0 { exit::FAILED } else { status });
         }
-        if let Some(address) = listening_address(&descendants(rustix::process::getpid())) {
-            return Ok(address);
+        if let Some(found) = look() {
+            return Ok(found);
         }
         if hint_at.take_if(|at| *at <= Instant::now()).is_some() {
             say("still waiting for the server to listen on a TCP port");

@@ -1,6 +1,6 @@
 //! What a run's cards did, in the shape that `--report` writes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -50,23 +50,35 @@ pub struct Traffic {
 impl Report {
     /// Covers the cards that are `of_interest`, and the traffic to and from them.
     pub fn new(tally: &[CardTally], of_interest: impl Fn(&CardInfo) -> bool) -> Self {
+        let first_cards: HashMap<_, _> =
+            tally.iter().rev().map(|tally| (&tally.card.node, tally.card.id)).collect();
         let mut traffic = BTreeMap::new();
         for to in tally {
             for (from, volumes) in
                 to.served.iter().map(|(from, volumes)| (&tally[from.index()].card, volumes))
             {
                 if of_interest(from) || of_interest(&to.card) {
-                    let [send, read, write] =
-                        [Operation::Send, Operation::Read, Operation::Write].map(|it| volumes[it as usize]);
-                    traffic.insert(
-                        (from.id, to.card.id),
-                        Traffic { from: from.node.clone(), to: to.card.node.clone(), send, read, write },
-                    );
+                    let nodes = [from, &to.card].map(|card| first_cards[&card.node]);
+                    let pair = traffic.entry(nodes).or_insert_with(|| Traffic::between(from, &to.card));
+                    for (total, operation) in [
+                        (&mut pair.send, Operation::Send),
+                        (&mut pair.read, Operation::Read),
+                        (&mut pair.write, Operation::Write),
+                    ] {
+                        *total += volumes[operation as usize];
+                    }
                 }
             }
         }
         let cards = tally.iter().filter(|tally| of_interest(&tally.card)).map(Card::new).collect();
         Self { format_version: 1, exit_status: 0, cards, traffic: traffic.into_values().collect() }
+    }
+}
+
+impl Traffic {
+    fn between(from: &CardInfo, to: &CardInfo) -> Self {
+        let (send, read, write) = Default::default();
+        Self { from: from.node.clone(), to: to.node.clone(), send, read, write }
     }
 }
 

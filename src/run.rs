@@ -13,6 +13,6 @@ pub fn run(arguments: &Run) -> Result<u8> {
         (None, None) => (Placement::Inherited, Some(Settings::from_environment()?.node)),
     };
     let mut session = Session::start(&arguments.common, node.as_slice())?;
-    let ended = session.spawn(&mut session.command(placement)).and_then(|_| session.next_exit(None));
-    session.finish(ended.map_or_else(|ours| ours, |exit| exit.map_or(0, |(_, status)| status)))
+    let status = session.run_to_end(&mut session.command(&arguments.command.words, placement));
+    session.finish(status)
 }

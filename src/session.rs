@@ -1,5 +1,6 @@
-//! What `run` and `pair` share: a fabric to run on, and the accounts at the end.
+//! What the commands share: a fabric to run on, and the accounts at the end.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -10,14 +11,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use rustix::process::Pid;
 use softefa_fabric::environment::{self, Settings};
-use softefa_fabric::{Client, ClientError, FabricDir, Hub, HubError, NodeName, Tally};
+use softefa_fabric::{CardInfo, Client, ClientError, FabricDir, Hub, HubError, NodeName, Tally, say};
 use softefa_verbs::sysfs;
 
 use crate::cli::Common;
 use crate::report::{Report, ReportFile};
 use crate::scratch::{self, Scratch};
 use crate::supervisor::{Event, Supervisor};
-use crate::{exit, say, summary};
+use crate::{exit, summary};
 
 /// Where a command runs.
 pub enum Placement<'a> {
@@ -79,7 +80,9 @@ impl<'a> Session<'a> {
         let nodes: Vec<_> =
             (0..options.nodes.unwrap_or(0)).map(NodeName::numbered).chain(nodes.iter().cloned()).collect();
         for node in &nodes {
-            client.describe(node).with_context(|| format!("cannot make {node}"))?;
+            client
+                .make_node(node, options.cards.map(usize::from))
+                .with_context(|| format!("cannot make {node}"))?;
         }
         let at_start = client.tally()?;
         let client = Some(client);
@@ -98,10 +101,23 @@ impl<'a> Session<'a> {
         })
     }
 
+    pub fn fabric(&self) -> &FabricDir {
+        &self.fabric
+    }
+
+    /// A directory that ends with the run.
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    pub fn cards_of(&mut self, node: &NodeName) -> Result<Vec<CardInfo>> {
+        Ok(self.client.as_mut().expect("only `finish` takes it").describe(node)?)
+    }
+
     /// The user's command, ready to run with the cards.
-    pub fn command(&self, placement: Placement) -> Command {
-        let mut command = Command::new(&self.options.command[0]);
-        command.args(&self.options.command[1..]);
+    pub fn command(&self, words: &[OsString], placement: Placement) -> Command {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.env("LD_PRELOAD", self.scratch.ld_preload()).env(environment::FABRIC, self.fabric.path());
         match placement {
             Placement::On(node) => {
@@ -117,16 +133,28 @@ impl<'a> Session<'a> {
 
     /// On failure, says why and gives the exit status for it.
     pub fn spawn(&mut self, command: &mut Command) -> Result<Pid, u8> {
-        self.supervisor.spawn(command).map_err(|error| {
-            let program = Path::new(command.get_program()).display();
-            if error.kind() == io::ErrorKind::NotFound {
-                say(format_args!("cannot run {program}: not found; install it, or give its path"));
-                exit::NOT_FOUND
-            } else {
-                say(format_args!("cannot run {program}: {error}"));
-                exit::CANNOT_EXECUTE
-            }
-        })
+        let spawned = self.supervisor.spawn(command);
+        spawned.map_err(|error| cannot_run(command.get_program(), &error, "install it, or give its path"))
+    }
+
+    /// Gives the exit status.
+    pub fn run_to_end(&mut self, command: &mut Command) -> u8 {
+        let ended = self.spawn(command).and_then(|_| self.next_exit(None));
+        ended.map_or_else(|ours| ours, |exit| exit.map_or(0, |(_, status)| status))
+    }
+
+    /// For a server, to which a signal is the normal end. Gives the exit status.
+    pub fn await_interruption(&mut self) -> u8 {
+        if self.supervisor.wait(None) == Event::TimedOut {
+            return self.time_out();
+        }
+        self.interrupted = true;
+        0
+    }
+
+    fn time_out(&self) -> u8 {
+        say(format_args!("timed out after {} s", self.options.timeout.unwrap_or_default().as_secs_f64()));
+        exit::TIMED_OUT
     }
 
     /// The next command to end, and its status; `None` after `patience`.
@@ -137,13 +165,7 @@ impl<'a> Session<'a> {
                 Event::Exited(pid, status) => return Ok(Some((pid, status))),
                 Event::Nothing => return Ok(None),
                 Event::Interrupted => self.interrupted = true,
-                Event::TimedOut => {
-                    say(format_args!(
-                        "timed out after {} s",
-                        self.options.timeout.unwrap_or_default().as_secs_f64()
-                    ));
-                    return Err(exit::TIMED_OUT);
-                }
+                Event::TimedOut => return Err(self.time_out()),
             }
         }
     }
@@ -159,8 +181,8 @@ impl<'a> Session<'a> {
         let mut tally = client.tally().context("cannot read the counters")?;
         drop(client);
         tally.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
-        // A guest on someone else's fabric speaks for its own nodes, and for those that it made.
-        let is_ours = |card: &softefa_fabric::CardInfo| {
+        // A run on someone else's fabric speaks for its own nodes, and for those that it made.
+        let is_ours = |card: &CardInfo| {
             self.hub.is_some() || self.nodes.contains(&card.node) || card.id.index() >= self.at_start.len()
         };
         let mut report = Report::new(&tally, is_ours);
@@ -201,6 +223,17 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.supervisor.end_all();
+    }
+}
+
+/// Says why, and gives the exit status for it.
+pub fn cannot_run(program: &OsStr, error: &io::Error, if_missing: &str) -> u8 {
+    if error.kind() == io::ErrorKind::NotFound {
+        say(format_args!("cannot run {}: not found; {if_missing}", program.display()));
+        exit::NOT_FOUND
+    } else {
+        say(format_args!("cannot run {}: {error}", program.display()));
+        exit::CANNOT_EXECUTE
     }
 }
 

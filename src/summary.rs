@@ -1,6 +1,6 @@
 //! The few lines with which a run ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use softefa_device_model::Status;
 use softefa_fabric::Volume;
@@ -19,6 +19,7 @@ pub fn lines(report: &Report) -> Vec<String> {
         let (completions, nodes) = errors.entry((error.vendor_err, &error.meaning)).or_default();
         *completions += error.completions;
         nodes.push(&card.node);
+        nodes.dedup();
     }
     // Libraries cause these two on purpose, as flow control and at teardown.
     let routine = [Status::Rnr as u8, Status::Flushed as u8];
@@ -33,7 +34,8 @@ pub fn lines(report: &Report) -> Vec<String> {
 
     let queue_pairs = report.cards.iter().map(|card| card.queue_pairs_created).sum();
     if queue_pairs > 0 && report.traffic.is_empty() {
-        let nodes_in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0).count();
+        let in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0);
+        let nodes_in_use = in_use.map(|card| &card.node).collect::<HashSet<_>>().len();
         let hint = if report.cards.iter().any(|card| !card.errors.is_empty()) {
             "SOFTEFA_LOG=info gives the cause of each error"
         } else if nodes_in_use == 1 {
@@ -56,10 +58,9 @@ fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {
 
 fn volumes(traffic: &[Traffic]) -> String {
     let total = |noun, of: fn(&Traffic) -> Volume| {
-        let (operations, bytes) = traffic.iter().map(of).fold((0u64, 0u64), |sum, it| {
-            (sum.0.saturating_add(it.operations), sum.1.saturating_add(it.bytes))
-        });
-        (operations > 0).then(|| format!("{} ({})", counted(operations, noun), size(bytes)))
+        let mut sum = Volume::default();
+        traffic.iter().for_each(|pair| sum += of(pair));
+        (sum.operations > 0).then(|| format!("{} ({})", counted(sum.operations, noun), size(sum.bytes)))
     };
     let totals = [total("send", |it| it.send), total("read", |it| it.read), total("write", |it| it.write)];
     totals.into_iter().flatten().collect::<Vec<_>>().join(", ")

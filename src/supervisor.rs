@@ -11,8 +11,8 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
-
-use crate::process_tree::descendants;
+use softefa_fabric::say;
+use softefa_qemu::process_tree::{descendants, shell_status};
 
 /// How long a process has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -100,8 +100,7 @@ impl Supervisor {
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
             if self.running.contains(&pid) {
                 self.running.retain(|&running| running != pid);
-                let status = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                return Some(Event::Exited(pid, status.unwrap_or(0) as u8));
+                return Some(Event::Exited(pid, shell_status(status)));
             }
         }
         None
@@ -137,7 +136,7 @@ impl Supervisor {
             let overdue = Instant::now().saturating_duration_since(kill_at);
             if overdue > GRACE {
                 // Stuck in the kernel, or no longer ours to signal.
-                return crate::say("some processes could not be ended");
+                return say("some processes could not be ended");
             } else if !overdue.is_zero() {
                 send(&descendants(process::getpid()), Signal::SIGKILL);
             } else if !std::mem::replace(&mut asked, true) {

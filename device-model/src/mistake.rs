@@ -36,6 +36,8 @@ pub enum Mistake {
     Refused(Opcode, Refusal),
     #[error("the card has no register at {0:#x} that can be written")]
     UnwritableRegister(u64),
+    #[error("{length} bytes were written at {offset:#x} in BAR {bar}, which takes only whole words")]
+    PartialWord { bar: u32, offset: u64, length: usize },
     #[error("{0} was armed, and does not exist")]
     ArmedNothing(String),
 }

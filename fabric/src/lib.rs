@@ -16,6 +16,7 @@ mod protocol;
 mod ring;
 mod scheduling;
 mod shared;
+mod stderr;
 mod tally;
 mod topology;
 
@@ -27,5 +28,6 @@ pub use lease::Lease;
 pub use port::{Endpoint, Ledger, Port};
 pub use ring::{Arrival, RingSlots};
 pub use scheduling::ask_for_quick_wakeups;
+pub use stderr::say;
 pub use tally::{CardTally, Tally, Volume};
 pub use topology::{CardId, CardInfo, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Tenancy};

@@ -1,6 +1,7 @@
 //! The sum of all accounts, card by card.
 
 use std::collections::BTreeMap;
+use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 use softefa_device_model::{Counter, Operation, Status};
@@ -13,6 +14,13 @@ use crate::{CardId, CardInfo, DriverCounter};
 pub struct Volume {
     pub operations: u64,
     pub bytes: u64,
+}
+
+impl AddAssign for Volume {
+    fn add_assign(&mut self, more: Self) {
+        self.operations = self.operations.saturating_add(more.operations);
+        self.bytes = self.bytes.saturating_add(more.bytes);
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

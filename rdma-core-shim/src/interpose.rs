@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use softefa_verbs::Error;
-use softefa_verbs::node::complain;
+use softefa_verbs::say;
 
 /// The next definition of a symbol: libc's, or that of another preloaded library.
 pub struct Next {
@@ -101,7 +101,7 @@ pub fn system_call(work: impl FnOnce() -> Result<c_int, Error>) -> c_int {
     let explained = || {
         work().map_err(|error| {
             if error.is_ours() {
-                complain(&error);
+                say(&error);
             }
             error.errno()
         })

@@ -21,6 +21,8 @@ pub mod progress;
 pub mod sysfs;
 mod uverbs;
 
+pub use softefa_fabric::say;
+
 pub use error::Error;
 pub use uverbs::{Effect, RDMA_VERBS_IOCTL};
 

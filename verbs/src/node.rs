@@ -1,11 +1,10 @@
 //! The node that this process is on, as its environment says.
 
-use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use softefa_fabric::environment::{self, Progress, Settings};
-use softefa_fabric::{CardInfo, Client, FabricDir};
+use softefa_fabric::{CardInfo, Client, FabricDir, say};
 
 pub struct Node {
     pub(crate) fabric: FabricDir,
@@ -22,7 +21,7 @@ impl Node {
         let find = || {
             let fabric = FabricDir::new(std::env::var_os(environment::FABRIC)?);
             Self::look_up(fabric)
-                .inspect_err(|error| complain(format_args!("this process has no EFA card: {error}")))
+                .inspect_err(|error| say(format_args!("this process has no EFA card: {error}")))
                 .ok()
         };
         NODE.get_or_init(find).as_ref()
@@ -44,12 +43,7 @@ impl Node {
         let refreshed =
             Client::connect(&self.fabric).and_then(|mut hub| hub.refresh_counters(&self.settings.node));
         if let Err(error) = refreshed {
-            complain(format_args!("hw_counters are out of date: {error}"));
+            say(format_args!("hw_counters are out of date: {error}"));
         }
     }
-}
-
-/// One line on stderr, in one write, and without the locks that a forked child could inherit.
-pub fn complain(problem: impl Display) {
-    let _ = rustix::io::write(std::io::stderr(), format!("softefa: {problem}\n").as_bytes());
 }

@@ -1,10 +1,15 @@
-//! What `/proc` says about a process's descendants.
+//! A process's descendants: who they are, whether they listen, and how they ended.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitStatus};
+
+/// As a shell gives it.
+pub fn shell_status(status: WaitStatus) -> u8 {
+    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(0) as u8
+}
 
 /// Those that are still running, without `root` itself.
 pub fn descendants(root: Pid) -> Vec<Pid> {

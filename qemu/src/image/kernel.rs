@@ -1,0 +1,177 @@
+//! A guest's kernel: one of Debian's with an efa.ko built for it, or the user's own.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use softefa_fabric::say;
+
+use super::apt::{Apt, BACKPORTS, STABLE};
+use super::toolchain::{self, build_modules};
+use super::{Cache, Root, output_of, word_after};
+
+const ELF: &[u8] = b"\x7fELF";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum KernelChoice {
+    Latest,
+    /// 6.12, which Debian 13 came with.
+    Stable,
+    File(OsString),
+}
+
+pub struct Kernel {
+    pub image: PathBuf,
+    /// Has a `modules.dep`.
+    pub modules: Option<PathBuf>,
+    pub headers: Option<Headers>,
+}
+
+/// What modules are built against.
+pub enum Headers {
+    /// Unpacked under `usr`, for the compiler in the guests' root.
+    Debian { usr: PathBuf, release: String },
+    /// For the host's compiler.
+    Own(PathBuf),
+}
+
+impl Kernel {
+    pub fn find(choice: &KernelChoice, cache: &Cache, tools: &Root, guest_root: &Path) -> Result<Self> {
+        let (name, suite) = match choice {
+            KernelChoice::Latest => ("kernel-latest.1", BACKPORTS),
+            KernelChoice::Stable => ("kernel-6.12.1", STABLE),
+            KernelChoice::File(path) => {
+                return Self::own(path.as_ref(), guest_root)
+                    .with_context(|| format!("cannot boot {}", path.display()));
+            }
+        };
+        Self::debian(
+            &cache.entry(name, |draft| prepare(suite, draft, tools)).context("cannot prepare the kernel")?,
+        )
+    }
+
+    fn debian(entry: &Path) -> Result<Self> {
+        let (usr, release) = (entry.join("usr"), fs::read_to_string(entry.join("release"))?);
+        let modules = Some(usr.join("lib/modules").join(&release));
+        Ok(Self { image: entry.join("vmlinux"), modules, headers: Some(Headers::Debian { usr, release }) })
+    }
+
+    /// Its modules may be installed beside it or above it, in the guest's root, or on the host.
+    fn own(image: &Path, guest_root: &Path) -> Result<Self> {
+        let bytes = fs::read(image)?;
+        let release = release_of(&bytes).context("it is neither a bzImage nor a vmlinux")?;
+        let installed =
+            image.ancestors().chain([guest_root]).map(|prefix| prefix.join("lib/modules").join(release));
+        let modules = image
+            .parent()
+            .map(PathBuf::from)
+            .into_iter()
+            .chain(installed)
+            .find(|it| it.join("modules.dep").exists());
+        let trees =
+            image.ancestors().map(PathBuf::from).chain(modules.iter().map(|modules| modules.join("build")));
+        let headers = trees.into_iter().find(|tree| tree.join("Module.symvers").exists()).map(Headers::Own);
+        Ok(Self { image: image.into(), modules, headers })
+    }
+}
+
+fn release_of(image: &[u8]) -> Option<&str> {
+    if image.starts_with(ELF) {
+        let mut banners = memchr::memmem::find_iter(image, "Linux version ")
+            .filter_map(|at| word_after(&image[at..], "version "));
+        return banners.find(|release| release.starts_with(|c: char| c.is_ascii_digit()));
+    }
+    let pointer = u16::from_le_bytes(*image.get(0x20e..)?.first_chunk()?);
+    word_after(image.get(0x200 + usize::from(pointer)..)?, "").filter(|_| image[0x202..].starts_with(b"HdrS"))
+}
+
+/// The compressed vmlinux in a bzImage, without the length that ends it.
+fn payload_of(image: &[u8]) -> Option<&[u8]> {
+    let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
+    let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?;
+    image.get(start..start + word(0x24c)?.checked_sub(4)?)
+}
+
+fn prepare(suite: &str, draft: &Path, tools: &Root) -> Result<()> {
+    say("preparing a kernel, with efa.ko built from its source");
+    let apt = Apt::new(draft)?;
+    let meta = format!("linux-image-amd64/{suite}");
+    let (depends, version) = (apt.field(&meta, "Depends")?, apt.field(&meta, "Version")?);
+    let release = depends.split([' ', ',']).find_map(|name| name.strip_prefix("linux-image-"));
+    let release = release.context("the mirror's kernel is packaged in an unknown way")?;
+    let abi = release.trim_end_matches("-amd64");
+    let series = version.split(['.', '-']).take(2).collect::<Vec<_>>().join(".");
+    // Which of these exist depends on the version.
+    let names =
+        ["image", "base", "binary", "modules", "headers"].map(|part| format!("linux-{part}-{release}"));
+    let names =
+        names.into_iter().chain([format!("linux-headers-{abi}-common"), format!("linux-kbuild-{abi}")]);
+    let mut packages: Vec<_> = names.filter(|name| apt.field(name, "Version").is_ok()).collect();
+    // A mirror may have dropped this version's source for that of a later fix.
+    let mut sources =
+        [format!("linux-source-{series}={version}"), format!("linux-source-{series}/{suite}")].into_iter();
+    packages.push(
+        sources
+            .find(|name| apt.field(name, "Version").is_ok())
+            .context("the mirror lacks the kernel's source")?,
+    );
+    apt.unpack(&packages.iter().map(String::as_str).collect::<Vec<_>>(), draft)?;
+    fs::write(draft.join("release"), release)?;
+
+    let modules = draft.join("usr/lib/modules").join(release);
+    let images = [modules.join("vmlinuz"), draft.join(format!("boot/vmlinuz-{release}"))];
+    let image = images.iter().find_map(|path| fs::read(path).ok()).context("its package has no vmlinuz")?;
+    // Unpacking it here saves an emulated CPU seconds at each boot.
+    let packed = draft.join("vmlinux.zst");
+    fs::write(&packed, payload_of(&image).context("its vmlinuz is not a bzImage")?)?;
+    fs::write(draft.join("vmlinux"), tools.decompress(&packed)?)?;
+    fs::remove_file(packed)?;
+
+    say(format_args!("  building efa.ko for {release}"));
+    let (archive, source) = (draft.join(format!("usr/src/linux-source-{series}.tar.xz")), draft.join("efa"));
+    extract_directory(tools, &archive, &format!("linux-source-{series}/drivers/infiniband/hw/efa"), &source)?;
+    fs::remove_file(archive)?;
+    toolchain::adapt_headers(&draft.join("usr"), release)?;
+    let workshop = tempfile::tempdir()?;
+    output_of(Command::new("cp").arg("-rT").args([&source, workshop.path()]))?;
+    fs::create_dir(modules.join("updates"))?;
+    for module in build_modules(&Kernel::debian(draft)?, tools, workshop.path())? {
+        fs::copy(module, modules.join("updates/efa.ko"))?;
+    }
+    output_of(tools.command("usr/sbin/depmod").arg("--basedir").arg(draft.join("usr")).arg(release)).map(drop)
+}
+
+/// Stops at the end of the directory, which is long before the end of the archive.
+fn extract_directory(tools: &Root, archive: &Path, directory: &str, into: &Path) -> Result<()> {
+    let mut xz = tools
+        .command("usr/bin/xz")
+        .arg("-dc")
+        .arg(archive)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let mut stream = BufReader::new(xz.stdout.take().expect("it is piped"));
+    ensure!(!stream.fill_buf()?.is_empty(), "cannot unpack {}", archive.display());
+    fs::create_dir(into)?;
+    let mut found = false;
+    for entry in tar::Archive::new(stream).entries()? {
+        let mut entry = entry?;
+        match entry.path()?.into_owned() {
+            path if path.parent() == Some(directory.as_ref()) => {
+                entry.unpack(into.join(path.file_name().unwrap_or_default()))?;
+                found = true;
+            }
+            _ if found => break,
+            _ => {}
+        }
+    }
+    xz.wait()?;
+    if !found {
+        bail!("the kernel's source has no {directory}");
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Debian roots: the guests' own, whose tools the host borrows, and one for QEMU.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use softefa_fabric::say;
+
+use super::apt::{Apt, BACKPORTS, STABLE};
+use super::{Cache, output_of};
+
+const PACKAGES: &str = "?essential busybox iproute2 kmod mawk netbase pciutils procps \
+    ibverbs-providers ibverbs-utils libfabric-bin libibverbs-dev librdmacm-dev perftest python3-pyverbs \
+    gcc libc6-dev libdw1t64 libelf1t64 make virtiofsd xz-utils zstd";
+/// What the packages' scripts would have made, or a full init brings.
+const LINKS: [(&str, &str); 7] = [
+    ("usr/bin/awk", "mawk"),
+    ("usr/bin/cc", "gcc"),
+    ("usr/bin/which", "which.debianutils"),
+    ("usr/bin/ping", "busybox"),
+    ("usr/bin/vi", "busybox"),
+    ("usr/sbin/reboot", "../bin/busybox"),
+    ("usr/sbin/poweroff", "../bin/busybox"),
+];
+pub const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
+pub const LOADER: &str = "ld-linux-x86-64.so.2";
+
+pub struct Root(PathBuf);
+
+impl Root {
+    pub fn for_guests(cache: &Cache) -> Result<Self> {
+        let fill = |draft: &Path| {
+            say(format_args!("preparing a Debian 13 root in {}; this happens once", cache.path().display()));
+            let packages: Vec<_> = PACKAGES.split_whitespace().collect();
+            Apt::new(draft)?.unpack_with_dependencies(STABLE, &packages, draft)?;
+            Self(draft.into()).configure()
+        };
+        cache.entry("debian13.1", fill).map(Self).context("cannot prepare the guests' root")
+    }
+
+    fn configure(&self) -> Result<()> {
+        LINKS.into_iter().try_for_each(|(link, target)| symlink(target, self.0.join(link)))?;
+        for name in ["passwd", "group"] {
+            fs::copy(
+                self.0.join(format!("usr/share/base-passwd/{name}.master")),
+                self.0.join("etc").join(name),
+            )?;
+        }
+        // An emulated CPU takes many seconds to compile what Python imports.
+        let mut python = self.command("usr/bin/python3");
+        python.env("PYTHONHOME", self.0.join("usr")).env_remove("PYTHONPYCACHEPREFIX").args([
+            "-m",
+            "compileall",
+            "-qq",
+        ]);
+        output_of(python.arg(self.0.join("usr/lib/python3.13"))).map(drop)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Runs a program of the root on the host, through the root's own loader and libraries.
+    pub fn command(&self, program: &str) -> Command {
+        let libraries = self.0.join(LIBRARIES);
+        let mut command = Command::new(libraries.join(LOADER));
+        command.arg("--library-path").args([libraries, self.0.join(program)]);
+        command
+    }
+
+    /// Gives the contents of a file that xz or zstd has packed.
+    pub fn decompress(&self, file: &Path) -> Result<Vec<u8>> {
+        let tool = if file.extension() == Some(OsStr::new("xz")) { "usr/bin/xz" } else { "usr/bin/zstd" };
+        output_of(self.command(tool).arg("-dc").arg(file))
+            .with_context(|| format!("cannot unpack {}", file.display()))
+    }
+}
+
+pub enum Qemu {
+    Host,
+    Backport(Root),
+}
+
+impl Qemu {
+    const PROGRAM: &str = "qemu-system-x86_64";
+
+    pub fn find(cache: &Cache) -> Result<Self> {
+        let devices = output_of(Command::new(Self::PROGRAM).args(["-device", "help"])).unwrap_or_default();
+        if String::from_utf8_lossy(&devices).contains("\"vfio-user-pci\"") {
+            return Ok(Self::Host);
+        }
+        let fill = |draft: &Path| {
+            say("preparing QEMU, since this machine has none with vfio-user");
+            Apt::new(draft)?.unpack_with_dependencies(BACKPORTS, &["qemu-system-x86"], draft)
+        };
+        Ok(Self::Backport(Root(cache.entry("qemu.1", fill).context("cannot prepare QEMU")?)))
+    }
+
+    pub fn command(&self) -> Command {
+        let Self::Backport(root) = self else { return Command::new(Self::PROGRAM) };
+        let mut command = root.command(&format!("usr/bin/{}", Self::PROGRAM));
+        command.env("QEMU_MODULE_DIR", root.0.join(LIBRARIES).join("qemu"));
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            command.arg("-L").arg(root.0.join(firmware));
+        }
+        command
+    }
+}

@@ -1,0 +1,65 @@
+//! Whether KVM works. In some virtual machines `/dev/kvm` opens, and guests then hang.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{io, thread};
+
+use serde::{Deserialize, Serialize};
+
+use crate::image::{Cache, Kernel, Qemu};
+
+/// Slower than this, KVM is no better than emulation.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Serialize, Deserialize, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Accelerator {
+    Kvm,
+    Tcg,
+}
+
+impl Accelerator {
+    /// The verdict holds until the host boots again.
+    pub(super) fn best(cache: &Cache, qemu: &Qemu, kernel: &Kernel) -> Self {
+        if File::options().read(true).write(true).open("/dev/kvm").is_err() {
+            return Self::Tcg;
+        }
+        let (file, boot) = (
+            cache.path().join("accelerator"),
+            fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+        );
+        let known = fs::read_to_string(&file).ok().and_then(|text| text.strip_prefix(&boot)?.parse().ok());
+        known.unwrap_or_else(|| {
+            let best = if boots_under_kvm(qemu, kernel).unwrap_or(false) { Self::Kvm } else { Self::Tcg };
+            tracing::info!("a trial boot chose {best}");
+            let _ = fs::write(file, format!("{boot}{best}"));
+            best
+        })
+    }
+}
+
+/// With no root to mount, a kernel that has come all the way panics.
+fn boots_under_kvm(qemu: &Qemu, kernel: &Kernel) -> io::Result<bool> {
+    let (output, writer) = io::pipe()?;
+    let mut command = qemu.command();
+    command.args(
+        "-accel kvm -machine q35 -cpu max -smp 2 -m 512 -nodefaults -display none -serial stdio".split(' '),
+    );
+    command.arg("-kernel").arg(&kernel.image).args(["-append", "console=ttyS0 quiet"]);
+    let mut trial = super::machine::Helper::spawn(
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer),
+    )?;
+    drop(command);
+    let (sender, verdict) = mpsc::channel();
+    thread::spawn(move || {
+        let mut lines = BufReader::new(output).lines().map_while(Result::ok);
+        let last = lines.find(|line| line.contains("Kernel panic") || line.contains("KVM internal error"));
+        sender.send(last.is_some_and(|line| line.contains("Unable to mount root")))
+    });
+    let works = verdict.recv_timeout(PATIENCE).unwrap_or(false);
+    trial.end();
+    Ok(works)
+}

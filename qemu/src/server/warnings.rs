@@ -1,0 +1,39 @@
+//! Tells the user of a driver's mistakes, without letting a guest flood the terminal.
+
+use std::cell::RefCell;
+use std::mem::{Discriminant, discriminant};
+
+use rustc_hash::FxHashMap;
+use softefa_device_model::Mistake;
+use softefa_fabric::say;
+
+const SHOWN_OF_EACH_KIND: u64 = 20;
+
+pub struct Warnings {
+    card: String,
+    counts: RefCell<FxHashMap<Discriminant<Mistake>, u64>>,
+}
+
+impl Warnings {
+    pub fn new(card: String) -> Self {
+        Self { card, counts: RefCell::default() }
+    }
+
+    pub fn warn(&self, mistake: &Mistake, remark: &str) {
+        let mut counts = self.counts.borrow_mut();
+        let count = counts.entry(discriminant(mistake)).or_default();
+        *count += 1;
+        match *count {
+            ..SHOWN_OF_EACH_KIND => say(format_args!("{}: warning: {mistake}{remark}", self.card)),
+            SHOWN_OF_EACH_KIND => {
+                say(format_args!("{}: more warnings of that kind go to SOFTEFA_LOG=info", self.card))
+            }
+            _ => {}
+        }
+        tracing::info!("{mistake}");
+    }
+
+    pub fn total(&self) -> u64 {
+        self.counts.borrow().values().sum()
+    }
+}

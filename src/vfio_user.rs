@@ -1,0 +1,48 @@
+//! `softefa vfio-user`: cards for a QEMU that the user starts.
+
+use std::io::Write;
+use std::path::{self, PathBuf};
+
+use anyhow::Result;
+use softefa_fabric::say;
+use softefa_qemu::server::{Server, qemu_options};
+
+use crate::cli::{Common, VfioUser};
+use crate::session::Session;
+
+pub fn run(arguments: &VfioUser) -> Result<u8> {
+    let common = Common {
+        cards: arguments.common.cards.or(arguments.socket.len().try_into().ok()),
+        ..arguments.common.clone()
+    };
+    let mut session = Session::start(&common, std::slice::from_ref(&arguments.node))?;
+    let server =
+        Server::start(session.fabric(), &arguments.node, arguments.api.admin_api, &arguments.socket)?;
+    // QEMU may run in another directory, but a socket's path must be short.
+    let findable = |socket: &PathBuf| {
+        path::absolute(socket).ok().filter(|it| it.as_os_str().len() < 108).unwrap_or(socket.clone())
+    };
+    let options = qemu_options("2G", &arguments.socket.iter().map(findable).collect::<Vec<_>>());
+    if !common.quiet {
+        say(format_args!(
+            "serving {} until interrupted; add these options to QEMU 10.1 or later",
+            arguments.node
+        ));
+    }
+    writeln!(
+        std::io::stdout(),
+        "{}",
+        options.iter().map(|option| quoted(option)).collect::<Vec<_>>().join(" ")
+    )?;
+    let status = session.await_interruption();
+    drop(server);
+    session.finish(status)
+}
+
+fn quoted(word: &str) -> String {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,=/".contains(c)) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
