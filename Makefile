@@ -1,10 +1,10 @@
-# Where the tests keep a Debian 13 root and a conda-forge environment.
+# Where the tests keep a Debian 13 root, a conda-forge environment and the guests' files.
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
 
 .PHONY: build demo lint setup test test-full
 
 build:
-	cargo build --release --locked
+	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim
 
 demo:
 	tests/setup.sh demo
@@ -13,6 +13,8 @@ demo:
 
 setup:
 	tests/setup.sh test "$(SOFTEFA_TEST_STACKS)"
+	$(MAKE) build
+	tests/setup.sh guests "$(SOFTEFA_TEST_STACKS)" "$(or $(CARGO_TARGET_DIR),target)/release/softefa"
 
 lint: setup
 	cargo fmt --all --check

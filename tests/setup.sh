@@ -3,6 +3,7 @@
 #
 #   setup.sh demo         the few packages that `make demo` needs
 #   setup.sh test DIR     everything for the tests; the other two software stacks go in DIR
+#   setup.sh guests DIR SOFTEFA    lets that program fill its cache in DIR, since the tests have no network
 set -euo pipefail
 
 demo_packages=(gcc libc6-dev ibverbs-providers libfabric-bin)
@@ -71,6 +72,31 @@ install_ruff() {
 	/usr/bin/python3 -m venv "$1"
 	"$1/bin/pip" install -q "$2"
 }
+
+# As a first use does it: without root.
+prepare_guests() {
+	local stacks=$1 program=$2 unprivileged=() kernel
+	umask 022
+	mkdir -p "$stacks/guests"
+	install "$program" "$stacks/softefa"
+	if [ "$(id -u)" = 0 ]; then
+		chown 65534:65534 "$stacks/guests"
+		unprivileged=(setpriv --reuid 65534 --regid 65534 --clear-groups)
+	fi
+	if [ -z "$(debian_mirror)" ]; then
+		SOFTEFA_DEBIAN_MIRROR=$(grep -om1 'http[^ ]*' "$stacks/debian13/etc/apt/sources.list")
+		export SOFTEFA_DEBIAN_MIRROR
+	fi
+	cd "$stacks/guests"
+	for kernel in latest 6.12; do
+		SOFTEFA_CACHE=$PWD "${unprivileged[@]}" ../softefa vm --timeout 1200 --kernel $kernel -- true </dev/null
+	done
+}
+
+if [ "${1:-}" = guests ]; then
+	prepare_guests "$2" "$3"
+	exit
+fi
 
 if [ "${1:-}" = demo ]; then
 	install_missing "${demo_packages[@]}"

@@ -1,5 +1,9 @@
-"""Runs the rdma-core suite in ./tests, prints the name of each test that passes, and fails if any fails."""
+"""Runs the rdma-core suite in ./tests, prints the name of each test that passes, and fails if any fails.
 
+If ONLY names tests, it runs just those, each until it has passed once.
+"""
+
+import os
 import random
 import sys
 import unittest
@@ -7,17 +11,32 @@ from importlib import import_module
 
 # Some tests draw their attributes at random, and skip when they draw one that EFA lacks.
 SEEDS = range(24)
+ONLY = set(os.environ.get("ONLY", "").split())
+passed = set()
+
+
+def name_of(test):
+    return test.id().removeprefix("tests.")
+
+
+def cases_in(suite):
+    for test in suite:
+        yield from cases_in(test) if isinstance(test, unittest.TestSuite) else [test]
 
 
 class ListingResult(unittest.TextTestResult):
     def addSuccess(self, test):
         super().addSuccess(test)
-        print("passed", test.id().removeprefix("tests."), flush=True)
+        passed.add(name_of(test))
+        print("passed", name_of(test), flush=True)
 
 
 def passes(seed):
+    if ONLY and ONLY <= passed:
+        return True
     random.seed(seed)
-    suite = unittest.defaultTestLoader.loadTestsFromModule(import_module("tests"))
+    cases = cases_in(unittest.defaultTestLoader.loadTestsFromModule(import_module("tests")))
+    suite = unittest.TestSuite(test for test in cases if not ONLY or name_of(test) in ONLY - passed)
     return unittest.TextTestRunner(resultclass=ListingResult).run(suite).wasSuccessful()
 
 

@@ -4,7 +4,9 @@
 //! `make setup`, `cargo test --release --test suite -- PATTERN` runs the matching cases.
 
 mod command;
+mod guest;
 mod install;
+mod launcher;
 mod libfabric;
 mod mpi;
 mod perftest;
@@ -61,7 +63,7 @@ fn main() -> ExitCode {
     let whole_matrix = arguments.filter.is_some() || env::var("SOFTEFA_TEST_MATRIX").as_deref() == Ok("full");
     let mut suite = Suite { tier: if whole_matrix { Tier::Full } else { Tier::Quick }, trials: Vec::new() };
     for add in
-        [command::add, scenarios::add, pyverbs::add, libfabric::add, perftest::add, mpi::add, install::add]
+        [command::add, scenarios::add, pyverbs::add, libfabric::add, perftest::add, mpi::add, guest::add, launcher::add, install::add]
     {
         add(&mut suite);
     }

@@ -16,10 +16,14 @@ pub fn add(suite: &mut Suite) {
     }
 }
 
-fn pinned(version: u32) -> Option<BTreeSet<String>> {
+pub fn pinned(version: u32) -> Option<BTreeSet<String>> {
     let list =
         fs::read_to_string(format!("{}/tests/pinned/pyverbs-{version}.txt", env!("CARGO_MANIFEST_DIR")));
     Some(list.ok()?.lines().map(Into::into).collect())
+}
+
+pub fn listed_in(output: &str) -> BTreeSet<String> {
+    output.lines().filter_map(|line| line.strip_prefix("passed ")).map(String::from).collect()
 }
 
 fn passes(stack: Stack, progress: Progress) {
@@ -31,8 +35,7 @@ fn passes(stack: Stack, progress: Progress) {
         package.display()
     );
     let outcome = sandbox::run(stack, &script).succeeded();
-    let passed: BTreeSet<_> =
-        outcome.stdout.lines().filter_map(|line| line.strip_prefix("passed ")).map(String::from).collect();
+    let passed = listed_in(&outcome.stdout);
     match pinned(stack.rdma_core()) {
         Some(pinned) => {
             let differing: Vec<_> = passed.symmetric_difference(&pinned).collect();

@@ -110,6 +110,7 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
         "-i",
         "HOME=/tmp",
         "LC_ALL=C",
+        &format!("SOFTEFA_CACHE={}/guests", stacks.display()),
         &format!("PATH=/mnt/bin:/mnt/built:{conda}/usr/bin:/usr/sbin"),
     ]);
     command.args(["bash", "-c", &format!("set -euo pipefail; [ $UID != 0 ]\n{script}")]);

@@ -22,7 +22,7 @@ const MOVE_NOTHING: [&str; 8] = [
 ];
 
 /// Each scenario in the sources, with the version of rdma-core that its `#if` asks for.
-fn declared() -> Vec<(String, u32)> {
+pub fn declared() -> Vec<(String, u32)> {
     let mut scenarios = Vec::new();
     for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/scenarios")).unwrap() {
         let mut needs = 0;

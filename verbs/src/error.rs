@@ -42,6 +42,10 @@ pub enum Error {
     Unsupported(&'static str),
     #[error("handle {0} names no object")]
     NoSuchHandle(u64),
+    #[error("the handle in attribute {0:#x} is missing")]
+    AbsentHandle(u16),
+    #[error("a ring of {0} bytes is more than the kernel can allocate in one piece")]
+    RingTooLarge(u32),
     #[error("handle {handle} is not a {wanted}")]
     WrongKind { handle: u64, wanted: &'static str },
     #[error("descriptor {fd} is not {wanted}")]
@@ -57,14 +61,14 @@ pub enum Error {
 impl Error {
     pub fn errno(&self) -> Errno {
         match self {
-            Self::Card(Refusal::Exhausted(_)) => Errno::NOMEM,
+            Self::Card(Refusal::Exhausted(_)) | Self::RingTooLarge(_) => Errno::NOMEM,
             Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Card(Refusal::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
             Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::Inherited | Self::Reentered => {
                 Errno::IO
             }
             Self::System { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::IO),
-            Self::NoSuchCard(_) | Self::NoSuchHandle(_) => Errno::NOENT,
+            Self::NoSuchCard(_) | Self::NoSuchHandle(_) | Self::AbsentHandle(_) => Errno::NOENT,
             Self::Fault(_) | Self::Unpinnable { .. } => Errno::FAULT,
             Self::UnknownToAbi(_) => Errno::PROTONOSUPPORT,
             Self::ShortBuffers => Errno::NOSPC,

@@ -74,6 +74,7 @@ pub fn build_modules(kernel: &Kernel, tools: &Root, source: &Path) -> Result<Vec
                     "MAKE=make",
                     "CC=gcc",
                     "CONFIG_DEBUG_INFO_BTF_MODULES=",
+                    "CONFIG_PAHOLE_VERSION=0",
                 ]);
                 (make, usr.join(format!("src/linux-headers-{release}")))
             }

@@ -80,7 +80,7 @@ impl Slot {
                 }
             }
             RING_BAR => {
-                drop(self.bus.memory.read(Address { backing: SEND_RINGS, offset }, shared_bytes(into)))
+                let _ = self.bus.memory.read(Address { backing: SEND_RINGS, offset }, shared_bytes(into));
             }
             _ => {}
         }

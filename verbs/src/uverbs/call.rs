@@ -88,6 +88,10 @@ impl Attribute {
         Self { id, length: 4..=8, required: false }
     }
 
+    pub const fn required(self) -> Self {
+        Self { required: true, ..self }
+    }
+
     pub const fn optional(self) -> Self {
         Self { required: false, ..self }
     }
@@ -169,9 +173,15 @@ impl Call {
 
     /// The driver's request, of which at least `needed` bytes must be given.
     pub fn driver_input<T: FromBytes + IntoBytes>(&self, needed: usize) -> Result<T, Error> {
-        let input =
-            self.input(&Attribute::DRIVER_IN)?.filter(|_| self.length(&Attribute::DRIVER_IN) >= needed);
-        input.ok_or(Error::Misuse("the driver's part of the request is too short or has unknown fields"))
+        if self.length(&Attribute::DRIVER_IN) < needed {
+            return Err(Error::Misuse("the driver's part of the request is too short"));
+        }
+        self.input(&Attribute::DRIVER_IN)?.ok_or(Error::Unsupported("such extension of the driver's request"))
+    }
+
+    /// For a handle that only some kinds of object need, so that the method looks for it itself.
+    pub fn needed_handle(&self, attribute: &Attribute) -> Result<Handle, Error> {
+        self.has(attribute).then(|| self.handle(attribute)).ok_or(Error::AbsentHandle(attribute.id))
     }
 
     /// Writes as much of `value` as the program has room for, and zeros in any room beyond.

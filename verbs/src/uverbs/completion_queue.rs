@@ -10,9 +10,9 @@ use softefa_device_model::admin::CreateCq;
 use softefa_device_model::layout::Cqe;
 use softefa_fabric::DriverCounter;
 
-use super::device::completion_vectors;
+use super::device::{check_async_events, completion_vectors};
 use super::pinned::{Description, Pinned, Range, duplicate};
-use super::{Attribute, Call, Command, Effect, HANDLE, Method, Request, abi};
+use super::{Attribute, Call, Command, Effect, HANDLE, Method, Request, abi, require_no_extension};
 use crate::channel::Channel;
 use crate::context::{Kind, Object};
 use crate::device_file::Area;
@@ -26,6 +26,7 @@ pub(super) const CREATE_CHANNEL: Command = Command {
     name: "create_comp_channel",
     sizes: (8, 4),
     serve: |request| {
+        request.core_input::<u64>()?;
         let (channel, fd) = Channel::create()?;
         USES_EVENTS.store(true, Relaxed);
         request.respond(&fd.as_raw_fd(), &())?;
@@ -97,6 +98,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     const HAS_DOORBELL: u32 = 1;
     let [depth, cookie, vector, flags] = [DEPTH, COOKIE, VECTOR, FLAGS].map(|it| request.call.number(&it));
     let channel = request.call.has(&CHANNEL).then(|| find_channel(request)).transpose()?;
+    check_async_events(&request.call, &ASYNC_EVENTS)?;
     require(flags & !0b11 == 0, "set of CQ flags", flags)?;
     require(vector < completion_vectors().into(), "completion vector", vector)?;
     if flags != 0 {
@@ -151,8 +153,8 @@ fn create_on_card(
     let uar = driver.context.uar()?;
     require((1..=driver.profile().max_cq_depth).contains(&depth), "CQ depth", depth)?;
     let efa: EfaCreate = call.driver_input(std::mem::offset_of!(EfaCreate, flags))?;
-    require(efa.comp_mask == 0 && efa.reserved == [0; 5], "comp_mask or reserved field", efa.comp_mask)?;
-    require(efa.entry_size <= Cqe::WIDE, "CQ entry size", efa.entry_size)?;
+    require_no_extension(efa.comp_mask, efa.reserved)?;
+    require([Cqe::NARROW, Cqe::WIDE].contains(&efa.entry_size), "CQ entry size", efa.entry_size)?;
     require(efa.sub_cqs == 1, "number of sub-CQs", efa.sub_cqs)?;
 
     let ring_size = u64::from(depth * efa.entry_size).next_multiple_of(PAGE_SIZE);

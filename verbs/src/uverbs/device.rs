@@ -6,7 +6,8 @@ use rustix::event::EventfdFlags;
 use softefa_device_model::{Gid, Profile};
 use softefa_fabric::DriverCounter;
 
-use super::{Attribute, CORE_OUT, Command, Effect, HANDLE, Method, PORT, Request, abi};
+use super::pinned::duplicate;
+use super::{Attribute, CORE_OUT, Call, Command, Effect, HANDLE, Method, PORT, Request, abi};
 use crate::error::{Step, require};
 use crate::{Error, PAGE_SIZE};
 
@@ -114,11 +115,20 @@ pub(super) const GET_CONTEXT: Method = Method {
     serve: get_context,
 };
 
+const HAS_CONTEXT: Error = Error::Misuse("the device has a context already");
+
+/// A command is served only in a context.
+pub(super) const GET_CONTEXT_AGAIN: Command = Command {
+    name: "get_context",
+    sizes: (8, 8),
+    serve: |request| request.core_input::<u64>().and(Err(HAS_CONTEXT)),
+};
+
 fn get_context(request: &mut Request) -> Result<Effect, Error> {
     const OPTIONAL_MR_ACCESS: u64 = 1;
     const QUERY_DEVICE_AND_CREATE_AH: u32 = 0b11;
     if request.driver.context.uar.is_some() {
-        return Err(Error::Misuse("the device has a context already"));
+        return Err(HAS_CONTEXT);
     }
     request.call.output(&VECTORS, &completion_vectors())?;
     request.call.output(&CORE_SUPPORT, &OPTIONAL_MR_ACCESS)?;
@@ -150,6 +160,18 @@ pub(super) const ALLOC_ASYNC_EVENTS: Method = Method {
     },
 };
 
+/// Checks the descriptor that a new queue names for its asynchronous events.
+pub(super) fn check_async_events(call: &Call, attribute: &Attribute) -> Result<(), Error> {
+    const ANONYMOUS_INODES: i64 = 0x0904_1934;
+    let (fd, wanted) = (call.number(attribute) as i64, "for asynchronous events");
+    if call.has(attribute)
+        && rustix::fs::fstatfs(duplicate(fd, wanted)?).map(|it| it.f_type) != Ok(ANONYMOUS_INODES)
+    {
+        return Err(Error::BadDescriptor { fd, wanted });
+    }
+    Ok(())
+}
+
 fn device_attributes(request: &Request) -> DeviceAttributes {
     let profile = request.driver.profile();
     DeviceAttributes {
@@ -177,14 +199,13 @@ fn device_attributes(request: &Request) -> DeviceAttributes {
 pub(super) const QUERY_DEVICE: Command = Command {
     name: "query_device",
     sizes: (8, size_of::<DeviceAttributes>()),
-    serve: |request| request.respond(&device_attributes(request), &()),
+    serve: |request| {
+        request.core_input::<u64>().and_then(|_| request.respond(&device_attributes(request), &()))
+    },
 };
 
-pub(super) const QUERY_DEVICE_EXTENDED: Command = Command {
-    name: "query_device_ex",
-    sizes: (8, size_of::<DeviceAttributes>() + 8),
-    serve: query_device_extended,
-};
+pub(super) const QUERY_DEVICE_EXTENDED: Command =
+    Command { name: "query_device_ex", sizes: (0, 0), serve: query_device_extended };
 
 fn query_device_extended(request: &mut Request) -> Result<Effect, Error> {
     let mask_and_reserved: u64 = request.core_input()?;
@@ -224,7 +245,7 @@ fn query_device_extended(request: &mut Request) -> Result<Effect, Error> {
 }
 
 const PORT_NUMBER: Attribute = Attribute::of::<u64>(0);
-const PORT_RESPONSE: Attribute = Attribute::at_least(1, 44);
+const PORT_RESPONSE: Attribute = Attribute::at_least(1, size_of::<PortAttributes>() as u16);
 
 fn require_port(request: &Request) -> Result<(), Error> {
     request.driver.context.uar()?;
@@ -232,15 +253,30 @@ fn require_port(request: &Request) -> Result<(), Error> {
     require(port == PORT.into(), "port", port)
 }
 
-pub(super) const QUERY_PORT: Method =
-    Method { name: "query_port", attributes: &[PORT_NUMBER, PORT_RESPONSE], serve: query_port };
+pub(super) const QUERY_PORT: Method = Method {
+    name: "query_port",
+    attributes: &[PORT_NUMBER, PORT_RESPONSE],
+    serve: |request| {
+        require_port(request)?;
+        request.call.output(&PORT_RESPONSE, &port_attributes(request.driver.profile())).map(|()| Effect::None)
+    },
+};
 
-fn query_port(request: &mut Request) -> Result<Effect, Error> {
+pub(super) const QUERY_PORT_BRIEFLY: Command = Command {
+    name: "query_port",
+    sizes: (16, 40),
+    serve: |request| {
+        let port = request.core_input::<[u8; 16]>()?[8];
+        require(port == PORT, "port", port)?;
+        request
+            .respond(&PortAttributes { extended_speed: 0, ..port_attributes(request.driver.profile()) }, &())
+    },
+};
+
+fn port_attributes(profile: &Profile) -> PortAttributes {
     const MTU_4096: u8 = 5;
-    require_port(request)?;
-    let profile = request.driver.profile();
     let link = crate::sysfs::Link::of(profile);
-    let attributes = PortAttributes {
+    PortAttributes {
         max_message_size: profile.mtu,
         gids: 1,
         pkeys: 1,
@@ -254,8 +290,7 @@ fn query_port(request: &mut Request) -> Result<Effect, Error> {
         speed: link.speed,
         extended_speed: link.speed.into(),
         ..Default::default()
-    };
-    request.call.output(&PORT_RESPONSE, &attributes).map(|()| Effect::None)
+    }
 }
 
 const SPEED: Attribute = Attribute::of::<u64>(1);
@@ -277,7 +312,7 @@ fn gid_entry(request: &Request, flags: &Attribute) -> Result<GidEntry, Error> {
 }
 
 const GID_INDEX: Attribute = Attribute::of::<u64>(1);
-const ENTRY_FLAGS: Attribute = Attribute::flags(2);
+const ENTRY_FLAGS: Attribute = Attribute::flags(2).required();
 const ENTRY: Attribute = Attribute::at_least(3, size_of::<GidEntry>() as u16);
 
 pub(super) const QUERY_GID_ENTRY: Method = Method {

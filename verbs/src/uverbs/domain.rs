@@ -13,6 +13,7 @@ pub(super) const ALLOC: Command = Command {
     name: "alloc_pd",
     sizes: (8, 4),
     serve: |request| {
+        request.core_input::<u64>()?;
         let pd = request.create(DriverCounter::AllocPdErr, |request| {
             request.call.driver_input::<()>(0)?;
             request.driver.engine.command(request.driver.context.card, |card, _, lease| card.alloc_pd(lease))

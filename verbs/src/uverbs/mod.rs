@@ -126,8 +126,10 @@ fn command(number: u64) -> Result<&'static Command, Error> {
     const EXTENDED: u64 = 0x8000_0000;
     crate::error::require(number & !(EXTENDED | 0xff) == 0, "command", number)?;
     Ok(match (number & 0xff, number & EXTENDED != 0) {
+        (0, false) => &device::GET_CONTEXT_AGAIN,
         (1, false) => &device::QUERY_DEVICE,
         (1, true) => &device::QUERY_DEVICE_EXTENDED,
+        (2, false) => &device::QUERY_PORT_BRIEFLY,
         (3, false) => &domain::ALLOC,
         (5, false) => &address_handle::CREATE,
         (9, false) => &region::REGISTER,
@@ -268,6 +270,14 @@ macro_rules! abi {
     )*};
 }
 use abi;
+
+/// For the driver's request to make a queue, which could grow in two ways.
+fn require_no_extension(comp_mask: u32, reserved: [u8; 5]) -> Result<(), Error> {
+    if comp_mask != 0 {
+        return Err(Error::Unsupported("such comp_mask"));
+    }
+    if reserved == [0; 5] { Ok(()) } else { Err(Error::Misuse("a reserved field is not zero")) }
+}
 
 /// The card's only port.
 const PORT: u8 = 1;

@@ -27,6 +27,11 @@ impl Range {
     pub fn described_by(call: &Call, attribute: &Attribute) -> Result<Self, Error> {
         let Description { kind, fd, flags, start, length, .. } =
             call.input(attribute)?.ok_or(Error::Unsupported("such extension of a buffer"))?;
+        require(
+            call.length(attribute) == size_of::<Description>(),
+            "size of description",
+            call.length(attribute) as u64,
+        )?;
         require(flags == 0, "set of buffer flags", flags)?;
         require(kind <= 1, "kind of buffer", kind)?;
         Ok(Self { dmabuf: (kind == 0).then_some(fd), start, length })
@@ -37,7 +42,12 @@ impl Range {
         let bad_length = || Error::Invalid { what: "length of memory", value: length };
         let end = start.checked_add(length).ok_or_else(bad_length)?;
         let start = match dmabuf {
-            None if length == 0 || end.checked_add(PAGE_SIZE).is_none() => return Err(bad_length()),
+            None if length == 0
+                || length / PAGE_SIZE > u32::MAX.into()
+                || end.checked_add(PAGE_SIZE).is_none() =>
+            {
+                return Err(bad_length());
+            }
             None => pinning::check(start..end, writable).map(|()| Address::host(start))?,
             // The card's own mapping holds the pages, whatever the program unmaps or closes.
             Some(fd) => {
@@ -84,7 +94,10 @@ fn size_of_dmabuf(file: &OwnedFd) -> Result<u64, Error> {
 /// Takes hold of a descriptor that the program names, and could close at any moment.
 #[allow(unsafe_code, reason = "the number comes from the program")]
 pub(super) fn duplicate(fd: i64, wanted: &'static str) -> Result<OwnedFd, Error> {
-    let raw = i32::try_from(fd).ok().filter(|&raw| raw >= 0).ok_or(Error::BadDescriptor { fd, wanted })?;
+    let raw = i32::try_from(fd).map_err(|_| Error::Invalid { what: "descriptor", value: fd as u64 })?;
+    if raw < 0 {
+        return Err(Error::BadDescriptor { fd, wanted });
+    }
     // SAFETY: it is borrowed for one system call, which fails cleanly if it is not open.
     match rustix::io::fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(raw) }, 0) {
         Err(rustix::io::Errno::BADF) => Err(Error::BadDescriptor { fd, wanted }),

@@ -4,7 +4,10 @@ use softefa_device_model::admin::{CreateQp, Ring};
 use softefa_device_model::{CqNumber, PdNumber, Profile, QpState, Transport};
 use softefa_fabric::DriverCounter;
 
-use super::{Attribute, AttributeMask, Command, Effect, HANDLE, Method, PORT, Request, abi};
+use super::device::check_async_events;
+use super::{
+    Attribute, AttributeMask, Command, Effect, HANDLE, Method, PORT, Request, abi, require_no_extension,
+};
 use crate::context::{Handle, Kind, Object, Qp};
 use crate::device_file::Area;
 use crate::error::require;
@@ -70,9 +73,9 @@ impl QpCapacity {
     }
 }
 
-const PD: Attribute = Attribute::object(2);
+const PD: Attribute = Attribute::object(2).optional();
 const SRQ: Attribute = Attribute::object(3).optional();
-const SEND_CQ: Attribute = Attribute::object(4);
+const SEND_CQ: Attribute = Attribute::object(4).optional();
 const RECEIVE_CQ: Attribute = Attribute::object(5).optional();
 const COOKIE: Attribute = Attribute::of::<u64>(7);
 const CAPACITY: Attribute = Attribute::at_least(8, size_of::<QpCapacity>() as u16);
@@ -123,10 +126,10 @@ impl EfaCreate {
 
 fn create(request: &mut Request) -> Result<Effect, Error> {
     let Request { driver, call, .. } = request;
-    let pd = driver.context.pd(call.handle(&PD))?;
-    let send_cq = driver.context.cq(call.handle(&SEND_CQ))?;
-    let receive_cq =
-        call.has(&RECEIVE_CQ).then(|| driver.context.cq(call.handle(&RECEIVE_CQ))).transpose()?;
+    check_async_events(call, &ASYNC_EVENTS)?;
+    let pd = driver.context.pd(call.needed_handle(&PD)?)?;
+    let send_cq = driver.context.cq(call.needed_handle(&SEND_CQ)?)?;
+    let receive_cq = driver.context.cq(call.needed_handle(&RECEIVE_CQ)?)?;
     if call.has(&SRQ) {
         return Err(Error::NoSuchHandle(call.number(&SRQ)));
     }
@@ -152,9 +155,10 @@ fn create_on_card(
     Request { driver, call, .. }: &mut Request,
     pd: PdNumber,
     send_cq: CqNumber,
-    receive_cq: Option<CqNumber>,
+    receive_cq: CqNumber,
 ) -> Result<(Qp, EfaCreate), Error> {
     const SIGNAL_ALL: u64 = 1 << 12;
+    const LARGEST_ALLOCATION: u32 = 4 << 20;
     let capacity: QpCapacity =
         call.input(&CAPACITY)?.ok_or(Error::Unsupported("such extension of qp_cap"))?;
     capacity.check(driver.profile())?;
@@ -168,13 +172,16 @@ fn create_on_card(
         return Err(Error::Unsupported("QP creation flags"));
     }
     let efa: EfaCreate = call.driver_input(std::mem::offset_of!(EfaCreate, flags))?;
-    require(efa.comp_mask == 0 && efa.reserved == [0; 5], "comp_mask or reserved field", efa.comp_mask)?;
+    require_no_extension(efa.comp_mask, efa.reserved)?;
     if efa.flags & !(EfaCreate::UNSOLICITED_WRITE_RECV | EfaCreate::LONG_REQUEST_IDS) != 0
         || transport == Transport::Srd && efa.driver_type != 0
     {
         return Err(Error::Unsupported("such QP flags or driver QP type"));
     }
-    let receive_cq = receive_cq.ok_or(Error::Misuse("the queue pair has no receive CQ"))?;
+    require(efa.send_ring_size <= driver.profile().max_llq_size, "size of send ring", efa.send_ring_size)?;
+    if efa.receive_ring_size.checked_next_multiple_of(PAGE_SIZE as u32) > Some(LARGEST_ALLOCATION) {
+        return Err(Error::RingTooLarge(efa.receive_ring_size));
+    }
 
     let uar = driver.context.uar()?;
     let length = efa.receive_ring() + efa.receive_ring_pages();

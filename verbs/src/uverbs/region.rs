@@ -16,6 +16,7 @@ const RELAXED_ORDERING: u64 = 1 << 20;
 /// Hints, which a driver may ignore.
 const OPTIONAL: u64 = 0x3ff << 20;
 const KNOWN_TO_CORE: u64 = 0x3ff | OPTIONAL;
+const KNOWN_FOR_DMABUF: u64 = Access::all().bits() as u64 | REMOTE_ATOMIC | RELAXED_ORDERING;
 
 /// The checks that the kernel makes for every driver.
 fn check_access(flags: u64, known: u64) -> Result<(), Error> {
@@ -54,6 +55,10 @@ fn register(
         call.driver_input::<()>(0)?;
         let access = efa_access(access)?;
         let memory = range.pin(driver.engine, access.contains(Access::LOCAL_WRITE))?;
+        if iova.checked_add(range.length - 1).is_none() {
+            memory.release(driver.engine);
+            return Err(Error::Unsupported("size of page for a region whose iova wraps around"));
+        }
         let command =
             RegisterMr { pd, iova, extents: vec![memory.0], page_shift: PAGE_SIZE.ilog2() as u8, access };
         let key =
@@ -102,7 +107,7 @@ pub(super) const REGISTER_DMABUF: Method = {
                 [OFFSET, LENGTH, IOVA, FD, ACCESS].map(|it| request.call.number(&it));
             let pd = request.driver.context.pd(request.call.handle(&PD))?;
             check_alignment(start, iova)?;
-            check_access(access, u64::from(Access::all().bits()) | REMOTE_ATOMIC | RELAXED_ORDERING)?;
+            check_access(access, KNOWN_FOR_DMABUF)?;
             let made = register(request, pd, iova, Range { dmabuf: Some(fd as i32), start, length }, access)?;
             report(request, made, [LKEY, RKEY])
         },
@@ -121,7 +126,20 @@ pub(super) const REGISTER_EITHER: Method = {
     const RKEY: Attribute = Attribute::of::<u32>(10);
     Method {
         name: "reg_mr_ex",
-        attributes: &[HANDLE, PD, IOVA, ADDRESS, LENGTH, ACCESS, FD, OFFSET, LKEY, RKEY],
+        attributes: &[
+            HANDLE,
+            PD,
+            IOVA,
+            ADDRESS,
+            LENGTH,
+            ACCESS,
+            FD,
+            OFFSET,
+            LKEY,
+            RKEY,
+            Attribute::DRIVER_IN,
+            Attribute::DRIVER_OUT,
+        ],
         serve: |request| {
             let call = &request.call;
             let [iova, length, access] = [IOVA, LENGTH, ACCESS].map(|it| call.number(&it));
@@ -134,7 +152,7 @@ pub(super) const REGISTER_EITHER: Method = {
                 _ => return Err(Error::Misuse("give an address, or a descriptor with an offset")),
             };
             check_alignment(range.start, iova)?;
-            check_access(access, KNOWN_TO_CORE)?;
+            check_access(access, if range.dmabuf.is_some() { KNOWN_FOR_DMABUF } else { KNOWN_TO_CORE })?;
             let made = register(request, pd, iova, range, access)?;
             report(request, made, [LKEY, RKEY])
         },

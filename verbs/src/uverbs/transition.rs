@@ -49,7 +49,9 @@ impl AttributeMask {
 
 abi! {
     struct Modify {
-        paths: [u32; 16],
+        destination: [u8; 31],
+        path_port: u8,
+        alternate_path: [u8; 32],
         qp: u32,
         mask: u32,
         qkey: u32,
@@ -75,6 +77,11 @@ pub(super) const MODIFY: Command =
 
 fn modify(request: &mut Request) -> Result<Effect, Error> {
     let command: Modify = request.core_input()?;
+    const PATH: u32 = 1 << 7;
+    const ALTERNATE_PATH: u32 = 1 << 14;
+    if command.mask >> 21 != 0 {
+        return Err(Error::Unsupported("such QP attribute"));
+    }
     let handle = Handle(command.qp.into());
     let qp = *request.driver.context.qp(handle)?;
     let mask = AttributeMask::from_bits_retain(command.mask);
@@ -83,6 +90,8 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
         mask.contains(attribute).then_some(state).transpose()
     };
     require(!mask.contains(AttributeMask::PORT) || command.port == PORT, "port", command.port)?;
+    require(command.mask & PATH == 0 || command.path_port == PORT, "port of the path", command.path_port)?;
+    require(command.mask & ALTERNATE_PATH == 0, "mask outside InfiniBand", command.mask)?;
     let from = state(AttributeMask::CUR_STATE, command.current_state)?.unwrap_or(qp.state);
     let change = ModifyQp {
         state: state(AttributeMask::STATE, command.state)?,

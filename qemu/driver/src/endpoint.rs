@@ -1,0 +1,174 @@
+//! An SRD queue pair that talks to itself, with all that it needs.
+
+use anyhow::Result;
+use softefa_device_model::function::wire::{self, DOORBELL_BAR, Feature, Keys, Opcode, RING_BAR, Register};
+use softefa_device_model::layout::{
+    CqDoorbell, Cqe, NARROW_WQE, ReceiveDescriptor, SendBuffer, SendMeta, SendWqe,
+};
+use softefa_device_model::{Access, AhNumber, EqNumber, Key, PdNumber, QpState, UarNumber};
+use zerocopy::IntoBytes;
+
+use crate::platform::PAGE;
+use crate::{DMA_BASE, DMA_BYTES, Driver, Platform};
+
+pub const DEPTH: u32 = 16;
+pub const EVENT_VECTOR: u8 = 1;
+const QKEY: u32 = 7;
+
+pub struct Endpoint<'a> {
+    platform: &'a Platform,
+    pub uar: UarNumber,
+    pub pd: PdNumber,
+    pub cq: wire::CqCreated,
+    pub qp: wire::QpCreated,
+    /// Covers all of the driver's memory, by the card's addresses.
+    pub key: Key,
+    pub events: u64,
+    ah: AhNumber,
+    completions: u64,
+    receives: u64,
+    sent: u32,
+    received: u32,
+    completed: u32,
+}
+
+impl<'a> Endpoint<'a> {
+    /// Its queue pair is in RESET.
+    pub fn create(driver: &mut Driver<'a>) -> Result<Self> {
+        let platform = driver.platform;
+        let [events, completions, receives] = std::array::from_fn(|_| platform.page());
+        let (uar, pd) = (driver.command(Opcode::AllocUar, ())?, driver.command(Opcode::AllocPd, ())?);
+        let destination = driver.feature::<wire::NetworkAttributes>(Feature::NetworkAttributes)?.gid;
+        let ah = driver.command(Opcode::CreateAh, wire::CreateAh { destination, pd })?;
+        let (flags, permissions) = (wire::RegMr::PHYSICAL, Access::all().bits());
+        let all_memory =
+            wire::RegMr { pd, iova: DMA_BASE, length: DMA_BYTES, flags, permissions, ..Default::default() };
+        let key = driver.command::<Keys>(Opcode::RegMr, all_memory)?.lkey;
+
+        let eq = wire::CreateEq {
+            depth: DEPTH as u16,
+            vector: EVENT_VECTOR,
+            entry_words: 4,
+            ring: events,
+            events: 1,
+        };
+        let eq: EqNumber = driver.command(Opcode::CreateEq, eq)?;
+        driver.write(Register::EqDb, wire::EQ_DB_ARM | u32::from(eq.0));
+        let cq = wire::CreateCq {
+            mode: wire::CreateCq::MODE_INTERRUPTS,
+            format: (Cqe::WIDE / 4) as u8 | wire::CreateCq::FORMAT_LONG_REQUEST_IDS,
+            depth: DEPTH as u16,
+            eq,
+            ring: completions,
+            sub_cqs: 1,
+            uar,
+            ..Default::default()
+        };
+        let cq: wire::CqCreated = driver.command(Opcode::CreateCq, cq)?;
+        let qp = wire::CreateQp {
+            pd,
+            uar,
+            transport: wire::CreateQp::SRD,
+            flags: wire::CreateQp::LONG_REQUEST_IDS,
+            send_cq: cq.number.0.into(),
+            receive_cq: cq.number.0.into(),
+            send_depth: DEPTH,
+            send_ring_size: DEPTH * NARROW_WQE,
+            receive_ring: receives,
+            receive_depth: DEPTH,
+            receive_ring_size: DEPTH * size_of::<ReceiveDescriptor>() as u32,
+            ..Default::default()
+        };
+        let qp = driver.command(Opcode::CreateQp, qp)?;
+        Ok(Self {
+            platform,
+            uar,
+            pd,
+            cq,
+            qp,
+            key,
+            events,
+            ah,
+            completions,
+            receives,
+            sent: 0,
+            received: 0,
+            completed: 0,
+        })
+    }
+
+    pub fn make_ready(self, driver: &mut Driver) -> Result<Self> {
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            let mask = wire::ModifyQp::STATE | wire::ModifyQp::QKEY;
+            let change = wire::ModifyQp {
+                mask,
+                handle: self.qp.handle,
+                state: state as u32,
+                qkey: QKEY,
+                ..Default::default()
+            };
+            driver.command::<()>(Opcode::ModifyQp, change)?;
+        }
+        Ok(self)
+    }
+
+    /// A doorbell takes a count of entries, which never goes back.
+    pub fn ring(&self, doorbell: u32, value: u32) {
+        self.platform.function.write(DOORBELL_BAR, doorbell.into(), value.as_bytes());
+    }
+
+    pub fn post_receive(&mut self, page: u64) {
+        let descriptor = ReceiveDescriptor {
+            address: page.into(),
+            request_id: 0.into(),
+            length: (PAGE as u16).into(),
+            lkey_and_flags: (self.key.0 | ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST).into(),
+        };
+        self.platform.store(
+            self.receives + u64::from(self.received % DEPTH) * size_of_val(&descriptor) as u64,
+            &descriptor,
+        );
+        self.received += 1;
+        self.ring(self.qp.receive_doorbell, self.received);
+    }
+
+    /// The send ring is in the card's own memory. `data` is what follows a WQE's head.
+    pub fn post(&mut self, opcode: u8, id: u64, data: &[u8]) {
+        let [request_id, request_id_high @ ..] = [0, 16, 32, 48].map(|shift| ((id >> shift) as u16).into());
+        let meta = SendMeta {
+            request_id,
+            request_id_high,
+            ctrl1: SendMeta::CTRL1_META | opcode,
+            ctrl2: SendMeta::CTRL2_FIRST_AND_LAST
+                | SendMeta::CTRL2_COMPLETION_WANTED
+                | u8::from(self.sent & DEPTH != 0),
+            dest_qp: self.qp.number.0.into(),
+            length: 1.into(),
+            ah: self.ah.0.into(),
+            qkey: QKEY.into(),
+            ..Default::default()
+        };
+        let mut wqe = SendWqe { meta, ..Default::default() };
+        wqe.data.as_mut_bytes()[..data.len()].copy_from_slice(data);
+        let slot = self.qp.send_ring + self.sent % DEPTH * NARROW_WQE;
+        self.platform.function.write(RING_BAR, slot.into(), &wqe.as_bytes()[..NARROW_WQE as usize]);
+        self.sent += 1;
+        self.ring(self.qp.send_doorbell, self.sent);
+    }
+
+    pub fn buffer(key: Key, address: u64, length: u32) -> SendBuffer {
+        SendBuffer { length: length.into(), key: key.0.into(), address: address.into() }
+    }
+
+    pub fn next_completion(&mut self) -> Result<Cqe> {
+        let (slot, phase) = (self.completed % DEPTH, u8::from(self.completed & DEPTH == 0));
+        self.completed += 1;
+        let at = self.completions + u64::from(slot * Cqe::WIDE);
+        self.platform.await_entry("completion", at, |cqe: Cqe| cqe.flags & Cqe::PHASE == phase)
+    }
+
+    /// Asks for an event at the next completion.
+    pub fn arm(&self) {
+        self.ring(self.cq.doorbell, CqDoorbell::ARM | self.completed);
+    }
+}
