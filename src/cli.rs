@@ -10,7 +10,7 @@ use clap::{Args, Parser};
 use softefa_fabric::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, environment};
 use softefa_qemu::server::AdminApi;
 
-use crate::guest::GuestOptions;
+use crate::guest::{self, GuestOptions};
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
 #[derive(Parser)]
@@ -44,7 +44,7 @@ pub struct Run {
 }
 
 #[derive(Args)]
-#[command(mut_group("guest", |group| group.requires("vm")))]
+#[command(mut_args(|it| if it.get_help_heading() == Some(guest::HEADING) { it.requires("vm") } else { it }))]
 pub struct Pair {
     /// The server's node, and if given again the client's [default: node0, node1]
     #[arg(long, value_name = "NAME")]

@@ -16,9 +16,10 @@ use softefa_qemu::monitor::{self, Accelerator, Ending, Role, Spec};
 use crate::cli::{AdminApiOption, Vm};
 use crate::session::{Session, cannot_run};
 
+pub const HEADING: &str = "Guests";
+
 #[derive(Args)]
-#[command(next_help_heading = "Guests")]
-#[group(id = "guest")]
+#[command(next_help_heading = HEADING)]
 pub struct GuestOptions {
     /// `latest`, `6.12`, or the path of a bzImage or vmlinux
     #[arg(long, default_value = "latest", value_parser = OsStringValueParser::new().try_map(kernel))]

@@ -36,17 +36,23 @@ pub fn add(suite: &mut Suite) {
         (Tier::Full, "--admin-api=0.2"),
         (Tier::Full, "--iommu"),
     ] {
-        suite.add(tier, Stack::Debian13, &format!("guest::reload_and_reboot{options}"), move || reload_and_reboot(options));
+        suite.add(tier, Stack::Debian13, &format!("guest::reload_and_reboot{options}"), move || {
+            reload_and_reboot(options)
+        });
     }
     for (index, (operation, program)) in PROGRAMS.into_iter().enumerate() {
         let (name, tier) = (program.split(' ').next().unwrap(), Tier::quick_if(index % 3 == 0));
         suite.add(tier, Stack::Host, &format!("guest::to_guest::{name}"), move || {
             moved(&format!("softefa pair --vm --check --report report.json -- {program}"), operation);
         });
-        suite.add(tier, Stack::Debian13, &format!("guest::to_process::{name}"), move || to_process(operation, program));
+        suite.add(tier, Stack::Debian13, &format!("guest::to_process::{name}"), move || {
+            to_process(operation, program)
+        });
     }
     for stack in [Stack::Debian13, Stack::Conda] {
-        suite.add(Tier::Quick, stack, "guest::the_shim_answers_as_the_kernel_does", move || transcripts(stack));
+        suite.add(Tier::Quick, stack, "guest::the_shim_answers_as_the_kernel_does", move || {
+            transcripts(stack)
+        });
     }
     suite.add(Tier::Quick, Stack::Conda, "guest::verbs", verbs_scenarios);
     suite.add(Tier::Quick, Stack::Debian13, "guest::pyverbs", python_suite);
@@ -55,7 +61,8 @@ pub fn add(suite: &mut Suite) {
         let script = "softefa pair --vm --check --iommu --cards 3 --report report.json -- \
             ib_write_bw -d efa_2 -c SRD -x 0 -F -n 10 -s 1048576";
         let report = moved(script, "write").report();
-        let written = report["cards"].as_array().unwrap().iter().map(|card| &card["counters"]["rdma_write_recv_bytes"]);
+        let written =
+            report["cards"].as_array().unwrap().iter().map(|card| &card["counters"]["rdma_write_recv_bytes"]);
         assert_eq!(written.collect::<Vec<_>>(), [0, 0, 10 << 20, 0, 0, 0]);
     });
 }
@@ -73,7 +80,7 @@ fn reload_and_reboot(options: &str) {
             for round in 1 2; do
                 {scenarios} one_arm_gives_one_event
                 modprobe -r efa
-                ! ibv_devinfo
+                ibv_devinfo && exit 1
                 modprobe efa
             done
             until [ "$(cat /sys/class/infiniband/efa_0/hw_counters/keep_alive_rcvd)" -gt 0 ]; do sleep 0.1; done
@@ -92,15 +99,21 @@ fn to_process(operation: &str, program: &str) {
          softefa vm --fabric fabric --node node1 --network --check --report report.json -- {program} 10.0.2.2
          wait $!"
     );
-    assert!(sandbox::run(Stack::Debian13, &script).succeeded().bytes("node1", "node0", &[operation]) > 50_000);
+    assert!(
+        sandbox::run(Stack::Debian13, &script).succeeded().bytes("node1", "node0", &[operation]) > 50_000
+    );
 }
 
 fn shares(stack: Stack) -> String {
-    format!("--share /mnt/built {}", if stack == Stack::Conda { format!("--share {}", stack::conda_prefix()) } else { "".into() })
+    format!(
+        "--share /mnt/built {}",
+        if stack == Stack::Conda { format!("--share {}", stack::conda_prefix()) } else { "".into() }
+    )
 }
 
 fn transcripts(stack: Stack) {
-    let compile = format!("gcc -DRDMA_CORE={} transcript/*.c scenarios/endpoint.c -libverbs -lefa", stack.rdma_core());
+    let compile =
+        format!("gcc -DRDMA_CORE={} transcript/*.c scenarios/endpoint.c -libverbs -lefa", stack.rdma_core());
     let (program, shares) = (sandbox::build(stack, "transcript", &compile), shares(stack));
     let script = format!(
         "softefa run --require-traffic -- {program} > shim
@@ -112,7 +125,10 @@ fn transcripts(stack: Stack) {
 }
 
 fn verbs_scenarios() {
-    let names = scenarios::declared().into_iter().map(|(name, _)| name).filter(|name| !NOT_FOR_GUESTS.contains(&&**name));
+    let names = scenarios::declared()
+        .into_iter()
+        .map(|(name, _)| name)
+        .filter(|name| !NOT_FOR_GUESTS.contains(&&**name));
     let (names, program) = (names.collect::<Vec<_>>().join(" "), scenarios::program(Stack::Conda));
     // The shim stands for a machine without rdma_ucm.
     let script = format!(

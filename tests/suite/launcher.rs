@@ -5,10 +5,10 @@ use crate::stack::Stack;
 use crate::{Suite, Tier};
 
 /// A module whose loading runs the C statement in `$BODY`.
-const WRITE_MODULE: &str = r#"mkdir -p m; echo 'obj-m += sample.o' > m/Kbuild
+const WRITE_MODULE: &str = r##"mkdir -p m; echo 'obj-m += sample.o' > m/Kbuild
     echo "#include <linux/module.h>
     static int level; module_param(level, int, 0444); MODULE_LICENSE(\"GPL\"); MODULE_DESCRIPTION(\"a test\");
-    static int __init start(void) { $BODY; return 0; } module_init(start);" > m/sample.c"#;
+    static int __init start(void) { $BODY; return 0; } module_init(start);" > m/sample.c"##;
 /// Fails if a process of the run or a file of its own is left.
 const NOTHING_IS_LEFT: &str = "[ -z \"$(grep -ls 'ld-linu[x]' /proc/[0-9]*/comm; ls /tmp)\" ]";
 
@@ -17,7 +17,8 @@ fn run(script: &str) -> Outcome {
 }
 
 pub fn add(suite: &mut Suite) {
-    let mut case = |tier, name: &str, case: fn()| suite.add(tier, Stack::Host, &format!("launcher::{name}"), case);
+    let mut case =
+        |tier, name: &str, case: fn()| suite.add(tier, Stack::Host, &format!("launcher::{name}"), case);
 
     case(Tier::Quick, "streams_files_variables_and_the_status_pass_through", || {
         let script = r#"head -c 3000000 /dev/urandom > in; status=0
@@ -25,7 +26,10 @@ pub fn add(suite: &mut Suite) {
                 < in > out || status=$?
             cmp in out; cmp in copy; [ -O copy ]; exit $status"#;
         let outcome = run(script).exited(7);
-        assert_eq!(outcome.stderr, "a \"b\" $c é /out 10.239.0.0/16 dev eth0 proto kernel scope link src 10.239.0.1\n");
+        assert_eq!(
+            outcome.stderr,
+            "a \"b\" $c é /out 10.239.0.0/16 dev eth0 proto kernel scope link src 10.239.0.1\n"
+        );
     });
     case(Tier::Full, "a_closed_stdout_ends_the_command", || {
         run("softefa vm -- yes | head -n 1").exited(141).printed("y\n");
@@ -39,7 +43,8 @@ pub fn add(suite: &mut Suite) {
         run("softefa vm -- absent").exited(127).said("cannot run absent: not found");
     });
     case(Tier::Quick, "a_signal_reaches_the_command_and_nothing_is_left", || {
-        let script = "set -m; softefa vm -- sh -c 'trap \"echo caught; exit 9\" INT; touch started; sleep 600' &
+        let script =
+            "set -m; softefa vm -- sh -c 'trap \"echo caught; exit 9\" INT; touch started; sleep 600' &
             until [ -e started ]; do sleep 0.1; done; kill -INT $!; wait $! || echo status $?";
         run(&format!("{script}\n{NOTHING_IS_LEFT}")).succeeded().printed("caught\nstatus 9");
     });
@@ -53,7 +58,8 @@ pub fn add(suite: &mut Suite) {
         run(&format!("{script}\n{NOTHING_IS_LEFT}")).succeeded().printed("status 143");
     });
     case(Tier::Quick, "the_time_limit_ends_everything", || {
-        let outcome = run(&format!("softefa vm --timeout 2 -- sleep 600 || echo status $?\n{NOTHING_IS_LEFT}"));
+        let outcome =
+            run(&format!("softefa vm --timeout 2 -- sleep 600 || echo status $?\n{NOTHING_IS_LEFT}"));
         assert_eq!(outcome.succeeded().printed("status 124").stderr, "softefa: timed out after 2 s\n");
     });
     case(Tier::Quick, "a_panic_shows_the_console_and_fails", || {
@@ -63,7 +69,9 @@ pub fn add(suite: &mut Suite) {
             .said("node0: the guest's kernel panicked: sysrq triggered crash");
     });
     case(Tier::Full, "switching_off_early_fails", || {
-        run("softefa vm -- sh -c 'poweroff; sleep 600'").exited(125).said("switched off before the command ended");
+        run("softefa vm -- sh -c 'poweroff; sleep 600'")
+            .exited(125)
+            .said("switched off before the command ended");
     });
     case(Tier::Quick, "a_module_is_built_and_loaded_and_its_warning_fails_a_check", || {
         let script = format!(
@@ -71,7 +79,11 @@ pub fn add(suite: &mut Suite) {
              softefa vm --check --module-src m -- cat /sys/module/sample/parameters/level
              softefa vm --check --module m/sample.ko --append sample.level=3 -- echo ran"
         );
-        run(&script).exited(125).printed("0\nran\n").said("Call Trace:").said("since the kernel reported WARNING:");
+        run(&script)
+            .exited(125)
+            .printed("0\nran\n")
+            .said("Call Trace:")
+            .said("since the kernel reported WARNING:");
     });
     case(Tier::Full, "an_edited_driver_replaces_the_kernels", || {
         let script = r#"cp -r "$SOFTEFA_CACHE"/kernel-latest.*/efa .; echo 'MODULE_VERSION("edited");' >> efa/efa_main.c
@@ -82,7 +94,10 @@ pub fn add(suite: &mut Suite) {
         run(&format!("BODY='return -ENOSPC'; {WRITE_MODULE}; softefa vm --module-src m -- true"))
             .exited(125)
             .said("cannot load the module sample: No space left");
-        run(&format!("BODY=oops; {WRITE_MODULE}; softefa vm --module-src m -- true")).exited(125).said("error:").said("cannot build /out/m");
+        run(&format!("BODY=oops; {WRITE_MODULE}; softefa vm --module-src m -- true"))
+            .exited(125)
+            .said("error:")
+            .said("cannot build /out/m");
     });
     case(Tier::Full, "the_users_own_kernel_and_root_boot", || {
         let script = r#"softefa vm --kernel "$SOFTEFA_CACHE"/kernel-6.12.*/boot/vmlinuz-* --root "$SOFTEFA_CACHE/../debian13" -- \
@@ -91,7 +106,11 @@ pub fn add(suite: &mut Suite) {
     });
     case(Tier::Quick, "the_log_names_registers_commands_and_interrupts", || {
         let script = "SOFTEFA_LOG=debug softefa vm -- true";
-        run(script).succeeded().said("write AQ_PROD_DB").said("command CREATE_EQ").said("interrupt 0, for the admin");
+        run(script)
+            .succeeded()
+            .said("write AQ_PROD_DB")
+            .said("command CREATE_EQ")
+            .said("interrupt 0, for the admin");
     });
     case(Tier::Full, "a_debugger_is_waited_for", || {
         let script = r#"softefa vm --gdb -- echo ran 2> said &
@@ -138,6 +157,8 @@ print(answer.decode(), flush=True); stub.sendall(b'+\$D#44'); stub.recv(99)"
         ] {
             run(&format!("softefa {arguments}")).exited(125).said(cause);
         }
-        run("SOFTEFA_CACHE=/etc/x softefa vm -- true").exited(125).said("set SOFTEFA_CACHE to another directory");
+        run("SOFTEFA_CACHE=/etc/x softefa vm -- true")
+            .exited(125)
+            .said("set SOFTEFA_CACHE to another directory");
     });
 }

@@ -62,9 +62,17 @@ fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     let whole_matrix = arguments.filter.is_some() || env::var("SOFTEFA_TEST_MATRIX").as_deref() == Ok("full");
     let mut suite = Suite { tier: if whole_matrix { Tier::Full } else { Tier::Quick }, trials: Vec::new() };
-    for add in
-        [command::add, scenarios::add, pyverbs::add, libfabric::add, perftest::add, mpi::add, guest::add, launcher::add, install::add]
-    {
+    for add in [
+        command::add,
+        scenarios::add,
+        pyverbs::add,
+        libfabric::add,
+        perftest::add,
+        mpi::add,
+        guest::add,
+        launcher::add,
+        install::add,
+    ] {
         add(&mut suite);
     }
     // Most cases have two or more processes that spin.

@@ -64,8 +64,9 @@ impl Kernel {
     fn own(image: &Path, guest_root: &Path) -> Result<Self> {
         let bytes = fs::read(image)?;
         let release = release_of(&bytes).context("it is neither a bzImage nor a vmlinux")?;
-        let installed =
-            image.ancestors().chain([guest_root]).map(|prefix| prefix.join("lib/modules").join(release));
+        let installed = image.ancestors().chain([guest_root]).flat_map(|prefix| {
+            ["lib/modules", "usr/lib/modules"].map(|within| prefix.join(within).join(release))
+        });
         let modules = image
             .parent()
             .map(PathBuf::from)
@@ -75,6 +76,11 @@ impl Kernel {
         let trees =
             image.ancestors().map(PathBuf::from).chain(modules.iter().map(|modules| modules.join("build")));
         let headers = trees.into_iter().find(|tree| tree.join("Module.symvers").exists()).map(Headers::Own);
+        if modules.is_none() {
+            say(format_args!(
+                "found no lib/modules/{release} with a modules.dep, so the kernel's drivers must be built in"
+            ));
+        }
         Ok(Self { image: image.into(), modules, headers })
     }
 }

@@ -79,7 +79,7 @@ pub struct Running {
 
 pub fn helpers_last_words() -> String {
     let log = String::from_utf8_lossy(&fs::read(HELPERS_LOG).unwrap_or_default()).into_owned();
-    log.lines().take(5).collect::<Vec<_>>().join("; ")
+    log.lines().filter(|line| !line.contains("warning:")).take(5).collect::<Vec<_>>().join("; ")
 }
 
 impl Machine<'_> {
@@ -125,8 +125,8 @@ impl Machine<'_> {
         qemu.args([
             "-chardev",
             &format!("socket,id=control,fd={}", its_control.as_raw_fd()),
-            "-mon",
-            "control,mode=control",
+            "-qmp",
+            "chardev:control",
         ]);
         qemu.args(qemu_options(&format!("{}M", spec.memory_mib), self.cards));
 

@@ -33,7 +33,9 @@ enum Event {
 }
 
 enum Phase {
-    Booting,
+    Booting {
+        resets: u8,
+    },
     /// For a client, until its server listens.
     Ready,
     Running,
@@ -60,7 +62,7 @@ impl<'a> Watch<'a> {
             spec,
             events: mpsc::sync_channel(64),
             console: Console::default(),
-            phase: Phase::Booting,
+            phase: Phase::Booting { resets: 0 },
             interrupted_by: None,
             give_up_at: None,
         };
@@ -95,11 +97,7 @@ impl<'a> Watch<'a> {
             match self.events.1.recv_timeout(TICK) {
                 Ok(Event::Message(message)) => self.hear(message, guest)?,
                 Ok(Event::Console(line)) => self.console.record(&line),
-                Ok(Event::Reset) if matches!(self.phase, Phase::Booting) => {
-                    self.console.show();
-                    bail!("the guest reset itself while it booted");
-                }
-                Ok(Event::Reset) => self.phase = Phase::Booting,
+                Ok(Event::Reset) => self.note_reset()?,
                 Ok(Event::Signal(signal)) => self.pass_on(signal, guest),
                 Ok(Event::QemuEnded) if matches!(self.phase, Phase::PoweringOff(_)) => break,
                 // Whoever ended QEMU may be ending us too.
@@ -116,6 +114,19 @@ impl<'a> Watch<'a> {
                 self.phase = Phase::Running;
             }
         }
+        Ok(())
+    }
+
+    fn note_reset(&mut self) -> Result<()> {
+        // A reboot takes two, since the firmware makes one of its own.
+        self.phase = match self.phase {
+            Phase::Booting { resets: 4 } => {
+                self.console.show();
+                bail!("the guest keeps resetting itself while it boots");
+            }
+            Phase::Booting { resets } => Phase::Booting { resets: resets + 1 },
+            _ => Phase::Booting { resets: 1 },
+        };
         Ok(())
     }
 
@@ -157,7 +168,7 @@ impl<'a> Watch<'a> {
             self.console.show();
             bail!("the guest's kernel panicked: {reason}");
         }
-        let ending = match (std::mem::replace(&mut self.phase, Phase::Booting), self.interrupted_by) {
+        let ending = match (std::mem::replace(&mut self.phase, Phase::Ready), self.interrupted_by) {
             (Phase::PoweringOff(ending), _) => ending,
             (_, Some(signal)) => Ok(Ending::Exited(128 + signal as u8)),
             (_, None) => match helpers_last_words() {
