@@ -1,10 +1,14 @@
 # Where the tests keep a Debian 13 root, a conda-forge environment and the guests' files.
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
+PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
 
-.PHONY: build demo lint setup test test-full
+.PHONY: build demo dist lint setup test test-full
 
 build:
 	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim
+
+dist: build
+	packaging/dist.sh "$(PROGRAM)" dist
 
 demo:
 	tests/setup.sh demo
@@ -14,14 +18,16 @@ demo:
 setup:
 	tests/setup.sh test "$(SOFTEFA_TEST_STACKS)"
 	$(MAKE) build
-	tests/setup.sh guests "$(SOFTEFA_TEST_STACKS)" "$(or $(CARGO_TARGET_DIR),target)/release/softefa"
+	tests/setup.sh guests "$(SOFTEFA_TEST_STACKS)" "$(PROGRAM)"
 
 lint: setup
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run tests/*.sh
-	"$(SOFTEFA_TEST_STACKS)/ruff/bin/ruff" check --no-cache --quiet tests
-	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests/programs
+	rustfmt --check examples/cargo/src/lib.rs
+	shellcheck .ci/run tests/*.sh packaging/*.sh examples/*/*.sh
+	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples
+	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py
+	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests/programs examples
 
 # Each case of the suite has its own time limit. This one covers the unit tests.
 test: lint

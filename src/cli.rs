@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use clap::error::ErrorKind;
 use clap::{Args, Parser};
-use softefa_fabric::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, environment};
+use softefa_device_model::InstanceType;
+use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, environment};
 use softefa_qemu::server::AdminApi;
 
+use crate::config;
+use crate::doctor::trial::Subject;
 use crate::guest::{self, GuestOptions};
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
@@ -26,8 +27,140 @@ pub enum Command {
     Vm(Vm),
     /// Serve a card to your own QEMU, and print the options that attach it
     VfioUser(VfioUser),
+    /// Keep a fabric for containers, guests and other runs, until interrupted
+    Serve(Serve),
+    /// List a fabric's nodes, cards, processes and counters
+    Status(Status),
+    /// Print the options that give a Docker container the cards of a node
+    DockerArgs(DockerArgs),
+    /// Print a Container Device Interface spec, for --device softefa.dev/efa=NODE
+    Cdi(Cdi),
+    /// Print the variables that attach a shell or a process to a node
+    Env(Env),
+    /// Say whether this machine, or a program, can be served
+    Doctor(Doctor),
     #[command(hide = true)]
     MonitorGuest { directory: PathBuf },
+    #[command(hide = true)]
+    TryLibrary { subject: Subject, library: OsString },
+    #[command(hide = true)]
+    WriteManual { share: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Make the nodes that this file describes
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub fabric: FabricOption,
+
+    #[command(flatten)]
+    pub nodes: NodeOptions,
+}
+
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub fabric: FabricOption,
+
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Wait this long for the hub to start
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    pub wait: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct DockerArgs {
+    #[command(flatten)]
+    pub fabric: FabricOption,
+
+    /// The node, made on first use
+    #[arg(long, value_name = "NAME", default_value = "node0")]
+    pub node: NodeName,
+
+    #[command(flatten)]
+    pub equipment: EquipmentOptions,
+}
+
+#[derive(Args)]
+pub struct Cdi {
+    /// A node to list, made on first use [default: all, or else node0 and node1]
+    #[arg(long, value_name = "NAME")]
+    pub node: Vec<NodeName>,
+
+    #[command(flatten)]
+    pub equipment: EquipmentOptions,
+
+    #[command(flatten)]
+    pub fabric: FabricOption,
+}
+
+#[derive(Args)]
+pub struct Env {
+    /// Print a JSON object in place of shell commands
+    #[arg(long)]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub target: DockerArgs,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// A program to look at; it is not run
+    #[arg(trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct FabricOption {
+    /// The fabric's directory [default: ./softefa-fabric]
+    #[arg(long, value_name = "DIR", env = environment::FABRIC, hide_env_values = true)]
+    fabric: Option<OsString>,
+}
+
+impl FabricOption {
+    pub fn path(&self) -> PathBuf {
+        self.fabric.clone().filter(|path| !path.is_empty()).unwrap_or("softefa-fabric".into()).into()
+    }
+}
+
+#[derive(Args, Clone, Default)]
+pub struct EquipmentOptions {
+    /// The EC2 instance type of new nodes [default: one recent card]
+    #[arg(long, value_name = "TYPE", value_parser = config::instance_type)]
+    pub instance: Option<InstanceType>,
+
+    /// The number of cards of new nodes [default: that of the instance type]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
+    pub cards: Option<u8>,
+}
+
+impl EquipmentOptions {
+    pub fn get(&self) -> Equipment {
+        Equipment { instance: self.instance, cards: self.cards.map(Into::into) }
+    }
+}
+
+#[derive(Args, Clone, Default)]
+pub struct NodeOptions {
+    /// Make node0 to node<N-1>; a run makes them look like hosts, and deals a launcher's ranks over them
+    #[arg(long = "nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
+    pub count: Option<u32>,
+
+    #[command(flatten)]
+    pub equipment: EquipmentOptions,
+}
+
+impl NodeOptions {
+    pub fn numbered(&self) -> impl Iterator<Item = NodeName> {
+        (0..self.count.unwrap_or(0)).map(NodeName::numbered)
+    }
 }
 
 #[derive(Args)]
@@ -50,6 +183,18 @@ pub struct Pair {
     #[arg(long, value_name = "NAME")]
     pub node: Vec<NodeName>,
 
+    /// A shell command for the server, in place of COMMAND
+    #[arg(long, value_name = "CMD", requires = "client", conflicts_with = "words")]
+    pub server: Option<String>,
+
+    /// A shell command for the client, in which {server} stands for the server's address
+    #[arg(long, value_name = "CMD", requires = "server")]
+    pub client: Option<String>,
+
+    /// End the server when the client has ended
+    #[arg(long)]
+    pub stop_server: bool,
+
     /// Run each side in a QEMU guest
     #[arg(long)]
     pub vm: bool,
@@ -57,8 +202,9 @@ pub struct Pair {
     #[command(flatten)]
     pub common: Common,
 
-    #[command(flatten)]
-    pub command: UserCommand,
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required_unless_present_any = ["server", "client"], trailing_var_arg = true)]
+    pub words: Vec<OsString>,
 
     #[command(flatten)]
     pub guest: GuestOptions,
@@ -112,15 +258,14 @@ pub struct UserCommand {
     pub words: Vec<OsString>,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub struct Common {
-    /// Make node0 to node<N-1>; `run` deals a launcher's ranks over them in turn
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
-    pub nodes: Option<u32>,
+    #[command(flatten)]
+    pub nodes: NodeOptions,
 
-    /// Give each node this many cards [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
-    pub cards: Option<u8>,
+    /// Make libfabric use the cards within a node too, and not shared memory
+    #[arg(long)]
+    pub no_shm: bool,
 
     /// Join the fabric in this directory, or host one there [default: a private one]
     #[arg(long, value_name = "DIR", env = environment::FABRIC, hide_env_values = true)]
@@ -149,42 +294,4 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds
         .map(Duration::from_secs_f64)
         .ok_or("give a positive number of seconds, such as 30 or 0.5, up to a year")
-}
-
-pub enum Parsed {
-    Command(Box<Command>),
-    /// Help or the version was asked for, and printed.
-    Answered,
-}
-
-pub fn parse() -> Result<Parsed> {
-    const NO_COMMAND: &str = "no command to run; try `softefa run -- ibv_devinfo`, or see `softefa --help`";
-    let error = match Command::try_parse() {
-        Ok(command) => return Ok(Parsed::Command(Box::new(command))),
-        Err(error) => error,
-    };
-    match error.kind() {
-        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
-            let _ = error.print();
-            Ok(Parsed::Answered)
-        }
-        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => bail!(NO_COMMAND),
-        ErrorKind::MissingRequiredArgument if on_one_line(&error).contains("<COMMAND>") => bail!(NO_COMMAND),
-        _ => bail!("{}; see `softefa --help`", on_one_line(&error)),
-    }
-}
-
-/// clap's cause and suggestion, without its usage text.
-fn on_one_line(error: &clap::Error) -> String {
-    let text = error.to_string();
-    let lines = text
-        .lines()
-        .map(str::trim)
-        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-    let parts = lines.filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"));
-    parts
-        .map(|line| line.trim_start_matches("error: ").trim_start_matches("tip: "))
-        .collect::<Vec<_>>()
-        .join("; ")
-        .replace(":; ", ": ")
 }

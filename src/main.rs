@@ -1,14 +1,25 @@
 //! The `softefa` command.
 
+mod attach;
 mod cli;
+mod config;
+mod doctor;
 mod guest;
+mod hub_files;
+mod manual;
 mod pair;
+mod place;
 mod report;
 mod run;
 mod scratch;
+mod serve;
 mod session;
+mod ssh;
+mod status;
 mod summary;
 mod supervisor;
+mod usage;
+mod variables;
 mod vfio_user;
 
 use std::process::ExitCode;
@@ -17,7 +28,8 @@ use anyhow::Result;
 use softefa_fabric::say;
 use softefa_qemu::init;
 
-use crate::cli::{Command, Parsed};
+use crate::cli::Command;
+use crate::usage::Parsed;
 
 /// Exit statuses of our own, as in `timeout` and `env`.
 mod exit {
@@ -31,12 +43,23 @@ fn dispatch() -> Result<u8> {
     if init::is_this_process() {
         return init::run().map(|()| 0);
     }
-    let Parsed::Command(command) = cli::parse()? else { return Ok(0) };
+    if ssh::is_this_process() {
+        return Ok(ssh::run());
+    }
+    let Parsed::Command(command) = usage::parse()? else { return Ok(0) };
     match *command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Pair(arguments) => pair::run(&arguments),
         Command::Vm(arguments) => guest::run(&arguments),
         Command::VfioUser(arguments) => vfio_user::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Status(arguments) => status::run(&arguments),
+        Command::DockerArgs(arguments) => attach::docker_args(&arguments),
+        Command::Cdi(arguments) => attach::cdi(&arguments),
+        Command::Env(arguments) => attach::env(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::TryLibrary { subject, library } => Ok(doctor::trial::run(subject, &library)),
+        Command::WriteManual { share } => manual::write(&share),
         Command::MonitorGuest { directory } => guest::monitor(&directory),
     }
 }
@@ -44,6 +67,7 @@ fn dispatch() -> Result<u8> {
 fn main() -> ExitCode {
     ExitCode::from(dispatch().unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
+        attach::stop_docker_if_waiting();
         exit::FAILED
     }))
 }

@@ -1,14 +1,18 @@
-//! `softefa pair`: a server and a client of the same program, on two nodes.
+//! `softefa pair`: a server and a client, on two nodes.
 
+use std::ffi::OsString;
+use std::net::IpAddr;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rustix::process::Pid;
 use softefa_fabric::{NodeName, say};
 use softefa_qemu::monitor::{self, Role};
 use softefa_qemu::process_tree::{descendants, listening_address};
 
 use crate::cli::Pair;
+use crate::doctor::warn_if_closed_to_the_shim;
 use crate::exit;
 use crate::guest::Guest;
 use crate::session::{Placement, Session};
@@ -35,22 +39,42 @@ pub fn run(arguments: &Pair) -> Result<u8> {
     } else {
         start_processes(&mut session, arguments, &nodes)
     };
-    let status = started.and_then(|()| await_both(&mut session)).err().unwrap_or(0);
+    let status = started
+        .and_then(|client| await_both(&mut session, arguments.stop_server.then_some(client)))
+        .err()
+        .unwrap_or(0);
     session.finish(status)
 }
 
-/// Here and below, the error is the exit status of the first thing to fail.
+impl Pair {
+    fn server_words(&self) -> Vec<OsString> {
+        self.server.as_deref().map_or(self.words.clone(), in_shell)
+    }
+
+    fn client_words(&self, server: IpAddr) -> Vec<OsString> {
+        match &self.client {
+            Some(line) => in_shell(&line.replace("{server}", &server.to_string())),
+            None => self.words.iter().cloned().chain([server.to_string().into()]).collect(),
+        }
+    }
+}
+
+fn in_shell(line: &str) -> Vec<OsString> {
+    ["sh", "-c", line].map(Into::into).into()
+}
+
+/// Gives the client. Here and below, the error is the exit status of the first thing to fail.
 fn start_processes(
     session: &mut Session,
     arguments: &Pair,
     [server, client]: &[NodeName; 2],
-) -> Result<(), u8> {
-    let words = &arguments.command.words;
-    session.spawn(session.command(words, Placement::On(server)).stdin(Stdio::null()))?;
+) -> Result<Pid, u8> {
+    warn_if_closed_to_the_shim(&arguments.server_words()[0]);
+    session.spawn(session.command(&arguments.server_words(), Placement::On(server)).stdin(Stdio::null()))?;
     let address = await_listening(session, SLOW_TO_LISTEN[0], || {
         listening_address(&descendants(rustix::process::getpid()))
     })?;
-    session.spawn(session.command(words, Placement::On(client)).arg(address.to_string())).map(drop)
+    session.spawn(&mut session.command(&arguments.client_words(address), Placement::On(client)))
 }
 
 fn prepare_guests(
@@ -58,28 +82,32 @@ fn prepare_guests(
     arguments: &Pair,
     [server, client]: &[NodeName; 2],
 ) -> Result<[Guest; 2]> {
-    let mut words = arguments.command.words.clone();
-    let first = arguments.guest.prepare(session, server, Role::Server, words.clone())?;
-    words.push(monitor::address_of(&session.cards_of(server)?[0]).to_string().into());
+    let first = arguments.guest.prepare(session, server, Role::Server, arguments.server_words())?;
+    let words = arguments.client_words(monitor::address_of(&session.cards_of(server)?[0]).into());
     let second =
         arguments.guest.prepare(session, client, Role::ClientOf(first.directory.clone().into()), words)?;
     Ok([first, second])
 }
 
 /// Both boot at once, and the client holds its command back.
-fn start_guests(session: &mut Session, [mut server, mut client]: [Guest; 2]) -> Result<(), u8> {
+fn start_guests(session: &mut Session, [mut server, mut client]: [Guest; 2]) -> Result<Pid, u8> {
     session.spawn(server.monitor.stdin(Stdio::null()))?;
-    session.spawn(&mut client.monitor)?;
-    await_listening(session, SLOW_TO_LISTEN[1], || monitor::is_listening(&server.directory).then_some(()))
+    let client = session.spawn(&mut client.monitor)?;
+    await_listening(session, SLOW_TO_LISTEN[1], || monitor::is_listening(&server.directory).then_some(client))
 }
 
-fn await_both(session: &mut Session) -> Result<(), u8> {
+/// The end of `last` is that of both.
+fn await_both(session: &mut Session, last: Option<Pid>) -> Result<(), u8> {
     for others in [1, 0] {
-        if let Some((_, status @ 1..)) = session.next_exit(None)? {
-            if others > 0 {
-                let _ = session.next_exit(Some(AFTER_FAILURE));
+        match session.next_exit(None)? {
+            Some((_, status @ 1..)) => {
+                if others > 0 {
+                    let _ = session.next_exit(Some(AFTER_FAILURE));
+                }
+                return Err(status);
             }
-            return Err(status);
+            ended if ended.map(|(pid, _)| pid) == last => break,
+            _ => {}
         }
     }
     Ok(())

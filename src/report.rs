@@ -1,6 +1,7 @@
 //! What a run's cards did, in the shape that `--report` writes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,8 @@ use serde::Serialize;
 use softefa_device_model::Operation;
 use softefa_fabric::{CardInfo, CardTally, NodeName, Volume};
 use softefa_verbs::kernel::FileId;
+
+use crate::summary::counted;
 
 /// Users store these files and script against them: add fields, and change none.
 #[derive(Serialize)]
@@ -23,10 +26,10 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct Card {
     pub node: NodeName,
-    device: String,
-    gid: String,
+    pub device: String,
+    pub gid: String,
     pub queue_pairs_created: u64,
-    counters: BTreeMap<&'static str, u64>,
+    pub counters: BTreeMap<&'static str, u64>,
     pub errors: Vec<ErrorCount>,
 }
 
@@ -35,6 +38,18 @@ pub struct ErrorCount {
     pub vendor_err: u8,
     pub meaning: String,
     pub completions: u64,
+}
+
+impl fmt::Display for ErrorCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} with vendor_err {} ({})",
+            counted(self.completions, "completion"),
+            self.vendor_err,
+            self.meaning
+        )
+    }
 }
 
 /// The operations of the node `from` that took effect on the node `to`.

@@ -4,15 +4,17 @@ use anyhow::Result;
 use softefa_fabric::environment::Settings;
 
 use crate::cli::Run;
+use crate::doctor::warn_if_closed_to_the_shim;
 use crate::session::{Placement, Session};
 
 pub fn run(arguments: &Run) -> Result<u8> {
-    let (placement, node) = match (&arguments.node, arguments.common.nodes) {
+    let (placement, node) = match (&arguments.node, arguments.common.nodes.count) {
         (Some(node), _) => (Placement::On(node), Some(node.clone())),
         (None, Some(nodes)) => (Placement::Dealt(nodes), None),
         (None, None) => (Placement::Inherited, Some(Settings::from_environment()?.node)),
     };
     let mut session = Session::start(&arguments.common, node.as_slice())?;
+    warn_if_closed_to_the_shim(&arguments.command.words[0]);
     let status = session.run_to_end(&mut session.command(&arguments.command.words, placement));
     session.finish(status)
 }

@@ -1,6 +1,5 @@
 //! A run's own temporary directory, with the preloaded library written out in it.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -11,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::StatVfsMountFlags;
 use tempfile::TempDir;
 
-const SHIM: &[u8] = include_bytes!(env!("SOFTEFA_SHIM_PATH"));
+pub const SHIM: &[u8] = include_bytes!(env!("SOFTEFA_SHIM_PATH"));
 const SHIM_NAME: &str = concat!("libsoftefa-", env!("SOFTEFA_SHIM_DIGEST"), ".so");
 const PREFIX: &str = "softefa-run-";
 
@@ -64,28 +63,20 @@ impl Scratch {
         self.directory.path()
     }
 
-    /// The user's own list with the shim after it, since some libraries insist on being first.
-    pub fn ld_preload(&self) -> OsString {
-        let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
-        let entries = inherited
-            .as_bytes()
-            .split(is_separator)
-            .map(|entry| Path::new(std::ffi::OsStr::from_bytes(entry)));
-        let mut list = OsString::new();
-        // An enclosing run's shim gives way: two in one process would each claim the device.
-        for entry in entries.filter(|entry| entry.file_name().is_some() && !is_shim(entry)) {
-            list.extend([entry.as_os_str(), ":".as_ref()]);
-        }
-        list.push(self.path().join(SHIM_NAME));
-        list
+    pub fn shim(&self) -> PathBuf {
+        self.path().join(SHIM_NAME)
     }
 }
 
-fn is_separator(byte: &u8) -> bool {
+pub fn is_scratch(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(PREFIX.as_bytes()))
+}
+
+pub fn is_separator(byte: &u8) -> bool {
     matches!(byte, b' ' | b':')
 }
 
-fn is_shim(path: &Path) -> bool {
+pub fn is_shim(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libsoftefa-"))
 }
 
@@ -96,7 +87,7 @@ fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 /// Removes what this user's earlier runs left when they were killed outright.
 fn remove_abandoned(parent: &Path) {
     let is_ours = |path: &PathBuf| {
-        path.file_name().is_some_and(|name| name.as_bytes().starts_with(PREFIX.as_bytes()))
+        is_scratch(path)
             && path
                 .symlink_metadata()
                 .is_ok_and(|found| found.is_dir() && found.uid() == rustix::process::geteuid().as_raw())

@@ -1,24 +1,22 @@
 //! What the commands share: a fabric to run on, and the accounts at the end.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use std::{env, io};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rustix::process::Pid;
 use softefa_fabric::environment::{self, Settings};
-use softefa_fabric::{CardInfo, Client, ClientError, FabricDir, Hub, HubError, NodeName, Tally, say};
-use softefa_verbs::sysfs;
+use softefa_fabric::{CardInfo, Client, FabricDir, Hub, NodeName, Plan, Tally, say};
 
 use crate::cli::Common;
+use crate::place::Place;
 use crate::report::{Report, ReportFile};
 use crate::scratch::{self, Scratch};
 use crate::supervisor::{Event, Supervisor};
-use crate::{exit, summary};
+use crate::{exit, ssh, summary, variables};
 
 /// Where a command runs.
 pub enum Placement<'a> {
@@ -29,15 +27,6 @@ pub enum Placement<'a> {
     Inherited,
 }
 
-/// Removes a directory that was made for the run, unless someone has put something in it.
-struct MadeDirectory(PathBuf);
-
-impl Drop for MadeDirectory {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
-}
-
 /// The fields are dropped in this order.
 pub struct Session<'a> {
     options: &'a Common,
@@ -45,8 +34,9 @@ pub struct Session<'a> {
     client: Option<Client>,
     /// `None` if the fabric is someone else's.
     hub: Option<Hub>,
-    fabric: FabricDir,
-    _made: Option<MadeDirectory>,
+    place: Place,
+    /// Has the stand-in for ssh, if nodes look like hosts.
+    stand_ins: Option<PathBuf>,
     scratch: Scratch,
     report_file: Option<ReportFile>,
     nodes: Vec<NodeName>,
@@ -66,23 +56,15 @@ impl<'a> Session<'a> {
 
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
         let path = given.map_or_else(|| scratch.path().join("fabric"), PathBuf::from);
-        let unusable = |error| {
-            anyhow!(
-                "cannot use {} as a fabric: {error:#}; give --fabric a directory that you can write to",
-                path.display()
-            )
-        };
-        let made = make_directory(&path).map_err(|error| unusable(error.into()))?;
-        let fabric = FabricDir::new(path.canonicalize().map_err(|error| unusable(error.into()))?);
-        let (mut client, hub) = join_or_host(&fabric)
-            .map_err(|error| if error.is::<ClientError>() { error } else { unusable(error) })?;
+        let place = Place::make(&path)?;
+        let equipment = options.nodes.equipment.get();
+        let (mut client, hub) =
+            place.join_or_host(&Plan { default_equipment: equipment, ..Plan::default() })?;
+        let stand_ins = options.nodes.count.map(|_| ssh::install(scratch.path())).transpose()?;
 
-        let nodes: Vec<_> =
-            (0..options.nodes.unwrap_or(0)).map(NodeName::numbered).chain(nodes.iter().cloned()).collect();
+        let nodes: Vec<_> = options.nodes.numbered().chain(nodes.iter().cloned()).collect();
         for node in &nodes {
-            client
-                .make_node(node, options.cards.map(usize::from))
-                .with_context(|| format!("cannot make {node}"))?;
+            client.make_node(node, equipment).with_context(|| format!("cannot make {node}"))?;
         }
         let at_start = client.tally()?;
         let client = Some(client);
@@ -91,8 +73,8 @@ impl<'a> Session<'a> {
             supervisor,
             client,
             hub,
-            fabric,
-            _made: made,
+            place,
+            stand_ins,
             scratch,
             report_file,
             nodes,
@@ -102,7 +84,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn fabric(&self) -> &FabricDir {
-        &self.fabric
+        &self.place.fabric
     }
 
     /// A directory that ends with the run.
@@ -118,21 +100,19 @@ impl<'a> Session<'a> {
     pub fn command(&self, words: &[OsString], placement: Placement) -> Command {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        command.env("LD_PRELOAD", self.scratch.ld_preload()).env(environment::FABRIC, self.fabric.path());
-        match placement {
-            Placement::On(node) => {
-                command.env(environment::NODE, node.as_str()).env_remove(environment::NODES)
-            }
-            Placement::Dealt(nodes) => {
-                command.env(environment::NODES, nodes.to_string()).env_remove(environment::NODE)
-            }
-            Placement::Inherited => &mut command,
-        };
+        command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), placement));
+        if let Some(directory) = &self.stand_ins {
+            let path = [directory.into(), env::var_os("PATH").unwrap_or_default()].join(OsStr::new(":"));
+            command.env(environment::HOSTS, directory).env("PATH", path);
+        }
         command
     }
 
     /// On failure, says why and gives the exit status for it.
     pub fn spawn(&mut self, command: &mut Command) -> Result<Pid, u8> {
+        if self.options.no_shm {
+            command.env("FI_EFA_ENABLE_SHM_TRANSFER", "0");
+        }
         let spawned = self.supervisor.spawn(command);
         spawned.map_err(|error| cannot_run(command.get_program(), &error, "install it, or give its path"))
     }
@@ -214,7 +194,10 @@ impl<'a> Session<'a> {
                 return;
             }
             if waited_ms == 1000 && !self.options.quiet {
-                say(format_args!("serving {} until the other runs on it end", self.fabric.path().display()));
+                say(format_args!(
+                    "serving {} until the other runs on it end",
+                    self.fabric().path().display()
+                ));
             }
         }
     }
@@ -234,33 +217,5 @@ pub fn cannot_run(program: &OsStr, error: &io::Error, if_missing: &str) -> u8 {
     } else {
         say(format_args!("cannot run {}: {error}", program.display()));
         exit::CANNOT_EXECUTE
-    }
-}
-
-fn make_directory(path: &Path) -> io::Result<Option<MadeDirectory>> {
-    match DirBuilder::new().mode(0o700).create(path) {
-        Ok(()) => Ok(Some(MadeDirectory(path.into()))),
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
-        Err(error) => Err(error),
-    }
-}
-
-/// Several runs may start on one directory at once, or as its hub stops. Its lock picks the host.
-fn join_or_host(fabric: &FabricDir) -> Result<(Client, Option<Hub>)> {
-    let join = || Client::connect(fabric).and_then(|mut client| client.hold().map(|()| client));
-    let mut attempts = 0;
-    loop {
-        match Hub::start(fabric, sysfs::Writer::default()) {
-            Ok(hub) => return Ok((join()?, Some(hub))),
-            Err(HubError::Taken(_)) => {}
-            Err(HubError::Io { step, cause, .. }) => return Err(anyhow!("cannot {step}: {cause}")),
-        }
-        attempts += 1;
-        match join() {
-            Err(ClientError::Connect { .. } | ClientError::Connection(_)) if attempts < 200 => {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            joined => return Ok((joined?, None)),
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use softefa_device_model::Status;
 use softefa_fabric::Volume;
 
-use crate::report::{Report, Traffic};
+use crate::report::{ErrorCount, Report, Traffic};
 
 /// With more pairs of nodes than this, they are summed in one line.
 const MAX_PAIRS: usize = 12;
@@ -27,8 +27,8 @@ pub fn lines(report: &Report) -> Vec<String> {
     for ((code, meaning), (completions, nodes)) in errors {
         let place = if let [node] = nodes[..] { node.to_string() } else { format!("{} nodes", nodes.len()) };
         lines.push(format!(
-            "{place}: {} with vendor_err {code} ({meaning})",
-            counted(completions, "completion")
+            "{place}: {}",
+            ErrorCount { vendor_err: code, meaning: meaning.clone(), completions }
         ));
     }
 
@@ -39,7 +39,7 @@ pub fn lines(report: &Report) -> Vec<String> {
         let hint = if report.cards.iter().any(|card| !card.errors.is_empty()) {
             "SOFTEFA_LOG=info gives the cause of each error"
         } else if nodes_in_use == 1 {
-            "all were on one node, where libraries use shared memory instead (see --nodes)"
+            "all were on one node, where libraries use shared memory instead (see --nodes and --no-shm)"
         } else {
             "the program may have fallen back to TCP or shared memory"
         };
@@ -49,7 +49,7 @@ pub fn lines(report: &Report) -> Vec<String> {
     lines
 }
 
-fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {
+pub fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {
     if traffic.len() > MAX_PAIRS {
         return vec![format!("between {} pairs of nodes: {}", traffic.len(), volumes(traffic))];
     }
@@ -66,7 +66,7 @@ fn volumes(traffic: &[Traffic]) -> String {
     totals.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -7,14 +7,14 @@ use anyhow::Result;
 use softefa_fabric::say;
 use softefa_qemu::server::{Server, qemu_options};
 
-use crate::cli::{Common, VfioUser};
+use crate::cli::VfioUser;
 use crate::session::Session;
+use crate::variables::quoted;
 
 pub fn run(arguments: &VfioUser) -> Result<u8> {
-    let common = Common {
-        cards: arguments.common.cards.or(arguments.socket.len().try_into().ok()),
-        ..arguments.common.clone()
-    };
+    let mut common = arguments.common.clone();
+    let cards = &mut common.nodes.equipment.cards;
+    *cards = cards.or(arguments.socket.len().try_into().ok());
     let mut session = Session::start(&common, std::slice::from_ref(&arguments.node))?;
     let server =
         Server::start(session.fabric(), &arguments.node, arguments.api.admin_api, &arguments.socket)?;
@@ -37,12 +37,4 @@ pub fn run(arguments: &VfioUser) -> Result<u8> {
     let status = session.await_interruption();
     drop(server);
     session.finish(status)
-}
-
-fn quoted(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,=/".contains(c)) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
 }

@@ -11,8 +11,12 @@ stack_packages=(
 	"${demo_packages[@]}" ibverbs-utils iproute2 libibverbs-dev libopenmpi-dev librdmacm-dev
 	openmpi-bin perftest python3-pyverbs
 )
-tool_packages=(bubblewrap cppcheck debian-archive-keyring mmdebstrap python3-venv shellcheck util-linux)
-conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22)
+image_packages=(libnl-route-3-dev openssh-client openssh-server)
+tool_packages=(
+	bubblewrap cppcheck debian-archive-keyring gdb mmdebstrap podman python3-pytest python3-venv shellcheck strace
+	util-linux valgrind
+)
+conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
 
 as_root() {
 	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -49,13 +53,13 @@ debian_mirror() {
 	apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
-make_debian13() {
-	local root=$1 mirror
-	shift
+make_debian() {
+	local suite=$1 root=$2 mirror
+	shift 2
 	has_package_lists || as_root apt-get update -q
 	mirror=$(debian_mirror)
 	as_root mmdebstrap --variant=apt --include="$*" --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
-		trixie "$root" ${mirror:+"$mirror"}
+		"$suite" "$root" ${mirror:+"$mirror"}
 	# The sandbox mounts the test directory here.
 	as_root mkdir -p "$root/mnt"
 }
@@ -68,9 +72,18 @@ unpack_host_pyverbs() {
 	(cd "$directory" && apt-get download -q "python3-pyverbs=$version" && dpkg-deb -x ./*.deb .)
 }
 
-install_ruff() {
+install_linters() {
 	/usr/bin/python3 -m venv "$1"
-	"$1/bin/pip" install -q "$2"
+	"$1/bin/pip" install -q "${@:2}"
+}
+
+# The image's label says which making of the root it holds.
+import_image() {
+	local root=$1 image made
+	image=softefa-test-$(basename "$root")
+	made=$(stat -c %Y "$root.recipe")
+	[ "$(docker image inspect -f '{{.Config.Labels.made}}' "$image" 2>/dev/null)" = "$made" ] && return
+	as_root tar -cC "$root" . | docker import -c "LABEL made=$made" -c 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' - "$image"
 }
 
 # As a first use does it: without root.
@@ -116,9 +129,19 @@ if [ ! -O "$stacks" ] || [ -L "$stacks" ]; then
 	echo "$stacks is not yours; choose another directory with SOFTEFA_TEST_STACKS" >&2
 	exit 1
 fi
-build_once "$stacks/debian13" make_debian13 "$stacks/debian13" "${stack_packages[@]}"
+build_once "$stacks/debian13" make_debian trixie "$stacks/debian13" "${stack_packages[@]}" "${image_packages[@]}"
 build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(dpkg-query -W -f "\${Version}" python3-pyverbs)"
-build_once "$stacks/ruff" install_ruff "$stacks/ruff" 'ruff>=0.6,<1'
+build_once "$stacks/linters" install_linters "$stacks/linters" 'ruff>=0.6,<1' mypy pytest
+rm -f "$stacks/docker.ready"
+if docker info >/dev/null 2>&1; then
+	docker compose version >/dev/null 2>&1 || command -v docker-compose >/dev/null || install_missing docker-compose
+	build_once "$stacks/debian12" make_debian bookworm "$stacks/debian12" ibverbs-providers libfabric-bin
+	import_image "$stacks/debian12"
+	import_image "$stacks/debian13"
+	touch "$stacks/docker.ready"
+else
+	echo "no Docker engine answers, so the tests of containers will be reported as skipped" >&2
+fi
 if command -v micromamba >/dev/null; then
 	build_once "$stacks/conda" micromamba create -qy --always-copy -p "$stacks/conda" --override-channels -c conda-forge "${conda_packages[@]}"
 else

@@ -7,10 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+use serde::de::DeserializeOwned;
 
 use crate::directory::ProcessId;
 use crate::protocol::{self, Reply, Request, VERSION};
-use crate::{CardInfo, FabricDir, NodeName, RingSlots, Tally};
+use crate::{CardInfo, Equipment, FabricDir, NodeName, RingSlots, Tally, Tenant};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -43,9 +44,8 @@ pub struct Client {
 impl Client {
     pub fn connect(fabric: &FabricDir) -> Result<Self, ClientError> {
         let connect = || {
-            let (directory, socket) = (fabric.open()?, protocol::socket(SocketFlags::empty())?);
-            let address = FabricDir::socket_address(&directory)?;
-            rustix::io::retry_on_intr(|| rustix::net::connect(&socket, &address))?;
+            let socket = protocol::socket(SocketFlags::empty())?;
+            fabric.with_socket_address(|address| rustix::net::connect(&socket, address))?;
             Ok(socket)
         };
         let socket =
@@ -62,12 +62,12 @@ impl Client {
 
     /// The node's cards. A node is made on first use.
     pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
-        self.make_node(node, None)
+        self.make_node(node, Equipment::default())
     }
 
-    /// Like [`Client::describe`], and if `cards` is given, the node must have that many.
-    pub fn make_node(&mut self, node: &NodeName, cards: Option<usize>) -> Result<Vec<CardInfo>, ClientError> {
-        match self.call(&Request::Describe { node: node.clone(), cards })? {
+    /// Like [`Client::describe`], and the node must have the equipment.
+    pub fn make_node(&mut self, node: &NodeName, equipment: Equipment) -> Result<Vec<CardInfo>, ClientError> {
+        match self.call(&Request::Describe { node: node.clone(), equipment })? {
             (Reply::Cards(cards), _) => Ok(cards),
             _ => Err(ClientError::Unexpected),
         }
@@ -78,8 +78,20 @@ impl Client {
         self.call(&Request::RefreshCounters(node.clone())).map(drop)
     }
 
+    pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::ProvideShim(node.clone())).map(drop)
+    }
+
     pub fn tally(&mut self) -> Result<Tally, ClientError> {
-        let file = File::from(self.call(&Request::Tally)?.1.pop().ok_or(ClientError::Unexpected)?);
+        self.call_for_file(&Request::Tally)
+    }
+
+    pub fn tenants(&mut self) -> Result<Vec<Tenant>, ClientError> {
+        self.call_for_file(&Request::Tenants)
+    }
+
+    fn call_for_file<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, ClientError> {
+        let file = File::from(self.call(request)?.1.pop().ok_or(ClientError::Unexpected)?);
         let mut bytes = vec![0; file.metadata()?.len() as usize];
         file.read_exact_at(&mut bytes, 0)?;
         postcard::from_bytes(&bytes).map_err(|_| ClientError::Unexpected)

@@ -5,18 +5,28 @@ use std::env;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::{NodeName, RingSlots};
+use crate::{FabricDir, NodeName, RingSlots};
 
 pub const FABRIC: &str = "SOFTEFA_FABRIC";
 pub const NODE: &str = "SOFTEFA_NODE";
 /// How many nodes a launcher's ranks are dealt over.
 pub const NODES: &str = "SOFTEFA_NODES";
+/// Set if nodes look like hosts, to the directory that has the stand-in for ssh.
+pub const HOSTS: &str = "SOFTEFA_HOSTS";
 pub const PROGRESS: &str = "SOFTEFA_PROGRESS";
 pub const RING_SLOTS: &str = "SOFTEFA_RING_SLOTS";
 pub const LOG: &str = "SOFTEFA_LOG";
 
 /// The innermost launcher's comes first: torchrun and mpirun both run inside Slurm steps.
-const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+pub const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+/// How many ranks a launcher has put on this host, and how many there are.
+const SPREAD_VARIABLES: [[&str; 2]; 3] = [
+    ["LOCAL_WORLD_SIZE", "WORLD_SIZE"],
+    ["OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"],
+    ["MPI_LOCALNRANKS", "PMI_SIZE"],
+];
 
 /// Who moves packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString)]
@@ -30,6 +40,7 @@ pub enum Progress {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub fabric: Option<FabricDir>,
     pub node: NodeName,
     pub progress: Progress,
     pub ring_slots: RingSlots,
@@ -54,13 +65,23 @@ fn variable<T: std::str::FromStr>(
 
 impl Settings {
     pub fn from_environment() -> Result<Self, BadVariable> {
-        let rank = RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.parse::<u32>().ok());
+        Self::with_defaults(None, NodeName::numbered(0))
+    }
+
+    pub fn with_defaults(fabric: Option<FabricDir>, node: NodeName) -> Result<Self, BadVariable> {
+        let number = |name: &&str| env::var(name).ok()?.parse::<u32>().ok();
+        // A launcher that uses several hosts has placed its ranks itself.
+        let is_spread = SPREAD_VARIABLES
+            .iter()
+            .any(|[here, all]| number(here).is_some_and(|here| Some(here) < number(all)));
+        let rank = RANK_VARIABLES.iter().find_map(number).filter(|_| !is_spread);
         let nodes = variable::<std::num::NonZeroU32>(NODES, "a number of nodes")?;
         let node = match nodes.zip(rank) {
             Some((nodes, rank)) => NodeName::numbered(rank % nodes),
-            None => variable(NODE, "a node's name")?.unwrap_or_else(|| NodeName::numbered(0)),
+            None => variable(NODE, "a node's name")?.unwrap_or(node),
         };
         Ok(Self {
+            fabric: env::var_os(FABRIC).filter(|path| !path.is_empty()).map(FabricDir::new).or(fabric),
             node,
             progress: variable(PROGRESS, "`callers` or `thread`")?.unwrap_or_default(),
             ring_slots: variable(RING_SLOTS, "a power of two from 1 to 64")?.unwrap_or_default(),

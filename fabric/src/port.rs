@@ -73,7 +73,11 @@ impl Port {
     ) -> Result<Self, ClientError> {
         let mut client = Client::connect(fabric)?;
         let cards = client.describe(node)?;
-        let (Reply::Attached(owner), fds) = client.call(&Request::Attach(node.clone(), tenancy))? else {
+        let program = std::fs::read("/proc/self/comm").unwrap_or_default();
+        let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
+        let (Reply::Attached(owner), fds) =
+            client.call(&Request::Attach { node: node.clone(), tenancy, program })?
+        else {
             return Err(ClientError::Unexpected);
         };
         let [directory, bells, account] = &fds[..] else { return Err(ClientError::Unexpected) };

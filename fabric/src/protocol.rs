@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use softefa_device_model::{Key, QpNumber, Resource};
 
 use crate::directory::ProcessId;
-use crate::{CardInfo, NodeName, RingSlots, Tenancy};
+use crate::{CardInfo, Equipment, NodeName, RingSlots, Tenancy};
 
 /// Covers these messages and every shared layout.
 pub(crate) const VERSION: u32 = 1;
@@ -32,14 +32,21 @@ pub(crate) enum Request {
     },
     /// Keeps the hub serving until this connection closes.
     Hold,
-    /// Makes the node if it is new. With `cards`, it must have that many.
+    /// Makes the node if it is new. Otherwise it must have the equipment.
     Describe {
         node: NodeName,
-        cards: Option<usize>,
+        equipment: Equipment,
     },
     RefreshCounters(NodeName),
+    /// Puts the library at [`FabricDir::shim`](crate::FabricDir::shim).
+    ProvideShim(NodeName),
     Tally,
-    Attach(NodeName, Tenancy),
+    Tenants,
+    Attach {
+        node: NodeName,
+        tenancy: Tenancy,
+        program: String,
+    },
     Take {
         card: usize,
         resource: Resource,
@@ -66,8 +73,8 @@ pub(crate) enum Reply {
     Refused(String),
     Done,
     Cards(Vec<CardInfo>),
-    /// Carries a file, since a tally can outgrow a datagram.
-    Tally,
+    /// Carries what can outgrow a datagram.
+    InFile,
     /// Carries the directory, the bells and the account.
     Attached(ProcessId),
     Exhausted(Resource),

@@ -1,15 +1,10 @@
-//! Nodes, their cards, and where a fabric keeps its files.
+//! Nodes and their cards.
 
 use std::fmt;
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use rustix::fs::{Mode, OFlags};
-use rustix::net::SocketAddrUnix;
 use serde::{Deserialize, Serialize};
-use softefa_device_model::{Gid, Profile};
+use softefa_device_model::{Gid, InstanceType, Profile};
 
 /// On a whole fabric.
 pub const MAX_CARDS: usize = 1024;
@@ -61,6 +56,34 @@ impl fmt::Display for NodeName {
     }
 }
 
+/// What a node is asked to have. `None` takes what there is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Equipment {
+    pub instance: Option<InstanceType>,
+    pub cards: Option<usize>,
+}
+
+/// What a hub starts with.
+#[derive(Default)]
+pub struct Plan {
+    pub nodes: Vec<(NodeName, Equipment)>,
+    /// For nodes that are made on first use.
+    pub default_equipment: Equipment,
+}
+
+/// A process that has a card open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tenant {
+    pub node: NodeName,
+    pub tenancy: Tenancy,
+    /// By its own word.
+    pub program: String,
+    /// As the hub sees it, if it does.
+    pub pid: Option<u32>,
+    pub uid: u32,
+    pub queue_pairs: usize,
+}
+
 /// Whether others may use a node too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tenancy {
@@ -97,6 +120,7 @@ pub struct CardInfo {
     pub node: NodeName,
     pub gid: Gid,
     pub pci_bus: u8,
+    pub instance: Option<InstanceType>,
     pub profile: Profile,
 }
 
@@ -114,47 +138,5 @@ impl CardInfo {
     pub fn node_guid(&self) -> u64 {
         let gid = self.gid.0;
         u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci_bus, 0])
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct FabricDir(PathBuf);
-
-impl FabricDir {
-    const SOCKET: &str = "hub.sock";
-
-    pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(path.into())
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.0
-    }
-
-    pub(crate) fn socket(&self) -> PathBuf {
-        self.0.join(Self::SOCKET)
-    }
-
-    pub(crate) fn nodes(&self) -> PathBuf {
-        self.0.join("softefa-nodes")
-    }
-
-    /// Holds the node's `sys` and `dev`.
-    pub fn node_root(&self, node: &NodeName) -> PathBuf {
-        self.nodes().join(node.as_str())
-    }
-
-    /// Where the guests on the fabric have the sockets of their Ethernet link. No node has this name.
-    pub fn guest_links(&self) -> PathBuf {
-        self.nodes().join(".links")
-    }
-
-    pub(crate) fn open(&self) -> io::Result<OwnedFd> {
-        Ok(rustix::fs::open(&self.0, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
-    }
-
-    /// Goes through the open directory, because a socket's path may have only 108 bytes.
-    pub(crate) fn socket_address(opened: &OwnedFd) -> io::Result<SocketAddrUnix> {
-        Ok(SocketAddrUnix::new(format!("/proc/thread-self/fd/{}/{}", opened.as_raw_fd(), Self::SOCKET))?)
     }
 }

@@ -15,8 +15,11 @@ use crate::interpose::shielded;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Netlink,
+    /// Of completion events, or of asynchronous ones.
     Channel,
-    Device { card: u8 },
+    Device {
+        card: u8,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -76,6 +79,18 @@ pub fn kind_of(fd: c_int) -> Option<Kind> {
         device => Kind::Device { card: device - 3 },
     };
     (encode(FileId::of(borrow(fd)?).ok()?, kind) == encoded).then_some(kind)
+}
+
+/// What the link at `path` in `/proc` would hold in place of `target`, were the kernel's driver real.
+pub fn kernels_name(path: &[u8], target: &[u8]) -> Option<Vec<u8>> {
+    if let Some(number) = target.strip_prefix(b"/memfd:uverbs") {
+        return Some([b"/dev/infiniband/uverbs", number.strip_suffix(b" (deleted)")?].concat());
+    }
+    let inode = target.strip_prefix(b"pipe:[").or(target.strip_prefix(b"socket:["))?.strip_suffix(b"]")?;
+    let fd = str::from_utf8(path.rsplit(|&byte| byte == b'/').next()?).ok()?.parse().ok()?;
+    let is_ours = kind_of(fd)? == Kind::Channel
+        && str::from_utf8(inode).ok()?.parse() == Ok(FileId::of(borrow(fd)?).ok()?.inode);
+    is_ours.then(|| b"anon_inode:[infinibandevent]".into())
 }
 
 /// Whether another process opened it. Without a system call, given the caller's own id.

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_ulong, c_void};
 use softefa_verbs::kernel;
 use softefa_verbs::node::Node;
 use softefa_verbs::sysfs::device_number;
-use softefa_verbs::{Effect, RDMA_VERBS_IOCTL};
+use softefa_verbs::{Effect, Error, RDMA_VERBS_IOCTL};
 
 use crate::descriptors::{self, Kind};
 use crate::interpose::system_call;
@@ -13,8 +13,9 @@ use crate::libibverbs;
 
 const MODE: u32 = libc::S_IFCHR | 0o666;
 
-pub fn open(node: &Node, card: usize, flags: c_int) -> c_int {
+pub fn open(card: usize, flags: c_int) -> c_int {
     system_call(|| {
+        let node = Node::current().ok_or(Error::NoSuchCard(card))?;
         let fd = kernel::open(node, card, flags & libc::O_CLOEXEC != 0)?;
         Ok(descriptors::hand_over(fd, Kind::Device { card: card as u8 }))
     })

@@ -11,9 +11,16 @@ mod interpose;
 
 mod descriptors;
 mod device;
+mod hosts;
 mod libfabric;
 mod libibverbs;
 mod netlink;
 mod paths;
 mod signals;
 mod trampoline;
+
+/// ASan refuses to start behind another library, lest that hide `malloc` from it. This one does not.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

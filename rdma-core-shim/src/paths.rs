@@ -5,36 +5,40 @@ use std::os::unix::ffi::OsStrExt;
 
 use libc::{mode_t, size_t, ssize_t};
 use rustix::fs::lstat as raw_lstat;
+use softefa_verbs::host::Host;
 use softefa_verbs::node::Node;
 use softefa_verbs::sysfs::{Claim, may_be_counter};
 
+use crate::descriptors::kernels_name;
 use crate::device::{self, Status, card_of, disguise};
 use crate::interpose::{bytes, shielded};
 
 type Path = *const c_char;
 
 struct Detour {
-    node: &'static Node,
     path: CString,
+    /// Of the node's root, with which the path starts.
+    root_length: usize,
     card: Option<usize>,
 }
 
 impl Detour {
     fn of(path: &[u8]) -> Option<Self> {
-        let claim = Claim::on(path)?;
-        let plan = || {
-            if claim == Claim::Shared && raw_lstat(path).is_ok() {
-                return None;
-            }
-            let node = Node::current()?;
-            let path = CString::new([node.root.as_os_str().as_bytes(), path].concat()).ok()?;
-            match claim {
-                Claim::Device(card) => Some(Self { node, path, card: Some(card) }),
-                Claim::Shared if raw_lstat(&path).is_err() => None,
-                Claim::Shared | Claim::Ours => Some(Self { node, path, card: None }),
-            }
+        let under = |root: &std::path::Path, card| {
+            let root = root.as_os_str().as_bytes();
+            Some(Self { path: CString::new([root, path].concat()).ok()?, root_length: root.len(), card })
         };
-        shielded(plan)?
+        let exists = |detour: &Self| raw_lstat(&detour.path).is_ok();
+        if Host::has_own_version_of(path) {
+            return shielded(|| under(&Host::current()?.root(), None).filter(exists))?;
+        }
+        let claim = Claim::on(path)?;
+        shielded(|| match claim {
+            Claim::Shared if raw_lstat(path).is_ok() => None,
+            Claim::Shared => under(&Node::current()?.root, None).filter(exists),
+            Claim::Ours => under(&Node::current()?.root, None),
+            Claim::Device(card) => under(&Node::current()?.root, Some(card)),
+        })?
     }
 }
 
@@ -57,8 +61,8 @@ unsafe fn open_with(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) 
     let name = unsafe { bytes(path) };
     refresh_if_counter(name);
     match Detour::of(name) {
-        Some(Detour { node, card: Some(card), .. }) if flags & (libc::O_PATH | libc::O_DIRECTORY) == 0 => {
-            device::open(node, card, flags)
+        Some(Detour { card: Some(card), .. }) if flags & (libc::O_PATH | libc::O_DIRECTORY) == 0 => {
+            device::open(card, flags)
         }
         Some(detour) => next(detour.path.as_ptr()),
         None => next(path),
@@ -88,11 +92,22 @@ unsafe fn realpath_with(path: Path, next: impl FnOnce(Path) -> *mut c_char) -> *
     unsafe {
         let Some(detour) = Detour::of(bytes(path)) else { return next(path) };
         let resolved = next(detour.path.as_ptr());
-        let root = detour.node.root.as_os_str().as_bytes();
+        let root = &detour.path.as_bytes()[..detour.root_length];
         if let Some(length) = bytes(resolved).strip_prefix(root).map(<[u8]>::len) {
             resolved.copy_from(resolved.add(root.len()), length + 1);
         }
         resolved
+    }
+}
+
+/// Corrects what `readlink` found, if that was one of our descriptors in `/proc`.
+unsafe fn rename_descriptor(path: Path, into: *mut c_char, room: size_t, found: ssize_t) -> ssize_t {
+    // SAFETY: the call has succeeded, so the path is a C string, and `into` has that many bytes.
+    unsafe {
+        let target = (found > 0).then(|| std::slice::from_raw_parts(into.cast(), found as usize));
+        let Some(name) = target.and_then(|target| kernels_name(bytes(path), target)) else { return found };
+        into.copy_from(name.as_ptr().cast(), name.len().min(room));
+        name.len().min(room) as ssize_t
     }
 }
 
@@ -157,11 +172,11 @@ interpose! {
 
     // The last argument is that of the checking variant.
     fn [readlink, __readlink_chk](path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t, next {
-        redirected(path, |path| next(path, into, length, room))
+        rename_descriptor(path, into, length, redirected(path, |path| next(path, into, length, room)))
     }
 
     fn [readlinkat, __readlinkat_chk](at: c_int, path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t, next {
-        redirected(path, |path| next(at, path, into, length, room))
+        rename_descriptor(path, into, length, redirected(path, |path| next(at, path, into, length, room)))
     }
 
     fn [realpath @ "GLIBC_2.3", __realpath_chk, canonicalize_file_name](path: Path, into: *mut c_char, room: size_t) -> *mut c_char, next {

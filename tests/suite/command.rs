@@ -1,21 +1,13 @@
 //! `softefa run` and `softefa pair` themselves.
 
 use crate::sandbox::{self, Outcome};
+use crate::scenarios;
 use crate::stack::Stack;
-use crate::{Suite, Tier, scenarios};
 
 const GID: &str = "/sys/class/infiniband/rdmap79s0/ports/1/gids/0";
 /// Fails if a file or a process has been left. The sandbox's own two processes remain.
 const NOTHING_LEFT: &str = r#"[ -z "$(find /tmp /dev/shm -mindepth 1)" ]; set -- /proc/[0-9]*; [ $# = 2 ]"#;
 const AWAIT: &str = r#"await() { until [ -e "$1" ]; do sleep 0.01; done; }"#;
-
-macro_rules! cases {
-    ($(fn $name:ident() $body:block)*) => {
-        pub fn add(suite: &mut Suite) {
-            $(suite.add(Tier::Quick, Stack::Host, concat!("command::", stringify!($name)), || $body);)*
-        }
-    };
-}
 
 fn run(script: &str) -> Outcome {
     sandbox::run(Stack::Host, &format!("{AWAIT}\n{script}"))
@@ -27,7 +19,9 @@ fn refused(script: &str, cause: &str) {
     assert_eq!((outcome.stderr.lines().count(), &*outcome.stdout), (1, ""), "{}", outcome.stderr);
 }
 
-cases! {
+crate::cases! {
+    "command",
+
     fn the_exit_status_is_the_commands() {
         run("softefa run -- sh -c 'exit 7'").exited(7);
         run("softefa run -- sh -c 'kill -SEGV $$'").exited(139);

@@ -4,7 +4,10 @@
 //! `make setup`, `cargo test --release --test suite -- PATTERN` runs the matching cases.
 
 mod command;
+mod containers;
+mod doctor;
 mod guest;
+mod hosts;
 mod install;
 mod launcher;
 mod libfabric;
@@ -13,6 +16,7 @@ mod perftest;
 mod pyverbs;
 mod sandbox;
 mod scenarios;
+mod serve;
 mod stack;
 
 use std::env;
@@ -21,6 +25,16 @@ use std::process::ExitCode;
 use libtest_mimic::{Arguments, Trial};
 
 use crate::stack::Stack;
+
+/// Declares a module's `add`, for quick cases on the host's stack.
+macro_rules! cases {
+    ($group:literal, $(fn $name:ident() $body:block)*) => {
+        pub fn add(suite: &mut crate::Suite) {
+            $(suite.add(crate::Tier::Quick, Stack::Host, concat!($group, "::", stringify!($name)), || $body);)*
+        }
+    };
+}
+use cases;
 
 /// Which runs of the suite have a case.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +49,8 @@ impl Tier {
     }
 }
 
+const OPTIONAL: [Stack; 2] = [Stack::Conda, Stack::Docker];
+
 struct Suite {
     tier: Tier,
     trials: Vec<Trial>,
@@ -46,7 +62,7 @@ impl Suite {
             return;
         }
         let missing = stack.missing();
-        let may_skip = stack == Stack::Conda && env::var("CI").as_deref() != Ok("true");
+        let may_skip = OPTIONAL.contains(&stack) && env::var("CI").as_deref() != Ok("true");
         let trial = Trial::test(format!("{stack}::{name}"), move || match missing {
             Some(reason) => Err(reason.into()),
             None => {
@@ -64,6 +80,11 @@ fn main() -> ExitCode {
     let mut suite = Suite { tier: if whole_matrix { Tier::Full } else { Tier::Quick }, trials: Vec::new() };
     for add in [
         command::add,
+        serve::add,
+        doctor::add,
+        hosts::add,
+        hosts::add_mpi,
+        containers::add,
         scenarios::add,
         pyverbs::add,
         libfabric::add,
@@ -77,8 +98,8 @@ fn main() -> ExitCode {
     }
     // Most cases have two or more processes that spin.
     arguments.test_threads.get_or_insert(1);
-    if let Some(reason) = Stack::Conda.missing() {
-        eprintln!("skipping conda-forge's stack, which fails under CI=true: {reason}");
+    for (stack, reason) in OPTIONAL.into_iter().filter_map(|stack| Some((stack, stack.missing()?))) {
+        eprintln!("skipping the {stack} cases, which fails under CI=true: {reason}");
     }
     let conclusion = libtest_mimic::run(&arguments, suite.trials);
     sandbox::clean_up();

@@ -11,6 +11,7 @@ const LIBFABRIC_IN_OPEN_MPI_4: &str = "--mca pml cm --mca mtl ofi --mca btl self
 const UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=srd,self";
 /// Debian 13's Open MPI makes no window beside `pml cm`, over any network. This route has all phases.
 const LIBFABRIC_AS_BTL: &str = "--mca pml ob1 --mca btl self,ofi --mca btl_ofi_mode 2 --mca osc rdma";
+pub const TWO_SIDED: &str = "--mca pml cm --mca mtl ofi";
 const PHASES: [&str; 4] = ["point-to-point", "allreduce", "alltoall", "one-sided"];
 
 pub fn add(suite: &mut Suite) {

@@ -9,10 +9,12 @@ use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::stack::{self, Stack};
 
 const TIME_LIMIT_SECONDS: &str = "600";
+const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 const NOBODY: &str = "65534";
 
 /// Seen as `/mnt`: the command and the sources, copied to where any user can read them.
@@ -23,11 +25,18 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         make_directory(&stage.join(directory), if directory == "built" { 0o777 } else { 0o755 });
     }
     stage_command(Path::new(env!("CARGO_BIN_EXE_softefa")), &stage.join("bin/softefa"));
-    let programs = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs");
-    assert!(Command::new("cp").arg("-r").arg(programs).arg(&stage).status().unwrap().success());
-    assert!(
-        Command::new("chmod").args(["-R", "a+rX"]).arg(stage.join("programs")).status().unwrap().success()
-    );
+    for (sources, copy) in [("tests/programs", "programs"), ("examples", "examples")] {
+        assert!(
+            Command::new("cp")
+                .arg("-r")
+                .arg(Path::new(SOURCE).join(sources))
+                .arg(&stage)
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert!(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.join(copy)).status().unwrap().success());
+    }
     stage
 });
 
@@ -46,6 +55,10 @@ pub fn stage(program: &Path, name: &str) {
     stage_command(program, &STAGE.join("bin").join(name));
 }
 
+pub fn stage_directory() -> &'static Path {
+    &STAGE
+}
+
 pub fn clean_up() {
     let _ = fs::remove_dir_all(stack::directory().join(format!("stage-{}", std::process::id())));
 }
@@ -58,9 +71,40 @@ pub struct Outcome {
     report: Option<String>,
 }
 
-pub fn run(stack: Stack, script: &str) -> Outcome {
+fn output_directory() -> TempDir {
     let out = tempfile::tempdir_in(&*STAGE).unwrap();
     fs::set_permissions(out.path(), Permissions::from_mode(0o777)).unwrap();
+    out
+}
+
+/// Outside any sandbox, since the engine must find the paths. softefa itself still runs without root.
+pub fn run_beside_docker(script: &str) -> Outcome {
+    let (out, wrappers) = (output_directory(), output_directory());
+    let unprivileged = if rustix::process::geteuid().is_root() {
+        format!("setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups")
+    } else {
+        "".into()
+    };
+    let wrapper = wrappers.path().join("softefa");
+    fs::write(&wrapper, format!("#!/bin/sh\nexec {unprivileged} '{}/bin/softefa' \"$@\"\n", STAGE.display()))
+        .unwrap();
+    fs::set_permissions(wrapper, Permissions::from_mode(0o755)).unwrap();
+    let mut command = Command::new("timeout");
+    command
+        .args(["-k", "30", TIME_LIMIT_SECONDS, "bash", "-euo", "pipefail", "-c", script])
+        .current_dir(out.path());
+    command.env("PATH", format!("{}:{}", wrappers.path().display(), std::env::var("PATH").unwrap()));
+    command.env("SOURCE", SOURCE).env("STAGE", &*STAGE).env("STACKS", stack::directory());
+    outcome_of(&mut command, out.path())
+}
+
+pub fn run(stack: Stack, script: &str) -> Outcome {
+    run_with(stack, &[], script)
+}
+
+/// With more options for bubblewrap.
+pub fn run_with(stack: Stack, options: &[&str], script: &str) -> Outcome {
+    let out = output_directory();
     let stacks = stack::directory();
     let conda = if stack == Stack::Conda { stack::conda_prefix() + "/bin:" } else { String::new() };
 
@@ -93,6 +137,7 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
         .arg("--bind")
         .arg(out.path())
         .args(["/out", "--chdir", "/out"]);
+    command.args(options);
     if rustix::process::geteuid().is_root() {
         command.args([
             "/usr/bin/setpriv",
@@ -114,7 +159,10 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
         &format!("PATH=/mnt/bin:/mnt/built:{conda}/usr/bin:/usr/sbin"),
     ]);
     command.args(["bash", "-c", &format!("set -euo pipefail; [ $UID != 0 ]\n{script}")]);
+    outcome_of(&mut command, out.path())
+}
 
+fn outcome_of(command: &mut Command, out: &Path) -> Outcome {
     let output = command.stdin(Stdio::null()).output().expect("cannot run bwrap; run `make setup`");
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Outcome {
@@ -123,7 +171,7 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
         }),
         stdout: text(&output.stdout),
         stderr: text(&output.stderr),
-        report: fs::read_to_string(out.path().join("report.json")).ok(),
+        report: fs::read_to_string(out.join("report.json")).ok(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The three sets of RDMA software that the tests run on.
+//! The sets of RDMA software that the tests run on.
 
 use std::path::PathBuf;
 use std::{env, fmt};
@@ -9,6 +9,8 @@ pub enum Stack {
     Debian13,
     /// conda-forge's libraries and programs, inside the Debian 13 root.
     Conda,
+    /// Images of Debian 12 and 13, on an engine.
+    Docker,
 }
 
 pub const ALL: [Stack; 3] = [Stack::Host, Stack::Debian13, Stack::Conda];
@@ -30,6 +32,7 @@ impl Stack {
             Self::Host => ("host-pyverbs.recipe", "run `make setup`"),
             Self::Debian13 => ("debian13.recipe", "run `make setup`"),
             Self::Conda => ("conda.recipe", "install micromamba, then run `make setup`"),
+            Self::Docker => ("docker.ready", "start a Docker engine, then run `make setup`"),
         };
         (!directory().join(recipe).exists()).then_some(reason)
     }
@@ -50,7 +53,7 @@ impl Stack {
                     .and_then(|version| version.split('.').next()?.parse().ok());
                 version.unwrap_or(0)
             }
-            Self::Debian13 => 56,
+            Self::Debian13 | Self::Docker => 56,
             Self::Conda => 65,
         }
     }

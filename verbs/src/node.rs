@@ -1,6 +1,8 @@
 //! The node that this process is on, as its environment says.
 
-use std::path::PathBuf;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use softefa_fabric::environment::{self, Progress, Settings};
@@ -19,19 +21,24 @@ impl Node {
     pub fn current() -> Option<&'static Self> {
         static NODE: OnceLock<Option<Node>> = OnceLock::new();
         let find = || {
-            let fabric = FabricDir::new(std::env::var_os(environment::FABRIC)?);
-            Self::look_up(fabric)
-                .inspect_err(|error| say(format_args!("this process has no EFA card: {error}")))
-                .ok()
+            Self::look_up().unwrap_or_else(|error| {
+                say(format_args!("this process has no EFA card: {error}"));
+                None
+            })
         };
         NODE.get_or_init(find).as_ref()
     }
 
-    fn look_up(fabric: FabricDir) -> Result<Self, Box<dyn std::error::Error>> {
+    fn look_up() -> Result<Option<Self>, Box<dyn std::error::Error>> {
+        // In a container no variable is set, and the name of this library says it all.
+        let settings = match own_path().and_then(FabricDir::of_shim) {
+            Some((fabric, node)) => Settings::with_defaults(Some(fabric), node)?,
+            None => Settings::from_environment()?,
+        };
+        let Some(fabric) = settings.fabric.clone() else { return Ok(None) };
         environment::start_logging()?;
-        let settings = Settings::from_environment()?;
         let cards = Client::connect(&fabric)?.describe(&settings.node)?;
-        Ok(Self { root: fabric.node_root(&settings.node), fabric, settings, cards })
+        Ok(Some(Self { root: fabric.node_root(&settings.node), fabric, settings, cards }))
     }
 
     /// Whether the threads that post and poll should move packets too.
@@ -45,5 +52,16 @@ impl Node {
         if let Err(error) = refreshed {
             say(format_args!("hw_counters are out of date: {error}"));
         }
+    }
+}
+
+/// As it was given to the loader.
+#[allow(unsafe_code, reason = "asks the loader about this library")]
+fn own_path() -> Option<&'static Path> {
+    // SAFETY: `dladdr` fills in the structure, whose name lasts as long as the library.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        let is_known = libc::dladdr(own_path as *const _, &mut found) != 0 && !found.dli_fname.is_null();
+        is_known.then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).as_ref())
     }
 }

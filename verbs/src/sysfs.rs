@@ -2,15 +2,15 @@
 //! which paths lead there.
 
 use std::ffi::OsStr;
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
+use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::{Counter, Profile};
-use softefa_fabric::{CardInfo, CardTally, DriverCounter, NodeFiles};
+use softefa_fabric::{CardInfo, CardTally, DriverCounter, make_public_directory, write_public_file};
 use strum::VariantArray;
 
 pub(crate) const NODE_TYPE_UNSPECIFIED: u8 = 7;
@@ -34,6 +34,7 @@ impl Link {
         match profile.link_gbps {
             400.. => Self { width: 4, speed: 64, text: "400 Gb/sec (8X HDR)" },
             200.. => Self { width: 2, speed: 64, text: "200 Gb/sec (4X HDR)" },
+            120.. => Self { width: 8, speed: 8, text: "120 Gb/sec (12X FDR10)" },
             _ => Self { width: 2, speed: 32, text: "100 Gb/sec (4X EDR)" },
         }
     }
@@ -97,18 +98,12 @@ fn device_directory(card: &CardInfo) -> String {
 }
 
 fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
-    let create = || OpenOptions::new().write(true).create_new(true).mode(0o444).open(path);
-    let mut file = create().or_else(|_| make_parent(path).and_then(|()| create()))?;
-    file.write_all(format!("{text}\n").as_bytes())
-}
-
-fn make_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)
+    write_public_file(path, format!("{text}\n"))
 }
 
 /// Both paths are below `sys`. The link is relative, so it holds wherever the tree is seen.
 fn link(sys: &Path, from: &str, to: &str) -> io::Result<()> {
-    make_parent(&sys.join(from))?;
+    sys.join(from).parent().map_or(Ok(()), make_public_directory)?;
     symlink("../".repeat(from.matches('/').count()) + to, sys.join(from))
 }
 
@@ -170,12 +165,12 @@ fn write_card(root: &Path, index: usize, card: &CardInfo) -> io::Result<()> {
     }
     // The shim shows it as a character device, and opens it as one.
     let node = root.join(format!("dev/infiniband/uverbs{index}"));
-    make_parent(&node)?;
-    fs::File::create(node).map(drop)
+    write_public_file(&node, "")?;
+    fs::set_permissions(node, Permissions::from_mode(0o666))
 }
 
-impl NodeFiles for Writer {
-    fn create(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
+impl Writer {
+    pub fn create(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
         let sys = root.join("sys");
         write(&sys.join("class/infiniband_verbs/abi_version"), 6)?;
         write(&sys.join("module/efa/initstate"), "live")?;
@@ -186,7 +181,7 @@ impl NodeFiles for Writer {
         self.refresh_counters(root, cards)
     }
 
-    fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
+    pub fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
         for tally in cards {
             let device = root.join("sys").join(device_directory(&tally.card));
             let port = tally.port_counters().map(|counter| ("ports/1/hw_counters", counter));
@@ -194,14 +189,8 @@ impl NodeFiles for Writer {
                 port.chain(tally.driver_counters().map(|counter| ("hw_counters", counter)))
             {
                 let path = device.join(directory).join(name);
-                match self.counters.insert(path.clone(), value) {
-                    None => write(&path, value)?,
-                    Some(written) if written == value => {}
-                    // Replaced whole, so that no reader sees half a number.
-                    Some(_) => {
-                        let draft = root.join("counter");
-                        write(&draft, value).and_then(|()| fs::rename(draft, path))?;
-                    }
+                if self.counters.insert(path.clone(), value) != Some(value) {
+                    write(&path, value)?;
                 }
             }
         }

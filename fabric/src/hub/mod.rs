@@ -3,10 +3,11 @@
 mod registry;
 mod server;
 
-use std::fs;
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -16,12 +17,30 @@ use rustix::net::SocketFlags;
 
 use self::registry::Registry;
 use self::server::{Order, Orders, Server};
-use crate::{CardTally, FabricDir, protocol};
+use crate::{CardTally, FabricDir, NodeName, Plan, make_public_directory, protocol};
 
-/// Writes what a node shows as `/sys` and `/dev` under `root`.
+/// Writes the files that programs on a node need. `cards` are those of one node.
 pub trait NodeFiles: Send + 'static {
-    fn create(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()>;
-    fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()>;
+    fn create(&mut self, cards: &[CardTally]) -> io::Result<()>;
+    fn refresh_counters(&mut self, cards: &[CardTally]) -> io::Result<()>;
+    fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
+}
+
+/// For a fabric without shimmed programs.
+pub struct NoFiles;
+
+impl NodeFiles for NoFiles {
+    fn create(&mut self, _: &[CardTally]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn refresh_counters(&mut self, _: &[CardTally]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn provide_shim(&mut self, _: &NodeName) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +49,8 @@ pub enum HubError {
     Taken(PathBuf),
     #[error("cannot {step} in {}: {cause}", .fabric.display())]
     Io { step: &'static str, fabric: PathBuf, cause: io::Error },
+    #[error("cannot make {node}: {reason}")]
+    Node { node: NodeName, reason: String },
 }
 
 /// Serves on a thread of its own. Dropping it stops the hub and removes its files.
@@ -38,29 +59,37 @@ pub struct Hub {
     orders: Arc<Orders>,
     thread: Option<JoinHandle<()>>,
     /// The directory, locked for as long as this hub serves it.
-    _lock: OwnedFd,
+    _lock: File,
 }
 
 impl Hub {
-    pub fn start(fabric: &FabricDir, files: impl NodeFiles) -> Result<Self, HubError> {
+    /// Nobody can join before the whole plan is in place.
+    pub fn start(fabric: &FabricDir, files: impl NodeFiles, plan: &Plan) -> Result<Self, HubError> {
         let failed = |step| move |cause| HubError::Io { step, fabric: fabric.path().into(), cause };
-        let lock = fabric.open().map_err(failed("start a hub"))?;
+        let lock = File::open(fabric.path()).map_err(failed("start a hub"))?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => return Err(HubError::Taken(fabric.path().into())),
             result => result.map_err(io::Error::from).map_err(failed("take the hub's lock"))?,
         }
         // With the lock held, any files are those of a hub that was killed.
         remove_files(fabric);
-        let listener = listen(&lock).map_err(failed("make the hub's socket"))?;
-        let serve = || {
-            let orders = Arc::new(Orders::new()?);
-            let server =
-                Server::new(listener, orders.clone(), Registry::new(fabric.clone(), Box::new(files))?);
-            Ok((orders, thread::Builder::new().name("softefa-hub".into()).spawn(|| server.run())?))
-        };
-        let (orders, thread) =
-            serve().inspect_err(|_| remove_files(fabric)).map_err(failed("start a hub"))?;
-        Ok(Self { fabric: fabric.clone(), orders, thread: Some(thread), _lock: lock })
+        let orders = Arc::new(Orders::new().map_err(failed("start a hub"))?);
+        let mut hub = Self { fabric: fabric.clone(), orders: orders.clone(), thread: None, _lock: lock };
+        make_public_directory(&fabric.guest_links()).map_err(failed("make the hub's directory"))?;
+        fs::set_permissions(fabric.guest_links(), Permissions::from_mode(0o1777))
+            .map_err(failed("make the hub's directory"))?;
+
+        let mut registry = Registry::new(fabric.clone(), Box::new(files), plan.default_equipment)
+            .map_err(failed("start a hub"))?;
+        for (node, equipment) in &plan.nodes {
+            registry
+                .describe(node, *equipment)
+                .map_err(|denial| HubError::Node { node: node.clone(), reason: denial.to_string() })?;
+        }
+        let server = Server::new(listen(fabric).map_err(failed("make the hub's socket"))?, orders, registry);
+        let thread = thread::Builder::new().name("softefa-hub".into()).spawn(|| server.run());
+        hub.thread = Some(thread.map_err(failed("start a hub"))?);
+        Ok(hub)
     }
 
     /// Lets the hub stop as soon as no client holds it.
@@ -83,16 +112,19 @@ impl Drop for Hub {
     }
 }
 
-fn listen(directory: &OwnedFd) -> io::Result<OwnedFd> {
+fn listen(fabric: &FabricDir) -> io::Result<OwnedFd> {
     let listener = protocol::socket(SocketFlags::NONBLOCK)?;
-    rustix::net::bind(&listener, &FabricDir::socket_address(directory)?)?;
+    fabric.with_socket_address(|address| rustix::net::bind(&listener, address))?;
+    fs::set_permissions(fabric.socket(), Permissions::from_mode(0o666))?;
     rustix::net::listen(&listener, 1024)?;
     Ok(listener)
 }
 
 fn remove_files(fabric: &FabricDir) {
     let _ = fs::remove_file(fabric.socket());
-    let _ = fs::remove_dir_all(fabric.nodes());
+    let _ = [fabric.nodes(), fabric.guest_links()].map(fs::remove_dir_all);
+    // It stays if it has shims, and so do the containers' mounts of it.
+    let _ = fs::remove_dir(fabric.inner());
 }
 
 #[cfg(test)]
@@ -102,24 +134,12 @@ mod tests {
 
     use super::*;
     use crate::protocol::{Request, VERSION};
-    use crate::{Client, NodeName, Port, Tenancy};
-
-    struct NoFiles;
-
-    impl NodeFiles for NoFiles {
-        fn create(&mut self, _: &Path, _: &[CardTally]) -> io::Result<()> {
-            Ok(())
-        }
-
-        fn refresh_counters(&mut self, _: &Path, _: &[CardTally]) -> io::Result<()> {
-            Ok(())
-        }
-    }
+    use crate::{Client, Port, Tenancy};
 
     fn with_hub(test: impl FnOnce(&FabricDir)) {
         let directory = tempfile::tempdir().unwrap();
         let fabric = FabricDir::new(directory.path());
-        let _hub = Hub::start(&fabric, NoFiles).unwrap();
+        let _hub = Hub::start(&fabric, NoFiles, &Plan::default()).unwrap();
         test(&fabric);
     }
 
@@ -129,7 +149,9 @@ mod tests {
 
     #[test]
     fn a_directory_has_one_hub() {
-        with_hub(|fabric| assert!(matches!(Hub::start(fabric, NoFiles), Err(HubError::Taken(_)))));
+        with_hub(|fabric| {
+            assert!(matches!(Hub::start(fabric, NoFiles, &Plan::default()), Err(HubError::Taken(_))))
+        });
     }
 
     #[test]

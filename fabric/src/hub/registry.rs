@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 use rustix::rand::GetRandomFlags;
-use softefa_device_model::{Key, Profile, QpNumber, Resource};
+use softefa_device_model::{InstanceType, Key, Profile, QpNumber, Resource};
 use strum::EnumCount;
 
 use super::NodeFiles;
@@ -19,7 +19,8 @@ use crate::protocol::{KEY_BLOCK, VERSION};
 use crate::shared::{Others, Shared};
 use crate::topology::MAX_PROCESSES;
 use crate::{
-    CardId, CardInfo, CardTally, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Tally, Tenancy,
+    CardId, CardInfo, CardTally, Equipment, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Tally,
+    Tenancy, Tenant,
 };
 
 /// Where a p5 instance has its first card.
@@ -35,6 +36,8 @@ pub(super) enum Denial {
     TooManyCards,
     #[error("{0} exists already, and its number of cards is {1}")]
     OtherCards(NodeName, usize),
+    #[error("{0} exists already, and is not a {1}")]
+    OtherInstance(NodeName, InstanceType),
     #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
     NotAlone(NodeName),
     #[error("a fabric has room for {MAX_PROCESSES} attached processes")]
@@ -50,7 +53,7 @@ type Amounts = [u64; Resource::COUNT];
 struct Member {
     /// Its node's.
     cards: Range<usize>,
-    tenancy: Tenancy,
+    tenant: Tenant,
     account: Shared<Account>,
     /// In use or on credit, for each of its cards.
     granted: Vec<Amounts>,
@@ -61,6 +64,7 @@ struct Member {
 pub(super) struct Registry {
     fabric: FabricDir,
     files: Box<dyn NodeFiles>,
+    default_equipment: Equipment,
     directory: (Shared<Directory>, OwnedFd),
     bells: (Shared<Bells>, OwnedFd),
     nodes: FxHashMap<NodeName, Range<usize>>,
@@ -76,7 +80,11 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>) -> io::Result<Self> {
+    pub fn new(
+        fabric: FabricDir,
+        files: Box<dyn NodeFiles>,
+        default_equipment: Equipment,
+    ) -> io::Result<Self> {
         let directory = Shared::<Directory>::create("softefa-directory", Others::Read)?;
         let mut prefix = [0; 4];
         rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
@@ -84,6 +92,7 @@ impl Registry {
         Ok(Self {
             fabric,
             files,
+            default_equipment,
             directory,
             bells: Shared::create("softefa-bells", Others::Write)?,
             nodes: FxHashMap::default(),
@@ -99,23 +108,31 @@ impl Registry {
         &self.bells.0[process.slot()]
     }
 
-    fn node(&mut self, node: &NodeName, count: Option<usize>) -> Result<Range<usize>, Denial> {
-        match self.nodes.get(node) {
-            Some(cards) if count.is_none_or(|count| count == cards.len()) => return Ok(cards.clone()),
-            Some(cards) => return Err(Denial::OtherCards(node.clone(), cards.len())),
-            None => {}
+    fn node(&mut self, node: &NodeName, wanted: Equipment) -> Result<Range<usize>, Denial> {
+        if let Some(cards) = self.nodes.get(node) {
+            if let Some(instance) =
+                wanted.instance.filter(|&it| Some(it) != self.settled[cards.start].card.instance)
+            {
+                return Err(Denial::OtherInstance(node.clone(), instance));
+            }
+            let fits = wanted.cards.is_none_or(|count| count == cards.len());
+            return if fits { Ok(cards.clone()) } else { Err(Denial::OtherCards(node.clone(), cards.len())) };
         }
-        let (first, count) = (self.settled.len(), count.unwrap_or(1));
+        let Equipment { instance, cards } =
+            if wanted == Equipment::default() { self.default_equipment } else { wanted };
+        let (first, count) = (self.settled.len(), cards.or(instance.map(InstanceType::cards)).unwrap_or(1));
         if !(1..=MAX_CARDS_PER_NODE).contains(&count) || first + count > MAX_CARDS {
             return Err(Denial::TooManyCards);
         }
         let card = |position| {
             let id = CardId((first + position) as u16);
             let (gid, pci_bus) = (self.directory.0.gid(id), FIRST_PCI_BUS + position as u8);
-            CardTally::new(CardInfo { id, node: node.clone(), gid, pci_bus, profile: Profile::default() })
+            let profile = instance.map_or_else(Profile::default, InstanceType::profile);
+            CardTally::new(CardInfo { id, node: node.clone(), gid, pci_bus, instance, profile })
         };
         let cards: Vec<_> = (0..count).map(card).collect();
-        self.files.create(&self.fabric.node_root(node), &cards)?;
+        self.files.create(&cards)?;
+        self.fabric.write_host_files(&cards[0].card)?;
         self.settled.extend(cards);
         self.directory.0.set_card_count(self.settled.len());
         self.nodes.insert(node.clone(), first..self.settled.len());
@@ -123,8 +140,8 @@ impl Registry {
         Ok(first..self.settled.len())
     }
 
-    pub fn describe(&mut self, node: &NodeName, count: Option<usize>) -> Result<Vec<CardInfo>, Denial> {
-        let cards = self.node(node, count)?;
+    pub fn describe(&mut self, node: &NodeName, equipment: Equipment) -> Result<Vec<CardInfo>, Denial> {
+        let cards = self.node(node, equipment)?;
         Ok(self.settled[cards].iter().map(|tally| tally.card.clone()).collect())
     }
 
@@ -145,15 +162,29 @@ impl Registry {
     }
 
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), Denial> {
-        let cards = self.node(node, None)?;
+        let cards = self.node(node, Equipment::default())?;
         let tally = self.tally_of(cards);
-        Ok(self.files.refresh_counters(&self.fabric.node_root(node), &tally)?)
+        Ok(self.files.refresh_counters(&tally)?)
     }
 
-    pub fn attach(&mut self, node: &NodeName, tenancy: Tenancy) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
-        let cards = self.node(node, None)?;
+    pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), Denial> {
+        self.node(node, Equipment::default())?;
+        Ok(self.files.provide_shim(node)?)
+    }
+
+    pub fn tenants(&self) -> Vec<Tenant> {
+        let members =
+            self.members.values().map(|it| Tenant { queue_pairs: it.qps.len(), ..it.tenant.clone() });
+        let mut tenants: Vec<_> = members.collect();
+        tenants.sort_by_key(|tenant| tenant.pid);
+        tenants
+    }
+
+    pub fn attach(&mut self, tenant: Tenant) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
+        let (node, tenancy) = (&tenant.node.clone(), tenant.tenancy);
+        let cards = self.node(node, Equipment::default())?;
         let mut tenants = self.members.values().filter(|member| member.cards == cards);
-        if tenants.any(|tenant| [tenant.tenancy, tenancy].contains(&Tenancy::Sole)) {
+        if tenants.any(|other| [other.tenant.tenancy, tenancy].contains(&Tenancy::Sole)) {
             return Err(Denial::NotAlone(node.clone()));
         }
         let (account, account_fd) = Shared::create("softefa-account", Others::Write)?;
@@ -162,7 +193,7 @@ impl Registry {
         let granted = vec![Amounts::default(); cards.len()];
         self.members.insert(
             process,
-            Member { cards, tenancy, account, granted, qps: Vec::new(), key_blocks: Vec::new() },
+            Member { cards, tenant, account, granted, qps: Vec::new(), key_blocks: Vec::new() },
         );
         self.directory.0.attach(process);
         tracing::debug!(%node, ?process, "attached");

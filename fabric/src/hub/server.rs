@@ -10,12 +10,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+use serde::Serialize;
 
 use super::registry::{Denial, Registry};
+use crate::Tenant;
 use crate::directory::ProcessId;
 use crate::protocol::{self, Reply, Request, VERSION};
 
@@ -145,7 +149,7 @@ impl Server {
             }
             Ok((request, _)) => {
                 tracing::trace!(?request);
-                let reply = answer(&mut self.registry, &mut connection.role, request);
+                let reply = answer(&mut self.registry, connection, request);
                 connection.outbox.push_back(reply.unwrap_or_else(|denial| match denial {
                     Denial::Exhausted(resource) => (Reply::Exhausted(resource), Vec::new()),
                     denial => (Reply::Refused(denial.to_string()), Vec::new()),
@@ -168,7 +172,7 @@ impl Server {
 
 fn answer(
     registry: &mut Registry,
-    role: &mut Role,
+    Connection { role, socket, .. }: &mut Connection,
     request: Request,
 ) -> Result<(Reply, Vec<OwnedFd>), Denial> {
     let reply = match (request, *role) {
@@ -182,17 +186,16 @@ fn answer(
             *role = Role::Holder;
             Reply::Done
         }
-        (Request::Describe { node, cards }, _) => Reply::Cards(registry.describe(&node, cards)?),
+        (Request::Describe { node, equipment }, _) => Reply::Cards(registry.describe(&node, equipment)?),
+        (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
         (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
-        (Request::Tally, _) => {
-            let fd =
-                rustix::fs::memfd_create("softefa-tally", MemfdFlags::CLOEXEC).map_err(io::Error::from)?;
-            let mut file = File::from(fd);
-            file.write_all(&postcard::to_stdvec(&registry.tally()).map_err(io::Error::other)?)?;
-            return Ok((Reply::Tally, vec![file.into()]));
-        }
-        (Request::Attach(node, tenancy), Role::Visitor) => {
-            let (process, fds) = registry.attach(&node, tenancy)?;
+        (Request::Tally, _) => return in_file(&registry.tally()),
+        (Request::Tenants, _) => return in_file(&registry.tenants()),
+        (Request::Attach { node, tenancy, program }, Role::Visitor) => {
+            let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
+            let pid = peer.pid().try_into().ok().filter(|&pid| pid != 0);
+            let (process, fds) =
+                registry.attach(Tenant { node, tenancy, program, pid, uid: peer.uid(), queue_pairs: 0 })?;
             *role = Role::Member(process);
             return Ok((Reply::Attached(process), fds));
         }
@@ -207,6 +210,13 @@ fn answer(
         _ => return Err(Denial::OutOfTurn),
     };
     Ok((reply, Vec::new()))
+}
+
+fn in_file(value: &impl Serialize) -> Result<(Reply, Vec<OwnedFd>), Denial> {
+    let mut file =
+        File::from(rustix::fs::memfd_create("softefa-reply", MemfdFlags::CLOEXEC).map_err(io::Error::from)?);
+    file.write_all(&postcard::to_stdvec(value).map_err(io::Error::other)?)?;
+    Ok((Reply::InFile, vec![file.into()]))
 }
 
 impl Connection {

@@ -2,15 +2,13 @@
 
 use std::cell::RefCell;
 use std::fs::File;
-use std::io;
 use std::os::fd::AsRawFd;
-use std::path::Path;
 
 use anyhow::Result;
 use softefa_device_model::function::wire::{AdminStatus, Opcode, REGISTER_BAR};
 use softefa_device_model::{Profile, Resource};
 use softefa_driver::{Backing, DMA_BASE, DMA_BYTES, Driver, Endpoint, Platform, probe};
-use softefa_fabric::{CardTally, FabricDir, Hub, NodeFiles, NodeName};
+use softefa_fabric::{FabricDir, Hub, NoFiles, NodeName, Plan};
 use softefa_qemu::server::{AdminApi, Server};
 use tempfile::TempDir;
 use vfio_bindings::bindings::vfio::*;
@@ -47,18 +45,6 @@ impl Backing for VfioUser {
     }
 }
 
-struct NoSysfs;
-
-impl NodeFiles for NoSysfs {
-    fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
-        self.create(root, cards)
-    }
-
-    fn create(&mut self, _: &Path, _: &[CardTally]) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 struct Bench {
     server: Server,
     _hub: Hub,
@@ -69,7 +55,7 @@ impl Bench {
     fn new(api: AdminApi) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let fabric = FabricDir::new(directory.path());
-        let _hub = Hub::start(&fabric, NoSysfs).unwrap();
+        let _hub = Hub::start(&fabric, NoFiles, &Plan::default()).unwrap();
         let server =
             Server::start(&fabric, &NodeName::numbered(0), api, &[directory.path().join("card")]).unwrap();
         Self { server, _hub, directory }

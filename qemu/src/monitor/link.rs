@@ -39,7 +39,6 @@ pub struct Link(Station);
 
 impl Link {
     pub fn join(fabric: &FabricDir, first_card: &CardInfo) -> io::Result<Self> {
-        fs::create_dir_all(fabric.guest_links())?;
         symlink(fabric.guest_links(), STATIONS)?;
         let (station, switch) = (Station::of(first_card), UnixDatagram::bind(SWITCH)?);
         // A guest that has stopped loses frames, and holds up nobody for long.

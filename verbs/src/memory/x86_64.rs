@@ -1,4 +1,6 @@
-//! Accesses that survive a page fault. Hardware pins pages and we cannot, so any DMA may meet one.
+//! All that the shim knows of x86-64: accesses that survive a page fault, and a word to Valgrind.
+//!
+//! Hardware pins pages and we cannot, so any DMA may meet one.
 
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("softefa runs on x86-64 only");
@@ -45,7 +47,21 @@ unsafe extern "C" {
 /// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
 pub(super) unsafe fn guarded_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), DmaFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
-    unsafe { softefa_copy(to, from, length) }.then_some(()).ok_or(DmaFault)
+    unsafe { softefa_copy(to, from, length) }.then(|| mark_defined(to, length)).ok_or(DmaFault)
+}
+
+/// Valgrind follows a copy, and would carry undefined padding across the card. Without Valgrind
+/// these instructions change nothing.
+fn mark_defined(start: *mut u8, length: usize) {
+    const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4d43_000b;
+    let request = [MAKE_MEM_DEFINED_IF_ADDRESSABLE, start as usize, length, 0, 0, 0];
+    // SAFETY: the rotations add up to two whole turns.
+    unsafe {
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") &request, out("rdx") _, options(nostack),
+        );
+    }
 }
 
 /// One store, after all earlier ones.

@@ -1,8 +1,8 @@
 //! Opening a context, and what the device says about itself.
 
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::AsRawFd;
 
-use rustix::event::EventfdFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::{Gid, Profile};
 use softefa_fabric::DriverCounter;
 
@@ -153,20 +153,18 @@ pub(super) const ALLOC_ASYNC_EVENTS: Method = Method {
     name: "alloc_async_events",
     attributes: &[HANDLE],
     serve: |request| {
-        let fd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC).step("make the event descriptor")?;
+        let fd = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let fd = fd.step("make the event descriptor")?;
         request.call.output_object(&HANDLE, fd.as_raw_fd() as u64)?;
-        let _now_the_programs = fd.into_raw_fd();
-        Ok(Effect::None)
+        Ok(Effect::Channel(fd))
     },
 };
 
 /// Checks the descriptor that a new queue names for its asynchronous events.
 pub(super) fn check_async_events(call: &Call, attribute: &Attribute) -> Result<(), Error> {
-    const ANONYMOUS_INODES: i64 = 0x0904_1934;
+    const SOCKETS: i64 = 0x534f_434b;
     let (fd, wanted) = (call.number(attribute) as i64, "for asynchronous events");
-    if call.has(attribute)
-        && rustix::fs::fstatfs(duplicate(fd, wanted)?).map(|it| it.f_type) != Ok(ANONYMOUS_INODES)
-    {
+    if call.has(attribute) && rustix::fs::fstatfs(duplicate(fd, wanted)?).map(|it| it.f_type) != Ok(SOCKETS) {
         return Err(Error::BadDescriptor { fd, wanted });
     }
     Ok(())

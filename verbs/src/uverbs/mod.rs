@@ -34,7 +34,7 @@ use crate::kernel::Channels;
 /// What a successful ioctl leaves for the shim to do.
 pub enum Effect {
     None,
-    /// The program has been given this descriptor's number. Report its closing.
+    /// The program has been given the number of this descriptor of events. Report its closing.
     Channel(OwnedFd),
     /// The library has finished making the queue pair that it knows as `cookie`.
     QpInUse {

@@ -1,0 +1,12 @@
+//! What to say about a word that is none of the known ones.
+
+/// Such as "unknown key `nodes`; did you mean `node`?".
+pub fn unknown_word(kind: &str, word: &str, known: &[&str]) -> String {
+    let likeness =
+        |candidate: &&&str| (strsim::jaro_winkler(&word.to_lowercase(), candidate) * 1000.0) as u32;
+    let word: String = word.chars().take(80).collect();
+    match known.iter().rev().max_by_key(likeness).filter(|best| likeness(best) > 750) {
+        Some(best) => format!("unknown {kind} `{word}`; did you mean `{best}`?"),
+        None => format!("unknown {kind} `{word}`; use one of {}", known.join(", ")),
+    }
+}

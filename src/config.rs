@@ -1,0 +1,87 @@
+//! `softefa.toml`. Users store these files: add keys, and change none.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer};
+use softefa_device_model::InstanceType;
+use softefa_fabric::{Equipment, MAX_CARDS_PER_NODE, NodeName, Plan, unknown_word};
+use strum::VariantNames;
+use toml::Spanned;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    #[serde(default)]
+    node: Vec<Node>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Node {
+    name: Spanned<NodeName>,
+    #[serde(default, deserialize_with = "instance")]
+    instance: Option<InstanceType>,
+    cards: Option<Spanned<usize>>,
+}
+
+pub fn instance_type(text: &str) -> Result<InstanceType, String> {
+    text.trim().parse().map_err(|_| unknown_word("instance type", text, InstanceType::VARIANTS))
+}
+
+fn instance<'a, D: Deserializer<'a>>(value: D) -> Result<Option<InstanceType>, D::Error> {
+    instance_type(&String::deserialize(value)?).map(Some).map_err(serde::de::Error::custom)
+}
+
+/// An error, and the byte at which it is.
+struct Mistake(usize, String);
+
+pub fn load(path: &Path) -> Result<Plan> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    let length = read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(length as u64 <= MAX_BYTES, "{} is larger than the limit of 1 MiB", path.display());
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    parse(&text).map_err(|Mistake(at, message)| {
+        anyhow!(
+            "{}, line {}: {message}",
+            path.display(),
+            text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1
+        )
+    })
+}
+
+fn parse(text: &str) -> Result<Plan, Mistake> {
+    let config: Config = toml::from_str(text)
+        .map_err(|error| Mistake(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+    let mut plan = Plan::default();
+    for Node { name, instance, cards } in config.node {
+        if plan.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
+            return Err(Mistake(name.span().start, format!("there is a node {} already", name.get_ref())));
+        }
+        if let Some(cards) =
+            cards.as_ref().filter(|cards| !(1..=MAX_CARDS_PER_NODE).contains(cards.get_ref()))
+        {
+            return Err(Mistake(cards.span().start, format!("a node has 1 to {MAX_CARDS_PER_NODE} cards")));
+        }
+        plan.nodes.push((name.into_inner(), Equipment { instance, cards: cards.map(Spanned::into_inner) }));
+    }
+    Ok(plan)
+}
+
+/// serde names the unknown key and then the known ones, each in backquotes.
+fn explain(message: &str) -> String {
+    match message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected ")) {
+        Some((key, known)) => {
+            unknown_word("key", key, &known.split('`').skip(1).step_by(2).collect::<Vec<_>>())
+        }
+        None if message.ends_with("expected a sequence") => {
+            format!("{message}; a repeated table has two brackets, as in [[node]]")
+        }
+        None => message.into(),
+    }
+}

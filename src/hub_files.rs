@@ -1,0 +1,80 @@
+//! What the hub writes for a node: its sysfs, and the shim for those who do not bring their own.
+
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use softefa_fabric::{CardTally, FabricDir, NodeFiles, NodeName, write_public_file};
+use softefa_verbs::sysfs;
+
+use crate::scratch::SHIM;
+
+/// Where a container sees the fabric. Compose files name it.
+const IN_CONTAINER: &str = "/softefa";
+const LIBRARY: &str = "library";
+
+pub fn in_container() -> FabricDir {
+    FabricDir::new(IN_CONTAINER)
+}
+
+/// For a container's `/etc/ld.so.preload`.
+pub fn preload_list(fabric: &FabricDir, node: &NodeName) -> PathBuf {
+    fabric.shim(node).with_extension("preload")
+}
+
+pub struct HubFiles {
+    fabric: FabricDir,
+    sysfs: sysfs::Writer,
+    /// Every node has its shim, and keeps it when the hub stops: a container that is still running
+    /// then says that it has no hub, and finds the next one.
+    is_lasting: bool,
+    has_library: bool,
+}
+
+impl HubFiles {
+    pub fn for_a_run(fabric: &FabricDir) -> Self {
+        Self { fabric: fabric.clone(), sysfs: Default::default(), is_lasting: false, has_library: false }
+    }
+
+    pub fn for_containers(fabric: &FabricDir) -> Self {
+        let mut files = Self::for_a_run(fabric);
+        files.is_lasting = true;
+        files
+    }
+}
+
+impl NodeFiles for HubFiles {
+    fn create(&mut self, cards: &[CardTally]) -> io::Result<()> {
+        let node = &cards[0].card.node;
+        self.sysfs.create(&self.fabric.node_root(node), cards)?;
+        if self.is_lasting { self.provide_shim(node) } else { Ok(()) }
+    }
+
+    fn refresh_counters(&mut self, cards: &[CardTally]) -> io::Result<()> {
+        self.sysfs.refresh_counters(&self.fabric.node_root(&cards[0].card.node), cards)
+    }
+
+    fn provide_shim(&mut self, node: &NodeName) -> io::Result<()> {
+        if !self.has_library {
+            write_public_file(&self.fabric.shims().join(LIBRARY), SHIM)?;
+            self.has_library = true;
+        }
+        if !self.fabric.shim(node).exists() {
+            write_public_file(
+                &preload_list(&self.fabric, node),
+                [in_container().shim(node).as_os_str().as_bytes(), b"\n"].concat(),
+            )?;
+            symlink(LIBRARY, self.fabric.shim(node))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for HubFiles {
+    fn drop(&mut self) {
+        if self.has_library && !self.is_lasting {
+            let _ = fs::remove_dir_all(self.fabric.shims());
+        }
+    }
+}

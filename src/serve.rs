@@ -1,0 +1,37 @@
+//! `softefa serve`: a fabric that lasts.
+
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, bail};
+use softefa_fabric::{Hub, HubError, Plan, environment, say};
+
+use crate::cli::Serve;
+use crate::config;
+use crate::hub_files::HubFiles;
+use crate::place::Place;
+use crate::supervisor::{Event, Supervisor};
+
+pub fn run(arguments: &Serve) -> Result<u8> {
+    let mut supervisor = Supervisor::new(None)?;
+    environment::start_logging()?;
+    let mut plan = arguments.config.as_deref().map_or(Ok(Plan::default()), config::load)?;
+    plan.nodes.extend(arguments.nodes.numbered().map(|node| (node, Default::default())));
+    plan.default_equipment = arguments.nodes.equipment.get();
+
+    let place = Place::make(&arguments.fabric.path())?;
+    let path = place.fabric.path();
+    let _hub = match Hub::start(&place.fabric, HubFiles::for_containers(&place.fabric), &plan) {
+        Err(HubError::Taken(_)) => {
+            bail!("another hub serves {}; stop it, or choose another --fabric", path.display())
+        }
+        hub => hub?,
+    };
+    let audience = match path.metadata()?.mode() {
+        mode if mode & 0o001 != 0 => " to every user who can reach it",
+        mode if mode & 0o010 != 0 => " to its group",
+        _ => "",
+    };
+    say(format_args!("serving {}{audience}", path.display()));
+    while supervisor.wait(None) != Event::Interrupted {}
+    Ok(0)
+}

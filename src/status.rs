@@ -1,0 +1,96 @@
+//! `softefa status`: a fabric's nodes, cards, processes and counters.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use serde::Serialize;
+use softefa_fabric::{CardTally, NodeName, Tenancy, Tenant};
+
+use crate::cli;
+use crate::place;
+use crate::report::{Card, Report, Traffic};
+use crate::summary::{counted, traffic_lines};
+
+/// Users script against this: add fields, and change none.
+#[derive(Serialize)]
+struct Status {
+    format_version: u32,
+    nodes: Vec<Node>,
+    cards: Vec<Card>,
+    traffic: Vec<Traffic>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    name: NodeName,
+    instance: Option<String>,
+    processes: Vec<Process>,
+}
+
+#[derive(Serialize)]
+struct Process {
+    name: String,
+    pid: Option<u32>,
+    uid: u32,
+    guest: bool,
+    queue_pairs: usize,
+}
+
+impl Node {
+    fn new(cards: &[CardTally], tenants: &[Tenant]) -> Self {
+        let card = &cards[0].card;
+        let process = |it: &Tenant| Process {
+            name: it.program.clone(),
+            pid: it.pid,
+            uid: it.uid,
+            guest: it.tenancy == Tenancy::Sole,
+            queue_pairs: it.queue_pairs,
+        };
+        let processes = tenants.iter().filter(|tenant| tenant.node == card.node).map(process).collect();
+        Self { name: card.node.clone(), instance: card.instance.map(|it| it.to_string()), processes }
+    }
+}
+
+pub fn run(arguments: &cli::Status) -> Result<u8> {
+    let (_, mut client) = place::visit(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
+    let (tenants, tally) = (client.tenants()?, client.tally()?);
+    let Report { cards, traffic, .. } = Report::new(&tally, |_| true);
+    let nodes =
+        tally.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &tenants));
+    let status = Status { format_version: 1, nodes: nodes.collect(), cards, traffic };
+    let text =
+        if arguments.json { serde_json::to_string_pretty(&status)? } else { status.lines().join("\n") };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(0)
+}
+
+impl Status {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = Vec::from_iter(self.nodes.is_empty().then(|| "no nodes yet".into()));
+        for node in &self.nodes {
+            lines.push(format!(
+                "{}{}",
+                node.name,
+                node.instance.as_ref().map_or(String::new(), |it| format!(" ({it})"))
+            ));
+            for card in self.cards.iter().filter(|card| card.node == node.name) {
+                let counters =
+                    card.counters.iter().filter(|(name, count)| **count > 0 && !name.ends_with("_cmds"));
+                let counters: String = counters.map(|(name, count)| format!("  {name}={count}")).collect();
+                lines.push(format!("  {}  {}{counters}", card.device, card.gid));
+                lines.extend(card.errors.iter().map(|error| format!("    {error}")));
+            }
+            for Process { name, pid, uid, guest, queue_pairs } in &node.processes {
+                let (kind, pid) =
+                    (if *guest { "guest" } else { "process" }, pid.map_or("?".into(), |pid| pid.to_string()));
+                lines.push(format!(
+                    "  {kind} {pid}  {}  uid {uid}  {}",
+                    name.escape_debug(),
+                    counted(*queue_pairs as u64, "queue pair")
+                ));
+            }
+        }
+        lines.extend(traffic_lines(&self.traffic));
+        lines
+    }
+}
