@@ -11,6 +11,7 @@ mod interpose;
 
 mod descriptors;
 mod device;
+mod heap;
 mod hosts;
 mod libfabric;
 mod libibverbs;

@@ -106,6 +106,8 @@ unsafe fn rename_descriptor(path: Path, into: *mut c_char, room: size_t, found: 
     unsafe {
         let target = (found > 0).then(|| std::slice::from_raw_parts(into.cast(), found as usize));
         let Some(name) = target.and_then(|target| kernels_name(bytes(path), target)) else { return found };
+        // Programs rely on a buffer of zeros staying so beyond the name.
+        into.write_bytes(0, found as usize);
         into.copy_from(name.as_ptr().cast(), name.len().min(room));
         name.len().min(room) as ssize_t
     }

@@ -76,8 +76,8 @@ pub fn add(suite: &mut Suite) {
         let script = r#"softefa cdi --fabric fab > efa.json
             $([ $UID = 0 ] || echo sudo) unshare --mount sh -ec '
                 mount -t tmpfs tmpfs /run; mkdir /run/cdi; cp efa.json /run/cdi
-                podman --root /run/podman --storage-driver vfs --cgroup-manager cgroupfs --events-backend none run --rm --cgroups disabled \
-                    --ulimit host --network none --user 1234 --cap-drop all --device softefa.dev/efa=node1 \
+                podman --root /run/podman --storage-driver vfs --cgroup-manager cgroupfs --events-backend none run --rm \
+                    --ulimit nofile=1024 --ulimit nproc=1024 --network none --user 1234 --cap-drop all --device softefa.dev/efa=node1 \
                     --rootfs "$0:O" cat /sys/class/infiniband/rdmap79s0/ports/1/gids/0' "$STACKS/debian12""#;
         run(script).succeeded().printed(":0001\n");
     });

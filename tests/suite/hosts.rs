@@ -13,15 +13,25 @@ fn on_hosts(script: &str) -> Outcome {
     )
 }
 
+/// Open MPI 5 does not launch on another host over loopback.
+const WITH_AN_INTERFACE: [&str; 6] = [
+    "--cap-add",
+    "ALL",
+    "/bin/sh",
+    "-ec",
+    "ip link add type veth; ip address add 192.0.2.1/24 dev veth0; ip link set veth0 up; ip link set veth1 up; exec \"$@\"",
+    "-",
+];
+
 pub fn add_mpi(suite: &mut Suite) {
     for stack in stack::ALL {
         suite.add(Tier::quick_if(stack != Stack::Debian13), stack, "hosts::mpi_sees_two", move || {
             let program = sandbox::build(stack, "mpi_hosts", "OMPI_CC=gcc mpicc mpi_hosts.c");
             let script = format!(
-                "softefa run --nodes 2 --report report.json -- mpirun --host node0:2,node1:2 --bind-to none {} {program} | sort",
+                "SHELL=/bin/bash softefa run --nodes 2 --report report.json -- mpirun --host node0:2,node1:2 --bind-to none {} {program} | sort",
                 mpi::TWO_SIDED
             );
-            let outcome = sandbox::run(stack, &script).succeeded();
+            let outcome = sandbox::run_with(stack, &WITH_AN_INTERFACE, &script).succeeded();
             assert_eq!(outcome.stdout, "0 on node0: 1 of 6\n1 on node0: 1 of 6\n2 on node1: 5 of 6\n3 on node1: 5 of 6\n");
             assert!(outcome.bytes("node1", "node0", &["send"]) > 0);
         });
@@ -108,7 +118,14 @@ crate::cases! {
     }
 
     fn memcheck_reports_nothing() {
-        is_silent("valgrind -q --error-exitcode=9 --leak-check=full", &scenarios::program(Stack::Host));
+        let program = scenarios::program(Stack::Host);
+        is_silent("valgrind --error-exitcode=9 --log-file=/dev/null", &program);
+        // libibverbs has "possibly lost" blocks of its own.
+        for scenario in CHECKED {
+            let script = format!("softefa run --quiet -- valgrind -q --leak-check=full --num-callers=30 {program} {scenario}");
+            let report = sandbox::run(Stack::Host, &script).succeeded().said("possibly lost").stderr;
+            assert!(report.split("== \n").all(|record| record.is_empty() || record.contains("possibly lost") && !record.contains("softefa_verbs")), "{report}");
+        }
     }
 
     fn gdb_and_strace_see_nothing_amiss() {

@@ -11,7 +11,7 @@ pub fn add(suite: &mut Suite) {
         suite.add(Tier::Quick, stack, "discovery", move || the_card_is_listed(stack));
         let endpoints: &[_] = match stack {
             Stack::Host => &["-e dgram", "-e rdm"],
-            Stack::Debian13 => &["-e dgram", "-e rdm -f efa", "-e rdm -f efa-direct"],
+            Stack::Debian13 | Stack::Docker => &["-e dgram", "-e rdm -f efa", "-e rdm -f efa-direct"],
             Stack::Conda => &["-e dgram", "-e rdm -f efa-direct"],
         };
         for &endpoint in endpoints {

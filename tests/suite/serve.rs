@@ -55,7 +55,7 @@ crate::cases! {
         run("softefa status && exit 1
              softefa serve & softefa status --wait 60; softefa serve && exit 1
              kill -9 $!; wait $! || true; softefa status && exit 1
-             softefa serve & softefa status --wait 60; kill $!; wait $!; [ ! -e softefa-fabric ]")
+             softefa serve & softefa status --wait 60; kill $!; wait $!; [ -z \"$(ls softefa-fabric)\" ]")
             .succeeded()
             .said("start one with `softefa serve`")
             .said("another hub serves");

@@ -20,6 +20,7 @@ use crate::Error;
 use crate::engine::Engine;
 use crate::error::Step;
 use crate::kernel::Kernel;
+use crate::memory::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
 /// No doorbell goes unnoticed for much longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
@@ -141,7 +142,11 @@ impl Background {
 }
 
 fn run(bell: &BellHandle, stopping: &AtomicBool) {
-    ask_for_quick_wakeups();
+    keep_thread_out_of_leak_reports();
+    // Valgrind would complain of a system call that it does not know.
+    if !is_under_valgrind() {
+        ask_for_quick_wakeups();
+    }
     let with_engine = |act: fn(&mut Engine) -> bool| {
         Kernel::lock().is_ok_and(|mut kernel| kernel.engine().is_some_and(act))
     };

@@ -14,7 +14,7 @@ use strum::EnumCount;
 use super::NodeFiles;
 use crate::account::Account;
 use crate::bell::{Bell, Bells};
-use crate::directory::{Directory, ProcessId};
+use crate::directory::{Directory, ProcessId, QP_SLOTS};
 use crate::protocol::{KEY_BLOCK, VERSION};
 use crate::shared::{Others, Shared};
 use crate::topology::MAX_PROCESSES;
@@ -75,8 +75,6 @@ pub(super) struct Registry {
     free_names: VecDeque<ProcessId>,
     /// One supply for all cards, so that a key is never valid on the wrong one.
     free_key_blocks: VecDeque<Key>,
-    /// Rotates over all cards, for the same reason.
-    next_qp: u16,
 }
 
 impl Registry {
@@ -100,7 +98,6 @@ impl Registry {
             members: FxHashMap::default(),
             free_names: (1..=MAX_PROCESSES as u32).map(ProcessId).collect(),
             free_key_blocks: (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect(),
-            next_qp: 1,
         })
     }
 
@@ -255,20 +252,13 @@ impl Registry {
 
     pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, Denial> {
         let id = self.card_of(process, card)?;
-        let in_use =
-            self.members.values().flat_map(|member| &member.qps).filter(|(card, _)| *card == id).count();
-        let directory = &self.directory.0;
-        let fits = |qp: &QpNumber| directory.occupant(id, *qp).is_none();
-        let is_unique =
-            |qp: &QpNumber| self.settled.iter().all(|other| directory.owner(other.card.id, *qp).is_none());
-        let mut candidates =
-            (0..=u16::MAX).map(|step| QpNumber(self.next_qp.wrapping_add(step))).filter(fits);
-        let qp = (in_use < self.settled[id.index()].card.profile.max_qp as usize)
-            .then(|| candidates.clone().find(is_unique).or_else(|| candidates.next()))
-            .flatten()
-            .ok_or(Denial::Exhausted(Resource::Qp))?;
-
-        self.next_qp = qp.0.wrapping_add(1);
+        // The lowest free one, as libfabric's tests expect, in a range that is the card's own.
+        let first = (id.index() + 1) * QP_SLOTS;
+        let slots = 0..QP_SLOTS.min(self.settled[id.index()].card.profile.max_qp as usize);
+        let free = slots
+            .map(|slot| QpNumber((first + slot) as u16))
+            .find(|&qp| self.directory.0.occupant(id, qp).is_none());
+        let qp = free.ok_or(Denial::Exhausted(Resource::Qp))?;
         self.directory.0.set_owner(id, qp, Some(process));
         self.settled[id.index()].queue_pairs += 1;
         self.member(process)?.qps.push((id, qp));

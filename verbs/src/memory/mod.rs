@@ -15,6 +15,8 @@ use slab::Slab;
 use softefa_device_model::{Address, Backing, BufferId, DmaFault, Memory, SharedBytes};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use self::x86_64::is_under_valgrind;
+pub(crate) use self::x86_64::keep_thread_out_of_leak_reports;
 use self::x86_64::{guarded_copy, guarded_store32, guarded_store64};
 use crate::Error;
 use crate::error::Step;

@@ -14,7 +14,10 @@ const WRITABLE: u64 = 2;
 pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<(), Error> {
     let (right, needed) = if writable { (WRITABLE, "writable") } else { (READABLE, "readable") };
     let maps = File::open("/proc/thread-self/maps").step("open the list of mappings")?;
-    let gap = gap_by_query(&maps, range.clone(), right).or_else(|_| gap_by_text(&maps, range, right));
+    // Valgrind would complain of an ioctl that it does not know.
+    let queried =
+        if super::is_under_valgrind() { None } else { gap_by_query(&maps, range.clone(), right).ok() };
+    let gap = queried.map_or_else(|| gap_by_text(&maps, range, right), Ok);
     gap.step("read the list of mappings")?
         .map_or(Ok(()), |address| Err(Error::Unpinnable { address, needed }))
 }

@@ -5,6 +5,8 @@
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("softefa runs on x86-64 only");
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use softefa_device_model::DmaFault;
 
 // None of these touches the stack, so a fault anywhere in them can resume at the last label.
@@ -50,18 +52,38 @@ pub(super) unsafe fn guarded_copy(to: *mut u8, from: *const u8, length: usize) -
     unsafe { softefa_copy(to, from, length) }.then(|| mark_defined(to, length)).ok_or(DmaFault)
 }
 
-/// Valgrind follows a copy, and would carry undefined padding across the card. Without Valgrind
-/// these instructions change nothing.
-fn mark_defined(start: *mut u8, length: usize) {
-    const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4d43_000b;
-    let request = [MAKE_MEM_DEFINED_IF_ADDRESSABLE, start as usize, length, 0, 0, 0];
+/// Without Valgrind these instructions change nothing, and the answer is zero.
+fn ask_valgrind(request: usize, [first, second]: [usize; 2]) -> usize {
+    let (block, mut answer) = ([request, first, second, 0, 0, 0], 0);
     // SAFETY: the rotations add up to two whole turns.
     unsafe {
         std::arch::asm!(
             "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
-            in("rax") &request, out("rdx") _, options(nostack),
+            in("rax") &block, inout("rdx") answer, options(nostack),
         );
     }
+    answer
+}
+
+pub fn is_under_valgrind() -> bool {
+    ask_valgrind(0x1001, [0, 0]) != 0
+}
+
+/// Memcheck follows a copy, and would carry undefined padding across the card.
+fn mark_defined(start: *mut u8, length: usize) {
+    const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4d43_000b;
+    ask_valgrind(MAKE_MEM_DEFINED_IF_ADDRESSABLE, [start as usize, length]);
+}
+
+/// glibc points into the middle of a thread's table of thread-local storage, so memcheck calls it
+/// "possibly lost" if the thread still runs at exit. This keeps a pointer to its start.
+pub(crate) fn keep_thread_out_of_leak_reports() {
+    #[used]
+    static TABLE: AtomicUsize = AtomicUsize::new(0);
+    let second_entry: usize;
+    // SAFETY: it reads a word of the thread's control block.
+    unsafe { std::arch::asm!("mov {}, fs:[8]", out(reg) second_entry, options(nostack, readonly)) };
+    TABLE.store(second_entry.wrapping_sub(16), Ordering::Relaxed);
 }
 
 /// One store, after all earlier ones.
