@@ -11,6 +11,7 @@ use softefa_qemu::server::AdminApi;
 
 use crate::config;
 use crate::doctor::trial::Subject;
+use crate::fault::{Fault, FaultOptions};
 use crate::guest::{self, GuestOptions};
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
@@ -31,6 +32,9 @@ pub enum Command {
     Serve(Serve),
     /// List a fabric's nodes, cards, processes and counters
     Status(Status),
+    /// Add, list or clear the fault rules of a running fabric
+    #[command(subcommand)]
+    Fault(Fault),
     /// Print the options that give a Docker container the cards of a node
     DockerArgs(DockerArgs),
     /// Print a Container Device Interface spec, for --device softefa.dev/efa=NODE
@@ -49,15 +53,11 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Serve {
-    /// Make the nodes that this file describes
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-
     #[command(flatten)]
     pub fabric: FabricOption,
 
     #[command(flatten)]
-    pub nodes: NodeOptions,
+    pub plan: PlanOptions,
 }
 
 #[derive(Args)]
@@ -148,16 +148,23 @@ impl EquipmentOptions {
 }
 
 #[derive(Args, Clone, Default)]
-pub struct NodeOptions {
+pub struct PlanOptions {
     /// Make node0 to node<N-1>; a run makes them look like hosts, and deals a launcher's ranks over them
     #[arg(long = "nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
     pub count: Option<u32>,
 
+    /// Take nodes, security groups and faults from this file
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
     #[command(flatten)]
     pub equipment: EquipmentOptions,
+
+    #[command(flatten)]
+    pub faults: FaultOptions,
 }
 
-impl NodeOptions {
+impl PlanOptions {
     pub fn numbered(&self) -> impl Iterator<Item = NodeName> {
         (0..self.count.unwrap_or(0)).map(NodeName::numbered)
     }
@@ -261,7 +268,7 @@ pub struct UserCommand {
 #[derive(Args, Clone, Default)]
 pub struct Common {
     #[command(flatten)]
-    pub nodes: NodeOptions,
+    pub plan: PlanOptions,
 
     /// Make libfabric use the cards within a node too, and not shared memory
     #[arg(long)]

@@ -1,5 +1,6 @@
 //! `softefa.toml`. Users store these files: add keys, and change none.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -7,9 +8,13 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer};
 use softefa_device_model::InstanceType;
-use softefa_fabric::{Equipment, MAX_CARDS_PER_NODE, NodeName, Plan, unknown_word};
+use softefa_fabric::fault::{BadRule, Placement, SecurityGroup};
+use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, unknown_word};
 use strum::VariantNames;
 use toml::Spanned;
+
+use crate::cli::PlanOptions;
+use crate::fault::new_seed;
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -18,6 +23,11 @@ const MAX_BYTES: u64 = 1 << 20;
 struct Config {
     #[serde(default)]
     node: Vec<Node>,
+    #[serde(default)]
+    security_group: Vec<Group>,
+    #[serde(default)]
+    faults: Vec<Spanned<String>>,
+    seed: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -27,6 +37,16 @@ struct Node {
     #[serde(default, deserialize_with = "instance")]
     instance: Option<InstanceType>,
     cards: Option<Spanned<usize>>,
+    zone: Option<String>,
+    security_group: Option<Spanned<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Group {
+    name: Spanned<String>,
+    #[serde(default)]
+    allow: Vec<Spanned<String>>,
 }
 
 pub fn instance_type(text: &str) -> Result<InstanceType, String> {
@@ -40,7 +60,20 @@ fn instance<'a, D: Deserializer<'a>>(value: D) -> Result<Option<InstanceType>, D
 /// An error, and the byte at which it is.
 struct Mistake(usize, String);
 
-pub fn load(path: &Path) -> Result<Plan> {
+impl PlanOptions {
+    /// The file's plan with the options' seed and equipment. The options' rules are not in it.
+    pub fn load(&self) -> Result<Plan> {
+        let plan =
+            self.config.as_deref().map_or_else(|| Ok(Plan { seed: new_seed(), ..Plan::default() }), load)?;
+        Ok(Plan {
+            seed: self.faults.seed.unwrap_or(plan.seed),
+            default_equipment: self.equipment.get(),
+            ..plan
+        })
+    }
+}
+
+fn load(path: &Path) -> Result<Plan> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     let length = read.with_context(|| format!("cannot read {}", path.display()))?;
@@ -58,8 +91,32 @@ pub fn load(path: &Path) -> Result<Plan> {
 fn parse(text: &str) -> Result<Plan, Mistake> {
     let config: Config = toml::from_str(text)
         .map_err(|error| Mistake(error.span().map_or(0, |span| span.start), explain(error.message())))?;
-    let mut plan = Plan::default();
-    for Node { name, instance, cards } in config.node {
+    let mut plan = Plan { seed: config.seed.unwrap_or_else(new_seed), ..Plan::default() };
+    for text in &config.faults {
+        plan.rules.push(
+            text.get_ref().parse().map_err(|error: BadRule| Mistake(text.span().start, error.to_string()))?,
+        );
+    }
+
+    let names: Vec<_> = config.security_group.iter().map(|group| &**group.name.get_ref()).collect();
+    let group_named = |name: &Spanned<String>| {
+        let unknown = || Mistake(name.span().start, unknown_word("security group", name.get_ref(), &names));
+        names.iter().position(|it| it == name.get_ref()).ok_or_else(unknown)
+    };
+    for (index, Group { name, allow }) in config.security_group.iter().enumerate() {
+        if index == MAX_CARDS || group_named(name)? != index {
+            return Err(Mistake(
+                name.span().start,
+                format!("security groups need different names, and may be up to {MAX_CARDS}"),
+            ));
+        }
+        plan.network
+            .groups
+            .push(SecurityGroup { allows: allow.iter().map(group_named).collect::<Result<_, _>>()? });
+    }
+
+    let mut zones = HashMap::new();
+    for Node { name, instance, cards, zone, security_group } in config.node {
         if plan.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
             return Err(Mistake(name.span().start, format!("there is a node {} already", name.get_ref())));
         }
@@ -68,6 +125,13 @@ fn parse(text: &str) -> Result<Plan, Mistake> {
         {
             return Err(Mistake(cards.span().start, format!("a node has 1 to {MAX_CARDS_PER_NODE} cards")));
         }
+        if plan.nodes.len() == MAX_CARDS {
+            return Err(Mistake(name.span().start, format!("a fabric has room for {MAX_CARDS} cards")));
+        }
+        let next_zone = zones.len();
+        let zone = zone.map(|zone| *zones.entry(zone.trim().to_lowercase()).or_insert(next_zone));
+        let group = security_group.as_ref().map(group_named).transpose()?;
+        plan.network.placements.push((name.get_ref().clone(), Placement { zone, group }));
         plan.nodes.push((name.into_inner(), Equipment { instance, cards: cards.map(Spanned::into_inner) }));
     }
     Ok(plan)

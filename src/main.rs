@@ -4,6 +4,7 @@ mod attach;
 mod cli;
 mod config;
 mod doctor;
+mod fault;
 mod guest;
 mod hub_files;
 mod manual;
@@ -54,6 +55,7 @@ fn dispatch() -> Result<u8> {
         Command::VfioUser(arguments) => vfio_user::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
+        Command::Fault(command) => fault::run(&command),
         Command::DockerArgs(arguments) => attach::docker_args(&arguments),
         Command::Cdi(arguments) => attach::cdi(&arguments),
         Command::Env(arguments) => attach::env(&arguments),

@@ -12,15 +12,17 @@ use softefa_device_model::Operation;
 use softefa_fabric::{CardInfo, CardTally, NodeName, Volume};
 use softefa_verbs::kernel::FileId;
 
+use crate::fault::RuleReport;
 use crate::summary::counted;
 
 /// Users store these files and script against them: add fields, and change none.
 #[derive(Serialize)]
 pub struct Report {
-    format_version: u32,
+    pub format_version: u32,
     pub exit_status: u8,
     pub cards: Vec<Card>,
     pub traffic: Vec<Traffic>,
+    pub faults: Vec<RuleReport>,
 }
 
 #[derive(Serialize)]
@@ -86,7 +88,13 @@ impl Report {
             }
         }
         let cards = tally.iter().filter(|tally| of_interest(&tally.card)).map(Card::new).collect();
-        Self { format_version: 1, exit_status: 0, cards, traffic: traffic.into_values().collect() }
+        Self {
+            format_version: 1,
+            exit_status: 0,
+            cards,
+            traffic: traffic.into_values().collect(),
+            faults: Vec::new(),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::doctor::warn_if_closed_to_the_shim;
 use crate::session::{Placement, Session};
 
 pub fn run(arguments: &Run) -> Result<u8> {
-    let (placement, node) = match (&arguments.node, arguments.common.nodes.count) {
+    let (placement, node) = match (&arguments.node, arguments.common.plan.count) {
         (Some(node), _) => (Placement::On(node), Some(node.clone())),
         (None, Some(nodes)) => (Placement::Dealt(nodes), None),
         (None, None) => (Placement::Inherited, Some(Settings::from_environment()?.node)),

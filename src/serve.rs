@@ -3,10 +3,9 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, bail};
-use softefa_fabric::{Hub, HubError, Plan, environment, say};
+use softefa_fabric::{Hub, HubError, environment, say};
 
 use crate::cli::Serve;
-use crate::config;
 use crate::hub_files::HubFiles;
 use crate::place::Place;
 use crate::supervisor::{Event, Supervisor};
@@ -14,9 +13,9 @@ use crate::supervisor::{Event, Supervisor};
 pub fn run(arguments: &Serve) -> Result<u8> {
     let mut supervisor = Supervisor::new(None)?;
     environment::start_logging()?;
-    let mut plan = arguments.config.as_deref().map_or(Ok(Plan::default()), config::load)?;
-    plan.nodes.extend(arguments.nodes.numbered().map(|node| (node, Default::default())));
-    plan.default_equipment = arguments.nodes.equipment.get();
+    let mut plan = arguments.plan.load()?;
+    plan.nodes.extend(arguments.plan.numbered().map(|node| (node, Default::default())));
+    plan.rules.extend(arguments.plan.faults.rules());
 
     let place = Place::make(&arguments.fabric.path())?;
     let path = place.fabric.path();

@@ -6,10 +6,10 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use softefa_fabric::environment::{self, Settings};
-use softefa_fabric::{CardInfo, Client, FabricDir, Hub, NodeName, Plan, Tally, say};
+use softefa_fabric::{CardInfo, Client, FabricDir, Hub, NodeName, Tally, say};
 
 use crate::cli::Common;
 use crate::place::Place;
@@ -40,6 +40,8 @@ pub struct Session<'a> {
     scratch: Scratch,
     report_file: Option<ReportFile>,
     nodes: Vec<NodeName>,
+    /// The ids of those that this run added.
+    rules: Vec<u64>,
     at_start: Tally,
     interrupted: bool,
 }
@@ -52,20 +54,30 @@ impl<'a> Session<'a> {
         // The shim would find the same fault, but later and in every process.
         Settings::from_environment()?;
         let report_file = options.report.as_deref().map(ReportFile::prepare).transpose()?;
+        let plan = options.plan.load()?;
         let scratch = Scratch::create()?;
 
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
         let path = given.map_or_else(|| scratch.path().join("fabric"), PathBuf::from);
         let place = Place::make(&path)?;
-        let equipment = options.nodes.equipment.get();
-        let (mut client, hub) =
-            place.join_or_host(&Plan { default_equipment: equipment, ..Plan::default() })?;
-        let stand_ins = options.nodes.count.map(|_| ssh::install(scratch.path())).transpose()?;
+        let (mut client, hub) = place.join_or_host(&plan)?;
+        ensure!(
+            hub.is_some() || options.plan.config.is_none(),
+            "{} has its hub already; give --config to that, or use --fabric= for a new one",
+            path.display()
+        );
+        let stand_ins = options.plan.count.map(|_| ssh::install(scratch.path())).transpose()?;
 
-        let nodes: Vec<_> = options.nodes.numbered().chain(nodes.iter().cloned()).collect();
-        for node in &nodes {
-            client.make_node(node, equipment).with_context(|| format!("cannot make {node}"))?;
+        let nodes: Vec<_> = options.plan.numbered().chain(nodes.iter().cloned()).collect();
+        for node in nodes.iter().filter(|node| plan.nodes.iter().all(|(planned, _)| planned != *node)) {
+            client.make_node(node, plan.default_equipment).with_context(|| format!("cannot make {node}"))?;
         }
+        let rules = options
+            .plan
+            .faults
+            .rules()
+            .map(|rule| client.add_rule(rule, plan.seed))
+            .collect::<Result<_, _>>()?;
         let at_start = client.tally()?;
         let client = Some(client);
         Ok(Self {
@@ -78,6 +90,7 @@ impl<'a> Session<'a> {
             scratch,
             report_file,
             nodes,
+            rules,
             at_start,
             interrupted: false,
         })
@@ -159,13 +172,16 @@ impl<'a> Session<'a> {
         self.supervisor.end_all();
         let mut client = self.client.take().expect("only this takes it");
         let mut tally = client.tally().context("cannot read the counters")?;
+        let rules =
+            client.rules()?.into_iter().filter(|rule| self.hub.is_some() || self.rules.contains(&rule.id));
+        let faults = rules.map(Into::into).collect();
         drop(client);
         tally.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
         // A run on someone else's fabric speaks for its own nodes, and for those that it made.
         let is_ours = |card: &CardInfo| {
             self.hub.is_some() || self.nodes.contains(&card.node) || card.id.index() >= self.at_start.len()
         };
-        let mut report = Report::new(&tally, is_ours);
+        let mut report = Report { faults, ..Report::new(&tally, is_ours) };
 
         if !self.options.quiet {
             summary::lines(&report).into_iter().for_each(say);
@@ -173,6 +189,9 @@ impl<'a> Session<'a> {
         if self.options.require_traffic && report.traffic.is_empty() && status == 0 {
             say("no card carried data, so --require-traffic fails the run");
             status = exit::FAILED;
+        }
+        if status != 0 {
+            summary::seed_line(&report).into_iter().for_each(say);
         }
         report.exit_status = status;
         let written = self.report_file.take().map_or(Ok(()), |file| file.write(&report));

@@ -32,6 +32,12 @@ pub fn lines(report: &Report) -> Vec<String> {
         ));
     }
 
+    let retransmitted =
+        report.cards.iter().map(|card| card.counters["retrans_pkts"]).fold(0, u64::saturating_add);
+    lines.extend((retransmitted > 0).then(|| format!("{} sent again", counted(retransmitted, "packet"))));
+    let unmatched = report.faults.iter().filter(|fault| fault.matches == 0);
+    lines.extend(unmatched.map(|fault| format!("the rule `{}` never matched", fault.rule)));
+
     let queue_pairs = report.cards.iter().map(|card| card.queue_pairs_created).sum();
     if queue_pairs > 0 && report.traffic.is_empty() {
         let in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0);
@@ -47,6 +53,14 @@ pub fn lines(report: &Report) -> Vec<String> {
             .push(format!("{} made, but nothing crossed a card: {hint}", counted(queue_pairs, "queue pair")));
     }
     lines
+}
+
+/// For a run that has failed.
+pub fn seed_line(report: &Report) -> Option<String> {
+    Some(format!(
+        "--seed {} makes the same random choices again",
+        report.faults.iter().find_map(|fault| fault.seed)?
+    ))
 }
 
 pub fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {

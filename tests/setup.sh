@@ -11,7 +11,7 @@ stack_packages=(
 	"${demo_packages[@]}" ibverbs-utils iproute2 libibverbs-dev libopenmpi-dev librdmacm-dev
 	openmpi-bin perftest python3-pyverbs
 )
-image_packages=(libnl-route-3-dev openssh-client openssh-server)
+image_packages=(libfabric-dev libnl-route-3-dev openssh-client openssh-server)
 tool_packages=(
 	bubblewrap cppcheck debian-archive-keyring gdb mmdebstrap podman python3-pytest python3-venv shellcheck strace
 	util-linux valgrind

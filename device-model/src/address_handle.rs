@@ -9,6 +9,7 @@ struct Handle {
     pd: PdNumber,
     destination: Gid,
     references: u32,
+    has_answered: bool,
 }
 
 #[derive(Default)]
@@ -19,8 +20,20 @@ pub(crate) struct AddressHandles {
 }
 
 impl AddressHandles {
-    pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<Gid> {
-        self.by_number.get(&ah).filter(|handle| handle.pd == pd).map(|handle| handle.destination)
+    /// And whether it has ever answered.
+    pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<(Gid, bool)> {
+        self.by_number
+            .get(&ah)
+            .filter(|handle| handle.pd == pd)
+            .map(|handle| (handle.destination, handle.has_answered))
+    }
+
+    pub fn has_answered(&self, ah: AhNumber) -> bool {
+        self.by_number.get(&ah).is_some_and(|handle| handle.has_answered)
+    }
+
+    pub fn note_answer(&mut self, ah: AhNumber) {
+        self.by_number.entry(ah).and_modify(|handle| handle.has_answered = true);
     }
 
     pub fn find(&self, pd: PdNumber, card: Gid) -> Option<AhNumber> {
@@ -47,7 +60,7 @@ impl AddressHandles {
     }
 
     pub fn insert(&mut self, number: AhNumber, pd: PdNumber, destination: Gid) {
-        self.by_number.insert(number, Handle { pd, destination, references: 1 });
+        self.by_number.insert(number, Handle { pd, destination, references: 1, has_answered: false });
         self.by_address.insert((pd, destination), number);
     }
 

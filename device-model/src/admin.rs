@@ -1,5 +1,7 @@
 //! The admin commands, as typed calls. A driver checks more than this before it sends one.
 
+use std::time::Duration;
+
 use thiserror::Error;
 
 use crate::completion_queue::CompletionQueue;
@@ -106,7 +108,7 @@ pub enum Refusal {
     Transition { from: QpState, to: QpState },
     #[error("a counter can be attached in RESET or INIT, and the queue pair is in {0}")]
     WrongState(QpState),
-    #[error("no card on the fabric has the address {0}")]
+    #[error("no card in this availability zone has the address {0}")]
     UnknownDestination(Gid),
     #[error("the region is empty or wraps around the address space")]
     BadRegion,
@@ -118,6 +120,24 @@ pub enum Refusal {
     Unmapped,
     #[error("the fabric did not answer: {0}")]
     FabricDown(String),
+    #[error("a fault rule made it fail with {0:?}")]
+    Injected(Errno),
+}
+
+/// What a driver makes of each status with which the card can refuse a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, serde::Serialize, serde::Deserialize)]
+#[strum(ascii_case_insensitive)]
+pub enum Errno {
+    ENOMEM,
+    EINVAL,
+    EOPNOTSUPP,
+}
+
+/// What fault rules do to one command.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Interference {
+    pub stall: Duration,
+    pub fail: Option<Errno>,
 }
 
 impl From<DmaFault> for Refusal {

@@ -10,7 +10,8 @@ use crate::fast_region::FastRegions;
 use crate::id::Rotation;
 use crate::layout::Cqe;
 use crate::queue_pair::QueuePair;
-use crate::region::Regions;
+use crate::region::{BlockOrder, Regions};
+use crate::reliability::Answers;
 use crate::requester::Requester;
 use crate::work_request::Echo;
 use crate::{
@@ -35,11 +36,13 @@ pub struct Card {
     pub(crate) pd_numbers: Rotation,
     pub(crate) cq_numbers: Rotation,
     pub(crate) requester: Requester,
+    pub(crate) answers: Answers,
 }
 
 impl Card {
     pub fn new(gid: Gid, profile: Profile) -> Self {
-        Self { gid, profile, ..Self::default() }
+        let regions = Regions(Default::default(), BlockOrder(profile.capabilities.ordered_blocks));
+        Self { gid, profile, regions, ..Self::default() }
     }
 
     pub fn profile(&self) -> &Profile {
@@ -78,7 +81,7 @@ impl Card {
         }
     }
 
-    fn fetch_requests(&mut self, host: &impl Host, wire: &impl Wire, index: usize) -> bool {
+    fn fetch_requests(&mut self, host: &impl Host, wire: &mut impl Wire, index: usize) -> bool {
         let Some((&number, qp)) = self.qps.get_index(index) else { return false };
         match qp.state {
             QpState::Rts => {}

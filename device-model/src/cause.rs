@@ -35,8 +35,12 @@ pub enum Status {
     RemoteBadLength = 11,
     #[strum(to_string = "bad response")]
     BadResponse = 12,
+    #[strum(to_string = "the peer stopped answering")]
+    Unresponsive = 13,
     #[strum(to_string = "the target has no address handle for the sender")]
     UnknownPeer = 14,
+    #[strum(to_string = "the peer never answered")]
+    Unreachable = 15,
     #[strum(to_string = "feature mismatch")]
     FeatureMismatch = 18,
 }
@@ -145,6 +149,12 @@ pub enum Cause {
     Rejected(#[from] Rejection),
     #[error("part-way through the operation, {0}")]
     Aborted(Rejection),
+    #[error("the destination answered before, and now every packet or answer is lost")]
+    Unresponsive,
+    #[error("the destination has never answered; a security group or a fault rule blocks it")]
+    Unreachable,
+    #[error("a fault rule chose this status")]
+    Injected(Status),
 }
 
 impl Cause {
@@ -158,6 +168,9 @@ impl Cause {
             Self::TooLong { .. } => Status::LocalBadLength,
             Self::Rejected(rejection) => rejection.status(),
             Self::Aborted(_) => Status::RemoteAbort,
+            Self::Unresponsive => Status::Unresponsive,
+            Self::Unreachable => Status::Unreachable,
+            Self::Injected(status) => status,
         }
     }
 }

@@ -74,6 +74,7 @@ impl InstanceType {
                 unsolicited_write_recv: is_recent,
                 event_counters: is_recent,
                 long_request_ids: is_recent,
+                ordered_blocks: pci_device_id >= 0xefa1 && self != Self::Hpc7a,
             },
             max_sq_depth: if self == Self::P6B300 { 2048 } else { newest.max_sq_depth },
             max_mr_pages: if is_recent { newest.max_mr_pages } else { 24 << 20 },

@@ -35,6 +35,7 @@ mod platform;
 mod profile;
 mod queue_pair;
 mod region;
+mod reliability;
 mod requester;
 mod responder;
 mod rnr;
@@ -48,7 +49,7 @@ pub use id::{AhNumber, CounterNumber, CqNumber, EqNumber, Gid, Key, PdNumber, Qp
 pub use instance::InstanceType;
 pub use memory::{Address, Backing, BufferId, DmaFault, Extent, Memory, SharedBytes, shared_bytes};
 pub use mistake::Mistake;
-pub use packet::{Answer, Header, MAX_PAYLOAD, Operation, Ticket};
+pub use packet::{Answer, Attempt, Fate, Header, MAX_PAYLOAD, Operation, Stamp, Ticket, Transit};
 pub use page_list::PageListError;
 pub use platform::{Allotment, Blocked, Failure, Host, Route, Wire};
 pub use profile::{Capabilities, Profile, Resource};

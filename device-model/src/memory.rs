@@ -52,6 +52,8 @@ pub struct DmaFault;
 pub trait Memory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
+    /// Like [`Memory::write`], and no byte becomes visible before an earlier one.
+    fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
 
     /// Loads a doorbell. What software wrote before ringing it is visible afterwards.
     fn load_word(&self, at: Address) -> Result<u32, DmaFault>;

@@ -1,7 +1,11 @@
 //! What crosses the fabric. SRD's own framing is not public, so this one is ours.
 
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::reliability::PieceId;
 use crate::requester::RequestId;
 use crate::{Gid, Key, QpNumber, Rejection};
 
@@ -9,7 +13,19 @@ use crate::{Gid, Key, QpNumber, Rejection};
 pub const MAX_PAYLOAD: usize = 8928;
 
 /// Numbered as in WQEs and CQEs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr, strum::EnumCount)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::FromRepr,
+    strum::EnumCount,
+    strum::EnumString,
+    Serialize,
+    Deserialize,
+)]
+#[strum(ascii_case_insensitive)]
 #[repr(u8)]
 pub enum Operation {
     Send = 0,
@@ -40,13 +56,15 @@ impl Header {
     pub(crate) const DATAGRAM: u16 = 1;
     pub(crate) const HAS_IMMEDIATE: u16 = 1 << 1;
     pub(crate) const UNSOLICITED: u16 = 1 << 2;
+    /// It reaches the end of the range, but an empty piece follows once all have landed.
+    pub(crate) const UNFINISHED: u16 = 1 << 3;
 
     pub(crate) fn has(&self, flag: u16) -> bool {
         self.flags & flag != 0
     }
 
     pub(crate) fn is_last_piece(&self) -> bool {
-        self.piece_offset + self.piece_length == self.total_length
+        self.piece_offset + self.piece_length == self.total_length && !self.has(Self::UNFINISHED)
     }
 }
 
@@ -59,4 +77,50 @@ pub struct Ticket {
     pub(crate) request: RequestId,
     pub(crate) offset: u32,
     pub(crate) length: u32,
+    /// If it may have to be sent again.
+    pub(crate) piece: Option<PieceId>,
+}
+
+/// Lets a responder know a packet that it has seen before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub sender: u32,
+    pub tag: u32,
+    /// Grows with each use of the tag. Never zero.
+    pub version: u32,
+}
+
+impl Stamp {
+    /// Senders that exist at the same time differ modulo this.
+    pub const SENDERS: u32 = 4096;
+}
+
+/// One sending of one packet, in terms that do not depend on timing.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt {
+    pub operation: Operation,
+    /// Counts the requests to its destination.
+    pub request: u64,
+    pub offset: u32,
+    pub length: u32,
+    /// Differs for each attempt at the same piece.
+    pub retries: u32,
+}
+
+/// What the fabric does to an attempt.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fate {
+    pub is_lost: bool,
+    pub answer_is_lost: bool,
+    pub is_repeated: bool,
+    pub delay: Duration,
+    pub answer_delay: Duration,
+}
+
+/// Goes with each packet on a wire that has faults.
+#[derive(Clone, Copy, Debug)]
+pub struct Transit {
+    /// A datagram has none, and must not be repeated.
+    pub stamp: Option<Stamp>,
+    pub fate: Fate,
 }

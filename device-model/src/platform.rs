@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use crate::admin::Refusal;
+use crate::admin::{Interference, Refusal};
+use crate::function::wire::Opcode;
 use crate::{
-    Cause, Counter, CqNumber, Gid, Header, Key, Memory, Mistake, Operation, QpNumber, Resource, SharedBytes,
-    Ticket,
+    Attempt, Cause, Counter, CqNumber, Fate, Gid, Header, Key, Memory, Mistake, Operation, QpNumber,
+    Resource, SharedBytes, Status, Ticket, Transit,
 };
 
 /// A request or a receive that completed in error.
@@ -31,7 +32,7 @@ pub trait Host {
 
 /// One path through the fabric. Packets that wait for one route never delay another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Route(pub u32);
+pub struct Route(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocked {
@@ -51,7 +52,18 @@ pub trait Wire {
     /// The payload area of the next slot: [`MAX_PAYLOAD`](crate::MAX_PAYLOAD) bytes.
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
     /// Sends the slot that [`Wire::next_slot`] has just offered.
-    fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket);
+    fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>);
+
+    /// While this is false, every packet arrives once, and none of the following is asked.
+    fn has_faults(&self) -> bool;
+    /// For a [`Stamp`](crate::Stamp).
+    fn sender(&self) -> u32;
+    /// Asked once for each attempt.
+    fn fate(&mut self, card: Gid, attempt: &Attempt) -> Fate;
+    /// Asked once for each request.
+    fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status>;
+    /// How long to go on losing packets to a card before its requests fail.
+    fn patience(&mut self, card: Gid) -> Duration;
 }
 
 /// The supplies and names that this card shares with its other users.
@@ -63,5 +75,8 @@ pub trait Allotment {
     fn release_qp(&mut self, qp: QpNumber);
     fn claim_key(&mut self) -> Result<Key, Refusal>;
     fn release_key(&mut self, key: Key);
+    /// Whether there is such a card in this one's availability zone.
     fn card_exists(&self, card: Gid) -> bool;
+    /// Asked once for each admin command, before it is carried out.
+    fn interference(&mut self, opcode: Opcode) -> Interference;
 }

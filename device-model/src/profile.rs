@@ -13,6 +13,8 @@ pub struct Capabilities {
     pub event_counters: bool,
     /// Of 64 bits, for sends.
     pub long_request_ids: bool,
+    /// Each aligned block of 128 bytes lands in order.
+    pub ordered_blocks: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +57,7 @@ impl Default for Profile {
                 unsolicited_write_recv: true,
                 event_counters: true,
                 long_request_ids: true,
+                ordered_blocks: false,
             },
             mtu: MAX_PAYLOAD as u32,
             max_rdma_size: 1 << 30,

@@ -74,8 +74,16 @@ impl Region {
     }
 }
 
+/// Whether the bytes of each aligned block become visible in order.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BlockOrder(pub bool);
+
+impl BlockOrder {
+    pub const BLOCK: u64 = 128;
+}
+
 #[derive(Default)]
-pub(crate) struct Regions(pub FxHashMap<Key, Region>);
+pub(crate) struct Regions(pub FxHashMap<Key, Region>, pub BlockOrder);
 
 /// The registered memory that one protection domain may reach with certain rights.
 pub(crate) struct View<'a> {
@@ -136,7 +144,10 @@ impl View<'_> {
         skip: u32,
         from: &SharedBytes,
     ) -> Result<(), AccessError> {
-        self.transfer(list, skip, from, |address, run| memory.write(address, run))
+        let BlockOrder(in_order) = self.regions.1;
+        self.transfer(list, skip, from, |address, run| {
+            if in_order { memory.write_in_order(address, run) } else { memory.write(address, run) }
+        })
     }
 
     fn transfer(

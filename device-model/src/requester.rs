@@ -8,11 +8,13 @@ use slotmap::SlotMap;
 use crate::admin::CreateQp;
 use crate::counter::{count_received, count_sent};
 use crate::layout::{FastRegister, SendWqe};
+use crate::region::BlockOrder;
+use crate::reliability::Pieces;
 use crate::rnr::{Conversation, RnrQueue, RnrRetry};
 use crate::work_request::{Echo, LocalData, WorkRequest};
 use crate::{
     AhNumber, Answer, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, PdNumber, QpEvents,
-    QpNumber, Rejection, Route, SharedBytes, Status, Ticket, Wire,
+    QpNumber, Rejection, Route, SharedBytes, Status, Ticket, Transit, Wire,
 };
 
 slotmap::new_key_type! {
@@ -20,24 +22,60 @@ slotmap::new_key_type! {
     pub(crate) struct RequestId;
 }
 
+/// Packets that wait for one path never delay another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Path {
+    pub destination: Gid,
+    /// `None` if the destination has no such queue pair.
+    pub route: Option<Route>,
+}
+
 pub(crate) struct Request {
     pub echo: Echo,
     work: WorkRequest,
     pd: PdNumber,
-    destination: Gid,
-    /// `None` if the destination has no such queue pair.
-    route: Option<Route>,
+    pub path: Path,
+    /// Among the requests to its destination that met faults.
+    pub number: Option<u64>,
     /// Flushes complete in the order of posting.
     sequence: u64,
     bytes_sent: u32,
     packets_in_flight: u32,
     any_acknowledged: bool,
-    rnr_retries: u8,
+    destination_has_answered: bool,
+    /// Its pieces may land in any order, so an empty one tells the target that all have.
+    needs_closing: bool,
+    pub rnr_retries: u32,
 }
 
 impl Request {
     pub fn ah(&self) -> AhNumber {
         self.work.ah
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.work.header
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.work.operation
+    }
+
+    /// The bytes that travel with the packet, and not with its answer.
+    pub fn carried(&self, ticket: Ticket) -> usize {
+        if self.work.operation == Operation::Read { 0 } else { ticket.length as usize }
+    }
+
+    /// Where order is promised within a block, no block is split.
+    fn next_length(&self, mtu: u32, BlockOrder(keeps_blocks): BlockOrder) -> u32 {
+        if self.bytes_left() <= mtu || !keeps_blocks {
+            return self.bytes_left().min(mtu);
+        }
+        let landing = match &self.work.local {
+            LocalData::Buffers(list) if self.work.operation == Operation::Read => list[0].address,
+            _ => self.work.header.remote_address,
+        };
+        mtu - (landing.wrapping_add(u64::from(self.bytes_sent + mtu)) % BlockOrder::BLOCK) as u32
     }
 
     fn bytes_left(&self) -> u32 {
@@ -58,7 +96,7 @@ impl Request {
     }
 
     fn conversation(&self) -> Conversation {
-        Conversation { source: self.echo.qp, destination: (self.destination, self.work.header.dest_qp) }
+        Conversation { source: self.echo.qp, destination: (self.path.destination, self.work.header.dest_qp) }
     }
 }
 
@@ -70,16 +108,26 @@ enum Turn {
     Ended(Result<(), Cause>),
 }
 
-/// The requests that have a packet ready for one route. They take turns, one packet each.
+/// What became of one packet.
+pub(crate) enum Launch {
+    RouteFull,
+    Left,
+    /// It would have reached the far card, and been turned away there.
+    Refused(Rejection),
+    Failed(Cause),
+}
+
+/// The requests that have a packet ready for one path. They take turns, one packet each.
 struct Flow {
-    route: Option<Route>,
+    path: Path,
     ready: VecDeque<RequestId>,
 }
 
 #[derive(Default)]
 pub(crate) struct Requester {
-    requests: SlotMap<RequestId, Request>,
-    /// An empty flow is reused for any route, so the data path soon stops allocating.
+    pub requests: SlotMap<RequestId, Request>,
+    pub pieces: Pieces,
+    /// An empty flow is reused for any path, so the data path soon stops allocating.
     flows: Vec<Flow>,
     rnr: RnrQueue,
     posted: u64,
@@ -87,14 +135,14 @@ pub(crate) struct Requester {
 
 impl Requester {
     fn make_ready(&mut self, id: RequestId) {
-        let Some(route) = self.requests.get(id).map(|request| request.route) else { return };
-        let index = (self.flows.iter().position(|flow| flow.route == route))
+        let Some(path) = self.requests.get(id).map(|request| request.path) else { return };
+        let index = (self.flows.iter().position(|flow| flow.path == path))
             .or_else(|| self.flows.iter().position(|flow| flow.ready.is_empty()))
             .unwrap_or_else(|| {
-                self.flows.push(Flow { route, ready: VecDeque::new() });
+                self.flows.push(Flow { path, ready: VecDeque::new() });
                 self.flows.len() - 1
             });
-        self.flows[index].route = route;
+        self.flows[index].path = path;
         self.flows[index].ready.push_back(id);
     }
 
@@ -114,7 +162,13 @@ impl Requester {
 
 impl Card {
     /// Takes on a WQE that has been fetched from `qp`.
-    pub(crate) fn start_request(&mut self, host: &impl Host, wire: &impl Wire, qp: QpNumber, wqe: &SendWqe) {
+    pub(crate) fn start_request(
+        &mut self,
+        host: &impl Host,
+        wire: &mut impl Wire,
+        qp: QpNumber,
+        wqe: &SendWqe,
+    ) {
         let echo = Echo::of(qp, &wqe.meta);
         if matches!(echo.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
             let outcome = self.change_fast_region(host.memory(), echo, wqe);
@@ -130,21 +184,28 @@ impl Card {
         }
     }
 
-    fn prepare(&self, wire: &impl Wire, echo: Echo, wqe: &SendWqe) -> Result<Request, Cause> {
+    fn prepare(&self, wire: &mut impl Wire, echo: Echo, wqe: &SendWqe) -> Result<Request, Cause> {
         let qp = &self.qps[&echo.qp].config;
         let work = WorkRequest::decode(wqe, &self.profile, (self.gid, echo.qp), qp)?;
-        let destination =
+        let (destination, destination_has_answered) =
             self.address_handles.destination(qp.pd, work.ah).ok_or(Cause::InvalidAh(work.ah))?;
         if let LocalData::Buffers(list) = &work.local {
             self.regions.view(qp.pd, work.local_access()).check(list)?;
         }
-        let route = wire.route(destination, work.header.dest_qp);
+        if wire.has_faults()
+            && let Some(status) = wire.injected_status(destination, work.operation)
+        {
+            return Err(Cause::Injected(status));
+        }
+        let path = Path { destination, route: wire.route(destination, work.header.dest_qp) };
         Ok(Request {
             echo,
             work,
             pd: qp.pd,
-            destination,
-            route,
+            path,
+            number: None,
+            destination_has_answered,
+            needs_closing: false,
             sequence: self.requester.posted,
             bytes_sent: 0,
             packets_in_flight: 0,
@@ -161,7 +222,7 @@ impl Card {
                 self.requester.make_ready(id);
             }
         }
-        let mut progressed = false;
+        let mut progressed = self.requester.pieces.await_retransmission() && self.retransmit(host, wire);
         for flow in 0..self.requester.flows.len() {
             while let Some(id) = self.requester.flows[flow].ready.pop_front() {
                 match self.send_packet(host, wire, id) {
@@ -181,57 +242,97 @@ impl Card {
 
     fn send_packet(&mut self, host: &impl Host, wire: &mut impl Wire, id: RequestId) -> Turn {
         let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAnswers };
-        let work = &request.work;
-        let is_datagram = work.header.has(Header::DATAGRAM);
-        let slot = match request.route {
-            None => Err(Rejection::NoSuchQp(work.header.dest_qp)),
-            Some(route) => match wire.next_slot(route) {
-                Ok(slot) => Ok((route, slot)),
-                Err(Blocked::Full) => return Turn::RouteFull,
-                Err(Blocked::Gone) => Err(Rejection::ProcessGone),
-            },
+        let (offset, length) = (request.bytes_sent, request.next_length(self.profile.mtu, self.regions.1));
+        let (ticket, has_faults) = (Ticket { request: id, offset, length, piece: None }, wire.has_faults());
+        let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
+        request.needs_closing |=
+            has_faults && is_last_of_many && !request.work.header.has(Header::HAS_IMMEDIATE);
+        let launch = if has_faults {
+            self.launch_at_risk(host, wire, ticket)
+        } else {
+            self.launch(host, wire, ticket, None)
         };
-        let (offset, length) = (request.bytes_sent, request.bytes_left().min(self.profile.mtu));
-        let carried = if work.operation == Operation::Read { 0 } else { length as usize };
-        let (route, payload) = match slot {
-            Ok((route, slot)) => (route, &slot[..carried]),
-            // The packet would have reached the far card, and been turned away there.
-            Err(rejection) => {
-                count_sent(host, carried);
-                return Turn::Ended(if is_datagram { Ok(()) } else { Err(request.cause_of(rejection)) });
+
+        let request = &mut self.requester.requests[id];
+        match launch {
+            Launch::RouteFull => return Turn::RouteFull,
+            Launch::Failed(cause) => return Turn::Ended(Err(cause)),
+            _ if request.work.header.has(Header::DATAGRAM) => return Turn::Ended(Ok(())),
+            Launch::Refused(rejection) => {
+                self.address_handles.note_answer(request.work.ah);
+                return Turn::Ended(Err(request.cause_of(rejection)));
             }
-        };
-        match &work.local {
-            LocalData::Inline(bytes) => {
-                payload.iter().zip(&bytes[offset as usize..]).for_each(|(to, &byte)| to.store(byte, Relaxed));
-            }
-            LocalData::Buffers(list) => {
-                let view = self.regions.view(request.pd, work.local_access());
-                if let Err(error) = view.gather(host.memory(), list, offset, payload) {
-                    return Turn::Ended(Err(error.into()));
-                }
-            }
+            Launch::Left => {}
         }
-        let header = Header { piece_offset: offset, piece_length: length, ..work.header };
-        count_sent(host, carried);
-        wire.send(route, request.destination, &header, Ticket { request: id, offset, length });
         request.bytes_sent += length;
         request.packets_in_flight += 1;
-
-        if is_datagram {
-            Turn::Ended(Ok(()))
-        } else if request.bytes_left() == 0 || request.last_piece_must_wait(self.profile.mtu) {
+        if request.bytes_left() == 0 || request.last_piece_must_wait(self.profile.mtu) {
             Turn::AwaitAnswers
         } else {
             Turn::MoreToSend
         }
     }
 
+    /// Fills a slot and sends it.
+    pub(crate) fn launch(
+        &self,
+        host: &impl Host,
+        wire: &mut impl Wire,
+        ticket: Ticket,
+        transit: Option<&Transit>,
+    ) -> Launch {
+        let request = &self.requester.requests[ticket.request];
+        let (work, carried) = (&request.work, request.carried(ticket));
+        let refused = |rejection| {
+            count_sent(host, carried);
+            Launch::Refused(rejection)
+        };
+        let Some(route) = request.path.route else {
+            return refused(Rejection::NoSuchQp(work.header.dest_qp));
+        };
+        let payload = match wire.next_slot(route) {
+            Ok(slot) => &slot[..carried],
+            Err(Blocked::Full) => return Launch::RouteFull,
+            Err(Blocked::Gone) => return refused(Rejection::ProcessGone),
+        };
+        match &work.local {
+            LocalData::Inline(bytes) => {
+                payload
+                    .iter()
+                    .zip(&bytes[ticket.offset as usize..])
+                    .for_each(|(to, &byte)| to.store(byte, Relaxed));
+            }
+            LocalData::Buffers(list) => {
+                let view = self.regions.view(request.pd, work.local_access());
+                if let Err(error) = view.gather(host.memory(), list, ticket.offset, payload) {
+                    return Launch::Failed(error.into());
+                }
+            }
+        }
+        let flags = work.header.flags
+            | if request.needs_closing && ticket.length > 0 { Header::UNFINISHED } else { 0 };
+        let header =
+            Header { piece_offset: ticket.offset, piece_length: ticket.length, flags, ..work.header };
+        count_sent(host, carried);
+        wire.send(route, request.path.destination, &header, ticket, transit);
+        Launch::Left
+    }
+
     /// Takes the answer to a packet. `slot` is its payload area, which holds the data of a read.
     pub fn answered(&mut self, host: &impl Host, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
+        let Some(answer) = ticket.piece.map_or(Some(answer), |piece| self.settle(host, piece, answer)) else {
+            return;
+        };
         let id = ticket.request;
         let Some(request) = self.requester.requests.get_mut(id) else { return };
-        let was_held_back = request.last_piece_must_wait(self.profile.mtu) && request.bytes_left() > 0;
+        if !std::mem::replace(&mut request.destination_has_answered, true) {
+            self.address_handles.note_answer(request.work.ah);
+        }
+        let was_held_back = if request.bytes_left() > 0 {
+            request.last_piece_must_wait(self.profile.mtu)
+        } else {
+            request.needs_closing && ticket.length > 0
+        };
         request.packets_in_flight -= 1;
         match answer {
             Ok(()) => request.any_acknowledged = true,
@@ -250,10 +351,10 @@ impl Card {
             }
         }
         if request.packets_in_flight == 0 {
-            if request.bytes_left() == 0 {
-                self.finish(host, id, Ok(()));
-            } else if was_held_back {
+            if was_held_back {
                 self.requester.make_ready(id);
+            } else if request.bytes_left() == 0 {
+                self.finish(host, id, Ok(()));
             }
         }
     }
@@ -272,14 +373,14 @@ impl Card {
         request.rnr_retries = used.saturating_add(1);
         if allowed == RnrRetry::ENDLESS {
             self.requester.rnr.park(host.now(), request.conversation(), id, used > 0);
-        } else if used < allowed.0 {
+        } else if used < allowed.0.into() {
             self.requester.rnr.retry_later(host.now(), id);
         } else {
             self.finish(host, id, Err(Rejection::ReceiverNotReady.into()));
         }
     }
 
-    fn finish(&mut self, host: &impl Host, id: RequestId, outcome: Result<(), Cause>) {
+    pub(crate) fn finish(&mut self, host: &impl Host, id: RequestId, outcome: Result<(), Cause>) {
         let Some(request) = self.requester.requests.remove(id) else { return };
         if request.rnr_retries > 0 {
             // Two for one: a backlog drains ever faster, and stops at once if receives run out again.

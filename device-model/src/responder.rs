@@ -1,4 +1,4 @@
-//! The receiving side: carries out one packet at once, and keeps no state about it.
+//! The receiving side: carries out one packet at once.
 
 use crate::counter::{count_received, count_sent};
 use crate::layout::{Cqe, GRH_SIZE};
@@ -6,7 +6,7 @@ use crate::queue_pair::Receive;
 use crate::region::{Sge, total_length};
 use crate::{
     Access, AhNumber, Answer, Card, Cause, Counter, Header, Host, Operation, PdNumber, QpEvents, Rejection,
-    SharedBytes, Transport,
+    SharedBytes, Stamp, Transport,
 };
 
 /// A receive completion that becomes visible once the answer is on its way.
@@ -31,6 +31,28 @@ impl Card {
     /// `answer` is called before any receive completion is written. So a program that exits on
     /// seeing its last message has acknowledged it.
     pub fn respond(
+        &mut self,
+        host: &impl Host,
+        header: &Header,
+        stamp: Option<Stamp>,
+        slot: &SharedBytes,
+        answer: impl FnOnce(Answer),
+    ) {
+        match stamp {
+            Some(stamp) => self.respond_once(host, stamp, header, slot, answer),
+            None => self.carry_out(host, header, slot, answer),
+        }
+    }
+
+    /// The answer to a packet that has succeeded before. That of a read needs its data again.
+    pub(crate) fn read_again(&self, host: &impl Host, header: &Header, slot: &SharedBytes) -> Answer {
+        if header.opcode != Operation::Read as u16 {
+            return Ok(());
+        }
+        self.fetch(host, &self.admit(header, slot)?)
+    }
+
+    pub(crate) fn carry_out(
         &mut self,
         host: &impl Host,
         header: &Header,
@@ -149,10 +171,14 @@ impl Card {
         (verdict, Some(Delivery { cqe, error: placed.err() }))
     }
 
-    fn serve_read(&self, host: &impl Host, packet: &Packet) -> Answer {
+    fn fetch(&self, host: &impl Host, packet: &Packet) -> Answer {
         let view = self.regions.view(packet.pd, Access::REMOTE_READ);
         view.gather(host.memory(), &remote_range(packet), packet.header.piece_offset, packet.payload)
-            .map_err(Rejection::Access)?;
+            .map_err(Rejection::Access)
+    }
+
+    fn serve_read(&self, host: &impl Host, packet: &Packet) -> Answer {
+        self.fetch(host, packet)?;
         count_received(host, 0);
         count_sent(host, packet.payload.len());
         host.count(Counter::RdmaReadRespBytes, packet.payload.len() as u64);

@@ -10,6 +10,7 @@ use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::de::DeserializeOwned;
 
 use crate::directory::ProcessId;
+use crate::fault::{ListedRule, Rule};
 use crate::protocol::{self, Reply, Request, VERSION};
 use crate::{CardInfo, Equipment, FabricDir, NodeName, RingSlots, Tally, Tenant};
 
@@ -88,6 +89,22 @@ impl Client {
 
     pub fn tenants(&mut self) -> Result<Vec<Tenant>, ClientError> {
         self.call_for_file(&Request::Tenants)
+    }
+
+    /// Gives its id. If this client [holds](Client::hold) the hub, the rule ends with the client.
+    pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, ClientError> {
+        match self.call(&Request::AddRule { rule: rule.into(), seed })? {
+            (Reply::RuleId(id), _) => Ok(id),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    pub fn remove_rules(&mut self, ids: Vec<u64>) -> Result<(), ClientError> {
+        self.call(&Request::RemoveRules(ids)).map(drop)
+    }
+
+    pub fn rules(&mut self) -> Result<Vec<ListedRule>, ClientError> {
+        self.call_for_file(&Request::Rules)
     }
 
     fn call_for_file<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, ClientError> {

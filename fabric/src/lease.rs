@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::admin::Refusal;
+use softefa_device_model::admin::{Interference, Refusal};
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Allotment, Gid, Key, QpNumber, Resource};
 
 use crate::protocol::{KEY_BLOCK, Reply, Request};
-use crate::{ClientError, Port};
+use crate::{CardId, ClientError, Port};
 
 /// Free keys, the longest unused first.
 pub(crate) type KeyPool = VecDeque<Key>;
@@ -21,6 +22,15 @@ pub struct Lease<'a> {
 }
 
 impl Lease<'_> {
+    fn id(&self) -> CardId {
+        self.port.cards[self.card].id
+    }
+
+    /// Whether a rule asks for `RLIMIT_MEMLOCK` to hold.
+    pub fn enforces_memlock(&mut self) -> bool {
+        self.port.judge.enforces_memlock(self.port.cards[self.card].id)
+    }
+
     fn call(&mut self, request: &Request) -> Result<Reply, Refusal> {
         match self.port.client.call(request).map_err(fabric_down)?.0 {
             Reply::Exhausted(resource) => Err(Refusal::Exhausted(resource)),
@@ -36,7 +46,10 @@ fn fabric_down(error: ClientError) -> Refusal {
 impl Allotment for Lease<'_> {
     fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal> {
         let credit = self.port.ledger.card(self.card).credit(resource);
-        if credit.fetch_update(Relaxed, Relaxed, |credit| credit.checked_sub(amount)).is_err() {
+        // Credit was granted under the card's own limit, and a rule may have lowered it.
+        if self.port.judge.has_limit(self.id(), resource)
+            || credit.fetch_update(Relaxed, Relaxed, |credit| credit.checked_sub(amount)).is_err()
+        {
             self.call(&Request::Take { card: self.card, resource, amount })?;
         }
         Ok(())
@@ -73,6 +86,10 @@ impl Allotment for Lease<'_> {
     }
 
     fn card_exists(&self, card: Gid) -> bool {
-        self.port.directory.card(card).is_some()
+        self.port.directory.card(card).is_some_and(|card| self.port.judge.are_in_one_zone([self.id(), card]))
+    }
+
+    fn interference(&mut self, opcode: Opcode) -> Interference {
+        self.port.judge.interference(self.port.cards[self.card].id, opcode)
     }
 }

@@ -9,6 +9,7 @@ mod bell;
 mod client;
 mod directory;
 pub mod environment;
+pub mod fault;
 pub mod host;
 mod hub;
 mod layout;

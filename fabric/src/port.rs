@@ -3,18 +3,22 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::{
-    Answer, Blocked, Gid, Header, QpNumber, Rejection, Route, SharedBytes, Ticket, Wire,
+    Answer, Attempt, Blocked, Fate, Gid, Header, Operation, QpNumber, Rejection, Route, SharedBytes, Stamp,
+    Status, Ticket, Transit, Wire,
 };
 
 use crate::account::Account;
 use crate::directory::{Directory, ProcessId};
+use crate::fault::judge::Judge;
 use crate::lease::{KeyPool, Lease};
 use crate::protocol::{self, Reply, Request};
 use crate::ring::{Arrival, Consumer, Producer};
 use crate::shared::{Others, Shared};
+use crate::topology::MAX_PROCESSES;
 use crate::{
     BellHandle, CardAccount, CardId, CardInfo, Client, ClientError, FabricDir, NodeName, RingSlots, Tenancy,
     Urgency,
@@ -39,6 +43,7 @@ impl Ledger {
 
 struct Outbound {
     peer: ProcessId,
+    route: Route,
     ring: Producer,
     /// Packets were sent, and the peer's bell has not been rung since.
     unannounced: bool,
@@ -54,11 +59,12 @@ pub struct Port {
     pub(crate) directory: Shared<Directory>,
     pub(crate) ledger: Ledger,
     pub(crate) keys: KeyPool,
+    pub(crate) judge: Judge,
     bell: BellHandle,
-    cards: Vec<CardInfo>,
+    pub(crate) cards: Vec<CardInfo>,
     ring_slots: RingSlots,
     outbound: Vec<Outbound>,
-    outbound_by_peer: FxHashMap<ProcessId, usize>,
+    outbound_by_route: FxHashMap<Route, usize>,
     inbound: Vec<Inbound>,
     offers_seen: u32,
     departures_seen: u32,
@@ -80,7 +86,9 @@ impl Port {
         else {
             return Err(ClientError::Unexpected);
         };
-        let [directory, bells, account] = &fds[..] else { return Err(ClientError::Unexpected) };
+        let [directory, bells, account, faults, scores] = &fds[..] else {
+            return Err(ClientError::Unexpected);
+        };
         let directory: Shared<Directory> = Shared::map(directory, Others::Read).map_err(ClientError::Map)?;
         let bells = Arc::new(Shared::map(bells, Others::Write).map_err(ClientError::Map)?);
         let bell = BellHandle { bells, owner };
@@ -88,6 +96,10 @@ impl Port {
             client,
             ledger: Ledger(Arc::new(Shared::map(account, Others::Write).map_err(ClientError::Map)?)),
             keys: KeyPool::default(),
+            judge: Judge::new(
+                Shared::map(faults, Others::Read).map_err(ClientError::Map)?,
+                Shared::map(scores, Others::Write).map_err(ClientError::Map)?,
+            ),
             offers_seen: bell.own().offers(),
             departures_seen: directory.departures(),
             directory,
@@ -95,7 +107,7 @@ impl Port {
             cards,
             ring_slots,
             outbound: Vec::new(),
-            outbound_by_peer: FxHashMap::default(),
+            outbound_by_route: FxHashMap::default(),
             inbound: Vec::new(),
         })
     }
@@ -103,8 +115,8 @@ impl Port {
     /// For a forked child: closes its copy of the hub's socket, so that the parent's end is noticed.
     /// The mappings were not inherited, so they must not be unmapped.
     pub fn abandon(self) {
-        let Self { client, directory, ledger, bell, outbound, inbound, .. } = self;
-        std::mem::forget((directory, ledger, bell, outbound, inbound));
+        let Self { client, directory, ledger, judge, bell, outbound, inbound, .. } = self;
+        std::mem::forget((directory, ledger, judge, bell, outbound, inbound));
         drop(client);
     }
 
@@ -121,11 +133,13 @@ impl Port {
     }
 
     pub fn lease(&mut self, card: usize) -> Lease<'_> {
+        self.judge.refresh();
         Lease { port: self, card }
     }
 
     /// Call [`Port::announce`] when done with it.
     pub fn wire(&mut self, card: usize) -> impl Wire {
+        self.judge.refresh();
         CardWire { port: self, card }
     }
 
@@ -154,7 +168,7 @@ impl Port {
             progressed |= self.close_dead_links(endpoint);
         }
         for link in &mut self.inbound {
-            if link.serve(&self.cards, endpoint) {
+            if link.serve(false, &self.cards, endpoint) {
                 self.bell.of(link.peer).ring(Urgency::Ordinary);
                 progressed = true;
             }
@@ -181,17 +195,18 @@ impl Port {
     fn close_dead_links(&mut self, endpoint: &mut impl Endpoint) -> bool {
         let mut progressed = false;
         for mut link in self.inbound.extract_if(.., |link| !self.directory.is_attached(link.peer)) {
-            progressed |= link.serve(&self.cards, endpoint);
+            progressed |= link.serve(true, &self.cards, endpoint);
         }
         for mut link in self.outbound.extract_if(.., |link| !self.directory.is_attached(link.peer)) {
             progressed |= link.take_answers(true, endpoint);
         }
-        self.outbound_by_peer =
-            self.outbound.iter().enumerate().map(|(index, link)| (link.peer, index)).collect();
+        self.outbound_by_route =
+            self.outbound.iter().enumerate().map(|(index, link)| (link.route, index)).collect();
         progressed
     }
 
-    fn connect(&mut self, peer: ProcessId) -> Result<usize, Blocked> {
+    fn connect(&mut self, route: Route) -> Result<usize, Blocked> {
+        let peer = ProcessId(route.0 as u32);
         if !self.directory.is_attached(peer) {
             return Err(Blocked::Gone);
         }
@@ -208,15 +223,15 @@ impl Port {
                 return Err(Blocked::Gone);
             }
         }
-        self.outbound_by_peer.insert(peer, self.outbound.len());
-        self.outbound.push(Outbound { peer, ring, unannounced: false });
+        self.outbound_by_route.insert(route, self.outbound.len());
+        self.outbound.push(Outbound { peer, route, ring, unannounced: false });
         Ok(self.outbound.len() - 1)
     }
 }
 
 impl Inbound {
-    fn serve(&mut self, cards: &[CardInfo], endpoint: &mut impl Endpoint) -> bool {
-        self.ring.serve(|packet| match cards.iter().position(|card| card.id == packet.card) {
+    fn serve(&mut self, peer_is_gone: bool, cards: &[CardInfo], endpoint: &mut impl Endpoint) -> bool {
+        self.ring.serve(peer_is_gone, |packet| match cards.iter().position(|card| card.id == packet.card) {
             Some(card) => endpoint.respond(card, packet),
             None => packet.answer(Err(Rejection::Garbled)),
         })
@@ -231,29 +246,61 @@ impl Outbound {
     }
 }
 
-/// A route is the process that owns the destination.
+/// A route is the process that owns the destination. Under faults it also names both cards, so that
+/// packets held between two cards take no slots from any others.
 struct CardWire<'a> {
     port: &'a mut Port,
     card: usize,
 }
 
+impl CardWire<'_> {
+    fn ends(&self, destination: Gid) -> [CardId; 2] {
+        [self.port.cards[self.card].id, CardId::within(destination)]
+    }
+}
+
 impl Wire for CardWire<'_> {
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route> {
-        self.port.directory.owner(CardId::within(card), qp).map(|owner| Route(owner.0))
+        let card = CardId::within(card);
+        let lane = if self.has_faults() { (self.card as u64 + 1) << 16 | u64::from(card.0) } else { 0 };
+        self.port.directory.owner(card, qp).map(|owner| Route(lane << 32 | u64::from(owner.0)))
     }
 
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked> {
-        let peer = ProcessId(route.0);
-        let link = match self.port.outbound_by_peer.get(&peer) {
+        let link = match self.port.outbound_by_route.get(&route) {
             Some(&link) => link,
-            None => self.port.connect(peer)?,
+            None => self.port.connect(route)?,
         };
         self.port.outbound[link].ring.next_payload().ok_or(Blocked::Full)
     }
 
-    fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket) {
-        let link = &mut self.port.outbound[self.port.outbound_by_peer[&ProcessId(route.0)]];
-        link.ring.send(self.card, CardId::within(card), header, ticket);
+    fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>) {
+        let link = &mut self.port.outbound[self.port.outbound_by_route[&route]];
+        link.ring.send(self.card, CardId::within(card), header, ticket, transit);
         link.unannounced = true;
+    }
+
+    fn has_faults(&self) -> bool {
+        self.port.judge.has_faults()
+    }
+
+    fn sender(&self) -> u32 {
+        const { assert!(MAX_PROCESSES == Stamp::SENDERS as usize) };
+        self.port.bell.owner.0
+    }
+
+    fn fate(&mut self, card: Gid, attempt: &Attempt) -> Fate {
+        let ends = self.ends(card);
+        self.port.judge.fate(ends, attempt)
+    }
+
+    fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status> {
+        let ends = self.ends(card);
+        self.port.judge.injected_status(ends, operation)
+    }
+
+    fn patience(&mut self, card: Gid) -> Duration {
+        let ends = self.ends(card);
+        self.port.judge.patience(ends)
     }
 }

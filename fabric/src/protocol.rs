@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use softefa_device_model::{Key, QpNumber, Resource};
 
 use crate::directory::ProcessId;
+use crate::fault::Rule;
 use crate::{CardInfo, Equipment, NodeName, RingSlots, Tenancy};
 
 /// Covers these messages and every shared layout.
@@ -21,7 +22,7 @@ pub(crate) const VERSION: u32 = 1;
 /// Keys are leased this many at a time.
 pub(crate) const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 8192;
-const MAX_DESCRIPTORS: usize = 3;
+const MAX_DESCRIPTORS: usize = 5;
 
 /// `card` is a position on the process's node.
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,6 +43,13 @@ pub(crate) enum Request {
     ProvideShim(NodeName),
     Tally,
     Tenants,
+    /// The rule of a holder ends with its connection.
+    AddRule {
+        rule: Box<Rule>,
+        seed: u64,
+    },
+    RemoveRules(Vec<u64>),
+    Rules,
     Attach {
         node: NodeName,
         tenancy: Tenancy,
@@ -75,10 +83,11 @@ pub(crate) enum Reply {
     Cards(Vec<CardInfo>),
     /// Carries what can outgrow a datagram.
     InFile,
-    /// Carries the directory, the bells and the account.
+    /// Carries the directory, the bells, the account, the faults and their scores.
     Attached(ProcessId),
     Exhausted(Resource),
     Qp(QpNumber),
+    RuleId(u64),
     Keys {
         first: Key,
     },

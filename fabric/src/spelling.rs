@@ -7,6 +7,7 @@ pub fn unknown_word(kind: &str, word: &str, known: &[&str]) -> String {
     let word: String = word.chars().take(80).collect();
     match known.iter().rev().max_by_key(likeness).filter(|best| likeness(best) > 750) {
         Some(best) => format!("unknown {kind} `{word}`; did you mean `{best}`?"),
+        None if known.is_empty() => format!("unknown {kind} `{word}`; there is none"),
         None => format!("unknown {kind} `{word}`; use one of {}", known.join(", ")),
     }
 }

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::{Gid, InstanceType, Profile};
 
+use crate::fault::{Network, Rule};
+
 /// On a whole fabric.
 pub const MAX_CARDS: usize = 1024;
 pub const MAX_CARDS_PER_NODE: usize = 32;
@@ -69,6 +71,9 @@ pub struct Plan {
     pub nodes: Vec<(NodeName, Equipment)>,
     /// For nodes that are made on first use.
     pub default_equipment: Equipment,
+    pub network: Network,
+    pub rules: Vec<Rule>,
+    pub seed: u64,
 }
 
 /// A process that has a card open.

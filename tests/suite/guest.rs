@@ -125,7 +125,7 @@ fn transcripts(stack: Stack) {
 }
 
 fn verbs_scenarios() {
-    let names = scenarios::declared()
+    let names = scenarios::declared(&["faults.c"])
         .into_iter()
         .map(|(name, _)| name)
         .filter(|name| !NOT_FOR_GUESTS.contains(&&**name));

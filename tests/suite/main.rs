@@ -6,6 +6,7 @@
 mod command;
 mod containers;
 mod doctor;
+mod faults;
 mod guest;
 mod hosts;
 mod install;
@@ -90,6 +91,8 @@ fn main() -> ExitCode {
         libfabric::add,
         perftest::add,
         mpi::add,
+        faults::add,
+        faults::add_stock_programs,
         guest::add,
         launcher::add,
         install::add,

@@ -1,18 +1,18 @@
 //! An MPI program that checks its data, with each phase proved by the cards' counters.
 
-use crate::sandbox::{self, CALLERS, Progress, THREAD};
+use crate::sandbox::{self, CALLERS, Outcome, Progress, THREAD};
 use crate::stack::Stack;
 use crate::{Suite, Tier};
 
 /// Open MPI sees one host, so each of its shortcuts within a host is switched off.
-const LIBFABRIC: &str = "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma";
+pub const LIBFABRIC: &str = "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma";
 /// Open MPI 4 has a one-sided component that works over any transport.
 const LIBFABRIC_IN_OPEN_MPI_4: &str = "--mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt";
-const UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=srd,self";
+pub const UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=srd,self";
 /// Debian 13's Open MPI makes no window beside `pml cm`, over any network. This route has all phases.
 const LIBFABRIC_AS_BTL: &str = "--mca pml ob1 --mca btl self,ofi --mca btl_ofi_mode 2 --mca osc rdma";
 pub const TWO_SIDED: &str = "--mca pml cm --mca mtl ofi";
-const PHASES: [&str; 4] = ["point-to-point", "allreduce", "alltoall", "one-sided"];
+pub const PHASES: [&str; 4] = ["point-to-point", "allreduce", "alltoall", "one-sided"];
 
 pub fn add(suite: &mut Suite) {
     let cases = [
@@ -26,15 +26,23 @@ pub fn add(suite: &mut Suite) {
         for progress in [CALLERS, THREAD] {
             let tier = Tier::quick_if(progress == CALLERS && stack != Stack::Debian13);
             let name = format!("mpi::{route}{}", progress.suffix);
-            suite.add(tier, stack, &name, move || each_phase_crosses(stack, options, phases, progress));
+            suite.add(tier, stack, &name, move || {
+                drop(each_phase_crosses(stack, "", options, phases, progress))
+            });
         }
     }
 }
 
-fn each_phase_crosses(stack: Stack, options: &str, wanted: &[&str], progress: Progress) {
+pub fn each_phase_crosses(
+    stack: Stack,
+    faults: &str,
+    options: &str,
+    wanted: &[&str],
+    progress: Progress,
+) -> Outcome {
     let program = sandbox::build(stack, "mpi_phases", "OMPI_CC=gcc mpicc mpi_phases.c");
     let script = format!(
-        "{} softefa run --nodes 4 --require-traffic --report report.json -- mpirun -n 8 --oversubscribe {options} {program} 4 {}",
+        "{} softefa run {faults} --nodes 4 --require-traffic --report report.json -- mpirun -n 8 --oversubscribe {options} {program} 4 {}",
         progress.script,
         wanted.join(",")
     );
@@ -57,4 +65,5 @@ fn each_phase_crosses(stack: Stack, options: &str, wanted: &[&str], progress: Pr
             "nothing went from {from} to {to}"
         );
     }
+    outcome
 }

@@ -10,7 +10,8 @@ use crate::{Suite, Tier};
 const NEED_HOOKS: [&str; 2] =
     ["one_arm_gives_one_event", "a_forked_child_leaves_its_parent_alone_and_attaches_anew"];
 /// These make queue pairs, or none, and move no data.
-const MOVE_NOTHING: [&str; 8] = [
+const MOVE_NOTHING: [&str; 9] = [
+    "the_locked_memory_limit_holds_on_request",
     "what_efa_lacks_is_refused",
     "bad_arguments_get_the_kernels_errno",
     "transitions_follow_the_drivers_table",
@@ -21,10 +22,13 @@ const MOVE_NOTHING: [&str; 8] = [
     "limits_hold_across_processes_and_return_at_death",
 ];
 
-/// Each scenario in the sources, with the version of rdma-core that its `#if` asks for.
-pub fn declared() -> Vec<(String, u32)> {
+/// Each scenario in the sources but those in `left_out`, with the version of rdma-core that its `#if` asks for.
+pub fn declared(left_out: &[&str]) -> Vec<(String, u32)> {
     let mut scenarios = Vec::new();
     for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/scenarios")).unwrap() {
+        if left_out.iter().any(|name| file.as_ref().unwrap().file_name() == *name) {
+            continue;
+        }
         let mut needs = 0;
         for line in fs::read_to_string(file.unwrap().path()).unwrap().lines() {
             match line {
@@ -49,7 +53,7 @@ pub fn program(stack: Stack) -> String {
 }
 
 pub fn add(suite: &mut Suite) {
-    for (name, needs) in declared() {
+    for (name, needs) in declared(&[]) {
         for stack in stack::ALL.into_iter().filter(|stack| stack.rdma_core() >= needs) {
             for progress in
                 [CALLERS, THREAD].into_iter().filter(|&it| it == CALLERS || !NEED_HOOKS.contains(&&*name))

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::admin::Refusal;
+use softefa_device_model::admin::{Interference, Refusal};
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{
-    Answer, Card, Counter, CqNumber, Failure, Gid, Host, Memory, Mistake, Operation, SharedBytes, Ticket,
+    Allotment, Answer, Card, Counter, CqNumber, Failure, Gid, Host, Memory, Mistake, Operation, SharedBytes,
+    Ticket,
 };
 use softefa_fabric::{Arrival, CardAccount, DriverCounter, Endpoint, Lease, Ledger, Port, Tenancy};
 
@@ -27,6 +29,8 @@ pub(crate) struct EventSink {
 pub(crate) struct Machine {
     pub memory: ProcessMemory,
     pub sinks: FxHashMap<(usize, CqNumber), EventSink>,
+    /// What `RLIMIT_MEMLOCK` would count.
+    pub locked_bytes: u64,
     ledger: Ledger,
     started: Instant,
 }
@@ -43,7 +47,8 @@ impl Engine {
             Port::attach(&node.fabric, &node.settings.node, Tenancy::Shared, node.settings.ring_slots)?;
         let cards = port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         let (memory, sinks) = Default::default();
-        let machine = Machine { memory, sinks, ledger: port.ledger(), started: Instant::now() };
+        let machine =
+            Machine { memory, sinks, locked_bytes: 0, ledger: port.ledger(), started: Instant::now() };
         Ok(Self { port, cards, machine })
     }
 
@@ -94,9 +99,19 @@ impl Engine {
     pub fn command<T>(
         &mut self,
         card: usize,
+        opcode: Opcode,
         command: impl FnOnce(&mut Card, &CardHost, &mut Lease) -> Result<T, Refusal>,
     ) -> Result<T, Error> {
-        let result = command(&mut self.cards[card], &self.machine.host(card), &mut self.port.lease(card));
+        let Interference { stall, fail } = self.port.lease(card).interference(opcode);
+        // A card that is slow to answer goes on moving packets.
+        let stalled_at = Instant::now();
+        while stalled_at.elapsed() < stall {
+            (!self.step()).then(|| std::thread::sleep(Duration::from_micros(100)));
+        }
+        let result = match fail {
+            Some(errno) => Err(Refusal::Injected(errno)),
+            None => command(&mut self.cards[card], &self.machine.host(card), &mut self.port.lease(card)),
+        };
         let account = self.account(card);
         account.count_driver(DriverCounter::SubmittedCmds);
         account.count_driver(DriverCounter::CompletedCmds);
@@ -116,7 +131,8 @@ struct Cards<'a> {
 impl Endpoint for Cards<'_> {
     fn respond(&mut self, card: usize, packet: &Arrival) {
         let host = self.machine.host(card);
-        self.cards[card].respond(&host, &packet.header, packet.payload(), |answer| packet.answer(answer));
+        self.cards[card]
+            .respond(&host, &packet.header, packet.stamp, packet.payload(), |answer| packet.answer(answer));
     }
 
     fn answered(&mut self, card: usize, ticket: Ticket, answer: Answer, slot: &SharedBytes) {

@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::io::Errno;
 use softefa_device_model::QpState;
-use softefa_device_model::admin::Refusal;
+use softefa_device_model::admin::{self, Refusal};
 use softefa_fabric::ClientError;
 
 use crate::uverbs::AttributeMask;
@@ -54,6 +54,10 @@ pub enum Error {
     QpAttributes { from: QpState, to: QpState, missing: AttributeMask, excess: AttributeMask },
     #[error("qkey {0:#x} has its top bit set, which needs CAP_NET_RAW")]
     PrivilegedQkey(u32),
+    #[error("{wanted} bytes would be locked, and RLIMIT_MEMLOCK is {limit}")]
+    Memlock { wanted: u64, limit: u64 },
+    #[error("RLIMIT_MEMLOCK is zero")]
+    NoLockedMemory,
     #[error("one of the operations has a completion counter already")]
     AlreadyCounted,
 }
@@ -61,6 +65,8 @@ pub enum Error {
 impl Error {
     pub fn errno(&self) -> Errno {
         match self {
+            Self::Card(Refusal::Injected(admin::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
+            Self::Card(Refusal::Injected(admin::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
             Self::Card(Refusal::Exhausted(_)) | Self::RingTooLarge(_) => Errno::NOMEM,
             Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) => Errno::OPNOTSUPP,
             Self::Card(Refusal::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
@@ -73,7 +79,7 @@ impl Error {
             Self::UnknownToAbi(_) => Errno::PROTONOSUPPORT,
             Self::ShortBuffers => Errno::NOSPC,
             Self::BadDescriptor { .. } => Errno::BADF,
-            Self::PrivilegedQkey(_) => Errno::PERM,
+            Self::PrivilegedQkey(_) | Self::NoLockedMemory => Errno::PERM,
             Self::Card(_)
             | Self::BadAttribute { .. }
             | Self::Invalid { .. }

@@ -1,5 +1,7 @@
 //! Fetches admin commands, checks their framing, and writes their completions.
 
+use std::time::Duration;
+
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::commands::Command;
@@ -8,7 +10,7 @@ use super::wire::{
     self, AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, LONG_COMMAND, Opcode, SHORT_COMMAND,
 };
 use super::{Bus, Function};
-use crate::admin::Refusal;
+use crate::admin::{Errno, Refusal};
 use crate::{Address, Allotment, Memory, Mistake, shared_bytes};
 
 struct Commands {
@@ -17,6 +19,8 @@ struct Commands {
     entry_size: usize,
     fetched: u16,
     rung: u16,
+    /// For the next command: when it may run, and how it must fail.
+    held: Option<(Duration, Option<Errno>)>,
 }
 
 #[derive(Default)]
@@ -37,6 +41,7 @@ impl AdminQueue {
             entry_size,
             fetched: 0,
             rung: 0,
+            held: None,
         });
         self.commands.is_some()
     }
@@ -68,17 +73,27 @@ impl Function {
         let slot =
             Address::host(ring.base).plus(u64::from(ring.fetched % ring.depth) * ring.entry_size as u64);
         let phase = ring.fetched & ring.depth == 0;
-        ring.fetched = ring.fetched.wrapping_add(1);
         let entry = &mut [0; LONG_COMMAND][..ring.entry_size];
-        if bus.memory().read(slot, shared_bytes(entry)).is_err() {
+        let read = bus.memory().read(slot, shared_bytes(entry));
+        let (head, _) = CommandHead::read_from_prefix(entry).expect("an entry has a head");
+        let (runs_at, injected) = *ring.held.get_or_insert_with(|| {
+            let interference =
+                Opcode::from_repr(head.opcode).map(|it| allotment.interference(it)).unwrap_or_default();
+            (bus.now() + interference.stall, interference.fail)
+        });
+        if bus.now() < runs_at {
+            return false;
+        }
+        (ring.fetched, ring.held) = (ring.fetched.wrapping_add(1), None);
+        if read.is_err() {
             bus.warn(Mistake::Unmapped { what: "the admin queue", address: ring.base });
             return true;
         }
 
-        let (head, _) = CommandHead::read_from_prefix(entry).expect("an entry has a head");
         let mut completion = Completion { id: head.id & CommandHead::ID, ..Default::default() };
         let outcome = unframe(entry, head, phase).and_then(|command| {
-            self.execute(bus, allotment, &command)
+            injected
+                .map_or_else(|| self.execute(bus, allotment, &command), |errno| Err(Refusal::Injected(errno)))
                 .map_err(|refusal| Mistake::Refused(command.opcode, refusal))
         });
         match outcome {
@@ -115,8 +130,12 @@ fn unframe(entry: &[u8], head: CommandHead, phase: bool) -> Result<Command<'_>, 
 
 fn status_of(mistake: &Mistake) -> AdminStatus {
     match mistake {
-        Mistake::Refused(_, Refusal::Exhausted(_)) => AdminStatus::ResourceAllocationFailure,
-        Mistake::Refused(_, Refusal::Unsupported(_)) => AdminStatus::UnsupportedOpcode,
+        Mistake::Refused(_, Refusal::Exhausted(_) | Refusal::Injected(Errno::ENOMEM)) => {
+            AdminStatus::ResourceAllocationFailure
+        }
+        Mistake::Refused(_, Refusal::Unsupported(_) | Refusal::Injected(Errno::EOPNOTSUPP)) => {
+            AdminStatus::UnsupportedOpcode
+        }
         Mistake::Refused(_, Refusal::InUse(_)) => AdminStatus::ResourceBusy,
         Mistake::Refused(_, Refusal::FabricDown(_)) => AdminStatus::UnknownError,
         Mistake::Refused(..) => AdminStatus::IllegalParameter,
@@ -130,6 +149,9 @@ fn a_program_can_cause(mistake: &Mistake) -> bool {
     use Refusal::*;
     matches!(
         mistake,
-        Mistake::Refused(_, Exhausted(_) | UnknownDestination(_) | Transition { .. } | WrongState(_))
+        Mistake::Refused(
+            _,
+            Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)
+        )
     )
 }

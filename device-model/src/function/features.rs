@@ -78,6 +78,7 @@ impl Function {
         let capabilities = [
             (0, has.rdma_read),
             (1, has.rnr_retry),
+            (2, has.ordered_blocks),
             (3, has.rdma_write),
             (4, has.unsolicited_write_recv),
             (5, has.event_counters),

@@ -19,7 +19,7 @@ use self::wire::AdminApi;
 use crate::layout::CqDoorbell;
 use crate::{
     Address, Allotment, Answer, Card, Counter, CqNumber, Failure, Gid, Header, Host, Memory, Mistake,
-    Operation, Profile, SharedBytes, Ticket, Wire,
+    Operation, Profile, SharedBytes, Stamp, Ticket, Wire,
 };
 
 /// The admin queue's, and one for each event queue.
@@ -89,10 +89,11 @@ impl Function {
         &mut self,
         bus: &impl Bus,
         header: &Header,
+        stamp: Option<Stamp>,
         slot: &SharedBytes,
         answer: impl FnOnce(Answer),
     ) {
-        self.card.respond(&Plugged { bus, events: &self.events }, header, slot, answer);
+        self.card.respond(&Plugged { bus, events: &self.events }, header, stamp, slot, answer);
     }
 
     pub fn answered(&mut self, bus: &impl Bus, ticket: Ticket, answer: Answer, slot: &SharedBytes) {

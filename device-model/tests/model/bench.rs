@@ -72,6 +72,10 @@ impl Memory for Machine {
         self.each_byte(to, from, |byte, from| *byte = from.load(Relaxed))
     }
 
+    fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
+        self.write(to, from)
+    }
+
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
         let mut word = 0u32;
         self.read(at, shared_bytes(word.as_mut_bytes())).map(|()| word)
@@ -124,7 +128,11 @@ pub fn empty_slot() -> Vec<AtomicU8> {
 #[derive(Default)]
 pub struct Cable {
     offered: Vec<AtomicU8>,
-    pub in_flight: Vec<(Header, Ticket, Vec<AtomicU8>)>,
+    pub in_flight: Vec<(Header, Ticket, Vec<AtomicU8>, Option<Transit>)>,
+    /// Those of the coming attempts, last first, after which all goes well. `None` is a wire without faults.
+    pub fates: Option<Vec<Fate>>,
+    /// Copies that have yet to arrive.
+    pub repeats: Vec<(Header, Vec<AtomicU8>, Option<Stamp>)>,
     pub peer_is_gone: bool,
 }
 
@@ -141,8 +149,35 @@ impl Wire for Cable {
         if self.in_flight.len() < WIRE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
     }
 
-    fn send(&mut self, _: Route, _: Gid, header: &Header, ticket: Ticket) {
-        self.in_flight.push((*header, ticket, std::mem::take(&mut self.offered)));
+    fn send(&mut self, _: Route, _: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>) {
+        if let Some(transit) = transit.filter(|it| it.fate.is_repeated) {
+            self.repeats.push((
+                *header,
+                self.offered.iter().map(|byte| byte.load(Relaxed).into()).collect(),
+                transit.stamp,
+            ));
+        }
+        self.in_flight.push((*header, ticket, std::mem::take(&mut self.offered), transit.copied()));
+    }
+
+    fn has_faults(&self) -> bool {
+        self.fates.is_some()
+    }
+
+    fn sender(&self) -> u32 {
+        1
+    }
+
+    fn fate(&mut self, _: Gid, _: &Attempt) -> Fate {
+        self.fates.as_mut().and_then(Vec::pop).unwrap_or_default()
+    }
+
+    fn injected_status(&mut self, _: Gid, _: Operation) -> Option<Status> {
+        None
+    }
+
+    fn patience(&mut self, _: Gid) -> Duration {
+        Duration::from_secs(2)
     }
 }
 
@@ -186,6 +221,10 @@ impl Allotment for Supply {
     fn card_exists(&self, card: Gid) -> bool {
         card != Gid::default()
     }
+
+    fn interference(&mut self, _: function::wire::Opcode) -> admin::Interference {
+        Default::default()
+    }
 }
 
 /// Both nodes of a pair give their objects the same numbers.
@@ -208,7 +247,11 @@ pub fn gid(number: u8) -> Gid {
 }
 
 pub fn pair() -> (Node, Node) {
-    (Node::new(1, 2), Node::new(2, 1))
+    pair_of(Profile::default())
+}
+
+pub fn pair_of(profile: Profile) -> (Node, Node) {
+    (Node::new(1, 2, profile.clone()), Node::new(2, 1, profile))
 }
 
 pub fn cq_config(uar: UarNumber) -> CreateCq {
@@ -237,8 +280,8 @@ pub fn region(pd: PdNumber, pieces: impl IntoIterator<Item = Range<u64>>, access
 }
 
 impl Node {
-    fn new(own: u8, peer: u8) -> Self {
-        let mut card = Card::new(gid(own), Profile { mtu: MTU, ..Profile::default() });
+    fn new(own: u8, peer: u8, profile: Profile) -> Self {
+        let mut card = Card::new(gid(own), Profile { mtu: MTU, ..profile });
         let machine = Machine { ram: vec![0; AROUND_DATA.end as usize].into(), ..Machine::default() };
         machine.put(
             AROUND_DATA.start,
@@ -341,11 +384,21 @@ impl Node {
     pub fn deliver(&mut self, to: &mut Node, choice: usize) -> bool {
         self.step();
         let Some(index) = choice.checked_rem(self.cable.in_flight.len()) else { return false };
-        let (header, ticket, slot) = self.cable.in_flight.remove(index);
+        let (header, ticket, slot, transit) = self.cable.in_flight.remove(index);
         let mut answer = None;
-        to.card.respond(&to.machine, &header, &slot, |given| answer = Some(given));
+        to.card.respond(&to.machine, &header, transit.and_then(|it| it.stamp), &slot, |given| {
+            answer = Some(given)
+        });
         self.card.answered(&self.machine, ticket, answer.unwrap(), &slot);
         true
+    }
+
+    /// Delivers a copy of an earlier packet, if there is one.
+    pub fn repeat(&mut self, to: &mut Node, choice: usize) {
+        if let Some(index) = choice.checked_rem(self.cable.repeats.len()) {
+            let (header, slot, stamp) = self.cable.repeats.remove(index);
+            to.card.respond(&to.machine, &header, stamp, &slot, |_| ());
+        }
     }
 
     /// Delivers in order until nothing more is sent.

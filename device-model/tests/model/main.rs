@@ -4,4 +4,5 @@ mod admin;
 mod bench;
 mod data_path;
 mod events;
+mod faults;
 mod properties;

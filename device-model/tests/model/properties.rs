@@ -120,7 +120,7 @@ proptest! {
             let mut header = a.cable.in_flight[0].0;
             damage(header.as_mut_bytes(), flips);
             b.post_receive(MTU as u16);
-            b.card.respond(&b.machine, &header, &empty_slot(), |_| answers += 1);
+            b.card.respond(&b.machine, &header, None, &empty_slot(), |_| answers += 1);
         }
         prop_assert_eq!((answers, unregistered_bytes(&b)), (damages.len(), before));
     }

@@ -79,8 +79,8 @@ impl Hub {
         fs::set_permissions(fabric.guest_links(), Permissions::from_mode(0o1777))
             .map_err(failed("make the hub's directory"))?;
 
-        let mut registry = Registry::new(fabric.clone(), Box::new(files), plan.default_equipment)
-            .map_err(failed("start a hub"))?;
+        let mut registry =
+            Registry::new(fabric.clone(), Box::new(files), plan).map_err(failed("start a hub"))?;
         for (node, equipment) in &plan.nodes {
             registry
                 .describe(node, *equipment)

@@ -15,11 +15,12 @@ use super::NodeFiles;
 use crate::account::Account;
 use crate::bell::{Bell, Bells};
 use crate::directory::{Directory, ProcessId, QP_SLOTS};
+use crate::fault::board::Board;
 use crate::protocol::{KEY_BLOCK, VERSION};
 use crate::shared::{Others, Shared};
 use crate::topology::MAX_PROCESSES;
 use crate::{
-    CardId, CardInfo, CardTally, Equipment, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Tally,
+    CardId, CardInfo, CardTally, Equipment, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, Tally,
     Tenancy, Tenant,
 };
 
@@ -65,6 +66,7 @@ pub(super) struct Registry {
     fabric: FabricDir,
     files: Box<dyn NodeFiles>,
     default_equipment: Equipment,
+    pub board: Board,
     directory: (Shared<Directory>, OwnedFd),
     bells: (Shared<Bells>, OwnedFd),
     nodes: FxHashMap<NodeName, Range<usize>>,
@@ -78,19 +80,20 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub fn new(
-        fabric: FabricDir,
-        files: Box<dyn NodeFiles>,
-        default_equipment: Equipment,
-    ) -> io::Result<Self> {
+    pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>, plan: &Plan) -> io::Result<Self> {
         let directory = Shared::<Directory>::create("softefa-directory", Others::Read)?;
         let mut prefix = [0; 4];
         rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
         directory.0.set_gid_prefix(u32::from_ne_bytes(prefix));
+        let mut board = Board::new(plan.network.clone())?;
+        for rule in &plan.rules {
+            board.add(rule.clone(), plan.seed)?;
+        }
         Ok(Self {
+            board,
             fabric,
             files,
-            default_equipment,
+            default_equipment: plan.default_equipment,
             directory,
             bells: Shared::create("softefa-bells", Others::Write)?,
             nodes: FxHashMap::default(),
@@ -130,6 +133,7 @@ impl Registry {
         let cards: Vec<_> = (0..count).map(card).collect();
         self.files.create(&cards)?;
         self.fabric.write_host_files(&cards[0].card)?;
+        self.board.add_node(&cards[0].card, count)?;
         self.settled.extend(cards);
         self.directory.0.set_card_count(self.settled.len());
         self.nodes.insert(node.clone(), first..self.settled.len());
@@ -185,7 +189,13 @@ impl Registry {
             return Err(Denial::NotAlone(node.clone()));
         }
         let (account, account_fd) = Shared::create("softefa-account", Others::Write)?;
-        let fds = vec![self.directory.1.try_clone()?, self.bells.1.try_clone()?, account_fd];
+        let fds = vec![
+            self.directory.1.try_clone()?,
+            self.bells.1.try_clone()?,
+            account_fd,
+            self.board.published.1.try_clone()?,
+            self.board.scores.1.try_clone()?,
+        ];
         let process = self.free_names.pop_front().ok_or(Denial::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
         self.members.insert(
@@ -222,6 +232,14 @@ impl Registry {
         Ok(CardId(index as u16))
     }
 
+    fn limit(&self, card: CardId, resource: Resource) -> u64 {
+        self.settled[card.index()]
+            .card
+            .profile
+            .limit(resource)
+            .min(self.board.limit(card, resource).unwrap_or(u64::MAX))
+    }
+
     /// Grants `amount`, and some credit so that the next few takes need no call.
     pub fn take(
         &mut self,
@@ -231,19 +249,23 @@ impl Registry {
         amount: u64,
     ) -> Result<(), Denial> {
         let id = self.card_of(process, card)?;
-        let limit = self.settled[id.index()].card.profile.limit(resource);
+        let limit = self.limit(id, resource);
         let mut users: Vec<_> =
             self.members.values_mut().filter(|member| member.cards.contains(&id.index())).collect();
-        let mut free = limit - users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
-        if free < amount {
+        let mut taken = users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
+        if limit.saturating_sub(taken) < amount {
             for user in &mut users {
                 let granted = &mut user.granted[card][resource as usize];
                 let unused = user.account[card].credit(resource).swap(0, Relaxed).min(*granted);
                 *granted -= unused;
-                free += unused;
+                taken -= unused;
             }
         }
-        let credit = free.checked_sub(amount).ok_or(Denial::Exhausted(resource))?.min(limit / 256);
+        let credit = limit
+            .saturating_sub(taken)
+            .checked_sub(amount)
+            .ok_or(Denial::Exhausted(resource))?
+            .min(limit / 256);
         let member = self.member(process)?;
         member.granted[card][resource as usize] += amount + credit;
         member.account[card].credit(resource).fetch_add(credit, Relaxed);
@@ -254,11 +276,13 @@ impl Registry {
         let id = self.card_of(process, card)?;
         // The lowest free one, as libfabric's tests expect, in a range that is the card's own.
         let first = (id.index() + 1) * QP_SLOTS;
-        let slots = 0..QP_SLOTS.min(self.settled[id.index()].card.profile.max_qp as usize);
-        let free = slots
-            .map(|slot| QpNumber((first + slot) as u16))
-            .find(|&qp| self.directory.0.occupant(id, qp).is_none());
-        let qp = free.ok_or(Denial::Exhausted(Resource::Qp))?;
+        let numbers = (first..first + QP_SLOTS).map(|number| QpNumber(number as u16));
+        let mut free = numbers.filter(|&qp| self.directory.0.occupant(id, qp).is_none());
+        let in_use = (QP_SLOTS - free.clone().count()) as u64;
+        let qp = free
+            .next()
+            .filter(|_| in_use < self.limit(id, Resource::Qp))
+            .ok_or(Denial::Exhausted(Resource::Qp))?;
         self.directory.0.set_owner(id, qp, Some(process));
         self.settled[id.index()].queue_pairs += 1;
         self.member(process)?.qps.push((id, qp));

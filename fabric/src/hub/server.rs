@@ -69,6 +69,8 @@ struct Connection {
     socket: OwnedFd,
     role: Role,
     outbox: VecDeque<(Reply, Vec<OwnedFd>)>,
+    /// Those that end with it.
+    rules: Vec<u64>,
     closed: bool,
 }
 
@@ -126,7 +128,13 @@ impl Server {
         match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
             Ok(socket) => {
                 let outbox = VecDeque::new();
-                self.connections.push(Connection { socket, role: Role::Stranger, outbox, closed: false });
+                self.connections.push(Connection {
+                    socket,
+                    role: Role::Stranger,
+                    outbox,
+                    rules: Vec::new(),
+                    closed: false,
+                });
             }
             Err(Errno::AGAIN) => {}
             Err(error) => {
@@ -162,6 +170,7 @@ impl Server {
                 if let Role::Member(process) = std::mem::replace(&mut connection.role, Role::Stranger) {
                     self.registry.detach(process);
                 }
+                self.registry.board.remove(&connection.rules);
                 connection.closed = true;
                 return false;
             }
@@ -172,7 +181,7 @@ impl Server {
 
 fn answer(
     registry: &mut Registry,
-    Connection { role, socket, .. }: &mut Connection,
+    Connection { role, socket, rules, .. }: &mut Connection,
     request: Request,
 ) -> Result<(Reply, Vec<OwnedFd>), Denial> {
     let reply = match (request, *role) {
@@ -190,6 +199,16 @@ fn answer(
         (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
         (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
         (Request::Tally, _) => return in_file(&registry.tally()),
+        (Request::Rules, _) => return in_file(&registry.board.list()),
+        (Request::AddRule { rule, seed }, _) => {
+            let id = registry.board.add(*rule, seed)?;
+            rules.extend(Some(id).filter(|_| *role == Role::Holder));
+            Reply::RuleId(id)
+        }
+        (Request::RemoveRules(ids), _) => {
+            registry.board.remove(&ids);
+            Reply::Done
+        }
         (Request::Tenants, _) => return in_file(&registry.tenants()),
         (Request::Attach { node, tenancy, program }, Role::Visitor) => {
             let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;

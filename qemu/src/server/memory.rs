@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -204,6 +204,23 @@ impl Memory for CardMemory {
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: both pieces have that length, and a window with this right has a writable mapping.
         self.pieces(to, from, Rights::WRITE, |ours, other, length| unsafe { ours.copy_from(other, length) })
+    }
+
+    fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
+        // SAFETY: as for a write, and only aligned words are stored as such.
+        self.pieces(to, from, Rights::WRITE, |ours, other, length| unsafe {
+            let mut done = 0;
+            while done < length {
+                let (to, from) = (ours.add(done), other.add(done));
+                if to.cast::<u64>().is_aligned() && length - done >= 8 {
+                    AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), Release);
+                    done += 8;
+                } else {
+                    AtomicU8::from_ptr(to).store(*from, Release);
+                    done += 1;
+                }
+            }
+        })
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {

@@ -87,7 +87,8 @@ impl Endpoint for Cards<'_> {
     fn respond(&mut self, card: usize, packet: &Arrival) {
         let Slot { function, bus, span, .. } = &mut self.0[card];
         span.in_scope(|| {
-            function.respond(bus, &packet.header, packet.payload(), |answer| packet.answer(answer))
+            function
+                .respond(bus, &packet.header, packet.stamp, packet.payload(), |answer| packet.answer(answer))
         });
     }
 }

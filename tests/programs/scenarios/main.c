@@ -4,7 +4,7 @@
 static struct {
 	const char *name;
 	void (*run)(void);
-} scenarios[64];
+} scenarios[128];
 static unsigned count;
 
 void add_scenario(const char *name, void (*run)(void))

@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::x86_64::is_under_valgrind;
 pub(crate) use self::x86_64::keep_thread_out_of_leak_reports;
-use self::x86_64::{guarded_copy, guarded_store32, guarded_store64};
+use self::x86_64::{guarded_copy, guarded_copy_in_order, guarded_store32, guarded_store64};
 use crate::Error;
 use crate::error::Step;
 
@@ -101,6 +101,11 @@ impl Memory for ProcessMemory {
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: the card writes only to its own buffers and to memory that the program registered.
         unsafe { guarded_copy(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+    }
+
+    fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
+        // SAFETY: as for a write.
+        unsafe { guarded_copy_in_order(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {

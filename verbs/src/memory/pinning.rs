@@ -5,21 +5,28 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use crate::Error;
 use crate::error::Step;
+use crate::{Error, PAGE_SIZE};
 
 const READABLE: u64 = 1;
 const WRITABLE: u64 = 2;
 
-pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<(), Error> {
+/// Gives the size of its smallest page, where the kernel tells.
+pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<u64, Error> {
+    let mut page_size = u64::MAX;
     let (right, needed) = if writable { (WRITABLE, "writable") } else { (READABLE, "readable") };
     let maps = File::open("/proc/thread-self/maps").step("open the list of mappings")?;
     // Valgrind would complain of an ioctl that it does not know.
-    let queried =
-        if super::is_under_valgrind() { None } else { gap_by_query(&maps, range.clone(), right).ok() };
+    let queried = if super::is_under_valgrind() {
+        None
+    } else {
+        gap_by_query(&maps, range.clone(), right, &mut page_size).ok()
+    };
     let gap = queried.map_or_else(|| gap_by_text(&maps, range, right), Ok);
     gap.step("read the list of mappings")?
-        .map_or(Ok(()), |address| Err(Error::Unpinnable { address, needed }))
+        .map_or(Ok(if queried.is_some() { page_size } else { PAGE_SIZE }), |address| {
+            Err(Error::Unpinnable { address, needed })
+        })
 }
 
 /// The head of the kernel's `procmap_query`, which accepts any length.
@@ -32,10 +39,16 @@ struct Query {
     start: u64,
     end: u64,
     rights: u64,
+    page_size: u64,
 }
 
 /// The first address without `right`. Needs Linux 6.11, and does not slow as mappings multiply.
-fn gap_by_query(maps: &File, mut range: Range<u64>, right: u64) -> io::Result<Option<u64>> {
+fn gap_by_query(
+    maps: &File,
+    mut range: Range<u64>,
+    right: u64,
+    smallest_page: &mut u64,
+) -> io::Result<Option<u64>> {
     const PROCMAP_QUERY: u64 = 0xc068_6611;
     while !range.is_empty() {
         let mut query = Query { size: size_of::<Query>() as u64, address: range.start, ..Query::default() };
@@ -47,7 +60,7 @@ fn gap_by_query(maps: &File, mut range: Range<u64>, right: u64) -> io::Result<Op
         if query.rights & right == 0 {
             return Ok(Some(range.start));
         }
-        range.start = query.end;
+        (range.start, *smallest_page) = (query.end, query.page_size.min(*smallest_page));
     }
     Ok(None)
 }

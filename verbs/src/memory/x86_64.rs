@@ -12,14 +12,32 @@ use softefa_device_model::DmaFault;
 // None of these touches the stack, so a fault anywhere in them can resume at the last label.
 std::arch::global_asm!(
     ".pushsection .text.softefa_copy, \"ax\", @progbits",
-    ".globl softefa_copy, softefa_store32, softefa_store64, softefa_faulted",
-    ".hidden softefa_copy, softefa_store32, softefa_store64, softefa_faulted",
+    ".globl softefa_copy, softefa_copy_in_order, softefa_store32, softefa_store64, softefa_faulted",
+    ".hidden softefa_copy, softefa_copy_in_order, softefa_store32, softefa_store64, softefa_faulted",
     ".type softefa_copy, @function",
     "softefa_copy:",
     ".cfi_startproc",
     "    mov rcx, rdx",
     "    rep movsb",
     "    mov eax, 1",
+    "    ret",
+    // The stores of a string instruction may become visible in any order, and these may not.
+    "softefa_copy_in_order:",
+    "    cmp rdx, 16",
+    "    jb 2f",
+    "    test dil, 15",
+    "    jnz 2f",
+    "    movups xmm0, [rsi]",
+    "    movaps [rdi], xmm0",
+    "    add rsi, 16",
+    "    add rdi, 16",
+    "    sub rdx, 16",
+    "    jmp softefa_copy_in_order",
+    "2:  sub rdx, 1",
+    "    jb 3f",
+    "    movsb",
+    "    jmp softefa_copy_in_order",
+    "3:  mov eax, 1",
     "    ret",
     "softefa_store32:",
     "    mov [rdi], esi",
@@ -39,6 +57,7 @@ std::arch::global_asm!(
 
 unsafe extern "C" {
     fn softefa_copy(to: *mut u8, from: *const u8, length: usize) -> bool;
+    fn softefa_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> bool;
     fn softefa_store32(to: *mut u32, value: u32) -> bool;
     fn softefa_store64(to: *mut u64, value: u64) -> bool;
     static softefa_faulted: u8;
@@ -50,6 +69,18 @@ unsafe extern "C" {
 pub(super) unsafe fn guarded_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), DmaFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
     unsafe { softefa_copy(to, from, length) }.then(|| mark_defined(to, length)).ok_or(DmaFault)
+}
+
+/// # Safety
+///
+/// As for [`guarded_copy`].
+pub(super) unsafe fn guarded_copy_in_order(
+    to: *mut u8,
+    from: *const u8,
+    length: usize,
+) -> Result<(), DmaFault> {
+    // SAFETY: as for a copy.
+    unsafe { softefa_copy_in_order(to, from, length) }.then(|| mark_defined(to, length)).ok_or(DmaFault)
 }
 
 /// Without Valgrind these instructions change nothing, and the answer is zero.

@@ -1,6 +1,7 @@
 //! Address handles.
 
 use softefa_device_model::Gid;
+use softefa_device_model::function::wire::Opcode;
 use softefa_fabric::DriverCounter;
 
 use super::{Command, Effect, HANDLE, Method, PORT, Request, abi};
@@ -42,7 +43,9 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     }
     let ah = request.create(DriverCounter::CreateAhErr, |Request { driver, call, .. }| {
         call.driver_input::<()>(0)?;
-        driver.engine.command(driver.context.card, |card, _, lease| card.create_ah(lease, pd, destination))
+        driver.engine.command(driver.context.card, Opcode::CreateAh, |card, _, lease| {
+            card.create_ah(lease, pd, destination)
+        })
     })?;
     let handle = request.adopt(Object::Ah(pd, ah));
     request.respond(&handle, &EfaResponse { number: ah.0, ..Default::default() })

@@ -1,5 +1,6 @@
 //! Completion counters. Each is two of the card's event counters: for successes, and for errors.
 
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{CounterChange, CounterNumber, QpEvents};
 
 use super::pinned::{Description, Pinned, Range};
@@ -49,9 +50,9 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     let successes = create_one(driver, Range::described_by(call, &SUCCESSES)?)?;
     let errors = Range::described_by(call, &ERRORS).and_then(|range| create_one(driver, range));
     let errors = errors.inspect_err(|_| {
-        let _ = driver
-            .engine
-            .command(driver.context.card, |card, _, lease| card.destroy_counter(lease, successes.0));
+        let _ = driver.engine.command(driver.context.card, Opcode::DestroyEventCounter, |card, _, lease| {
+            card.destroy_counter(lease, successes.0)
+        });
         successes.1.release(driver.engine);
     })?;
     let handle = request.adopt(Object::Counter([successes, errors]));
@@ -60,11 +61,11 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
 
 fn create_one(driver: &mut Driver, range: Range) -> Result<(CounterNumber, Pinned), Error> {
     let uar = driver.context.uar()?;
-    let memory = range.pin_at_least(driver.engine, 8)?;
+    let memory = range.pin_at_least(driver, 8)?;
     let counter =
         require(range.start.is_multiple_of(8), "address of a counter", range.start).and_then(|()| {
-            driver.engine.command(driver.context.card, |card, host, lease| {
-                card.create_counter(host, lease, uar, memory.0.start)
+            driver.engine.command(driver.context.card, Opcode::CreateEventCounter, |card, host, lease| {
+                card.create_counter(host, lease, uar, memory.extent.start)
             })
         });
     Ok((counter.inspect_err(|_| memory.release(driver.engine))?, memory))
@@ -87,9 +88,9 @@ pub(super) const MODIFY: Method = Method {
         let counter = driver.context.counters(call.handle(&HANDLE))?[usize::from(call.number(&WHICH) == 1)];
         let change = if call.number(&OPERATION) == 0 { CounterChange::Set } else { CounterChange::Add };
         let change = change(call.number(&VALUE));
-        driver
-            .engine
-            .command(driver.context.card, |card, host, _| card.change_counter(host, counter, change))?;
+        driver.engine.command(driver.context.card, Opcode::ModifyEventCounter, |card, host, _| {
+            card.change_counter(host, counter, change)
+        })?;
         Ok(Effect::None)
     },
 };
@@ -119,9 +120,9 @@ fn attach(Request { driver, call, .. }: &mut Request) -> Result<Effect, Error> {
     for (which, counter) in counters.into_iter().enumerate() {
         let wanted = OPERATIONS.iter().enumerate().filter(|(bit, _)| mask & 1 << bit != 0);
         let events = wanted.map(|(_, events)| events[which]).collect();
-        driver
-            .engine
-            .command(driver.context.card, |card, _, _| card.attach_counter(counter, qp.number, events))?;
+        driver.engine.command(driver.context.card, Opcode::AttachEventCounter, |card, _, _| {
+            card.attach_counter(counter, qp.number, events)
+        })?;
     }
     driver.context.qp(call.handle(&HANDLE))?.counted |= mask;
     Ok(Effect::None)

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_device_model::CqNumber;
 use softefa_device_model::admin::CreateCq;
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::layout::Cqe;
 use softefa_fabric::DriverCounter;
 
@@ -166,11 +167,11 @@ fn create_on_card(
         ));
     }
     let area = Area::allocate(driver.file, &mut driver.engine.machine.memory, RING + ring_size)?;
-    let own_ring = own_ring.map(|ring| ring.pin_at_least(driver.engine, ring_size)).transpose();
+    let own_ring = own_ring.map(|ring| ring.pin_at_least(driver, ring_size)).transpose();
     let own_ring = own_ring.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?;
     let command = CreateCq {
         uar,
-        ring: own_ring.map_or(area.address(RING), |ring| ring.0.start),
+        ring: own_ring.map_or(area.address(RING), |ring| ring.extent.start),
         depth,
         entry_size: efa.entry_size,
         doorbell: area.address(0),
@@ -178,8 +179,9 @@ fn create_on_card(
         source_gid: efa.flags & EfaCreate::WITH_SOURCE_GID != 0,
         long_request_ids: efa.flags & EfaCreate::WITH_LONG_REQUEST_IDS != 0,
     };
-    let cq =
-        driver.engine.command(driver.context.card, |card, host, lease| card.create_cq(host, lease, command));
+    let cq = driver.engine.command(driver.context.card, Opcode::CreateCq, |card, host, lease| {
+        card.create_cq(host, lease, command)
+    });
     let cq = cq.inspect_err(|_| {
         area.free(driver.file, &mut driver.engine.machine.memory);
         own_ring.inspect(|ring| ring.release(driver.engine));

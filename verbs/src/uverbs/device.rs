@@ -3,6 +3,7 @@
 use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Gid, Profile};
 use softefa_fabric::DriverCounter;
 
@@ -142,7 +143,7 @@ fn get_context(request: &mut Request) -> Result<Effect, Error> {
         ..Default::default()
     })?;
     let uar = request.create(DriverCounter::AllocUcontextErr, |Request { driver, .. }| {
-        driver.engine.command(driver.context.card, |card, _, lease| card.alloc_uar(lease))
+        driver.engine.command(driver.context.card, Opcode::AllocUar, |card, _, lease| card.alloc_uar(lease))
     })?;
     request.driver.context.uar = Some(uar);
     Ok(Effect::None)
@@ -211,14 +212,14 @@ fn query_device_extended(request: &mut Request) -> Result<Effect, Error> {
     request.call.driver_input::<()>(0)?;
     let profile = request.driver.profile();
     let has = profile.capabilities;
-    // From bit 0; bits 2 and 3 are CQ events and the source GID, bit 4 is ordered 128-byte blocks,
+    // From bit 0; bits 2 and 3 are CQ events and the source GID,
     // and bit 7 is CQs in the program's memory.
     let capabilities = [
         has.rdma_read,
         has.rnr_retry,
         true,
         true,
-        false,
+        has.ordered_blocks,
         has.rdma_write,
         has.unsolicited_write_recv,
         true,

@@ -1,5 +1,6 @@
 //! Protection domains.
 
+use softefa_device_model::function::wire::Opcode;
 use softefa_fabric::DriverCounter;
 
 use super::{Command, HANDLE, Method, abi};
@@ -16,7 +17,10 @@ pub(super) const ALLOC: Command = Command {
         request.core_input::<u64>()?;
         let pd = request.create(DriverCounter::AllocPdErr, |request| {
             request.call.driver_input::<()>(0)?;
-            request.driver.engine.command(request.driver.context.card, |card, _, lease| card.alloc_pd(lease))
+            request
+                .driver
+                .engine
+                .command(request.driver.context.card, Opcode::AllocPd, |card, _, lease| card.alloc_pd(lease))
         })?;
         let handle = request.adopt(Object::Pd(pd));
         request.respond(&handle, &EfaResponse { number: pd.0, ..Default::default() })

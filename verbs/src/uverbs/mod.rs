@@ -17,6 +17,7 @@ mod transition;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use softefa_device_model::Profile;
+use softefa_device_model::function::wire::Opcode;
 use softefa_fabric::{CardInfo, DriverCounter};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -216,26 +217,31 @@ impl Driver<'_> {
         let (engine, index) = (&mut *self.engine, self.context.card);
         let mut events_read = 0;
         match *self.context.get(handle, kind)? {
-            Object::Pd(pd) => engine.command(index, |card, _, lease| card.dealloc_pd(lease, pd))?,
-            Object::Ah(pd, ah) => {
-                engine.command(index, |card, host, lease| card.destroy_ah(host, lease, pd, ah))?
+            Object::Pd(pd) => {
+                engine.command(index, Opcode::DeallocPd, |card, _, lease| card.dealloc_pd(lease, pd))?
             }
+            Object::Ah(pd, ah) => engine.command(index, Opcode::DestroyAh, |card, host, lease| {
+                card.destroy_ah(host, lease, pd, ah)
+            })?,
             Object::Mr(key, memory) => {
-                engine.command(index, |card, _, lease| card.deregister_mr(lease, key))?;
+                engine.command(index, Opcode::DeregMr, |card, _, lease| card.deregister_mr(lease, key))?;
                 memory.release(engine);
             }
             Object::Counter(pair) => {
                 for (counter, memory) in pair {
-                    engine.command(index, |card, _, lease| card.destroy_counter(lease, counter))?;
+                    engine.command(index, Opcode::DestroyEventCounter, |card, _, lease| {
+                        card.destroy_counter(lease, counter)
+                    })?;
                     memory.release(engine);
                 }
             }
             Object::Qp(qp) => {
-                engine.command(index, |card, _, lease| card.destroy_qp(lease, qp.number))?;
+                engine
+                    .command(index, Opcode::DestroyQp, |card, _, lease| card.destroy_qp(lease, qp.number))?;
                 qp.area.free(self.file, &mut engine.machine.memory);
             }
             Object::Cq(cq, area, ring) => {
-                engine.command(index, |card, _, lease| card.destroy_cq(lease, cq))?;
+                engine.command(index, Opcode::DestroyCq, |card, _, lease| card.destroy_cq(lease, cq))?;
                 area.free(self.file, &mut engine.machine.memory);
                 ring.inspect(|ring| ring.release(engine));
                 if let Some(sink) = engine.machine.sinks.remove(&(index, cq)) {
@@ -255,7 +261,9 @@ impl Driver<'_> {
             }
         }
         if let Some(uar) = self.context.uar {
-            let _ = self.engine.command(self.context.card, |card, _, lease| card.dealloc_uar(lease, uar));
+            let _ = self.engine.command(self.context.card, Opcode::DeallocUar, |card, _, lease| {
+                card.dealloc_uar(lease, uar)
+            });
         }
     }
 }

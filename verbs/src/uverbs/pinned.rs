@@ -3,9 +3,11 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::SeekFrom;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::CapabilitySet;
 use softefa_device_model::{Address, Backing, Extent};
 
-use super::{Attribute, Call, abi};
+use super::{Attribute, Call, Driver, abi};
 use crate::engine::Engine;
 use crate::error::{Step, require};
 use crate::memory::pinning;
@@ -37,10 +39,11 @@ impl Range {
         Ok(Self { dmabuf: (kind == 0).then_some(fd), start, length })
     }
 
-    pub fn pin(self, engine: &mut Engine, writable: bool) -> Result<Pinned, Error> {
+    pub fn pin(self, Driver { engine, context, .. }: &mut Driver, writable: bool) -> Result<Pinned, Error> {
         let Self { dmabuf, start, length } = self;
         let bad_length = || Error::Invalid { what: "length of memory", value: length };
         let end = start.checked_add(length).ok_or_else(bad_length)?;
+        let mut page_size = PAGE_SIZE;
         let start = match dmabuf {
             None if length == 0
                 || length / PAGE_SIZE > u32::MAX.into()
@@ -48,7 +51,15 @@ impl Range {
             {
                 return Err(bad_length());
             }
-            None => pinning::check(start..end, writable).map(|()| Address::host(start))?,
+            None => {
+                let locked = engine.machine.locked_bytes + whole_pages(start, length);
+                if engine.port.lease(context.card).enforces_memlock() {
+                    check_memlock(locked)?;
+                }
+                page_size = pinning::check(start..end, writable)?;
+                engine.machine.locked_bytes = locked;
+                Address::host(start)
+            }
             // The card's own mapping holds the pages, whatever the program unmaps or closes.
             Some(fd) => {
                 let file = duplicate(fd.into(), "open")?;
@@ -57,26 +68,49 @@ impl Range {
                 Address { backing: Backing::Buffer(buffer), offset: 0 }
             }
         };
-        Ok(Pinned(Extent { start, length }))
+        Ok(Pinned { extent: Extent { start, length }, page_size })
     }
 
     /// For something that the card writes, and that needs `size` bytes.
-    pub fn pin_at_least(self, engine: &mut Engine, size: u64) -> Result<Pinned, Error> {
-        let pinned = self.pin(engine, true)?;
+    pub fn pin_at_least(self, driver: &mut Driver, size: u64) -> Result<Pinned, Error> {
+        let pinned = self.pin(driver, true)?;
         require(self.length >= size, "length of buffer", self.length)
-            .inspect_err(|_| pinned.release(engine))?;
+            .inspect_err(|_| pinned.release(driver.engine))?;
         Ok(pinned)
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Pinned(pub Extent);
+pub(crate) struct Pinned {
+    pub extent: Extent,
+    /// The smallest in the range.
+    pub page_size: u64,
+}
 
 impl Pinned {
     pub fn release(self, engine: &mut Engine) {
-        if let Backing::Buffer(buffer) = self.0.start.backing {
-            engine.machine.memory.unmap(buffer);
+        let Extent { start, length } = self.extent;
+        match start.backing {
+            Backing::Buffer(buffer) => engine.machine.memory.unmap(buffer),
+            Backing::Host => engine.machine.locked_bytes -= whole_pages(start.offset, length),
         }
+    }
+}
+
+/// In bytes.
+fn whole_pages(start: u64, length: u64) -> u64 {
+    (start % PAGE_SIZE + length).next_multiple_of(PAGE_SIZE)
+}
+
+/// As in the kernel, a page counts once for each registration.
+fn check_memlock(wanted: u64) -> Result<(), Error> {
+    let is_exempt = || {
+        rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+    };
+    match getrlimit(Resource::Memlock).current.filter(|&limit| wanted > limit && !is_exempt()) {
+        Some(0) => Err(Error::NoLockedMemory),
+        Some(limit) => Err(Error::Memlock { wanted, limit }),
+        None => Ok(()),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Making, querying and destroying queue pairs.
 
 use softefa_device_model::admin::{CreateQp, Ring};
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{CqNumber, PdNumber, Profile, QpState, Transport};
 use softefa_fabric::DriverCounter;
 
@@ -208,8 +209,9 @@ fn create_on_card(
         long_request_ids: efa.flags & EfaCreate::LONG_REQUEST_IDS != 0,
         unsolicited_write_recv: efa.flags & EfaCreate::UNSOLICITED_WRITE_RECV != 0,
     };
-    let number =
-        driver.engine.command(driver.context.card, |card, host, lease| card.create_qp(host, lease, command));
+    let number = driver.engine.command(driver.context.card, Opcode::CreateQp, |card, host, lease| {
+        card.create_qp(host, lease, command)
+    });
     let number = number.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?;
     Ok((
         Qp {
@@ -235,7 +237,8 @@ fn query(request: &mut Request) -> Result<Effect, Error> {
     if !AttributeMask::QUERIABLE.contains(AttributeMask::from_bits_retain(mask)) {
         return Err(Error::Unsupported("such QP attribute"));
     }
-    let found = driver.engine.command(driver.context.card, |card, _, _| card.query_qp(qp.number))?;
+    let found =
+        driver.engine.command(driver.context.card, Opcode::QueryQp, |card, _, _| card.query_qp(qp.number))?;
     let response = QueryResponse {
         capacity: qp.capacity,
         qkey: found.qkey,

@@ -1,6 +1,7 @@
 //! Memory registration.
 
 use softefa_device_model::admin::RegisterMr;
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Access, Key, PdNumber};
 use softefa_fabric::DriverCounter;
 
@@ -54,15 +55,17 @@ fn register(
     let (key, memory) = request.create(DriverCounter::RegMrErr, |Request { driver, call, .. }| {
         call.driver_input::<()>(0)?;
         let access = efa_access(access)?;
-        let memory = range.pin(driver.engine, access.contains(Access::LOCAL_WRITE))?;
+        let memory = range.pin(driver, access.contains(Access::LOCAL_WRITE))?;
         if iova.checked_add(range.length - 1).is_none() {
             memory.release(driver.engine);
             return Err(Error::Unsupported("size of page for a region whose iova wraps around"));
         }
-        let command =
-            RegisterMr { pd, iova, extents: vec![memory.0], page_shift: PAGE_SIZE.ilog2() as u8, access };
-        let key =
-            driver.engine.command(driver.context.card, |card, _, lease| card.register_mr(lease, &command));
+        // A large page counts as one if the iova has the same offset in it.
+        let page_shift = ((iova ^ range.start) | memory.page_size).trailing_zeros() as u8;
+        let command = RegisterMr { pd, iova, extents: vec![memory.extent], page_shift, access };
+        let key = driver
+            .engine
+            .command(driver.context.card, Opcode::RegMr, |card, _, lease| card.register_mr(lease, &command));
         Ok((key.inspect_err(|_| memory.release(driver.engine))?, memory))
     })?;
     Ok((request.adopt(Object::Mr(key, memory)), key))

@@ -2,6 +2,7 @@
 
 use rustix::thread::CapabilitySet;
 use softefa_device_model::admin::{ModifyQp, Refusal};
+use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{QpState, Transport};
 
 use super::{Command, Effect, PORT, Request, abi};
@@ -109,7 +110,9 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
         return Err(Error::Unsupported("pkey but the first"));
     }
     let driver = &mut request.driver;
-    driver.engine.command(driver.context.card, |card, host, _| card.modify_qp(host, qp.number, change))?;
+    driver.engine.command(driver.context.card, Opcode::ModifyQp, |card, host, _| {
+        card.modify_qp(host, qp.number, change)
+    })?;
     driver.context.qp(handle)?.state = to;
     Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp })
 }

@@ -1,0 +1,94 @@
+//! What a rule does, to whom, and when.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use softefa_device_model::admin::Errno;
+use softefa_device_model::{Operation, Resource};
+use strum::EnumCount;
+
+use crate::NodeName;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    /// As its user wrote it.
+    pub text: String,
+    pub(crate) path: PathEffects,
+    /// A `vendor_err`.
+    pub(crate) status: Option<u8>,
+    pub(crate) admin: Option<AdminEffects>,
+    pub(crate) limits: [Option<u64>; Resource::COUNT],
+    pub(crate) memlock: bool,
+    pub(crate) timeout: Option<Duration>,
+
+    pub(crate) from: End,
+    pub(crate) to: End,
+    pub(crate) both_ways: bool,
+    pub(crate) operation: Option<Operation>,
+    pub(crate) after: Option<Span>,
+    pub(crate) lasting: Option<Span>,
+}
+
+/// The first three are probabilities.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PathEffects {
+    pub loss: f64,
+    pub duplicate: f64,
+    pub reorder: f64,
+    pub delay: Duration,
+    pub jitter: Duration,
+    pub bits_per_second: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct AdminEffects {
+    /// `None` for every command.
+    pub opcode: Option<u8>,
+    pub fail: Option<Errno>,
+    pub stall: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Span {
+    Count(u64),
+    Time(Duration),
+}
+
+/// `None` is any.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct End {
+    pub node: Option<NodeName>,
+    pub card: Option<usize>,
+}
+
+/// A card: its node, and its position there.
+pub(crate) type Site<'a> = (&'a NodeName, usize);
+
+impl End {
+    pub fn covers(&self, (node, card): Site) -> bool {
+        self.node.as_ref().is_none_or(|it| it == node) && self.card.is_none_or(|it| it == card)
+    }
+}
+
+impl Rule {
+    pub(crate) fn covers_path(&self, from: Site, to: Site) -> bool {
+        self.from.covers(from) && self.to.covers(to)
+            || self.both_ways && self.from.covers(to) && self.to.covers(from)
+    }
+
+    pub(crate) fn covers_operation(&self, operation: Operation) -> bool {
+        self.operation.is_none_or(|it| it == operation)
+    }
+
+    pub(crate) fn acts_on_packets(&self) -> bool {
+        self.path != PathEffects::default()
+    }
+
+    /// Whether the seed matters to it.
+    pub fn is_random(&self) -> bool {
+        let PathEffects { loss, duplicate, reorder, jitter, .. } = self.path;
+        [loss, duplicate].iter().any(|&chance| chance > 0.0 && chance < 1.0)
+            || reorder > 0.0
+            || !jitter.is_zero()
+    }
+}

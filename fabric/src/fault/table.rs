@@ -1,0 +1,127 @@
+//! What the hub publishes about faults, and the memory in which processes keep count.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+
+use serde::{Deserialize, Serialize};
+use zerocopy::FromBytes;
+
+use super::rule::Site;
+use super::{MAX_RULES, Rule};
+use crate::{CardId, MAX_CARDS, NodeName};
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// Where EC2 has put the nodes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Network {
+    pub placements: Vec<(NodeName, Placement)>,
+    pub groups: Vec<SecurityGroup>,
+}
+
+/// Zones and groups are numbered. A node without one is not restricted by it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    pub zone: Option<usize>,
+    pub group: Option<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SecurityGroup {
+    /// The groups with which it allows all traffic, in and out.
+    pub allows: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ActiveRule {
+    pub id: u64,
+    /// Its place in [`Scores::matches`].
+    pub slot: usize,
+    pub seed: u64,
+    pub added_at: u64,
+    pub rule: Rule,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Table {
+    pub rules: Vec<ActiveRule>,
+    pub groups: Vec<SecurityGroup>,
+    /// By [`CardId`].
+    pub cards: Vec<(NodeName, usize, Placement)>,
+}
+
+impl Table {
+    pub fn site(&self, card: CardId) -> Option<Site<'_>> {
+        self.cards.get(card.index()).map(|(node, position, _)| (node, *position))
+    }
+
+    fn placements(&self, cards: [CardId; 2]) -> [Placement; 2] {
+        cards.map(|card| {
+            self.cards.get(card.index()).map_or(Placement::default(), |(.., placement)| *placement)
+        })
+    }
+
+    pub fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {
+        let [one, other] = self.placements(cards).map(|it| it.zone);
+        one.zip(other).is_none_or(|(one, other)| one == other)
+    }
+
+    /// A card's packets to itself meet no group.
+    pub fn groups_allow(&self, cards: [CardId; 2]) -> bool {
+        let [one, other] = self.placements(cards).map(|it| it.group);
+        let allows = |own: Option<usize>, peer: Option<usize>| {
+            own.is_none_or(|own| peer.is_some_and(|peer| self.groups[own].allows.contains(&peer)))
+        };
+        cards[0] == cards[1] || allows(one, other) && allows(other, one)
+    }
+}
+
+/// A [`Table`] under a sequence lock: the version is odd while the hub writes.
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Published {
+    version: AtomicU32,
+    length: AtomicU32,
+    bytes: [AtomicU8; MAX_BYTES],
+}
+
+impl Published {
+    pub fn version(&self) -> u32 {
+        self.version.load(Relaxed)
+    }
+
+    /// Says whether it fitted.
+    pub fn write(&self, table: &Table) -> bool {
+        let Some(bytes) = postcard::to_stdvec(table).ok().filter(|bytes| bytes.len() <= MAX_BYTES) else {
+            return false;
+        };
+        self.version.fetch_add(1, Relaxed);
+        fence(Release);
+        self.length.store(bytes.len() as u32, Relaxed);
+        self.bytes.iter().zip(bytes).for_each(|(to, byte)| to.store(byte, Relaxed));
+        self.version.fetch_add(1, Release);
+        true
+    }
+
+    /// With its version. `None` while the hub is writing.
+    pub fn read(&self) -> Option<(u32, Table)> {
+        let version = Some(self.version.load(Acquire)).filter(|version| version % 2 == 0)?;
+        let bytes: Vec<_> = self
+            .bytes
+            .iter()
+            .take(self.length.load(Relaxed) as usize)
+            .map(|byte| byte.load(Relaxed))
+            .collect();
+        fence(Acquire);
+        (self.version() == version).then(|| Some((version, postcard::from_bytes(&bytes).ok()?)))?
+    }
+}
+
+/// Any process may write it.
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Scores {
+    pub matches: [AtomicU64; MAX_RULES],
+    /// Under a `rate`: when each card will have sent, and received, all that it has taken on.
+    pub busy_until: [[AtomicU64; 2]; MAX_CARDS],
+}
