@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 use crate::admin::{Refusal, missing, require_object, require_support, require_unused};
 use crate::id::Rotation;
 use crate::{
-    Address, Allotment, Card, CounterNumber, Host, Memory, Mistake, Operation, QpNumber, QpState, Resource,
-    UarNumber,
+    Address, Allotment, Card, CounterNumber, Host, Memory, Mistake, Operation, Profile, QpNumber, QpState,
+    Resource, UarNumber,
 };
 
 bitflags::bitflags! {
@@ -112,7 +112,7 @@ impl Card {
         counter.value = match change {
             CounterChange::Set(value) => value,
             CounterChange::Add(amount) => counter.value.wrapping_add(amount),
-        };
+        } & Profile::MAX_COUNT;
         if host.memory().store_count(counter.at, counter.value).is_err() {
             host.warn(Mistake::Unmapped { what: "an event counter", address: counter.at.offset });
         }

@@ -65,7 +65,7 @@ impl Default for Profile {
             max_cq: 512,
             max_qp: 256,
             max_ah: 1024,
-            max_event_counters: 1024,
+            max_event_counters: 64,
             max_mr: 262_144,
             max_mr_pages: 48 << 20,
             max_cq_depth: 32_768,
@@ -105,6 +105,8 @@ impl Profile {
     pub const PCI_VENDOR_ID: u16 = 0x1d0f;
     /// The sizes of page that a region may have, as a mask.
     pub const PAGE_SIZES: u64 = 0xffff_f000;
+    /// An event counter wraps to zero after this. libfabric uses the card's only for programs that accept it.
+    pub const MAX_COUNT: u64 = (1 << 31) - 1;
     pub const MAX_EQ: u16 = 32;
 
     pub fn limit(&self, resource: Resource) -> u64 {

@@ -9,8 +9,9 @@ use crate::{Suite, Tier};
 /// Without the hooks, a spare event is allowed and an inherited ring is not guarded.
 const NEED_HOOKS: [&str; 2] =
     ["one_arm_gives_one_event", "a_forked_child_leaves_its_parent_alone_and_attaches_anew"];
-/// These make queue pairs, or none, and move no data.
-const MOVE_NOTHING: [&str; 9] = [
+/// These make queue pairs, or none, and complete no transfer.
+const MOVE_NOTHING: [&str; 10] = [
+    "a_peer_killed_during_a_transfer_gives_8_and_then_9",
     "the_locked_memory_limit_holds_on_request",
     "what_efa_lacks_is_refused",
     "bad_arguments_get_the_kernels_errno",

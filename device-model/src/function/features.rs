@@ -31,7 +31,7 @@ impl Function {
                 if profile.capabilities.event_counters {
                     attributes.counter_events = QpEvents::all().bits();
                     attributes.max_counters = profile.max_event_counters;
-                    attributes.max_count = u64::MAX;
+                    attributes.max_count = Profile::MAX_COUNT;
                 }
                 respond(attributes)
             }

@@ -254,14 +254,14 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
     driver.command::<()>(Opcode::AttachEventCounter, attachment)?;
     driver.command::<()>(
         Opcode::ModifyEventCounter,
-        wire::ModifyCounter { counter, value: 1 << 40, ..Default::default() },
+        wire::ModifyCounter { counter, value: 1 << 30, ..Default::default() },
     )?;
     let mut endpoint = endpoint.make_ready(driver)?;
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
     expect!(driver.attempt(Opcode::DestroyEventCounter, 0, counter)?.0, AdminStatus::ResourceBusy);
     driver.command::<()>(Opcode::DetachEventCounter, attachment)?;
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
-    expect!(platform.load::<u64>(address), (1 << 40) + 2);
+    expect!(platform.load::<u64>(address), (1 << 30) + 2);
     driver.command(Opcode::DestroyEventCounter, counter)
 }
 

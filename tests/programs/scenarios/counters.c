@@ -35,8 +35,14 @@ SCENARIO(completion_counters_count_what_they_are_attached_for)
 	EQUAL(outcome(&a, IBV_WR_RDMA_WRITE, span(&a, 0, 8), BUFFER_SIZE), BAD_REMOTE_ADDRESS);
 	check_counts(requests, 2, 1);
 	check_counts(arrivals, 1, 0);
-	EQUAL(ibv_set_comp_cntr(requests, UINT64_C(1) << 40) | ibv_inc_err_comp_cntr(requests, 5), 0);
-	check_counts(requests, UINT64_C(1) << 40, 6);
+	EQUAL(ibv_set_comp_cntr(requests, UINT64_C(1) << 30) | ibv_inc_err_comp_cntr(requests, 5), 0);
+	check_counts(requests, UINT64_C(1) << 30, 6);
+	/* Were it UINT64_MAX, libfabric would give these counters to programs that never read their CQs. */
+	struct ibv_comp_cntr_caps caps;
+	EQUAL(ibv_query_comp_cntr_caps(a.context, &caps), 0);
+	CHECK(caps.max_value == INT32_MAX && caps.max_counters == 32);
+	EQUAL(ibv_inc_comp_cntr(arrivals, INT32_MAX), 0);
+	check_counts(arrivals, 0, 0);
 	EQUAL(ibv_destroy_comp_cntr(requests), EBUSY);
 	EQUAL(ibv_destroy_qp(a.qp), 0);
 	EQUAL(ibv_destroy_comp_cntr(requests), 0);

@@ -1,7 +1,7 @@
 //! Completion counters. Each is two of the card's event counters: for successes, and for errors.
 
 use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{CounterChange, CounterNumber, QpEvents};
+use softefa_device_model::{CounterChange, CounterNumber, Profile, QpEvents};
 
 use super::pinned::{Description, Pinned, Range};
 use super::{Attribute, Driver, Effect, HANDLE, Method, Request};
@@ -30,7 +30,7 @@ pub(super) const QUERY_LIMITS: Method = Method {
     serve: |Request { driver, call, .. }| {
         driver.context.uar()?;
         let profile = driver.profile();
-        let limits = (profile.max_event_counters / 2, u64::MAX, ALL_OPERATIONS);
+        let limits = (profile.max_event_counters / 2, Profile::MAX_COUNT, ALL_OPERATIONS);
         let (counters, value, operations) =
             if profile.capabilities.event_counters { limits } else { (0, 0, 0) };
         call.output(&MAX_COUNTERS, &counters)?;
