@@ -11,10 +11,10 @@ stack_packages=(
 	"${demo_packages[@]}" ibverbs-utils iproute2 libibverbs-dev libopenmpi-dev librdmacm-dev
 	openmpi-bin perftest python3-pyverbs
 )
-image_packages=(libnl-route-3-dev openssh-client openssh-server)
+image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server)
 tool_packages=(
-	bubblewrap cppcheck debian-archive-keyring gdb libfabric-dev mmdebstrap podman python3-pytest python3-venv shellcheck strace
-	util-linux valgrind
+	bubblewrap cppcheck debian-archive-keyring gdb lua-check mmdebstrap podman python3-pytest python3-venv shellcheck strace
+	tmux tshark util-linux valgrind
 )
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
 

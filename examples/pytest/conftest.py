@@ -28,9 +28,11 @@ class Fabric:
 
 @pytest.fixture
 def fabric() -> Iterator[Fabric]:
-    with tempfile.TemporaryDirectory() as directory:
-        with subprocess.Popen(["softefa", "serve", "--fabric", directory]) as hub:
-            try:
-                yield Fabric(directory)
-            finally:
-                hub.terminate()
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        subprocess.Popen(["softefa", "serve", "--fabric", directory]) as hub,
+    ):
+        try:
+            yield Fabric(directory)
+        finally:
+            hub.terminate()

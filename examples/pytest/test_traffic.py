@@ -10,7 +10,7 @@ def test_the_counters_show_this_tests_traffic_alone(fabric, size):
         port = str(probe.getsockname()[1])
     sender = ["timeout", "60", "ib_send_bw", "-c", "SRD", "-x", "0", "-F", "-s", str(size), "-n", "100", "-p", port]
     with subprocess.Popen(sender, env=fabric.env("node0")) as server:
-        while subprocess.run([*sender, "127.0.0.1"], env=fabric.env("node1")).returncode:
+        while subprocess.run([*sender, "127.0.0.1"], check=False, env=fabric.env("node1")).returncode:
             assert server.poll() is None
     assert server.returncode == 0
     assert fabric.counter("node1", "send_bytes") == 100 * size

@@ -29,8 +29,8 @@ unsafe fn address_of(name: Text) -> Option<CString> {
 
 unsafe fn name_at(address: *const c_void, family: c_int) -> Option<CString> {
     // SAFETY: an address of this family has four bytes.
-    (family == libc::AF_INET)
-        .then(|| with_host(|host| host.name_at(Ipv4Addr::from(unsafe { *address.cast::<[u8; 4]>() }))))?
+    let octets = (family == libc::AF_INET).then(|| unsafe { *address.cast::<[u8; 4]>() })?;
+    with_host(|host| host.name_at(Ipv4Addr::from(octets)))
 }
 
 /// Calls `look_up` with what libc should resolve, and puts the node's name in the entry that it gives.

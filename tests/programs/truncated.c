@@ -20,7 +20,7 @@ static int progress(struct fid_cq *cq)
 	struct fi_cq_err_entry error = { 0 };
 	long found = fi_cq_read(cq, &(struct fi_cq_entry){ 0 }, 1);
 	if (found == -FI_EAVAIL && fi_cq_readerr(cq, &error, 0) == 1) {
-		printf("error %d\n", error.err);
+		printf("%s\n", fi_strerror(error.err));
 		exit(1);
 	}
 	return found == 1;
@@ -28,8 +28,10 @@ static int progress(struct fid_cq *cq)
 
 int main(int argc, char **argv)
 {
-	static char sent[1000], received[2][1000], name[64];
-	const size_t sizes[] = { sizeof(sent), 8 };
+	static char buffers[3][1000], name[64];
+	struct fi_context2 contexts[4];
+	struct fid_mr *mr;
+	const size_t sizes[] = { sizeof(buffers[0]), 8 };
 	struct fi_info *hints = fi_allocinfo(), *info;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
@@ -38,12 +40,12 @@ int main(int argc, char **argv)
 	struct fid_ep *ep;
 	fi_addr_t self;
 	hints->caps = FI_MSG;
+	hints->mode = FI_CONTEXT2;
 	hints->ep_attr->type = FI_EP_RDM;
-	hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->fabric_attr->prov_name = strdup("efa");
 	hints->tx_attr->msg_order = hints->rx_attr->msg_order = argc > 1 && !strcmp(argv[1], "ordered") ? FI_ORDER_SAS : 0;
-	must(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
-	info->tx_attr->msg_order = info->rx_attr->msg_order = hints->tx_attr->msg_order;
+	must(fi_getinfo(FI_VERSION(2, 0), NULL, NULL, 0, hints, &info));
 	must(fi_fabric(info->fabric_attr, &fabric, NULL));
 	must(fi_domain(fabric, info, &domain, NULL));
 	must(fi_av_open(domain, &(struct fi_av_attr){ 0 }, &av, NULL));
@@ -52,15 +54,16 @@ int main(int argc, char **argv)
 	must(fi_ep_bind(ep, &av->fid, 0));
 	must(fi_ep_bind(ep, &cq->fid, FI_SEND | FI_RECV));
 	must(fi_enable(ep));
+	must(fi_mr_reg(domain, buffers, sizeof(buffers), FI_SEND | FI_RECV, 0, 0, 0, &mr, NULL));
 	must(fi_getname(&ep->fid, name, &(size_t){ sizeof(name) }));
 	must(fi_av_insert(av, name, 1, &self, 0, NULL));
 
 	for (int round = 0; round < 200; round++) {
 		int done = 0;
 		for (int i = 0; i < 2; i++)
-			must(fi_recv(ep, received[i], sizes[i], NULL, FI_ADDR_UNSPEC, NULL));
+			must(fi_recv(ep, buffers[i], sizes[i], fi_mr_desc(mr), FI_ADDR_UNSPEC, &contexts[i]));
 		for (int i = 0; i < 2; i++)
-			while (fi_send(ep, sent, sizes[i], NULL, self, NULL) == -FI_EAGAIN)
+			while (fi_send(ep, buffers[2], sizes[i], fi_mr_desc(mr), self, &contexts[2 + i]) == -FI_EAGAIN)
 				done += progress(cq);
 		while (done < 4)
 			done += progress(cq);

@@ -33,7 +33,27 @@ fn retransmitted(outcome: &Outcome) -> u64 {
         .sum()
 }
 
+/// Without FI_ORDER_SAS a program gets the efa-direct fabric, which keeps no order.
+fn reordered_messages_meet_the_wrong_receives() {
+    let program = sandbox::build(Stack::Debian13, "truncated", "gcc truncated.c -lfabric");
+    let run = |rules, hint| {
+        sandbox::run(
+            Stack::Debian13,
+            &format!("softefa run --no-shm --require-traffic {rules} -- {program} {hint}"),
+        )
+    };
+    run("", "").succeeded();
+    run("--fault reorder=50%", "ordered").succeeded();
+    run("--fault reorder=50%", "").exited(1).printed("Message too long");
+}
+
 pub fn add_stock_programs(suite: &mut Suite) {
+    suite.add(
+        Tier::Quick,
+        Stack::Debian13,
+        "faults::libfabric_needs_to_be_asked_for_order",
+        reordered_messages_meet_the_wrong_receives,
+    );
     for ((weather, rules), seed) in
         WEATHERS.into_iter().flat_map(|weather| [1, 2, 3].map(|seed| (weather, seed)))
     {
@@ -66,17 +86,6 @@ crate::cases! {
         for (bug, _) in ["messages", "last-byte"].into_iter().flat_map(|bug| (0..10).map(move |run| (bug, run))) {
             run(&format!("softefa run --require-traffic -- {program} {bug}")).succeeded();
             run(&format!("softefa run --fault reorder=50% -- {program} {bug}")).exited(1).said("assumes_order.c").said("softefa: --seed ");
-        }
-    }
-
-    fn libfabric_truncates_reordered_messages_unless_asked_for_order() {
-        // libfabric 2 keeps the order in any case.
-        let program = sandbox::build(Stack::Host, "truncated", "gcc truncated.c -lfabric");
-        let run = |rules, hint| sandbox::run(Stack::Host, &format!("softefa run --no-shm --require-traffic {rules} -- {program} {hint}"));
-        run("", "").succeeded();
-        run("--fault reorder=50%", "ordered").succeeded();
-        if sandbox::run(Stack::Host, "fi_info --version").stdout.contains("libfabric: 1.") {
-            run("--fault reorder=50%", "").exited(1).printed("error 265");
         }
     }
 
