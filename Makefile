@@ -27,6 +27,7 @@ lint: setup
 	shellcheck .ci/run tests/*.sh packaging/*.sh examples/*/*.sh
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py
+	luacheck --quiet packaging --read-globals Proto ProtoField Dissector DissectorTable base wtap wtap_encaps
 	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests/programs examples
 
 # Each case of the suite has its own time limit. This one covers the unit tests.

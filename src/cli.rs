@@ -13,6 +13,7 @@ use crate::config;
 use crate::doctor::trial::Subject;
 use crate::fault::{Fault, FaultOptions};
 use crate::guest::{self, GuestOptions};
+use crate::observer::ObserverOptions;
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
 #[derive(Parser)]
@@ -30,8 +31,12 @@ pub enum Command {
     VfioUser(VfioUser),
     /// Keep a fabric for containers, guests and other runs, until interrupted
     Serve(Serve),
-    /// List a fabric's nodes, cards, processes and counters
+    /// List a fabric's nodes, cards, processes, counters and findings
     Status(Status),
+    /// Watch a fabric's traffic and findings
+    Top(Top),
+    /// Print the Wireshark dissector for --capture
+    Dissector,
     /// Add, list or clear the fault rules of a running fabric
     #[command(subcommand)]
     Fault(Fault),
@@ -58,6 +63,14 @@ pub struct Serve {
 
     #[command(flatten)]
     pub plan: PlanOptions,
+    #[command(flatten)]
+    pub observer: ObserverOptions,
+}
+
+#[derive(Args)]
+pub struct Top {
+    #[command(flatten)]
+    pub fabric: FabricOption,
 }
 
 #[derive(Args)]
@@ -270,6 +283,8 @@ pub struct Common {
     #[command(flatten)]
     pub plan: PlanOptions,
 
+    #[command(flatten)]
+    pub observer: ObserverOptions,
     /// Make libfabric use the cards within a node too, and not shared memory
     #[arg(long)]
     pub no_shm: bool,
@@ -286,7 +301,7 @@ pub struct Common {
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     pub timeout: Option<Duration>,
 
-    /// Write the counters to this file, as JSON
+    /// Write the counters and findings to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
 

@@ -45,10 +45,6 @@ pub struct GuestOptions {
     #[arg(long, value_name = "DIR", value_parser = OsStringValueParser::new().try_map(directory))]
     share: Vec<OsString>,
 
-    /// Fail if the kernel reports a bug, or the driver breaks the card's protocol
-    #[arg(long)]
-    check: bool,
-
     /// Wait for a debugger before booting
     #[arg(long)]
     gdb: bool,
@@ -138,7 +134,7 @@ impl GuestOptions {
             iommu: self.iommu,
             outside_network: self.network,
             gdb: self.gdb,
-            check: self.check,
+            check: session.is_checked(),
         };
         let directory = session.scratch().join(format!("guest-{node}"));
         spec.store(&directory)?;

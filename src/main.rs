@@ -1,13 +1,17 @@
 //! The `softefa` command.
 
 mod attach;
+mod capture;
 mod cli;
 mod config;
 mod doctor;
 mod fault;
+mod findings;
 mod guest;
 mod hub_files;
 mod manual;
+mod observer;
+mod output;
 mod pair;
 mod place;
 mod report;
@@ -19,10 +23,13 @@ mod ssh;
 mod status;
 mod summary;
 mod supervisor;
+mod symbols;
+mod top;
 mod usage;
 mod variables;
 mod vfio_user;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -55,6 +62,8 @@ fn dispatch() -> Result<u8> {
         Command::VfioUser(arguments) => vfio_user::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
+        Command::Dissector => Ok(std::io::stdout().write_all(capture::DISSECTOR.as_bytes()).map(|()| 0)?),
         Command::Fault(command) => fault::run(&command),
         Command::DockerArgs(arguments) => attach::docker_args(&arguments),
         Command::Cdi(arguments) => attach::cdi(&arguments),

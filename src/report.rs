@@ -1,19 +1,13 @@
 //! What a run's cards did, in the shape that `--report` writes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
-use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
 use serde::Serialize;
 use softefa_device_model::Operation;
 use softefa_fabric::{CardInfo, CardTally, NodeName, Volume};
-use softefa_verbs::kernel::FileId;
 
 use crate::fault::RuleReport;
-use crate::summary::counted;
+use crate::findings::FindingReport;
 
 /// Users store these files and script against them: add fields, and change none.
 #[derive(Serialize)]
@@ -23,6 +17,7 @@ pub struct Report {
     pub cards: Vec<Card>,
     pub traffic: Vec<Traffic>,
     pub faults: Vec<RuleReport>,
+    pub findings: Vec<FindingReport>,
 }
 
 #[derive(Serialize)]
@@ -40,18 +35,6 @@ pub struct ErrorCount {
     pub vendor_err: u8,
     pub meaning: String,
     pub completions: u64,
-}
-
-impl fmt::Display for ErrorCount {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} with vendor_err {} ({})",
-            counted(self.completions, "completion"),
-            self.vendor_err,
-            self.meaning
-        )
-    }
 }
 
 /// The operations of the node `from` that took effect on the node `to`.
@@ -94,11 +77,16 @@ impl Report {
             cards,
             traffic: traffic.into_values().collect(),
             faults: Vec::new(),
+            findings: Vec::new(),
         }
     }
 }
 
 impl Traffic {
+    pub fn bytes(&self) -> u64 {
+        [self.send, self.read, self.write].iter().map(|it| it.bytes).fold(0, u64::saturating_add)
+    }
+
     fn between(from: &CardInfo, to: &CardInfo) -> Self {
         let (send, read, write) = Default::default();
         Self { from: from.node.clone(), to: to.node.clone(), send, read, write }
@@ -119,50 +107,6 @@ impl Card {
             queue_pairs_created: tally.queue_pairs,
             counters: tally.port_counters().chain(tally.driver_counters()).collect(),
             errors: tally.errors().map(error).collect(),
-        }
-    }
-}
-
-/// Opened before the run, so that a bad path costs no run. An earlier report stays until there is a
-/// new one.
-pub struct ReportFile {
-    path: PathBuf,
-    file: File,
-    is_new: bool,
-}
-
-impl ReportFile {
-    pub fn prepare(path: &Path) -> Result<Self> {
-        let is_new = path.symlink_metadata().is_err();
-        let file = OpenOptions::new().append(true).create(true).open(path);
-        let file = file.map_err(|error| {
-            anyhow::anyhow!(
-                "cannot write {}: {error}; give --report a file that you can write",
-                path.display()
-            )
-        })?;
-        Ok(Self { path: path.into(), file, is_new })
-    }
-
-    pub fn write(mut self, report: &Report) -> Result<()> {
-        self.is_new = false;
-        let text = serde_json::to_string_pretty(report)? + "\n";
-        let written = self.discard_earlier_report().and_then(|()| self.file.write_all(text.as_bytes()));
-        written.with_context(|| format!("cannot write {}", self.path.display()))
-    }
-
-    /// A file that is our stdout or stderr holds the command's output, which must stay.
-    fn discard_earlier_report(&self) -> io::Result<()> {
-        let file = FileId::of(&self.file);
-        let is_output = file == FileId::of(io::stdout()) || file == FileId::of(io::stderr());
-        if self.file.metadata()?.is_file() && !is_output { self.file.set_len(0) } else { Ok(()) }
-    }
-}
-
-impl Drop for ReportFile {
-    fn drop(&mut self) {
-        if self.is_new {
-            let _ = std::fs::remove_file(&self.path);
         }
     }
 }

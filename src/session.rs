@@ -1,6 +1,7 @@
 //! What the commands share: a fabric to run on, and the accounts at the end.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -9,14 +10,17 @@ use std::{env, io};
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use softefa_fabric::environment::{self, Settings};
-use softefa_fabric::{CardInfo, Client, FabricDir, Hub, NodeName, Tally, say};
+use softefa_fabric::{CardInfo, Client, FabricDir, Finding, Hub, NodeName, Tally, say};
 
 use crate::cli::Common;
+use crate::observer::Observer;
+use crate::output::OutputFile;
 use crate::place::Place;
-use crate::report::{Report, ReportFile};
+use crate::report::Report;
 use crate::scratch::{self, Scratch};
 use crate::supervisor::{Event, Supervisor};
-use crate::{exit, ssh, summary, variables};
+use crate::symbols::Symbols;
+use crate::{exit, findings, ssh, summary, variables};
 
 /// Where a command runs.
 pub enum Placement<'a> {
@@ -38,11 +42,13 @@ pub struct Session<'a> {
     /// Has the stand-in for ssh, if nodes look like hosts.
     stand_ins: Option<PathBuf>,
     scratch: Scratch,
-    report_file: Option<ReportFile>,
+    report_file: Option<OutputFile>,
+    observer: Observer<'a>,
     nodes: Vec<NodeName>,
     /// The ids of those that this run added.
     rules: Vec<u64>,
     at_start: Tally,
+    findings_at_start: Vec<Finding>,
     interrupted: bool,
 }
 
@@ -53,7 +59,8 @@ impl<'a> Session<'a> {
         environment::start_logging()?;
         // The shim would find the same fault, but later and in every process.
         Settings::from_environment()?;
-        let report_file = options.report.as_deref().map(ReportFile::prepare).transpose()?;
+        let report_file =
+            options.report.as_deref().map(|path| OutputFile::prepare(path, "--report")).transpose()?;
         let plan = options.plan.load()?;
         let scratch = Scratch::create()?;
 
@@ -78,7 +85,8 @@ impl<'a> Session<'a> {
             .rules()
             .map(|rule| client.add_rule(rule, plan.seed))
             .collect::<Result<_, _>>()?;
-        let at_start = client.tally()?;
+        let observer = Observer::start(&options.observer, &mut client)?;
+        let (at_start, findings_at_start) = (client.tally()?, client.findings()?);
         let client = Some(client);
         Ok(Self {
             options,
@@ -92,8 +100,14 @@ impl<'a> Session<'a> {
             nodes,
             rules,
             at_start,
+            findings_at_start,
+            observer,
             interrupted: false,
         })
+    }
+
+    pub fn is_checked(&self) -> bool {
+        self.options.observer.check
     }
 
     pub fn fabric(&self) -> &FabricDir {
@@ -167,24 +181,40 @@ impl<'a> Session<'a> {
         self.interrupted
     }
 
+    /// Of the whole fabric, and the report on this run's part of it.
+    fn take_stock(&mut self) -> Result<(Tally, Report)> {
+        let mut client = self.client.take().expect("only this takes it");
+        let (mut findings, mut tally) = (client.findings()?, client.tally()?);
+        let rules =
+            client.rules()?.into_iter().filter(|rule| self.hub.is_some() || self.rules.contains(&rule.id));
+        tally.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
+        findings::subtract(&mut findings, &self.findings_at_start);
+        // A run on someone else's fabric speaks for its own nodes, and for those that it made.
+        let is_ours = |node: &NodeName| {
+            self.hub.is_some()
+                || self.nodes.contains(node)
+                || self.at_start.iter().all(|it| it.card.node != *node)
+        };
+        let mut findings =
+            findings::reports(&findings, &tally, &mut Symbols::default(), |it| is_ours(&it.node));
+        self.observer.mark_allowed(&mut findings);
+        let report = Report {
+            faults: rules.map(Into::into).collect(),
+            findings,
+            ..Report::new(&tally, |card| is_ours(&card.node))
+        };
+        Ok((tally, report))
+    }
+
     /// Ends what is left of the run, reports, and gives softefa's exit status.
     pub fn finish(mut self, mut status: u8) -> Result<u8> {
         self.supervisor.end_all();
-        let mut client = self.client.take().expect("only this takes it");
-        let mut tally = client.tally().context("cannot read the counters")?;
-        let rules =
-            client.rules()?.into_iter().filter(|rule| self.hub.is_some() || self.rules.contains(&rule.id));
-        let faults = rules.map(Into::into).collect();
-        drop(client);
-        tally.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
-        // A run on someone else's fabric speaks for its own nodes, and for those that it made.
-        let is_ours = |card: &CardInfo| {
-            self.hub.is_some() || self.nodes.contains(&card.node) || card.id.index() >= self.at_start.len()
-        };
-        let mut report = Report { faults, ..Report::new(&tally, is_ours) };
-
+        let (tally, mut report) = self.take_stock().context("cannot read the counters")?;
         if !self.options.quiet {
-            summary::lines(&report).into_iter().for_each(say);
+            summary::lines(&report, status != 0).into_iter().for_each(say);
+        }
+        if status == 0 && !self.observer.passes(&report.findings) {
+            status = exit::FAILED;
         }
         if self.options.require_traffic && report.traffic.is_empty() && status == 0 {
             say("no card carried data, so --require-traffic fails the run");
@@ -194,14 +224,17 @@ impl<'a> Session<'a> {
             summary::seed_line(&report).into_iter().for_each(say);
         }
         report.exit_status = status;
-        let written = self.report_file.take().map_or(Ok(()), |file| file.write(&report));
+        let reported = self.report_file.take().map_or(Ok(()), |file| {
+            file.write(|out| Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?))
+        });
+        let captured = self.observer.write_capture(&tally);
         if self.hub.is_some() {
             self.serve_other_runs();
             scratch::remove_shm_files(
                 &tally.iter().map(|tally| tally.card.gid.to_string()).collect::<Vec<_>>(),
             );
         }
-        written.map(|()| status)
+        reported.and(captured).map(|()| status)
     }
 
     /// Runs that have joined this one's fabric still need its hub.

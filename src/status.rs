@@ -4,12 +4,14 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
-use softefa_fabric::{CardTally, NodeName, Tenancy, Tenant};
+use softefa_fabric::{CardTally, NodeName, Tenancy, Tenant, printable};
 
 use crate::cli;
+use crate::findings::{self, FindingReport};
 use crate::place;
 use crate::report::{Card, Report, Traffic};
 use crate::summary::{counted, traffic_lines};
+use crate::symbols::Symbols;
 
 /// Users script against this: add fields, and change none.
 #[derive(Serialize)]
@@ -18,6 +20,7 @@ struct Status {
     nodes: Vec<Node>,
     cards: Vec<Card>,
     traffic: Vec<Traffic>,
+    findings: Vec<FindingReport>,
 }
 
 #[derive(Serialize)]
@@ -53,11 +56,12 @@ impl Node {
 
 pub fn run(arguments: &cli::Status) -> Result<u8> {
     let (_, mut client) = place::visit(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
-    let (tenants, tally) = (client.tenants()?, client.tally()?);
+    let (findings, tenants, tally) = (client.findings()?, client.tenants()?, client.tally()?);
+    let findings = findings::reports(&findings, &tally, &mut Symbols::default(), |_| true);
     let Report { cards, traffic, .. } = Report::new(&tally, |_| true);
     let nodes =
         tally.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &tenants));
-    let status = Status { format_version: 1, nodes: nodes.collect(), cards, traffic };
+    let status = Status { format_version: 1, nodes: nodes.collect(), cards, traffic, findings };
     let text =
         if arguments.json { serde_json::to_string_pretty(&status)? } else { status.lines().join("\n") };
     writeln!(io::stdout(), "{text}")?;
@@ -78,19 +82,19 @@ impl Status {
                     card.counters.iter().filter(|(name, count)| **count > 0 && !name.ends_with("_cmds"));
                 let counters: String = counters.map(|(name, count)| format!("  {name}={count}")).collect();
                 lines.push(format!("  {}  {}{counters}", card.device, card.gid));
-                lines.extend(card.errors.iter().map(|error| format!("    {error}")));
             }
             for Process { name, pid, uid, guest, queue_pairs } in &node.processes {
                 let (kind, pid) =
                     (if *guest { "guest" } else { "process" }, pid.map_or("?".into(), |pid| pid.to_string()));
                 lines.push(format!(
                     "  {kind} {pid}  {}  uid {uid}  {}",
-                    name.escape_debug(),
+                    printable(name),
                     counted(*queue_pairs as u64, "queue pair")
                 ));
             }
         }
         lines.extend(traffic_lines(&self.traffic));
+        lines.extend(findings::lines(&self.findings, false).iter().map(|line| printable(line)));
         lines
     }
 }

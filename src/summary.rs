@@ -1,37 +1,18 @@
 //! The few lines with which a run ends.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
-use softefa_device_model::Status;
 use softefa_fabric::Volume;
 
-use crate::report::{ErrorCount, Report, Traffic};
+use crate::findings;
+use crate::report::{Report, Traffic};
 
 /// With more pairs of nodes than this, they are summed in one line.
 const MAX_PAIRS: usize = 12;
 
-pub fn lines(report: &Report) -> Vec<String> {
+pub fn lines(report: &Report, has_failed: bool) -> Vec<String> {
     let mut lines = traffic_lines(&report.traffic);
-    let mut errors = BTreeMap::<_, (u64, Vec<_>)>::new();
-    for (card, error) in
-        report.cards.iter().flat_map(|card| card.errors.iter().map(move |error| (card, error)))
-    {
-        let (completions, nodes) = errors.entry((error.vendor_err, &error.meaning)).or_default();
-        *completions += error.completions;
-        nodes.push(&card.node);
-        nodes.dedup();
-    }
-    // Libraries cause these two on purpose, as flow control and at teardown.
-    let routine = [Status::Rnr as u8, Status::Flushed as u8];
-    errors.retain(|(code, _), _| report.traffic.is_empty() || !routine.contains(code));
-    for ((code, meaning), (completions, nodes)) in errors {
-        let place = if let [node] = nodes[..] { node.to_string() } else { format!("{} nodes", nodes.len()) };
-        lines.push(format!(
-            "{place}: {}",
-            ErrorCount { vendor_err: code, meaning: meaning.clone(), completions }
-        ));
-    }
-
+    lines.extend(findings::lines(&report.findings, has_failed || report.traffic.is_empty()));
     let retransmitted =
         report.cards.iter().map(|card| card.counters["retrans_pkts"]).fold(0, u64::saturating_add);
     lines.extend((retransmitted > 0).then(|| format!("{} sent again", counted(retransmitted, "packet"))));
@@ -43,7 +24,7 @@ pub fn lines(report: &Report) -> Vec<String> {
         let in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0);
         let nodes_in_use = in_use.map(|card| &card.node).collect::<HashSet<_>>().len();
         let hint = if report.cards.iter().any(|card| !card.errors.is_empty()) {
-            "SOFTEFA_LOG=info gives the cause of each error"
+            "no request succeeded"
         } else if nodes_in_use == 1 {
             "all were on one node, where libraries use shared memory instead (see --nodes and --no-shm)"
         } else {
@@ -84,7 +65,7 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     match bytes.checked_ilog(1024).unwrap_or(0).min(4) {
         0 => format!("{bytes} B"),
         power => format!(

@@ -10,7 +10,7 @@ use crate::queue_pair::QueuePair;
 use crate::region::Region;
 use crate::rnr::RnrRetry;
 use crate::{
-    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key,
+    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key, Mistake,
     PageListError, PdNumber, QpNumber, QpState, Resource, Transport, UarNumber,
 };
 
@@ -191,9 +191,9 @@ impl Card {
     /// Destroys every object, without completions.
     pub fn reset(&mut self, allotment: &mut impl Allotment) {
         self.qps.keys().for_each(|&qp| allotment.release_qp(qp));
-        for key in self.fast_regions.keys().chain(self.regions.0.keys().copied()).collect::<Vec<_>>() {
+        for key in self.fast_regions.keys().chain(self.regions.by_key.keys().copied()).collect::<Vec<_>>() {
             // A fast region that has pages is listed twice.
-            let _ = self.deregister_mr(allotment, key);
+            let _ = self.remove_region(allotment, key);
         }
         let held = [
             (Resource::Uar, self.uars.len()),
@@ -206,7 +206,8 @@ impl Card {
         // The requester stays, so that a late answer finds its ticket stale.
         let mut requester = std::mem::take(&mut self.requester);
         requester.withdraw(|_| true);
-        *self = Self { requester, ..Self::new(self.gid, self.profile.clone()) };
+        *self =
+            Self { requester, scrutiny: self.scrutiny.take(), ..Self::new(self.gid, self.profile.clone()) };
     }
 
     pub fn alloc_uar(&mut self, allotment: &mut impl Allotment) -> Result<UarNumber, Refusal> {
@@ -237,7 +238,7 @@ impl Card {
 
     pub fn dealloc_pd(&mut self, allotment: &mut impl Allotment, pd: PdNumber) -> Result<(), Refusal> {
         let in_use = self.qps.values().any(|qp| qp.config.pd == pd)
-            || self.regions.0.values().any(|region| region.pd == pd)
+            || self.regions.by_key.values().any(|region| region.pd == pd)
             || self.fast_regions.any_in(pd)
             || self.address_handles.any_in(pd);
         require_unused(in_use, pd)?;
@@ -257,15 +258,29 @@ impl Card {
         require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
         let region = Region::new(command).ok_or(Refusal::BadRegion)?;
         let key = claim_region(allotment, region.pages, |key| !self.fast_regions.covers(key))?;
-        self.regions.0.insert(key, region);
+        self.regions.by_key.insert(key, region);
         Ok(key)
     }
 
     /// Succeeds with operations in flight. Their next packet finds the key gone.
-    pub fn deregister_mr(&mut self, allotment: &mut impl Allotment, key: Key) -> Result<(), Refusal> {
+    pub fn deregister_mr(
+        &mut self,
+        host: &impl Host,
+        allotment: &mut impl Allotment,
+        key: Key,
+    ) -> Result<(), Refusal> {
+        self.remove_region(allotment, key)?;
+        self.regions.retire(host, key);
+        if self.scrutiny.is_some() {
+            self.look_for_users_of(host, key);
+        }
+        Ok(())
+    }
+
+    fn remove_region(&mut self, allotment: &mut impl Allotment, key: Key) -> Result<(), Refusal> {
         let (claimed, pages) = match self.remove_fast_region(key) {
             Some(claim) => claim,
-            None => (key, self.regions.0.remove(&key).ok_or_else(|| missing(key))?.pages),
+            None => (key, self.regions.by_key.remove(&key).ok_or_else(|| missing(key))?.pages),
         };
         allotment.release_key(claimed);
         allotment.give_back(Resource::Page, pages);
@@ -303,7 +318,11 @@ impl Card {
     ) -> Result<(), Refusal> {
         if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
             allotment.give_back(Resource::Ah, 1);
-            for request in self.requester.withdraw(|request| request.ah() == ah) {
+            let orphans = self.requester.withdraw(|request| request.ah() == ah);
+            if let (Some(first), Some(_)) = (orphans.first(), &self.scrutiny) {
+                host.warn(Mistake::EarlyAhDestruction { ah, qp: first.echo.qp, requests: orphans.len() });
+            }
+            for request in orphans {
                 self.complete_send(host, request.echo, Err(Cause::AhDestroyed(ah)));
             }
         }

@@ -13,10 +13,10 @@ use crate::queue_pair::QueuePair;
 use crate::region::{BlockOrder, Regions};
 use crate::reliability::Answers;
 use crate::requester::Requester;
-use crate::work_request::Echo;
+use crate::scrutiny::Scrutiny;
 use crate::{
-    Cause, CqNumber, Defect, Failure, Gid, Host, PdNumber, Profile, QpEvents, QpNumber, QpState, UarNumber,
-    Wire,
+    Cause, CqNumber, Defect, Failure, Gid, Host, Memory, Mistake, PdNumber, Profile, QpEvents, QpNumber,
+    QpState, Subject, UarNumber, Wire,
 };
 
 /// One owner's part of a card.
@@ -37,11 +37,12 @@ pub struct Card {
     pub(crate) cq_numbers: Rotation,
     pub(crate) requester: Requester,
     pub(crate) answers: Answers,
+    pub(crate) scrutiny: Option<Scrutiny>,
 }
 
 impl Card {
     pub fn new(gid: Gid, profile: Profile) -> Self {
-        let regions = Regions(Default::default(), BlockOrder(profile.capabilities.ordered_blocks));
+        let regions = Regions::new(BlockOrder(profile.capabilities.ordered_blocks));
         Self { gid, profile, regions, ..Self::default() }
     }
 
@@ -60,6 +61,12 @@ impl Card {
             progressed |= cq.sample_doorbell(host);
         }
         progressed
+    }
+
+    /// The requests outstanding, and the descriptors of receives posted.
+    pub fn depths(&self, memory: &impl Memory) -> [u64; 2] {
+        let receives = self.qps.values().map(|qp| u64::from(qp.receives_posted(memory)));
+        [self.requester.requests.len() as u64, receives.sum()]
     }
 
     /// Whether software may be asleep until a completion arrives.
@@ -97,14 +104,9 @@ impl Card {
             }
         };
         for _ in 0..posted {
-            let qp = &mut self.qps[index];
-            qp.outstanding += 1;
-            match qp.fetch_send(host.memory()) {
-                Ok(wqe) => self.start_request(host, wire, number, &wqe),
-                Err(_) => {
-                    let echo = Echo::of(number, &Default::default());
-                    self.complete_send(host, echo, Err(Defect::Unreadable.into()));
-                }
+            match self.qps[index].fetch_send(host.memory(), number) {
+                (echo, Ok(wqe)) => self.start_request(host, wire, echo, &wqe),
+                (echo, Err(_)) => self.complete_send(host, echo, Err(Defect::Unreadable.into())),
             }
         }
         posted > 0
@@ -122,10 +124,8 @@ impl Card {
     fn flush_rings(&mut self, host: &impl Host, number: QpNumber) -> bool {
         let sends = self.qps[&number].sends_posted(host.memory(), number).unwrap_or(0);
         for _ in 0..sends {
-            let qp = &mut self.qps[&number];
-            qp.outstanding += 1;
-            let wqe = qp.fetch_send(host.memory()).unwrap_or_default();
-            self.complete_send(host, Echo::of(number, &wqe.meta), Err(Cause::QpInError));
+            let (echo, _) = self.qps[&number].fetch_send(host.memory(), number);
+            self.complete_send(host, echo, Err(Cause::QpInError));
         }
         let mut flushed = sends > 0;
         let config = self.qps[&number].config;
@@ -137,7 +137,9 @@ impl Card {
             let cqe =
                 Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
             self.count_event(host, number, QpEvents::RECEIVE_ERROR);
-            self.complete(host, config.receive_cq, number, cqe, Some(Cause::QpInError));
+            let failure =
+                Failure { qp: number, subject: Subject::Receive, peer: None, cause: Cause::QpInError };
+            self.complete(host, config.receive_cq, number, cqe, Some(failure));
             flushed = true;
         }
         flushed
@@ -149,13 +151,20 @@ impl Card {
         cq: CqNumber,
         qp: QpNumber,
         mut cqe: Cqe,
-        error: Option<Cause>,
+        failure: Option<Failure>,
     ) {
         cqe.qp = qp.0.into();
-        if let Some(cause) = error {
-            cqe.status = cause.status() as u8;
-            host.failed(Failure { qp, cause });
+        if let Some(mut failure) = failure {
+            if let Cause::Access(error) = &mut failure.cause {
+                self.regions.explain(host, error);
+            }
+            cqe.status = failure.cause.status() as u8;
+            host.failed(failure);
         }
-        self.cqs[&cq].push(host, cqe);
+        let queue = &mut self.cqs[&cq];
+        if self.scrutiny.as_ref().is_some_and(|it| queue.is_full(host, it.trusts_cq_doorbells)) {
+            host.warn(Mistake::CqOverflow { cq, qp, depth: queue.config.depth });
+        }
+        queue.push(host, cqe);
     }
 }

@@ -1,9 +1,12 @@
 //! Why a request failed. The status that software sees derives from the cause.
 
+use std::fmt;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
-use crate::{AhNumber, Key, PageListError, QpNumber, QpState, Transport};
+use crate::{AhNumber, Gid, Key, Operation, PageListError, QpNumber, QpState, Transport};
 
 /// A completion's status, which programs see as `vendor_err`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
@@ -50,16 +53,42 @@ pub enum Status {
 pub enum AccessError {
     #[error("{0} names no region")]
     UnknownKey(Key),
+    #[error("{key} was deregistered {ago:.1?} earlier")]
+    Deregistered { key: Key, ago: Duration },
     #[error("{0} belongs to another protection domain")]
     ForeignKey(Key),
     #[error("{0} was registered without the right to do this")]
     Forbidden(Key),
-    #[error("{length} bytes at {address:#x} are not within the {size} bytes at {iova:#x} that {key} covers")]
+    #[error("{length} bytes at {address:#x} {} the {size} bytes at {iova:#x} that {key} covers", miss(*address, *length, *iova, *size))]
     OutOfBounds { key: Key, address: u64, length: u32, iova: u64, size: u64 },
     #[error("the memory at {address:#x} was unmapped or protected after {key} was registered")]
     Unmapped { key: Key, address: u64 },
     #[error("the fast region of {0} must be invalidated first")]
     StillRegistered(Key),
+}
+
+fn miss(address: u64, length: u32, iova: u64, size: u64) -> String {
+    match address.checked_sub(iova) {
+        Some(offset) if offset <= size => {
+            format!("run {} bytes past the end of", u64::from(length).saturating_sub(size - offset))
+        }
+        None if iova - address <= length.into() => format!("start {} bytes before", iova - address),
+        _ => "lie outside".into(),
+    }
+}
+
+impl AccessError {
+    pub fn key(self) -> Key {
+        use AccessError::*;
+        let (UnknownKey(key)
+        | Deregistered { key, .. }
+        | ForeignKey(key)
+        | Forbidden(key)
+        | OutOfBounds { key, .. }
+        | Unmapped { key, .. }
+        | StillRegistered(key)) = self;
+        key
+    }
 }
 
 /// What is wrong with a descriptor.
@@ -145,6 +174,8 @@ pub enum Cause {
     Access(#[from] AccessError),
     #[error("{length} bytes are more than the limit of {limit}")]
     TooLong { length: u64, limit: u32 },
+    #[error("the message needs {length} bytes, and the receive has {capacity}")]
+    ReceiveTooShort { length: u32, capacity: u32 },
     #[error(transparent)]
     Rejected(#[from] Rejection),
     #[error("part-way through the operation, {0}")]
@@ -165,12 +196,48 @@ impl Cause {
             Self::UnsupportedOperation { .. } => Status::UnsupportedOperation,
             Self::InvalidAh(_) => Status::InvalidAh,
             Self::Access(_) => Status::InvalidLkey,
-            Self::TooLong { .. } => Status::LocalBadLength,
+            Self::TooLong { .. } | Self::ReceiveTooShort { .. } => Status::LocalBadLength,
             Self::Rejected(rejection) => rejection.status(),
             Self::Aborted(_) => Status::RemoteAbort,
             Self::Unresponsive => Status::Unresponsive,
             Self::Unreachable => Status::Unreachable,
             Self::Injected(status) => status,
         }
+    }
+}
+
+/// What completed in error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Receive,
+    /// `ordinal` counts the queue pair's requests from 1.
+    Request {
+        ordinal: u64,
+        operation: Option<Operation>,
+        length: u32,
+        to: QpNumber,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub qp: QpNumber,
+    pub subject: Subject,
+    /// The card at the other end, if it is known.
+    pub peer: Option<Gid>,
+    pub cause: Cause,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { qp, cause, .. } = self;
+        match self.subject {
+            Subject::Receive => write!(f, "a receive on {qp}"),
+            Subject::Request { ordinal, operation: None, .. } => write!(f, "request {ordinal} on {qp}"),
+            Subject::Request { ordinal, operation: Some(operation), length, to } => {
+                write!(f, "request {ordinal} on {qp}, a {operation} of {length} bytes for {to},")
+            }
+        }?;
+        write!(f, " failed with vendor_err {}: {cause}", cause.status() as u8)
     }
 }

@@ -16,6 +16,8 @@ pub(crate) struct CompletionQueue {
     produced: u32,
     /// `produced` at the last event.
     announced: u32,
+    /// By software's last word, if it has said.
+    consumed: Option<u16>,
     events_raised: u8,
     armed: bool,
     /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
@@ -30,6 +32,7 @@ impl CompletionQueue {
             config,
             produced: 0,
             announced: 0,
+            consumed: None,
             events_raised: 0,
             armed: false,
             arms_are_trapped: false,
@@ -38,6 +41,16 @@ impl CompletionQueue {
 
     pub fn is_armed(&self) -> bool {
         self.armed
+    }
+
+    /// Some software polls without ever ringing. Unless `is_trusted`, silence therefore proves nothing.
+    pub fn is_full(&self, host: &impl Host, is_trusted: bool) -> bool {
+        let rung = host.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
+        let consumed =
+            rung.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
+        consumed.is_some_and(|consumed| {
+            u32::from((self.produced as u16).wrapping_sub(consumed)) >= self.config.depth
+        })
     }
 
     /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
@@ -77,11 +90,13 @@ impl CompletionQueue {
         }
     }
 
-    fn take_doorbell(&self, host: &impl Host) -> Option<CqDoorbell> {
+    fn take_doorbell(&mut self, host: &impl Host) -> Option<CqDoorbell> {
         if host.memory().load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
             return None;
         }
-        host.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok().map(CqDoorbell)
+        let rung = CqDoorbell(host.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
+        self.consumed = Some(rung.consumed());
+        Some(rung)
     }
 
     /// Unread entries raise the event at once, unless an earlier event stood for them: perftest arms

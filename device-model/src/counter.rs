@@ -28,9 +28,10 @@ pub enum Counter {
     ImpairedRemoteConnEvents,
 }
 
-pub(crate) fn count_sent(host: &impl crate::Host, payload: usize) {
+pub(crate) fn count_sent(host: &impl crate::Host, packet: &crate::Departure) {
     host.count(Counter::TxPkts, 1);
-    host.count(Counter::TxBytes, payload as u64);
+    host.count(Counter::TxBytes, packet.length as u64);
+    host.sent(packet);
 }
 
 pub(crate) fn count_received(host: &impl crate::Host, payload: usize) {

@@ -56,7 +56,7 @@ impl Card {
         require((1..=MAX_PAGES).contains(&max_pages), "number of pages", max_pages)?;
         let claimed = claim_region(allotment, max_pages.into(), |key| {
             let mut generations = (stem(key)..1 << Key::BITS).step_by(1 << GENERATION_SHIFT).map(Key);
-            !self.fast_regions.covers(key) && !generations.any(|key| self.regions.0.contains_key(&key))
+            !self.fast_regions.covers(key) && !generations.any(|key| self.regions.by_key.contains_key(&key))
         })?;
         let region = FastRegion { pd, claimed, max_pages: max_pages.into(), registered: None };
         self.fast_regions.0.insert(stem(claimed), region);
@@ -66,7 +66,7 @@ impl Card {
     /// Gives the key and the pages that it had claimed.
     pub(crate) fn remove_fast_region(&mut self, key: Key) -> Option<(Key, u64)> {
         let region = self.fast_regions.0.remove(&stem(key))?;
-        region.registered.map(|key| self.regions.0.remove(&key));
+        region.registered.map(|key| self.regions.by_key.remove(&key));
         Some((region.claimed, region.max_pages))
     }
 
@@ -88,11 +88,11 @@ impl Card {
         match (echo.opcode, fast.registered) {
             (FastRegister::OPCODE, Some(old)) => return Err(AccessError::StillRegistered(old).into()),
             (FastRegister::OPCODE, None) => {
-                self.regions.0.insert(key, fast.read_pages(memory, &request).map_err(Defect::from)?);
+                self.regions.by_key.insert(key, fast.read_pages(memory, &request).map_err(Defect::from)?);
                 fast.registered = Some(key);
             }
             (_, Some(current)) if current != key => return Err(AccessError::UnknownKey(key).into()),
-            _ => drop(fast.registered.take().map(|key| self.regions.0.remove(&key))),
+            _ => drop(fast.registered.take().map(|key| self.regions.by_key.remove(&key))),
         }
         Ok(())
     }

@@ -46,6 +46,8 @@ impl AhNumber {
 impl Key {
     /// Descriptors keep an lkey in this many bits.
     pub const BITS: u32 = 24;
+    /// How many deregistered keys are kept in mind, to explain a later use.
+    pub const REMEMBERED: usize = 1024;
 
     pub(crate) fn from_descriptor(word: u32) -> Self {
         Self(word & ((1 << Self::BITS) - 1))

@@ -36,6 +36,9 @@ impl SendMeta {
     pub const CTRL1_META: u8 = 1 << 7;
     pub const CTRL2_FIRST_AND_LAST: u8 = 0b11 << 2;
     pub const CTRL2_COMPLETION_WANTED: u8 = 1 << 4;
+    pub const CTRL2_RESERVED: u8 = 0b1110_0010;
+    /// The first of the `reserved` bytes, whose low bits are hints.
+    pub const CTRL3_RESERVED: u8 = 0b1111_1100;
 }
 
 /// A local or remote buffer in a send WQE.
@@ -89,6 +92,7 @@ pub struct ReceiveDescriptor {
 }
 
 impl ReceiveDescriptor {
+    pub const RESERVED: u32 = 0x3f << 24;
     pub const FIRST: u32 = 1 << 30;
     pub const LAST: u32 = 1 << 31;
 }

@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU8;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::Key;
+
 /// Bytes that another process may change at any moment, such as a packet's payload.
 pub type SharedBytes = [AtomicU8];
 
@@ -54,6 +56,9 @@ pub trait Memory {
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
     /// Like [`Memory::write`], and no byte becomes visible before an earlier one.
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
+
+    /// The card has just moved these bytes on the strength of `key`.
+    fn note_use(&self, _key: Key, _at: Address, _length: usize) {}
 
     /// Loads a doorbell. What software wrote before ringing it is visible afterwards.
     fn load_word(&self, at: Address) -> Result<u32, DmaFault>;

@@ -2,9 +2,9 @@
 
 use thiserror::Error;
 
-use crate::QpNumber;
 use crate::admin::Refusal;
 use crate::function::wire::{Opcode, Register};
+use crate::{AhNumber, CqNumber, Key, QpNumber};
 
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
 pub enum Mistake {
@@ -34,10 +34,41 @@ pub enum Mistake {
     UnknownOpcode(u8),
     #[error("{0} was refused: {1}")]
     Refused(Opcode, Refusal),
+    /// A refusal that is no fault of the driver's.
+    #[error("{0} was refused: {1}")]
+    PassedOn(Opcode, Refusal),
     #[error("the card has no register at {0:#x} that can be written")]
     UnwritableRegister(u64),
     #[error("{length} bytes were written at {offset:#x} in BAR {bar}, which takes only whole words")]
     PartialWord { bar: u32, offset: u64, length: usize },
     #[error("{0} was armed, and does not exist")]
     ArmedNothing(String),
+    #[error("the {length} bytes at {address:#x} changed while request {ordinal} on {qp} was sending them")]
+    BufferChanged { qp: QpNumber, ordinal: u64, length: u32, address: u64, key: Key },
+    #[error(
+        "{key} was deregistered while in use by {requests} of the outstanding requests, one of them on {qp}"
+    )]
+    EarlyDeregistration { key: Key, qp: QpNumber, requests: usize },
+    #[error("{ah} was destroyed while in use by {requests} of the outstanding requests, one of them on {qp}")]
+    EarlyAhDestruction { ah: AhNumber, qp: QpNumber, requests: usize },
+    #[error("all {depth} entries of {cq} were unread, and a completion of {qp} overwrote the oldest")]
+    CqOverflow { cq: CqNumber, qp: QpNumber, depth: u32 },
+    #[error("reserved bits are set in the {field} on {qp}")]
+    ReservedBits { qp: QpNumber, field: &'static str },
+    #[error("two receives that are posted to {qp} share the byte at {address:#x}")]
+    OverlappingReceives { qp: QpNumber, address: u64, key: Key },
+    #[error("a write on {qp} and another in flight both cover {address:#x}, and may land in either order")]
+    OverlappingWrites { qp: QpNumber, address: u64 },
+}
+
+impl Mistake {
+    /// Of the region that it concerns.
+    pub fn key(&self) -> Option<Key> {
+        match *self {
+            Self::BufferChanged { key, .. }
+            | Self::EarlyDeregistration { key, .. }
+            | Self::OverlappingReceives { key, .. } => Some(key),
+            _ => None,
+        }
+    }
 }

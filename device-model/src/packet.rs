@@ -21,11 +21,12 @@ pub const MAX_PAYLOAD: usize = 8928;
     Eq,
     strum::FromRepr,
     strum::EnumCount,
+    strum::Display,
     strum::EnumString,
     Serialize,
     Deserialize,
 )]
-#[strum(ascii_case_insensitive)]
+#[strum(ascii_case_insensitive, serialize_all = "lowercase")]
 #[repr(u8)]
 pub enum Operation {
     Send = 0,

@@ -5,15 +5,19 @@ use std::time::Duration;
 use crate::admin::{Interference, Refusal};
 use crate::function::wire::Opcode;
 use crate::{
-    Attempt, Cause, Counter, CqNumber, Fate, Gid, Header, Key, Memory, Mistake, Operation, QpNumber,
+    Attempt, Counter, CqNumber, Failure, Fate, Gid, Header, Key, Memory, Mistake, Operation, QpNumber,
     Resource, SharedBytes, Status, Ticket, Transit,
 };
 
-/// A request or a receive that completed in error.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Failure {
-    pub qp: QpNumber,
-    pub cause: Cause,
+/// A packet that leaves a card.
+pub struct Departure<'a> {
+    /// That of the read, in its response.
+    pub header: &'a Header,
+    pub to: Gid,
+    pub is_response: bool,
+    pub length: usize,
+    /// Empty if the packet will not arrive, since it was then never filled.
+    pub payload: &'a SharedBytes,
 }
 
 /// The machine that the card is plugged into.
@@ -26,6 +30,8 @@ pub trait Host {
     fn count(&self, counter: Counter, amount: u64);
     /// A whole operation of the card `requester` took effect here.
     fn served(&self, requester: Gid, operation: Operation, bytes: u32);
+    /// Once for each packet that `tx_pkts` counts.
+    fn sent(&self, packet: &Departure);
     fn failed(&self, failure: Failure);
     fn warn(&self, mistake: Mistake);
 }

@@ -8,6 +8,8 @@ use crate::layout::{ReceiveDescriptor, SendWqe};
 use crate::memory::read_value;
 use crate::region::Sge;
 use crate::rnr::RnrRetry;
+use crate::scrutiny::NEIGHBOURS;
+use crate::work_request::Echo;
 use crate::{
     Address, CounterNumber, Defect, DmaFault, Host, Key, Memory, Mistake, QpEvents, QpNumber, shared_bytes,
 };
@@ -67,10 +69,15 @@ impl Consumer {
         rung.wrapping_sub(self.fetched).into()
     }
 
-    fn advance(&mut self) -> Address {
-        let index = u32::from(self.fetched) & (self.ring.entries - 1);
-        self.fetched = self.fetched.wrapping_add(1);
+    fn entry(&self, ahead: u16) -> Address {
+        let index = u32::from(self.fetched.wrapping_add(ahead)) & (self.ring.entries - 1);
         self.ring.start.plus(u64::from(index * self.ring.entry_size))
+    }
+
+    fn advance(&mut self) -> Address {
+        let entry = self.entry(0);
+        self.fetched = self.fetched.wrapping_add(1);
+        entry
     }
 
     /// Software restarts its count without ringing, so the old value must not be read as new work.
@@ -78,6 +85,11 @@ impl Consumer {
         self.fetched = 0;
         memory.store_word(self.ring.doorbell, 0)
     }
+}
+
+fn buffer_of(descriptor: &ReceiveDescriptor) -> Sge {
+    let key = Key::from_descriptor(descriptor.lkey_and_flags.get());
+    Sge { key, address: descriptor.address.get(), length: descriptor.length.get().into() }
 }
 
 /// A posted receive.
@@ -96,6 +108,7 @@ pub(crate) struct QueuePair {
     /// Requests fetched and not yet completed.
     pub outstanding: u32,
     pub event_counters: Vec<(CounterNumber, QpEvents)>,
+    requests_fetched: u64,
     send: Consumer,
     receive: Consumer,
 }
@@ -114,6 +127,7 @@ impl QueuePair {
             sq_psn: 0,
             rnr_retry,
             outstanding: 0,
+            requests_fetched: 0,
             event_counters: Vec::new(),
             send,
             receive,
@@ -128,11 +142,31 @@ impl QueuePair {
     }
 
     /// Copies the next WQE out: any completion lets software reuse the oldest slot.
-    pub fn fetch_send(&mut self, memory: &impl Memory) -> Result<SendWqe, DmaFault> {
+    pub fn fetch_send(&mut self, memory: &impl Memory, qp: QpNumber) -> (Echo, Result<SendWqe, DmaFault>) {
+        (self.outstanding, self.requests_fetched) = (self.outstanding + 1, self.requests_fetched + 1);
         let mut wqe = SendWqe::new_zeroed();
         let bytes = &mut wqe.as_mut_bytes()[..self.send.ring.entry_size as usize];
-        memory.read(self.send.advance(), shared_bytes(bytes))?;
-        Ok(wqe)
+        let read = memory.read(self.send.advance(), shared_bytes(bytes));
+        (Echo::of(qp, self.requests_fetched, &wqe), read.map(|()| wqe))
+    }
+
+    /// In descriptors.
+    pub fn receives_posted(&self, memory: &impl Memory) -> u32 {
+        self.receive.rung_but_not_fetched(memory).min(self.receive.ring.entries)
+    }
+
+    pub fn inspect_next_receive(&self, host: &impl Host, qp: QpNumber) {
+        let posted = (0..self.receives_posted(host.memory()) as u16).take(1 + NEIGHBOURS);
+        let mut descriptors = posted.filter_map(|ahead| {
+            read_value::<ReceiveDescriptor>(host.memory(), self.receive.entry(ahead)).ok()
+        });
+        let Some(next) = descriptors.next() else { return };
+        if next.lkey_and_flags.get() & ReceiveDescriptor::RESERVED != 0 {
+            host.warn(Mistake::ReservedBits { qp, field: "lkey of a receive" });
+        }
+        if let Some(address) = descriptors.find_map(|later| buffer_of(&later).overlap(buffer_of(&next))) {
+            host.warn(Mistake::OverlappingReceives { qp, address, key: buffer_of(&next).key });
+        }
     }
 
     /// Consumes the next receive. A doorbell past the ring posts nothing.
@@ -158,8 +192,7 @@ impl QueuePair {
             }
             let word = descriptor.lkey_and_flags.get();
             if let Some(buffer) = buffers.get_mut(usize::from(count) - 1) {
-                let (address, length) = (descriptor.address.get(), descriptor.length.get().into());
-                *buffer = Sge { key: Key::from_descriptor(word), address, length };
+                *buffer = buffer_of(&descriptor);
             }
             if word & ReceiveDescriptor::LAST != 0 {
                 let buffers =

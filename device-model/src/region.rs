@@ -1,9 +1,12 @@
 //! Registered memory. Every byte that the card moves for a request passes the checks here.
 
+use std::collections::VecDeque;
+use std::time::Duration;
+
 use rustc_hash::FxHashMap;
 
 use crate::admin::RegisterMr;
-use crate::{AccessError, Address, DmaFault, Extent, Key, Memory, PdNumber, SharedBytes};
+use crate::{AccessError, Address, DmaFault, Extent, Host, Key, Memory, PdNumber, SharedBytes};
 
 bitflags::bitflags! {
     /// Rights beyond local read, which every region has.
@@ -83,7 +86,12 @@ impl BlockOrder {
 }
 
 #[derive(Default)]
-pub(crate) struct Regions(pub FxHashMap<Key, Region>, pub BlockOrder);
+pub(crate) struct Regions {
+    pub by_key: FxHashMap<Key, Region>,
+    pub order: BlockOrder,
+    /// The keys that were last deregistered, newest first, and when.
+    retired: VecDeque<(Key, Duration)>,
+}
 
 /// The registered memory that one protection domain may reach with certain rights.
 pub(crate) struct View<'a> {
@@ -93,6 +101,24 @@ pub(crate) struct View<'a> {
 }
 
 impl Regions {
+    pub fn new(order: BlockOrder) -> Self {
+        Self { order, ..Self::default() }
+    }
+
+    pub fn retire(&mut self, host: &impl Host, key: Key) {
+        self.retired.truncate(Key::REMEMBERED - 1);
+        self.retired.push_front((key, host.now()));
+    }
+
+    /// Tells a key that was good from one that never was.
+    #[cold]
+    pub fn explain(&self, host: &impl Host, error: &mut AccessError) {
+        if let Some(&(key, at)) = self.retired.iter().find(|(key, _)| *error == AccessError::UnknownKey(*key))
+        {
+            *error = AccessError::Deregistered { key, ago: host.now() - at };
+        }
+    }
+
     pub fn view(&self, pd: PdNumber, access: Access) -> View<'_> {
         View { regions: self, pd, access }
     }
@@ -100,7 +126,7 @@ impl Regions {
 
 impl View<'_> {
     fn region(&self, Sge { key, address, length }: Sge) -> Result<&Region, AccessError> {
-        let region = self.regions.0.get(&key).ok_or(AccessError::UnknownKey(key))?;
+        let region = self.regions.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
         if region.pd != self.pd {
             return Err(AccessError::ForeignKey(key));
         }
@@ -133,7 +159,7 @@ impl View<'_> {
         skip: u32,
         into: &SharedBytes,
     ) -> Result<(), AccessError> {
-        self.transfer(list, skip, into, |address, run| memory.read(address, run))
+        self.transfer(memory, list, skip, into, |address, run| memory.read(address, run))
     }
 
     /// Spreads `from` over `list`, starting `skip` bytes into the list.
@@ -144,14 +170,15 @@ impl View<'_> {
         skip: u32,
         from: &SharedBytes,
     ) -> Result<(), AccessError> {
-        let BlockOrder(in_order) = self.regions.1;
-        self.transfer(list, skip, from, |address, run| {
+        let BlockOrder(in_order) = self.regions.order;
+        self.transfer(memory, list, skip, from, |address, run| {
             if in_order { memory.write_in_order(address, run) } else { memory.write(address, run) }
         })
     }
 
     fn transfer(
         &self,
+        memory: &impl Memory,
         list: &[Sge],
         mut skip: u32,
         mut bytes: &SharedBytes,
@@ -166,7 +193,9 @@ impl View<'_> {
                 let region = self.region(sge)?;
                 let address = sge.address + u64::from(within);
                 region
-                    .for_each_run(address, part, &copy)
+                    .for_each_run(address, part, |at, run| {
+                        copy(at, run).map(|()| memory.note_use(sge.key, at, run.len()))
+                    })
                     .map_err(|DmaFault| AccessError::Unmapped { key: sge.key, address })?;
             }
         }

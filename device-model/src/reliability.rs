@@ -12,7 +12,6 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use slotmap::{Key as _, SlotMap};
 
-use crate::counter::count_sent;
 use crate::requester::{Launch, Path, RequestId};
 use crate::{
     Answer, Attempt, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, Rejection, SharedBytes,
@@ -130,10 +129,8 @@ impl Card {
         };
         let fate = wire.fate(request.path.destination, &attempt);
         piece.into_iter().for_each(|piece| piece.answer_will_be_lost = fate.answer_is_lost);
-        let carried = request.carried(ticket);
-
         if fate.is_lost {
-            count_sent(host, carried);
+            request.count_in_vain(host, ticket);
         } else {
             let key = ticket.piece.map(|id| id.data().as_ffi());
             let stamp =

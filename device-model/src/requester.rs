@@ -8,13 +8,13 @@ use slotmap::SlotMap;
 use crate::admin::CreateQp;
 use crate::counter::{count_received, count_sent};
 use crate::layout::{FastRegister, SendWqe};
-use crate::region::BlockOrder;
+use crate::region::{BlockOrder, Sge};
 use crate::reliability::Pieces;
 use crate::rnr::{Conversation, RnrQueue, RnrRetry};
 use crate::work_request::{Echo, LocalData, WorkRequest};
 use crate::{
-    AhNumber, Answer, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, PdNumber, QpEvents,
-    QpNumber, Rejection, Route, SharedBytes, Status, Ticket, Transit, Wire,
+    AhNumber, Answer, Blocked, Card, Cause, Counter, Departure, Failure, Gid, Header, Host, Operation,
+    PdNumber, QpEvents, Rejection, Route, SharedBytes, Status, Ticket, Transit, Wire,
 };
 
 slotmap::new_key_type! {
@@ -32,8 +32,8 @@ pub(crate) struct Path {
 
 pub(crate) struct Request {
     pub echo: Echo,
-    work: WorkRequest,
-    pd: PdNumber,
+    pub work: WorkRequest,
+    pub pd: PdNumber,
     pub path: Path,
     /// Among the requests to its destination that met faults.
     pub number: Option<u64>,
@@ -46,11 +46,13 @@ pub(crate) struct Request {
     /// Its pieces may land in any order, so an empty one tells the target that all have.
     needs_closing: bool,
     pub rnr_retries: u32,
+    /// Of its buffers when it was posted, under scrutiny.
+    pub digest: Option<u64>,
 }
 
 impl Request {
     pub fn ah(&self) -> AhNumber {
-        self.work.ah
+        self.echo.ah
     }
 
     pub fn header(&self) -> &Header {
@@ -59,6 +61,34 @@ impl Request {
 
     pub fn operation(&self) -> Operation {
         self.work.operation
+    }
+
+    pub fn remote(&self) -> Sge {
+        let Header { rkey, remote_address, total_length, .. } = self.work.header;
+        Sge { key: rkey, address: remote_address, length: total_length }
+    }
+
+    fn header_of(&self, ticket: Ticket) -> Header {
+        let unfinished = if self.needs_closing && ticket.length > 0 { Header::UNFINISHED } else { 0 };
+        let whole = self.work.header;
+        Header {
+            piece_offset: ticket.offset,
+            piece_length: ticket.length,
+            flags: whole.flags | unfinished,
+            ..whole
+        }
+    }
+
+    /// For a packet that leaves the card, and that no other will take in.
+    pub fn count_in_vain(&self, host: &impl Host, ticket: Ticket) {
+        self.count(host, &self.header_of(ticket), self.carried(ticket), &[]);
+    }
+
+    fn count(&self, host: &impl Host, header: &Header, length: usize, payload: &SharedBytes) {
+        count_sent(
+            host,
+            &Departure { header, to: self.path.destination, is_response: false, length, payload },
+        );
     }
 
     /// The bytes that travel with the packet, and not with its answer.
@@ -134,7 +164,7 @@ pub(crate) struct Requester {
 }
 
 impl Requester {
-    fn make_ready(&mut self, id: RequestId) {
+    pub fn make_ready(&mut self, id: RequestId) {
         let Some(path) = self.requests.get(id).map(|request| request.path) else { return };
         let index = (self.flows.iter().position(|flow| flow.path == path))
             .or_else(|| self.flows.iter().position(|flow| flow.ready.is_empty()))
@@ -161,15 +191,14 @@ impl Requester {
 }
 
 impl Card {
-    /// Takes on a WQE that has been fetched from `qp`.
+    /// Takes on a WQE that has been fetched.
     pub(crate) fn start_request(
         &mut self,
         host: &impl Host,
         wire: &mut impl Wire,
-        qp: QpNumber,
+        echo: Echo,
         wqe: &SendWqe,
     ) {
-        let echo = Echo::of(qp, &wqe.meta);
         if matches!(echo.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
             let outcome = self.change_fast_region(host.memory(), echo, wqe);
             return self.complete_send(host, echo, outcome.map(|()| 0));
@@ -178,7 +207,10 @@ impl Card {
             Ok(request) => {
                 self.requester.posted += 1;
                 let id = self.requester.requests.insert(request);
-                self.requester.make_ready(id);
+                match self.scrutiny {
+                    Some(_) => self.inspect_and_hold(host, id, wqe),
+                    None => self.requester.make_ready(id),
+                }
             }
             Err(cause) => self.complete_send(host, echo, Err(cause)),
         }
@@ -188,7 +220,7 @@ impl Card {
         let qp = &self.qps[&echo.qp].config;
         let work = WorkRequest::decode(wqe, &self.profile, (self.gid, echo.qp), qp)?;
         let (destination, destination_has_answered) =
-            self.address_handles.destination(qp.pd, work.ah).ok_or(Cause::InvalidAh(work.ah))?;
+            self.address_handles.destination(qp.pd, echo.ah).ok_or(Cause::InvalidAh(echo.ah))?;
         if let LocalData::Buffers(list) = &work.local {
             self.regions.view(qp.pd, work.local_access()).check(list)?;
         }
@@ -211,11 +243,15 @@ impl Card {
             packets_in_flight: 0,
             any_acknowledged: false,
             rnr_retries: 0,
+            digest: None,
         })
     }
 
     /// Sends packets until every route is full or has nothing ready. Says whether any left.
     pub(crate) fn transmit(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
+        if self.holds_requests() {
+            self.release_due(host.now());
+        }
         if !self.requester.rnr.is_empty() {
             let now = host.now();
             while let Some(id) = self.requester.rnr.next_due(now) {
@@ -242,7 +278,8 @@ impl Card {
 
     fn send_packet(&mut self, host: &impl Host, wire: &mut impl Wire, id: RequestId) -> Turn {
         let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAnswers };
-        let (offset, length) = (request.bytes_sent, request.next_length(self.profile.mtu, self.regions.1));
+        let (offset, length) =
+            (request.bytes_sent, request.next_length(self.profile.mtu, self.regions.order));
         let (ticket, has_faults) = (Ticket { request: id, offset, length, piece: None }, wire.has_faults());
         let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
         request.needs_closing |=
@@ -259,7 +296,7 @@ impl Card {
             Launch::Failed(cause) => return Turn::Ended(Err(cause)),
             _ if request.work.header.has(Header::DATAGRAM) => return Turn::Ended(Ok(())),
             Launch::Refused(rejection) => {
-                self.address_handles.note_answer(request.work.ah);
+                self.address_handles.note_answer(request.echo.ah);
                 return Turn::Ended(Err(request.cause_of(rejection)));
             }
             Launch::Left => {}
@@ -284,7 +321,7 @@ impl Card {
         let request = &self.requester.requests[ticket.request];
         let (work, carried) = (&request.work, request.carried(ticket));
         let refused = |rejection| {
-            count_sent(host, carried);
+            request.count_in_vain(host, ticket);
             Launch::Refused(rejection)
         };
         let Some(route) = request.path.route else {
@@ -309,11 +346,8 @@ impl Card {
                 }
             }
         }
-        let flags = work.header.flags
-            | if request.needs_closing && ticket.length > 0 { Header::UNFINISHED } else { 0 };
-        let header =
-            Header { piece_offset: ticket.offset, piece_length: ticket.length, flags, ..work.header };
-        count_sent(host, carried);
+        let header = request.header_of(ticket);
+        request.count(host, &header, carried, payload);
         wire.send(route, request.path.destination, &header, ticket, transit);
         Launch::Left
     }
@@ -326,7 +360,7 @@ impl Card {
         let id = ticket.request;
         let Some(request) = self.requester.requests.get_mut(id) else { return };
         if !std::mem::replace(&mut request.destination_has_answered, true) {
-            self.address_handles.note_answer(request.work.ah);
+            self.address_handles.note_answer(request.echo.ah);
         }
         let was_held_back = if request.bytes_left() > 0 {
             request.last_piece_must_wait(self.profile.mtu)
@@ -382,6 +416,9 @@ impl Card {
 
     pub(crate) fn finish(&mut self, host: &impl Host, id: RequestId, outcome: Result<(), Cause>) {
         let Some(request) = self.requester.requests.remove(id) else { return };
+        if request.digest.is_some() {
+            self.compare_digest(host, &request);
+        }
         if request.rnr_retries > 0 {
             // Two for one: a backlog drains ever faster, and stops at once if receives run out again.
             for _ in 0..2 {
@@ -415,9 +452,13 @@ impl Card {
         }
         let qp = &mut self.qps[&echo.qp];
         qp.outstanding -= 1;
-        let CreateQp { send_cq, long_request_ids, .. } = qp.config;
+        let CreateQp { send_cq, long_request_ids, pd, .. } = qp.config;
+        let failure = outcome.err().map(|cause| {
+            let peer = self.address_handles.destination(pd, echo.ah).map(|(card, _)| card);
+            Failure { qp: echo.qp, subject: echo.subject(), peer, cause }
+        });
         if outcome.is_err() || echo.success_wanted {
-            self.complete(host, send_cq, echo.qp, echo.cqe(long_request_ids), outcome.err());
+            self.complete(host, send_cq, echo.qp, echo.cqe(long_request_ids), failure);
         }
     }
 }

@@ -5,8 +5,8 @@ use crate::layout::{Cqe, GRH_SIZE};
 use crate::queue_pair::Receive;
 use crate::region::{Sge, total_length};
 use crate::{
-    Access, AhNumber, Answer, Card, Cause, Counter, Header, Host, Operation, PdNumber, QpEvents, Rejection,
-    SharedBytes, Stamp, Transport,
+    Access, AhNumber, Answer, Card, Cause, Counter, Departure, Failure, Header, Host, Operation, PdNumber,
+    QpEvents, Rejection, SharedBytes, Stamp, Subject, Transport,
 };
 
 /// A receive completion that becomes visible once the answer is on its way.
@@ -59,17 +59,27 @@ impl Card {
         slot: &SharedBytes,
         answer: impl FnOnce(Answer),
     ) {
-        let (verdict, delivery) = match self.admit(header, slot) {
+        let (mut verdict, delivery) = match self.admit(header, slot) {
             Ok(packet) => self.serve(host, &packet),
             Err(rejection) => (Err(rejection), None),
         };
-        if verdict.is_err() {
+        if let Err(rejection) = &mut verdict {
+            if let Rejection::Access(error) = rejection {
+                self.regions.explain(host, error);
+            }
             host.count(Counter::RxDrops, 1);
         }
         answer(verdict);
         if let Some(Delivery { cqe, error }) = delivery {
             let cq = self.qps[&header.dest_qp].config.receive_cq;
-            self.complete(host, cq, header.dest_qp, cqe, error);
+            let (qp, peer) = (header.dest_qp, Some(header.source));
+            self.complete(
+                host,
+                cq,
+                qp,
+                cqe,
+                error.map(|cause| Failure { qp, subject: Subject::Receive, peer, cause }),
+            );
         }
     }
 
@@ -147,14 +157,14 @@ impl Card {
         let placed = receive.buffers.map_err(Cause::from).and_then(|buffers| {
             let capacity = total_length(&buffers) as u32;
             if length > capacity {
-                return Err(Cause::TooLong { length: length.into(), limit: capacity });
+                return Err(Cause::ReceiveTooShort { length, capacity });
             }
             let view = self.regions.view(packet.pd, Access::LOCAL_WRITE);
             view.check(&buffers)?;
             Ok(view.scatter(host.memory(), &buffers, skip, packet.payload)?)
         });
         let verdict = placed.map_err(|cause| match cause {
-            Cause::TooLong { limit, .. } => Rejection::ReceiveTooShort { length, capacity: limit },
+            Cause::ReceiveTooShort { capacity, .. } => Rejection::ReceiveTooShort { length, capacity },
             _ => Rejection::BadReceive,
         });
         if verdict.is_ok() {
@@ -180,7 +190,11 @@ impl Card {
     fn serve_read(&self, host: &impl Host, packet: &Packet) -> Answer {
         self.fetch(host, packet)?;
         count_received(host, 0);
-        count_sent(host, packet.payload.len());
+        let Packet { header, payload, .. } = *packet;
+        count_sent(
+            host,
+            &Departure { header, to: header.source, is_response: true, length: payload.len(), payload },
+        );
         host.count(Counter::RdmaReadRespBytes, packet.payload.len() as u64);
         Ok(())
     }
@@ -211,6 +225,9 @@ impl Card {
 
     fn next_receive(&mut self, host: &impl Host, packet: &Packet) -> Result<Receive, Rejection> {
         let qp = &mut self.qps[&packet.header.dest_qp];
+        if self.scrutiny.is_some() {
+            qp.inspect_next_receive(host, packet.header.dest_qp);
+        }
         qp.fetch_receive(host, packet.header.dest_qp, self.profile.max_rq_sge)
             .ok_or(Rejection::ReceiverNotReady)
     }

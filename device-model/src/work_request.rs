@@ -6,7 +6,9 @@ use zerocopy::little_endian::U16;
 use crate::admin::CreateQp;
 use crate::layout::{Cqe, MAX_INLINE, SendBuffer, SendMeta, SendWqe, WIDE_WQE};
 use crate::region::{Sge, total_length};
-use crate::{Access, AhNumber, Cause, Defect, Gid, Header, Key, Operation, Profile, QpNumber, Transport};
+use crate::{
+    Access, AhNumber, Cause, Defect, Gid, Header, Key, Operation, Profile, QpNumber, Subject, Transport,
+};
 
 /// Where a request's bytes come from or go to.
 pub(crate) enum LocalData {
@@ -23,17 +25,37 @@ pub(crate) struct Echo {
     request_id: u16,
     request_id_high: [U16; 3],
     pub success_wanted: bool,
+    /// This and the rest are for the account of a failure.
+    pub ordinal: u64,
+    pub length: u32,
+    pub ah: AhNumber,
+    pub to: QpNumber,
 }
 
 impl Echo {
-    pub fn of(qp: QpNumber, meta: &SendMeta) -> Self {
+    pub fn of(qp: QpNumber, ordinal: u64, SendWqe { meta, data }: &SendWqe) -> Self {
+        let is_send = meta.ctrl1 & SendMeta::CTRL1_OPCODE == Operation::Send as u8;
+        let length = match meta.length.get() {
+            bytes if bytes == 0 || meta.ctrl1 & SendMeta::CTRL1_INLINE != 0 => bytes.into(),
+            2 if is_send => data[0].length.get().saturating_add(data[1].length.get()),
+            _ => data[usize::from(!is_send)].length.get(),
+        };
         Self {
+            ordinal,
+            length,
+            ah: AhNumber(meta.ah.get()),
+            to: QpNumber(meta.dest_qp.get()),
             qp,
             opcode: meta.ctrl1 & SendMeta::CTRL1_OPCODE,
             request_id: meta.request_id.get(),
             request_id_high: meta.request_id_high,
             success_wanted: meta.ctrl2 & SendMeta::CTRL2_COMPLETION_WANTED != 0,
         }
+    }
+
+    pub fn subject(self) -> Subject {
+        let Self { ordinal, length, to, .. } = self;
+        Subject::Request { ordinal, operation: Operation::from_repr(self.opcode), length, to }
     }
 
     pub fn cqe(self, long_ids: bool) -> Cqe {
@@ -45,7 +67,6 @@ impl Echo {
 
 pub(crate) struct WorkRequest {
     pub operation: Operation,
-    pub ah: AhNumber,
     pub local: LocalData,
     /// Complete but for the piece.
     pub header: Header,
@@ -97,7 +118,7 @@ impl WorkRequest {
             piece_offset: 0,
             piece_length: 0,
         };
-        Ok(Self { operation, ah: AhNumber(meta.ah.get()), local, header })
+        Ok(Self { operation, local, header })
     }
 
     pub fn local_access(&self) -> Access {

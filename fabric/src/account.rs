@@ -7,6 +7,8 @@ use softefa_device_model::{Counter, Failure, Gid, Operation, Resource};
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
+use crate::inventory::Inventory;
+use crate::journal::Journal;
 use crate::tally::{CardTally, Volume};
 use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE};
 
@@ -51,6 +53,7 @@ impl Count {
 pub struct CardAccount {
     /// Granted and not in use. The hub takes it back when the card runs short, so limits are exact.
     credit: [AtomicU64; Resource::COUNT],
+    depths: [AtomicU64; 2],
     port: [Count; Counter::COUNT],
     driver: [Count; DriverCounter::COUNT],
     errors: [Count; STATUS_CODES],
@@ -58,8 +61,14 @@ pub struct CardAccount {
     served: [[[Count; 2]; Operation::COUNT]; MAX_CARDS],
 }
 
-/// In the order of the node's cards.
-pub(crate) type Account = [CardAccount; MAX_CARDS_PER_NODE];
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Account {
+    /// In the order of the node's cards.
+    pub cards: [CardAccount; MAX_CARDS_PER_NODE],
+    pub journal: Journal,
+    pub inventory: Inventory,
+}
 
 impl CardAccount {
     pub fn count(&self, counter: Counter, amount: u64) {
@@ -74,10 +83,20 @@ impl CardAccount {
         self.port[counter as usize].0.load(Relaxed)
     }
 
-    pub fn count_failure(&self, Failure { qp, cause }: Failure) {
-        let status = cause.status() as usize;
-        self.errors[status].add(1);
-        tracing::info!("{qp}: completion with vendor_err {status}: {cause}");
+    pub fn count_failure(&self, failure: &Failure) {
+        self.errors[failure.cause.status() as usize].add(1);
+        tracing::info!("{failure}");
+    }
+
+    /// Those of [`Card::depths`](softefa_device_model::Card::depths).
+    pub fn set_depths(&self, depths: [u64; 2]) {
+        self.depths.iter().zip(depths).for_each(|(to, depth)| to.store(depth, Relaxed));
+    }
+
+    pub(crate) fn add_depths_to(&self, tally: &mut CardTally) {
+        for (total, depth) in tally.depths.iter_mut().zip(&self.depths) {
+            *total = total.saturating_add(depth.load(Relaxed));
+        }
     }
 
     pub fn count_served(&self, requester: Gid, operation: Operation, length: u32) {

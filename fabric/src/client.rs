@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::directory::ProcessId;
 use crate::fault::{ListedRule, Rule};
 use crate::protocol::{self, Reply, Request, VERSION};
-use crate::{CardInfo, Equipment, FabricDir, NodeName, RingSlots, Tally, Tenant};
+use crate::{CardInfo, Equipment, FabricDir, Finding, Listing, NodeName, RingSlots, Tally, Tenant};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -91,6 +91,24 @@ impl Client {
         self.call_for_file(&Request::Tenants)
     }
 
+    pub fn findings(&mut self) -> Result<Vec<Finding>, ClientError> {
+        self.call_for_file(&Request::Findings)
+    }
+
+    pub fn inventory(&mut self, node: &NodeName) -> Result<Vec<Listing>, ClientError> {
+        self.call_for_file(&Request::Inventory(node.clone()))
+    }
+
+    /// For a client that [holds](Client::hold) the hub, and for as long.
+    pub fn check(&mut self) -> Result<(), ClientError> {
+        self.call(&Request::Check).map(drop)
+    }
+
+    /// Like [`Client::check`]. Processes append a [`Record`](crate::capture::Record) for each packet.
+    pub fn capture(&mut self, spool: BorrowedFd) -> Result<(), ClientError> {
+        self.call_with(&Request::Capture, &[spool]).map(drop)
+    }
+
     /// Gives its id. If this client [holds](Client::hold) the hub, the rule ends with the client.
     pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, ClientError> {
         match self.call(&Request::AddRule { rule: rule.into(), seed })? {
@@ -115,7 +133,15 @@ impl Client {
     }
 
     pub(crate) fn call(&mut self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
-        protocol::send(&self.socket, request, &[], SendFlags::empty())?;
+        self.call_with(request, &[])
+    }
+
+    fn call_with(
+        &mut self,
+        request: &Request,
+        fds: &[BorrowedFd],
+    ) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+        protocol::send(&self.socket, request, fds, SendFlags::empty())?;
         loop {
             match protocol::receive(&self.socket, RecvFlags::empty())? {
                 (Reply::Offer { from, slots }, mut fds) => {

@@ -6,14 +6,18 @@
 
 mod account;
 mod bell;
+pub mod capture;
 mod client;
 mod directory;
 pub mod environment;
 pub mod fault;
 pub mod host;
 mod hub;
+mod inventory;
+mod journal;
 mod layout;
 mod lease;
+mod ledger;
 mod port;
 mod protocol;
 mod ring;
@@ -28,13 +32,16 @@ pub use account::{CardAccount, DriverCounter};
 pub use bell::{BellHandle, Sleep, Urgency};
 pub use client::{Client, ClientError};
 pub use hub::{Hub, HubError, NoFiles, NodeFiles};
+pub use inventory::{Item, Listing};
+pub use journal::{Deed, Finding, Frame, Group, Note, Relevance, Site};
 pub use layout::{FabricDir, make_public_directory, write_public_file};
 pub use lease::Lease;
-pub use port::{Endpoint, Ledger, Port};
+pub use ledger::Ledger;
+pub use port::{Endpoint, Port};
 pub use ring::{Arrival, RingSlots};
 pub use scheduling::ask_for_quick_wakeups;
 pub use spelling::unknown_word;
-pub use stderr::say;
+pub use stderr::{printable, say};
 pub use tally::{CardTally, Tally, Volume};
 pub use topology::{
     CardId, CardInfo, Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, Tenancy, Tenant,

@@ -11,7 +11,7 @@ use softefa_device_model::{
     Status, Ticket, Transit, Wire,
 };
 
-use crate::account::Account;
+use crate::capture::Tap;
 use crate::directory::{Directory, ProcessId};
 use crate::fault::judge::Judge;
 use crate::lease::{KeyPool, Lease};
@@ -20,7 +20,7 @@ use crate::ring::{Arrival, Consumer, Producer};
 use crate::shared::{Others, Shared};
 use crate::topology::MAX_PROCESSES;
 use crate::{
-    BellHandle, CardAccount, CardId, CardInfo, Client, ClientError, FabricDir, NodeName, RingSlots, Tenancy,
+    BellHandle, CardId, CardInfo, Client, ClientError, FabricDir, Ledger, NodeName, RingSlots, Tenancy,
     Urgency,
 };
 
@@ -29,16 +29,6 @@ pub trait Endpoint {
     /// Must answer the packet.
     fn respond(&mut self, card: usize, packet: &Arrival);
     fn answered(&mut self, card: usize, ticket: Ticket, answer: Answer, slot: &SharedBytes);
-}
-
-/// The process's counters, usable beside its port.
-#[derive(Clone)]
-pub struct Ledger(Arc<Shared<Account>>);
-
-impl Ledger {
-    pub fn card(&self, card: usize) -> &CardAccount {
-        &self.0[card]
-    }
 }
 
 struct Outbound {
@@ -57,7 +47,8 @@ struct Inbound {
 pub struct Port {
     pub(crate) client: Client,
     pub(crate) directory: Shared<Directory>,
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: Arc<Ledger>,
+    is_checked: bool,
     pub(crate) keys: KeyPool,
     pub(crate) judge: Judge,
     bell: BellHandle,
@@ -81,11 +72,13 @@ impl Port {
         let cards = client.describe(node)?;
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
         let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
-        let (Reply::Attached(owner), fds) =
+        let (Reply::Attached { process: owner, is_checked }, mut fds) =
             client.call(&Request::Attach { node: node.clone(), tenancy, program })?
         else {
             return Err(ClientError::Unexpected);
         };
+        let tap = fds.split_off(fds.len().min(5)).pop().map(|spool| Tap::start(spool.into()));
+        let tap = tap.transpose().map_err(ClientError::Map)?;
         let [directory, bells, account, faults, scores] = &fds[..] else {
             return Err(ClientError::Unexpected);
         };
@@ -94,7 +87,11 @@ impl Port {
         let bell = BellHandle { bells, owner };
         Ok(Self {
             client,
-            ledger: Ledger(Arc::new(Shared::map(account, Others::Write).map_err(ClientError::Map)?)),
+            ledger: Arc::new(Ledger::new(
+                Shared::map(account, Others::Write).map_err(ClientError::Map)?,
+                tap,
+            )),
+            is_checked,
             keys: KeyPool::default(),
             judge: Judge::new(
                 Shared::map(faults, Others::Read).map_err(ClientError::Map)?,
@@ -124,7 +121,12 @@ impl Port {
         &self.cards
     }
 
-    pub fn ledger(&self) -> Ledger {
+    /// Whether someone asked for `--check` before this process attached.
+    pub fn is_checked(&self) -> bool {
+        self.is_checked
+    }
+
+    pub fn ledger(&self) -> Arc<Ledger> {
         self.ledger.clone()
     }
 

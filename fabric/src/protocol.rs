@@ -22,7 +22,7 @@ pub(crate) const VERSION: u32 = 1;
 /// Keys are leased this many at a time.
 pub(crate) const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 8192;
-const MAX_DESCRIPTORS: usize = 5;
+const MAX_DESCRIPTORS: usize = 6;
 
 /// `card` is a position on the process's node.
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,6 +43,12 @@ pub(crate) enum Request {
     ProvideShim(NodeName),
     Tally,
     Tenants,
+    Findings,
+    Inventory(NodeName),
+    /// Processes that attach while this holder stays look for misuse.
+    Check,
+    /// Carries the spool to which processes that attach while this holder stays append their packets.
+    Capture,
     /// The rule of a holder ends with its connection.
     AddRule {
         rule: Box<Rule>,
@@ -83,8 +89,11 @@ pub(crate) enum Reply {
     Cards(Vec<CardInfo>),
     /// Carries what can outgrow a datagram.
     InFile,
-    /// Carries the directory, the bells, the account, the faults and their scores.
-    Attached(ProcessId),
+    /// Carries the directory, the bells, the account, the faults, their scores, and any spool.
+    Attached {
+        process: ProcessId,
+        is_checked: bool,
+    },
     Exhausted(Resource),
     Qp(QpNumber),
     RuleId(u64),

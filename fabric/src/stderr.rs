@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 
+/// With its control characters escaped, so that a name cannot steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
 /// One line on stderr. Stdout belongs to the command, and a closed stderr is no reason to fail.
 pub fn say(message: impl Display) {
-    let mut line = String::from("softefa: ");
-    for c in message.to_string().chars() {
-        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
-    }
     // In one write, and without the lock that a forked child could inherit.
-    line.push('\n');
+    let line = format!("softefa: {}\n", printable(&message.to_string()));
     let _ = rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), line.as_bytes()));
 }

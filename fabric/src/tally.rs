@@ -28,6 +28,8 @@ pub struct CardTally {
     pub card: CardInfo,
     /// How many were ever made.
     pub queue_pairs: u64,
+    /// Requests outstanding and receives posted, a moment ago.
+    pub depths: [u64; 2],
     /// What took effect on this card, by requesting card and then by [`Operation`].
     pub served: BTreeMap<CardId, [Volume; Operation::COUNT]>,
     pub(crate) port: [u64; Counter::COUNT],
@@ -41,7 +43,11 @@ pub type Tally = Vec<CardTally>;
 impl CardTally {
     pub(crate) fn new(card: CardInfo) -> Self {
         let (port, driver, errors) = Default::default();
-        Self { card, queue_pairs: 0, served: BTreeMap::new(), port, driver, errors }
+        Self { card, queue_pairs: 0, depths: [0; 2], served: BTreeMap::new(), port, driver, errors }
+    }
+
+    pub fn counter(&self, counter: Counter) -> u64 {
+        self.port[counter as usize]
     }
 
     pub fn port_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {

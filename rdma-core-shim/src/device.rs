@@ -73,6 +73,7 @@ interpose! {
                 match kernel::ioctl(file, argument as u64)? {
                     Effect::None => {}
                     Effect::Channel(channel) => drop(descriptors::hand_over(channel, Kind::Channel)),
+                    Effect::CqMade { cookie } => libibverbs::wrap_context_of(fd, cookie),
                     Effect::QpInUse { cookie, handle } => libibverbs::wrap_queue_pair(fd, cookie, handle),
                 }
                 Ok(0)

@@ -17,6 +17,7 @@ mod libfabric;
 mod libibverbs;
 mod netlink;
 mod paths;
+mod refusals;
 mod signals;
 mod trampoline;
 

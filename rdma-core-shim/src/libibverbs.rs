@@ -15,6 +15,7 @@ use softefa_verbs::progress;
 
 use crate::descriptors;
 use crate::interpose::shielded;
+use crate::refusals::{self, posted};
 use crate::trampoline::{Call, Hook, wrap};
 
 /// A QP and a CQ both start with a pointer to their context.
@@ -38,22 +39,25 @@ extern "C" fn note_fork() {
     FORKED_AS.store(std::process::id() as i32, Relaxed);
 }
 
+/// The context of the library's `object`. A program that makes the ioctl itself may have given any cookie.
+fn context_of(fd: c_int, object: u64) -> Option<usize> {
+    let context = read_from_program::<usize>(object).ok()?;
+    let is_ours = read_from_program(context.wrapping_add(CONTEXT_CMD_FD) as u64).ok() == Some(fd);
+    (is_ours && Node::current()?.callers_make_progress()).then_some(context)
+}
+
+/// A CQ is the first object that leads to the context, and every queue pair needs one.
+pub fn wrap_context_of(fd: c_int, cq: u64) {
+    // SAFETY: it is the context of the device `fd`.
+    context_of(fd, cq).inspect(|&context| unsafe { refusals::wrap_context(context) });
+}
+
 /// Called when a queue pair is modified, since libefa fills some pointers only after creating it.
 pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
     static FORK_HANDLER: Once = Once::new();
     let qp = cookie as usize;
-    let pointer = |address: usize| read_from_program::<usize>(address as u64).ok();
-    let number = |address: usize| read_from_program::<u32>(address as u64).ok();
-    // A program that makes the ioctl itself may have given any cookie.
-    let Some(context) = pointer(qp).filter(|&context| {
-        number(qp.wrapping_add(QP_HANDLE)) == Some(handle)
-            && number(context.wrapping_add(CONTEXT_CMD_FD)) == Some(fd as u32)
-    }) else {
-        return;
-    };
-    if !Node::current().is_some_and(Node::callers_make_progress) {
-        return;
-    }
+    let has_handle = read_from_program(qp.wrapping_add(QP_HANDLE) as u64).ok() == Some(handle);
+    let Some(context) = context_of(fd, cookie).filter(|_| has_handle) else { return };
     // SAFETY: `qp` is the library's queue pair, and each hook is for the function at its offset.
     unsafe {
         FORK_HANDLER.call_once(|| {
@@ -128,22 +132,27 @@ unsafe fn req_notify_cq(call: Call) -> isize {
     result
 }
 
-/// The card looks at a receive doorbell when a packet comes, so there is nothing to step.
-unsafe fn post_recv(call: Call) -> isize {
+unsafe fn post_list(verb: &'static str, call: Call) -> isize {
     let [_, first_request, bad_request, ..] = *call.arguments;
     // SAFETY: the arguments are a QP, a list of requests, and the place for the one that failed.
     unsafe {
         if !is_inherited(call) {
-            return call.proceed();
+            return posted(verb, call.proceed());
         }
         *(bad_request as *mut usize) = first_request;
     }
     EIO
 }
 
+/// The card looks at a receive doorbell when a packet comes, so there is nothing to step.
+unsafe fn post_recv(call: Call) -> isize {
+    // SAFETY: it posts a list.
+    unsafe { post_list("post_recv", call) }
+}
+
 unsafe fn post_send(call: Call) -> isize {
-    // SAFETY: it has the same kinds of argument.
-    let result = unsafe { post_recv(call) };
+    // SAFETY: it posts a list.
+    let result = unsafe { post_list("post_send", call) };
     shielded(progress::after_post);
     result
 }
@@ -157,7 +166,7 @@ unsafe fn wr_complete(call: Call) -> isize {
             return EIO;
         }
     }
-    let result = call.proceed();
+    let result = posted("wr_complete", call.proceed());
     shielded(progress::after_post);
     result
 }

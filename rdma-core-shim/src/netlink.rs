@@ -20,6 +20,8 @@ fn is_netlink(fd: c_int) -> bool {
 fn create(kind: c_int) -> Result<OwnedFd, Errno> {
     let flags = SocketFlags::from_bits_retain((kind & (libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)) as u32);
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?;
+    // All replies to a request wait in it, and a list of resources can be long.
+    rustix::net::sockopt::set_socket_send_buffer_size(&socket, 64 << 20)?;
     // The kernel picks an abstract name. Once connected, the socket hears nobody else.
     rustix::net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
     rustix::net::connect(&socket, &rustix::net::getsockname(&socket)?)?;
@@ -29,7 +31,7 @@ fn create(kind: c_int) -> Result<OwnedFd, Errno> {
 fn serve(fd: c_int, request: &[u8]) -> ssize_t {
     let serve = || {
         let (node, socket) = Node::current().zip(descriptors::borrow(fd)).ok_or(Errno::IO)?;
-        let mut replies = answer(&node.cards, request).into_iter();
+        let mut replies = answer(node, request).into_iter();
         replies.try_for_each(|reply| {
             rustix::net::send(socket, &reply, SendFlags::DONTWAIT).map(drop).or(Err(Errno::NOBUFS))
         })

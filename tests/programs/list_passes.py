@@ -3,6 +3,7 @@
 If ONLY names tests, it runs just those, each until it has passed once.
 """
 
+import gc
 import os
 import random
 import sys
@@ -30,16 +31,23 @@ class ListingResult(unittest.TextTestResult):
         passed.add(name_of(test))
         print("passed", name_of(test), flush=True)
 
+    def stopTest(self, test):
+        super().stopTest(test)
+        gc.collect(1)
+
 
 def passes(seed):
     if ONLY and ONLY <= passed:
         return True
+    gc.collect()
     random.seed(seed)
     cases = cases_in(unittest.defaultTestLoader.loadTestsFromModule(import_module("tests")))
     suite = unittest.TestSuite(test for test in cases if not ONLY or name_of(test) in ONLY - passed)
     return unittest.TextTestRunner(resultclass=ListingResult).run(suite).wasSuccessful()
 
 
+# A collection between a failed verb and the reading of errno would run destructors that change it.
+gc.disable()
 sys.path[:0] = [".", "tests"]
 import_module("args_parser").parser.parse_args()
 sys.exit(0 if all(map(passes, SEEDS)) else 1)

@@ -109,7 +109,7 @@ crate::cases! {
     fn errors_are_counted_and_logged_with_their_cause() {
         let scenario = scenarios::program(Stack::Host);
         let outcome = run(&format!("SOFTEFA_LOG=info softefa run --report report.json -- {scenario} ones_own_rkey_is_not_the_peers"));
-        let outcome = outcome.succeeded().said("names no region").said("node0: 1 completion with vendor_err 7");
+        let outcome = outcome.succeeded().said("names no region").said("error[unknown-key] node0");
         assert_eq!(outcome.report()["cards"][0]["errors"][0]["vendor_err"], 7);
     }
 

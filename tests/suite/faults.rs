@@ -101,16 +101,16 @@ crate::cases! {
     fn a_security_group_without_a_rule_to_itself_blocks_efa_and_not_tcp() {
         let script = |group| format!("{EC2}; node node0 {group} a; node node1 {group} a; softefa pair --config ec2.toml --report report.json -- {SEND}");
         assert_eq!(run(&script("efa")).succeeded().bytes("node1", "node0", &["send"]), 4096 * 500);
-        assert_ne!(run(&script("default")).printed("remote address").said("vendor_err 15 (the peer never answered)").status, 0);
+        assert_ne!(run(&script("default")).printed("remote address").said("vendor_err 15: the destination has never answered").status, 0);
         run(&script("efo")).exited(125).said("line 11: unknown security group `efo`; did you mean `efa`?");
     }
 
     fn an_address_in_another_zone_cannot_be_inserted() {
         let script = format!(
             "{EC2}; node node0 efa us-east-1a; node node1 efa us-east-1b
-             SOFTEFA_LOG=info softefa pair --config ec2.toml -- fi_pingpong -p efa -e rdm -f efa"
+             softefa pair --config ec2.toml -- fi_pingpong -p efa -e rdm -f efa"
         );
-        assert_ne!(run(&script).said("create_ah refused with Invalid argument").said("number of addresses inserted = 0").status, 0);
+        assert_ne!(run(&script).said("create_ah was refused with EINVAL").said("number of addresses inserted = 0").status, 0);
     }
 
     fn one_dead_card_leaves_the_others_working() {

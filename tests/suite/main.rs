@@ -7,6 +7,7 @@ mod command;
 mod containers;
 mod doctor;
 mod faults;
+mod findings;
 mod guest;
 mod hosts;
 mod install;
@@ -17,6 +18,7 @@ mod perftest;
 mod pyverbs;
 mod sandbox;
 mod scenarios;
+mod seeing;
 mod serve;
 mod stack;
 
@@ -93,6 +95,8 @@ fn main() -> ExitCode {
         mpi::add,
         faults::add,
         faults::add_stock_programs,
+        findings::add,
+        seeing::add,
         guest::add,
         launcher::add,
         install::add,

@@ -5,6 +5,8 @@ use softefa_device_model::{
     AhNumber, CounterNumber, CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber,
 };
 
+use softefa_fabric::Item;
+
 use crate::Error;
 use crate::device_file::Area;
 use crate::uverbs::{Pinned, QpCapacity};
@@ -13,6 +15,9 @@ use crate::uverbs::{Pinned, QpCapacity};
 pub(crate) struct Qp {
     pub number: QpNumber,
     pub transport: Transport,
+    pub pd: PdNumber,
+    pub cqs: [CqNumber; 2],
+    pub psn: u32,
     /// The driver's own record, against which it checks a transition.
     pub state: QpState,
     pub capacity: QpCapacity,
@@ -23,11 +28,18 @@ pub(crate) struct Qp {
     pub counted: u64,
 }
 
+impl Qp {
+    pub fn item(self) -> Item {
+        let Self { number, pd, cqs, transport, state, psn, .. } = self;
+        Item::Qp { number, pd, cqs, transport, state, psn }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
 pub(crate) enum Kind {
     #[strum(serialize = "queue pair")]
     Qp,
-    #[strum(serialize = "handle of an address")]
+    #[strum(serialize = "address handle")]
     Ah,
     #[strum(serialize = "memory region")]
     Mr,
@@ -78,20 +90,28 @@ pub(crate) struct Context {
     pub card: usize,
     /// `None` until GET_CONTEXT.
     pub uar: Option<UarNumber>,
-    objects: Slab<Object>,
+    /// Its own, in the inventory.
+    pub place: Option<usize>,
+    /// Each with its place.
+    objects: Slab<(Object, usize)>,
 }
 
 impl Context {
     pub fn new(card: usize) -> Self {
-        Self { card, uar: None, objects: Slab::new() }
+        Self { card, uar: None, place: None, objects: Slab::new() }
     }
 
     pub fn uar(&self) -> Result<UarNumber, Error> {
         self.uar.ok_or(Error::Misuse("the device has no context yet"))
     }
 
-    pub fn insert(&mut self, object: Object) -> Handle {
-        Handle(self.objects.insert(object) as u64)
+    pub fn insert(&mut self, object: Object, place: usize) -> Handle {
+        Handle(self.objects.insert((object, place)) as u64)
+    }
+
+    /// Of a valid handle.
+    pub fn place(&self, handle: Handle) -> usize {
+        self.objects[handle.0 as usize].1
     }
 
     pub fn remove(&mut self, handle: Handle) {
@@ -101,14 +121,24 @@ impl Context {
     pub fn handles(&self, kind: Kind) -> Vec<Handle> {
         self.objects
             .iter()
-            .filter(|(_, object)| object.kind() == kind)
+            .filter(|(_, (object, _))| object.kind() == kind)
             .map(|(index, _)| Handle(index as u64))
             .collect()
     }
 
+    /// Such as "2 queue pairs, 1 protection domain".
+    pub fn census(&self) -> String {
+        let counts = Kind::IN_ORDER_OF_TEARDOWN.map(|kind| (self.handles(kind).len(), <&str>::from(kind)));
+        let present = counts.iter().filter(|(count, _)| *count > 0);
+        present
+            .map(|(count, noun)| format!("{count} {noun}{}", if *count == 1 { "" } else { "s" }))
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
     pub fn get(&mut self, Handle(handle): Handle, kind: Kind) -> Result<&mut Object, Error> {
         crate::error::require(i64::try_from(handle).is_ok(), "handle", handle)?;
-        let object = self.objects.get_mut(handle as usize).ok_or(Error::NoSuchHandle(handle))?;
+        let (object, _) = self.objects.get_mut(handle as usize).ok_or(Error::NoSuchHandle(handle))?;
         if object.kind() == kind { Ok(object) } else { Err(Error::WrongKind { handle, wanted: kind.into() }) }
     }
 

@@ -5,18 +5,29 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 use softefa_device_model::admin::{Interference, Refusal};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{
-    Allotment, Answer, Card, Counter, CqNumber, Failure, Gid, Host, Memory, Mistake, Operation, SharedBytes,
-    Ticket,
+    Allotment, Answer, Backing, Card, Counter, CqNumber, Departure, Extent, Failure, FindingKind, Gid, Host,
+    Key, Memory, Mistake, Operation, Rejection, SharedBytes, Ticket,
 };
-use softefa_fabric::{Arrival, CardAccount, DriverCounter, Endpoint, Lease, Ledger, Port, Tenancy};
+use softefa_fabric::{
+    Arrival, CardAccount, DriverCounter, Endpoint, Group, Item, Lease, Ledger, Note, Port, Tenancy,
+};
 
 use crate::Error;
 use crate::channel::Channel;
+use crate::context::Context;
+use crate::history::History;
 use crate::memory::ProcessMemory;
 use crate::node::Node;
+use crate::progress::with_signals_blocked;
+use crate::trace::is_within_libfabric;
+
+/// How long `--check` holds a request whose program does not poll.
+const HOLD_UNTIL_POLL: Duration = Duration::from_millis(20);
+const HOLD_WITHOUT_HOOKS: Duration = Duration::from_micros(100);
 
 /// Where a CQ's events go.
 pub(crate) struct EventSink {
@@ -31,7 +42,11 @@ pub(crate) struct Machine {
     pub sinks: FxHashMap<(usize, CqNumber), EventSink>,
     /// What `RLIMIT_MEMLOCK` would count.
     pub locked_bytes: u64,
-    ledger: Ledger,
+    pub history: History,
+    pub ledger: Arc<Ledger>,
+    /// Those in use in the inventory.
+    places: Slab<()>,
+    gids: Vec<Gid>,
     started: Instant,
 }
 
@@ -43,19 +58,36 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn attach(node: &Node) -> Result<Self, Error> {
-        let port =
-            Port::attach(&node.fabric, &node.settings.node, Tenancy::Shared, node.settings.ring_slots)?;
-        let cards = port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
-        let (memory, sinks) = Default::default();
-        let machine =
-            Machine { memory, sinks, locked_bytes: 0, ledger: port.ledger(), started: Instant::now() };
+        let (fabric, settings) = (&node.fabric, &node.settings);
+        // The port may start a thread.
+        let port = with_signals_blocked(|| {
+            Port::attach(fabric, &settings.node, Tenancy::Shared, settings.ring_slots)
+        })?;
+        let mut cards: Vec<_> =
+            port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
+        if port.is_checked() {
+            let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
+            // Some versions of libfabric read CQs themselves, and never ring their doorbells.
+            cards.iter_mut().for_each(|card| card.scrutinize(hold, !is_within_libfabric()));
+        }
+        let (memory, sinks, places) = Default::default();
+        let machine = Machine {
+            memory,
+            sinks,
+            locked_bytes: 0,
+            history: History::new(port.ledger()),
+            ledger: port.ledger(),
+            places,
+            gids: port.cards().iter().map(|card| card.gid).collect(),
+            started: Instant::now(),
+        };
         Ok(Self { port, cards, machine })
     }
 
     /// For a forked child, which did not inherit the mappings and so must not unmap them.
     pub fn abandon(self) {
-        let Machine { memory, ledger, .. } = self.machine;
-        std::mem::forget((memory, ledger, self.cards));
+        let Machine { memory, ledger, history, .. } = self.machine;
+        std::mem::forget((memory, ledger, history, self.cards));
         self.port.abandon();
     }
 
@@ -67,7 +99,53 @@ impl Engine {
             // Answers have freed slots.
             self.step_cards();
         }
+        if let Some((card, key, address)) = self.machine.memory.watch.stale_use.take() {
+            self.report_stale_use(card, key, address);
+        }
         sent || received
+    }
+
+    #[cold]
+    fn report_stale_use(&self, card: usize, key: Key, address: u64) {
+        let message = || {
+            format!(
+                "the memory at {address:#x} was mapped anew after {key} was registered, so a real card would have used the old pages"
+            )
+        };
+        let note = || Note { message: message(), card, key: Some(key), ..Note::default() };
+        self.machine.history.record(Group::of(FindingKind::UnmappedMemory), false, note);
+    }
+
+    /// The program now waits for its requests.
+    pub fn release_held(&mut self) {
+        if self.port.is_checked() {
+            self.cards.iter_mut().for_each(Card::release_held);
+        }
+    }
+
+    pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
+        self.machine.history.registered(key);
+        if self.port.is_checked() && start.backing == Backing::Host {
+            self.machine.memory.watch.add(card, key, start.offset..start.offset + length);
+        }
+    }
+
+    /// The program is done with a device, which it has not emptied if `context` has objects.
+    pub fn look_for_leaks(&self, context: &Context) {
+        if let Some(census) = self.port.is_checked().then(|| context.census()).filter(|it| !it.is_empty()) {
+            let note = || Note {
+                message: format!("left at the end: {census}"),
+                card: context.card,
+                ..Note::default()
+            };
+            self.machine.history.record(Group::of(FindingKind::LeakedObjects), false, note);
+        }
+    }
+
+    pub fn publish_depths(&self) {
+        for (index, card) in self.cards.iter().enumerate() {
+            self.account(index).set_depths(card.depths(&self.machine.memory));
+        }
     }
 
     fn step_cards(&mut self) -> bool {
@@ -102,6 +180,11 @@ impl Engine {
         opcode: Opcode,
         command: impl FnOnce(&mut Card, &CardHost, &mut Lease) -> Result<T, Refusal>,
     ) -> Result<T, Error> {
+        // These two are checked against what is still outstanding.
+        if !matches!(opcode, Opcode::DeregMr | Opcode::DestroyAh) && self.port.is_checked() {
+            self.release_held();
+            self.step();
+        }
         let Interference { stall, fail } = self.port.lease(card).interference(opcode);
         // A card that is slow to answer goes on moving packets.
         let stalled_at = Instant::now();
@@ -131,8 +214,12 @@ struct Cards<'a> {
 impl Endpoint for Cards<'_> {
     fn respond(&mut self, card: usize, packet: &Arrival) {
         let host = self.machine.host(card);
-        self.cards[card]
-            .respond(&host, &packet.header, packet.stamp, packet.payload(), |answer| packet.answer(answer));
+        self.cards[card].respond(&host, &packet.header, packet.stamp, packet.payload(), |answer| {
+            if let Err(Rejection::Access(error)) = answer {
+                self.machine.history.witnessed(card, error);
+            }
+            packet.answer(answer);
+        });
     }
 
     fn answered(&mut self, card: usize, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
@@ -147,6 +234,18 @@ pub(crate) struct CardHost<'a> {
 }
 
 impl Machine {
+    /// Gives its place in the inventory.
+    pub fn list(&mut self, card: usize, item: Option<Item>) -> usize {
+        let place = self.places.insert(());
+        item.map_or_else(|| self.ledger.unlist(place), |item| self.ledger.list(place, card, item));
+        place
+    }
+
+    pub fn unlist(&mut self, place: usize) {
+        self.places.remove(place);
+        self.ledger.unlist(place);
+    }
+
     fn host(&self, card: usize) -> CardHost<'_> {
         CardHost { machine: self, card }
     }
@@ -184,10 +283,16 @@ impl Host for CardHost<'_> {
     }
 
     fn failed(&self, failure: Failure) {
-        self.account().count_failure(failure);
+        self.account().count_failure(&failure);
+        self.machine.history.failed(self.card, &failure);
+    }
+
+    fn sent(&self, packet: &Departure) {
+        self.machine.ledger.capture(self.machine.gids[self.card], packet);
     }
 
     fn warn(&self, mistake: Mistake) {
-        tracing::warn!("{mistake}");
+        tracing::info!("{mistake}");
+        self.machine.history.mistaken(self.card, &mistake);
     }
 }

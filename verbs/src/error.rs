@@ -3,8 +3,8 @@
 use std::io;
 
 use rustix::io::Errno;
-use softefa_device_model::QpState;
 use softefa_device_model::admin::{self, Refusal};
+use softefa_device_model::{FindingKind, QpState};
 use softefa_fabric::ClientError;
 
 use crate::uverbs::AttributeMask;
@@ -46,11 +46,11 @@ pub enum Error {
     AbsentHandle(u16),
     #[error("a ring of {0} bytes is more than the kernel can allocate in one piece")]
     RingTooLarge(u32),
-    #[error("handle {handle} is not a {wanted}")]
+    #[error("handle {handle} names no {wanted}")]
     WrongKind { handle: u64, wanted: &'static str },
     #[error("descriptor {fd} is not {wanted}")]
     BadDescriptor { fd: i64, wanted: &'static str },
-    #[error("{from} to {to} lacks {missing:?} and may not have {excess:?}")]
+    #[error("{from} to {to} {}", AttributeMask::complaint(*missing, *excess))]
     QpAttributes { from: QpState, to: QpState, missing: AttributeMask, excess: AttributeMask },
     #[error("qkey {0:#x} has its top bit set, which needs CAP_NET_RAW")]
     PrivilegedQkey(u32),
@@ -60,6 +60,22 @@ pub enum Error {
     NoLockedMemory,
     #[error("one of the operations has a completion counter already")]
     AlreadyCounted,
+    #[error("{} is not an EFA transport; there are only SRD and UD", transport_name(*.0))]
+    Transport(u32),
+    #[error("the queue is full")]
+    QueueFull,
+    /// With the errno that it gave.
+    #[error("{1}")]
+    Library(i32, &'static str),
+}
+
+fn transport_name(qp_type: u32) -> &'static str {
+    match qp_type {
+        2 => "RC",
+        3 => "UC",
+        8 => "raw Ethernet",
+        _ => "XRC",
+    }
 }
 
 impl Error {
@@ -67,8 +83,11 @@ impl Error {
         match self {
             Self::Card(Refusal::Injected(admin::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
             Self::Card(Refusal::Injected(admin::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
-            Self::Card(Refusal::Exhausted(_)) | Self::RingTooLarge(_) => Errno::NOMEM,
-            Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) => Errno::OPNOTSUPP,
+            Self::Card(Refusal::Exhausted(_)) | Self::RingTooLarge(_) | Self::QueueFull => Errno::NOMEM,
+            Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) | Self::Transport(_) => {
+                Errno::OPNOTSUPP
+            }
+            Self::Library(errno, _) => Errno::from_raw_os_error(*errno),
             Self::Card(Refusal::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
             Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::Inherited | Self::Reentered => {
                 Errno::IO
@@ -86,6 +105,23 @@ impl Error {
             | Self::Misuse(_)
             | Self::WrongKind { .. }
             | Self::QpAttributes { .. } => Errno::INVAL,
+        }
+    }
+
+    pub(crate) fn errno_name(&self) -> String {
+        format!("{:?}", nix::errno::Errno::from_raw(self.errno().raw_os_error()))
+    }
+
+    pub(crate) fn kind(&self) -> FindingKind {
+        match self {
+            Self::Card(refusal) => refusal.kind(),
+            Self::QueueFull => FindingKind::QueueFull,
+            Self::QpAttributes { .. } => FindingKind::BadTransition,
+            Self::Unpinnable { .. } => FindingKind::UnpinnableMemory,
+            Self::Memlock { .. } | Self::NoLockedMemory => FindingKind::MemlockLimit,
+            _ if matches!(self.errno(), Errno::OPNOTSUPP | Errno::PROTONOSUPPORT) => FindingKind::Unsupported,
+            Self::System { .. } => FindingKind::LimitReached,
+            _ => FindingKind::InvalidArgument,
         }
     }
 

@@ -15,6 +15,7 @@ use crate::channel::Channel;
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::Step;
+use crate::history::HAS_REFUSED;
 use crate::memory::fault;
 use crate::node::Node;
 use crate::progress::Background;
@@ -158,13 +159,28 @@ pub fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
     uverbs::serve(&mut Driver { engine, context, file: fd }, &mut kernel.channels, argument)
 }
 
+/// Whether this thread's calls have been refused since it last asked.
+pub fn has_refused() -> bool {
+    HAS_REFUSED.take()
+}
+
+pub fn refused_by_library(verb: &'static str, error: &Error) {
+    if let Ok(mut kernel) = Kernel::lock()
+        && let Some(engine) = kernel.engine()
+    {
+        engine.machine.history.refused(0, verb, error);
+    }
+}
+
 /// The program is closing its last descriptor of a device or a channel.
 pub fn release(fd: BorrowedFd) {
     let (Ok(file), Ok(mut kernel)) = (FileId::of(fd), Kernel::lock()) else { return };
     kernel.channels.remove(&file);
     let Some(Attachment { engine, contexts, .. }) = &mut kernel.attachment else { return };
     if let Some(mut context) = contexts.remove(&file) {
+        engine.release_held();
         engine.step();
+        engine.look_for_leaks(&context);
         Driver { engine, context: &mut context, file: fd }.destroy_all();
     }
     if let Some(attachment) = kernel.attachment.take_if(|attachment| attachment.contexts.is_empty()) {
@@ -195,7 +211,12 @@ extern "C" fn after_fork_in_child() {
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
 extern "C" fn before_exit() {
-    if let Ok(mut kernel) = Kernel::lock() {
-        kernel.engine().map(Engine::step);
+    if let Ok(mut kernel) = Kernel::lock()
+        && let Some(Attachment { engine, contexts, .. }) = &mut kernel.attachment
+    {
+        engine.release_held();
+        engine.step();
+        contexts.values().for_each(|context| engine.look_for_leaks(context));
+        engine.machine.ledger.finish_capture();
     }
 }

@@ -13,6 +13,7 @@ mod context;
 mod device_file;
 mod engine;
 mod error;
+mod history;
 pub mod host;
 pub mod kernel;
 pub mod memory;
@@ -20,6 +21,7 @@ pub mod netlink;
 pub mod node;
 pub mod progress;
 pub mod sysfs;
+mod trace;
 mod uverbs;
 
 pub use softefa_fabric::say;

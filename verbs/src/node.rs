@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use softefa_fabric::environment::{self, Progress, Settings};
-use softefa_fabric::{CardInfo, Client, FabricDir, say};
+use softefa_fabric::{CardInfo, Client, FabricDir, Listing, say};
+
+use crate::netlink::Devices;
 
 pub struct Node {
     pub(crate) fabric: FabricDir,
@@ -52,6 +54,27 @@ impl Node {
         if let Err(error) = refreshed {
             say(format_args!("hw_counters are out of date: {error}"));
         }
+    }
+}
+
+impl Devices for Node {
+    fn cards(&self) -> &[CardInfo] {
+        &self.cards
+    }
+
+    fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>> {
+        let tally = Client::connect(&self.fabric).and_then(|mut hub| hub.tally()).ok()?;
+        Some(
+            tally
+                .iter()
+                .filter(|it| it.card.node == self.settings.node)
+                .map(|it| it.port_counters().collect())
+                .collect(),
+        )
+    }
+
+    fn inventory(&self) -> Option<Vec<Listing>> {
+        Client::connect(&self.fabric).and_then(|mut hub| hub.inventory(&self.settings.node)).ok()
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use softefa_fabric::{BellHandle, Sleep, ask_for_quick_wakeups};
 
@@ -25,6 +25,7 @@ use crate::memory::{is_under_valgrind, keep_thread_out_of_leak_reports};
 /// No doorbell goes unnoticed for much longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
+const DEPTHS_INTERVAL: Duration = Duration::from_millis(200);
 /// Empty steps after which the background thread stops expecting more work.
 const LINGER: u32 = 64;
 /// Empty polls after which a caller suspects that its peer is not running.
@@ -50,6 +51,12 @@ fn step(engine: &mut Engine) -> bool {
         note_arms(engine);
     }
     progressed
+}
+
+/// For a caller that now waits for its requests.
+fn hasten(engine: &mut Engine) -> bool {
+    engine.release_held();
+    step(engine)
 }
 
 fn note_arms(engine: &Engine) {
@@ -84,7 +91,7 @@ pub fn before_poll(cookie: Option<u64>) {
         card.trap_cq_arms(cq);
     }
     CALLED.store(true, Relaxed);
-    let empty_polls = if step(engine) { 0 } else { EMPTY_POLLS.get().wrapping_add(1) };
+    let empty_polls = if hasten(engine) { 0 } else { EMPTY_POLLS.get().wrapping_add(1) };
     EMPTY_POLLS.set(empty_polls);
     if empty_polls > 0 && empty_polls.is_multiple_of(PATIENCE) {
         engine.port.rouse_debtors();
@@ -104,7 +111,7 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
         card.trap_cq_arms(cq);
         card.cq_armed(&host, cq);
         note_arms(engine);
-        step(engine);
+        hasten(engine);
     }
 }
 
@@ -113,7 +120,7 @@ pub fn before_wait() {
     if let Ok(mut kernel) = Kernel::lock()
         && let Some(engine) = kernel.engine()
     {
-        step(engine);
+        hasten(engine);
         CALLED.store(false, Relaxed);
         engine.port.bell().wake();
     }
@@ -151,7 +158,15 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
         Kernel::lock().is_ok_and(|mut kernel| kernel.engine().is_some_and(act))
     };
     let (mut rung, mut light_sleep) = (false, SHORTEST_SLEEP);
+    let mut depths_published = Instant::now();
     while !stopping.load(Relaxed) {
+        if depths_published.elapsed() >= DEPTHS_INTERVAL {
+            with_engine(|engine| {
+                engine.publish_depths();
+                true
+            });
+            depths_published = Instant::now();
+        }
         let callers_are_active = CALLED.swap(false, Relaxed);
         let mut steps_left = u32::from(rung || !callers_are_active);
         while steps_left > 0 {
@@ -180,7 +195,7 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
 }
 
 /// The program's signals must go to its own threads. Faults stay open, or a DMA's would be fatal.
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read.
     unsafe {

@@ -100,7 +100,7 @@ impl Function {
             Ok(response) => completion.response = response.0,
             Err(mistake) => {
                 completion.status = status_of(&mistake) as u8;
-                if a_program_can_cause(&mistake) { tracing::info!("{mistake}") } else { bus.warn(mistake) }
+                bus.warn(lay_blame(mistake));
             }
         }
         if let Some(ring) = &mut self.admin.completions {
@@ -144,14 +144,15 @@ fn status_of(mistake: &Mistake) -> AdminStatus {
     }
 }
 
-/// A correct driver passes these on from its callers.
-fn a_program_can_cause(mistake: &Mistake) -> bool {
+/// A correct driver passes some refusals on from its callers.
+fn lay_blame(mistake: Mistake) -> Mistake {
     use Refusal::*;
-    matches!(
-        mistake,
+    match mistake {
         Mistake::Refused(
-            _,
-            Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)
-        )
-    )
+            opcode,
+            refusal
+            @ (Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)),
+        ) => Mistake::PassedOn(opcode, refusal),
+        mistake => mistake,
+    }
 }

@@ -92,7 +92,7 @@ impl Function {
                 let wire::AllocMr { pd, max_pages, .. } = command.arguments();
                 card.alloc_mr(allotment, pd, max_pages).map(keys)?
             }
-            Opcode::DeregMr => card.deregister_mr(allotment, command.arguments()).map(respond)?,
+            Opcode::DeregMr => card.deregister_mr(host, allotment, command.arguments()).map(respond)?,
 
             Opcode::CreateCq => self.create_cq(bus, allotment, command.arguments()).map(respond)?,
             Opcode::DestroyCq => {

@@ -18,8 +18,8 @@ use self::registers::Registers;
 use self::wire::AdminApi;
 use crate::layout::CqDoorbell;
 use crate::{
-    Address, Allotment, Answer, Card, Counter, CqNumber, Failure, Gid, Header, Host, Memory, Mistake,
-    Operation, Profile, SharedBytes, Stamp, Ticket, Wire,
+    Address, Allotment, Answer, Card, Counter, CqNumber, Departure, Failure, Gid, Header, Host, Memory,
+    Mistake, Operation, Profile, SharedBytes, Stamp, Ticket, Wire,
 };
 
 /// The admin queue's, and one for each event queue.
@@ -59,6 +59,15 @@ impl Function {
             notifications,
             events,
         }
+    }
+
+    /// [`Card::scrutinize`]. Nothing tells when a guest polls, so the hold is short.
+    pub fn scrutinize(&mut self) {
+        self.card.scrutinize(Duration::from_micros(100), false);
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.card
     }
 
     pub fn bars(&self) -> &Bars {
@@ -140,6 +149,10 @@ impl<B: Bus> Host for Plugged<'_, B> {
 
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
         self.bus.served(requester, operation, bytes);
+    }
+
+    fn sent(&self, packet: &Departure) {
+        self.bus.sent(packet);
     }
 
     fn failed(&self, failure: Failure) {

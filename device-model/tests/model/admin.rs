@@ -16,7 +16,7 @@ fn destroying_everything_returns_every_supply() {
     let (Node { mut card, machine, mut supply, config, qp, ah, key, .. }, _) = pair();
     card.destroy_qp(&mut supply, qp).unwrap();
     card.destroy_ah(&machine, &mut supply, config.pd, ah).unwrap();
-    card.deregister_mr(&mut supply, key).unwrap();
+    card.deregister_mr(&machine, &mut supply, key).unwrap();
     card.destroy_cq(&mut supply, config.send_cq).unwrap();
     card.dealloc_pd(&mut supply, config.pd).unwrap();
     card.dealloc_uar(&mut supply, config.uar).unwrap();

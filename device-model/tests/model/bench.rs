@@ -114,6 +114,8 @@ impl Host for Machine {
 
     fn served(&self, _: Gid, _: Operation, _: u32) {}
 
+    fn sent(&self, _: &Departure) {}
+
     fn failed(&self, _: Failure) {}
 
     fn warn(&self, mistake: Mistake) {

@@ -87,7 +87,7 @@ fn deregistering_either_end_stops_an_operation_in_flight() {
         a.post(a.request(Operation::Read, 16 * MTU));
         a.deliver(&mut b, 0);
         let node = if at_target { &mut b } else { &mut a };
-        node.card.deregister_mr(&mut node.supply, node.key).unwrap();
+        node.card.deregister_mr(&node.machine, &mut node.supply, node.key).unwrap();
         let before = a.machine.get(DATA);
         a.drain(&mut b);
         assert_eq!((a.statuses(), a.machine.get(DATA)), (vec![status], before));

@@ -20,8 +20,8 @@ use crate::protocol::{KEY_BLOCK, VERSION};
 use crate::shared::{Others, Shared};
 use crate::topology::MAX_PROCESSES;
 use crate::{
-    CardId, CardInfo, CardTally, Equipment, FabricDir, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, Tally,
-    Tenancy, Tenant,
+    CardId, CardInfo, CardTally, Equipment, FabricDir, Finding, Listing, MAX_CARDS, MAX_CARDS_PER_NODE,
+    NodeName, Plan, Tally, Tenancy, Tenant,
 };
 
 /// Where a p5 instance has its first card.
@@ -43,6 +43,8 @@ pub(super) enum Denial {
     NotAlone(NodeName),
     #[error("a fabric has room for {MAX_PROCESSES} attached processes")]
     TooManyProcesses,
+    #[error("another run is capturing this fabric")]
+    Captured,
     #[error("the request is out of turn")]
     OutOfTurn,
     #[error(transparent)]
@@ -72,6 +74,8 @@ pub(super) struct Registry {
     nodes: FxHashMap<NodeName, Range<usize>>,
     /// The cards, with the counts of the processes that have left.
     settled: Tally,
+    /// Those of the processes that have left.
+    findings: Vec<Finding>,
     members: FxHashMap<ProcessId, Member>,
     /// The next name for each free slot.
     free_names: VecDeque<ProcessId>,
@@ -98,6 +102,7 @@ impl Registry {
             bells: Shared::create("softefa-bells", Others::Write)?,
             nodes: FxHashMap::default(),
             settled: Vec::new(),
+            findings: Vec::new(),
             members: FxHashMap::default(),
             free_names: (1..=MAX_PROCESSES as u32).map(ProcessId).collect(),
             free_key_blocks: (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect(),
@@ -149,9 +154,10 @@ impl Registry {
     fn tally_of(&self, cards: Range<usize>) -> Tally {
         let mut tally = self.settled[cards.clone()].to_vec();
         for member in self.members.values() {
-            for (card, account) in member.cards.clone().zip(member.account.iter()) {
+            for (card, account) in member.cards.clone().zip(member.account.cards.iter()) {
                 if cards.contains(&card) {
                     account.add_to(&mut tally[card - cards.start], self.settled.len());
+                    account.add_depths_to(&mut tally[card - cards.start]);
                 }
             }
         }
@@ -179,6 +185,21 @@ impl Registry {
         let mut tenants: Vec<_> = members.collect();
         tenants.sort_by_key(|tenant| tenant.pid);
         tenants
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        let mut findings = self.findings.clone();
+        self.members.values().for_each(|it| it.account.journal.add_to(&mut findings, &it.tenant));
+        findings
+    }
+
+    pub fn inventory(&self, node: &NodeName) -> Vec<Listing> {
+        let members = self.members.iter().filter(|(_, member)| member.tenant.node == *node);
+        let listings = members.flat_map(|(process, Member { account, tenant, .. })| {
+            let owner = process.slot() as u32;
+            account.inventory.items().map(move |(card, item)| Listing { card, owner, pid: tenant.pid, item })
+        });
+        listings.collect()
     }
 
     pub fn attach(&mut self, tenant: Tenant) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
@@ -214,9 +235,10 @@ impl Registry {
         }
         self.directory.0.detach(process);
         let all_cards = self.settled.len();
-        for (tally, account) in self.settled[member.cards].iter_mut().zip(member.account.iter()) {
+        for (tally, account) in self.settled[member.cards].iter_mut().zip(member.account.cards.iter()) {
             account.add_to(tally, all_cards);
         }
+        member.account.journal.add_to(&mut self.findings, &member.tenant);
         self.free_key_blocks.extend(member.key_blocks);
         let next_name = process.0.checked_add(MAX_PROCESSES as u32);
         self.free_names.push_back(ProcessId(next_name.unwrap_or((process.slot() + MAX_PROCESSES) as u32)));
@@ -256,7 +278,7 @@ impl Registry {
         if limit.saturating_sub(taken) < amount {
             for user in &mut users {
                 let granted = &mut user.granted[card][resource as usize];
-                let unused = user.account[card].credit(resource).swap(0, Relaxed).min(*granted);
+                let unused = user.account.cards[card].credit(resource).swap(0, Relaxed).min(*granted);
                 *granted -= unused;
                 taken -= unused;
             }
@@ -268,7 +290,7 @@ impl Registry {
             .min(limit / 256);
         let member = self.member(process)?;
         member.granted[card][resource as usize] += amount + credit;
-        member.account[card].credit(resource).fetch_add(credit, Relaxed);
+        member.account.cards[card].credit(resource).fetch_add(credit, Relaxed);
         Ok(())
     }
 

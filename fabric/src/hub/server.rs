@@ -71,6 +71,8 @@ struct Connection {
     outbox: VecDeque<(Reply, Vec<OwnedFd>)>,
     /// Those that end with it.
     rules: Vec<u64>,
+    checks: bool,
+    spool: Option<OwnedFd>,
     closed: bool,
 }
 
@@ -133,6 +135,8 @@ impl Server {
                     role: Role::Stranger,
                     outbox,
                     rules: Vec::new(),
+                    checks: false,
+                    spool: None,
                     closed: false,
                 });
             }
@@ -155,10 +159,10 @@ impl Server {
                     recipient.outbox.push_back((Reply::Offer { from, slots }, ring));
                 }
             }
-            Ok((request, _)) => {
+            Ok((request, fds)) => {
                 tracing::trace!(?request);
-                let reply = answer(&mut self.registry, connection, request);
-                connection.outbox.push_back(reply.unwrap_or_else(|denial| match denial {
+                let reply = self.answer(index, request, fds);
+                self.connections[index].outbox.push_back(reply.unwrap_or_else(|denial| match denial {
                     Denial::Exhausted(resource) => (Reply::Exhausted(resource), Vec::new()),
                     denial => (Reply::Refused(denial.to_string()), Vec::new()),
                 }));
@@ -177,58 +181,89 @@ impl Server {
         }
         true
     }
-}
 
-fn answer(
-    registry: &mut Registry,
-    Connection { role, socket, rules, .. }: &mut Connection,
-    request: Request,
-) -> Result<(Reply, Vec<OwnedFd>), Denial> {
-    let reply = match (request, *role) {
-        (Request::Hello { version: VERSION }, Role::Stranger) => {
-            *role = Role::Visitor;
-            Reply::Done
-        }
-        (Request::Hello { version }, _) => return Err(Denial::Version(version)),
-        (_, Role::Stranger) => return Err(Denial::OutOfTurn),
-        (Request::Hold, Role::Visitor) => {
-            *role = Role::Holder;
-            Reply::Done
-        }
-        (Request::Describe { node, equipment }, _) => Reply::Cards(registry.describe(&node, equipment)?),
-        (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
-        (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
-        (Request::Tally, _) => return in_file(&registry.tally()),
-        (Request::Rules, _) => return in_file(&registry.board.list()),
-        (Request::AddRule { rule, seed }, _) => {
-            let id = registry.board.add(*rule, seed)?;
-            rules.extend(Some(id).filter(|_| *role == Role::Holder));
-            Reply::RuleId(id)
-        }
-        (Request::RemoveRules(ids), _) => {
-            registry.board.remove(&ids);
-            Reply::Done
-        }
-        (Request::Tenants, _) => return in_file(&registry.tenants()),
-        (Request::Attach { node, tenancy, program }, Role::Visitor) => {
-            let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
-            let pid = peer.pid().try_into().ok().filter(|&pid| pid != 0);
-            let (process, fds) =
-                registry.attach(Tenant { node, tenancy, program, pid, uid: peer.uid(), queue_pairs: 0 })?;
-            *role = Role::Member(process);
-            return Ok((Reply::Attached(process), fds));
-        }
-        (Request::Take { card, resource, amount }, Role::Member(process)) => {
-            registry.take(process, card, resource, amount).map(|()| Reply::Done)?
-        }
-        (Request::ClaimQp { card }, Role::Member(process)) => Reply::Qp(registry.claim_qp(process, card)?),
-        (Request::ReleaseQp { card, qp }, Role::Member(process)) => {
-            registry.release_qp(process, card, qp).map(|()| Reply::Done)?
-        }
-        (Request::LeaseKeys, Role::Member(process)) => Reply::Keys { first: registry.lease_keys(process)? },
-        _ => return Err(Denial::OutOfTurn),
-    };
-    Ok((reply, Vec::new()))
+    fn answer(
+        &mut self,
+        index: usize,
+        request: Request,
+        mut fds: Vec<OwnedFd>,
+    ) -> Result<(Reply, Vec<OwnedFd>), Denial> {
+        let is_attaching = matches!(request, Request::Attach { .. } | Request::Capture);
+        let others = || self.connections.iter().filter(|it| is_attaching && !it.closed);
+        let is_checked = others().any(|it| it.checks);
+        let any_spool = others().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?;
+        let (registry, Connection { role, socket, rules, checks, spool, .. }) =
+            (&mut self.registry, &mut self.connections[index]);
+        let reply = match (request, *role) {
+            (Request::Hello { version: VERSION }, Role::Stranger) => {
+                *role = Role::Visitor;
+                Reply::Done
+            }
+            (Request::Hello { version }, _) => return Err(Denial::Version(version)),
+            (_, Role::Stranger) => return Err(Denial::OutOfTurn),
+            (Request::Hold, Role::Visitor) => {
+                *role = Role::Holder;
+                Reply::Done
+            }
+            (Request::Describe { node, equipment }, _) => Reply::Cards(registry.describe(&node, equipment)?),
+            (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
+            (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
+            (Request::Tally, _) => return in_file(&registry.tally()),
+            (Request::Rules, _) => return in_file(&registry.board.list()),
+            (Request::AddRule { rule, seed }, _) => {
+                let id = registry.board.add(*rule, seed)?;
+                rules.extend(Some(id).filter(|_| *role == Role::Holder));
+                Reply::RuleId(id)
+            }
+            (Request::RemoveRules(ids), _) => {
+                registry.board.remove(&ids);
+                Reply::Done
+            }
+            (Request::Findings, _) => return in_file(&registry.findings()),
+            (Request::Inventory(node), _) => return in_file(&registry.inventory(&node)),
+            (Request::Check, Role::Holder) => {
+                *checks = true;
+                Reply::Done
+            }
+            (Request::Capture, Role::Holder) if any_spool.is_some() => return Err(Denial::Captured),
+            (Request::Capture, Role::Holder) => {
+                *spool = fds.pop();
+                Reply::Done
+            }
+            (Request::Tenants, _) => return in_file(&registry.tenants()),
+            (Request::Attach { node, tenancy, program }, Role::Visitor) => {
+                let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
+                let pid = peer.pid().try_into().ok().filter(|&pid| pid != 0);
+                let (process, fds) = registry.attach(Tenant {
+                    node,
+                    tenancy,
+                    program,
+                    pid,
+                    uid: peer.uid(),
+                    queue_pairs: 0,
+                })?;
+                *role = Role::Member(process);
+                return Ok((
+                    Reply::Attached { process, is_checked },
+                    fds.into_iter().chain(any_spool).collect(),
+                ));
+            }
+            (Request::Take { card, resource, amount }, Role::Member(process)) => {
+                registry.take(process, card, resource, amount).map(|()| Reply::Done)?
+            }
+            (Request::ClaimQp { card }, Role::Member(process)) => {
+                Reply::Qp(registry.claim_qp(process, card)?)
+            }
+            (Request::ReleaseQp { card, qp }, Role::Member(process)) => {
+                registry.release_qp(process, card, qp).map(|()| Reply::Done)?
+            }
+            (Request::LeaseKeys, Role::Member(process)) => {
+                Reply::Keys { first: registry.lease_keys(process)? }
+            }
+            _ => return Err(Denial::OutOfTurn),
+        };
+        Ok((reply, Vec::new()))
+    }
 }
 
 fn in_file(value: &impl Serialize) -> Result<(Reply, Vec<OwnedFd>), Denial> {

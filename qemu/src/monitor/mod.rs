@@ -115,7 +115,7 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
 
     let watch = Watch::new(spec)?;
     let sockets: Vec<_> = (0..cards.len()).map(|card| PathBuf::from(format!("card{card}"))).collect();
-    let server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
+    let _server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
     let link = link::Link::join(&fabric, cards[0]).context("cannot join the link between guests")?;
     let machine = Machine {
         spec,
@@ -132,12 +132,5 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
         let (socket, image) = (directory.join(machine::GDB), kernel.image.display());
         say(format_args!("{} waits for: gdb {image} -ex 'target remote {}'", spec.node, socket.display()));
     }
-    let ending = watch.until_the_end(running)?;
-    let mistakes = server.mistakes();
-    anyhow::ensure!(
-        !(spec.check && mistakes > 0 && matches!(ending, Ending::Exited(0))),
-        "{}: the driver broke the card's protocol, so --check fails the run",
-        spec.node
-    );
-    Ok(ending)
+    watch.until_the_end(running)
 }

@@ -64,6 +64,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.node.lock().stop();
         self.poller.take().map(JoinHandle::join);
+        self.node.lock().port.ledger().finish_capture();
         for (path, listener) in &self.sockets {
             let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
             let _ = fs::remove_file(path);

@@ -57,8 +57,13 @@ pub fn poll(node: &Mutex<Node>) {
     ask_for_quick_wakeups();
     let mut node = node.lock();
     let (bell, mut last_progress) = (node.port.bell().clone(), Instant::now());
+    let mut depths_published = Instant::now();
     while !node.stopping {
         bell.announce(Sleep::Light);
+        if depths_published.elapsed() >= NAP_WITHOUT_QUEUES {
+            node.slots.iter().for_each(Slot::publish_depths);
+            depths_published = Instant::now();
+        }
         if node.step() {
             last_progress = Instant::now();
             MutexGuard::bump(&mut node);

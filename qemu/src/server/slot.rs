@@ -1,14 +1,16 @@
 //! One card in its PCI slot: routes the guest's accesses, and is the bus that the card sees.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::function::wire::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
 use softefa_device_model::function::{Bus, Function, SEND_RINGS};
 use softefa_device_model::{
-    Address, Counter, CqNumber, Failure, Gid, Host, Memory, Mistake, Operation, Profile, shared_bytes,
+    Address, Counter, CqNumber, Departure, Failure, FindingKind, Gid, Host, Memory, Mistake, Operation,
+    Profile, shared_bytes,
 };
-use softefa_fabric::{CardAccount, Lease, Ledger, Port};
+use softefa_fabric::{CardAccount, Group, Lease, Ledger, Note, Port};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 
@@ -29,7 +31,10 @@ pub struct Slot {
 impl Slot {
     pub fn new(port: &Port, card: usize, api: AdminApi) -> io::Result<Self> {
         let info = &port.cards()[card];
-        let function = Function::new(info.gid, info.node_guid(), info.profile.clone(), api);
+        let mut function = Function::new(info.gid, info.node_guid(), info.profile.clone(), api);
+        if port.is_checked() {
+            function.scrutinize();
+        }
         let name = if port.cards().len() == 1 {
             info.node.to_string()
         } else {
@@ -41,6 +46,7 @@ impl Slot {
             interrupts: Interrupts::default(),
             warnings: Warnings::new(name),
             ledger: port.ledger(),
+            gid: info.gid,
             card,
             started: Instant::now(),
         };
@@ -51,6 +57,10 @@ impl Slot {
             bus,
             span,
         })
+    }
+
+    pub fn publish_depths(&self) {
+        self.bus.account().set_depths(self.function.card().depths(&self.bus.memory));
     }
 
     /// A machine's reset and a function-level one are alike.
@@ -119,7 +129,8 @@ pub struct PciBus {
     pub memory: CardMemory,
     pub interrupts: Interrupts,
     pub warnings: Warnings,
-    ledger: Ledger,
+    ledger: Arc<Ledger>,
+    gid: Gid,
     card: usize,
     started: Instant,
 }
@@ -153,7 +164,12 @@ impl Host for PciBus {
             }
             _ => "",
         };
-        self.warnings.warn(&mistake, remark);
+        tracing::info!("{mistake}");
+        self.ledger.record(Group::of(mistake.kind()), || Note::of_mistake(self.card, &mistake));
+        // A driver that breaks the protocol tends to hang, so this cannot wait for the summary.
+        if matches!(mistake.kind(), FindingKind::DriverMistake | FindingKind::DoorbellOverrun) {
+            self.warnings.warn(&mistake, remark);
+        }
     }
 
     fn memory(&self) -> &impl Memory {
@@ -161,7 +177,13 @@ impl Host for PciBus {
     }
 
     fn failed(&self, failure: Failure) {
-        self.account().count_failure(failure);
+        self.account().count_failure(&failure);
+        // Nothing tells who made a guest's queue pair.
+        self.ledger.record(Group::of_failure(&failure, true), || Note::of_failure(self.card, &failure));
+    }
+
+    fn sent(&self, packet: &Departure) {
+        self.ledger.capture(self.gid, packet);
     }
 
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {

@@ -30,7 +30,6 @@ impl Warnings {
             }
             _ => {}
         }
-        tracing::info!("{mistake}");
     }
 
     pub fn total(&self) -> u64 {

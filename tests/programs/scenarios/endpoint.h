@@ -16,7 +16,11 @@
 #define HAS_WRITE (RDMA_CORE >= 56)
 #define HAS_RAW_QUEUES (RDMA_CORE >= 65)
 
-enum { MTU = 8928, GRH = 40, PAGE = 4096, BUFFER_SIZE = 4 << 20, QKEY = 0x1234 };
+#ifndef BUFFER_SIZE
+#define BUFFER_SIZE (4 << 20)
+#endif
+
+enum { MTU = 8928, GRH = 40, PAGE = 4096, QKEY = 0x1234 };
 
 enum vendor_err {
 	OK = 0,

@@ -4,6 +4,7 @@
 
 pub mod fault;
 pub(crate) mod pinning;
+mod watch;
 mod x86_64;
 
 use std::os::fd::{AsFd, AsRawFd};
@@ -12,7 +13,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use slab::Slab;
-use softefa_device_model::{Address, Backing, BufferId, DmaFault, Memory, SharedBytes};
+use softefa_device_model::{Address, Backing, BufferId, DmaFault, Key, Memory, SharedBytes};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::x86_64::is_under_valgrind;
@@ -50,6 +51,7 @@ pub fn read_from_program<T: FromBytes + IntoBytes>(address: u64) -> Result<T, Er
 #[derive(Default)]
 pub(crate) struct ProcessMemory {
     buffers: Slab<MmapRaw>,
+    pub watch: watch::Watch,
 }
 
 impl ProcessMemory {
@@ -106,6 +108,10 @@ impl Memory for ProcessMemory {
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
         unsafe { guarded_copy_in_order(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+    }
+
+    fn note_use(&self, key: Key, at: Address, length: usize) {
+        self.watch.note_use(key, at.offset, length);
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {

@@ -11,22 +11,34 @@ use crate::{Error, PAGE_SIZE};
 const READABLE: u64 = 1;
 const WRITABLE: u64 = 2;
 
+pub(super) struct Mapping {
+    pub range: Range<u64>,
+    rights: u64,
+    page_size: u64,
+}
+
 /// Gives the size of its smallest page, where the kernel tells.
 pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<u64, Error> {
-    let mut page_size = u64::MAX;
     let (right, needed) = if writable { (WRITABLE, "writable") } else { (READABLE, "readable") };
-    let maps = File::open("/proc/thread-self/maps").step("open the list of mappings")?;
+    let mappings = mappings_of(range.clone()).step("read the list of mappings")?;
+    match first_gap(&mappings, range, right) {
+        Some(address) => Err(Error::Unpinnable { address, needed }),
+        None => Ok(mappings.iter().map(|it| it.page_size).min().unwrap_or(PAGE_SIZE)),
+    }
+}
+
+fn first_gap(mappings: &[Mapping], range: Range<u64>, right: u64) -> Option<u64> {
+    let reached =
+        mappings.iter().take_while(|it| it.rights & right != 0).last().map_or(range.start, |it| it.range.end);
+    (reached < range.end).then_some(reached)
+}
+
+/// The parts of `range` that are mapped, up to the first that is not.
+pub(super) fn mappings_of(range: Range<u64>) -> io::Result<Vec<Mapping>> {
+    let maps = File::open("/proc/thread-self/maps")?;
     // Valgrind would complain of an ioctl that it does not know.
-    let queried = if super::is_under_valgrind() {
-        None
-    } else {
-        gap_by_query(&maps, range.clone(), right, &mut page_size).ok()
-    };
-    let gap = queried.map_or_else(|| gap_by_text(&maps, range, right), Ok);
-    gap.step("read the list of mappings")?
-        .map_or(Ok(if queried.is_some() { page_size } else { PAGE_SIZE }), |address| {
-            Err(Error::Unpinnable { address, needed })
-        })
+    let queried = if super::is_under_valgrind() { None } else { by_query(&maps, range.clone()).ok() };
+    queried.map_or_else(|| by_text(&maps, range), Ok)
 }
 
 /// The head of the kernel's `procmap_query`, which accepts any length.
@@ -42,49 +54,48 @@ struct Query {
     page_size: u64,
 }
 
-/// The first address without `right`. Needs Linux 6.11, and does not slow as mappings multiply.
-fn gap_by_query(
-    maps: &File,
-    mut range: Range<u64>,
-    right: u64,
-    smallest_page: &mut u64,
-) -> io::Result<Option<u64>> {
+/// Needs Linux 6.11, and does not slow as mappings multiply.
+fn by_query(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
     const PROCMAP_QUERY: u64 = 0xc068_6611;
+    let mut found = Vec::new();
     while !range.is_empty() {
         let mut query = Query { size: size_of::<Query>() as u64, address: range.start, ..Query::default() };
         // SAFETY: the kernel reads and writes no more of `query` than its `size`.
         if unsafe { libc::syscall(libc::SYS_ioctl, maps.as_raw_fd(), PROCMAP_QUERY, &mut query) } != 0 {
             let error = io::Error::last_os_error();
-            return if error.kind() == io::ErrorKind::NotFound { Ok(Some(range.start)) } else { Err(error) };
+            return if error.kind() == io::ErrorKind::NotFound { Ok(found) } else { Err(error) };
         }
-        if query.rights & right == 0 {
-            return Ok(Some(range.start));
-        }
-        (range.start, *smallest_page) = (query.end, query.page_size.min(*smallest_page));
+        let Query { end, rights, page_size, .. } = query;
+        found.push(Mapping { range: range.start..end.min(range.end), rights, page_size });
+        range.start = end;
     }
-    Ok(None)
+    Ok(found)
 }
 
-fn gap_by_text(maps: &File, mut range: Range<u64>, right: u64) -> io::Result<Option<u64>> {
+fn by_text(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
     let parse = |line: &[u8]| {
         let line = String::from_utf8_lossy(line);
         let mut fields = line.split([' ', '-']);
         let mut address = || u64::from_str_radix(fields.next()?, 16).ok();
-        let letter = if right == WRITABLE { 'w' } else { 'r' };
-        Some((address()?..address()?, line.split(' ').nth(1)?.contains(letter)))
+        let letters = line.split(' ').nth(1)?;
+        let rights = [('r', READABLE), ('w', WRITABLE)].into_iter().filter(|(it, _)| letters.contains(*it));
+        Some((address()?..address()?, rights.map(|(_, right)| right).sum()))
     };
+    let mut found = Vec::new();
     for line in BufReader::new(maps).split(b'\n') {
-        let (mapping, has_right) = parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
-        if mapping.contains(&range.start) && has_right {
-            range.start = mapping.end;
-        } else if mapping.end > range.start {
+        let (mapping, rights) = parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
+        if range.is_empty() || mapping.start > range.start {
             break;
-        }
-        if range.is_empty() {
-            return Ok(None);
+        } else if mapping.end > range.start {
+            found.push(Mapping {
+                range: range.start..mapping.end.min(range.end),
+                rights,
+                page_size: PAGE_SIZE,
+            });
+            range.start = mapping.end;
         }
     }
-    Ok(Some(range.start))
+    Ok(found)
 }
 
 #[cfg(test)]
@@ -98,7 +109,9 @@ mod tests {
         let start = pages.as_ptr() as u64;
         // SAFETY: the page is ours, and nothing writes to it.
         assert_eq!(unsafe { libc::mprotect((start + 4096) as _, 4096, libc::PROT_READ) }, 0);
-        let gap = |range, right| gap_by_text(&File::open("/proc/self/maps").unwrap(), range, right).unwrap();
+        let gap = |range: Range<u64>, right| {
+            first_gap(&by_text(&File::open("/proc/self/maps").unwrap(), range.clone()).unwrap(), range, right)
+        };
 
         assert_eq!(gap(start + 1..start + 3 * 4096, READABLE), None);
         assert_eq!(gap(start + 1..start + 4096, WRITABLE), None);

@@ -2,7 +2,7 @@
 
 use softefa_device_model::Gid;
 use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::DriverCounter;
+use softefa_fabric::{DriverCounter, Item};
 
 use super::{Command, Effect, HANDLE, Method, PORT, Request, abi};
 use crate::Error;
@@ -47,7 +47,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
             card.create_ah(lease, pd, destination)
         })
     })?;
-    let handle = request.adopt(Object::Ah(pd, ah));
+    let handle = request.adopt(Object::Ah(pd, ah), Some(Item::Ah(pd)));
     request.respond(&handle, &EfaResponse { number: ah.0, ..Default::default() })
 }
 

@@ -47,28 +47,36 @@ pub(super) const CREATE: Method =
 
 fn create(request: &mut Request) -> Result<Effect, Error> {
     let Request { driver, call, .. } = request;
-    let successes = create_one(driver, Range::described_by(call, &SUCCESSES)?)?;
-    let errors = Range::described_by(call, &ERRORS).and_then(|range| create_one(driver, range));
-    let errors = errors.inspect_err(|_| {
-        let _ = driver.engine.command(driver.context.card, Opcode::DestroyEventCounter, |card, _, lease| {
-            card.destroy_counter(lease, successes.0)
-        });
-        successes.1.release(driver.engine);
-    })?;
-    let handle = request.adopt(Object::Counter([successes, errors]));
+    let pin = |driver: &mut Driver, attribute| {
+        Range::described_by(call, attribute)
+            .and_then(|range| Ok((range.start, range.pin_at_least(driver, 8)?)))
+    };
+    let successes = pin(driver, &SUCCESSES)?;
+    let both = [successes, pin(driver, &ERRORS).inspect_err(|_| successes.1.release(driver.engine))?];
+    let is_aligned = both
+        .iter()
+        .try_for_each(|&(start, _)| require(start.is_multiple_of(8), "address of a counter", start));
+    let memory = both.map(|(_, memory)| memory);
+    let made = is_aligned.and_then(|()| create_on_card(driver, memory));
+    let counters = made.inspect_err(|_| memory.iter().for_each(|it| it.release(driver.engine)))?;
+    let handle = request.adopt(Object::Counter([0, 1].map(|which| (counters[which], memory[which]))), None);
     request.call.output_object(&HANDLE, handle.into()).map(|()| Effect::None)
 }
 
-fn create_one(driver: &mut Driver, range: Range) -> Result<(CounterNumber, Pinned), Error> {
-    let uar = driver.context.uar()?;
-    let memory = range.pin_at_least(driver, 8)?;
-    let counter =
-        require(range.start.is_multiple_of(8), "address of a counter", range.start).and_then(|()| {
-            driver.engine.command(driver.context.card, Opcode::CreateEventCounter, |card, host, lease| {
-                card.create_counter(host, lease, uar, memory.extent.start)
-            })
+fn create_on_card(driver: &mut Driver, memory: [Pinned; 2]) -> Result<[CounterNumber; 2], Error> {
+    let (uar, index) = (driver.context.uar()?, driver.context.card);
+    let mut create = |Pinned { extent, .. }| {
+        driver.engine.command(index, Opcode::CreateEventCounter, |card, host, lease| {
+            card.create_counter(host, lease, uar, extent.start)
+        })
+    };
+    let successes = create(memory[0])?;
+    let errors = create(memory[1]).inspect_err(|_| {
+        let _ = driver.engine.command(index, Opcode::DestroyEventCounter, |card, _, lease| {
+            card.destroy_counter(lease, successes)
         });
-    Ok((counter.inspect_err(|_| memory.release(driver.engine))?, memory))
+    })?;
+    Ok([successes, errors])
 }
 
 pub(super) const DESTROY: Method = Method {

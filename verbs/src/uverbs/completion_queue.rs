@@ -9,7 +9,7 @@ use softefa_device_model::CqNumber;
 use softefa_device_model::admin::CreateCq;
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::layout::Cqe;
-use softefa_fabric::DriverCounter;
+use softefa_fabric::{DriverCounter, Item};
 
 use super::device::{check_async_events, completion_vectors};
 use super::pinned::{Description, Pinned, Range, duplicate};
@@ -112,20 +112,24 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
         let sink = EventSink { channel, cookie, posted: Cell::new(0) };
         request.driver.engine.machine.sinks.insert((request.driver.context.card, cq), sink);
     }
-    let handle = request.adopt(Object::Cq(cq, area, own_ring));
+    let handle = request.adopt(
+        Object::Cq(cq, area, own_ring),
+        Some(Item::Cq { number: cq, uar: request.driver.context.uar()?, depth }),
+    );
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&ACTUAL_DEPTH, &depth)?;
-    if own_ring.is_some() {
-        return request.respond_as_driver(&EfaResponse { number: cq.0, ..Default::default() });
-    }
-    request.respond_as_driver(&EfaResponse {
-        comp_mask: HAS_DOORBELL,
-        ring_key: area.mmap_key(RING),
-        ring_size,
-        number: cq.0,
-        doorbell_key: area.mmap_key(0),
-        ..Default::default()
-    })
+    let response = match own_ring {
+        Some(_) => EfaResponse { number: cq.0, ..Default::default() },
+        None => EfaResponse {
+            comp_mask: HAS_DOORBELL,
+            ring_key: area.mmap_key(RING),
+            ring_size,
+            number: cq.0,
+            doorbell_key: area.mmap_key(0),
+            ..Default::default()
+        },
+    };
+    request.respond_as_driver(&response).map(|_| Effect::CqMade { cookie })
 }
 
 fn find_channel(request: &Request) -> Result<Arc<Channel>, Error> {

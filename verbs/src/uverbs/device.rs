@@ -5,10 +5,10 @@ use std::os::fd::AsRawFd;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Gid, Profile};
-use softefa_fabric::DriverCounter;
+use softefa_fabric::{DriverCounter, Item};
 
 use super::pinned::duplicate;
-use super::{Attribute, CORE_OUT, Call, Command, Effect, HANDLE, Method, PORT, Request, abi};
+use super::{Attribute, CORE_OUT, Call, Command, Driver, Effect, HANDLE, Method, PORT, Request, abi};
 use crate::error::{Step, require};
 use crate::{Error, PAGE_SIZE};
 
@@ -145,7 +145,9 @@ fn get_context(request: &mut Request) -> Result<Effect, Error> {
     let uar = request.create(DriverCounter::AllocUcontextErr, |Request { driver, .. }| {
         driver.engine.command(driver.context.card, Opcode::AllocUar, |card, _, lease| card.alloc_uar(lease))
     })?;
-    request.driver.context.uar = Some(uar);
+    let Driver { engine, context, .. } = request.driver;
+    (context.uar, context.place) =
+        (Some(uar), Some(engine.machine.list(context.card, Some(Item::Context(uar)))));
     Ok(Effect::None)
 }
 

@@ -1,7 +1,7 @@
 //! Protection domains.
 
 use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::DriverCounter;
+use softefa_fabric::{DriverCounter, Item};
 
 use super::{Command, HANDLE, Method, abi};
 use crate::context::{Kind, Object};
@@ -22,7 +22,8 @@ pub(super) const ALLOC: Command = Command {
                 .engine
                 .command(request.driver.context.card, Opcode::AllocPd, |card, _, lease| card.alloc_pd(lease))
         })?;
-        let handle = request.adopt(Object::Pd(pd));
+        let handle =
+            request.adopt(Object::Pd(pd), Some(Item::Pd { number: pd, uar: request.driver.context.uar()? }));
         request.respond(&handle, &EfaResponse { number: pd.0, ..Default::default() })
     },
 };

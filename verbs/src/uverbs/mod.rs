@@ -18,7 +18,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use softefa_device_model::Profile;
 use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{CardInfo, DriverCounter};
+use softefa_fabric::{CardInfo, DriverCounter, Item};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::call::EFA_DRIVER_ID;
@@ -37,6 +37,10 @@ pub enum Effect {
     None,
     /// The program has been given the number of this descriptor of events. Report its closing.
     Channel(OwnedFd),
+    /// The library knows the new completion queue as `cookie`.
+    CqMade {
+        cookie: u64,
+    },
     /// The library has finished making the queue pair that it knows as `cookie`.
     QpInUse {
         cookie: u64,
@@ -93,16 +97,22 @@ fn method(object: u16, method: u16) -> Option<&'static Method> {
 }
 
 pub(crate) fn serve(driver: &mut Driver, channels: &mut Channels, address: u64) -> Result<Effect, Error> {
-    let header = Header::read(address)?;
-    let method = method(header.object, header.method).ok_or(Error::UnknownToAbi("method"))?;
-    let mut request = Request { driver, channels, call: Call::read(address, &header, method.attributes)? };
+    let decoded = Header::read(address).and_then(|header| {
+        let method = method(header.object, header.method).ok_or(Error::UnknownToAbi("method"))?;
+        Ok((method, Call::read(address, &header, method.attributes)?))
+    });
+    let (method, call) = decoded
+        .inspect_err(|error| driver.engine.machine.history.refused(driver.context.card, "an ioctl", error))?;
+    let mut request = Request { driver, channels, call };
     let result = (method.serve)(&mut request);
     match &result {
         Ok(_) => tracing::debug!("{}", request.name(method)),
-        // The library probes with this.
-        Err(Error::ShortBuffers) => {}
         Err(error) => {
-            tracing::info!("{} refused with {}: {error}", request.name(method), error.errno());
+            request.driver.engine.machine.history.refused(
+                request.driver.context.card,
+                request.name(method),
+                error,
+            );
             if let Some((handle, kind)) = request.call.created {
                 request.driver.destroy(handle, kind)?;
             }
@@ -188,8 +198,9 @@ impl Request<'_, '_> {
             .inspect_err(|_| self.driver.engine.account(self.driver.context.card).count_driver(errors))
     }
 
-    fn adopt(&mut self, object: Object) -> u32 {
-        let handle = self.driver.context.insert(object);
+    fn adopt(&mut self, object: Object, item: Option<Item>) -> u32 {
+        let place = self.driver.engine.machine.list(self.driver.context.card, item);
+        let handle = self.driver.context.insert(object, place);
         self.call.created = Some((handle, object.kind()));
         handle.0 as u32
     }
@@ -224,7 +235,11 @@ impl Driver<'_> {
                 card.destroy_ah(host, lease, pd, ah)
             })?,
             Object::Mr(key, memory) => {
-                engine.command(index, Opcode::DeregMr, |card, _, lease| card.deregister_mr(lease, key))?;
+                engine.machine.history.deregistering(key);
+                engine.command(index, Opcode::DeregMr, |card, host, lease| {
+                    card.deregister_mr(host, lease, key)
+                })?;
+                engine.machine.memory.watch.remove(key, memory.extent.start.offset);
                 memory.release(engine);
             }
             Object::Counter(pair) => {
@@ -249,6 +264,7 @@ impl Driver<'_> {
                 }
             }
         }
+        engine.machine.unlist(self.context.place(handle));
         self.context.remove(handle);
         Ok(events_read)
     }
@@ -260,6 +276,7 @@ impl Driver<'_> {
                 let _ = self.destroy(handle, kind);
             }
         }
+        self.context.place.inspect(|&place| self.engine.machine.unlist(place));
         if let Some(uar) = self.context.uar {
             let _ = self.engine.command(self.context.card, Opcode::DeallocUar, |card, _, lease| {
                 card.dealloc_uar(lease, uar)

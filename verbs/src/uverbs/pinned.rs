@@ -5,7 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::fs::SeekFrom;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
-use softefa_device_model::{Address, Backing, Extent};
+use softefa_device_model::{Address, Backing, Extent, FindingKind};
+use softefa_fabric::{Group, Note};
 
 use super::{Attribute, Call, Driver, abi};
 use crate::engine::Engine;
@@ -55,6 +56,11 @@ impl Range {
                 let locked = engine.machine.locked_bytes + whole_pages(start, length);
                 if engine.port.lease(context.card).enforces_memlock() {
                     check_memlock(locked)?;
+                } else if engine.port.is_checked()
+                    && let Err(error) = check_memlock(locked)
+                {
+                    let note = || Note { message: error.to_string(), card: context.card, ..Note::default() };
+                    engine.machine.history.record(Group::of(FindingKind::AboveMemlock), true, note);
                 }
                 page_size = pinning::check(start..end, writable)?;
                 engine.machine.locked_bytes = locked;

@@ -136,7 +136,8 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     }
     let (qp, efa) = request
         .create(DriverCounter::CreateQpErr, |request| create_on_card(request, pd, send_cq, receive_cq))?;
-    let handle = request.adopt(Object::Qp(qp));
+    request.driver.engine.machine.history.made_qp(request.driver.context.card, qp.number);
+    let handle = request.adopt(Object::Qp(qp), Some(qp.item()));
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&ACTUAL_CAPACITY, &qp.capacity)?;
     request.call.output(&NUMBER, &u32::from(qp.number.0))?;
@@ -166,7 +167,7 @@ fn create_on_card(
     let transport = match call.number(&TYPE) {
         4 => Transport::Ud,
         0xff => Transport::Srd,
-        2 | 3 | 8..=10 => return Err(Error::Unsupported("RC, UC, XRC or raw queue pairs, only UD and SRD")),
+        kind @ (2 | 3 | 8..=10) => return Err(Error::Transport(kind as u32)),
         value => return Err(Error::Invalid { what: "QP type", value }),
     };
     if call.number(&FLAGS) & !SIGNAL_ALL != 0 {
@@ -217,6 +218,9 @@ fn create_on_card(
         Qp {
             number,
             transport,
+            pd,
+            cqs: [send_cq, receive_cq],
+            psn: 0,
             state: QpState::Reset,
             capacity,
             area,

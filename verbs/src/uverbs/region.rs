@@ -3,7 +3,7 @@
 use softefa_device_model::admin::RegisterMr;
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Access, Key, PdNumber};
-use softefa_fabric::DriverCounter;
+use softefa_fabric::{DriverCounter, Item};
 
 use super::pinned::Range;
 use super::{Attribute, Command, Effect, HANDLE, Method, Request, abi};
@@ -68,7 +68,8 @@ fn register(
             .command(driver.context.card, Opcode::RegMr, |card, _, lease| card.register_mr(lease, &command));
         Ok((key.inspect_err(|_| memory.release(driver.engine))?, memory))
     })?;
-    Ok((request.adopt(Object::Mr(key, memory)), key))
+    request.driver.engine.registered(request.driver.context.card, key, memory.extent);
+    Ok((request.adopt(Object::Mr(key, memory), Some(Item::Mr { key, pd, length: range.length })), key))
 }
 
 fn report(request: &Request, (handle, key): (u32, Key), keys: [Attribute; 2]) -> Result<Effect, Error> {

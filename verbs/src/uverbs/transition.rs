@@ -31,6 +31,15 @@ impl AttributeMask {
         Self::all().difference(Self::CUR_STATE.union(Self::EN_SQD_ASYNC_NOTIFY));
     const MODIFIABLE: Self = Self::all().difference(Self::CAP);
 
+    pub(crate) fn complaint(missing: Self, excess: Self) -> String {
+        let parts =
+            [("lacks", missing), ("may not have", excess)].into_iter().filter(|(_, mask)| !mask.is_empty());
+        let names = |mask: Self| {
+            mask.iter_names().map(|(name, _)| format!("IBV_QP_{name}")).collect::<Vec<_>>().join(" | ")
+        };
+        parts.map(|(verb, mask)| format!("{verb} {}", names(mask))).collect::<Vec<_>>().join(" and ")
+    }
+
     /// The required and the optional attributes of a legal transition.
     fn of(transport: Transport, from: QpState, to: QpState) -> (Self, Self) {
         use QpState::*;
@@ -113,7 +122,10 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
     driver.engine.command(driver.context.card, Opcode::ModifyQp, |card, host, _| {
         card.modify_qp(host, qp.number, change)
     })?;
-    driver.context.qp(handle)?.state = to;
+    let qp = driver.context.qp(handle)?;
+    (qp.state, qp.psn) = (to, change.sq_psn.unwrap_or(qp.psn));
+    let qp = *qp;
+    driver.engine.machine.ledger.list(driver.context.place(handle), driver.context.card, qp.item());
     Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp })
 }
 

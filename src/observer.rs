@@ -1,0 +1,74 @@
+//! `--check` and `--capture`, for a run or for a lasting fabric.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use softefa_device_model::{Counter, FindingKind, Severity};
+use softefa_fabric::{CardTally, Client, say, unknown_word};
+use strum::VariantNames;
+
+use crate::capture::Capture;
+use crate::findings::FindingReport;
+use crate::summary::counted;
+
+#[derive(Args, Clone, Default)]
+pub struct ObserverOptions {
+    /// Fail on misuse that real hardware punishes silently, and on a guest kernel's report of a bug
+    #[arg(long)]
+    pub check: bool,
+    /// Neither show nor fail on findings of these kinds
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = finding_kind)]
+    allow: Vec<FindingKind>,
+    /// Write the packets to this file, as pcapng
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+}
+
+fn finding_kind(text: &str) -> Result<FindingKind, String> {
+    text.trim().parse().map_err(|_| unknown_word("kind of finding", text, FindingKind::VARIANTS))
+}
+
+pub struct Observer<'a> {
+    options: &'a ObserverOptions,
+    capture: Option<Capture>,
+}
+
+impl<'a> Observer<'a> {
+    /// `client` holds the hub.
+    pub fn start(options: &'a ObserverOptions, client: &mut Client) -> Result<Self> {
+        let capture = options.capture.as_deref().map(Capture::prepare).transpose()?;
+        capture.iter().try_for_each(|capture| client.capture(capture.spool()))?;
+        if options.check {
+            client.check()?;
+        }
+        Ok(Self { options, capture })
+    }
+
+    pub fn mark_allowed(&self, findings: &mut [FindingReport]) {
+        findings.iter_mut().for_each(|finding| finding.allowed = self.options.allow.contains(&finding.kind));
+    }
+
+    /// Says so, if the findings fail the run.
+    pub fn passes(&self, findings: &[FindingReport]) -> bool {
+        let failing =
+            findings.iter().filter(|it| self.options.check && it.severity == Severity::Misuse && !it.allowed);
+        let mut kinds: Vec<_> = failing.map(|it| it.kind.to_string()).collect();
+        kinds.dedup();
+        if !kinds.is_empty() {
+            say(format_args!("--check fails the run; `--allow {}` would let it pass", kinds.join(",")));
+        }
+        kinds.is_empty()
+    }
+
+    /// `tally` covers the whole fabric, since the start.
+    pub fn write_capture(&mut self, tally: &[CardTally]) -> Result<()> {
+        let Some(capture) = self.capture.take() else { return Ok(()) };
+        let sent = tally.iter().map(|card| card.counter(Counter::TxPkts)).fold(0, u64::saturating_add);
+        let kept = capture.finish(sent)?;
+        if kept < sent {
+            say(format_args!("the capture lacks {} of {}", sent - kept, counted(sent, "packet")));
+        }
+        Ok(())
+    }
+}
