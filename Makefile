@@ -5,7 +5,7 @@ PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
 .PHONY: build demo dist lint setup test test-full
 
 build:
-	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim
+	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim --exclude softefa-cuda
 
 dist: build
 	packaging/dist.sh "$(PROGRAM)" dist

@@ -1,4 +1,4 @@
-//! Builds the preloaded library, which the command embeds and must never link.
+//! Builds the preloaded library and the CUDA stand-in, which the command embeds and must never link.
 
 use std::env;
 use std::hash::{DefaultHasher, Hasher};
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
-    for input in ["Cargo.toml", "Cargo.lock", "device-model", "fabric", "verbs", "rdma-core-shim"] {
+    for input in ["Cargo.toml", "Cargo.lock", "cuda", "device-model", "fabric", "verbs", "rdma-core-shim"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let variable = |name| env::var(name).expect("cargo sets it for build scripts");
@@ -14,7 +14,8 @@ fn main() {
 
     // Always optimised: a debug data path is too slow to be of use.
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--package", "softefa-rdma-core-shim", "--profile", "shim"])
+        .args(["build", "--locked", "--package", "softefa-rdma-core-shim", "--package", "softefa-cuda"])
+        .args(["--profile", "shim"])
         .args(["--target", &target, "--target-dir"])
         .arg(&target_dir)
         // The outer build's lock is on its build directory, and clippy checks the shim by itself.
@@ -28,5 +29,6 @@ fn main() {
     let mut digest = DefaultHasher::new();
     digest.write(&std::fs::read(&library).expect("cannot read the shim"));
     println!("cargo::rustc-env=SOFTEFA_SHIM_PATH={}", library.display());
+    println!("cargo::rustc-env=SOFTEFA_CUDA_PATH={}", library.with_file_name("libsoftefa_cuda.so").display());
     println!("cargo::rustc-env=SOFTEFA_SHIM_DIGEST={:016x}", digest.finish());
 }

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use softefa_device_model::InstanceType;
+use softefa_device_model::Instance;
 use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, environment};
 use softefa_qemu::server::AdminApi;
 
-use crate::config;
 use crate::doctor::trial::Subject;
 use crate::fault::{Fault, FaultOptions};
 use crate::guest::{self, GuestOptions};
+use crate::instances;
 use crate::observer::ObserverOptions;
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
@@ -35,6 +35,8 @@ pub enum Command {
     Status(Status),
     /// Watch a fabric's traffic and findings
     Top(Top),
+    /// List the instance types, or print the profile of one
+    Instances(Instances),
     /// Print the Wireshark dissector for --capture
     Dissector,
     /// Add, list or clear the fault rules of a running fabric
@@ -65,6 +67,13 @@ pub struct Serve {
     pub plan: PlanOptions,
     #[command(flatten)]
     pub observer: ObserverOptions,
+}
+
+#[derive(Args)]
+pub struct Instances {
+    /// A type, or the file of a profile
+    #[arg(value_name = "TYPE", value_parser = instances::argument)]
+    pub instance: Option<Instance>,
 }
 
 #[derive(Args)]
@@ -145,9 +154,9 @@ impl FabricOption {
 
 #[derive(Args, Clone, Default)]
 pub struct EquipmentOptions {
-    /// The EC2 instance type of new nodes [default: one recent card]
-    #[arg(long, value_name = "TYPE", value_parser = config::instance_type)]
-    pub instance: Option<InstanceType>,
+    /// The EC2 instance type of new nodes, or the file of a profile [default: one recent card]
+    #[arg(long, value_name = "TYPE", value_parser = instances::argument)]
+    pub instance: Option<Instance>,
 
     /// The number of cards of new nodes [default: that of the instance type]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
@@ -156,7 +165,7 @@ pub struct EquipmentOptions {
 
 impl EquipmentOptions {
     pub fn get(&self) -> Equipment {
-        Equipment { instance: self.instance, cards: self.cards.map(Into::into) }
+        Equipment { instance: self.instance.clone().map(Box::new), cards: self.cards.map(Into::into) }
     }
 }
 
@@ -285,6 +294,9 @@ pub struct Common {
 
     #[command(flatten)]
     pub observer: ObserverOptions,
+    /// Give programs the memory of the instance type's GPUs, in place of any real ones
+    #[arg(long)]
+    pub gpus: bool,
     /// Make libfabric use the cards within a node too, and not shared memory
     #[arg(long)]
     pub no_shm: bool,

@@ -1,22 +1,18 @@
 //! `softefa.toml`. Users store these files: add keys, and change none.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Deserializer};
-use softefa_device_model::InstanceType;
+use anyhow::Result;
+use serde::Deserialize;
 use softefa_fabric::fault::{BadRule, Placement, SecurityGroup};
 use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, unknown_word};
-use strum::VariantNames;
 use toml::Spanned;
 
 use crate::cli::PlanOptions;
 use crate::fault::new_seed;
-
-const MAX_BYTES: u64 = 1 << 20;
+use crate::instances;
+use crate::toml_file::{self, Mistake};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,8 +30,7 @@ struct Config {
 #[serde(deny_unknown_fields)]
 struct Node {
     name: Spanned<NodeName>,
-    #[serde(default, deserialize_with = "instance")]
-    instance: Option<InstanceType>,
+    instance: Option<Spanned<String>>,
     cards: Option<Spanned<usize>>,
     zone: Option<String>,
     security_group: Option<Spanned<String>>,
@@ -48,17 +43,6 @@ struct Group {
     #[serde(default)]
     allow: Vec<Spanned<String>>,
 }
-
-pub fn instance_type(text: &str) -> Result<InstanceType, String> {
-    text.trim().parse().map_err(|_| unknown_word("instance type", text, InstanceType::VARIANTS))
-}
-
-fn instance<'a, D: Deserializer<'a>>(value: D) -> Result<Option<InstanceType>, D::Error> {
-    instance_type(&String::deserialize(value)?).map(Some).map_err(serde::de::Error::custom)
-}
-
-/// An error, and the byte at which it is.
-struct Mistake(usize, String);
 
 impl PlanOptions {
     /// The file's plan with the options' seed and equipment. The options' rules are not in it.
@@ -74,23 +58,12 @@ impl PlanOptions {
 }
 
 fn load(path: &Path) -> Result<Plan> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    let length = read.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(length as u64 <= MAX_BYTES, "{} is larger than the limit of 1 MiB", path.display());
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    parse(&text).map_err(|Mistake(at, message)| {
-        anyhow!(
-            "{}, line {}: {message}",
-            path.display(),
-            text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1
-        )
-    })
+    toml_file::load(path, |text| parse(text, path.parent().unwrap_or(path)))
 }
 
-fn parse(text: &str) -> Result<Plan, Mistake> {
-    let config: Config = toml::from_str(text)
-        .map_err(|error| Mistake(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+/// The paths of profiles start from `directory`.
+fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
+    let config: Config = toml_file::parse(text)?;
     let mut plan = Plan { seed: config.seed.unwrap_or_else(new_seed), ..Plan::default() };
     for text in &config.faults {
         plan.rules.push(
@@ -128,6 +101,11 @@ fn parse(text: &str) -> Result<Plan, Mistake> {
         if plan.nodes.len() == MAX_CARDS {
             return Err(Mistake(name.span().start, format!("a fabric has room for {MAX_CARDS} cards")));
         }
+        let instance = instance.map(|word| {
+            instances::find(word.get_ref(), directory)
+                .map_err(|error| Mistake(word.span().start, format!("{error:#}")))
+        });
+        let instance = instance.transpose()?.map(Box::new);
         let next_zone = zones.len();
         let zone = zone.map(|zone| *zones.entry(zone.trim().to_lowercase()).or_insert(next_zone));
         let group = security_group.as_ref().map(group_named).transpose()?;
@@ -135,17 +113,4 @@ fn parse(text: &str) -> Result<Plan, Mistake> {
         plan.nodes.push((name.into_inner(), Equipment { instance, cards: cards.map(Spanned::into_inner) }));
     }
     Ok(plan)
-}
-
-/// serde names the unknown key and then the known ones, each in backquotes.
-fn explain(message: &str) -> String {
-    match message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected ")) {
-        Some((key, known)) => {
-            unknown_word("key", key, &known.split('`').skip(1).step_by(2).collect::<Vec<_>>())
-        }
-        None if message.ends_with("expected a sequence") => {
-            format!("{message}; a repeated table has two brackets, as in [[node]]")
-        }
-        None => message.into(),
-    }
 }

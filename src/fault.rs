@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use serde::Serialize;
+use softefa_device_model::Instance;
 use softefa_fabric::fault::{ListedRule, Rule};
+use softefa_fabric::{Equipment, Plan};
 
 use crate::cli::FabricOption;
 use crate::place;
@@ -22,15 +24,37 @@ pub struct FaultOptions {
     #[arg(long)]
     chaos: bool,
 
+    /// Give the cards the delay and the rate of their instance type
+    #[arg(long)]
+    realistic: bool,
     /// Repeat an earlier run's random choices [default: a new one]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
 }
 
 impl FaultOptions {
-    pub fn rules(&self) -> impl Iterator<Item = Rule> {
-        self.fault.iter().cloned().chain(self.chaos.then(|| "chaos".parse().expect("it is a rule")))
+    pub fn rules(&self, plan: &Plan) -> Result<Vec<Rule>> {
+        let presets = self
+            .chaos
+            .then(|| "chaos".into())
+            .into_iter()
+            .chain(self.realistic.then(|| realistic(plan)).into_iter().flatten());
+        presets.map(|text| Ok(text.parse()?)).chain(self.fault.iter().cloned().map(Ok)).collect()
     }
+}
+
+/// One rule for all, unless the config file gives its nodes different figures.
+fn realistic(plan: &Plan) -> Vec<String> {
+    let effects = |equipment: &Equipment| {
+        let instance = equipment.instance.as_deref().or(plan.default_equipment.instance.as_deref());
+        let Instance { latency_us, card, .. } = instance.cloned().unwrap_or_default();
+        format!("delay={latency_us}us,rate={}Gbps", card.link_gbps)
+    };
+    let common = effects(plan.nodes.first().map_or(&plan.default_equipment, |(_, it)| it));
+    if plan.nodes.iter().all(|(_, it)| effects(it) == common) {
+        return vec![common];
+    }
+    plan.nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
 }
 
 /// Short enough to type again.

@@ -113,7 +113,8 @@ pub fn shown(reports: &[FindingReport], has_failed: bool) -> Vec<&[FindingReport
 pub fn headline(alike: &[FindingReport]) -> String {
     let FindingReport { severity, kind, node, program, pid, peer, message, .. } = &alike[0];
     let pid = pid.map_or(String::new(), |pid| format!(" {pid}"));
-    let peer = peer.as_ref().map_or(String::new(), |peer| format!(" with {peer}"));
+    let peer =
+        peer.as_ref().filter(|&peer| peer != node).map_or(String::new(), |peer| format!(" with {peer}"));
     let mut nodes: Vec<_> = alike.iter().map(|it| it.node.as_str()).collect();
     nodes.sort_unstable();
     nodes.dedup();

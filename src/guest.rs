@@ -110,7 +110,7 @@ pub struct Guest {
 impl GuestOptions {
     pub fn prepare(
         &self,
-        session: &Session,
+        session: &mut Session,
         node: &NodeName,
         role: Role,
         command: Vec<OsString>,
@@ -135,6 +135,7 @@ impl GuestOptions {
             outside_network: self.network,
             gdb: self.gdb,
             check: session.is_checked(),
+            gpus: session.gpus_of(node)?,
         };
         let directory = session.scratch().join(format!("guest-{node}"));
         spec.store(&directory)?;
@@ -147,8 +148,12 @@ impl GuestOptions {
 
 pub fn run(arguments: &Vm) -> Result<u8> {
     let mut session = Session::start(&arguments.common, std::slice::from_ref(&arguments.node))?;
-    let mut guest =
-        arguments.guest.prepare(&session, &arguments.node, Role::Alone, arguments.command.words.clone())?;
+    let mut guest = arguments.guest.prepare(
+        &mut session,
+        &arguments.node,
+        Role::Alone,
+        arguments.command.words.clone(),
+    )?;
     let status = session.run_to_end(&mut guest.monitor);
     session.finish(status)
 }

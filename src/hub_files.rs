@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::{fs, io};
 
+use softefa_device_model::Instance;
 use softefa_fabric::{CardTally, FabricDir, NodeFiles, NodeName, write_public_file};
 use softefa_verbs::sysfs;
 
@@ -45,9 +46,9 @@ impl HubFiles {
 }
 
 impl NodeFiles for HubFiles {
-    fn create(&mut self, cards: &[CardTally]) -> io::Result<()> {
+    fn create(&mut self, instance: &Instance, cards: &[CardTally]) -> io::Result<()> {
         let node = &cards[0].card.node;
-        self.sysfs.create(&self.fabric.node_root(node), cards)?;
+        self.sysfs.create(&self.fabric.node_root(node), instance, cards)?;
         if self.is_lasting { self.provide_shim(node) } else { Ok(()) }
     }
 

@@ -7,8 +7,10 @@ mod config;
 mod doctor;
 mod fault;
 mod findings;
+mod gpus;
 mod guest;
 mod hub_files;
+mod instances;
 mod manual;
 mod observer;
 mod output;
@@ -24,12 +26,14 @@ mod status;
 mod summary;
 mod supervisor;
 mod symbols;
+mod toml_file;
 mod top;
 mod usage;
 mod variables;
 mod vfio_user;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -51,8 +55,10 @@ fn dispatch() -> Result<u8> {
     if init::is_this_process() {
         return init::run().map(|()| 0);
     }
-    if ssh::is_this_process() {
-        return Ok(ssh::run());
+    match std::env::args_os().next().as_deref().map(Path::new).and_then(Path::file_name) {
+        Some(name) if name == ssh::NAME => return Ok(ssh::run()),
+        Some(name) if name == gpus::SMI => return gpus::run_smi(),
+        _ => {}
     }
     let Parsed::Command(command) = usage::parse()? else { return Ok(0) };
     match *command {
@@ -62,6 +68,7 @@ fn dispatch() -> Result<u8> {
         Command::VfioUser(arguments) => vfio_user::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
+        Command::Instances(arguments) => instances::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
         Command::Dissector => Ok(std::io::stdout().write_all(capture::DISSECTOR.as_bytes()).map(|()| 0)?),
         Command::Fault(command) => fault::run(&command),

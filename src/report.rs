@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 use softefa_device_model::Operation;
-use softefa_fabric::{CardInfo, CardTally, NodeName, Volume};
+use softefa_fabric::{CardInfo, CardTally, GpuCounter, NodeName, Volume};
 
 use crate::fault::RuleReport;
 use crate::findings::FindingReport;
@@ -16,6 +16,7 @@ pub struct Report {
     pub exit_status: u8,
     pub cards: Vec<Card>,
     pub traffic: Vec<Traffic>,
+    pub gpu_memory: Vec<GpuMemory>,
     pub faults: Vec<RuleReport>,
     pub findings: Vec<FindingReport>,
 }
@@ -35,6 +36,30 @@ pub struct ErrorCount {
     pub vendor_err: u8,
     pub meaning: String,
     pub completions: u64,
+}
+
+/// In bytes.
+#[derive(Serialize)]
+pub struct GpuMemory {
+    pub node: NodeName,
+    pub read_by_cards: u64,
+    pub written_by_cards: u64,
+    pub nvlink: u64,
+}
+
+impl GpuMemory {
+    /// `None` if none has moved.
+    fn new(cards: &[CardTally]) -> Option<Self> {
+        let totals @ [read_by_cards, written_by_cards, nvlink] =
+            [GpuCounter::ReadByCard, GpuCounter::WrittenByCard, GpuCounter::Nvlink]
+                .map(|counter| cards.iter().map(|card| card.gpu_bytes(counter)).fold(0, u64::saturating_add));
+        (totals != [0; 3]).then(|| Self {
+            node: cards[0].card.node.clone(),
+            read_by_cards,
+            written_by_cards,
+            nvlink,
+        })
+    }
 }
 
 /// The operations of the node `from` that took effect on the node `to`.
@@ -76,6 +101,11 @@ impl Report {
             exit_status: 0,
             cards,
             traffic: traffic.into_values().collect(),
+            gpu_memory: tally
+                .chunk_by(|one, next| one.card.node == next.card.node)
+                .filter(|cards| of_interest(&cards[0].card))
+                .filter_map(GpuMemory::new)
+                .collect(),
             faults: Vec::new(),
             findings: Vec::new(),
         }

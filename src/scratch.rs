@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
@@ -61,6 +61,24 @@ impl Scratch {
 
     pub fn path(&self) -> &Path {
         self.directory.path()
+    }
+
+    /// For the start of `PATH`.
+    pub fn programs(&self) -> PathBuf {
+        self.path().join("bin")
+    }
+
+    pub fn libraries(&self) -> PathBuf {
+        self.path().join("lib")
+    }
+
+    /// Puts this program among [`Scratch::programs`] under another name.
+    pub fn stand_in_for(&self, name: &str) -> Result<()> {
+        let link = || {
+            fs::create_dir_all(self.programs())?;
+            symlink(env::current_exe()?, self.programs().join(name))
+        };
+        link().with_context(|| format!("cannot make the stand-in for {name}"))
     }
 
     pub fn shim(&self) -> PathBuf {

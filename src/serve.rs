@@ -18,7 +18,7 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     environment::start_logging()?;
     let mut plan = arguments.plan.load()?;
     plan.nodes.extend(arguments.plan.numbered().map(|node| (node, Default::default())));
-    plan.rules.extend(arguments.plan.faults.rules());
+    plan.rules.extend(arguments.plan.faults.rules(&plan)?);
 
     let place = Place::make(&arguments.fabric.path())?;
     let path = place.fabric.path();

@@ -1,11 +1,11 @@
 //! What the commands share: a fabric to run on, and the accounts at the end.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
@@ -20,7 +20,7 @@ use crate::report::Report;
 use crate::scratch::{self, Scratch};
 use crate::supervisor::{Event, Supervisor};
 use crate::symbols::Symbols;
-use crate::{exit, findings, ssh, summary, variables};
+use crate::{exit, findings, gpus, ssh, summary, variables};
 
 /// Where a command runs.
 pub enum Placement<'a> {
@@ -39,8 +39,6 @@ pub struct Session<'a> {
     /// `None` if the fabric is someone else's.
     hub: Option<Hub>,
     place: Place,
-    /// Has the stand-in for ssh, if nodes look like hosts.
-    stand_ins: Option<PathBuf>,
     scratch: Scratch,
     report_file: Option<OutputFile>,
     observer: Observer<'a>,
@@ -73,16 +71,33 @@ impl<'a> Session<'a> {
             "{} has its hub already; give --config to that, or use --fabric= for a new one",
             path.display()
         );
-        let stand_ins = options.plan.count.map(|_| ssh::install(scratch.path())).transpose()?;
+        if options.plan.count.is_some() {
+            scratch.stand_in_for(ssh::NAME)?;
+        }
 
         let nodes: Vec<_> = options.plan.numbered().chain(nodes.iter().cloned()).collect();
         for node in nodes.iter().filter(|node| plan.nodes.iter().all(|(planned, _)| planned != *node)) {
-            client.make_node(node, plan.default_equipment).with_context(|| format!("cannot make {node}"))?;
+            client
+                .make_node(node, plan.default_equipment.clone())
+                .with_context(|| format!("cannot make {node}"))?;
+        }
+        if options.gpus {
+            let counts = nodes
+                .iter()
+                .map(|node| Ok(client.instance(node)?.gpus().count()))
+                .collect::<Result<Vec<_>>>()?;
+            ensure!(
+                counts.iter().any(|&count| count > 0),
+                "--gpus needs an instance type that has some, such as --instance p5en.48xlarge"
+            );
+            scratch.stand_in_for(gpus::SMI)?;
+            gpus::install_libraries(&scratch.libraries())?;
         }
         let rules = options
             .plan
             .faults
-            .rules()
+            .rules(&plan)?
+            .into_iter()
             .map(|rule| client.add_rule(rule, plan.seed))
             .collect::<Result<_, _>>()?;
         let observer = Observer::start(&options.observer, &mut client)?;
@@ -94,7 +109,6 @@ impl<'a> Session<'a> {
             client,
             hub,
             place,
-            stand_ins,
             scratch,
             report_file,
             nodes,
@@ -123,15 +137,25 @@ impl<'a> Session<'a> {
         Ok(self.client.as_mut().expect("only `finish` takes it").describe(node)?)
     }
 
+    /// How many of them programs get.
+    pub fn gpus_of(&mut self, node: &NodeName) -> Result<usize> {
+        let instance = self.client.as_mut().expect("only `finish` takes it").instance(node)?;
+        Ok(if self.options.gpus { instance.gpus().count() } else { 0 })
+    }
+
     /// The user's command, ready to run with the cards.
     pub fn command(&self, words: &[OsString], placement: Placement) -> Command {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), placement));
-        if let Some(directory) = &self.stand_ins {
-            let path = [directory.into(), env::var_os("PATH").unwrap_or_default()].join(OsStr::new(":"));
-            command.env(environment::HOSTS, directory).env("PATH", path);
-        }
+        let has_hosts = self.options.plan.count.is_some();
+        command.envs(has_hosts.then(|| (environment::HOSTS, self.scratch.programs())));
+        command.envs(
+            (has_hosts || self.options.gpus).then(|| variables::in_front("PATH", &self.scratch.programs())),
+        );
+        command.envs(
+            self.options.gpus.then(|| variables::in_front("LD_LIBRARY_PATH", &self.scratch.libraries())),
+        );
         command
     }
 

@@ -1,34 +1,20 @@
 //! The stand-in for `ssh` in a run whose nodes look like hosts. It is this program under that name.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
-use anyhow::{Context, Result};
 use softefa_fabric::environment::{self, Settings};
 use softefa_fabric::{NodeName, say};
 
-const NAME: &str = "ssh";
+pub const NAME: &str = "ssh";
 /// OpenSSH's options that take a value.
 const WITH_VALUE: &[u8] = b"BbcDEeFIiJLlmOoPpQRSWw";
 /// As ssh's own failures.
 const FAILED: u8 = 255;
-
-/// Gives the directory to put first on `PATH`.
-pub fn install(scratch: &Path) -> Result<PathBuf> {
-    let directory = scratch.join("bin");
-    fs::create_dir(&directory)?;
-    std::os::unix::fs::symlink(env::current_exe()?, directory.join(NAME))
-        .context("cannot make the stand-in for ssh")?;
-    Ok(directory)
-}
-
-pub fn is_this_process() -> bool {
-    env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(NAME))
-}
 
 #[derive(Debug, Default, PartialEq)]
 struct Request<'a> {

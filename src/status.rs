@@ -9,8 +9,8 @@ use softefa_fabric::{CardTally, NodeName, Tenancy, Tenant, printable};
 use crate::cli;
 use crate::findings::{self, FindingReport};
 use crate::place;
-use crate::report::{Card, Report, Traffic};
-use crate::summary::{counted, traffic_lines};
+use crate::report::{Card, GpuMemory, Report, Traffic};
+use crate::summary::{counted, gpu_line, traffic_lines};
 use crate::symbols::Symbols;
 
 /// Users script against this: add fields, and change none.
@@ -20,6 +20,7 @@ struct Status {
     nodes: Vec<Node>,
     cards: Vec<Card>,
     traffic: Vec<Traffic>,
+    gpu_memory: Vec<GpuMemory>,
     findings: Vec<FindingReport>,
 }
 
@@ -50,7 +51,7 @@ impl Node {
             queue_pairs: it.queue_pairs,
         };
         let processes = tenants.iter().filter(|tenant| tenant.node == card.node).map(process).collect();
-        Self { name: card.node.clone(), instance: card.instance.map(|it| it.to_string()), processes }
+        Self { name: card.node.clone(), instance: card.instance.clone(), processes }
     }
 }
 
@@ -58,10 +59,10 @@ pub fn run(arguments: &cli::Status) -> Result<u8> {
     let (_, mut client) = place::visit(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
     let (findings, tenants, tally) = (client.findings()?, client.tenants()?, client.tally()?);
     let findings = findings::reports(&findings, &tally, &mut Symbols::default(), |_| true);
-    let Report { cards, traffic, .. } = Report::new(&tally, |_| true);
+    let Report { cards, traffic, gpu_memory, .. } = Report::new(&tally, |_| true);
     let nodes =
         tally.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &tenants));
-    let status = Status { format_version: 1, nodes: nodes.collect(), cards, traffic, findings };
+    let status = Status { format_version: 1, nodes: nodes.collect(), cards, traffic, gpu_memory, findings };
     let text =
         if arguments.json { serde_json::to_string_pretty(&status)? } else { status.lines().join("\n") };
     writeln!(io::stdout(), "{text}")?;
@@ -93,7 +94,7 @@ impl Status {
                 ));
             }
         }
-        lines.extend(traffic_lines(&self.traffic));
+        lines.extend(traffic_lines(&self.traffic).into_iter().chain(gpu_line(&self.gpu_memory)));
         lines.extend(findings::lines(&self.findings, false).iter().map(|line| printable(line)));
         lines
     }

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use softefa_fabric::Volume;
 
 use crate::findings;
-use crate::report::{Report, Traffic};
+use crate::report::{GpuMemory, Report, Traffic};
 
 /// With more pairs of nodes than this, they are summed in one line.
 const MAX_PAIRS: usize = 12;
 
 pub fn lines(report: &Report, has_failed: bool) -> Vec<String> {
     let mut lines = traffic_lines(&report.traffic);
+    lines.extend(gpu_line(&report.gpu_memory));
     lines.extend(findings::lines(&report.findings, has_failed || report.traffic.is_empty()));
     let retransmitted =
         report.cards.iter().map(|card| card.counters["retrans_pkts"]).fold(0, u64::saturating_add);
@@ -49,6 +50,15 @@ pub fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {
         return vec![format!("between {} pairs of nodes: {}", traffic.len(), volumes(traffic))];
     }
     traffic.chunks(1).map(|pair| format!("{} -> {}: {}", pair[0].from, pair[0].to, volumes(pair))).collect()
+}
+
+pub fn gpu_line(nodes: &[GpuMemory]) -> Option<String> {
+    let total = |of: fn(&GpuMemory) -> u64| size(nodes.iter().map(of).fold(0, u64::saturating_add));
+    let (read, written, nvlink) =
+        (total(|it| it.read_by_cards), total(|it| it.written_by_cards), total(|it| it.nvlink));
+    nodes
+        .first()
+        .map(|_| format!("GPU memory: cards read {read} and wrote {written}; {nvlink} went over NVLink"))
 }
 
 fn volumes(traffic: &[Traffic]) -> String {

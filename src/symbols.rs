@@ -63,7 +63,9 @@ impl Symbols {
             let symbol =
                 loader.find_symbol(*address).filter(|_| loader.get_section_range(b".symtab").is_some());
             let function = symbol.map(|name| addr2line::demangle_auto(name.into(), None).into_owned());
-            places.push(Place { function, ..bare });
+            places.extend(
+                Some(Place { function, ..bare }).filter(|it| it.function.as_deref() != Some("_start")),
+            );
         }
         places
     }

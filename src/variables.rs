@@ -44,6 +44,12 @@ fn ld_preload(shim: &Path) -> OsString {
     others.chain([shim]).map(Path::as_os_str).collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
+/// A list of directories, with one more at its start.
+pub fn in_front(name: &'static str, directory: &Path) -> (&'static str, OsString) {
+    let rest = env::var_os(name).filter(|rest| !rest.is_empty());
+    (name, [directory.into()].into_iter().chain(rest).collect::<Vec<OsString>>().join(OsStr::new(":")))
+}
+
 /// For a shell.
 pub fn quoted(word: &str) -> String {
     if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,=/".contains(c)) {

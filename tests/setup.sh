@@ -13,7 +13,7 @@ stack_packages=(
 )
 image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server)
 tool_packages=(
-	bubblewrap cppcheck debian-archive-keyring gdb lua-check mmdebstrap podman python3-pytest python3-venv shellcheck strace
+	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap podman python3-pytest python3-venv shellcheck strace
 	tmux tshark util-linux valgrind
 )
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
@@ -132,6 +132,9 @@ fi
 build_once "$stacks/debian13" make_debian trixie "$stacks/debian13" "${stack_packages[@]}" "${image_packages[@]}"
 build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(dpkg-query -W -f "\${Version}" python3-pyverbs)"
 build_once "$stacks/linters" install_linters "$stacks/linters" 'ruff>=0.6,<1' mypy pytest
+# For Debian 13's Python.
+build_once "$stacks/cuda-bindings" "$stacks/linters/bin/pip" install -q --target "$stacks/cuda-bindings" \
+	--python-version 3.13 --only-binary :all: 'cuda-bindings==13.*' 'nvidia-cuda-runtime==13.*'
 rm -f "$stacks/docker.ready"
 if docker info >/dev/null 2>&1; then
 	docker compose version >/dev/null 2>&1 || command -v docker-compose >/dev/null || install_missing docker-compose

@@ -10,8 +10,8 @@ use crate::queue_pair::QueuePair;
 use crate::region::Region;
 use crate::rnr::RnrRetry;
 use crate::{
-    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key, Mistake,
-    PageListError, PdNumber, QpNumber, QpState, Resource, Transport, UarNumber,
+    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key, Memory,
+    Mistake, PageListError, PdNumber, QpNumber, QpState, Resource, Transport, UarNumber,
 };
 
 /// A ring that software fills, with the doorbell that counts its entries.
@@ -260,6 +260,11 @@ impl Card {
         let key = claim_region(allotment, region.pages, |key| !self.fast_regions.covers(key))?;
         self.regions.by_key.insert(key, region);
         Ok(key)
+    }
+
+    /// By which the card reaches a region. The host's memory is on none.
+    pub fn interconnect(&self, memory: &impl Memory, key: Key) -> Option<u8> {
+        self.regions.by_key.get(&key).filter(|region| memory.is_peer(region.start())).map(|_| 1)
     }
 
     /// Succeeds with operations in flight. Their next packet finds the key gone.

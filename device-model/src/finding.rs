@@ -77,6 +77,8 @@ kinds! {
         UnknownDestination: "set is_global and the peer's GID, and keep both nodes in one availability zone",
         UnpinnableMemory: "register only mapped memory, and ask for LOCAL_WRITE only if it is writable",
         MemlockLimit: "raise `ulimit -l`, or give the container `--ulimit memlock=-1`",
+        GpuMemoryAccess: "copy with cudaMemcpy, and tell libraries that the buffer is a device's",
+        UnsupportedCuda: "softefa has GPU memory only; link cudart dynamically, and skip what needs kernels",
         InvalidArgument: "compare the arguments with the limits that `ibv_devinfo -v` prints",
     }
     Note {

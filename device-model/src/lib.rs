@@ -49,8 +49,10 @@ pub use counter::Counter;
 pub use event_counter::{CounterChange, QpEvents};
 pub use finding::{FindingKind, Severity};
 pub use id::{AhNumber, CounterNumber, CqNumber, EqNumber, Gid, Key, PdNumber, QpNumber, UarNumber};
-pub use instance::InstanceType;
-pub use memory::{Address, Backing, BufferId, DmaFault, Extent, Memory, SharedBytes, shared_bytes};
+pub use instance::{Gpu, Instance, PciAddress, PciGroup, PcieLink};
+pub use memory::{
+    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
+};
 pub use mistake::Mistake;
 pub use packet::{Answer, Attempt, Fate, Header, MAX_PAYLOAD, Operation, Stamp, Ticket, Transit};
 pub use page_list::PageListError;

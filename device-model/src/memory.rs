@@ -51,6 +51,12 @@ pub struct Extent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DmaFault;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    FromMemory,
+    ToMemory,
+}
+
 pub trait Memory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
@@ -58,7 +64,12 @@ pub trait Memory {
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
 
     /// The card has just moved these bytes on the strength of `key`.
-    fn note_use(&self, _key: Key, _at: Address, _length: usize) {}
+    fn note_use(&self, _key: Key, _at: Address, _length: usize, _: Direction) {}
+
+    /// Whether it is a GPU's.
+    fn is_peer(&self, _at: Address) -> bool {
+        false
+    }
 
     /// Loads a doorbell. What software wrote before ringing it is visible afterwards.
     fn load_word(&self, at: Address) -> Result<u32, DmaFault>;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::MAX_PAYLOAD;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Capabilities {
     pub rdma_read: bool,
     pub rdma_write: bool,
@@ -17,7 +18,22 @@ pub struct Capabilities {
     pub ordered_blocks: bool,
 }
 
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self {
+            rdma_read: true,
+            rdma_write: true,
+            rnr_retry: true,
+            unsolicited_write_recv: true,
+            event_counters: true,
+            long_request_ids: true,
+            ordered_blocks: false,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Profile {
     pub pci_device_id: u16,
     pub link_gbps: u16,
@@ -50,15 +66,7 @@ impl Default for Profile {
         Self {
             pci_device_id: 0xefa2,
             link_gbps: 200,
-            capabilities: Capabilities {
-                rdma_read: true,
-                rdma_write: true,
-                rnr_retry: true,
-                unsolicited_write_recv: true,
-                event_counters: true,
-                long_request_ids: true,
-                ordered_blocks: false,
-            },
+            capabilities: Capabilities::default(),
             mtu: MAX_PAYLOAD as u32,
             max_rdma_size: 1 << 30,
             max_pd: 256,

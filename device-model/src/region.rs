@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::admin::RegisterMr;
-use crate::{AccessError, Address, DmaFault, Extent, Host, Key, Memory, PdNumber, SharedBytes};
+use crate::{AccessError, Address, Direction, DmaFault, Extent, Host, Key, Memory, PdNumber, SharedBytes};
 
 bitflags::bitflags! {
     /// Rights beyond local read, which every region has.
@@ -53,6 +53,10 @@ impl Region {
         let page = |address: u64| address.checked_shr(command.page_shift.into());
         let pages = (page(last)? - page(command.iova)?).checked_add(1)?;
         Some(Self { pd: command.pd, pages, iova: command.iova, size, access: command.access, extents })
+    }
+
+    pub fn start(&self) -> Address {
+        self.extents[0].1.start
     }
 
     /// Calls `copy` with each contiguous part of `bytes`, which lie at `address`.
@@ -159,7 +163,20 @@ impl View<'_> {
         skip: u32,
         into: &SharedBytes,
     ) -> Result<(), AccessError> {
-        self.transfer(memory, list, skip, into, |address, run| memory.read(address, run))
+        self.transfer(list, skip, into, |key, at, run| {
+            memory.read(at, run).map(|()| memory.note_use(key, at, run.len(), Direction::FromMemory))
+        })
+    }
+
+    /// [`View::gather`], for a look that no real card would take.
+    pub fn peek(
+        &self,
+        memory: &impl Memory,
+        list: &[Sge],
+        skip: u32,
+        into: &SharedBytes,
+    ) -> Result<(), AccessError> {
+        self.transfer(list, skip, into, |_, at, run| memory.read(at, run))
     }
 
     /// Spreads `from` over `list`, starting `skip` bytes into the list.
@@ -171,18 +188,18 @@ impl View<'_> {
         from: &SharedBytes,
     ) -> Result<(), AccessError> {
         let BlockOrder(in_order) = self.regions.order;
-        self.transfer(memory, list, skip, from, |address, run| {
-            if in_order { memory.write_in_order(address, run) } else { memory.write(address, run) }
+        self.transfer(list, skip, from, |key, at, run| {
+            let written = if in_order { memory.write_in_order(at, run) } else { memory.write(at, run) };
+            written.map(|()| memory.note_use(key, at, run.len(), Direction::ToMemory))
         })
     }
 
     fn transfer(
         &self,
-        memory: &impl Memory,
         list: &[Sge],
         mut skip: u32,
         mut bytes: &SharedBytes,
-        copy: impl Fn(Address, &SharedBytes) -> Result<(), DmaFault>,
+        copy: impl Fn(Key, Address, &SharedBytes) -> Result<(), DmaFault>,
     ) -> Result<(), AccessError> {
         for &sge in list {
             let within = skip.min(sge.length);
@@ -193,9 +210,7 @@ impl View<'_> {
                 let region = self.region(sge)?;
                 let address = sge.address + u64::from(within);
                 region
-                    .for_each_run(address, part, |at, run| {
-                        copy(at, run).map(|()| memory.note_use(sge.key, at, run.len()))
-                    })
+                    .for_each_run(address, part, |at, run| copy(sge.key, at, run))
                     .map_err(|DmaFault| AccessError::Unmapped { key: sge.key, address })?;
             }
         }

@@ -77,7 +77,7 @@ impl Card {
         let mut buffer = [0; 4096];
         for offset in (0..length).step_by(buffer.len()) {
             let part = &mut buffer[..4096.min(length - offset)];
-            view.gather(host.memory(), list, offset as u32, shared_bytes(part)).ok()?;
+            view.peek(host.memory(), list, offset as u32, shared_bytes(part)).ok()?;
             hasher.write(part);
         }
         Some(hasher.finish())

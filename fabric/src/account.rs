@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::{Counter, Failure, Gid, Operation, Resource};
+use softefa_device_model::{Counter, Direction, Failure, Gid, Operation, Resource};
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
@@ -32,6 +32,24 @@ pub enum DriverCounter {
     MmapErr,
 }
 
+/// Bytes of GPU memory.
+#[derive(Clone, Copy, strum::EnumCount)]
+pub enum GpuCounter {
+    ReadByCard,
+    WrittenByCard,
+    /// A node's first card keeps this count for it.
+    Nvlink,
+}
+
+impl From<Direction> for GpuCounter {
+    fn from(direction: Direction) -> Self {
+        match direction {
+            Direction::FromMemory => Self::ReadByCard,
+            Direction::ToMemory => Self::WrittenByCard,
+        }
+    }
+}
+
 /// A count with one writer, which therefore needs no locked instruction.
 #[derive(FromBytes)]
 #[repr(transparent)]
@@ -56,6 +74,7 @@ pub struct CardAccount {
     depths: [AtomicU64; 2],
     port: [Count; Counter::COUNT],
     driver: [Count; DriverCounter::COUNT],
+    gpu: [Count; GpuCounter::COUNT],
     errors: [Count; STATUS_CODES],
     /// Operations and bytes, by requesting card.
     served: [[[Count; 2]; Operation::COUNT]; MAX_CARDS],
@@ -77,6 +96,10 @@ impl CardAccount {
 
     pub fn count_driver(&self, counter: DriverCounter) {
         self.driver[counter as usize].add(1);
+    }
+
+    pub fn count_gpu(&self, counter: GpuCounter, bytes: u64) {
+        self.gpu[counter as usize].add(bytes);
     }
 
     pub fn total(&self, counter: Counter) -> u64 {
@@ -113,8 +136,9 @@ impl CardAccount {
 
     /// Adds the counts to `tally`, on a fabric of that many `cards`.
     pub(crate) fn add_to(&self, tally: &mut CardTally, cards: usize) {
-        let counts = self.port.iter().chain(&self.driver).chain(&self.errors);
-        let totals = tally.port.iter_mut().chain(&mut tally.driver).chain(&mut tally.errors);
+        let counts = self.port.iter().chain(&self.driver).chain(&self.gpu).chain(&self.errors);
+        let totals =
+            tally.port.iter_mut().chain(&mut tally.driver).chain(&mut tally.gpu).chain(&mut tally.errors);
         counts.zip(totals).for_each(|(count, total)| count.add_to(total));
 
         for (requester, served) in (0..).map(CardId).zip(&self.served[..cards]) {

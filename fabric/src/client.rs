@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::de::DeserializeOwned;
+use softefa_device_model::Instance;
 
 use crate::directory::ProcessId;
 use crate::fault::{ListedRule, Rule};
@@ -72,6 +73,10 @@ impl Client {
             (Reply::Cards(cards), _) => Ok(cards),
             _ => Err(ClientError::Unexpected),
         }
+    }
+
+    pub fn instance(&mut self, node: &NodeName) -> Result<Instance, ClientError> {
+        self.call_for_file(&Request::Instance(node.clone()))
     }
 
     /// Brings the node's `hw_counters` files up to date.

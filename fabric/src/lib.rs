@@ -11,6 +11,7 @@ mod client;
 mod directory;
 pub mod environment;
 pub mod fault;
+pub mod gpus;
 pub mod host;
 mod hub;
 mod inventory;
@@ -28,7 +29,7 @@ mod stderr;
 mod tally;
 mod topology;
 
-pub use account::{CardAccount, DriverCounter};
+pub use account::{CardAccount, DriverCounter, GpuCounter};
 pub use bell::{BellHandle, Sleep, Urgency};
 pub use client::{Client, ClientError};
 pub use hub::{Hub, HubError, NoFiles, NodeFiles};

@@ -21,7 +21,7 @@ use crate::{CardInfo, Equipment, NodeName, RingSlots, Tenancy};
 pub(crate) const VERSION: u32 = 1;
 /// Keys are leased this many at a time.
 pub(crate) const KEY_BLOCK: u32 = 1024;
-const MAX_MESSAGE: usize = 8192;
+const MAX_MESSAGE: usize = 16 << 10;
 const MAX_DESCRIPTORS: usize = 6;
 
 /// `card` is a position on the process's node.
@@ -38,6 +38,7 @@ pub(crate) enum Request {
         node: NodeName,
         equipment: Equipment,
     },
+    Instance(NodeName),
     RefreshCounters(NodeName),
     /// Puts the library at [`FabricDir::shim`](crate::FabricDir::shim).
     ProvideShim(NodeName),

@@ -8,7 +8,7 @@ use softefa_device_model::{Counter, Operation, Status};
 use strum::{EnumCount, VariantArray};
 
 use crate::account::STATUS_CODES;
-use crate::{CardId, CardInfo, DriverCounter};
+use crate::{CardId, CardInfo, DriverCounter, GpuCounter};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Volume {
@@ -34,6 +34,7 @@ pub struct CardTally {
     pub served: BTreeMap<CardId, [Volume; Operation::COUNT]>,
     pub(crate) port: [u64; Counter::COUNT],
     pub(crate) driver: [u64; DriverCounter::COUNT],
+    pub(crate) gpu: [u64; GpuCounter::COUNT],
     pub(crate) errors: [u64; STATUS_CODES],
 }
 
@@ -42,12 +43,16 @@ pub type Tally = Vec<CardTally>;
 
 impl CardTally {
     pub(crate) fn new(card: CardInfo) -> Self {
-        let (port, driver, errors) = Default::default();
-        Self { card, queue_pairs: 0, depths: [0; 2], served: BTreeMap::new(), port, driver, errors }
+        let (port, driver, gpu, errors) = Default::default();
+        Self { card, queue_pairs: 0, depths: [0; 2], served: BTreeMap::new(), port, driver, gpu, errors }
     }
 
     pub fn counter(&self, counter: Counter) -> u64 {
         self.port[counter as usize]
+    }
+
+    pub fn gpu_bytes(&self, counter: GpuCounter) -> u64 {
+        self.gpu[counter as usize]
     }
 
     pub fn port_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
@@ -70,10 +75,16 @@ impl CardTally {
             .port
             .iter_mut()
             .chain(&mut self.driver)
+            .chain(&mut self.gpu)
             .chain(&mut self.errors)
             .chain([&mut self.queue_pairs]);
-        let then =
-            earlier.port.iter().chain(&earlier.driver).chain(&earlier.errors).chain([&earlier.queue_pairs]);
+        let then = earlier
+            .port
+            .iter()
+            .chain(&earlier.driver)
+            .chain(&earlier.gpu)
+            .chain(&earlier.errors)
+            .chain([&earlier.queue_pairs]);
         now.zip(then).for_each(|(now, then)| *now = now.saturating_sub(*then));
         self.served.retain(|requester, volumes| {
             for (now, then) in volumes.iter_mut().zip(earlier.served.get(requester).into_iter().flatten()) {

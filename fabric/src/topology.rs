@@ -4,13 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use softefa_device_model::{Gid, InstanceType, Profile};
+use softefa_device_model::{Gid, Instance, PciAddress, Profile};
 
 use crate::fault::{Network, Rule};
 
 /// On a whole fabric.
 pub const MAX_CARDS: usize = 1024;
-pub const MAX_CARDS_PER_NODE: usize = 32;
+pub const MAX_CARDS_PER_NODE: usize = Instance::MAX_CARDS;
 /// With a device open at the same time.
 pub(crate) const MAX_PROCESSES: usize = 4096;
 
@@ -59,9 +59,9 @@ impl fmt::Display for NodeName {
 }
 
 /// What a node is asked to have. `None` takes what there is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Equipment {
-    pub instance: Option<InstanceType>,
+    pub instance: Option<Box<Instance>>,
     pub cards: Option<usize>,
 }
 
@@ -124,24 +124,20 @@ pub struct CardInfo {
     pub id: CardId,
     pub node: NodeName,
     pub gid: Gid,
-    pub pci_bus: u8,
-    pub instance: Option<InstanceType>,
+    pub pci: PciAddress,
+    pub instance: Option<String>,
     pub profile: Profile,
 }
 
 impl CardInfo {
     /// As udev names it.
     pub fn device_name(&self) -> String {
-        format!("rdmap{}s0", self.pci_bus)
-    }
-
-    pub fn pci_address(&self) -> String {
-        format!("0000:{:02x}:00.0", self.pci_bus)
+        format!("rdmap{}s{}", self.pci.bus, self.pci.device)
     }
 
     /// The low bytes of the MAC, then the PCI domain, bus and function.
     pub fn node_guid(&self) -> u64 {
         let gid = self.gid.0;
-        u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci_bus, 0])
+        u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci.bus, 0])
     }
 }

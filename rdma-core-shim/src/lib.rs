@@ -11,6 +11,7 @@ mod interpose;
 
 mod descriptors;
 mod device;
+mod gpu;
 mod heap;
 mod hosts;
 mod libfabric;

@@ -1,7 +1,8 @@
 //! Leads the paths of RDMA devices into the node's own files.
 
-use std::ffi::{CString, c_char, c_int, c_uint, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CString, OsStr, c_char, c_int, c_uint, c_void};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Component, PathBuf};
 
 use libc::{mode_t, size_t, ssize_t};
 use rustix::fs::lstat as raw_lstat;
@@ -24,6 +25,17 @@ struct Detour {
 
 impl Detour {
     fn of(path: &[u8]) -> Option<Self> {
+        let is_ours = path.starts_with(b"/sys/") || path.starts_with(b"/dev/");
+        if !is_ours || !path.windows(3).any(|it| it == b"/..") {
+            return Self::of_plain(path);
+        }
+        let plain = shielded(|| without_parents(path))??;
+        Self::of_plain(&plain)
+            .or_else(|| Some(Self { path: CString::new(plain).ok()?, root_length: 0, card: None }))
+    }
+
+    /// For a path without `..`.
+    fn of_plain(path: &[u8]) -> Option<Self> {
         let under = |root: &std::path::Path, card| {
             let root = root.as_os_str().as_bytes();
             Some(Self { path: CString::new([root, path].concat()).ok()?, root_length: root.len(), card })
@@ -34,12 +46,27 @@ impl Detour {
         }
         let claim = Claim::on(path)?;
         shielded(|| match claim {
-            Claim::Shared if raw_lstat(path).is_ok() => None,
             Claim::Shared => under(&Node::current()?.root, None).filter(exists),
             Claim::Ours => under(&Node::current()?.root, None),
             Claim::Device(card) => under(&Node::current()?.root, Some(card)),
         })?
     }
+}
+
+/// `..` leads to the parent of what the links before it resolve to, which may be across the border
+/// between the node's files and the host's.
+fn without_parents(path: &[u8]) -> Option<Vec<u8>> {
+    let mut plain = PathBuf::new();
+    for part in std::path::Path::new(OsStr::from_bytes(path)).components() {
+        if part == Component::ParentDir {
+            // This calls our own `realpath`.
+            plain = plain.canonicalize().ok()?;
+            plain.pop();
+        } else {
+            plain.push(part);
+        }
+    }
+    Some(plain.into_os_string().into_vec())
 }
 
 /// Calls `next` with the path that the program should reach.

@@ -50,6 +50,21 @@ pub fn run(arguments: &Doctor) -> Result<u8> {
             Err(obstacle) => (Grade::Problem, format!("{} {obstacle}", program.path.display())),
         });
     }
+    let own = arguments
+        .program
+        .first()
+        .and_then(|name| find_on_path(name))
+        .filter(|path| Some(path) != std::env::current_exe().ok().as_ref());
+    let files = own.iter().chain(&libraries.0).filter(|path| !path.to_string_lossy().contains("libcuda"));
+    verdicts.extend(files.filter(|path| program::has_static_cudart(path)).map(|path| {
+        (
+            Grade::Warning,
+            format!(
+                "{} has cudart linked in, and so cannot use --gpus; build it with `--cudart shared`",
+                path.display()
+            ),
+        )
+    }));
     let options = Common { timeout: Some(Duration::from_secs(120)), ..Common::default() };
     match Session::start(&options, &[NodeName::numbered(0)]) {
         Ok(mut session) => verdicts.extend(try_libraries(&mut session, &libraries)?),

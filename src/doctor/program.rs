@@ -49,6 +49,13 @@ impl Program {
     }
 }
 
+/// Only cudart itself names both. softefa's stand-in can replace it only if it is a library of its own.
+pub fn has_static_cudart(path: &Path) -> bool {
+    let has = |bytes: &[u8], name: &str| memchr::memmem::find(bytes, name.as_bytes()).is_some();
+    std::fs::read(path)
+        .is_ok_and(|bytes| has(&bytes, "cuGetExportTable") && has(&bytes, "cudaErrorStubLibrary"))
+}
+
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
     let mut start = [0; 256];
     let length = File::open(script).ok()?.read_at(&mut start, 0).ok()?;

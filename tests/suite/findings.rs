@@ -56,7 +56,7 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
 /// Their cases are among those of guests and of GPUs.
-const ELSEWHERE: [&str; 1] = ["driver-mistake"];
+const ELSEWHERE: [&str; 3] = ["driver-mistake", "gpu-memory-access", "unsupported-cuda"];
 
 fn run_bug(options: &str, arguments: &str) -> Outcome {
     // Small buffers keep two endpoints within the usual RLIMIT_MEMLOCK.

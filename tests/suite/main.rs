@@ -8,9 +8,11 @@ mod containers;
 mod doctor;
 mod faults;
 mod findings;
+mod gpus;
 mod guest;
 mod hosts;
 mod install;
+mod instances;
 mod launcher;
 mod libfabric;
 mod mpi;
@@ -78,6 +80,13 @@ impl Suite {
 }
 
 fn main() -> ExitCode {
+    // One case needs a Rust program that resolves a path.
+    if let [_, option, path] = &env::args().collect::<Vec<_>>()[..]
+        && option == "--canonicalize"
+    {
+        println!("{}", std::fs::canonicalize(path).unwrap().display());
+        return ExitCode::SUCCESS;
+    }
     let mut arguments = Arguments::from_args();
     let whole_matrix = arguments.filter.is_some() || env::var("SOFTEFA_TEST_MATRIX").as_deref() == Ok("full");
     let mut suite = Suite { tier: if whole_matrix { Tier::Full } else { Tier::Quick }, trials: Vec::new() };
@@ -97,6 +106,8 @@ fn main() -> ExitCode {
         faults::add_stock_programs,
         findings::add,
         seeing::add,
+        instances::add,
+        gpus::add,
         guest::add,
         launcher::add,
         install::add,

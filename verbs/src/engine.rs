@@ -125,9 +125,16 @@ impl Engine {
 
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
         self.machine.history.registered(key);
-        if self.port.is_checked() && start.backing == Backing::Host {
+        if self.machine.memory.is_peer(start) {
+            self.machine.memory.gpu_regions.insert(key, (self.port.ledger(), card));
+        } else if self.port.is_checked() && start.backing == Backing::Host {
             self.machine.memory.watch.add(card, key, start.offset..start.offset + length);
         }
+    }
+
+    pub fn deregistered(&mut self, key: Key, extent: Extent) {
+        self.machine.memory.watch.remove(key, extent.start.offset);
+        self.machine.memory.gpu_regions.remove(&key);
     }
 
     /// The program is done with a device, which it has not emptied if `context` has objects.

@@ -42,6 +42,8 @@ pub(crate) struct Attachment {
     pub engine: Engine,
     contexts: FxHashMap<FileId, Context>,
     background: Background,
+    /// It outlasts the last device.
+    is_lasting: bool,
 }
 
 pub(crate) struct Kernel {
@@ -121,30 +123,48 @@ impl Kernel {
     }
 }
 
-/// Opens the node's `uverbs<card>`. The first open attaches the process to the fabric.
-pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Error> {
+impl Kernel {
+    fn attach(&mut self, node: &Node) -> Result<&mut Attachment, Error> {
+        match &mut self.attachment {
+            Some(attachment) => Ok(attachment),
+            vacant => {
+                fault::install();
+                let engine = Engine::attach(node)?;
+                let background = Background::start(engine.port.bell().clone())?;
+                Ok(vacant.insert(Attachment {
+                    engine,
+                    contexts: FxHashMap::default(),
+                    background,
+                    is_lasting: false,
+                }))
+            }
+        }
+    }
+}
+
+/// Not under the lock, which the handlers take while libc holds its own.
+fn lock_with_handlers() -> Result<Locked, Error> {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers are plain functions of a library that is never unloaded.
     HANDLERS.call_once(|| unsafe {
         libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
         libc::atexit(before_exit);
     });
+    Kernel::lock()
+}
+
+pub(crate) fn stay_attached(node: &Node) -> Result<(), Error> {
+    lock_with_handlers()?.attach(node).map(|attachment| attachment.is_lasting = true)
+}
+
+/// Opens the node's `uverbs<card>`. The first open attaches the process to the fabric.
+pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Error> {
     if card >= node.cards.len() {
         return Err(Error::NoSuchCard(card));
     }
     let fd = device_file::create(card, close_on_exec)?;
     let file = FileId::of(&fd).step("identify the device file")?;
-    let mut kernel = Kernel::lock()?;
-    let attachment = match &mut kernel.attachment {
-        Some(attachment) => attachment,
-        vacant => {
-            fault::install();
-            let engine = Engine::attach(node)?;
-            let background = Background::start(engine.port.bell().clone())?;
-            vacant.insert(Attachment { engine, contexts: FxHashMap::default(), background })
-        }
-    };
-    attachment.contexts.insert(file, Context::new(card));
+    lock_with_handlers()?.attach(node)?.contexts.insert(file, Context::new(card));
     Ok(fd)
 }
 
@@ -183,7 +203,9 @@ pub fn release(fd: BorrowedFd) {
         engine.look_for_leaks(&context);
         Driver { engine, context: &mut context, file: fd }.destroy_all();
     }
-    if let Some(attachment) = kernel.attachment.take_if(|attachment| attachment.contexts.is_empty()) {
+    if let Some(attachment) =
+        kernel.attachment.take_if(|attachment| attachment.contexts.is_empty() && !attachment.is_lasting)
+    {
         drop(kernel);
         attachment.background.stop();
     }
@@ -203,7 +225,7 @@ extern "C" fn after_fork_in_child() {
     WAITING.store(0, Relaxed);
     let Some(mut kernel) = HELD_ACROSS_FORK.take() else { return };
     kernel.channels.clear();
-    if let Some(Attachment { engine, contexts, background }) = kernel.attachment.take() {
+    if let Some(Attachment { engine, contexts, background, .. }) = kernel.attachment.take() {
         std::mem::forget((contexts, background));
         engine.abandon();
     }

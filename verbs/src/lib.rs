@@ -13,6 +13,7 @@ mod context;
 mod device_file;
 mod engine;
 mod error;
+pub mod gpu;
 mod history;
 pub mod host;
 pub mod kernel;

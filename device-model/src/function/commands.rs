@@ -52,8 +52,13 @@ fn counter_of(handle: u32) -> Result<CounterNumber, Refusal> {
     narrow(handle, "counter handle").map(CounterNumber)
 }
 
-fn keys(key: Key) -> Response {
-    respond(Keys { lkey: key, rkey: key })
+fn keys(key: Key, interconnect: Option<u8>) -> Response {
+    respond(Keys {
+        lkey: key,
+        rkey: key,
+        validity: interconnect.map_or(0, |_| 0b111),
+        interconnects: [interconnect.unwrap_or(0); 3],
+    })
 }
 
 impl Function {
@@ -87,10 +92,13 @@ impl Function {
                 card.destroy_ah(host, allotment, pd, ah).map(respond)?
             }
 
-            Opcode::RegMr => self.register_mr(bus, allotment, command).map(keys)?,
+            Opcode::RegMr => {
+                let key = self.register_mr(bus, allotment, command)?;
+                keys(key, self.card.interconnect(bus.memory(), key))
+            }
             Opcode::AllocMr => {
                 let wire::AllocMr { pd, max_pages, .. } = command.arguments();
-                card.alloc_mr(allotment, pd, max_pages).map(keys)?
+                keys(card.alloc_mr(allotment, pd, max_pages)?, None)
             }
             Opcode::DeregMr => card.deregister_mr(host, allotment, command.arguments()).map(respond)?,
 

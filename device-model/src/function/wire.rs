@@ -227,7 +227,8 @@ layouts! {
         iova: u64,
     }
     struct AllocMr { pd: PdNumber, reserved: u16, max_pages: u32 }
-    struct Keys { lkey: Key, rkey: Key }
+    /// The interconnects are those for receives, reads and writes, and `validity` has a bit for each.
+    struct Keys { lkey: Key, rkey: Key, validity: u8, interconnects: [u8; 3] }
 
     struct CreateCq {
         mode: u8,

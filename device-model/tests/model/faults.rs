@@ -74,7 +74,10 @@ fn a_stopped_peer_fails_nothing() {
 
 #[test]
 fn a_promised_block_is_never_split_between_packets() {
-    let (mut a, _) = pair_of(InstanceType::P5en.profile());
+    let (mut a, _) = pair_of(Profile {
+        capabilities: Capabilities { ordered_blocks: true, ..Default::default() },
+        ..Default::default()
+    });
     let mut wqe = a.request(Operation::Write, 3 * MTU);
     wqe.data[0].address = (DATA.start + 40).into();
     a.post(wqe);

@@ -14,6 +14,7 @@ use std::thread::{self, JoinHandle};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
+use softefa_device_model::Instance;
 
 use self::registry::Registry;
 use self::server::{Order, Orders, Server};
@@ -21,7 +22,7 @@ use crate::{CardTally, FabricDir, NodeName, Plan, make_public_directory, protoco
 
 /// Writes the files that programs on a node need. `cards` are those of one node.
 pub trait NodeFiles: Send + 'static {
-    fn create(&mut self, cards: &[CardTally]) -> io::Result<()>;
+    fn create(&mut self, instance: &Instance, cards: &[CardTally]) -> io::Result<()>;
     fn refresh_counters(&mut self, cards: &[CardTally]) -> io::Result<()>;
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
 }
@@ -30,7 +31,7 @@ pub trait NodeFiles: Send + 'static {
 pub struct NoFiles;
 
 impl NodeFiles for NoFiles {
-    fn create(&mut self, _: &[CardTally]) -> io::Result<()> {
+    fn create(&mut self, _: &Instance, _: &[CardTally]) -> io::Result<()> {
         Ok(())
     }
 
@@ -83,7 +84,7 @@ impl Hub {
             Registry::new(fabric.clone(), Box::new(files), plan).map_err(failed("start a hub"))?;
         for (node, equipment) in &plan.nodes {
             registry
-                .describe(node, *equipment)
+                .describe(node, equipment)
                 .map_err(|denial| HubError::Node { node: node.clone(), reason: denial.to_string() })?;
         }
         let server = Server::new(listen(fabric).map_err(failed("make the hub's socket"))?, orders, registry);

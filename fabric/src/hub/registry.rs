@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 use rustix::rand::GetRandomFlags;
-use softefa_device_model::{InstanceType, Key, Profile, QpNumber, Resource};
+use softefa_device_model::{Instance, Key, QpNumber, Resource};
 use strum::EnumCount;
 
 use super::NodeFiles;
@@ -24,9 +24,6 @@ use crate::{
     NodeName, Plan, Tally, Tenancy, Tenant,
 };
 
-/// Where a p5 instance has its first card.
-const FIRST_PCI_BUS: u8 = 0x4f;
-
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Denial {
     #[error("no {0} are left")]
@@ -38,7 +35,9 @@ pub(super) enum Denial {
     #[error("{0} exists already, and its number of cards is {1}")]
     OtherCards(NodeName, usize),
     #[error("{0} exists already, and is not a {1}")]
-    OtherInstance(NodeName, InstanceType),
+    OtherInstance(NodeName, String),
+    #[error("{0}")]
+    Profile(String),
     #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
     NotAlone(NodeName),
     #[error("a fabric has room for {MAX_PROCESSES} attached processes")]
@@ -71,7 +70,7 @@ pub(super) struct Registry {
     pub board: Board,
     directory: (Shared<Directory>, OwnedFd),
     bells: (Shared<Bells>, OwnedFd),
-    nodes: FxHashMap<NodeName, Range<usize>>,
+    nodes: FxHashMap<NodeName, (Range<usize>, Instance)>,
     /// The cards, with the counts of the processes that have left.
     settled: Tally,
     /// Those of the processes that have left.
@@ -97,7 +96,7 @@ impl Registry {
             board,
             fabric,
             files,
-            default_equipment: plan.default_equipment,
+            default_equipment: plan.default_equipment.clone(),
             directory,
             bells: Shared::create("softefa-bells", Others::Write)?,
             nodes: FxHashMap::default(),
@@ -113,42 +112,54 @@ impl Registry {
         &self.bells.0[process.slot()]
     }
 
-    fn node(&mut self, node: &NodeName, wanted: Equipment) -> Result<Range<usize>, Denial> {
-        if let Some(cards) = self.nodes.get(node) {
-            if let Some(instance) =
-                wanted.instance.filter(|&it| Some(it) != self.settled[cards.start].card.instance)
+    fn node(&mut self, node: &NodeName, wanted: &Equipment) -> Result<Range<usize>, Denial> {
+        if let Some((cards, instance)) = self.nodes.get(node) {
+            if let Some(other) =
+                wanted.instance.as_ref().filter(|it| (&it.name, &it.card) != (&instance.name, &instance.card))
             {
-                return Err(Denial::OtherInstance(node.clone(), instance));
+                return Err(Denial::OtherInstance(node.clone(), other.name.clone().unwrap_or_default()));
             }
             let fits = wanted.cards.is_none_or(|count| count == cards.len());
             return if fits { Ok(cards.clone()) } else { Err(Denial::OtherCards(node.clone(), cards.len())) };
         }
         let Equipment { instance, cards } =
-            if wanted == Equipment::default() { self.default_equipment } else { wanted };
-        let (first, count) = (self.settled.len(), cards.or(instance.map(InstanceType::cards)).unwrap_or(1));
-        if !(1..=MAX_CARDS_PER_NODE).contains(&count) || first + count > MAX_CARDS {
+            if *wanted == Equipment::default() { &self.default_equipment } else { wanted };
+        let instance = instance.as_deref().cloned().unwrap_or_default().with_cards(*cards);
+        instance.check().map_err(Denial::Profile)?;
+        let (first, count) = (self.settled.len(), instance.cards().count());
+        if first + count > MAX_CARDS {
             return Err(Denial::TooManyCards);
         }
-        let card = |position| {
-            let id = CardId((first + position) as u16);
-            let (gid, pci_bus) = (self.directory.0.gid(id), FIRST_PCI_BUS + position as u8);
-            let profile = instance.map_or_else(Profile::default, InstanceType::profile);
-            CardTally::new(CardInfo { id, node: node.clone(), gid, pci_bus, instance, profile })
+        let card = |(id, pci)| {
+            let (gid, profile) = (self.directory.0.gid(id), instance.card.clone());
+            CardTally::new(CardInfo {
+                id,
+                node: node.clone(),
+                gid,
+                pci,
+                instance: instance.name.clone(),
+                profile,
+            })
         };
-        let cards: Vec<_> = (0..count).map(card).collect();
-        self.files.create(&cards)?;
+        let cards: Vec<_> = (first as u16..).map(CardId).zip(instance.cards()).map(card).collect();
+        self.files.create(&instance, &cards)?;
         self.fabric.write_host_files(&cards[0].card)?;
         self.board.add_node(&cards[0].card, count)?;
         self.settled.extend(cards);
         self.directory.0.set_card_count(self.settled.len());
-        self.nodes.insert(node.clone(), first..self.settled.len());
+        self.nodes.insert(node.clone(), (first..self.settled.len(), instance));
         tracing::debug!(%node, count, "made a node");
         Ok(first..self.settled.len())
     }
 
-    pub fn describe(&mut self, node: &NodeName, equipment: Equipment) -> Result<Vec<CardInfo>, Denial> {
+    pub fn describe(&mut self, node: &NodeName, equipment: &Equipment) -> Result<Vec<CardInfo>, Denial> {
         let cards = self.node(node, equipment)?;
         Ok(self.settled[cards].iter().map(|tally| tally.card.clone()).collect())
+    }
+
+    pub fn instance(&mut self, node: &NodeName) -> Result<Instance, Denial> {
+        self.node(node, &Equipment::default())?;
+        Ok(self.nodes[node].1.clone())
     }
 
     fn tally_of(&self, cards: Range<usize>) -> Tally {
@@ -169,13 +180,13 @@ impl Registry {
     }
 
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), Denial> {
-        let cards = self.node(node, Equipment::default())?;
+        let cards = self.node(node, &Equipment::default())?;
         let tally = self.tally_of(cards);
         Ok(self.files.refresh_counters(&tally)?)
     }
 
     pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), Denial> {
-        self.node(node, Equipment::default())?;
+        self.node(node, &Equipment::default())?;
         Ok(self.files.provide_shim(node)?)
     }
 
@@ -204,7 +215,7 @@ impl Registry {
 
     pub fn attach(&mut self, tenant: Tenant) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
         let (node, tenancy) = (&tenant.node.clone(), tenant.tenancy);
-        let cards = self.node(node, Equipment::default())?;
+        let cards = self.node(node, &Equipment::default())?;
         let mut tenants = self.members.values().filter(|member| member.cards == cards);
         if tenants.any(|other| [other.tenant.tenancy, tenancy].contains(&Tenancy::Sole)) {
             return Err(Denial::NotAlone(node.clone()));

@@ -205,7 +205,7 @@ impl Server {
                 *role = Role::Holder;
                 Reply::Done
             }
-            (Request::Describe { node, equipment }, _) => Reply::Cards(registry.describe(&node, equipment)?),
+            (Request::Describe { node, equipment }, _) => Reply::Cards(registry.describe(&node, &equipment)?),
             (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
             (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
             (Request::Tally, _) => return in_file(&registry.tally()),
@@ -219,6 +219,7 @@ impl Server {
                 registry.board.remove(&ids);
                 Reply::Done
             }
+            (Request::Instance(node), _) => return in_file(&registry.instance(&node)?),
             (Request::Findings, _) => return in_file(&registry.findings()),
             (Request::Inventory(node), _) => return in_file(&registry.inventory(&node)),
             (Request::Check, Role::Holder) => {

@@ -130,14 +130,15 @@ impl Machine<'_> {
         ]);
         qemu.args(qemu_options(&format!("{}M", spec.memory_mib), self.cards));
 
+        let mut inherited = vec![its_channel.into(), its_control.into()];
+        for (options, memory) in (0..spec.gpus).map(super::gpus::device).collect::<Result<Vec<_>, _>>()? {
+            qemu.args(options);
+            inherited.push(memory);
+        }
         let (console, its_console) = io::pipe()?;
         qemu.stdin(Stdio::null()).stdout(its_console).stderr(log);
         tracing::debug!("{qemu:?}");
-        helpers.insert(
-            0,
-            Helper::spawn_with(&mut qemu, &[its_channel.into(), its_control.into()])
-                .context("cannot start QEMU")?,
-        );
+        helpers.insert(0, Helper::spawn_with(&mut qemu, &inherited).context("cannot start QEMU")?);
         Ok(Running { helpers, console, channel, control })
     }
 

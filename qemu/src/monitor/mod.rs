@@ -5,6 +5,7 @@
 
 mod accelerator;
 mod console;
+pub(crate) mod gpus;
 mod initramfs;
 mod job;
 mod link;
@@ -53,6 +54,7 @@ pub struct Spec {
     pub outside_network: bool,
     pub gdb: bool,
     pub check: bool,
+    pub gpus: usize,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -100,7 +102,8 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let qemu = Qemu::find(&cache)?;
     let accelerator = spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, &qemu, &kernel));
     let mut own_modules: Vec<_> = spec.modules.iter().map(PathBuf::from).collect();
-    for source in &spec.module_sources {
+    let gpu_module = (spec.gpus > 0).then(gpus::module_source).transpose()?.map(OsString::from);
+    for source in spec.module_sources.iter().chain(&gpu_module) {
         let built = image::build_modules(&kernel, &tools, source.as_ref());
         own_modules.extend(built.with_context(|| format!("cannot build {}", source.display()))?);
     }
@@ -115,7 +118,10 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
 
     let watch = Watch::new(spec)?;
     let sockets: Vec<_> = (0..cards.len()).map(|card| PathBuf::from(format!("card{card}"))).collect();
-    let _server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
+    let server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
+    if spec.gpus > 0 {
+        server.expect_gpus();
+    }
     let link = link::Link::join(&fabric, cards[0]).context("cannot join the link between guests")?;
     let machine = Machine {
         spec,

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
@@ -14,8 +15,11 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use softefa_device_model::function::{Bars, DOORBELLS, SEND_RINGS};
-use softefa_device_model::{Address, Backing, DmaFault, Memory, SharedBytes};
+use softefa_device_model::{Address, Backing, Direction, DmaFault, Key, Memory, SharedBytes};
+use softefa_fabric::Ledger;
 use vfio_user::DmaMapFlags as Rights;
+
+use crate::monitor::gpus;
 
 /// Behind an IOMMU each page is a window, and the guest decides how many there are.
 const MAX_WINDOWS: usize = 8 << 20;
@@ -56,12 +60,15 @@ struct Window {
     mapping: Arc<MmapRaw>,
     offset: u64,
     rights: Rights,
+    is_gpu: bool,
 }
 
 pub struct CardMemory {
     pub rings: BarMemory,
     pub doorbells: BarMemory,
     pub is_bus_master: bool,
+    /// The ledger and the card, if the guest has GPUs.
+    pub gpu_account: Option<(Arc<Ledger>, usize)>,
     windows: BTreeMap<u64, Window>,
     /// Each file is mapped once and whole, by its device, inode and whether it is written.
     mappings: FxHashMap<(u64, u64, bool), Weak<MmapRaw>>,
@@ -73,6 +80,7 @@ impl CardMemory {
             rings: BarMemory::new("softefa-send-rings", bars.ring_bytes())?,
             doorbells: BarMemory::new("softefa-doorbells", bars.doorbell_bytes())?,
             is_bus_master: false,
+            gpu_account: None,
             windows: BTreeMap::new(),
             mappings: FxHashMap::default(),
         })
@@ -119,8 +127,11 @@ impl CardMemory {
                 mapping
             }
         };
+        let name = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let is_gpu = self.gpu_account.is_some()
+            && name.is_ok_and(|name| name.to_string_lossy().contains(gpus::MEMORY_NAME));
         self.unmap(address, length);
-        self.windows.insert(address, Window { length, mapping, offset, rights });
+        self.windows.insert(address, Window { length, mapping, offset, rights, is_gpu });
         Ok(())
     }
 
@@ -196,6 +207,19 @@ impl CardMemory {
 }
 
 impl Memory for CardMemory {
+    fn is_peer(&self, at: Address) -> bool {
+        self.windows
+            .range(..=at.offset)
+            .next_back()
+            .is_some_and(|(start, it)| it.is_gpu && at.offset - start < it.length)
+    }
+
+    fn note_use(&self, _: Key, at: Address, length: usize, direction: Direction) {
+        if let Some((ledger, card)) = self.gpu_account.as_ref().filter(|_| self.is_peer(at)) {
+            ledger.card(*card).count_gpu(direction.into(), length as u64);
+        }
+    }
+
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: both pieces have that length, and `into` consists of atomics, so it may be written.
         self.pieces(from, into, Rights::READ, |ours, other, length| unsafe { other.copy_from(ours, length) })

@@ -54,6 +54,15 @@ impl Server {
         Ok(server)
     }
 
+    /// Call it before QEMU connects.
+    pub fn expect_gpus(&self) {
+        let Node { port, slots, .. } = &mut *self.node.lock();
+        slots
+            .iter_mut()
+            .enumerate()
+            .for_each(|(card, slot)| slot.bus.memory.gpu_account = Some((port.ledger(), card)));
+    }
+
     /// How often a driver has broken the card's protocol.
     pub fn mistakes(&self) -> u64 {
         self.node.lock().slots.iter().map(|slot| slot.bus.warnings.total()).sum()

@@ -11,15 +11,20 @@ void check_equal(long long actual, long long expected, const char *what, const c
 	}
 }
 
-struct ibv_context *open_card(void)
+static struct ibv_context *open_card_at(int position)
 {
 	int count = 0;
 	struct ibv_device **devices = ibv_get_device_list(&count);
-	EQUAL(count, 1);
-	struct ibv_context *context = ibv_open_device(devices[0]);
+	CHECK(position < count);
+	struct ibv_context *context = ibv_open_device(devices[position]);
 	CHECK(context);
 	ibv_free_device_list(devices);
 	return context;
+}
+
+struct ibv_context *open_card(void)
+{
+	return open_card_at(0);
 }
 
 unsigned all_access(void)
@@ -39,7 +44,10 @@ static struct ibv_cq *create_cq(const struct endpoint *endpoint, struct options 
 	struct ibv_cq_init_attr_ex attributes = { .cqe = 2 * options.depth, .channel = channel, .wc_flags = IBV_WC_STANDARD_FLAGS };
 	struct efadv_cq_init_attr efa = { .wc_flags = options.source_gid ? EFADV_WC_EX_WITH_SGID : 0 };
 #if HAS_WRITE
-	efa.wc_flags |= EFADV_WC_EX_WITH_IS_UNSOLICITED;
+	struct efadv_device_attr card;
+	EQUAL(efadv_query_device(endpoint->context, &card, sizeof(card)), 0);
+	if (card.device_caps & EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV)
+		efa.wc_flags |= EFADV_WC_EX_WITH_IS_UNSOLICITED;
 #endif
 	struct ibv_cq_ex *cq = efadv_create_cq(endpoint->context, &attributes, &efa, sizeof(efa));
 	CHECK(cq);
@@ -79,7 +87,7 @@ struct endpoint open_endpoint(struct options options)
 	if (options.beside) {
 		endpoint = *options.beside;
 	} else {
-		endpoint.context = open_card();
+		endpoint.context = open_card_at(options.card);
 		CHECK(endpoint.pd = ibv_alloc_pd(endpoint.context));
 		endpoint.buffer = map_pages(BUFFER_SIZE, PROT_READ | PROT_WRITE);
 		CHECK(endpoint.mr = ibv_reg_mr(endpoint.pd, endpoint.buffer, BUFFER_SIZE, all_access()));

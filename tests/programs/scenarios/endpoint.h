@@ -55,6 +55,8 @@ void add_scenario(const char *name, void (*run)(void));
 
 struct options {
 	bool datagram, channel, source_gid, unsolicited, wide, no_rnr_retry, send_only;
+	/* Its position on the node. */
+	int card;
 	/* Zero picks 256. */
 	unsigned depth;
 	/* Share this endpoint's context, protection domain and registered buffer. */

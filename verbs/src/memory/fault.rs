@@ -88,6 +88,10 @@ unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, 
     if !was_sent && resume_after_fault(interrupted) {
         return;
     }
+    if !was_sent {
+        // SAFETY: a fault has an address.
+        crate::gpu::explain_fault(unsafe { (*info).si_addr() } as u64);
+    }
     let chained = chained(signal);
     match chained.handler.load(Relaxed) {
         SIG_IGN if was_sent => {}

@@ -8,12 +8,15 @@ mod watch;
 mod x86_64;
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustc_hash::FxHashMap;
 use slab::Slab;
-use softefa_device_model::{Address, Backing, BufferId, DmaFault, Key, Memory, SharedBytes};
+use softefa_device_model::{Address, Backing, BufferId, Direction, DmaFault, Key, Memory, SharedBytes};
+use softefa_fabric::Ledger;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::x86_64::is_under_valgrind;
@@ -52,6 +55,8 @@ pub fn read_from_program<T: FromBytes + IntoBytes>(address: u64) -> Result<T, Er
 pub(crate) struct ProcessMemory {
     buffers: Slab<MmapRaw>,
     pub watch: watch::Watch,
+    /// Where the bytes of each region of GPU memory are counted.
+    pub gpu_regions: FxHashMap<Key, (Arc<Ledger>, usize)>,
 }
 
 impl ProcessMemory {
@@ -110,8 +115,17 @@ impl Memory for ProcessMemory {
         unsafe { guarded_copy_in_order(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
     }
 
-    fn note_use(&self, key: Key, at: Address, length: usize) {
+    fn note_use(&self, key: Key, at: Address, length: usize, direction: Direction) {
         self.watch.note_use(key, at.offset, length);
+        if !self.gpu_regions.is_empty()
+            && let Some((ledger, card)) = self.gpu_regions.get(&key)
+        {
+            ledger.card(*card).count_gpu(direction.into(), length as u64);
+        }
+    }
+
+    fn is_peer(&self, at: Address) -> bool {
+        at.backing == Backing::Host && crate::gpu::is_window(at.offset)
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {

@@ -239,7 +239,7 @@ impl Driver<'_> {
                 engine.command(index, Opcode::DeregMr, |card, host, lease| {
                     card.deregister_mr(host, lease, key)
                 })?;
-                engine.machine.memory.watch.remove(key, memory.extent.start.offset);
+                engine.deregistered(key, memory.extent);
                 memory.release(engine);
             }
             Object::Counter(pair) => {

@@ -1,18 +1,19 @@
 //! The program's memory that an object holds: a range of its address space, or of a dma-buf.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::SeekFrom;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use softefa_device_model::{Address, Backing, Extent, FindingKind};
+use softefa_fabric::gpus::DmaBuf;
 use softefa_fabric::{Group, Note};
 
 use super::{Attribute, Call, Driver, abi};
 use crate::engine::Engine;
 use crate::error::{Step, require};
 use crate::memory::pinning;
-use crate::{Error, PAGE_SIZE};
+use crate::{Error, PAGE_SIZE, gpu};
 
 #[derive(Clone, Copy)]
 pub(super) struct Range {
@@ -44,8 +45,12 @@ impl Range {
         let Self { dmabuf, start, length } = self;
         let bad_length = || Error::Invalid { what: "length of memory", value: length };
         let end = start.checked_add(length).ok_or_else(bad_length)?;
+        let file = dmabuf.map(|fd| duplicate(fd.into(), "open")).transpose()?;
+        if let Some(pinned) = self.pin_on_gpu(file.as_ref())? {
+            return Ok(pinned);
+        }
         let mut page_size = PAGE_SIZE;
-        let start = match dmabuf {
+        let start = match file {
             None if length == 0
                 || length / PAGE_SIZE > u32::MAX.into()
                 || end.checked_add(PAGE_SIZE).is_none() =>
@@ -67,14 +72,38 @@ impl Range {
                 Address::host(start)
             }
             // The card's own mapping holds the pages, whatever the program unmaps or closes.
-            Some(fd) => {
-                let file = duplicate(fd.into(), "open")?;
+            Some(file) => {
                 require(length > 0 && end <= size_of_dmabuf(&file)?, "end of range in the dma-buf", end)?;
                 let buffer = engine.machine.memory.map(&file, start, length, writable)?;
                 Address { backing: Backing::Buffer(buffer), offset: 0 }
             }
         };
         Ok(Pinned { extent: Extent { start, length }, page_size })
+    }
+
+    /// `None` if it is not a GPU's memory.
+    fn pin_on_gpu(self, dmabuf: Option<&OwnedFd>) -> Result<Option<Pinned>, Error> {
+        let address = match dmabuf.map(|file| DmaBuf::behind(file.as_fd())) {
+            None => self.start,
+            Some(None) => return Ok(None),
+            Some(Some(None)) => {
+                return Err(Error::Misuse(
+                    "softefa takes a GPU's dma-buf only in the process that exported it",
+                ));
+            }
+            Some(Some(Some(exported))) => {
+                let end = self.start + self.length;
+                require(self.length > 0 && end <= exported.length, "end of range in the dma-buf", end)?;
+                exported.address + self.start
+            }
+        };
+        let Some(window) = gpu::window_of(address)? else { return Ok(None) };
+        pinning::check(window..window.saturating_add(self.length), true)
+            .or(Err(Error::Unpinnable { address, needed: "on a GPU, or not all of it" }))?;
+        Ok(Some(Pinned {
+            extent: Extent { start: Address::host(window), length: self.length },
+            page_size: gpu::PAGE_SIZE,
+        }))
     }
 
     /// For something that the card writes, and that needs `size` bytes.
@@ -98,6 +127,7 @@ impl Pinned {
         let Extent { start, length } = self.extent;
         match start.backing {
             Backing::Buffer(buffer) => engine.machine.memory.unmap(buffer),
+            Backing::Host if gpu::is_window(start.offset) => {}
             Backing::Host => engine.machine.locked_bytes -= whole_pages(start.offset, length),
         }
     }

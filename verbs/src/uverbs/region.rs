@@ -6,7 +6,7 @@ use softefa_device_model::{Access, Key, PdNumber};
 use softefa_fabric::{DriverCounter, Item};
 
 use super::pinned::Range;
-use super::{Attribute, Command, Effect, HANDLE, Method, Request, abi};
+use super::{Attribute, Command, Driver, Effect, HANDLE, Method, Request, abi};
 use crate::context::{Handle, Kind, Object};
 use crate::error::require;
 use crate::{Error, PAGE_SIZE};
@@ -169,7 +169,6 @@ pub(super) const DESTROY: Method =
 const QUERIED: Attribute = Attribute::object(0x1000);
 const VALIDITY: Attribute = Attribute::of::<u16>(0x1001);
 
-/// Host memory is on no interconnect of its own, so none of the three ids is valid.
 pub(super) const QUERY_INTERCONNECT: Method = Method {
     name: "query_mr",
     attributes: &[
@@ -180,8 +179,16 @@ pub(super) const QUERY_INTERCONNECT: Method = Method {
         Attribute::of::<u16>(0x1004),
     ],
     serve: |request| {
-        request.driver.context.get(request.call.handle(&QUERIED), Kind::Mr)?;
-        QUERY_INTERCONNECT.attributes[1..].iter().try_for_each(|id| request.call.output(id, &0u16))?;
+        let Driver { engine, context, .. } = request.driver;
+        let Object::Mr(key, _) = *context.get(request.call.handle(&QUERIED), Kind::Mr)? else {
+            unreachable!("its kind was checked")
+        };
+        let interconnect =
+            engine.cards[context.card].interconnect(&engine.machine.memory, key).map(u16::from);
+        request.call.output(&VALIDITY, &interconnect.map_or(0u16, |_| 0b111))?;
+        QUERY_INTERCONNECT.attributes[2..]
+            .iter()
+            .try_for_each(|id| request.call.output(id, &interconnect.unwrap_or(0)))?;
         Ok(Effect::None)
     },
 };

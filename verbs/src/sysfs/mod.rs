@@ -1,6 +1,8 @@
 //! A node's `/sys` and `/dev/infiniband`: real files in the fabric's directory, and the rule for
 //! which paths lead there.
 
+mod pci;
+
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io;
@@ -9,7 +11,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::{Counter, Profile};
+use softefa_device_model::{Counter, Instance, Profile};
 use softefa_fabric::{CardInfo, CardTally, DriverCounter, make_public_directory, write_public_file};
 use strum::VariantArray;
 
@@ -47,7 +49,7 @@ pub enum Claim {
     Device(usize),
     /// The node's, hiding any of the host's.
     Ours,
-    /// The node's if the host has no such path.
+    /// The node's if it has such a path, and otherwise the host's.
     Shared,
 }
 
@@ -65,7 +67,12 @@ impl Claim {
                 Some(card.filter(|_| parts.next().is_none()).map_or(Self::Ours, Self::Device))
             }
             [b"sys", b"class", b"infiniband" | b"infiniband_verbs"] => Some(Self::Ours),
-            [b"sys", b"module", b"efa"] | [b"sys", b"bus", b"pci"] => Some(Self::Shared),
+            [b"sys", b"module", b"efa"] | [b"sys", b"class", b"pci_bus" | b"dmi"] => Some(Self::Shared),
+            [b"sys", b"bus", b"pci"] => match [parts.next()?, parts.next().unwrap_or_default()] {
+                [b"devices", _] | [b"drivers", b"efa"] => Some(Self::Shared),
+                _ => None,
+            },
+            [b"sys", b"devices", b"virtual"] if parts.next()? == b"dmi" => Some(Self::Shared),
             [b"sys", b"devices", bus] if bus.starts_with(b"pci") => Some(Self::Shared),
             _ => None,
         }
@@ -89,14 +96,6 @@ pub struct Writer {
     counters: FxHashMap<PathBuf, u64>,
 }
 
-fn pci_directory(card: &CardInfo) -> String {
-    format!("devices/pci0000:{:02x}/{}", card.pci_bus, card.pci_address())
-}
-
-fn device_directory(card: &CardInfo) -> String {
-    format!("{}/infiniband/{}", pci_directory(card), card.device_name())
-}
-
 fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
     write_public_file(path, format!("{text}\n"))
 }
@@ -111,21 +110,12 @@ fn in_groups(bytes: &[u8]) -> String {
     bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
 }
 
-fn write_card(root: &Path, index: usize, card: &CardInfo) -> io::Result<()> {
+fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Result<()> {
     let sys = root.join("sys");
-    let (pci, device, name) = (pci_directory(card), device_directory(card), card.device_name());
+    let (name, device) = (card.device_name(), format!("{pci}/infiniband/{}", card.device_name()));
     let (port, verbs) = (format!("{device}/ports/1"), format!("{pci}/infiniband_verbs/uverbs{index}"));
-    let (vendor, part) = (Profile::PCI_VENDOR_ID, card.profile.pci_device_id);
     let (major, minor) = device_number(index);
     let files: &[(&str, &str, &dyn std::fmt::Display)] = &[
-        (&pci, "vendor", &format!("{vendor:#06x}")),
-        (&pci, "device", &format!("{part:#06x}")),
-        (&pci, "subsystem_vendor", &format!("{vendor:#06x}")),
-        (&pci, "subsystem_device", &format!("{part:#06x}")),
-        (&pci, "class", &"0x020000"),
-        (&pci, "revision", &"0x00"),
-        (&pci, "numa_node", &-1),
-        (&pci, "modalias", &format!("pci:v{vendor:08X}d{part:08X}sv{vendor:08X}sd{part:08X}bc02sc00i00")),
         (&device, "node_type", &format!("{NODE_TYPE_UNSPECIFIED}: unspecified")),
         (&device, "node_guid", &in_groups(&card.node_guid().to_be_bytes())),
         (&device, "sys_image_guid", &in_groups(&[0; 8])),
@@ -154,12 +144,10 @@ fn write_card(root: &Path, index: usize, card: &CardInfo) -> io::Result<()> {
     for (from, to) in [
         (format!("class/infiniband/{name}"), &*device),
         (format!("class/infiniband_verbs/uverbs{index}"), &verbs),
-        (format!("bus/pci/devices/{}", card.pci_address()), &pci),
-        (format!("bus/pci/drivers/efa/{}", card.pci_address()), &pci),
+        (format!("bus/pci/drivers/efa/{}", card.pci), pci),
         (format!("{pci}/driver"), "bus/pci/drivers/efa"),
-        (format!("{pci}/subsystem"), "bus/pci"),
-        (format!("{device}/device"), &pci),
-        (format!("{verbs}/device"), &pci),
+        (format!("{device}/device"), pci),
+        (format!("{verbs}/device"), pci),
     ] {
         link(&sys, &from, to)?;
     }
@@ -169,21 +157,40 @@ fn write_card(root: &Path, index: usize, card: &CardInfo) -> io::Result<()> {
     fs::set_permissions(node, Permissions::from_mode(0o666))
 }
 
+fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Result<()> {
+    const ID: &str = "devices/virtual/dmi/id";
+    let instance_id = format!("i-0{:012x}{:04x}", first_card.node_guid() >> 16, first_card.id.index());
+    let files = [
+        ("product_name", instance_type),
+        ("board_asset_tag", &instance_id),
+        ("sys_vendor", "Amazon EC2"),
+        ("board_vendor", "Amazon EC2"),
+    ];
+    files.into_iter().try_for_each(|(name, text)| write(&sys.join(ID).join(name), text))?;
+    link(sys, "class/dmi/id", ID)
+}
+
 impl Writer {
-    pub fn create(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
+    pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardTally]) -> io::Result<()> {
         let sys = root.join("sys");
         write(&sys.join("class/infiniband_verbs/abi_version"), 6)?;
         write(&sys.join("module/efa/initstate"), "live")?;
         link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
-        for (index, tally) in cards.iter().enumerate() {
-            write_card(root, index, &tally.card)?;
+        let host_nodes = pci::host_nodes();
+        for function in pci::functions(instance) {
+            function.write(&sys, &host_nodes)?;
+            if let Some(index) = cards.iter().position(|it| it.card.pci == function.address) {
+                write_card(root, &function.directory, index, &cards[index].card)?;
+            }
         }
+        pci::add_hosts_devices(&sys, instance)?;
+        instance.name.iter().try_for_each(|name| write_dmi(&sys, name, &cards[0].card))?;
         self.refresh_counters(root, cards)
     }
 
     pub fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
         for tally in cards {
-            let device = root.join("sys").join(device_directory(&tally.card));
+            let device = root.join("sys/class/infiniband").join(tally.card.device_name());
             let port = tally.port_counters().map(|counter| ("ports/1/hw_counters", counter));
             for (directory, (name, value)) in
                 port.chain(tally.driver_counters().map(|counter| ("hw_counters", counter)))

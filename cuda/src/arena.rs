@@ -1,0 +1,93 @@
+//! The addresses of GPU memory. The CPU may not touch the arena itself; what is allocated in it is
+//! mapped one arena's length further on, in its *window*, which copies and the cards use.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+
+use crate::status::{Error, Result};
+
+pub const PAGE: u64 = 64 << 10;
+pub const LARGE_PAGE: u64 = 2 << 20;
+const UNUSED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+pub struct Arena {
+    pub start: u64,
+    pub length: u64,
+    /// From the start of each reservation to its end.
+    reserved: BTreeMap<u64, u64>,
+    /// Addresses are handed out in rotation, so that a stale one stays invalid for long.
+    next: u64,
+}
+
+impl Arena {
+    /// Valgrind and `ulimit -v` allow less.
+    pub fn new() -> Result<Self> {
+        let reserve = |length: u64| {
+            // SAFETY: it takes addresses that nothing has.
+            let start = unsafe {
+                mmap_anonymous(
+                    std::ptr::null_mut(),
+                    (2 * length + LARGE_PAGE) as usize,
+                    ProtFlags::empty(),
+                    UNUSED,
+                )
+            };
+            let start = (start.ok()? as u64).next_multiple_of(LARGE_PAGE);
+            Some(Self { start, length, reserved: BTreeMap::new(), next: start })
+        };
+        (28..=42).rev().find_map(|bits| reserve(1 << bits)).ok_or(Error::OutOfMemory)
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.start) < self.length
+    }
+
+    pub fn window(&self, address: u64) -> u64 {
+        address + self.length
+    }
+
+    pub fn reserve(&mut self, length: u64, alignment: u64) -> Result<u64> {
+        let fit_from = |from: u64| {
+            let mut start = from.checked_next_multiple_of(alignment)?;
+            while let Some((_, &end)) =
+                self.reserved.range(..start.checked_add(length)?).next_back().filter(|(_, end)| **end > start)
+            {
+                start = end.checked_next_multiple_of(alignment)?;
+            }
+            (start + length <= self.start + self.length).then_some(start)
+        };
+        let start = fit_from(self.next).or_else(|| fit_from(self.start)).ok_or(Error::OutOfMemory)?;
+        self.next = start + length;
+        self.reserved.insert(start, self.next);
+        Ok(start)
+    }
+
+    pub fn release(&mut self, start: u64) -> Result {
+        self.reserved.remove(&start).map(drop).ok_or(Error::InvalidValue)
+    }
+
+    pub fn is_reserved(&self, start: u64, length: u64) -> bool {
+        self.reserved.range(..=start).next_back().is_some_and(|(_, &end)| length <= end.saturating_sub(start))
+    }
+
+    /// The range is reserved. Memory that is the host's is open to the CPU as well.
+    pub fn map(&self, start: u64, length: u64, file: impl AsFd, offset: u64, is_on_host: bool) -> Result {
+        let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        for at in [self.window(start)].into_iter().chain(is_on_host.then_some(start)) {
+            // SAFETY: the range is the arena's own, and no reference leads into it.
+            unsafe { mmap(at as _, length as usize, rights, flags, &file, offset) }?;
+        }
+        Ok(())
+    }
+
+    pub fn unmap(&self, start: u64, length: u64) {
+        for at in [start, self.window(start)] {
+            // SAFETY: as for mapping it.
+            let _ = unsafe {
+                mmap_anonymous(at as _, length as usize, ProtFlags::empty(), UNUSED | MapFlags::FIXED)
+            };
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! What is allocated, and where it is mapped.
+
+use std::collections::BTreeMap;
+use std::ffi::c_uint;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::fs::{FallocateFlags, MemfdFlags};
+
+use crate::api::{Out, locked};
+use crate::arena::{Arena, PAGE};
+use crate::context::Context;
+use crate::device::{self, Device};
+use crate::shim;
+use crate::status::{Error, Result, require};
+
+/// A part of some process's file of GPU memory.
+pub struct Pages {
+    pub file: Arc<OwnedFd>,
+    pub offset: u64,
+    pub length: u64,
+    /// `None` for the host's memory.
+    pub device: Option<Device>,
+    pub is_imported: bool,
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if !self.is_imported {
+            let _ = rustix::fs::fallocate(
+                &*self.file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                self.offset,
+                self.length,
+            );
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Mapping {
+    pub start: u64,
+    /// As it was asked for.
+    pub length: u64,
+    pub pages: Arc<Pages>,
+    /// `NONE` if the program has mapped it itself.
+    pub context: Context,
+    pub id: u64,
+}
+
+/// Host memory that CUDA knows of.
+pub struct Pinned {
+    pub length: u64,
+    is_ours: bool,
+}
+
+pub struct Memory {
+    pub arena: Arena,
+    /// Holds all that this process allocates, so that it takes one descriptor.
+    file: Arc<OwnedFd>,
+    file_length: u64,
+    allocated: Vec<Weak<Pages>>,
+    mappings: BTreeMap<u64, Mapping>,
+    last_id: u64,
+    pinned: BTreeMap<u64, Pinned>,
+    /// Those of the virtual-memory calls. Each entry is one reference.
+    pub handles: Vec<Arc<Pages>>,
+}
+
+static MEMORY: Mutex<Option<Memory>> = Mutex::new(None);
+
+pub fn initialize(is_reachable: bool) -> Result {
+    let mut memory = locked(&MEMORY);
+    if memory.is_none() {
+        let (arena, file) =
+            (Arena::new()?, rustix::fs::memfd_create("softefa-gpu", MemfdFlags::CLOEXEC)?.into());
+        shim::announce_arena(arena.start, arena.length, is_reachable).then_some(()).ok_or(Error::NoDevice)?;
+        let (file_length, allocated, mappings, last_id, pinned, handles) = Default::default();
+        *memory = Some(Memory { arena, file, file_length, allocated, mappings, last_id, pinned, handles });
+    }
+    Ok(())
+}
+
+pub fn with<T>(work: impl FnOnce(&mut Memory) -> Result<T>) -> Result<T> {
+    work(locked(&MEMORY).as_mut().ok_or(Error::NotInitialized)?)
+}
+
+impl Memory {
+    pub fn free_on(&mut self, device: Option<Device>) -> Result<u64> {
+        self.allocated.retain(|pages| pages.strong_count() > 0);
+        let used = self
+            .allocated
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|it| it.device == device)
+            .map(|it| it.length);
+        Ok(device::node()?.memory() - used.sum::<u64>())
+    }
+
+    pub fn allocate(&mut self, device: Option<Device>, length: u64) -> Result<Arc<Pages>> {
+        require(length > 0)?;
+        let free = self.free_on(device)?;
+        let length =
+            length.checked_next_multiple_of(PAGE).filter(|&it| it <= free).ok_or(Error::OutOfMemory)?;
+        rustix::fs::ftruncate(&*self.file, self.file_length + length)?;
+        let pages = Arc::new(Pages {
+            file: self.file.clone(),
+            offset: self.file_length,
+            length,
+            device,
+            is_imported: false,
+        });
+        self.file_length += length;
+        self.allocated.push(Arc::downgrade(&pages));
+        Ok(pages)
+    }
+
+    pub fn map(&mut self, start: u64, length: u64, pages: Arc<Pages>, context: Context) -> Result {
+        let span = length.next_multiple_of(PAGE);
+        let is_free = self
+            .mappings
+            .range(..start.saturating_add(span))
+            .next_back()
+            .is_none_or(|(_, it)| it.start + it.length <= start);
+        require(self.arena.is_reserved(start, span) && is_free && span <= pages.length)?;
+        self.arena.map(start, span, &*pages.file, pages.offset, pages.device.is_none())?;
+        self.last_id += 1;
+        self.mappings.insert(start, Mapping { start, length, pages, context, id: self.last_id });
+        Ok(())
+    }
+
+    pub fn map_anywhere(&mut self, length: u64, pages: Arc<Pages>, context: Context) -> Result<u64> {
+        let start = self.arena.reserve(pages.length, PAGE)?;
+        self.map(start, length, pages, context).inspect_err(|_| _ = self.arena.release(start)).map(|()| start)
+    }
+
+    pub fn unmap(&mut self, start: u64) -> Result<Mapping> {
+        let mapping = self.mappings.remove(&start).ok_or(Error::InvalidValue)?;
+        self.arena.unmap(start, mapping.length.next_multiple_of(PAGE));
+        Ok(mapping)
+    }
+
+    /// Undoes [`Memory::map_anywhere`].
+    pub fn free(&mut self, start: u64, is_imported: bool) -> Result {
+        require(
+            self.mappings
+                .get(&start)
+                .is_some_and(|it| it.context != Context::NONE && it.pages.is_imported == is_imported),
+        )?;
+        self.unmap(start).and_then(|_| self.arena.release(start))
+    }
+
+    pub fn free_all_of(&mut self, context: Context) -> Result {
+        let owned = self
+            .mappings
+            .values()
+            .filter(|it| it.context == context)
+            .map(|it| (it.start, it.pages.is_imported));
+        owned
+            .collect::<Vec<_>>()
+            .into_iter()
+            .try_for_each(|(start, is_imported)| self.free(start, is_imported))
+    }
+
+    pub fn find(&self, address: u64) -> Result<&Mapping> {
+        let below = self.mappings.range(..=address).next_back().map(|(_, mapping)| mapping);
+        below.filter(|it| address - it.start < it.length).ok_or(Error::InvalidValue)
+    }
+
+    /// The first of the mappings that together cover the range.
+    pub fn find_range(&self, start: u64, length: u64) -> Result<&Mapping> {
+        let (first, end) = (self.find(start)?, start.checked_add(length).ok_or(Error::InvalidValue)?);
+        let mut last = first;
+        while last.start + last.length < end {
+            last = self
+                .find(last.start + last.length)
+                .and_then(|next| require(next.context == Context::NONE).map(|()| next))?;
+        }
+        Ok(first)
+    }
+
+    /// With its start.
+    pub fn find_pinned(&self, address: u64) -> Option<(u64, &Pinned)> {
+        self.pinned
+            .range(..=address)
+            .next_back()
+            .map(|(&start, it)| (start, it))
+            .filter(|(start, it)| address - start < it.length)
+    }
+
+    fn pin(&mut self, start: u64, length: u64, is_ours: bool) -> Result {
+        require(start != 0 && length > 0 && !self.arena.contains(start))?;
+        if self
+            .pinned
+            .range(..start.saturating_add(length))
+            .next_back()
+            .is_some_and(|(other, it)| other + it.length > start)
+        {
+            return Err(Error::AlreadyRegistered);
+        }
+        self.pinned.insert(start, Pinned { length, is_ours });
+        Ok(())
+    }
+
+    fn unpin(&mut self, start: u64, is_ours: bool) -> Option<Pinned> {
+        self.pinned.get(&start).filter(|it| it.is_ours == is_ours)?;
+        self.pinned.remove(&start)
+    }
+}
+
+fn allocate(length: u64) -> Result<u64> {
+    let context = Context::current()?;
+    with(|memory| {
+        memory
+            .allocate(Some(context.device()), length)
+            .and_then(|pages| memory.map_anywhere(length, pages, context))
+    })
+}
+
+api! {
+    fn [cuMemAlloc_v2, cuMemAllocAsync](address: Out<u64>, length: u64) {
+        address.set_with(|| allocate(length))
+    }
+    fn [cudaMalloc, cudaMallocAsync](address: Out<u64>, length: u64) {
+        address.set_with(|| if length == 0 { Ok(0) } else { allocate(length) })
+    }
+    fn [cuMemFree_v2, cuMemFreeAsync, cudaFree, cudaFreeAsync](address: u64) {
+        if address == 0 { Ok(()) } else { with(|memory| memory.free(address, false)) }
+    }
+    fn [cuMemGetInfo_v2, cudaMemGetInfo](free: Out<u64>, total: Out<u64>) {
+        let device = Context::current()?.device();
+        free.offer(with(|memory| memory.free_on(Some(device)))?);
+        device::node().map(|node| total.offer(node.memory()))
+    }
+    fn [cuMemAllocHost_v2, cuMemHostAlloc, cudaMallocHost, cudaHostAlloc](address: Out<u64>, length: u64) {
+        address.set_with(|| {
+            Context::current()?;
+            // SAFETY: it only allocates.
+            let start = Some(unsafe { libc::memalign(4096, length as usize) } as u64).filter(|&it| it != 0).ok_or(Error::OutOfMemory)?;
+            with(|memory| memory.pin(start, length.max(1), true)).map(|()| start)
+        })
+    }
+    fn [cuMemFreeHost, cudaFreeHost](address: u64) {
+        require(address == 0 || with(|memory| Ok(memory.unpin(address, true)))?.is_some())?;
+        // SAFETY: it is null, or was allocated above and has just been forgotten.
+        unsafe { libc::free(address as _) };
+        Ok(())
+    }
+    fn [cuMemHostRegister_v2, cudaHostRegister](address: u64, length: u64, _flags: c_uint) {
+        Context::current().and_then(|_| with(|memory| memory.pin(address, length, false)))
+    }
+    fn [cuMemHostUnregister, cudaHostUnregister](address: u64) {
+        with(|memory| memory.unpin(address, false).map(drop).ok_or(Error::NotRegistered))
+    }
+    fn [cuMemHostGetDevicePointer_v2, cudaHostGetDevicePointer](on_device: Out<u64>, address: u64) {
+        with(|memory| require(memory.find_pinned(address).is_some())).and_then(|()| on_device.set(address))
+    }
+}

@@ -1,0 +1,92 @@
+//! A node's GPUs, as the CUDA stand-in, `nvidia-smi` and the cards all know them.
+
+use std::error::Error;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::MemfdFlags;
+use softefa_device_model::{Gid, Gpu, PciAddress};
+
+use crate::Client;
+use crate::environment::Settings;
+
+pub const CUDA_VERSION: i32 = 13_000;
+/// The first with that CUDA.
+pub const DRIVER_VERSION: &str = "580.65.06";
+
+pub struct NodeGpus {
+    pub model: Gpu,
+    pub addresses: Vec<PciAddress>,
+    first_card: Gid,
+}
+
+impl NodeGpus {
+    pub fn current() -> Result<Self, Box<dyn Error>> {
+        let Settings { fabric, node, .. } = Settings::from_environment()?;
+        let mut hub = Client::connect(&fabric.ok_or("it is not under `softefa run`")?)?;
+        let (instance, first_card) = (hub.instance(&node)?, hub.describe(&node)?[0].gid);
+        let addresses = instance.gpus().collect();
+        Ok(Self {
+            model: instance.gpu.ok_or(format!("the instance type of {node} has none"))?,
+            addresses,
+            first_card,
+        })
+    }
+
+    /// Of each, in bytes.
+    pub fn memory(&self) -> u64 {
+        u64::from(self.model.memory_mib) << 20
+    }
+
+    pub fn uuid(&self, position: usize) -> [u8; 16] {
+        (u128::from_be_bytes(self.first_card.0).rotate_left(64) | position as u128).to_be_bytes()
+    }
+
+    pub fn uuid_text(&self, position: usize) -> String {
+        let hex = format!("{:032x}", u128::from_be_bytes(self.uuid(position)));
+        format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+    }
+
+    /// As NVIDIA's tools write it.
+    pub fn bus_id(&self, position: usize) -> String {
+        format!("0000{}", self.addresses[position]).to_uppercase()
+    }
+
+    /// By its position, its UUID or its PCI address.
+    pub fn find(&self, word: &str) -> Option<usize> {
+        let word = word.trim();
+        let is_address =
+            |position| word.contains(':') && self.bus_id(position).ends_with(&word.to_uppercase());
+        (0..self.addresses.len())
+            .find(|&it| word.parse() == Ok(it) || word == self.uuid_text(it) || is_address(it))
+    }
+}
+
+/// A range of GPU memory, exported as a descriptor. That is an empty file whose name says it all.
+pub struct DmaBuf {
+    pub address: u64,
+    pub length: u64,
+}
+
+impl DmaBuf {
+    fn prefix() -> String {
+        format!("softefa-dmabuf-{}-", std::process::id())
+    }
+
+    pub fn export(&self) -> rustix::io::Result<OwnedFd> {
+        let file =
+            rustix::fs::memfd_create(format!("{}{}", Self::prefix(), self.address), MemfdFlags::CLOEXEC)?;
+        rustix::fs::ftruncate(&file, self.length).map(|()| file)
+    }
+
+    /// `Some(None)` for one that another process has exported.
+    pub fn behind(file: BorrowedFd) -> Option<Option<Self>> {
+        let name =
+            rustix::fs::readlink(format!("/proc/thread-self/fd/{}", file.as_raw_fd()), Vec::new()).ok()?;
+        let name =
+            name.to_str().ok()?.strip_prefix("/memfd:").filter(|it| it.starts_with("softefa-dmabuf-"))?;
+        let address =
+            name.strip_prefix(&Self::prefix()).and_then(|rest| rest.split(' ').next()?.parse().ok());
+        let length = rustix::fs::fstat(file).ok()?.st_size as u64;
+        Some(address.map(|address| Self { address, length }))
+    }
+}

@@ -1,0 +1,142 @@
+//! Instance types and profiles: what libfabric, hwloc and lspci make of them.
+
+use crate::sandbox::{self, Outcome};
+use crate::stack::Stack;
+use crate::{Suite, Tier};
+
+fn on(instance: &str, command: &str) -> Outcome {
+    sandbox::run(Stack::Debian13, &format!("softefa run --instance {instance} -- {command}"))
+}
+
+fn libfabric_counts_the_cards() {
+    for (instance, cards) in [
+        ("p4d.24xlarge", 4),
+        ("P5.48xlarge", 32),
+        ("p5en.48xlarge", 16),
+        ("/mnt/examples/profiles/many-rail.toml", 32),
+    ] {
+        assert_eq!(
+            on(instance, "fi_info -p efa -t FI_EP_DGRAM").succeeded().stdout.matches("domain: rdmap").count(),
+            cards
+        );
+    }
+    on("p4d.24xlarge", "fi_info -p efa -v")
+        .succeeded()
+        .printed("rdmap16s27-rdm")
+        .printed("bus_id: 16")
+        .printed("device_id: 0xefa0");
+}
+
+fn hwloc_puts_four_cards_beside_each_gpu() {
+    let tree = on("p5.48xlarge", "lstopo-no-graphics").succeeded().stdout;
+    let switches: Vec<_> = tree.split("HostBridge").filter(|switch| switch.contains("(3D)")).collect();
+    assert_eq!(switches.len(), 8, "{tree}");
+    assert!(
+        switches.iter().all(|it| (it.matches("(3D)").count(), it.matches("OpenFabrics").count()) == (1, 4)),
+        "{tree}"
+    );
+    let tree = on("p5.48xlarge", "lspci -tvn")
+        .succeeded()
+        .printed("-[0000:44]---00.0-[45-53]----00.0-[46-53]--+-00.0-[4f]----00.0  1d0f:efa1");
+    tree.printed("04.0-[53]----00.0  10de:2330");
+}
+
+fn paths_with_parents_resolve() {
+    const PATH: &str = "/sys/class/pci_bus/0000:4f/../../0000:4f:00.0";
+    const RESOLVED: &str = "/sys/devices/pci0000:44/0000:44:00.0/0000:45:00.0/0000:46:00.0/0000:4f:00.0\n";
+    let cpp = sandbox::build(Stack::Host, "canonical", "g++ -std=c++17 canonical.cpp");
+    sandbox::stage(&std::env::current_exe().unwrap(), "suite");
+    let script = format!(
+        "softefa run --instance p5.48xlarge -- bash -ec '
+            realpath {PATH}; (cd -P {PATH}/..; cat max_link_width)
+            {cpp} {PATH}; suite --canonicalize {PATH}
+            cat {PATH}/max_link_{{speed,width}} /sys/class/../class/infiniband/../dmi/id/product_name
+            grep -E ^i-[0-9a-f]{{17}}$ /sys/devices/virtual/dmi/id/board_asset_tag
+            [ $(cat {PATH}/../../../../../system/cpu/online) = $(cat /sys/devices/system/cpu/online) ]'"
+    );
+    let outcome = sandbox::run(Stack::Host, &script)
+        .succeeded()
+        .printed("has infiniband")
+        .printed("16.0 GT/s PCIe\n8\np5.48xlarge\n");
+    assert_eq!(outcome.stdout.matches(RESOLVED).count(), 3, "{}", outcome.stdout);
+}
+
+/// The bytes that a ping-pong of 1 MiB moved by sends, and by reads. libfabric 2.1 must be asked to use RDMA on old cards.
+fn ping_pong(instances: [&str; 2], variables: &str) -> [u64; 2] {
+    let config = [0, 1]
+        .map(|node| format!("[[node]]\nname = 'node{node}'\ninstance = '{}'\ncards = 1\n", instances[node]))
+        .concat();
+    let script = format!("echo \"{config}\" > nodes.toml
+        {variables} softefa pair --config nodes.toml --report report.json -- fi_pingpong -p efa -e rdm -f efa -c -S 1048576 -I 5");
+    let outcome = sandbox::run(Stack::Debian13, &script).succeeded();
+    ["send", "read"].map(|operation| {
+        outcome.bytes("node0", "node1", &[operation]) + outcome.bytes("node1", "node0", &[operation])
+    })
+}
+
+fn libfabric_behaves_by_profile() {
+    const MOVED: u64 = 10 << 20;
+    assert!(matches!(ping_pong(["c5n.18xlarge"; 2], ""), [(MOVED..), 0]));
+    assert!(matches!(ping_pong(["p4d.24xlarge"; 2], "FI_EFA_USE_DEVICE_RDMA=1"), [_, read] if read > MOVED / 2));
+    for generations in [
+        ["c5n.18xlarge", "p6-b300.48xlarge"],
+        ["p4d.24xlarge", "p5en.48xlarge"],
+        ["p5.48xlarge", "p6-b200.48xlarge"],
+    ] {
+        assert!(ping_pong(generations, "").iter().sum::<u64>() >= MOVED);
+    }
+    // efa-direct has no emulation, so it offers RMA only on a card that can read and write.
+    let has_rma = |instance| {
+        on(instance, "fi_info -p efa -f efa-direct -c FI_RMA -m 'FI_CONTEXT2|FI_RX_CQ_DATA'").status == 0
+    };
+    assert_eq!(["c5n.18xlarge", "p4d.24xlarge", "p5.4xlarge"].map(has_rma), [false, false, true]);
+    for (instance, depth) in [("p5.4xlarge", 4096), ("p6-b300.48xlarge", 2048)] {
+        on(instance, "fi_info -p efa -f efa-direct -v | grep -m1 -A7 fi_tx_attr: || true")
+            .printed(&format!(" size: {depth}"));
+    }
+}
+
+fn a_profile_is_read_or_refused_with_its_cause() {
+    let with = |text: &str| {
+        sandbox::run(
+            Stack::Host,
+            &format!("printf '{text}' > my.toml; softefa run --instance my.toml -- ibv_devinfo -v"),
+        )
+    };
+    with(r"\357\273\277[card]\r\nmax_qp = 7\r\n").succeeded().printed("max_qp:\t\t\t\t7\n");
+    with(r"[card]\nmax_qps = 7")
+        .exited(125)
+        .said("my.toml, line 2: unknown key `max_qps`; did you mean `max_qp`?");
+    with(r"[card]\nmax_qp = 257").exited(125).said("card.max_qp is 257, and must be from 1 to 256");
+    with(r#"groups = [{ cards = ["4f:00.1"] }]"#).exited(125).said("line 1: a PCI address is");
+    with(r#"groups = [{ switch = 0x4e, cards = ["4f:00.0"] }]"#)
+        .exited(125)
+        .said("at least 3 above its switch");
+    with(r#"groups = [{ cards = ["4f:00.0"] }, { cards = ["4f:01.0"] }]"#)
+        .exited(125)
+        .said("two groups span the bus 0x4f");
+    let script = "softefa instances; softefa instances p5.48xlarge | tee copy.toml; softefa run --instance ./copy.toml -- ibv_devices";
+    sandbox::run(Stack::Host, script)
+        .succeeded()
+        .printed("32 x 100 Gbps")
+        .printed("max_qp = 256  # seen")
+        .printed("max_pd = 256  # assumed")
+        .printed("rdmap201s0");
+}
+
+fn realistic_is_the_cards_delay_and_rate() {
+    let script = "softefa pair --realistic --instance c5n.18xlarge --report report.json -- ib_send_lat -c SRD -x 0 -F -n 100";
+    let report = sandbox::run(Stack::Host, script).succeeded().report();
+    assert!(
+        report["faults"][0]["rule"] == "delay=17us,rate=100Gbps"
+            && report["faults"][0]["matches"].as_u64() >= Some(200)
+    );
+}
+
+pub fn add(suite: &mut Suite) {
+    macro_rules! add {
+        ($($case:ident)*) => { $(suite.add(Tier::Quick, Stack::Debian13, concat!("instances::", stringify!($case)), $case);)* };
+    }
+    add!(libfabric_counts_the_cards hwloc_puts_four_cards_beside_each_gpu paths_with_parents_resolve libfabric_behaves_by_profile
+        a_profile_is_read_or_refused_with_its_cause realistic_is_the_cards_delay_and_rate);
+}
