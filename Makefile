@@ -2,7 +2,7 @@
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
 PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
 
-.PHONY: build demo dist lint setup test test-full
+.PHONY: bench build demo dist lint setup test test-full
 
 build:
 	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim --exclude softefa-cuda
@@ -19,6 +19,9 @@ setup:
 	tests/setup.sh test "$(SOFTEFA_TEST_STACKS)"
 	$(MAKE) build
 	tests/setup.sh guests "$(SOFTEFA_TEST_STACKS)" "$(PROGRAM)"
+
+bench: setup
+	cargo bench --locked --bench peers -- $(ROWS)
 
 lint: setup
 	cargo fmt --all --check

@@ -77,7 +77,9 @@ fn ping_pong(instances: [&str; 2], variables: &str) -> [u64; 2] {
 fn libfabric_behaves_by_profile() {
     const MOVED: u64 = 10 << 20;
     assert!(matches!(ping_pong(["c5n.18xlarge"; 2], ""), [(MOVED..), 0]));
-    assert!(matches!(ping_pong(["p4d.24xlarge"; 2], "FI_EFA_USE_DEVICE_RDMA=1"), [_, read] if read > MOVED / 2));
+    assert!(
+        matches!(ping_pong(["p4d.24xlarge"; 2], "FI_EFA_USE_DEVICE_RDMA=1"), [_, read] if read > MOVED / 2)
+    );
     for generations in [
         ["c5n.18xlarge", "p6-b300.48xlarge"],
         ["p4d.24xlarge", "p5en.48xlarge"],

@@ -1,0 +1,148 @@
+//! The programs that are measured, and where each prints its figure.
+
+use crate::is_rehearsal;
+use crate::sandbox;
+use crate::stack::Stack;
+
+pub struct Case {
+    stack: Stack,
+    script: String,
+    /// The least that must have crossed the cards. A peer's case has no cards.
+    bytes: u64,
+    /// Of the last line that starts with a digit.
+    column: usize,
+    convert: fn(f64) -> f64,
+}
+
+const ON_CARDS: &str = "--quiet --report report.json";
+
+fn iterations(full: u64) -> u64 {
+    if is_rehearsal() { full.min(20) } else { full }
+}
+
+impl Case {
+    pub fn measure(&self) -> f64 {
+        let outcome = sandbox::run(self.stack, &self.script).succeeded();
+        if self.bytes > 0 {
+            let report = outcome.report();
+            let pairs = report["traffic"].as_array().unwrap().iter();
+            let crossed: u64 = pairs
+                .flat_map(|pair| ["send", "read", "write"].map(|it| pair[it]["bytes"].as_u64().unwrap()))
+                .sum();
+            assert!(
+                crossed >= self.bytes,
+                "{crossed} of {} bytes crossed the cards: {}",
+                self.bytes,
+                self.script
+            );
+        }
+        let line =
+            outcome.stdout.lines().rfind(|line| line.trim_start().starts_with(|c: char| c.is_ascii_digit()));
+        let figure = line.and_then(|line| line.split_whitespace().nth(self.column)?.parse().ok());
+        (self.convert)(
+            figure.unwrap_or_else(|| panic!("no figure from {}:\n{}", self.script, outcome.stdout)),
+        )
+    }
+
+    fn new(stack: Stack, script: String, bytes: u64, column: usize) -> Self {
+        Self { stack, script, bytes, column, convert: |figure| figure }
+    }
+
+    pub fn column(self, column: usize) -> Self {
+        Self { column, ..self }
+    }
+
+    /// From the microseconds that 1 MiB takes.
+    pub fn in_gigabytes_per_second(self) -> Self {
+        Self { convert: |microseconds| 1048.576 / microseconds, ..self }
+    }
+
+    pub fn thread_only(self) -> Self {
+        Self { script: format!("export SOFTEFA_PROGRESS=thread; {}", self.script), ..self }
+    }
+
+    /// Microseconds, one way. `route` is a fabric of the efa provider, or another provider.
+    pub fn fi_pingpong(stack: Stack, route: &str, size: u64, count: u64) -> Self {
+        let count = iterations(count);
+        let options = format!("-e rdm -S {size} -I {count}");
+        if route.starts_with("efa") {
+            return Self::new(
+                stack,
+                format!("softefa pair {ON_CARDS} -- fi_pingpong -p efa -f {route} {options}"),
+                2 * size * count,
+                6,
+            );
+        }
+        let program = format!("fi_pingpong -p {route} {options}");
+        Self::new(
+            stack,
+            format!(
+                "{program} > /dev/null & until ss -Hltn | grep -q 47592; do sleep 0.01; done; {program} 127.0.0.1"
+            ),
+            0,
+            6,
+        )
+    }
+
+    /// The median microseconds of a test of latency.
+    pub fn perftest(program: &str, count: u64) -> Self {
+        let count = iterations(count);
+        Self::new(
+            Stack::Debian13,
+            format!("softefa pair {ON_CARDS} -- {program} -c SRD -x 0 -F -s 8 -n {count}"),
+            8 * count,
+            4,
+        )
+    }
+
+    /// Both ends in one guest, over the card or over Soft-RoCE.
+    pub fn in_guest(program: &str, size: u64, count: u64, is_ours: bool) -> Self {
+        let count = iterations(count);
+        let soft_roce = "modprobe -a rdma_rxe dummy; ip link add d0 up type dummy; ip address add 10.9.0.1/24 dev d0; rdma link add rxe0 type rxe netdev d0; sleep 1;";
+        let (set_up, options) = if is_ours { ("", "-c SRD -x 0") } else { (soft_roce, "-d rxe0 -x 1") };
+        let program = format!("{program} {options} -F -s {size} -n {count}");
+        let script = format!(
+            "softefa vm {ON_CARDS} -- sh -ec '{set_up} {program} > /dev/null & until ss -Hltn | grep -q 18515; do sleep 0.1; done; {program} 127.0.0.1'"
+        );
+        Self::new(Stack::Host, script, u64::from(is_ours) * size * count, 4)
+    }
+
+    /// Microseconds for each operation. The next column is softefa's own MiB.
+    pub fn mpi(operation: &str, ranks: u64, size: u64, count: u64, is_ours: bool) -> Self {
+        let (count, program) =
+            (iterations(count), sandbox::build(Stack::Conda, "mpi_bench", "OMPI_CC=gcc mpicc mpi_bench.c"));
+        let (launcher, route) = match is_ours {
+            true => (
+                format!("softefa run {ON_CARDS} --nodes {ranks} --"),
+                "--mca pml cm --mca mtl ofi --mca btl self",
+            ),
+            false => (String::new(), "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"),
+        };
+        let script = format!(
+            "{launcher} mpirun -n {ranks} --oversubscribe {route} --mca coll ^han,sm,xhc {program} {operation} {size} {count}"
+        );
+        Self::new(Stack::Conda, script, u64::from(is_ours) * size * count, 0)
+    }
+
+    /// Of idle queue pairs, cards and regions. See `crowd.c`.
+    pub fn crowd([qps, cards, regions]: [u64; 3], count: u64) -> Self {
+        let program = sandbox::build(
+            Stack::Debian13,
+            "crowd",
+            "gcc -DRDMA_CORE=56 crowd.c scenarios/endpoint.c -libverbs -lefa",
+        );
+        let count = iterations(count);
+        let script =
+            format!("softefa run {ON_CARDS} --cards {cards} -- {program} {qps} {cards} {regions} {count}");
+        Self::new(Stack::Debian13, script, 16 * count.max(1), 0)
+    }
+
+    /// The mean milliseconds of a command, under `launcher`.
+    pub fn timed(launcher: &str, command: &str, count: u64) -> Self {
+        let count = if is_rehearsal() { 1 } else { count };
+        let script = format!(
+            "{launcher} bash -c 'start=$EPOCHREALTIME; for i in $(seq {count}); do {command}; done; echo $(( ${{EPOCHREALTIME/.}} - ${{start/.}} ))' | (read -r total; echo $(( total / {count} )))"
+        );
+        Self { convert: |microseconds| microseconds / 1000.0, ..Self::new(Stack::Host, script, 0, 0) }
+    }
+}
