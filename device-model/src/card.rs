@@ -15,7 +15,7 @@ use crate::reliability::Answers;
 use crate::requester::Requester;
 use crate::scrutiny::Scrutiny;
 use crate::{
-    Cause, CqNumber, Defect, Failure, Gid, Host, Memory, Mistake, PdNumber, Profile, QpEvents, QpNumber,
+    Attention, Scope, Cause, CqNumber, Defect, Failure, Gid, Host, Memory, Mistake, PdNumber, Profile, QpEvents, QpNumber,
     QpState, Subject, UarNumber, Wire,
 };
 
@@ -37,6 +37,9 @@ pub struct Card {
     pub(crate) cq_numbers: Rotation,
     pub(crate) requester: Requester,
     pub(crate) answers: Answers,
+    pub(crate) attention: Attention,
+/// Whether any CQ was ever made with events.
+pub(crate) has_events: bool,
     pub(crate) scrutiny: Option<Scrutiny>,
 }
 
@@ -52,15 +55,25 @@ impl Card {
 
     /// Acts on the doorbells and timers, and sends what it can. Says whether there was anything to do.
     pub fn step(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
-        let mut progressed = false;
-        for index in 0..self.qps.len() {
-            progressed |= self.fetch_requests(host, wire, index);
-        }
-        progressed |= self.transmit(host, wire);
+        self.step_within(Scope::All, host, wire)
+    }
+
+    #[inline]
+    pub fn step_within(&mut self, scope: Scope, host: &impl Host, wire: &mut impl Wire) -> bool {
+        let mut attention = std::mem::take(&mut self.attention);
+        let mut progressed = attention.look(scope, self.qps.len(), |index| !self.qps[index].is_quiet(host.memory()) && self.fetch_requests(host, wire, index));
+        self.attention = attention;
+        progressed |= self.has_requests() && self.transmit(host, wire);
+        if !self.has_events { return progressed; }
         for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
             progressed |= cq.sample_doorbell(host);
         }
         progressed
+    }
+
+    /// Whether it may have work without any doorbell.
+    pub fn has_requests(&self) -> bool {
+        !self.requester.requests.is_empty() || self.requester.pieces.await_retransmission()
     }
 
     /// The requests outstanding, and the descriptors of receives posted.
@@ -88,6 +101,7 @@ impl Card {
         }
     }
 
+    #[inline(never)]
     fn fetch_requests(&mut self, host: &impl Host, wire: &mut impl Wire, index: usize) -> bool {
         let Some((&number, qp)) = self.qps.get_index(index) else { return false };
         match qp.state {

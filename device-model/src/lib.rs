@@ -17,6 +17,7 @@
 
 mod address_handle;
 pub mod admin;
+mod attention;
 mod card;
 mod cause;
 mod completion_queue;
@@ -43,6 +44,7 @@ mod rnr;
 mod scrutiny;
 mod work_request;
 
+pub use attention::{Attention, Scope};
 pub use card::Card;
 pub use cause::{AccessError, Cause, Defect, Failure, Rejection, Status, Subject};
 pub use counter::Counter;

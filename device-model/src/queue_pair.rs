@@ -134,6 +134,11 @@ impl QueuePair {
         })
     }
 
+    #[inline]
+    pub fn is_quiet(&self, memory: &impl Memory) -> bool {
+        self.state != QpState::Err && self.send.rung_but_not_fetched(memory) == 0
+    }
+
     /// How many send WQEs wait to be fetched.
     pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Mistake> {
         let (posted, room) =

@@ -248,7 +248,7 @@ impl Card {
     }
 
     /// Sends packets until every route is full or has nothing ready. Says whether any left.
-    pub(crate) fn transmit(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
+    pub fn transmit(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
         if self.holds_requests() {
             self.release_due(host.now());
         }

@@ -57,6 +57,7 @@ pub struct Port {
     outbound: Vec<Outbound>,
     outbound_by_route: FxHashMap<Route, usize>,
     inbound: Vec<Inbound>,
+    is_congested: bool,
     offers_seen: u32,
     departures_seen: u32,
 }
@@ -105,7 +106,7 @@ impl Port {
             ring_slots,
             outbound: Vec::new(),
             outbound_by_route: FxHashMap::default(),
-            inbound: Vec::new(),
+            inbound: Vec::new(), is_congested: false,
         })
     }
 
@@ -152,6 +153,9 @@ impl Port {
             self.bell.of(link.peer).ring(Urgency::Ordinary);
         }
     }
+
+    /// Whether the last packet was turned away for want of a slot.
+    pub fn is_congested(&self) -> bool { self.is_congested }
 
     /// Wakes the peers that owe an answer, even those whose program was recently seen polling.
     pub fn rouse_debtors(&self) {
@@ -212,7 +216,7 @@ impl Port {
         if !self.directory.is_attached(peer) {
             return Err(Blocked::Gone);
         }
-        let slots = self.ring_slots;
+        let slots = self.ring_slots.among(self.outbound.len());
         let (ring, fd) = Producer::create(slots).map_err(|error| {
             tracing::error!(%error, "cannot make a ring; trying again");
             Blocked::Full
@@ -273,7 +277,9 @@ impl Wire for CardWire<'_> {
             Some(&link) => link,
             None => self.port.connect(route)?,
         };
-        self.port.outbound[link].ring.next_payload().ok_or(Blocked::Full)
+        let payload = self.port.outbound[link].ring.next_payload();
+self.port.is_congested = payload.is_none();
+payload.ok_or(Blocked::Full)
     }
 
     fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>) {

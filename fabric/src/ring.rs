@@ -37,7 +37,7 @@ pub struct RingSlots(u32);
 
 impl Default for RingSlots {
     fn default() -> Self {
-        Self(32)
+        Self(MAX_SLOTS as u32)
     }
 }
 
@@ -59,6 +59,11 @@ impl FromStr for RingSlots {
 }
 
 impl RingSlots {
+    /// For a process that has that many rings already. The number of rings grows with the square of a job's size.
+    pub(crate) fn among(self, rings: usize) -> Self {
+        Self(self.0.min(match rings { ..8 => 64, 8..24 => 16, _ => 8 }))
+    }
+
     fn index(self, packet: u32) -> usize {
         (packet & (self.0 - 1)) as usize
     }
@@ -269,6 +274,8 @@ impl Consumer {
         let mut any = false;
         for _ in self.held.len()..self.slots.0 as usize {
             let (number, slot) = (self.received, &self.ring[self.slots.index(self.received)]);
+// Fetches the start of the payload beside the mark, and not after it.
+std::hint::black_box(slot.payload[0].load(Relaxed));
             if slot.mark.load(Acquire) != mark(number, Stage::Sent) {
                 break;
             }

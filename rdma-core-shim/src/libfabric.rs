@@ -131,7 +131,9 @@ fn post(call: Call) -> isize {
 /// libfabric posts from inside a read, as its protocols advance.
 fn poll(call: Call) -> isize {
     shielded(|| progress::before_poll(None));
-    post(call)
+    let result = call.proceed();
+    shielded(progress::after_poll);
+    result
 }
 
 fn wait(call: Call) -> isize {

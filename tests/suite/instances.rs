@@ -87,11 +87,10 @@ fn libfabric_behaves_by_profile() {
     ] {
         assert!(ping_pong(generations, "").iter().sum::<u64>() >= MOVED);
     }
-    // efa-direct has no emulation, so it offers RMA only on a card that can read and write.
-    let has_rma = |instance| {
-        on(instance, "fi_info -p efa -f efa-direct -c FI_RMA -m 'FI_CONTEXT2|FI_RX_CQ_DATA'").status == 0
-    };
-    assert_eq!(["c5n.18xlarge", "p4d.24xlarge", "p5.4xlarge"].map(has_rma), [false, false, true]);
+let program = sandbox::build(Stack::Debian13, "rdma_options", "gcc rdma_options.c -lfabric");
+for (instance, emulated) in [("c5n.18xlarge", "read write"), ("p4d.24xlarge", "write"), ("p5.4xlarge", "")] {
+assert_eq!(on(instance, &program).succeeded().stdout.trim(), emulated);
+}
     for (instance, depth) in [("p5.4xlarge", 4096), ("p6-b300.48xlarge", 2048)] {
         on(instance, "fi_info -p efa -f efa-direct -v | grep -m1 -A7 fi_tx_attr: || true")
             .printed(&format!(" size: {depth}"));

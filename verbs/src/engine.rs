@@ -9,7 +9,7 @@ use slab::Slab;
 use softefa_device_model::admin::{Interference, Refusal};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{
-    Allotment, Answer, Backing, Card, Counter, CqNumber, Departure, Extent, Failure, FindingKind, Gid, Host,
+    Allotment, Attention, Scope, Answer, Backing, Card, Counter, CqNumber, Departure, Extent, Failure, FindingKind, Gid, Host,
     Key, Memory, Mistake, Operation, Rejection, SharedBytes, Ticket,
 };
 use softefa_fabric::{
@@ -54,6 +54,9 @@ pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
     pub machine: Machine,
+attention: Attention,
+/// A bit for each card that may have requests outstanding.
+waiting: u32,
 }
 
 impl Engine {
@@ -81,7 +84,7 @@ impl Engine {
             gids: port.cards().iter().map(|card| card.gid).collect(),
             started: Instant::now(),
         };
-        Ok(Self { port, cards, machine })
+        Ok(Self { port, cards, machine, attention: Attention::default(), waiting: 0 })
     }
 
     /// For a forked child, which did not inherit the mappings and so must not unmap them.
@@ -93,17 +96,49 @@ impl Engine {
 
     /// Does what there is to do now, and says whether there was anything.
     pub fn step(&mut self) -> bool {
-        let sent = self.step_cards();
+        self.send(Scope::All) | self.receive()
+    }
+
+    /// Acts on doorbells and timers.
+    #[inline]
+    pub fn send(&mut self, scope: Scope) -> bool {
+        let Self { port, cards, machine, attention, waiting } = self;
+        let mut progressed = attention.look(scope, cards.len(), |index| {
+            let stepped = cards[index].step_within(scope, &machine.host(index), &mut port.wire(index));
+            *waiting |= u32::from(stepped) << index;
+            stepped
+        });
+        // More cards can have requests than are warm.
+        let mut others = if cards.len() > 1 { *waiting } else { 0 };
+        while others != 0 {
+            let index = others.trailing_zeros() as usize;
+            others &= others - 1;
+            match cards[index].has_requests() {
+                true => progressed |= cards[index].transmit(&machine.host(index), &mut port.wire(index)),
+                false => *waiting &= !(1 << index),
+            }
+        }
+        if progressed {
+            port.announce();
+        }
+        progressed
+    }
+
+    /// Takes in packets and answers.
+    #[inline]
+    pub fn receive(&mut self) -> bool {
         let received = self.port.receive(&mut Cards { cards: &mut self.cards, machine: &self.machine });
-        if received {
-            // Answers have freed slots.
-            self.step_cards();
+        // Answers may have freed slots.
+        if received && self.has_requests() {
+            self.send(Scope::Likely);
         }
         if let Some((card, key, address)) = self.machine.memory.watch.stale_use.take() {
             self.report_stale_use(card, key, address);
         }
-        sent || received
-    }
+received
+}
+
+pub fn has_requests(&self) -> bool { self.cards[0].has_requests() || self.waiting > 1 }
 
     #[cold]
     fn report_stale_use(&self, card: usize, key: Key, address: u64) {
@@ -153,17 +188,6 @@ impl Engine {
         for (index, card) in self.cards.iter().enumerate() {
             self.account(index).set_depths(card.depths(&self.machine.memory));
         }
-    }
-
-    fn step_cards(&mut self) -> bool {
-        let mut progressed = false;
-        for (index, card) in self.cards.iter_mut().enumerate() {
-            progressed |= card.step(&self.machine.host(index), &mut self.port.wire(index));
-        }
-        if progressed {
-            self.port.announce();
-        }
-        progressed
     }
 
     pub fn has_armed_cq(&self) -> bool {

@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use softefa_device_model::Scope;
 use softefa_fabric::{BellHandle, Sleep, ask_for_quick_wakeups};
 
 use crate::Error;
@@ -22,16 +23,22 @@ use crate::error::Step;
 use crate::kernel::Kernel;
 use crate::memory::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
+/// While callers are active, or requests are outstanding.
+const LONG_SLEEP: Duration = Duration::from_millis(1);
 /// No doorbell goes unnoticed for much longer than this.
-const LONGEST_SLEEP: Duration = Duration::from_millis(1);
-const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(5);
+/// A sleep is this part of the time for which nothing has happened.
+const IDLE_SHARE: u32 = 4;
+/// How long the background thread stays awake for a program that sleeps until an event.
+const LINGER: Duration = Duration::from_micros(100);
 const DEPTHS_INTERVAL: Duration = Duration::from_millis(200);
-/// Empty steps after which the background thread stops expecting more work.
-const LINGER: u32 = 64;
 /// Empty polls after which a caller suspects that its peer is not running.
-const PATIENCE: u32 = 200;
+const PATIENCE: u32 = 400;
 /// Empty polls between two yields, from then on.
 const YIELD_INTERVAL: u32 = 16;
+/// A yield that takes longer has let another program run.
+const REAL_YIELD: Duration = Duration::from_micros(3);
 
 /// A caller has stepped since the background thread last looked.
 static CALLED: AtomicBool = AtomicBool::new(false);
@@ -43,20 +50,20 @@ pub(crate) static USES_EVENTS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
+/// Grows while yields find other work on this core. Spinning would then only hold that up.
+static CROWDING: Cell<u8> = const { Cell::new(0) };
 }
 
-fn step(engine: &mut Engine) -> bool {
-    let progressed = engine.step();
+fn noting_arms(engine: &mut Engine, work: impl FnOnce(&mut Engine) -> bool) -> bool {
+    let progressed = work(engine);
     if progressed {
         note_arms(engine);
     }
     progressed
 }
 
-/// For a caller that now waits for its requests.
-fn hasten(engine: &mut Engine) -> bool {
-    engine.release_held();
-    step(engine)
+fn step(engine: &mut Engine) -> bool {
+    noting_arms(engine, Engine::step)
 }
 
 fn note_arms(engine: &Engine) {
@@ -67,16 +74,24 @@ fn note_arms(engine: &Engine) {
     }
 }
 
-/// The caller has rung a doorbell, or may have.
-pub fn after_post() {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(engine) = kernel.engine()
-    {
+fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
+    if let Ok(mut kernel) = Kernel::lock() && let Some(engine) = kernel.engine() {
         CALLED.store(true, Relaxed);
-        if step(engine) {
+        if noting_arms(engine, work) {
             EMPTY_POLLS.set(0);
         }
     }
+}
+
+/// The caller has rung a doorbell.
+pub fn after_post() {
+    // Without answers, a program that only posts would fill the ring.
+    as_caller(|engine| (engine.send(Scope::Likely) || engine.send(Scope::All)) | (engine.port.is_congested() && engine.receive()));
+}
+
+/// The caller may have rung one.
+pub fn after_poll() {
+    as_caller(|engine| engine.send(Scope::Likely));
 }
 
 /// The caller is about to look for completions. If it reports the CQ's arms through [`arm`], it
@@ -91,15 +106,26 @@ pub fn before_poll(cookie: Option<u64>) {
         card.trap_cq_arms(cq);
     }
     CALLED.store(true, Relaxed);
-    let empty_polls = if hasten(engine) { 0 } else { EMPTY_POLLS.get().wrapping_add(1) };
+    engine.release_held();
+    if noting_arms(engine, |engine| engine.send(Scope::Likely) | engine.receive()) {
+        return EMPTY_POLLS.set(0);
+    }
+    let (empty_polls, is_crowded) = (EMPTY_POLLS.get().wrapping_add(1), CROWDING.get() >= 4);
     EMPTY_POLLS.set(empty_polls);
-    if empty_polls > 0 && empty_polls.is_multiple_of(PATIENCE) {
+    if empty_polls.is_multiple_of(PATIENCE) {
         engine.port.rouse_debtors();
     }
     drop(kernel);
-    if empty_polls >= PATIENCE && empty_polls.is_multiple_of(YIELD_INTERVAL) {
-        thread::yield_now();
+    if if is_crowded { empty_polls.is_multiple_of(4) } else { empty_polls >= PATIENCE && empty_polls.is_multiple_of(YIELD_INTERVAL) } {
+        give_way();
     }
+}
+
+#[cold]
+fn give_way() {
+    let (started, crowding) = (Instant::now(), CROWDING.get());
+    thread::yield_now();
+    CROWDING.set(if started.elapsed() > REAL_YIELD { (crowding + 2).min(32) } else { crowding.saturating_sub(1) });
 }
 
 /// Runs `ring`, which arms a CQ and says whether it did, so that no poll can cover the arm unseen.
@@ -111,7 +137,8 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
         card.trap_cq_arms(cq);
         card.cq_armed(&host, cq);
         note_arms(engine);
-        hasten(engine);
+        engine.release_held();
+step(engine);
     }
 }
 
@@ -120,7 +147,8 @@ pub fn before_wait() {
     if let Ok(mut kernel) = Kernel::lock()
         && let Some(engine) = kernel.engine()
     {
-        hasten(engine);
+        engine.release_held();
+step(engine);
         CALLED.store(false, Relaxed);
         engine.port.bell().wake();
     }
@@ -154,44 +182,46 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
     if !is_under_valgrind() {
         ask_for_quick_wakeups();
     }
-    let with_engine = |act: fn(&mut Engine) -> bool| {
-        Kernel::lock().is_ok_and(|mut kernel| kernel.engine().is_some_and(act))
-    };
-    let (mut rung, mut light_sleep) = (false, SHORTEST_SLEEP);
-    let mut depths_published = Instant::now();
+    let (mut rung, mut last_progress, mut depths_published) = (false, Instant::now(), Instant::now());
     while !stopping.load(Relaxed) {
         if depths_published.elapsed() >= DEPTHS_INTERVAL {
-            with_engine(|engine| {
-                engine.publish_depths();
-                true
-            });
+            with_engine(|engine| engine.publish_depths());
             depths_published = Instant::now();
         }
         let callers_are_active = CALLED.swap(false, Relaxed);
-        let mut steps_left = u32::from(rung || !callers_are_active);
-        while steps_left > 0 {
-            steps_left -= 1;
-            if with_engine(step) {
-                light_sleep = SHORTEST_SLEEP;
-                steps_left = if CALLED.load(Relaxed) { 0 } else { LINGER };
-            }
-        }
         if callers_are_active {
+            last_progress = Instant::now();
             bell.announce(Sleep::Deep);
             if !AWAITS_EVENT.load(Relaxed) {
-                rung = bell.wait(Sleep::Deep, LONGEST_SLEEP);
+                rung.then(|| with_engine(step));
+                rung = bell.wait(Sleep::Deep, LONG_SLEEP);
                 continue;
             }
         }
+        // The program is not using its core, and a wake-up would cost more than the wait.
+        while AWAITS_EVENT.load(Relaxed) && last_progress.elapsed() < LINGER {
+            if with_engine(step) == Some(true) {
+                last_progress = Instant::now();
+            }
+            thread::yield_now();
+        }
         bell.announce(Sleep::Light);
-        let work_slipped_in = with_engine(|engine| {
+        let Some((progressed, has_requests)) = with_engine(|engine| {
             engine.port.rouse_debtors();
-            step(engine)
-        });
-        rung = bell.wait(Sleep::Light, if work_slipped_in { Duration::ZERO } else { light_sleep })
-            || work_slipped_in;
-        light_sleep = (light_sleep * 2).min(LONGEST_SLEEP);
+            (step(engine), engine.has_requests())
+        }) else { return };
+        if progressed {
+            last_progress = Instant::now();
+            continue;
+        }
+        let longest = if has_requests { LONG_SLEEP } else { LONGEST_SLEEP };
+        rung = bell.wait(Sleep::Light, (last_progress.elapsed() / IDLE_SHARE).clamp(SHORTEST_SLEEP, longest));
     }
+}
+
+/// `None` once the last device has been closed.
+fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+    Kernel::lock().ok()?.engine().map(act)
 }
 
 /// The program's signals must go to its own threads. Faults stay open, or a DMA's would be fatal.
