@@ -2,7 +2,7 @@
 
 use crate::is_rehearsal;
 use crate::sandbox;
-use crate::stack::Stack;
+use crate::stack::{Stack, conda_prefix};
 
 pub struct Case {
     stack: Stack,
@@ -65,10 +65,16 @@ impl Case {
     pub fn fi_pingpong(stack: Stack, route: &str, size: u64, count: u64) -> Self {
         let count = iterations(count);
         let options = format!("-e rdm -S {size} -I {count}");
+        // conda-forge has the library, and not the program.
+        let library = if stack == Stack::Conda {
+            format!("export LD_LIBRARY_PATH={}/lib;", conda_prefix())
+        } else {
+            String::new()
+        };
         if route.starts_with("efa") {
             return Self::new(
                 stack,
-                format!("softefa pair {ON_CARDS} -- fi_pingpong -p efa -f {route} {options}"),
+                format!("{library} softefa pair {ON_CARDS} -- fi_pingpong -p efa -f {route} {options}"),
                 2 * size * count,
                 6,
             );
@@ -77,7 +83,7 @@ impl Case {
         Self::new(
             stack,
             format!(
-                "{program} > /dev/null & until ss -Hltn | grep -q 47592; do sleep 0.01; done; {program} 127.0.0.1"
+                "{library} {program} > /dev/null & until ss -Hltn | grep -q 47592; do sleep 0.01; done; {program} 127.0.0.1"
             ),
             0,
             6,

@@ -359,7 +359,7 @@ impl Card {
         let cq = CompletionQueue::new(host, number, command)?;
         allotment.take(Resource::Cq, 1)?;
         self.cqs.insert(number, cq);
-self.has_events |= command.interrupts;
+        self.has_events |= command.interrupts;
         Ok(number)
     }
 

@@ -37,7 +37,9 @@ impl Attention {
         });
         let cold = match scope {
             Scope::All => 0..count,
-            Scope::Likely if looks.is_multiple_of(PERIOD) => looks / PERIOD % count..looks / PERIOD % count + 1,
+            Scope::Likely if looks.is_multiple_of(PERIOD) => {
+                looks / PERIOD % count..looks / PERIOD % count + 1
+            }
             Scope::Likely => return any,
         };
         for index in cold.filter(|&index| visit(index)) {

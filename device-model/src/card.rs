@@ -15,8 +15,8 @@ use crate::reliability::Answers;
 use crate::requester::Requester;
 use crate::scrutiny::Scrutiny;
 use crate::{
-    Attention, Scope, Cause, CqNumber, Defect, Failure, Gid, Host, Memory, Mistake, PdNumber, Profile, QpEvents, QpNumber,
-    QpState, Subject, UarNumber, Wire,
+    Attention, Cause, CqNumber, Defect, Failure, Gid, Host, Memory, Mistake, PdNumber, Profile, QpEvents,
+    QpNumber, QpState, Scope, Subject, UarNumber, Wire,
 };
 
 /// One owner's part of a card.
@@ -38,8 +38,8 @@ pub struct Card {
     pub(crate) requester: Requester,
     pub(crate) answers: Answers,
     pub(crate) attention: Attention,
-/// Whether any CQ was ever made with events.
-pub(crate) has_events: bool,
+    /// Whether any CQ was ever made with events.
+    pub(crate) has_events: bool,
     pub(crate) scrutiny: Option<Scrutiny>,
 }
 
@@ -61,10 +61,14 @@ impl Card {
     #[inline]
     pub fn step_within(&mut self, scope: Scope, host: &impl Host, wire: &mut impl Wire) -> bool {
         let mut attention = std::mem::take(&mut self.attention);
-        let mut progressed = attention.look(scope, self.qps.len(), |index| !self.qps[index].is_quiet(host.memory()) && self.fetch_requests(host, wire, index));
+        let mut progressed = attention.look(scope, self.qps.len(), |index| {
+            !self.qps[index].is_quiet(host.memory()) && self.fetch_requests(host, wire, index)
+        });
         self.attention = attention;
         progressed |= self.has_requests() && self.transmit(host, wire);
-        if !self.has_events { return progressed; }
+        if !self.has_events {
+            return progressed;
+        }
         for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
             progressed |= cq.sample_doorbell(host);
         }

@@ -106,7 +106,8 @@ impl Port {
             ring_slots,
             outbound: Vec::new(),
             outbound_by_route: FxHashMap::default(),
-            inbound: Vec::new(), is_congested: false,
+            inbound: Vec::new(),
+            is_congested: false,
         })
     }
 
@@ -155,7 +156,9 @@ impl Port {
     }
 
     /// Whether the last packet was turned away for want of a slot.
-    pub fn is_congested(&self) -> bool { self.is_congested }
+    pub fn is_congested(&self) -> bool {
+        self.is_congested
+    }
 
     /// Wakes the peers that owe an answer, even those whose program was recently seen polling.
     pub fn rouse_debtors(&self) {
@@ -278,8 +281,8 @@ impl Wire for CardWire<'_> {
             None => self.port.connect(route)?,
         };
         let payload = self.port.outbound[link].ring.next_payload();
-self.port.is_congested = payload.is_none();
-payload.ok_or(Blocked::Full)
+        self.port.is_congested = payload.is_none();
+        payload.ok_or(Blocked::Full)
     }
 
     fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>) {

@@ -61,7 +61,11 @@ impl FromStr for RingSlots {
 impl RingSlots {
     /// For a process that has that many rings already. The number of rings grows with the square of a job's size.
     pub(crate) fn among(self, rings: usize) -> Self {
-        Self(self.0.min(match rings { ..8 => 64, 8..24 => 16, _ => 8 }))
+        Self(self.0.min(match rings {
+            ..8 => 64,
+            8..24 => 16,
+            _ => 8,
+        }))
     }
 
     fn index(self, packet: u32) -> usize {
@@ -274,8 +278,8 @@ impl Consumer {
         let mut any = false;
         for _ in self.held.len()..self.slots.0 as usize {
             let (number, slot) = (self.received, &self.ring[self.slots.index(self.received)]);
-// Fetches the start of the payload beside the mark, and not after it.
-std::hint::black_box(slot.payload[0].load(Relaxed));
+            // Fetches the start of the payload beside the mark, and not after it.
+            std::hint::black_box(slot.payload[0].load(Relaxed));
             if slot.mark.load(Acquire) != mark(number, Stage::Sent) {
                 break;
             }

@@ -87,10 +87,12 @@ fn libfabric_behaves_by_profile() {
     ] {
         assert!(ping_pong(generations, "").iter().sum::<u64>() >= MOVED);
     }
-let program = sandbox::build(Stack::Debian13, "rdma_options", "gcc rdma_options.c -lfabric");
-for (instance, emulated) in [("c5n.18xlarge", "read write"), ("p4d.24xlarge", "write"), ("p5.4xlarge", "")] {
-assert_eq!(on(instance, &program).succeeded().stdout.trim(), emulated);
-}
+    let program = sandbox::build(Stack::Debian13, "rdma_options", "gcc rdma_options.c -lfabric");
+    for (instance, emulated) in
+        [("c5n.18xlarge", "read write"), ("p4d.24xlarge", "write"), ("p5.4xlarge", "")]
+    {
+        assert_eq!(on(instance, &program).succeeded().stdout.trim(), emulated);
+    }
     for (instance, depth) in [("p5.4xlarge", 4096), ("p6-b300.48xlarge", 2048)] {
         on(instance, "fi_info -p efa -f efa-direct -v | grep -m1 -A7 fi_tx_attr: || true")
             .printed(&format!(" size: {depth}"));

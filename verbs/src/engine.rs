@@ -9,8 +9,8 @@ use slab::Slab;
 use softefa_device_model::admin::{Interference, Refusal};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{
-    Allotment, Attention, Scope, Answer, Backing, Card, Counter, CqNumber, Departure, Extent, Failure, FindingKind, Gid, Host,
-    Key, Memory, Mistake, Operation, Rejection, SharedBytes, Ticket,
+    Allotment, Answer, Attention, Backing, Card, Counter, CqNumber, Departure, Extent, Failure, FindingKind,
+    Gid, Host, Key, Memory, Mistake, Operation, Rejection, Scope, SharedBytes, Ticket,
 };
 use softefa_fabric::{
     Arrival, CardAccount, DriverCounter, Endpoint, Group, Item, Lease, Ledger, Note, Port, Tenancy,
@@ -54,9 +54,9 @@ pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
     pub machine: Machine,
-attention: Attention,
-/// A bit for each card that may have requests outstanding.
-waiting: u32,
+    attention: Attention,
+    /// A bit for each card that may have requests outstanding.
+    waiting: u32,
 }
 
 impl Engine {
@@ -135,10 +135,12 @@ impl Engine {
         if let Some((card, key, address)) = self.machine.memory.watch.stale_use.take() {
             self.report_stale_use(card, key, address);
         }
-received
-}
+        received
+    }
 
-pub fn has_requests(&self) -> bool { self.cards[0].has_requests() || self.waiting > 1 }
+    pub fn has_requests(&self) -> bool {
+        self.cards[0].has_requests() || self.waiting > 1
+    }
 
     #[cold]
     fn report_stale_use(&self, card: usize, key: Key, address: u64) {

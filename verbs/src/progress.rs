@@ -27,7 +27,7 @@ use crate::memory::{is_under_valgrind, keep_thread_out_of_leak_reports};
 const LONG_SLEEP: Duration = Duration::from_millis(1);
 /// No doorbell goes unnoticed for much longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
-const SHORTEST_SLEEP: Duration = Duration::from_micros(5);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 /// A sleep is this part of the time for which nothing has happened.
 const IDLE_SHARE: u32 = 4;
 /// How long the background thread stays awake for a program that sleeps until an event.
@@ -75,7 +75,9 @@ fn note_arms(engine: &Engine) {
 }
 
 fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
-    if let Ok(mut kernel) = Kernel::lock() && let Some(engine) = kernel.engine() {
+    if let Ok(mut kernel) = Kernel::lock()
+        && let Some(engine) = kernel.engine()
+    {
         CALLED.store(true, Relaxed);
         if noting_arms(engine, work) {
             EMPTY_POLLS.set(0);
@@ -86,7 +88,10 @@ fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
 /// The caller has rung a doorbell.
 pub fn after_post() {
     // Without answers, a program that only posts would fill the ring.
-    as_caller(|engine| (engine.send(Scope::Likely) || engine.send(Scope::All)) | (engine.port.is_congested() && engine.receive()));
+    as_caller(|engine| {
+        (engine.send(Scope::Likely) || engine.send(Scope::All))
+            | (engine.port.is_congested() && engine.receive())
+    });
 }
 
 /// The caller may have rung one.
@@ -116,7 +121,11 @@ pub fn before_poll(cookie: Option<u64>) {
         engine.port.rouse_debtors();
     }
     drop(kernel);
-    if if is_crowded { empty_polls.is_multiple_of(4) } else { empty_polls >= PATIENCE && empty_polls.is_multiple_of(YIELD_INTERVAL) } {
+    if if is_crowded {
+        empty_polls.is_multiple_of(4)
+    } else {
+        empty_polls >= PATIENCE && empty_polls.is_multiple_of(YIELD_INTERVAL)
+    } {
         give_way();
     }
 }
@@ -125,7 +134,11 @@ pub fn before_poll(cookie: Option<u64>) {
 fn give_way() {
     let (started, crowding) = (Instant::now(), CROWDING.get());
     thread::yield_now();
-    CROWDING.set(if started.elapsed() > REAL_YIELD { (crowding + 2).min(32) } else { crowding.saturating_sub(1) });
+    CROWDING.set(if started.elapsed() > REAL_YIELD {
+        (crowding + 2).min(32)
+    } else {
+        crowding.saturating_sub(1)
+    });
 }
 
 /// Runs `ring`, which arms a CQ and says whether it did, so that no poll can cover the arm unseen.
@@ -138,7 +151,7 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
         card.cq_armed(&host, cq);
         note_arms(engine);
         engine.release_held();
-step(engine);
+        step(engine);
     }
 }
 
@@ -148,7 +161,7 @@ pub fn before_wait() {
         && let Some(engine) = kernel.engine()
     {
         engine.release_held();
-step(engine);
+        step(engine);
         CALLED.store(false, Relaxed);
         engine.port.bell().wake();
     }
@@ -209,7 +222,9 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
         let Some((progressed, has_requests)) = with_engine(|engine| {
             engine.port.rouse_debtors();
             (step(engine), engine.has_requests())
-        }) else { return };
+        }) else {
+            return;
+        };
         if progressed {
             last_progress = Instant::now();
             continue;
