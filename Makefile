@@ -27,7 +27,7 @@ lint: setup
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 	rustfmt --check examples/cargo/src/lib.rs
-	shellcheck .ci/run tests/*.sh packaging/*.sh examples/*/*.sh
+	shellcheck .ci/run tests/*.sh tests/programs/*.sh packaging/*.sh examples/*/*.sh
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py
 	luacheck --quiet packaging --read-globals Proto ProtoField Dissector DissectorTable base wtap wtap_encaps

@@ -67,7 +67,12 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
     );
     let mut nodes = arguments.node.clone();
     if nodes.is_empty() {
-        nodes = client.tally()?.into_iter().map(|tally| tally.card.node).collect();
+        nodes = client
+            .tally()?
+            .into_iter()
+            .filter(|it| it.card.host.is_none())
+            .map(|tally| tally.card.node)
+            .collect();
     }
     if nodes.is_empty() {
         nodes = [0, 1].map(NodeName::numbered).into();

@@ -13,6 +13,7 @@ use crate::doctor::trial::Subject;
 use crate::fault::{Fault, FaultOptions};
 use crate::guest::{self, GuestOptions};
 use crate::instances;
+use crate::links::LinkOptions;
 use crate::observer::ObserverOptions;
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
@@ -29,7 +30,7 @@ pub enum Command {
     Vm(Vm),
     /// Serve a card to your own QEMU, and print the options that attach it
     VfioUser(VfioUser),
-    /// Keep a fabric for containers, guests and other runs, until interrupted
+    /// Keep a fabric for containers, guests, other runs and other hosts, until interrupted
     Serve(Serve),
     /// List a fabric's nodes, cards, processes, counters and findings
     Status(Status),
@@ -67,6 +68,8 @@ pub struct Serve {
     pub plan: PlanOptions,
     #[command(flatten)]
     pub observer: ObserverOptions,
+    #[command(flatten)]
+    pub links: LinkOptions,
 }
 
 #[derive(Args)]
@@ -91,7 +94,7 @@ pub struct Status {
     #[arg(long)]
     pub json: bool,
 
-    /// Wait this long for the hub to start
+    /// Wait this long for the hub to start, and to link with each --peer
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
     pub wait: Option<Duration>,
 }

@@ -1,11 +1,10 @@
 //! `softefa.toml`. Users store these files: add keys, and change none.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
 use serde::Deserialize;
-use softefa_fabric::fault::{BadRule, Placement, SecurityGroup};
+use softefa_fabric::fault::{BadRule, MAX_RULES, Placement, SecurityGroup};
 use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, unknown_word};
 use toml::Spanned;
 
@@ -65,6 +64,9 @@ fn load(path: &Path) -> Result<Plan> {
 fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
     let config: Config = toml_file::parse(text)?;
     let mut plan = Plan { seed: config.seed.unwrap_or_else(new_seed), ..Plan::default() };
+    if let Some(excess) = config.faults.get(MAX_RULES) {
+        return Err(Mistake(excess.span().start, format!("a fabric has room for {MAX_RULES} rules")));
+    }
     for text in &config.faults {
         plan.rules.push(
             text.get_ref().parse().map_err(|error: BadRule| Mistake(text.span().start, error.to_string()))?,
@@ -76,6 +78,7 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
         let unknown = || Mistake(name.span().start, unknown_word("security group", name.get_ref(), &names));
         names.iter().position(|it| it == name.get_ref()).ok_or_else(unknown)
     };
+    let mut groups = Vec::new();
     for (index, Group { name, allow }) in config.security_group.iter().enumerate() {
         if index == MAX_CARDS || group_named(name)? != index {
             return Err(Mistake(
@@ -83,12 +86,11 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
                 format!("security groups need different names, and may be up to {MAX_CARDS}"),
             ));
         }
-        plan.network
-            .groups
-            .push(SecurityGroup { allows: allow.iter().map(group_named).collect::<Result<_, _>>()? });
+        let allows = allow.iter().map(|it| group_named(it).map(|_| it.get_ref().clone()));
+        groups
+            .push(SecurityGroup { name: name.get_ref().clone(), allows: allows.collect::<Result<_, _>>()? });
     }
 
-    let mut zones = HashMap::new();
     for Node { name, instance, cards, zone, security_group } in config.node {
         if plan.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
             return Err(Mistake(name.span().start, format!("there is a node {} already", name.get_ref())));
@@ -106,10 +108,9 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
                 .map_err(|error| Mistake(word.span().start, format!("{error:#}")))
         });
         let instance = instance.transpose()?.map(Box::new);
-        let next_zone = zones.len();
-        let zone = zone.map(|zone| *zones.entry(zone.trim().to_lowercase()).or_insert(next_zone));
-        let group = security_group.as_ref().map(group_named).transpose()?;
-        plan.network.placements.push((name.get_ref().clone(), Placement { zone, group }));
+        let zone = zone.map(|zone| zone.trim().to_lowercase());
+        let group = security_group.as_ref().map(group_named).transpose()?.map(|index| groups[index].clone());
+        plan.placements.push((name.get_ref().clone(), Placement { zone, group }));
         plan.nodes.push((name.into_inner(), Equipment { instance, cards: cards.map(Spanned::into_inner) }));
     }
     Ok(plan)

@@ -11,6 +11,7 @@ mod gpus;
 mod guest;
 mod hub_files;
 mod instances;
+mod links;
 mod manual;
 mod observer;
 mod output;

@@ -11,7 +11,7 @@ use softefa_fabric::{Client, ClientError, FabricDir, Hub, HubError, Plan};
 
 use crate::hub_files::HubFiles;
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Dropping it removes a directory that it made, unless someone has put something in it.
 pub struct Place {

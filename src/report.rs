@@ -95,7 +95,12 @@ impl Report {
                 }
             }
         }
-        let cards = tally.iter().filter(|tally| of_interest(&tally.card)).map(Card::new).collect();
+        // A card's counters are kept on its own host.
+        let cards = tally
+            .iter()
+            .filter(|it| of_interest(&it.card) && it.card.host.is_none())
+            .map(Card::new)
+            .collect();
         Self {
             format_version: 1,
             exit_status: 0,

@@ -20,6 +20,8 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     plan.nodes.extend(arguments.plan.numbered().map(|node| (node, Default::default())));
     plan.rules.extend(arguments.plan.faults.rules(&plan)?);
 
+    plan.links = arguments.links.open()?;
+
     let place = Place::make(&arguments.fabric.path())?;
     let path = place.fabric.path();
     let _hub = match Hub::start(&place.fabric, HubFiles::for_containers(&place.fabric), &plan) {

@@ -225,7 +225,7 @@ impl<'a> Session<'a> {
         let report = Report {
             faults: rules.map(Into::into).collect(),
             findings,
-            ..Report::new(&tally, |card| is_ours(&card.node))
+            ..Report::new(&tally, |card| card.host.is_none() && is_ours(&card.node))
         };
         Ok((tally, report))
     }

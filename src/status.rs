@@ -1,10 +1,11 @@
 //! `softefa status`: a fabric's nodes, cards, processes and counters.
 
 use std::io::{self, Write};
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use softefa_fabric::{CardTally, NodeName, Tenancy, Tenant, printable};
+use softefa_fabric::{CardTally, NodeName, Peer, Tenancy, Tenant, printable};
 
 use crate::cli;
 use crate::findings::{self, FindingReport};
@@ -17,6 +18,7 @@ use crate::symbols::Symbols;
 #[derive(Serialize)]
 struct Status {
     format_version: u32,
+    peers: Vec<Host>,
     nodes: Vec<Node>,
     cards: Vec<Card>,
     traffic: Vec<Traffic>,
@@ -25,8 +27,16 @@ struct Status {
 }
 
 #[derive(Serialize)]
+struct Host {
+    address: String,
+    linked: bool,
+    problem: Option<String>,
+}
+
+#[derive(Serialize)]
 struct Node {
     name: NodeName,
+    host: Option<String>,
     instance: Option<String>,
     processes: Vec<Process>,
 }
@@ -51,20 +61,38 @@ impl Node {
             queue_pairs: it.queue_pairs,
         };
         let processes = tenants.iter().filter(|tenant| tenant.node == card.node).map(process).collect();
-        Self { name: card.node.clone(), instance: card.instance.clone(), processes }
+        Self { name: card.node.clone(), host: card.host.clone(), instance: card.instance.clone(), processes }
     }
 }
 
 pub fn run(arguments: &cli::Status) -> Result<u8> {
+    let deadline = arguments.wait.map(|wait| Instant::now() + wait);
     let (_, mut client) = place::visit(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
+    let mut peers = client.peers()?;
+    while let Some((deadline, missing)) =
+        deadline.zip(peers.iter().find(|it| it.is_named && it.problem.is_some()))
+    {
+        ensure!(Instant::now() < deadline, "{missing}");
+        std::thread::sleep(place::RETRY_INTERVAL);
+        peers = client.peers()?;
+    }
+    let link_lines: Vec<_> = peers.iter().map(|peer| printable(&peer.to_string())).collect();
+    let peers = peers
+        .into_iter()
+        .map(|Peer { address, problem, .. }| Host { address, linked: problem.is_none(), problem })
+        .collect();
     let (findings, tenants, tally) = (client.findings()?, client.tenants()?, client.tally()?);
     let findings = findings::reports(&findings, &tally, &mut Symbols::default(), |_| true);
     let Report { cards, traffic, gpu_memory, .. } = Report::new(&tally, |_| true);
     let nodes =
         tally.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &tenants));
-    let status = Status { format_version: 1, nodes: nodes.collect(), cards, traffic, gpu_memory, findings };
-    let text =
-        if arguments.json { serde_json::to_string_pretty(&status)? } else { status.lines().join("\n") };
+    let status =
+        Status { format_version: 1, peers, nodes: nodes.collect(), cards, traffic, gpu_memory, findings };
+    let text = if arguments.json {
+        serde_json::to_string_pretty(&status)?
+    } else {
+        [link_lines, status.lines()].concat().join("\n")
+    };
     writeln!(io::stdout(), "{text}")?;
     Ok(0)
 }
@@ -74,9 +102,10 @@ impl Status {
         let mut lines = Vec::from_iter(self.nodes.is_empty().then(|| "no nodes yet".into()));
         for node in &self.nodes {
             lines.push(format!(
-                "{}{}",
+                "{}{}{}",
                 node.name,
-                node.instance.as_ref().map_or(String::new(), |it| format!(" ({it})"))
+                node.instance.as_ref().map_or(String::new(), |it| format!(" ({})", printable(it))),
+                node.host.as_ref().map_or(String::new(), |it| format!(" on {}", printable(it)))
             ));
             for card in self.cards.iter().filter(|card| card.node == node.name) {
                 let counters =

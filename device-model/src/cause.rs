@@ -137,6 +137,13 @@ pub enum Rejection {
     UnsolicitedMismatch,
     #[error("the packet or its answer was garbled")]
     Garbled,
+    /// No answer at all: the requester tries again.
+    #[error("the link to the destination's host is down")]
+    Lost,
+    #[error("softefa's hub is gone, and without it the destination cannot be reached")]
+    HubGone,
+    #[error("softefa is out of descriptors or memory at one end, and cannot connect the two")]
+    NoRing,
 }
 
 impl Rejection {
@@ -154,6 +161,7 @@ impl Rejection {
             Self::UnknownPeer => Status::UnknownPeer,
             Self::UnsolicitedMismatch => Status::FeatureMismatch,
             Self::Garbled => Status::BadResponse,
+            Self::Lost | Self::HubGone | Self::NoRing => Status::Unresponsive,
         }
     }
 }
@@ -182,7 +190,7 @@ pub enum Cause {
     Aborted(Rejection),
     #[error("the destination answered before, and now every packet or answer is lost")]
     Unresponsive,
-    #[error("the destination has never answered; a security group or a fault rule blocks it")]
+    #[error("the destination has never answered; a security group, a fault rule or a cut link blocks it")]
     Unreachable,
     #[error("a fault rule chose this status")]
     Injected(Status),

@@ -71,6 +71,7 @@ kinds! {
         InjectedFault: "none: a fault rule asked for it",
         Unsupported: "use SRD or UD, and only what efadv_query_device offers",
         LimitReached: "reuse or destroy objects: all processes on a node share each card's limits",
+        OutOfResources: "this is softefa's own need: raise `ulimit -n`, `-v` or `-f`, or free some memory",
         QueueFull: "poll for completions, and post again",
         ObjectInUse: "destroy queue pairs first, then handles, regions and CQs, and the protection domain last",
         BadTransition: "go to INIT with PKEY_INDEX, PORT and QKEY, then to RTR, then to RTS with SQ_PSN",
@@ -115,6 +116,8 @@ impl Rejection {
             Self::Access(error) => error.kind(),
             Self::UnknownPeer => FindingKind::UnknownPeer,
             Self::UnsolicitedMismatch => FindingKind::UnsolicitedMismatch,
+            Self::Lost | Self::HubGone => FindingKind::PeerUnresponsive,
+            Self::NoRing => FindingKind::OutOfResources,
         }
     }
 }

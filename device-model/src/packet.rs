@@ -60,12 +60,16 @@ impl Header {
     /// It reaches the end of the range, but an empty piece follows once all have landed.
     pub(crate) const UNFINISHED: u16 = 1 << 3;
 
+    pub fn operation(&self) -> Option<Operation> {
+        Operation::from_repr(self.opcode.try_into().ok()?)
+    }
+
     pub(crate) fn has(&self, flag: u16) -> bool {
         self.flags & flag != 0
     }
 
-    pub(crate) fn is_last_piece(&self) -> bool {
-        self.piece_offset + self.piece_length == self.total_length && !self.has(Self::UNFINISHED)
+    pub fn is_last_piece(&self) -> bool {
+        self.piece_offset.wrapping_add(self.piece_length) == self.total_length && !self.has(Self::UNFINISHED)
     }
 }
 
@@ -83,7 +87,7 @@ pub struct Ticket {
 }
 
 /// Lets a responder know a packet that it has seen before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub sender: u32,
     pub tag: u32,

@@ -6,7 +6,7 @@ use crate::admin::{Interference, Refusal};
 use crate::function::wire::Opcode;
 use crate::{
     Attempt, Counter, CqNumber, Failure, Fate, Gid, Header, Key, Memory, Mistake, Operation, QpNumber,
-    Resource, SharedBytes, Status, Ticket, Transit,
+    Rejection, Resource, SharedBytes, Status, Ticket, Transit,
 };
 
 /// A packet that leaves a card.
@@ -46,6 +46,8 @@ pub enum Blocked {
     Full,
     /// The process at the far end is gone; its card lives on.
     Gone,
+    /// The fabric itself has failed, and this says how.
+    Broken(Rejection),
 }
 
 /// The fabric, as a requester uses it.
@@ -60,8 +62,8 @@ pub trait Wire {
     /// Sends the slot that [`Wire::next_slot`] has just offered.
     fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>);
 
-    /// While this is false, every packet arrives once, and none of the following is asked.
-    fn has_faults(&self) -> bool;
+    /// While this is false, every packet for `card` arrives once, and none of the following is asked.
+    fn has_faults(&self, card: Gid) -> bool;
     /// For a [`Stamp`](crate::Stamp).
     fn sender(&self) -> u32;
     /// Asked once for each attempt.

@@ -15,7 +15,7 @@ use slotmap::{Key as _, SlotMap};
 use crate::requester::{Launch, Path, RequestId};
 use crate::{
     Answer, Attempt, Blocked, Card, Cause, Counter, Gid, Header, Host, Operation, Rejection, SharedBytes,
-    Stamp, Ticket, Transit, Wire,
+    Stamp, Status, Ticket, Transit, Wire,
 };
 
 /// Unanswered pieces on one path.
@@ -194,10 +194,12 @@ impl Card {
 
     /// The answer to act on, unless it is lost on the way.
     pub(crate) fn settle(&mut self, host: &impl Host, id: PieceId, answer: Answer) -> Option<Answer> {
-        let (pieces, is_gone) = (&mut self.requester.pieces, answer == Err(Rejection::ProcessGone));
-        let piece = pieces.by_id.get_mut(id)?;
-        if piece.answer_will_be_lost {
-            piece.lost_answer = piece.lost_answer.or(Some(answer).filter(|_| !is_gone));
+        let pieces = &mut self.requester.pieces;
+        // The card that gave an earlier answer would remember it, whatever has become of the destination.
+        let is_gone = answer.is_err_and(|rejection| rejection.status() == Status::BadDestQp);
+        let (piece, is_lost) = (pieces.by_id.get_mut(id)?, answer == Err(Rejection::Lost));
+        if piece.answer_will_be_lost || is_lost {
+            piece.lost_answer = piece.lost_answer.or(Some(answer).filter(|_| !is_gone && !is_lost));
             pieces.note_loss(host.now(), id);
             return None;
         }

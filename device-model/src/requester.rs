@@ -224,7 +224,7 @@ impl Card {
         if let LocalData::Buffers(list) = &work.local {
             self.regions.view(qp.pd, work.local_access()).check(list)?;
         }
-        if wire.has_faults()
+        if wire.has_faults(destination)
             && let Some(status) = wire.injected_status(destination, work.operation)
         {
             return Err(Cause::Injected(status));
@@ -280,7 +280,8 @@ impl Card {
         let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAnswers };
         let (offset, length) =
             (request.bytes_sent, request.next_length(self.profile.mtu, self.regions.order));
-        let (ticket, has_faults) = (Ticket { request: id, offset, length, piece: None }, wire.has_faults());
+        let ticket = Ticket { request: id, offset, length, piece: None };
+        let has_faults = wire.has_faults(request.path.destination);
         let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
         request.needs_closing |=
             has_faults && is_last_of_many && !request.work.header.has(Header::HAS_IMMEDIATE);
@@ -331,6 +332,7 @@ impl Card {
             Ok(slot) => &slot[..carried],
             Err(Blocked::Full) => return Launch::RouteFull,
             Err(Blocked::Gone) => return refused(Rejection::ProcessGone),
+            Err(Blocked::Broken(rejection)) => return refused(rejection),
         };
         match &work.local {
             LocalData::Inline(bytes) => {

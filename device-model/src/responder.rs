@@ -85,8 +85,7 @@ impl Card {
 
     /// The header comes from another process, so nothing in it is trusted.
     fn admit<'a>(&self, header: &'a Header, slot: &'a SharedBytes) -> Result<Packet<'a>, Rejection> {
-        let operation =
-            header.opcode.try_into().ok().and_then(Operation::from_repr).ok_or(Rejection::Garbled)?;
+        let operation = header.operation().ok_or(Rejection::Garbled)?;
         let payload = slot.get(..header.piece_length as usize).ok_or(Rejection::Garbled)?;
         let piece_fits = match operation {
             Operation::Send => header.piece_offset == 0 && header.piece_length == header.total_length,

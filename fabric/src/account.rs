@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::{Counter, Direction, Failure, Gid, Operation, Resource};
+use softefa_device_model::{Counter, Direction, Failure, Operation, Resource};
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
@@ -122,8 +122,8 @@ impl CardAccount {
         }
     }
 
-    pub fn count_served(&self, requester: Gid, operation: Operation, length: u32) {
-        if let Some(served) = self.served.get(CardId::within(requester).index()) {
+    pub(crate) fn count_served(&self, requester: CardId, operation: Operation, length: u32) {
+        if let Some(served) = self.served.get(requester.index()) {
             let [operations, bytes] = &served[operation as usize];
             operations.add(1);
             bytes.add(length.into());

@@ -3,16 +3,16 @@
 //! Every sleep has a time limit, so a process that scribbles on a bell can only cause a delay.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use rustix::thread::futex;
 use zerocopy::FromBytes;
 
-use crate::directory::ProcessId;
+use crate::directory::{PROCESS_SLOTS, ProcessId};
 use crate::shared::Shared;
-use crate::topology::MAX_PROCESSES;
+use crate::word::Word;
 
 const AWAKE: u32 = 0;
 
@@ -34,34 +34,49 @@ pub enum Urgency {
 
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-pub(crate) struct Bell {
-    sleep: AtomicU32,
-    /// Counts the rings that the hub has passed on to the process.
-    offers: AtomicU32,
+pub(crate) struct Bell<W = AtomicU32> {
+    sleep: W,
 }
 
-pub(crate) type Bells = [Bell; MAX_PROCESSES];
+pub(crate) type Bells = [Bell; PROCESS_SLOTS];
 
-impl Bell {
-    /// Call it after publishing the work. Its fence pairs with that of [`BellHandle::announce`]:
-    /// either the sleeper sees the work, or this sees the sleeper.
-    pub fn ring(&self, urgency: Urgency) {
-        fence(SeqCst);
+impl<W: Word> Bell<W> {
+    #[cfg(test)]
+    pub fn over(sleep: W) -> Self {
+        Self { sleep }
+    }
+
+    /// Says whether the caller, who has published its work, must wake the sleeper. The fence pairs with
+    /// that of [`Bell::announce`]: either the sleeper sees the work, or this sees the sleeper.
+    pub fn claim_sleeper(&self, urgency: Urgency) -> bool {
+        self.sleep.fence(SeqCst);
         let sleep = self.sleep.load(Relaxed);
         let audible =
             sleep == Sleep::Light as u32 || sleep == Sleep::Deep as u32 && urgency == Urgency::Stalled;
-        if audible && self.sleep.swap(AWAKE, Relaxed) != AWAKE {
-            let _ = futex::wake(&self.sleep, futex::Flags::empty(), 1);
+        audible && self.sleep.swap(AWAKE, Relaxed) != AWAKE
+    }
+
+    pub fn announce(&self, sleep: Sleep) {
+        self.sleep.store(sleep as u32, Relaxed);
+        self.sleep.fence(SeqCst);
+    }
+
+    pub fn lighten(&self) {
+        self.sleep.replace_if(Sleep::Deep as u32, Sleep::Light as u32);
+        self.sleep.fence(SeqCst);
+    }
+
+    /// Ends a sleep, and says whether someone rang.
+    pub fn get_up(&self) -> bool {
+        self.sleep.swap(AWAKE, Relaxed) == AWAKE
+    }
+}
+
+impl Bell {
+    pub fn ring(&self, urgency: Urgency) {
+        if self.claim_sleeper(urgency) {
+            let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
         }
-    }
-
-    pub fn offers(&self) -> u32 {
-        self.offers.load(Acquire)
-    }
-
-    pub fn count_offer(&self) {
-        self.offers.fetch_add(1, Release);
-        self.ring(Urgency::Stalled);
     }
 }
 
@@ -83,21 +98,19 @@ impl BellHandle {
 
     /// Says that the thread is about to sleep. Look for work once more before [`BellHandle::wait`].
     pub fn announce(&self, sleep: Sleep) {
-        self.own().sleep.store(sleep as u32, Relaxed);
-        fence(SeqCst);
+        self.own().announce(sleep);
     }
 
     /// Says whether someone rang, as against the time running out.
     pub fn wait(&self, sleep: Sleep, limit: Duration) -> bool {
         let limit = futex::Timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
         let _ = futex::wait(&self.own().sleep, futex::Flags::empty(), sleep as u32, Some(&limit));
-        self.own().sleep.swap(AWAKE, Relaxed) == AWAKE
+        self.own().get_up()
     }
 
     /// Turns a deep sleep into a light one without ending it. Look for work afterwards.
     pub fn lighten(&self) {
-        let _ = self.own().sleep.compare_exchange(Sleep::Deep as u32, Sleep::Light as u32, Relaxed, Relaxed);
-        fence(SeqCst);
+        self.own().lighten();
     }
 
     pub fn wake(&self) {

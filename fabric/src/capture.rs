@@ -1,7 +1,6 @@
 //! Takes a record of each packet off the data path, and appends it to a spool file.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,6 +10,8 @@ use std::time::{Duration, SystemTime};
 use crossbeam_queue::ArrayQueue;
 use softefa_device_model::{Departure, Gid, Header};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::kept::Kept;
 
 const QUEUE_LENGTH: usize = 1 << 15;
 const WRITE_INTERVAL: Duration = Duration::from_millis(1);
@@ -58,7 +59,7 @@ impl Record {
 
 struct Spool {
     queue: ArrayQueue<Record>,
-    file: File,
+    file: Kept,
     is_closing: AtomicBool,
 }
 
@@ -69,7 +70,7 @@ impl Spool {
             batch.clear();
             batch.extend(std::iter::from_fn(|| self.queue.pop()).take(BATCH));
             // What is not written shows as the difference from the cards' counters.
-            let _ = (&self.file).write_all(batch.as_bytes());
+            let _ = self.file.get().map(|file| rustix::io::write(file, batch.as_bytes()));
         }
     }
 }
@@ -80,7 +81,7 @@ pub(crate) struct Tap {
 }
 
 impl Tap {
-    pub fn start(file: File) -> io::Result<Self> {
+    pub fn start(file: Kept) -> io::Result<Self> {
         let spool = Arc::new(Spool { queue: ArrayQueue::new(QUEUE_LENGTH), file, is_closing: false.into() });
         let its_spool = spool.clone();
         let writer = thread::Builder::new().name("softefa-capture".into()).spawn(move || {

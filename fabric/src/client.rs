@@ -1,19 +1,24 @@
 //! A connection to the hub.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::de::DeserializeOwned;
 use softefa_device_model::Instance;
 
 use crate::directory::ProcessId;
 use crate::fault::{ListedRule, Rule};
-use crate::protocol::{self, Reply, Request, VERSION};
-use crate::{CardInfo, Equipment, FabricDir, Finding, Listing, NodeName, RingSlots, Tally, Tenant};
+use crate::kept::Kept;
+use crate::protocol::{self, Origin, Reply, Request, VERSION};
+use crate::ring::Consumer;
+use crate::{CardInfo, Equipment, FabricDir, Finding, Listing, NodeName, Peer, RingSlots, Tally, Tenant};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -23,24 +28,46 @@ pub enum ClientError {
     Connection(#[from] io::Error),
     #[error("the hub refused: {0}")]
     Refused(String),
-    #[error("the hub's reply makes no sense, or its descriptors did not fit this process's limit")]
+    #[error("the hub's reply makes no sense")]
     Unexpected,
     #[error("cannot map the fabric's memory: {0}")]
     Map(io::Error),
 }
 
+impl ClientError {
+    pub(crate) fn no_descriptors() -> Self {
+        Self::Map(Errno::MFILE.into())
+    }
+
+    /// What this process has run out of, if that is the cause.
+    pub fn shortage(&self) -> Option<Errno> {
+        let (Self::Connect { cause, .. } | Self::Connection(cause) | Self::Map(cause)) = self else {
+            return None;
+        };
+        Errno::from_io_error(cause).filter(|it| matches!(*it, Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+    }
+}
+
 /// A ring that another process wants to send through.
 pub(crate) struct Offer {
-    pub from: ProcessId,
+    pub origin: Origin,
     pub slots: RingSlots,
-    /// Missing if this process is out of descriptors.
-    pub ring: Option<OwnedFd>,
+    serial: u64,
+    /// Missing if this process or the hub is out of descriptors.
+    ring: Option<OwnedFd>,
+}
+
+pub(crate) enum Notice {
+    Offer(Offer),
+    /// By whom, and the serial number of the offer.
+    Declined(ProcessId, u64),
 }
 
 pub struct Client {
-    socket: OwnedFd,
+    socket: Kept,
     /// Those that came while a call awaited its reply.
-    offers: Vec<Offer>,
+    notices: VecDeque<Notice>,
+    offers_made: u64,
 }
 
 impl Client {
@@ -48,13 +75,22 @@ impl Client {
         let connect = || {
             let socket = protocol::socket(SocketFlags::empty())?;
             fabric.with_socket_address(|address| rustix::net::connect(&socket, address))?;
-            Ok(socket)
+            Self::over(socket)
         };
-        let socket =
+        let mut client =
             connect().map_err(|cause| ClientError::Connect { fabric: fabric.path().into(), cause })?;
-        let mut client = Self { socket, offers: Vec::new() };
-        client.call(&Request::Hello { version: VERSION })?;
-        Ok(client)
+        match client.call(&Request::Hello { version: VERSION }) {
+            // A hub that is out of descriptors says so and hangs up, without reading.
+            Err(error @ ClientError::Connection(_)) => match client.next_reply(RecvFlags::DONTWAIT) {
+                Ok(Some((Reply::Refused(reason), _))) => Err(ClientError::Refused(reason)),
+                _ => Err(error),
+            },
+            greeted => greeted.map(|_| client),
+        }
+    }
+
+    pub(crate) fn over(socket: OwnedFd) -> io::Result<Self> {
+        Ok(Self { socket: Kept::new(socket)?, notices: VecDeque::new(), offers_made: 0 })
     }
 
     /// Keeps the hub serving while this connection lasts, even if the run that hosts it has ended.
@@ -96,6 +132,10 @@ impl Client {
         self.call_for_file(&Request::Tenants)
     }
 
+    pub fn peers(&mut self) -> Result<Vec<Peer>, ClientError> {
+        self.call_for_file(&Request::Peers)
+    }
+
     pub fn findings(&mut self) -> Result<Vec<Finding>, ClientError> {
         self.call_for_file(&Request::Findings)
     }
@@ -116,7 +156,7 @@ impl Client {
 
     /// Gives its id. If this client [holds](Client::hold) the hub, the rule ends with the client.
     pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, ClientError> {
-        match self.call(&Request::AddRule { rule: rule.into(), seed })? {
+        match self.call(&Request::AddRule { rule: rule.text, seed })? {
             (Reply::RuleId(id), _) => Ok(id),
             _ => Err(ClientError::Unexpected),
         }
@@ -131,7 +171,7 @@ impl Client {
     }
 
     fn call_for_file<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, ClientError> {
-        let file = File::from(self.call(request)?.1.pop().ok_or(ClientError::Unexpected)?);
+        let file = File::from(self.call(request)?.1.pop().ok_or_else(ClientError::no_descriptors)?);
         let mut bytes = vec![0; file.metadata()?.len() as usize];
         file.read_exact_at(&mut bytes, 0)?;
         postcard::from_bytes(&bytes).map_err(|_| ClientError::Unexpected)
@@ -146,28 +186,67 @@ impl Client {
         request: &Request,
         fds: &[BorrowedFd],
     ) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
-        protocol::send(&self.socket, request, fds, SendFlags::empty())?;
+        protocol::send(self.socket.get()?, request, fds, SendFlags::empty())?;
         loop {
-            match protocol::receive(&self.socket, RecvFlags::empty())? {
-                (Reply::Offer { from, slots }, mut fds) => {
-                    self.offers.push(Offer { from, slots, ring: fds.pop() })
-                }
-                (Reply::Refused(reason), _) => return Err(ClientError::Refused(reason)),
-                reply => return Ok(reply),
+            match self.next_reply(RecvFlags::empty())? {
+                None => {}
+                Some((Reply::Refused(reason), _)) => return Err(ClientError::Refused(reason)),
+                Some(reply) => return Ok(reply),
             }
         }
     }
 
-    /// Never waits.
-    pub(crate) fn offer(&self, to: ProcessId, slots: RingSlots, ring: BorrowedFd) -> io::Result<()> {
-        protocol::send(&self.socket, &Request::Offer { to, slots }, &[ring], SendFlags::DONTWAIT)
+    /// `None` if it was a notice, which is kept.
+    fn next_reply(&mut self, flags: RecvFlags) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
+        self.notices.push_back(match protocol::receive(self.socket.get()?, flags)? {
+            (Reply::Offer { origin, slots, serial }, mut fds) => {
+                Notice::Offer(Offer { origin, slots, serial, ring: fds.pop() })
+            }
+            (Reply::Declined { by, serial }, _) => Notice::Declined(by, serial),
+            reply => return Ok(Some(reply)),
+        });
+        Ok(None)
+    }
+}
+
+/// None of these waits for a reply.
+impl Client {
+    /// Gives the offer's serial number.
+    pub(crate) fn offer(&mut self, to: ProcessId, slots: RingSlots, ring: BorrowedFd) -> io::Result<u64> {
+        self.offers_made += 1;
+        let offer = Request::Offer { to, slots, serial: self.offers_made };
+        protocol::send(self.socket.get()?, &offer, &[ring], SendFlags::DONTWAIT).map(|()| self.offers_made)
     }
 
-    /// Never waits.
-    pub(crate) fn next_offer(&mut self) -> Option<Offer> {
-        self.offers.pop().or_else(|| match protocol::receive(&self.socket, RecvFlags::DONTWAIT) {
-            Ok((Reply::Offer { from, slots }, mut fds)) => Some(Offer { from, slots, ring: fds.pop() }),
-            _ => None,
+    /// If it fails, the producer hears of that.
+    pub(crate) fn accept(&self, offer: &Offer) -> io::Result<Consumer> {
+        let ring =
+            offer.ring.as_ref().ok_or(Errno::MFILE.into()).and_then(|ring| Consumer::open(ring, offer.slots));
+        ring.inspect_err(|_| {
+            self.tell(
+                &Request::Decline { to: offer.origin.process, serial: offer.serial },
+                SendFlags::empty(),
+            )
         })
+    }
+
+    pub(crate) fn knock(&self) {
+        self.tell(&Request::Knock, SendFlags::DONTWAIT);
+    }
+
+    fn tell(&self, request: &Request, flags: SendFlags) {
+        let _ = self.socket.get().and_then(|socket| protocol::send(socket, request, &[], flags));
+    }
+
+    pub(crate) fn next_notice(&mut self) -> Option<Notice> {
+        self.notices
+            .pop_front()
+            .or_else(|| self.next_reply(RecvFlags::DONTWAIT).ok().and_then(|_| self.notices.pop_front()))
+    }
+
+    pub(crate) fn check_connection(&self) -> io::Result<()> {
+        let mut fds = [PollFd::from_borrowed_fd(self.socket.get()?, PollFlags::empty())];
+        let has_hung_up = rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1);
+        if has_hung_up { Err(Errno::PIPE.into()) } else { Ok(()) }
     }
 }

@@ -1,24 +1,37 @@
 //! What the hub publishes for senders to read, so that no post or poll waits for it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
-use softefa_device_model::{Gid, QpNumber};
+use softefa_device_model::{Answer, Gid, QpNumber, Rejection, Stamp};
 use zerocopy::FromBytes;
 
-use crate::topology::{CardId, MAX_CARDS, MAX_PROCESSES};
+use crate::topology::{CardId, HostId, MAX_CARDS, MAX_HOSTS};
+
+pub(crate) const PROCESS_SLOTS: usize = Stamp::SENDERS as usize;
 
 /// Libraries index a table of this size by QP number, so a card's live numbers differ modulo it.
 pub(crate) const QP_SLOTS: usize = 256;
 
 /// An attached process: a slot, and above it a count of the slot's uses. Never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct ProcessId(pub u32);
 
 impl ProcessId {
+    /// It stands in for the processes of all other hosts, and has the first slot.
+    pub const GATEWAY: Self = Self(PROCESS_SLOTS as u32);
+
+    /// Losses end in a time-out that fails a whole address handle, so only the gateway may report one.
+    #[inline]
+    pub fn may_answer(self, answer: Answer) -> Answer {
+        answer.map_err(
+            |it| if it == Rejection::Lost && self != Self::GATEWAY { Rejection::Garbled } else { it },
+        )
+    }
+
     pub fn slot(self) -> usize {
-        self.0 as usize % MAX_PROCESSES
+        self.0 as usize % PROCESS_SLOTS
     }
 }
 
@@ -28,21 +41,43 @@ impl ProcessId {
 pub(crate) struct Directory {
     /// Changes after each departure.
     departures: AtomicU32,
-    gid_prefix: AtomicU32,
-    cards: AtomicU64,
-    processes: [AtomicU32; MAX_PROCESSES],
+    /// This one first. Zero for none.
+    hosts: [AtomicU64; MAX_HOSTS],
+    /// For each host and each card's number there, one more than its number here.
+    cards: [[AtomicU16; MAX_CARDS]; MAX_HOSTS],
+    /// The end of each card's GID.
+    gids: [AtomicU64; MAX_CARDS],
+    processes: [AtomicU32; PROCESS_SLOTS],
+    /// Counts the notices that the hub has sent to each process.
+    notices: [AtomicU32; PROCESS_SLOTS],
     /// A QP number above its owner.
     owners: [[AtomicU64; QP_SLOTS]; MAX_CARDS],
 }
 
 impl Directory {
+    pub fn own_host(&self) -> HostId {
+        HostId(self.hosts[0].load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_abroad(&self, gid: Gid) -> bool {
+        HostId::of(gid) != self.own_host()
+    }
+
+    fn place_of(&self, host: HostId) -> Option<usize> {
+        self.hosts.iter().position(|it| it.load(Relaxed) == host.0)
+    }
+
+    /// Of any host.
+    #[inline]
     pub fn card(&self, gid: Gid) -> Option<CardId> {
-        let card = CardId::within(gid);
-        (u64::from(card.0) < self.cards.load(Relaxed) && self.gid(card) == gid).then_some(card)
+        let (host, number) = (HostId::of(gid), CardId::within(gid));
+        let entry = self.cards[self.place_of(host)?].get(number.index())?.load(Relaxed);
+        entry.checked_sub(1).filter(|_| host.gid(number) == gid).map(CardId)
     }
 
     pub fn gid(&self, card: CardId) -> Gid {
-        card.gid(self.gid_prefix.load(Relaxed))
+        HostId(self.gids.get(card.index()).map_or(0, |it| it.load(Relaxed))).gid(CardId(0))
     }
 
     /// Whoever has a queue pair in the same slot as `qp`, and that queue pair's number.
@@ -68,12 +103,34 @@ impl Directory {
         departures
     }
 
-    pub fn set_gid_prefix(&self, prefix: u32) {
-        self.gid_prefix.store(prefix, Release);
+    pub fn notices(&self, process: ProcessId) -> u32 {
+        let notices = self.notices[process.slot()].load(Relaxed);
+        fence(Acquire);
+        notices
     }
 
-    pub fn set_card_count(&self, count: usize) {
-        self.cards.store(count as u64, Release);
+    pub fn count_notice(&self, process: ProcessId) {
+        self.notices[process.slot()].fetch_add(1, Release);
+    }
+
+    /// There must be room.
+    pub fn add_host(&self, host: HostId) {
+        self.place_of(host)
+            .or(self.place_of(HostId(0)))
+            .inspect(|&place| self.hosts[place].store(host.0, Release));
+    }
+
+    pub fn remove_host(&self, host: HostId) {
+        if let Some(place) = self.place_of(host) {
+            self.cards[place].iter().for_each(|card| card.store(0, Relaxed));
+            self.hosts[place].store(0, Release);
+        }
+    }
+
+    pub fn add_card(&self, gid: Gid, card: CardId) {
+        let number = CardId::within(gid).index();
+        self.gids[card.index()].store(u128::from_be_bytes(gid.0) as u64, Release);
+        self.place_of(HostId::of(gid)).inspect(|&place| self.cards[place][number].store(card.0 + 1, Release));
     }
 
     pub fn set_owner(&self, card: CardId, qp: QpNumber, owner: Option<ProcessId>) {

@@ -32,6 +32,8 @@ impl FabricDir {
         let address = Ipv4Addr::new(NETWORK[0], NETWORK[1], high, low);
         write("/address", address.to_string())?;
         make_public_directory(&self.addresses())?;
+        // Making an earlier node may have failed after this.
+        let _ = fs::remove_file(self.addresses().join(address.to_string()));
         symlink(node.as_str(), self.addresses().join(address.to_string()))
     }
 

@@ -1,18 +1,20 @@
 //! What a process writes down about itself, usable beside its port.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::{Departure, Gid};
+use softefa_device_model::{Departure, Gid, Operation};
 
 use crate::account::Account;
 use crate::capture::Tap;
+use crate::directory::Directory;
 use crate::journal::GROUPS;
 use crate::shared::Shared;
 use crate::{CardAccount, Group, Item, Note};
 
 pub struct Ledger {
     pub(crate) account: Shared<Account>,
+    directory: Arc<Shared<Directory>>,
     /// Each with its place in the journal.
     groups: Mutex<FxHashMap<Group<&'static str>, usize>>,
     is_capturing: bool,
@@ -24,12 +26,17 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Ledger {
-    pub(crate) fn new(account: Shared<Account>, tap: Option<Tap>) -> Self {
-        Self { account, groups: Mutex::default(), is_capturing: tap.is_some(), tap: tap.into() }
+    pub(crate) fn new(account: Shared<Account>, directory: Arc<Shared<Directory>>, tap: Option<Tap>) -> Self {
+        Self { account, directory, groups: Mutex::default(), is_capturing: tap.is_some(), tap: tap.into() }
     }
 
     pub fn card(&self, card: usize) -> &CardAccount {
         &self.account.cards[card]
+    }
+
+    #[inline]
+    pub fn count_served(&self, card: usize, requester: Gid, operation: Operation, length: u32) {
+        self.directory.card(requester).inspect(|&it| self.card(card).count_served(it, operation, length));
     }
 
     /// Counts a finding. Only the first of its group is described.

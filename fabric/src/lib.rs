@@ -16,9 +16,11 @@ pub mod host;
 mod hub;
 mod inventory;
 mod journal;
+pub mod kept;
 mod layout;
 mod lease;
 mod ledger;
+pub mod link;
 mod port;
 mod protocol;
 mod ring;
@@ -28,6 +30,7 @@ mod spelling;
 mod stderr;
 mod tally;
 mod topology;
+mod word;
 
 pub use account::{CardAccount, DriverCounter, GpuCounter};
 pub use bell::{BellHandle, Sleep, Urgency};
@@ -41,9 +44,11 @@ pub use ledger::Ledger;
 pub use port::{Endpoint, Port};
 pub use ring::{Arrival, RingSlots};
 pub use scheduling::ask_for_quick_wakeups;
+pub use shared::set_file_size;
 pub use spelling::unknown_word;
 pub use stderr::{printable, say};
 pub use tally::{CardTally, Tally, Volume};
 pub use topology::{
-    CardId, CardInfo, Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, Tenancy, Tenant,
+    CardId, CardInfo, Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer, Plan, Tenancy,
+    Tenant,
 };

@@ -2,20 +2,21 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::{Key, QpNumber, Resource};
 
-use crate::directory::ProcessId;
-use crate::fault::Rule;
-use crate::{CardInfo, Equipment, NodeName, RingSlots, Tenancy};
+use crate::directory::{Directory, ProcessId};
+
+use crate::{Arrival, CardId, CardInfo, Equipment, NodeName, RingSlots, Tenancy};
 
 /// Covers these messages and every shared layout.
 pub(crate) const VERSION: u32 = 1;
@@ -52,7 +53,7 @@ pub(crate) enum Request {
     Capture,
     /// The rule of a holder ends with its connection.
     AddRule {
-        rule: Box<Rule>,
+        rule: String,
         seed: u64,
     },
     RemoveRules(Vec<u64>),
@@ -75,11 +76,19 @@ pub(crate) enum Request {
         qp: QpNumber,
     },
     LeaseKeys,
-    /// Carries a ring. The only request without a reply.
+    Peers,
+    /// Carries a ring. This and the rest have no reply.
     Offer {
         to: ProcessId,
         slots: RingSlots,
+        serial: u64,
     },
+    Decline {
+        to: ProcessId,
+        serial: u64,
+    },
+    /// Rings the gateway's bell: it sleeps on sockets, and not on a futex.
+    Knock,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -101,11 +110,41 @@ pub(crate) enum Reply {
     Keys {
         first: Key,
     },
-    /// Carries a ring, and may come at any time.
+    /// Carries a ring. This and the next are notices, which may come at any time.
     Offer {
-        from: ProcessId,
+        origin: Origin,
         slots: RingSlots,
+        serial: u64,
     },
+    Declined {
+        by: ProcessId,
+        serial: u64,
+    },
+}
+
+impl Reply {
+    pub fn is_notice(&self) -> bool {
+        matches!(self, Self::Offer { .. } | Self::Declined { .. })
+    }
+}
+
+/// The producer of a ring, by the hub's word.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub process: ProcessId,
+    pub cards: Range<usize>,
+}
+
+impl Origin {
+    /// A process may speak only for itself and its own cards. The gateway has checked what it passes on.
+    #[inline]
+    pub fn may_send(&self, directory: &Directory, Arrival { header, stamp, .. }: &Arrival) -> bool {
+        let card = CardId::within(header.source);
+        self.process == ProcessId::GATEWAY
+            || self.cards.contains(&card.index())
+                && header.source == directory.own_host().gid(card)
+                && stamp.is_none_or(|it| it.sender == self.process.0)
+    }
 }
 
 pub(crate) fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
@@ -128,6 +167,9 @@ pub(crate) fn send(
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !fds.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    if bytes.len() > MAX_MESSAGE {
+        return Err(io::Error::other(format!("a message may have {MAX_MESSAGE} bytes")));
     }
     let flags = flags | SendFlags::NOSIGNAL;
     retry_on_intr(|| rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, flags))?;
@@ -153,6 +195,10 @@ pub(crate) fn receive<T: DeserializeOwned>(
     }
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        // No room for all of them: the caller sees none.
+        fds.clear();
     }
     let message = postcard::from_bytes(&bytes[..received.bytes]);
     Ok((message.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?, fds))

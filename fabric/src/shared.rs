@@ -9,6 +9,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
+use softefa_device_model::SharedBytes;
 use zerocopy::FromBytes;
 
 /// `T` must consist of atomics, since other processes change it at will.
@@ -28,7 +30,7 @@ impl<T: FromBytes + Sync> Shared<T> {
     /// Starts as zeros, and takes memory only for the pages that are touched.
     pub fn create(name: &str, others: Others) -> io::Result<(Self, OwnedFd)> {
         let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&fd, size_of::<T>() as u64)?;
+        set_file_size(&fd, size_of::<T>() as u64)?;
         rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
         let shared = Self::map(&fd, Others::Write)?;
         let no_writes = if others == Others::Read { SealFlags::FUTURE_WRITE } else { SealFlags::empty() };
@@ -66,4 +68,23 @@ impl<T: FromBytes + Sync> Deref for Shared<T> {
         // long as `self`. Any bytes are a valid `T`, and its fields are atomics.
         unsafe { &*self.mapping.as_ptr().cast() }
     }
+}
+
+/// Past `ulimit -f`, which holds for memory too, the kernel would kill the program.
+pub fn set_file_size(fd: impl AsFd, size: u64) -> rustix::io::Result<()> {
+    let is_allowed = getrlimit(Resource::Fsize).current.is_none_or(|limit| size <= limit);
+    if is_allowed { rustix::fs::ftruncate(fd, size) } else { Err(rustix::io::Errno::FBIG) }
+}
+
+pub(crate) fn copy_in(from: &[u8], to: &SharedBytes) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: the lengths are equal, and atomics may be written through a shared reference. Only another
+    // process can touch them meanwhile, and would spoil nothing but its own packet.
+    unsafe { to.as_ptr().cast_mut().cast::<u8>().copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+}
+
+pub(crate) fn copy_out(from: &SharedBytes, to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: as in `copy_in`, and any bytes are valid.
+    unsafe { to.as_mut_ptr().copy_from_nonoverlapping(from.as_ptr().cast(), from.len()) }
 }

@@ -6,13 +6,14 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::{Gid, Instance, PciAddress, Profile};
 
-use crate::fault::{Network, Rule};
+use crate::fault::{Placement, Rule};
 
 /// On a whole fabric.
 pub const MAX_CARDS: usize = 1024;
 pub const MAX_CARDS_PER_NODE: usize = Instance::MAX_CARDS;
-/// With a device open at the same time.
-pub(crate) const MAX_PROCESSES: usize = 4096;
+/// On one host, with a device open at the same time.
+pub(crate) const MAX_PROCESSES: usize = crate::directory::PROCESS_SLOTS - 1;
+pub const MAX_HOSTS: usize = 64;
 
 /// Safe to use as a file name and to print.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,9 +72,10 @@ pub struct Plan {
     pub nodes: Vec<(NodeName, Equipment)>,
     /// For nodes that are made on first use.
     pub default_equipment: Equipment,
-    pub network: Network,
+    pub placements: Vec<(NodeName, Placement)>,
     pub rules: Vec<Rule>,
     pub seed: u64,
+    pub links: Option<crate::link::Links>,
 }
 
 /// A process that has a card open.
@@ -89,6 +91,25 @@ pub struct Tenant {
     pub queue_pairs: usize,
 }
 
+/// Another host, as this one sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub address: String,
+    /// Whether this host was told to link with it.
+    pub is_named: bool,
+    /// Why there is no link.
+    pub problem: Option<String>,
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.problem {
+            None => write!(f, "linked with {}", self.address),
+            Some(problem) => write!(f, "no link with {}: {problem}", self.address),
+        }
+    }
+}
+
 /// Whether others may use a node too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tenancy {
@@ -97,25 +118,40 @@ pub enum Tenancy {
     Sole,
 }
 
-/// A card's number on its fabric, which is also the end of its GID.
+/// A card's number at one hub. At the hub of its own host, that is also the end of its GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CardId(pub(crate) u16);
 
 impl CardId {
+    pub(crate) const NONE: Self = Self(u16::MAX);
+
     pub fn index(self) -> usize {
         self.0.into()
     }
 
-    /// The card that `gid` names, if it is of this fabric at all.
+    /// The number that the card has on its own host.
     pub(crate) fn within(gid: Gid) -> Self {
         Self(u16::from_be_bytes([gid.0[14], gid.0[15]]))
     }
+}
 
-    /// A link-local address made from a MAC, as on EC2. libfabric names files in `/dev/shm` after it,
-    /// so each fabric has a random `prefix`.
-    pub(crate) fn gid(self, prefix: u32) -> Gid {
-        let ([a, b, c, d], [e, f]) = (prefix.to_be_bytes(), self.0.to_be_bytes());
-        Gid([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a & 0xfc, b, c, 0xff, 0xfe, d, e, f])
+/// What the GIDs of one hub's cards have in common. It is random, because hosts start without knowing
+/// of each other, and because libfabric names files in `/dev/shm` after a GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct HostId(pub u64);
+
+impl HostId {
+    pub fn from_random([a, b, c, d]: [u8; 4]) -> Self {
+        Self(u64::from_be_bytes([a & 0xfc, b, c, 0xff, 0xfe, d, 0, 0]))
+    }
+
+    pub fn of(gid: Gid) -> Self {
+        Self(u128::from_be_bytes(gid.0) as u64 & !0xffff)
+    }
+
+    /// A link-local address made from a MAC, as on EC2.
+    pub fn gid(self, card: CardId) -> Gid {
+        Gid((0xfe80 << 112 | u128::from(self.0) | u128::from(card.0)).to_be_bytes())
     }
 }
 
@@ -127,6 +163,8 @@ pub struct CardInfo {
     pub pci: PciAddress,
     pub instance: Option<String>,
     pub profile: Profile,
+    /// The address of its host, unless that is this one.
+    pub host: Option<String>,
 }
 
 impl CardInfo {

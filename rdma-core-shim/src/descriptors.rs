@@ -3,11 +3,12 @@
 //! Every `close`, `fstat` and `recv` asks, in signal handlers too, so the table takes no lock. An
 //! entry holds its file's inode, since a descriptor can be closed or replaced behind our back.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 
+use softefa_verbs::kept;
 use softefa_verbs::kernel::{self, FileId};
 
 use crate::interpose::shielded;
@@ -125,15 +126,45 @@ fn closing(fd: c_int) {
     });
 }
 
+/// Calls `close` for each part of the range between the descriptors that softefa keeps.
+fn close_around_kept(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
+    while let Some(kept) = kept::next_kept(first).filter(|&kept| kept <= last) {
+        if kept > first && close(first, kept - 1) != 0 {
+            return -1;
+        } else if kept == last {
+            return 0;
+        }
+        first = kept + 1;
+    }
+    close(first, last)
+}
+
 interpose! {
     fn [close](fd: c_int) -> c_int, next {
         closing(fd);
-        next(fd)
+        if kept::is_kept(fd) { 0 } else { next(fd) }
+    }
+
+    fn [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, next {
+        close_around_kept(first, last, |first, last| next(first, last, flags))
+    }
+
+    fn [closefrom](first: c_int) -> (), next {
+        close_around_kept(first.max(0) as c_uint, c_uint::MAX, |first, last| {
+            match last {
+                c_uint::MAX => next(first as c_int),
+                _ => (first..=last).for_each(|fd| _ = close(fd as c_int)),
+            }
+            0
+        });
     }
 
     fn [dup2, dup3](from: c_int, to: c_int, flags: c_int) -> c_int, next {
-        if from != to && kind_of(to).is_some() && borrow(from).is_some_and(|from| FileId::of(from).is_ok()) {
+        let is_replaced = || from != to && borrow(from).is_some_and(|from| FileId::of(from).is_ok());
+        if kind_of(to).is_some() && is_replaced() {
             closing(to);
+        } else if kept::is_kept(to) && is_replaced() {
+            shielded(|| kernel::vacate(to));
         }
         next(from, to, flags)
     }

@@ -85,7 +85,17 @@ fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
         ("errors", 6),
         (" programs", 0),
     ];
-    table("Cards", &columns, sample.totals.iter().zip(&sample.recent).skip(first_row).map(row))
+    table(
+        "Cards",
+        &columns,
+        sample
+            .totals
+            .iter()
+            .zip(&sample.recent)
+            .filter(|(it, _)| it.card.host.is_none())
+            .skip(first_row)
+            .map(row),
+    )
 }
 
 fn pairs<'a>(sample: &Sample, traffic: &[Traffic]) -> Table<'a> {

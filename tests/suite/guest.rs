@@ -125,7 +125,7 @@ fn transcripts(stack: Stack) {
 }
 
 fn verbs_scenarios() {
-    let names = scenarios::declared(&["faults.c"])
+    let names = scenarios::declared(&["faults.c", "survival.c"])
         .into_iter()
         .map(|(name, _)| name)
         .filter(|name| !NOT_FOR_GUESTS.contains(&&**name));

@@ -15,6 +15,7 @@ mod install;
 mod instances;
 mod launcher;
 mod libfabric;
+mod links;
 mod mpi;
 mod perftest;
 mod pyverbs;
@@ -23,6 +24,7 @@ mod scenarios;
 mod seeing;
 mod serve;
 mod stack;
+mod survival;
 
 use std::env;
 use std::process::ExitCode;
@@ -108,6 +110,9 @@ fn main() -> ExitCode {
         seeing::add,
         instances::add,
         gpus::add,
+        links::add,
+        links::add_scenarios,
+        survival::add,
         guest::add,
         launcher::add,
         install::add,

@@ -9,8 +9,11 @@ use crate::{Suite, Tier};
 /// Without the hooks, a spare event is allowed and an inherited ring is not guarded.
 const NEED_HOOKS: [&str; 2] =
     ["one_arm_gives_one_event", "a_forked_child_leaves_its_parent_alone_and_attaches_anew"];
-/// These make queue pairs, or none, and complete no transfer.
-const MOVE_NOTHING: [&str; 10] = [
+/// These complete no transfer on the run's fabric.
+const MOVE_NOTHING: [&str; 13] = [
+    "a_descriptor_closed_behind_the_shims_back_is_never_used_again",
+    "without_the_hub_rings_go_on_and_the_rest_fails_at_once",
+    "every_shortage_is_an_errno",
     "a_peer_killed_during_a_transfer_gives_8_and_then_9",
     "the_locked_memory_limit_holds_on_request",
     "what_efa_lacks_is_refused",

@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::PipeFlags;
+use softefa_fabric::kept::Kept;
 
 use crate::Error;
 use crate::error::Step;
@@ -12,7 +13,7 @@ use crate::error::Step;
 pub(crate) struct Channel {
     /// Opened anew for both directions: it never blocks or raises SIGPIPE, and the program's own
     /// O_NONBLOCK stays the program's.
-    pipe: OwnedFd,
+    pipe: Kept,
 }
 
 impl Channel {
@@ -21,19 +22,20 @@ impl Channel {
         let (reader, _) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC).step("make a completion channel")?;
         let path = format!("/proc/thread-self/fd/{}", reader.as_raw_fd());
         let pipe = rustix::fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-        Ok((Self { pipe: pipe.step("reopen a completion channel")? }, reader))
+        let pipe = pipe.map_err(Into::into).and_then(Kept::new).step("reopen a completion channel")?;
+        Ok((Self { pipe }, reader))
     }
 
     /// Says whether there was room. If not, the program has thousands of events left to wake it.
     pub fn post(&self, cookie: u64) -> bool {
-        rustix::io::write(&self.pipe, &cookie.to_ne_bytes()).is_ok()
+        self.pipe.get().is_ok_and(|pipe| rustix::io::write(pipe, &cookie.to_ne_bytes()).is_ok())
     }
 
     /// Removes the unread events of a CQ that is going, and says how many there were.
     pub fn withdraw(&self, cookie: u64) -> u32 {
         let mut unread = Vec::new();
         let mut event = [0; 8];
-        while rustix::io::read(&self.pipe, &mut event) == Ok(event.len()) {
+        while self.pipe.get().is_ok_and(|pipe| rustix::io::read(pipe, &mut event) == Ok(event.len())) {
             unread.push(u64::from_ne_bytes(event));
         }
         let withdrawn = unread.extract_if(.., |event| *event == cookie).count();

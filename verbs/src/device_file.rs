@@ -35,7 +35,7 @@ impl Area {
     pub fn allocate(file: BorrowedFd, memory: &mut ProcessMemory, length: u64) -> Result<Self, Error> {
         let size = rustix::fs::fstat(file).step("size the device file")?.st_size as u64;
         let offset = size.max(1).next_multiple_of(PAGE_SIZE);
-        rustix::fs::ftruncate(file, offset + length).step("grow the device file")?;
+        softefa_fabric::set_file_size(file, offset + length).step("grow the device file")?;
         Ok(Self { offset, length, buffer: memory.map(file, offset, length, true)? })
     }
 

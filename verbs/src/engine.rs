@@ -20,7 +20,7 @@ use crate::Error;
 use crate::channel::Channel;
 use crate::context::Context;
 use crate::history::History;
-use crate::memory::ProcessMemory;
+use crate::memory::{ProcessMemory, check_headroom};
 use crate::node::Node;
 use crate::progress::with_signals_blocked;
 use crate::trace::is_within_libfabric;
@@ -218,6 +218,17 @@ impl Engine {
             self.release_held();
             self.step();
         }
+        if matches!(
+            opcode,
+            Opcode::RegMr
+                | Opcode::CreateAh
+                | Opcode::AllocPd
+                | Opcode::AllocUar
+                | Opcode::CreateCq
+                | Opcode::CreateQp
+        ) {
+            check_headroom()?;
+        }
         let Interference { stall, fail } = self.port.lease(card).interference(opcode);
         // A card that is slow to answer goes on moving packets.
         let stalled_at = Instant::now();
@@ -312,7 +323,7 @@ impl Host for CardHost<'_> {
     }
 
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.account().count_served(requester, operation, bytes);
+        self.machine.ledger.count_served(self.card, requester, operation, bytes);
     }
 
     fn failed(&self, failure: Failure) {

@@ -89,9 +89,8 @@ impl Error {
             }
             Self::Library(errno, _) => Errno::from_raw_os_error(*errno),
             Self::Card(Refusal::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
-            Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::Inherited | Self::Reentered => {
-                Errno::IO
-            }
+            Self::Fabric(error) => error.shortage().unwrap_or(Errno::IO),
+            Self::Card(Refusal::FabricDown(_)) | Self::Inherited | Self::Reentered => Errno::IO,
             Self::System { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::IO),
             Self::NoSuchCard(_) | Self::NoSuchHandle(_) | Self::AbsentHandle(_) => Errno::NOENT,
             Self::Fault(_) | Self::Unpinnable { .. } => Errno::FAULT,
@@ -120,7 +119,7 @@ impl Error {
             Self::Unpinnable { .. } => FindingKind::UnpinnableMemory,
             Self::Memlock { .. } | Self::NoLockedMemory => FindingKind::MemlockLimit,
             _ if matches!(self.errno(), Errno::OPNOTSUPP | Errno::PROTONOSUPPORT) => FindingKind::Unsupported,
-            Self::System { .. } => FindingKind::LimitReached,
+            Self::System { .. } => FindingKind::OutOfResources,
             _ => FindingKind::InvalidArgument,
         }
     }

@@ -4,7 +4,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, TryLockError};
@@ -209,6 +209,13 @@ pub fn release(fd: BorrowedFd) {
         drop(kernel);
         attachment.background.stop();
     }
+}
+
+/// The program is about to put a file of its own at a number that is [kept](crate::kept).
+pub fn vacate(number: RawFd) {
+    // No other thread is about to use the old number while this is held.
+    let _kernel = Kernel::lock();
+    crate::kept::vacate(number);
 }
 
 extern "C" fn before_fork() {

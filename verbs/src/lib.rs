@@ -25,7 +25,7 @@ pub mod sysfs;
 mod trace;
 mod uverbs;
 
-pub use softefa_fabric::say;
+pub use softefa_fabric::{kept, say};
 
 pub use error::Error;
 pub use uverbs::{Effect, RDMA_VERBS_IOCTL};

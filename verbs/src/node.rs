@@ -4,9 +4,11 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_fabric::environment::{self, Progress, Settings};
-use softefa_fabric::{CardInfo, Client, FabricDir, Listing, say};
+use softefa_fabric::{CardInfo, Client, ClientError, FabricDir, Listing, say};
 
 use crate::netlink::Devices;
 
@@ -22,13 +24,19 @@ impl Node {
     /// Asks the hub on first use. `None` outside a fabric, and after saying why it cannot be reached.
     pub fn current() -> Option<&'static Self> {
         static NODE: OnceLock<Option<Node>> = OnceLock::new();
-        let find = || {
-            Self::look_up().unwrap_or_else(|error| {
-                say(format_args!("this process has no EFA card: {error}"));
-                None
-            })
-        };
-        NODE.get_or_init(find).as_ref()
+        static HAS_SAID: AtomicBool = AtomicBool::new(false);
+        if let Some(node) = NODE.get() {
+            return node.as_ref();
+        }
+        let found = Self::look_up().inspect_err(|error| {
+            (!HAS_SAID.swap(true, Relaxed))
+                .then(|| say(format_args!("this process has no EFA card: {error}")));
+        });
+        match found {
+            // It may have a descriptor to spare next time.
+            Err(error) if error.downcast_ref().and_then(ClientError::shortage).is_some() => None,
+            found => NODE.get_or_init(|| found.unwrap_or(None)).as_ref(),
+        }
     }
 
     fn look_up() -> Result<Option<Self>, Box<dyn std::error::Error>> {

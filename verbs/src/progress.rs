@@ -198,7 +198,10 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
     let (mut rung, mut last_progress, mut depths_published) = (false, Instant::now(), Instant::now());
     while !stopping.load(Relaxed) {
         if depths_published.elapsed() >= DEPTHS_INTERVAL {
-            with_engine(|engine| engine.publish_depths());
+            with_engine(|engine| {
+                engine.publish_depths();
+                engine.port.watch_hub();
+            });
             depths_published = Instant::now();
         }
         let callers_are_active = CALLED.swap(false, Relaxed);

@@ -162,7 +162,7 @@ impl Wire for Cable {
         self.in_flight.push((*header, ticket, std::mem::take(&mut self.offered), transit.copied()));
     }
 
-    fn has_faults(&self) -> bool {
+    fn has_faults(&self, _: Gid) -> bool {
         self.fates.is_some()
     }
 

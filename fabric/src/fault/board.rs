@@ -1,16 +1,19 @@
 //! The rules in force, as the hub keeps them.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use softefa_device_model::Resource;
 
-use super::table::{ActiveRule, Network, Published, Scores, Table};
+use super::table::{ActiveRule, Placement, Published, Scores, Table};
 use super::{MAX_RULES, Rule};
 use crate::shared::{Others, Shared};
-use crate::{CardId, CardInfo};
+use crate::topology::HostId;
+use crate::{CardId, NodeName, say};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListedRule {
@@ -22,19 +25,20 @@ pub struct ListedRule {
 }
 
 pub(crate) struct Board {
-    network: Network,
     table: Table,
     last_id: u64,
+    /// The rules of each other host, with their seeds.
+    abroad: BTreeMap<HostId, Vec<(Rule, u64)>>,
     pub published: (Shared<Published>, OwnedFd),
     pub scores: (Shared<Scores>, OwnedFd),
 }
 
 impl Board {
-    pub fn new(network: Network) -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         Ok(Self {
-            table: Table { groups: network.groups.clone(), ..Table::default() },
-            network,
+            table: Table::default(),
             last_id: 0,
+            abroad: BTreeMap::new(),
             published: Shared::create("softefa-faults", Others::Read)?,
             scores: Shared::create("softefa-scores", Others::Write)?,
         })
@@ -45,33 +49,86 @@ impl Board {
         if fits { Ok(()) } else { Err(io::Error::other("the rules and security groups are too many")) }
     }
 
-    pub fn add_node(&mut self, first_card: &CardInfo, cards: usize) -> io::Result<()> {
-        let node = &first_card.node;
-        let placement =
-            self.network.placements.iter().find(|(it, _)| it == node).map(|(_, placement)| *placement);
+    /// Its `cards` follow all others, or replace those of a node that has gone.
+    pub fn set_node(
+        &mut self,
+        node: &NodeName,
+        cards: Range<usize>,
+        placement: &Placement,
+    ) -> io::Result<()> {
+        let replaced = cards.start..cards.end.min(self.table.cards.len());
         self.table
             .cards
-            .extend((0..cards).map(|position| (node.clone(), position, placement.unwrap_or_default())));
+            .splice(replaced, (0..cards.len()).map(|position| (node.clone(), position, placement.clone())));
         // Until there is a fault, processes have no use for the table.
-        let is_needed =
-            self.last_id > 0 || self.network.placements.iter().any(|(_, it)| *it != Default::default());
+        let is_needed = self.published.0.version() > 0 || *placement != Placement::default();
         if is_needed { self.publish() } else { Ok(()) }
     }
 
-    pub fn add(&mut self, rule: Rule, seed: u64) -> io::Result<u64> {
-        let free = (0..MAX_RULES).find(|&slot| self.table.rules.iter().all(|it| it.slot != slot));
-        let slot =
-            free.ok_or_else(|| io::Error::other(format!("a fabric has room for {MAX_RULES} rules")))?;
+    fn insert(&mut self, rule: Rule, seed: u64, is_adopted: bool) -> Option<u64> {
+        let slot = (0..MAX_RULES).find(|&slot| self.table.rules.iter().all(|it| it.slot != slot))?;
         self.scores.0.matches[slot].store(0, Relaxed);
         self.last_id += 1;
-        self.table.rules.push(ActiveRule { id: self.last_id, slot, seed, added_at: super::now(), rule });
-        self.publish().inspect_err(|_| drop(self.table.rules.pop())).map(|()| self.last_id)
+        self.table.rules.push(ActiveRule {
+            id: self.last_id,
+            slot,
+            seed,
+            added_at: super::now(),
+            is_adopted,
+            rule,
+        });
+        Some(self.last_id)
     }
 
-    pub fn remove(&mut self, ids: &[u64]) {
-        if self.table.rules.extract_if(.., |it| ids.contains(&it.id)).count() > 0 {
-            let _ = self.publish();
+    pub fn add(&mut self, rule: Rule, seed: u64) -> io::Result<u64> {
+        let full = || io::Error::other(format!("a fabric has room for {MAX_RULES} rules"));
+        let id = self.insert(rule, seed, false).ok_or_else(full)?;
+        self.reconcile().inspect_err(|_| drop(self.remove(&[id]))).map(|()| id)
+    }
+
+    /// Gives their texts.
+    pub fn remove(&mut self, ids: &[u64]) -> Vec<String> {
+        let removed: Vec<_> =
+            self.table.rules.extract_if(.., |it| ids.contains(&it.id)).map(|it| it.rule.text).collect();
+        if !removed.is_empty() {
+            let _ = self.reconcile();
         }
+        removed
+    }
+
+    /// Removes the rule with this text, as other hosts have it.
+    pub fn disown(&mut self, text: &str) {
+        self.abroad.values_mut().for_each(|rules| rules.retain(|(rule, _)| rule.text != text));
+        let _ = self.reconcile();
+    }
+
+    /// Hosts are often started with the same rules, and each must then act only once.
+    fn reconcile(&mut self) -> io::Result<()> {
+        let is_own = |rule: &Rule| self.own_rules().any(|it| it.rule.text == rule.text);
+        let wanted: Vec<_> =
+            self.abroad.values().flatten().filter(|(rule, _)| !is_own(rule)).cloned().collect();
+        self.table
+            .rules
+            .retain(|it| !it.is_adopted || wanted.iter().any(|(rule, _)| rule.text == it.rule.text));
+        for (rule, seed) in wanted {
+            if self.table.rules.iter().all(|it| it.rule.text != rule.text)
+                && self.insert(rule, seed, true).is_none()
+            {
+                say(format_args!("a rule of another host is left out: a fabric has room for {MAX_RULES}"));
+                break;
+            }
+        }
+        self.publish()
+    }
+
+    pub fn own_rules(&self) -> impl Iterator<Item = &ActiveRule> {
+        self.table.rules.iter().filter(|it| !it.is_adopted)
+    }
+
+    pub fn adopt(&mut self, host: HostId, rules: Vec<(Rule, u64)>) -> io::Result<()> {
+        self.abroad.insert(host, rules);
+        self.abroad.retain(|_, rules| !rules.is_empty());
+        self.reconcile()
     }
 
     pub fn list(&self) -> Vec<ListedRule> {

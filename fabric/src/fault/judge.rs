@@ -8,7 +8,7 @@ use softefa_device_model::admin::Interference;
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Attempt, Fate, Operation, Resource, Status};
 
-use super::rule::{Rule, Span};
+use super::rule::{Rule, Site, Span};
 use super::table::{ActiveRule, Published, Scores, Table};
 use crate::CardId;
 use crate::shared::Shared;
@@ -17,6 +17,8 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(2);
 /// Long enough for the next message of a busy program to pass.
 const SHORTEST_HOLD: Duration = Duration::from_micros(50);
 const LONGEST_HOLD: Duration = Duration::from_micros(500);
+
+const LONGEST_QUEUE_BITS: f64 = 8e8;
 
 /// How far a rule has come in this process.
 #[derive(Default)]
@@ -55,7 +57,11 @@ impl Referee {
     /// How long the bits must wait for their turn on a card's link, and then take.
     fn queue(&self, card: CardId, is_arriving: bool, bits: f64, per_second: f64) -> Duration {
         let (now, needed) = (super::now(), (bits / per_second * 1e9) as u64);
-        let book = |busy_until: u64| busy_until.max(now).saturating_add(needed);
+        // Any process can write that time, so one that no real queue would reach is not believed.
+        let horizon = now.saturating_add((LONGEST_QUEUE_BITS / per_second * 1e9) as u64);
+        let book = |busy_until: u64| {
+            if (now..horizon).contains(&busy_until) { busy_until } else { now }.saturating_add(needed)
+        };
         let link = &self.scores.busy_until[card.index()][usize::from(is_arriving)];
         Duration::from_nanos(
             book(link.fetch_update(Relaxed, Relaxed, |it| Some(book(it))).unwrap_or(0)) - now,
@@ -67,13 +73,12 @@ impl Referee {
 struct Dice(u64);
 
 impl Dice {
-    fn new(active: &ActiveRule, [from, to]: [CardId; 2], attempt: &Attempt) -> Self {
+    fn new(active: &ActiveRule, ends: [Site; 2], attempt: &Attempt) -> Self {
         let mut dice = Self(active.seed);
-        let cards = (from.index() << 16 | to.index()) as u64;
-        let text = active.rule.text.bytes().map(u64::from);
-        for word in
-            [cards, attempt.request, attempt.offset.into(), attempt.retries.into()].into_iter().chain(text)
-        {
+        // By name, since a card's number depends on the order in which nodes and hosts came.
+        let cards = ends.map(|(node, position)| node.as_str().bytes().chain([position as u8]));
+        let text = cards.into_iter().flatten().chain(active.rule.text.bytes()).map(u64::from);
+        for word in [attempt.request, attempt.offset.into(), attempt.retries.into()].into_iter().chain(text) {
             dice.0 = dice.next() ^ word;
         }
         dice
@@ -123,7 +128,7 @@ impl Judge {
         (self.version, self.table) = read;
         let rules = &self.table.rules;
         self.referee.progress.retain(|id, _| rules.iter().any(|it| it.id == *id));
-        self.has_faults = !self.table.groups.is_empty()
+        self.has_faults = self.table.has_groups()
             || rules.iter().any(|it| it.rule.acts_on_packets() || it.rule.status.is_some());
     }
 
@@ -147,7 +152,7 @@ impl Judge {
             {
                 continue;
             }
-            let (mut dice, path) = (Dice::new(active, cards, attempt), &rule.path);
+            let (mut dice, path) = (Dice::new(active, [source, target], attempt), &rule.path);
             let [loss, loss_back, duplicate, reorder, hold, jitter, jitter_back] =
                 std::array::from_fn(|_| dice.roll());
             if there {

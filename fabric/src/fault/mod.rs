@@ -12,7 +12,7 @@ pub(crate) mod table;
 pub use board::ListedRule;
 pub use grammar::BadRule;
 pub use rule::Rule;
-pub use table::{Network, Placement, SecurityGroup};
+pub use table::{Placement, SecurityGroup};
 
 pub const MAX_RULES: usize = 256;
 

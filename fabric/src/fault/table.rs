@@ -10,26 +10,20 @@ use super::rule::Site;
 use super::{MAX_RULES, Rule};
 use crate::{CardId, MAX_CARDS, NodeName};
 
-const MAX_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
-/// Where EC2 has put the nodes.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Network {
-    pub placements: Vec<(NodeName, Placement)>,
-    pub groups: Vec<SecurityGroup>,
-}
-
-/// Zones and groups are numbered. A node without one is not restricted by it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Where EC2 has put a node. Without a zone or a group, it is not restricted by one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    pub zone: Option<usize>,
-    pub group: Option<usize>,
+    pub zone: Option<String>,
+    pub group: Option<SecurityGroup>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SecurityGroup {
+    pub name: String,
     /// The groups with which it allows all traffic, in and out.
-    pub allows: Vec<usize>,
+    pub allows: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,13 +33,14 @@ pub(crate) struct ActiveRule {
     pub slot: usize,
     pub seed: u64,
     pub added_at: u64,
+    /// It was added on another host.
+    pub is_adopted: bool,
     pub rule: Rule,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Table {
     pub rules: Vec<ActiveRule>,
-    pub groups: Vec<SecurityGroup>,
     /// By [`CardId`].
     pub cards: Vec<(NodeName, usize, Placement)>,
 }
@@ -55,22 +50,26 @@ impl Table {
         self.cards.get(card.index()).map(|(node, position, _)| (node, *position))
     }
 
-    fn placements(&self, cards: [CardId; 2]) -> [Placement; 2] {
-        cards.map(|card| {
-            self.cards.get(card.index()).map_or(Placement::default(), |(.., placement)| *placement)
-        })
+    fn placement(&self, card: CardId) -> &Placement {
+        self.cards
+            .get(card.index())
+            .map_or(&Placement { zone: None, group: None }, |(.., placement)| placement)
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.cards.iter().any(|(.., placement)| placement.group.is_some())
     }
 
     pub fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {
-        let [one, other] = self.placements(cards).map(|it| it.zone);
+        let [one, other] = cards.map(|card| self.placement(card).zone.as_ref());
         one.zip(other).is_none_or(|(one, other)| one == other)
     }
 
     /// A card's packets to itself meet no group.
     pub fn groups_allow(&self, cards: [CardId; 2]) -> bool {
-        let [one, other] = self.placements(cards).map(|it| it.group);
-        let allows = |own: Option<usize>, peer: Option<usize>| {
-            own.is_none_or(|own| peer.is_some_and(|peer| self.groups[own].allows.contains(&peer)))
+        let [one, other] = cards.map(|card| self.placement(card).group.as_ref());
+        let allows = |own: Option<&SecurityGroup>, peer: Option<&SecurityGroup>| {
+            own.is_none_or(|own| peer.is_some_and(|peer| own.allows.contains(&peer.name)))
         };
         cards[0] == cards[1] || allows(one, other) && allows(other, one)
     }

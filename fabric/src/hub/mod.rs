@@ -1,5 +1,7 @@
 //! Starts and stops the hub of a fabric directory.
 
+pub(crate) mod abroad;
+mod common;
 mod registry;
 mod server;
 
@@ -13,12 +15,18 @@ use std::thread::{self, JoinHandle};
 
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
-use rustix::net::SocketFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::Instance;
 
+use self::common::Order;
+pub(crate) use self::common::{Common, Exports, Waker};
 use self::registry::Registry;
-use self::server::{Order, Orders, Server};
-use crate::{CardTally, FabricDir, NodeName, Plan, make_public_directory, protocol};
+use self::server::Server;
+use crate::bell::Bells;
+use crate::directory::{Directory, ProcessId};
+use crate::link::gateway::Gateway;
+use crate::shared::{Others, Shared};
+use crate::{CardTally, Client, FabricDir, NodeName, Plan, make_public_directory, protocol};
 
 /// Writes the files that programs on a node need. `cards` are those of one node.
 pub trait NodeFiles: Send + 'static {
@@ -57,8 +65,9 @@ pub enum HubError {
 /// Serves on a thread of its own. Dropping it stops the hub and removes its files.
 pub struct Hub {
     fabric: FabricDir,
-    orders: Arc<Orders>,
-    thread: Option<JoinHandle<()>>,
+    common: Option<Arc<Common>>,
+    /// The server, and then any gateway.
+    threads: Vec<JoinHandle<()>>,
     /// The directory, locked for as long as this hub serves it.
     _lock: File,
 }
@@ -74,8 +83,8 @@ impl Hub {
         }
         // With the lock held, any files are those of a hub that was killed.
         remove_files(fabric);
-        let orders = Arc::new(Orders::new().map_err(failed("start a hub"))?);
-        let mut hub = Self { fabric: fabric.clone(), orders: orders.clone(), thread: None, _lock: lock };
+
+        let mut hub = Self { fabric: fabric.clone(), common: None, threads: Vec::new(), _lock: lock };
         make_public_directory(&fabric.guest_links()).map_err(failed("make the hub's directory"))?;
         fs::set_permissions(fabric.guest_links(), Permissions::from_mode(0o1777))
             .map_err(failed("make the hub's directory"))?;
@@ -87,28 +96,59 @@ impl Hub {
                 .describe(node, equipment)
                 .map_err(|denial| HubError::Node { node: node.clone(), reason: denial.to_string() })?;
         }
-        let server = Server::new(listen(fabric).map_err(failed("make the hub's socket"))?, orders, registry);
-        let thread = thread::Builder::new().name("softefa-hub".into()).spawn(|| server.run());
-        hub.thread = Some(thread.map_err(failed("start a hub"))?);
+        let common = hub.common.insert(Common::new(registry).map_err(failed("start a hub"))?.into()).clone();
+        let gateway = plan.links.as_ref().map(|links| {
+            let (parts, socket) = GatewayParts::new(&common.registry())?;
+            Ok((Gateway::new(links, common.clone(), parts)?, socket))
+        });
+        let (gateway, socket) = gateway.transpose().map_err(failed("link hosts"))?.unzip();
+        let server = Server::new(listen(fabric).map_err(failed("make the hub's socket"))?, common, socket);
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        hub.threads.push(named("softefa-hub").spawn(|| server.run()).map_err(failed("start a hub"))?);
+        let gateway = gateway.map(|gateway| named("softefa-gateway").spawn(|| gateway.run()));
+        hub.threads.extend(gateway.transpose().map_err(failed("link hosts"))?);
         Ok(hub)
     }
 
     /// Lets the hub stop as soon as no client holds it.
     pub fn stop_when_released(&self) {
-        self.orders.give(Order::StopWhenReleased);
+        self.common.iter().for_each(|it| it.give(Order::StopWhenReleased));
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+        self.threads.first().is_none_or(JoinHandle::is_finished)
+    }
+}
+
+/// What makes the gateway a member of the fabric, like any process.
+pub(crate) struct GatewayParts {
+    pub client: Client,
+    pub directory: Shared<Directory>,
+    pub bells: Shared<Bells>,
+    pub exports: Arc<Exports>,
+}
+
+impl GatewayParts {
+    /// With the server's end of its socket.
+    fn new(registry: &Registry) -> io::Result<(Self, OwnedFd)> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (own, servers) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        registry.directory.0.attach(ProcessId::GATEWAY);
+        let parts = Self {
+            client: Client::over(own)?,
+            directory: Shared::map(&registry.directory.1, Others::Read)?,
+            bells: Shared::map(&registry.bells.1, Others::Write)?,
+            exports: registry.exports.clone(),
+        };
+        Ok((parts, servers))
     }
 }
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.orders.give(Order::Stop);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        self.common.take().inspect(|it| it.give(Order::Stop));
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
         remove_files(&self.fabric);
     }
 }

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
@@ -11,21 +13,23 @@ use rustix::rand::GetRandomFlags;
 use softefa_device_model::{Instance, Key, QpNumber, Resource};
 use strum::EnumCount;
 
-use super::NodeFiles;
+use super::abroad::Abroad;
+use super::{Exports, NodeFiles};
 use crate::account::Account;
-use crate::bell::{Bell, Bells};
-use crate::directory::{Directory, ProcessId, QP_SLOTS};
+use crate::bell::Bells;
+use crate::directory::{Directory, PROCESS_SLOTS, ProcessId, QP_SLOTS};
 use crate::fault::board::Board;
-use crate::protocol::{KEY_BLOCK, VERSION};
+use crate::fault::{BadRule, Placement, Rule};
+use crate::protocol::{KEY_BLOCK, Origin, VERSION};
 use crate::shared::{Others, Shared};
-use crate::topology::MAX_PROCESSES;
+use crate::topology::{HostId, MAX_HOSTS, MAX_PROCESSES};
 use crate::{
     CardId, CardInfo, CardTally, Equipment, FabricDir, Finding, Listing, MAX_CARDS, MAX_CARDS_PER_NODE,
-    NodeName, Plan, Tally, Tenancy, Tenant,
+    NodeName, Plan, Tally, Tenancy, Tenant, Urgency,
 };
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Denial {
+pub(crate) enum Denial {
     #[error("no {0} are left")]
     Exhausted(Resource),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
@@ -40,15 +44,27 @@ pub(super) enum Denial {
     Profile(String),
     #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
     NotAlone(NodeName),
-    #[error("a fabric has room for {MAX_PROCESSES} attached processes")]
+    #[error("the node {0} is on the host {1}; choose another name with --node")]
+    Abroad(NodeName, String),
+    #[error("two hosts have a node named {0}; start one of them again, with other names")]
+    NameUsedTwice(NodeName),
+    #[error("a fabric has room for {MAX_HOSTS} hosts")]
+    TooManyHosts,
+    #[error("a host has room for {MAX_PROCESSES} attached processes")]
     TooManyProcesses,
     #[error("another run is capturing this fabric")]
     Captured,
     #[error("the request is out of turn")]
     OutOfTurn,
+    #[error("cannot write the node's files in {}: {}", .0.display(), .1)]
+    Files(PathBuf, io::Error),
+    #[error(transparent)]
+    Rule(#[from] BadRule),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
+
+const SLOT_QUARANTINE: usize = 16;
 
 type Amounts = [u64; Resource::COUNT];
 
@@ -63,21 +79,27 @@ struct Member {
     key_blocks: Vec<Key>,
 }
 
-pub(super) struct Registry {
+pub(crate) struct Registry {
     fabric: FabricDir,
     files: Box<dyn NodeFiles>,
     default_equipment: Equipment,
+    placements: Vec<(NodeName, Placement)>,
     pub board: Board,
-    directory: (Shared<Directory>, OwnedFd),
-    bells: (Shared<Bells>, OwnedFd),
+    pub abroad: Abroad,
+    pub(super) exports: Arc<Exports>,
+    pub(super) directory: (Shared<Directory>, OwnedFd),
+    pub(super) bells: (Shared<Bells>, OwnedFd),
     nodes: FxHashMap<NodeName, (Range<usize>, Instance)>,
     /// The cards, with the counts of the processes that have left.
-    settled: Tally,
+    pub(super) settled: Tally,
     /// Those of the processes that have left.
     findings: Vec<Finding>,
     members: FxHashMap<ProcessId, Member>,
-    /// The next name for each free slot.
+    /// The next name for each slot that has been given up.
     free_names: VecDeque<ProcessId>,
+    slots_used: usize,
+    /// Keeps the keys and QP numbers of linked hosts apart, most of the time.
+    salt: usize,
     /// One supply for all cards, so that a key is never valid on the wrong one.
     free_key_blocks: VecDeque<Key>,
 }
@@ -87,13 +109,21 @@ impl Registry {
         let directory = Shared::<Directory>::create("softefa-directory", Others::Read)?;
         let mut prefix = [0; 4];
         rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
-        directory.0.set_gid_prefix(u32::from_ne_bytes(prefix));
-        let mut board = Board::new(plan.network.clone())?;
+        directory.0.add_host(HostId::from_random(prefix));
+        let salt = if plan.links.is_some() { u32::from_ne_bytes(prefix) as usize } else { 0 };
+        let mut free_key_blocks: VecDeque<_> =
+            (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect();
+        free_key_blocks.rotate_left(salt % free_key_blocks.len());
+        let (mut board, mut abroad) = (Board::new()?, Abroad::default());
+        abroad.revision = 1;
         for rule in &plan.rules {
             board.add(rule.clone(), plan.seed)?;
         }
         Ok(Self {
             board,
+            abroad,
+            exports: Arc::default(),
+            placements: plan.placements.clone(),
             fabric,
             files,
             default_equipment: plan.default_equipment.clone(),
@@ -103,13 +133,44 @@ impl Registry {
             settled: Vec::new(),
             findings: Vec::new(),
             members: FxHashMap::default(),
-            free_names: (1..=MAX_PROCESSES as u32).map(ProcessId).collect(),
-            free_key_blocks: (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect(),
+            free_names: VecDeque::new(),
+            slots_used: 0,
+            salt,
+            free_key_blocks,
         })
     }
 
-    pub fn bell(&self, process: ProcessId) -> &Bell {
-        &self.bells.0[process.slot()]
+    /// After a notice has been sent to it.
+    pub fn alert(&self, process: ProcessId) {
+        self.directory.0.count_notice(process);
+        self.bells.0[process.slot()].ring(Urgency::Stalled);
+    }
+
+    pub fn origin(&self, process: ProcessId) -> Origin {
+        Origin { process, cards: self.members.get(&process).map_or(0..0, |member| member.cards.clone()) }
+    }
+
+    pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, Denial> {
+        self.abroad.revision += 1;
+        Ok(self.board.add(rule, seed)?)
+    }
+
+    /// Gives their texts.
+    pub fn remove_rules(&mut self, ids: &[u64]) -> Vec<String> {
+        self.abroad.revision += u64::from(!ids.is_empty());
+        self.board.remove(ids)
+    }
+
+    pub(super) fn has_node(&self, node: &NodeName) -> bool {
+        self.nodes.contains_key(node)
+    }
+
+    pub(super) fn placement(&self, node: &NodeName) -> Placement {
+        self.placements
+            .iter()
+            .find(|(it, _)| it == node)
+            .map(|(_, placement)| placement.clone())
+            .unwrap_or_default()
     }
 
     fn node(&mut self, node: &NodeName, wanted: &Equipment) -> Result<Range<usize>, Denial> {
@@ -122,6 +183,7 @@ impl Registry {
             let fits = wanted.cards.is_none_or(|count| count == cards.len());
             return if fits { Ok(cards.clone()) } else { Err(Denial::OtherCards(node.clone(), cards.len())) };
         }
+        self.abroad.check_is_free(node)?;
         let Equipment { instance, cards } =
             if *wanted == Equipment::default() { &self.default_equipment } else { wanted };
         let instance = instance.as_deref().cloned().unwrap_or_default().with_cards(*cards);
@@ -131,7 +193,7 @@ impl Registry {
             return Err(Denial::TooManyCards);
         }
         let card = |(id, pci)| {
-            let (gid, profile) = (self.directory.0.gid(id), instance.card.clone());
+            let (gid, profile) = (self.directory.0.own_host().gid(id), instance.card.clone());
             CardTally::new(CardInfo {
                 id,
                 node: node.clone(),
@@ -139,14 +201,20 @@ impl Registry {
                 pci,
                 instance: instance.name.clone(),
                 profile,
+                host: None,
             })
         };
         let cards: Vec<_> = (first as u16..).map(CardId).zip(instance.cards()).map(card).collect();
-        self.files.create(&instance, &cards)?;
-        self.fabric.write_host_files(&cards[0].card)?;
-        self.board.add_node(&cards[0].card, count)?;
+        let written =
+            self.files.create(&instance, &cards).and_then(|()| self.fabric.write_host_files(&cards[0].card));
+        written.map_err(|cause| {
+            let _ = std::fs::remove_dir_all(self.fabric.node_root(node));
+            Denial::Files(self.fabric.path().into(), cause)
+        })?;
+        self.board.set_node(node, first..first + count, &self.placement(node))?;
+        cards.iter().for_each(|it| self.directory.0.add_card(it.card.gid, it.card.id));
         self.settled.extend(cards);
-        self.directory.0.set_card_count(self.settled.len());
+        self.abroad.revision += 1;
         self.nodes.insert(node.clone(), (first..self.settled.len(), instance));
         tracing::debug!(%node, count, "made a node");
         Ok(first..self.settled.len())
@@ -176,7 +244,9 @@ impl Registry {
     }
 
     pub fn tally(&self) -> Tally {
-        self.tally_of(0..self.settled.len())
+        let mut tally = self.tally_of(0..self.settled.len());
+        self.exports.add_to(&mut tally);
+        tally
     }
 
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), Denial> {
@@ -228,7 +298,7 @@ impl Registry {
             self.board.published.1.try_clone()?,
             self.board.scores.1.try_clone()?,
         ];
-        let process = self.free_names.pop_front().ok_or(Denial::TooManyProcesses)?;
+        let process = self.next_name().ok_or(Denial::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
         self.members.insert(
             process,
@@ -237,6 +307,16 @@ impl Registry {
         self.directory.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))
+    }
+
+    /// A responder remembers something for each slot that has sent to it, so few are used; and it may
+    /// still get a late packet from a slot's last user, so none is used again at once.
+    fn next_name(&mut self) -> Option<ProcessId> {
+        if self.free_names.len() > SLOT_QUARANTINE || self.slots_used == MAX_PROCESSES {
+            return self.free_names.pop_front();
+        }
+        self.slots_used += 1;
+        Some(ProcessId(self.slots_used as u32))
     }
 
     pub fn detach(&mut self, process: ProcessId) {
@@ -251,8 +331,8 @@ impl Registry {
         }
         member.account.journal.add_to(&mut self.findings, &member.tenant);
         self.free_key_blocks.extend(member.key_blocks);
-        let next_name = process.0.checked_add(MAX_PROCESSES as u32);
-        self.free_names.push_back(ProcessId(next_name.unwrap_or((process.slot() + MAX_PROCESSES) as u32)));
+        let next_name = process.0.checked_add(PROCESS_SLOTS as u32);
+        self.free_names.push_back(ProcessId(next_name.unwrap_or(process.slot() as u32)));
         tracing::debug!(?process, "detached");
     }
 
@@ -308,7 +388,7 @@ impl Registry {
     pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, Denial> {
         let id = self.card_of(process, card)?;
         // The lowest free one, as libfabric's tests expect, in a range that is the card's own.
-        let first = (id.index() + 1) * QP_SLOTS;
+        let first = (id.index() + 1 + self.salt) * QP_SLOTS;
         let numbers = (first..first + QP_SLOTS).map(|number| QpNumber(number as u16));
         let mut free = numbers.filter(|&qp| self.directory.0.occupant(id, qp).is_none());
         let in_use = (QP_SLOTS - free.clone().count()) as u64;

@@ -5,19 +5,19 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::thread;
 use std::time::Duration;
 
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::Serialize;
 
+use super::common::{Common, Order};
 use super::registry::{Denial, Registry};
 use crate::Tenant;
 use crate::directory::ProcessId;
@@ -25,37 +25,6 @@ use crate::protocol::{self, Reply, Request, VERSION};
 
 /// The pause when descriptors have run out, which `poll` cannot wait for.
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(1);
-
-#[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
-#[repr(u8)]
-pub(super) enum Order {
-    Serve,
-    StopWhenReleased,
-    Stop,
-}
-
-/// From the hub's owner to its thread.
-pub(super) struct Orders {
-    latest: AtomicU8,
-    changed: OwnedFd,
-}
-
-impl Orders {
-    pub fn new() -> io::Result<Self> {
-        let changed = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { latest: AtomicU8::new(Order::Serve as u8), changed })
-    }
-
-    pub fn give(&self, order: Order) {
-        self.latest.store(order as u8, Relaxed);
-        let _ = rustix::io::write(&self.changed, &1u64.to_ne_bytes());
-    }
-
-    fn latest(&self) -> Order {
-        let _ = rustix::io::read(&self.changed, &mut [0; 8]);
-        Order::from_repr(self.latest.load(Relaxed)).unwrap_or(Order::Stop)
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -73,39 +42,50 @@ struct Connection {
     rules: Vec<u64>,
     checks: bool,
     spool: Option<OwnedFd>,
+    /// Its reply waits until the linked hosts have this revision of the roster. So a node or a rule is
+    /// known everywhere by the time that its maker goes on.
+    awaits: u64,
     closed: bool,
 }
 
 pub(super) struct Server {
     listener: OwnedFd,
-    orders: Arc<Orders>,
-    registry: Registry,
+    hub: Arc<Common>,
     connections: Vec<Connection>,
+    /// Given up for a moment to turn a caller away, when there is no other descriptor.
+    spare: Option<OwnedFd>,
 }
 
 impl Server {
-    pub fn new(listener: OwnedFd, orders: Arc<Orders>, registry: Registry) -> Self {
-        Self { listener, orders, registry, connections: Vec::new() }
+    pub fn new(listener: OwnedFd, hub: Arc<Common>, gateway: Option<OwnedFd>) -> Self {
+        let gateway = gateway.map(|socket| Connection::new(socket, Role::Member(ProcessId::GATEWAY)));
+        Self { spare: listener.try_clone().ok(), listener, hub, connections: gateway.into_iter().collect() }
     }
 
     pub fn run(mut self) {
+        let hub = self.hub.clone();
         loop {
-            match self.orders.latest() {
+            match hub.order() {
                 Order::Stop => return,
                 Order::StopWhenReleased if self.connections.iter().all(|c| c.role != Role::Holder) => return,
                 _ => {}
             }
             let events = self.wait();
+            let registry = &mut *hub.registry();
+            let revision = registry.abroad.revision;
             // Departures go first: what a process held must be free for a request made after its end.
             for hung_up in [true, false] {
                 for (index, events) in events.iter().enumerate() {
                     if events.contains(PollFlags::HUP) == hung_up && events.intersects(!PollFlags::OUT) {
-                        while self.serve(index) && hung_up {}
+                        while self.serve(registry, index) && hung_up {}
                     }
                 }
             }
             for connection in &mut self.connections {
-                connection.flush(&self.registry);
+                connection.flush(registry, &hub);
+            }
+            if registry.abroad.revision != revision {
+                hub.gateway.wake();
             }
             self.connections.retain(|connection| !connection.closed);
             self.accept();
@@ -114,68 +94,86 @@ impl Server {
 
     /// The events of each connection.
     fn wait(&self) -> Vec<PollFlags> {
+        let registry = self.hub.registry();
         // A client gets no new reply until it has taken the last, which bounds its outbox.
         let interest = |c: &Connection| match c.outbox.back() {
             None => PollFlags::IN,
-            Some((Reply::Offer { .. }, _)) => PollFlags::IN | PollFlags::OUT,
+            Some(_) if !registry.abroad.has_heard(c.awaits) => PollFlags::empty(),
+            Some((reply, _)) if reply.is_notice() => PollFlags::IN | PollFlags::OUT,
             Some(_) => PollFlags::OUT,
         };
         let mut fds: Vec<_> = self.connections.iter().map(|c| PollFd::new(&c.socket, interest(c))).collect();
-        fds.extend([&self.listener, &self.orders.changed].map(|fd| PollFd::new(fd, PollFlags::IN)));
+        drop(registry);
+        fds.extend([
+            PollFd::new(&self.listener, PollFlags::IN),
+            PollFd::new(&self.hub.server, PollFlags::IN),
+        ]);
         let _ = rustix::event::poll(&mut fds, None);
+        if fds.last().is_some_and(|waker| !waker.revents().is_empty()) {
+            self.hub.server.drain();
+        }
         fds[..self.connections.len()].iter().map(PollFd::revents).collect()
     }
 
     fn accept(&mut self) {
-        match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-            Ok(socket) => {
-                let outbox = VecDeque::new();
-                self.connections.push(Connection {
-                    socket,
-                    role: Role::Stranger,
-                    outbox,
-                    rules: Vec::new(),
-                    checks: false,
-                    spool: None,
-                    closed: false,
-                });
-            }
+        let accept =
+            || rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+        match accept() {
+            Ok(socket) => self.connections.push(Connection::new(socket, Role::Stranger)),
             Err(Errno::AGAIN) => {}
             Err(error) => {
-                tracing::error!(%error, "cannot accept a connection");
-                thread::sleep(SHORTAGE_PAUSE);
+                self.spare = None;
+                let refusal = Reply::Refused(format!("it cannot take another connection: {error}"));
+                match accept() {
+                    Ok(socket) => drop(protocol::send(socket, &refusal, &[], SendFlags::empty())),
+                    Err(_) => thread::sleep(SHORTAGE_PAUSE),
+                }
+                self.spare = self.listener.try_clone().ok();
             }
         }
     }
 
+    fn notify(&mut self, process: ProcessId, notice: Reply, fds: Vec<OwnedFd>) {
+        if let Some(recipient) = self.connections.iter_mut().find(|c| c.role == Role::Member(process)) {
+            recipient.outbox.push_back((notice, fds));
+        }
+    }
+
     /// Serves one request, and says whether there was one.
-    fn serve(&mut self, index: usize) -> bool {
+    fn serve(&mut self, registry: &mut Registry, index: usize) -> bool {
         let connection = &mut self.connections[index];
-        match protocol::receive(&connection.socket, RecvFlags::empty()) {
-            Ok((Request::Offer { to, slots }, ring)) => {
-                let from = connection.role;
-                let recipient = self.connections.iter_mut().find(|c| c.role == Role::Member(to));
-                if let (Role::Member(from), Some(recipient)) = (from, recipient) {
-                    recipient.outbox.push_back((Reply::Offer { from, slots }, ring));
-                }
+        match (protocol::receive(&connection.socket, RecvFlags::empty()), connection.role) {
+            (Ok((Request::Offer { to, slots, serial }, ring)), Role::Member(from)) => {
+                self.notify(to, Reply::Offer { origin: registry.origin(from), slots, serial }, ring)
             }
-            Ok((request, fds)) => {
+            (Ok((Request::Decline { to, serial }, _)), Role::Member(by)) => {
+                self.notify(to, Reply::Declined { by, serial }, Vec::new())
+            }
+            (Ok((Request::Knock, _)), Role::Member(_)) => self.hub.gateway.end_sleep(),
+            (Ok((request, fds)), _) => {
                 tracing::trace!(?request);
-                let reply = self.answer(index, request, fds);
-                self.connections[index].outbox.push_back(reply.unwrap_or_else(|denial| match denial {
+                let is_shared = matches!(
+                    request,
+                    Request::Describe { .. } | Request::AddRule { .. } | Request::RemoveRules(_)
+                );
+                let reply = self.answer(registry, index, request, fds);
+                let connection = &mut self.connections[index];
+                connection.awaits = if is_shared { registry.abroad.revision } else { 0 };
+                connection.outbox.push_back(reply.unwrap_or_else(|denial| match denial {
                     Denial::Exhausted(resource) => (Reply::Exhausted(resource), Vec::new()),
                     denial => (Reply::Refused(denial.to_string()), Vec::new()),
                 }));
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => return false,
             // Reported once if the peer left a message unread. What it sent is still queued.
-            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
-            Err(_) => {
-                if let Role::Member(process) = std::mem::replace(&mut connection.role, Role::Stranger) {
-                    self.registry.detach(process);
+            (Err(error), _) if error.kind() == io::ErrorKind::ConnectionReset => {}
+            (Err(_), role) => {
+                if let Role::Member(process) = role {
+                    registry.detach(process);
+                    self.hub.gateway.end_sleep();
                 }
-                self.registry.board.remove(&connection.rules);
-                connection.closed = true;
+                registry.remove_rules(&connection.rules);
+                (connection.role, connection.closed) = (Role::Stranger, true);
                 return false;
             }
         }
@@ -184,6 +182,7 @@ impl Server {
 
     fn answer(
         &mut self,
+        registry: &mut Registry,
         index: usize,
         request: Request,
         mut fds: Vec<OwnedFd>,
@@ -192,8 +191,7 @@ impl Server {
         let others = || self.connections.iter().filter(|it| is_attaching && !it.closed);
         let is_checked = others().any(|it| it.checks);
         let any_spool = others().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?;
-        let (registry, Connection { role, socket, rules, checks, spool, .. }) =
-            (&mut self.registry, &mut self.connections[index]);
+        let Connection { role, socket, rules, checks, spool, .. } = &mut self.connections[index];
         let reply = match (request, *role) {
             (Request::Hello { version: VERSION }, Role::Stranger) => {
                 *role = Role::Visitor;
@@ -211,12 +209,15 @@ impl Server {
             (Request::Tally, _) => return in_file(&registry.tally()),
             (Request::Rules, _) => return in_file(&registry.board.list()),
             (Request::AddRule { rule, seed }, _) => {
-                let id = registry.board.add(*rule, seed)?;
+                let id = registry.add_rule(rule.parse()?, seed)?;
                 rules.extend(Some(id).filter(|_| *role == Role::Holder));
                 Reply::RuleId(id)
             }
             (Request::RemoveRules(ids), _) => {
-                registry.board.remove(&ids);
+                for text in registry.remove_rules(&ids) {
+                    registry.board.disown(&text);
+                    registry.abroad.repeal(text);
+                }
                 Reply::Done
             }
             (Request::Instance(node), _) => return in_file(&registry.instance(&node)?),
@@ -231,6 +232,7 @@ impl Server {
                 *spool = fds.pop();
                 Reply::Done
             }
+            (Request::Peers, _) => return in_file(&registry.abroad.peers),
             (Request::Tenants, _) => return in_file(&registry.tenants()),
             (Request::Attach { node, tenancy, program }, Role::Visitor) => {
                 let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
@@ -275,8 +277,15 @@ fn in_file(value: &impl Serialize) -> Result<(Reply, Vec<OwnedFd>), Denial> {
 }
 
 impl Connection {
-    fn flush(&mut self, registry: &Registry) {
-        while let Some((reply, fds)) = self.outbox.front() {
+    fn new(socket: OwnedFd, role: Role) -> Self {
+        let (outbox, rules) = Default::default();
+        Self { socket, role, outbox, rules, checks: false, spool: None, awaits: 0, closed: false }
+    }
+
+    fn flush(&mut self, registry: &Registry, hub: &Common) {
+        while registry.abroad.has_heard(self.awaits)
+            && let Some((reply, fds)) = self.outbox.front()
+        {
             let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
             match protocol::send(&self.socket, reply, &fds, SendFlags::empty()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
@@ -284,8 +293,9 @@ impl Connection {
                 // Any other failure is a closed socket, which the next read finds.
                 Ok(()) | Err(_) => {}
             }
-            if let (Reply::Offer { .. }, Role::Member(process)) = (reply, self.role) {
-                registry.bell(process).count_offer();
+            if let (true, Role::Member(process)) = (reply.is_notice(), self.role) {
+                registry.alert(process);
+                (process == ProcessId::GATEWAY).then(|| hub.gateway.end_sleep());
             }
             self.outbox.pop_front();
         }

@@ -62,6 +62,7 @@ pub fn poll(node: &Mutex<Node>) {
         bell.announce(Sleep::Light);
         if depths_published.elapsed() >= NAP_WITHOUT_QUEUES {
             node.slots.iter().for_each(Slot::publish_depths);
+            node.port.watch_hub();
             depths_published = Instant::now();
         }
         if node.step() {

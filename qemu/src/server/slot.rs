@@ -187,7 +187,7 @@ impl Host for PciBus {
     }
 
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.account().count_served(requester, operation, bytes);
+        self.ledger.count_served(self.card, requester, operation, bytes);
     }
 
     fn count(&self, counter: Counter, amount: u64) {

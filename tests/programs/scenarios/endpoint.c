@@ -265,6 +265,9 @@ struct partner fork_onto(const char *node)
 	CHECK(child >= 0);
 	if (!child)
 		setenv("SOFTEFA_NODE", node, 1);
+	/* Puts the child on another host. */
+	if (!child && getenv("PARTNER_FABRIC"))
+		setenv("SOFTEFA_FABRIC", getenv("PARTNER_FABRIC"), 1);
 	close(sockets[!child]);
 	return (struct partner){ child, sockets[!!child] };
 }

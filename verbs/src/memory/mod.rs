@@ -50,6 +50,17 @@ pub fn read_from_program<T: FromBytes + IntoBytes>(address: u64) -> Result<T, Er
     Ok(value)
 }
 
+/// Fails when the program is out of memory, so that what is left goes to the objects that exist.
+pub(crate) fn check_headroom() -> Result<(), Error> {
+    // SAFETY: the block is freed at once, and `free` takes null too.
+    let has_room = unsafe {
+        let block = std::hint::black_box(libc::malloc(64 << 10));
+        libc::free(block);
+        !block.is_null()
+    };
+    has_room.then_some(()).ok_or(rustix::io::Errno::NOMEM).step("make another object")
+}
+
 /// The process's address space, and the files that the card has mapped for itself.
 #[derive(Default)]
 pub(crate) struct ProcessMemory {

@@ -1,0 +1,301 @@
+//! The thread that keeps the links up, and moves everything over them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::carrier::Carrier;
+use super::connection::{Connection, Outbox};
+use super::dialler::Dialler;
+use super::handshake::{Greeted, Side};
+use super::message::{Frame, Message};
+use super::relay::{Outboxes, Relay};
+use super::{LinkError, Links};
+use crate::directory::ProcessId;
+use crate::hub::{Common, GatewayParts};
+use crate::topology::{HostId, MAX_HOSTS};
+use crate::{Peer, Sleep, Urgency, say};
+
+/// How long it stays awake after its last work: waking it takes two threads' turns.
+const LINGER: Duration = Duration::from_micros(300);
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// A change is told only if it lasts this long. Two hosts that call each other drop one connection.
+const NEWS_INTERVAL: Duration = Duration::from_millis(100);
+
+enum Standing {
+    AwaitsRoster,
+    Linked,
+    /// It stays until the other host has read why.
+    Refused(String),
+}
+
+struct Link {
+    connection: Connection,
+    address: String,
+    /// It was made by the host with the lower id, so both keep it if there are two.
+    is_preferred: bool,
+    standing: Standing,
+    /// The revision of this host's roster that the other has.
+    noted: u64,
+}
+
+#[derive(Default)]
+struct LinkTable(BTreeMap<HostId, Link>);
+
+impl Outboxes for LinkTable {
+    fn to(&mut self, host: HostId) -> Option<&mut Outbox> {
+        let link = self.0.get_mut(&host).filter(|link| matches!(link.standing, Standing::Linked))?;
+        Some(&mut link.connection.outbox)
+    }
+}
+
+pub(crate) struct Gateway {
+    hub: Arc<Common>,
+    own: HostId,
+    dialler: Dialler,
+    carrier: Carrier,
+    relay: Relay,
+    links: LinkTable,
+    /// Hosts whose link has ended, each with its address and the reason.
+    lost: BTreeMap<HostId, (String, String)>,
+    revision_sent: u64,
+    told: (Vec<Peer>, Instant),
+}
+
+impl Gateway {
+    pub fn new(links: &Links, hub: Arc<Common>, parts: GatewayParts) -> io::Result<Self> {
+        let own = parts.directory.own_host();
+        let mut gateway = Self {
+            own,
+            dialler: Dialler::new(links, own, hub.gateway.clone())?,
+            carrier: Carrier::new(),
+            relay: Relay::new(parts),
+            hub,
+            links: LinkTable::default(),
+            lost: BTreeMap::new(),
+            revision_sent: 0,
+            told: (Vec::new(), Instant::now()),
+        };
+        gateway.confer();
+        Ok(gateway)
+    }
+
+    pub fn run(mut self) {
+        let (mut worked_at, mut conferred_at) = (Instant::now(), Instant::now());
+        while !self.hub.is_stopping() {
+            let now = Instant::now();
+            if self.hub.gateway.was_woken() || now - conferred_at >= LONGEST_SLEEP {
+                self.confer();
+                conferred_at = now;
+            }
+            if self.step(now) {
+                worked_at = Instant::now();
+            } else if now - worked_at >= LINGER {
+                self.sleep();
+                continue;
+            }
+            // The program that has just been given something may share this core.
+            thread::yield_now();
+        }
+        self.links.0.values_mut().for_each(|link| link.connection.outbox.post(&Message::Farewell, &[]));
+        self.step(Instant::now());
+    }
+
+    fn step(&mut self, now: Instant) -> bool {
+        let mut worked = self.relay.collect(&mut self.links);
+        let mut transfers: Vec<_> =
+            self.links.0.values_mut().flat_map(|it| it.connection.transfers(now)).collect();
+        let mut results = self.carrier.carry(&mut transfers).into_iter();
+        for host in self.links.0.keys().copied().collect::<Vec<_>>() {
+            let results = [(); 2].map(|()| results.next().expect("each link has two"));
+            match self.take_in(host, now, results) {
+                Ok(moved) => worked |= moved,
+                Err(error) => self.close(host, &error),
+            }
+        }
+        self.relay.announce(Urgency::Ordinary);
+        worked
+    }
+
+    fn sleep(&mut self) {
+        self.relay.announce(Urgency::Stalled);
+        self.relay.bells[ProcessId::GATEWAY.slot()].announce(Sleep::Light);
+        if !self.relay.collect(&mut self.links) {
+            let interest = |it: &Connection| {
+                if it.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
+            };
+            let mut fds: Vec<_> = self
+                .links
+                .0
+                .values()
+                .map(|it| PollFd::new(&it.connection.socket, interest(&it.connection)))
+                .collect();
+            fds.push(PollFd::new(&*self.hub.gateway, PollFlags::IN));
+            let _ = rustix::event::poll(&mut fds, LONGEST_SLEEP.try_into().ok().as_ref());
+            self.hub.gateway.drain();
+        }
+        self.relay.bells[ProcessId::GATEWAY.slot()].get_up();
+    }
+
+    fn take_in(
+        &mut self,
+        host: HostId,
+        now: Instant,
+        results: [io::Result<usize>; 2],
+    ) -> Result<bool, LinkError> {
+        let link = self.links.0.get_mut(&host).expect("only `close` removes it");
+        let moved = link.connection.transferred(now, results)?;
+        let mut inbox = std::mem::take(&mut link.connection.inbox);
+        while let Some(Frame { message, payload, length }) =
+            Message::read(inbox.data()).or(Err(LinkError::Corrupt))?
+        {
+            link.act_on(host, message, payload, &mut self.relay, &self.hub)?;
+            inbox.consume(length);
+        }
+        link.connection.inbox = inbox;
+        Ok(moved)
+    }
+
+    fn open(&mut self, greeted: Greeted, side: Side, address: String) {
+        let (host, is_preferred) = (greeted.host, (side == Side::Caller) == (self.own < greeted.host));
+        let is_spare = self.links.0.get(&host).is_some_and(|old| old.is_preferred && !is_preferred);
+        if host != self.own && !is_spare {
+            self.close(host, &LinkError::Closed);
+            let mut connection = Connection::new(greeted);
+            connection.outbox.post(&Message::Roster(self.hub.registry().roster()), &[]);
+            self.links.0.insert(
+                host,
+                Link { connection, address, is_preferred, standing: Standing::AwaitsRoster, noted: 0 },
+            );
+        }
+    }
+
+    fn close(&mut self, host: HostId, error: &LinkError) {
+        let Some(Link { address, standing, .. }) = self.links.0.remove(&host) else { return };
+        self.relay.link_lost(host);
+        match error {
+            LinkError::Stopped => self.hub.registry().forget(host),
+            _ => self.hub.registry().unlink(host),
+        }
+        let problem = if let Standing::Refused(reason) = standing { reason } else { error.to_string() };
+        for target in self.dialler.targets.iter_mut().filter(|it| it.host == Some(host)) {
+            target.problem.clone_from(&problem);
+        }
+        self.lost.retain(|_, (other, _)| *other != address);
+        if self.lost.len() < MAX_HOSTS {
+            self.lost.insert(host, (address, problem));
+        }
+        self.hub.gateway.wake();
+    }
+
+    /// Everything but packets: new connections, and what the hub and the other hosts must hear of each other.
+    fn confer(&mut self) {
+        while let Some((greeted, side, address)) = self.dialler.next_greeted() {
+            self.open(greeted, side, address);
+        }
+        self.dialler.start_attempts(|host| self.links.0.contains_key(&host));
+        let peers = self.peers();
+        self.tell(&peers);
+
+        let mut registry = self.hub.registry();
+        let mut news: Vec<_> = registry.abroad.repealed.drain(..).map(Message::Repeal).collect();
+        if std::mem::replace(&mut self.revision_sent, registry.abroad.revision) != registry.abroad.revision {
+            news.push(Message::Roster(registry.roster()));
+        }
+        for link in self.links.0.values_mut() {
+            news.iter().for_each(|message| link.connection.outbox.post(message, &[]));
+        }
+        let linked = self.links.0.values().filter(|link| matches!(link.standing, Standing::Linked));
+        let noted = linked.map(|link| link.noted).min();
+        registry.abroad.peers = peers;
+        if std::mem::replace(&mut registry.abroad.noted, noted) != noted {
+            self.hub.server.wake();
+        }
+    }
+
+    fn peers(&mut self) -> Vec<Peer> {
+        let is_up = |link: &&Link| matches!(link.standing, Standing::Linked) && link.noted > 0;
+        let up: BTreeMap<_, _> = self
+            .links
+            .0
+            .iter()
+            .filter(|(_, link)| is_up(link))
+            .map(|(host, link)| (*host, &link.address))
+            .collect();
+        self.lost.retain(|host, (address, _)| !up.contains_key(host) && up.values().all(|it| *it != address));
+
+        let targets = || self.dialler.targets.iter();
+        let named = targets().filter(|it| it.host != Some(self.own)).map(|it| Peer {
+            address: it.address.clone(),
+            is_named: true,
+            problem: it.host.is_none_or(|host| !up.contains_key(&host)).then(|| it.problem.clone()),
+        });
+        let up = up.iter().map(|(host, address)| (host, *address, None));
+        let others = up
+            .chain(self.lost.iter().map(|(host, (address, problem))| (host, address, Some(problem.clone()))));
+        let callers = others.filter(|(host, ..)| targets().all(|it| it.host != Some(**host)));
+        named
+            .chain(callers.map(|(_, address, problem)| Peer {
+                address: address.clone(),
+                is_named: false,
+                problem,
+            }))
+            .collect()
+    }
+
+    fn tell(&mut self, peers: &[Peer]) {
+        if self.told.1.elapsed() >= NEWS_INTERVAL {
+            peers.iter().filter(|peer| !self.told.0.contains(peer)).for_each(say);
+            self.told = (peers.to_vec(), Instant::now());
+        }
+    }
+}
+
+impl Link {
+    fn act_on(
+        &mut self,
+        host: HostId,
+        message: Message,
+        payload: &[u8],
+        relay: &mut Relay,
+        hub: &Common,
+    ) -> Result<(), LinkError> {
+        let outbox = &mut self.connection.outbox;
+        match (message, &self.standing) {
+            (Message::Refusal(reason), _) => return Err(LinkError::Refused(reason)),
+            (Message::Farewell, _) => return Err(LinkError::Stopped),
+            (Message::Heartbeat, _) | (_, Standing::Refused(_)) => {}
+            (Message::Roster(roster), _) => {
+                let revision = roster.revision;
+                let adopted = hub.registry().adopt(host, &self.address, roster).map_err(|it| it.to_string());
+                outbox
+                    .post(&adopted.clone().map_or_else(Message::Refusal, |()| Message::Noted(revision)), &[]);
+                self.standing = adopted.map_or_else(Standing::Refused, |()| Standing::Linked);
+                hub.gateway.wake();
+            }
+            (_, Standing::AwaitsRoster) => return Err(LinkError::Corrupt),
+            (Message::Packet(packet), _) => {
+                if let answer @ Err(_) = relay.take_packet(host, &packet, payload) {
+                    outbox.post(&Message::Answer { flow: packet.flow, number: packet.number, answer }, &[]);
+                }
+            }
+            (Message::Answer { flow, number, answer }, _) => {
+                relay.take_answer(host, flow, number, answer, payload)
+            }
+            (Message::FlowEnded(flow), _) => relay.end_mirrors(host, |it| it == flow),
+            (Message::Noted(revision), _) => {
+                self.noted = revision;
+                hub.gateway.wake();
+            }
+            (Message::Repeal(text), _) => {
+                hub.registry().repeal(&text);
+                hub.gateway.wake();
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! A batch of transfers through `io_uring`. None may wait, so no buffer is lent beyond the call.
+
+#![allow(unsafe_code, reason = "lends buffers to the kernel")]
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use io_uring::types::Fd;
+use io_uring::{IoUring, Probe, opcode};
+
+use super::carrier::{Transfer, Way};
+use crate::topology::MAX_HOSTS;
+
+const ENTRIES: usize = 2 * MAX_HOSTS;
+
+pub(super) struct Uring(IoUring);
+
+impl Uring {
+    /// A seccomp filter may block any of the three system calls, so each is tried.
+    pub fn new() -> io::Result<Self> {
+        let (ring, mut probe) = (IoUring::new(ENTRIES as u32)?, Probe::new());
+        ring.submitter().register_probe(&mut probe)?;
+        ring.submit()?;
+        let is_enough = probe.is_supported(opcode::Send::CODE) && probe.is_supported(opcode::Recv::CODE);
+        if is_enough { Ok(Self(ring)) } else { Err(io::ErrorKind::Unsupported.into()) }
+    }
+
+    pub fn carry(&mut self, transfers: &mut [Transfer]) -> Vec<io::Result<usize>> {
+        let mut results: Vec<_> = transfers.iter().map(|_| Ok(0)).collect();
+        for (transfers, results) in transfers.chunks_mut(ENTRIES).zip(results.chunks_mut(ENTRIES)) {
+            self.carry_batch(transfers, results);
+        }
+        results
+    }
+
+    fn carry_batch(&mut self, transfers: &mut [Transfer], results: &mut [io::Result<usize>]) {
+        let mut outstanding = 0;
+        for (index, Transfer { socket, way }) in transfers.iter_mut().enumerate() {
+            let (fd, flags) = (Fd(socket.as_raw_fd()), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            let entry = match way {
+                Way::Send([]) => continue,
+                Way::Send(bytes) => {
+                    opcode::Send::new(fd, bytes.as_ptr(), bytes.len() as u32).flags(flags).build()
+                }
+                Way::Receive(space) => {
+                    opcode::Recv::new(fd, space.as_mut_ptr(), space.len() as u32).flags(flags).build()
+                }
+            };
+            // SAFETY: the socket and the buffer are borrowed for this call, which neither returns nor
+            // unwinds until the entry has completed.
+            outstanding +=
+                usize::from(unsafe { self.0.submission().push(&entry.user_data(index as u64)) }.is_ok());
+        }
+        while outstanding > 0 {
+            // Its failures, such as EINTR and EAGAIN, pass.
+            let _ = self.0.submit_and_wait(outstanding);
+            for done in self.0.completion() {
+                let moved = usize::try_from(done.result());
+                results[done.user_data() as usize] =
+                    moved.map_err(|_| io::Error::from_raw_os_error(-done.result()));
+                outstanding -= 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The end that carries packets out, or passes them on to another host.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io;
+use std::ops::Deref;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use zerocopy::FromZeros;
+
+use super::slot::{Arrival, Label, Slot};
+use super::{Ring, RingSlots};
+use crate::fault::now;
+use crate::shared::{Others, Shared};
+use crate::word::Word;
+
+pub(crate) struct Consumer<R = Shared<Ring>> {
+    ring: R,
+    slots: RingSlots,
+    received: u32,
+    /// When each is due, and its number. One ring's worth at most.
+    held: BinaryHeap<Reverse<(u64, u32, Label)>>,
+    is_closed: bool,
+}
+
+impl Consumer {
+    pub fn open(fd: impl AsFd, slots: RingSlots) -> io::Result<Self> {
+        Ok(Self::over(Shared::map(fd, Others::Write)?, slots))
+    }
+}
+
+impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
+    pub(super) fn over(ring: R, slots: RingSlots) -> Self {
+        Self { ring, slots, received: 0, held: BinaryHeap::new(), is_closed: false }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    fn slot(&self, number: u32) -> &Slot<W> {
+        &self.ring[self.slots.index(number)]
+    }
+
+    /// Serves one ring's worth at most, so that a fast sender cannot keep the caller here.
+    #[inline]
+    pub fn serve(&mut self, producer_is_gone: bool, mut serve: impl FnMut(&Arrival)) -> bool {
+        let mut any = false;
+        for _ in self.held.len()..self.slots.0 as usize {
+            let (number, slot) = (self.received, self.slot(self.received));
+            // Fetches the start of the payload beside the mark, and not after it.
+            std::hint::black_box(slot.payload[0].load(Relaxed));
+            match slot.label(number) {
+                None => break,
+                Some(Label::FAREWELL) => self.is_closed = true,
+                Some(label) if label.has(Label::HAS_TRAILER) => {
+                    self.held.push(Reverse((slot.due.load(Relaxed), number, label)))
+                }
+                Some(label) => serve(&slot.arrival(number, label)),
+            }
+            (self.received, any) = (number.wrapping_add(1), true);
+        }
+        any | (!self.held.is_empty() && self.serve_held(producer_is_gone, &mut serve))
+    }
+
+    #[inline(never)]
+    fn serve_held(&mut self, producer_is_gone: bool, serve: &mut dyn FnMut(&Arrival)) -> bool {
+        let mut any = false;
+        while let Some(&Reverse((due, number, label))) = self.held.peek()
+            && (producer_is_gone || due <= now())
+        {
+            self.held.pop();
+            let arrival = self.slot(number).arrival(number, label);
+            serve(&arrival);
+            if label.has(Label::IS_REPEATED) {
+                // The packet's own slot is its sender's again by now.
+                serve(&Arrival { mark: &AtomicU32::new(0), payload: &FromZeros::new_zeroed(), ..arrival });
+            }
+            any = true;
+        }
+        any
+    }
+}
+
+/// A packet that is taken as it comes, however far off it is due, and answered later.
+impl Consumer {
+    /// With what is left of its fate.
+    pub fn peek(&self) -> Option<(Arrival<'_>, softefa_device_model::Fate)> {
+        let slot = self.slot(self.received);
+        let label = slot.label(self.received)?;
+        let due = if label.has(Label::HAS_TRAILER) { slot.due.load(Relaxed) } else { 0 };
+        let delay = std::time::Duration::from_nanos(due.saturating_sub(now()));
+        let is_repeated = label.has(Label::IS_REPEATED);
+        Some((
+            slot.arrival(self.received, label),
+            softefa_device_model::Fate { delay, is_repeated, ..Default::default() },
+        ))
+    }
+
+    pub fn advance(&mut self) {
+        self.received = self.received.wrapping_add(1);
+    }
+
+    /// Only its payload and its answer are of use.
+    pub fn revisit(&self, number: u32) -> Arrival<'_> {
+        self.slot(number).arrival(number, Label(0))
+    }
+}

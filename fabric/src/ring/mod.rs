@@ -1,0 +1,138 @@
+//! The ring that carries one process's packets to another, and their answers back.
+//!
+//! A slot goes round a cycle: the producer fills it and marks it sent, the consumer carries the
+//! packet out and marks it answered, and the producer takes the answer. The answer, and the data of
+//! a read, travel in the packet's own slot. So a consumer never waits for room, and two processes
+//! that flood each other cannot deadlock. Each side keeps its position to itself and publishes with
+//! one store, so a process may die at any instruction.
+//!
+//! A packet under fault rules has a trailer that says when it is due. The consumer holds it until
+//! then and serves later ones, so answers too are then taken out of order.
+
+mod consumer;
+#[cfg(test)]
+mod interleavings;
+mod producer;
+mod slot;
+
+use std::str::FromStr;
+use std::sync::atomic::AtomicU32;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::consumer::Consumer;
+pub(crate) use self::producer::Producer;
+pub use self::slot::Arrival;
+
+pub(crate) const MAX_SLOTS: usize = 64;
+
+pub(crate) type Ring<W = AtomicU32> = [slot::Slot<W>; MAX_SLOTS];
+
+/// How many packets may await their answers: a power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct RingSlots(u32);
+
+impl Default for RingSlots {
+    fn default() -> Self {
+        Self(MAX_SLOTS as u32)
+    }
+}
+
+impl TryFrom<u32> for RingSlots {
+    type Error = &'static str;
+
+    fn try_from(slots: u32) -> Result<Self, Self::Error> {
+        let valid = slots.is_power_of_two() && slots as usize <= MAX_SLOTS;
+        if valid { Ok(Self(slots)) } else { Err("not a size of ring") }
+    }
+}
+
+impl FromStr for RingSlots {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().unwrap_or(0u32).try_into()
+    }
+}
+
+impl RingSlots {
+    /// For a process that has that many rings already. The number of rings grows with the square of a job's size.
+    pub(crate) fn among(self, rings: usize) -> Self {
+        Self(self.0.min(match rings {
+            ..8 => 64,
+            8..24 => 16,
+            _ => 8,
+        }))
+    }
+
+    pub(crate) fn index(self, packet: u32) -> usize {
+        (packet & (self.0 - 1)) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+
+    use softefa_device_model::{AccessError, Answer, Header, Key, Rejection};
+
+    use super::*;
+    use crate::CardId;
+
+    fn ring_with(packets: u32) -> (Producer<()>, Consumer) {
+        let (mut producer, fd) = Producer::create(RingSlots(2)).unwrap();
+        for _ in 0..packets {
+            producer.send(CardId(0), &Header::default(), (), None);
+        }
+        (producer, Consumer::open(fd, RingSlots(2)).unwrap())
+    }
+
+    fn answers(producer: &mut Producer<()>, consumer_is_gone: bool) -> Vec<Answer> {
+        let mut answers = Vec::new();
+        producer.take_answers(consumer_is_gone.then_some(Rejection::ProcessGone), |(), answer, _| {
+            answers.push(answer)
+        });
+        answers
+    }
+
+    #[test]
+    fn a_slot_is_free_only_once_its_answer_is_taken() {
+        let (mut producer, mut consumer) = ring_with(2);
+        consumer.serve(false, |packet| packet.answer(Ok(())));
+        assert!(producer.next_payload().is_none());
+        assert_eq!(answers(&mut producer, false), [Ok(()), Ok(())]);
+        assert!(producer.next_payload().is_some());
+    }
+
+    #[test]
+    fn the_longest_rejection_arrives_whole() {
+        let (key, big) = (Key(u32::MAX), u64::MAX);
+        let error = AccessError::OutOfBounds { key, address: big, length: u32::MAX, iova: big, size: big };
+        let (mut producer, mut consumer) = ring_with(1);
+        consumer.serve(false, |packet| packet.answer(Err(Rejection::Access(error))));
+        assert_eq!(answers(&mut producer, false), [Err(Rejection::Access(error))]);
+    }
+
+    #[test]
+    fn answers_written_before_a_death_are_honoured() {
+        let (mut producer, mut consumer) = ring_with(1);
+        consumer.serve(false, |packet| packet.answer(Ok(())));
+        producer.send(CardId(0), &Header::default(), (), None);
+        assert_eq!(answers(&mut producer, true), [Ok(()), Err(Rejection::ProcessGone)]);
+    }
+
+    #[test]
+    fn a_scribbled_mark_fails_its_packet() {
+        let (mut producer, fd) = Producer::create(RingSlots(2)).unwrap();
+        producer.send(CardId(0), &Header::default(), (), None);
+        rustix::io::pwrite(fd, b"junk", 0).unwrap();
+        assert_eq!(answers(&mut producer, false), [Err(Rejection::Garbled)]);
+    }
+
+    #[test]
+    fn a_file_that_can_shrink_is_no_ring() {
+        let fd = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
+        rustix::fs::ftruncate(&fd, size_of::<Ring>() as u64).unwrap();
+        assert!(Consumer::open(fd, RingSlots(2)).is_err());
+    }
+}
