@@ -2,7 +2,7 @@
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
 PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
 
-.PHONY: bench build demo dist lint setup test test-full
+.PHONY: bench build demo dist fuzz lint setup test test-full
 
 build:
 	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim --exclude softefa-cuda
@@ -22,6 +22,15 @@ setup:
 
 bench: setup
 	cargo bench --locked --bench peers -- $(ROWS)
+
+# Needs `cargo install cargo-fuzz`. Without a sanitizer it runs on stable Rust.
+TARGETS = $(basename $(notdir $(wildcard fuzz/src/bin/*.rs)))
+SECONDS = 300
+fuzz:
+	set -e; for target in $(TARGETS); do \
+		cargo fuzz run --sanitizer none --release --debug-assertions --features libfuzzer $$target \
+			-- -max_total_time=$(SECONDS) -timeout=30 -len_control=0; \
+	done
 
 lint: setup
 	cargo fmt --all --check

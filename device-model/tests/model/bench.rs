@@ -34,10 +34,17 @@ pub struct Machine {
     pub clock: Cell<Duration>,
     pub events: Cell<u32>,
     pub warnings: RefCell<Vec<Mistake>>,
+    pub failures: RefCell<Vec<Failure>>,
+    /// Each DMA that the card has tried.
+    pub transfers: RefCell<Vec<(Direction, Range<u64>)>>,
     counters: RefCell<HashMap<&'static str, u64>>,
 }
 
 impl Machine {
+    pub fn with_ram() -> Self {
+        Self { ram: vec![0; AROUND_DATA.end as usize].into(), ..Self::default() }
+    }
+
     pub fn get(&self, range: Range<u64>) -> Vec<u8> {
         self.ram.borrow()[range.start as usize..range.end as usize].to_vec()
     }
@@ -52,10 +59,13 @@ impl Machine {
 
     fn each_byte(
         &self,
+        direction: Direction,
         at: Address,
         shared: &SharedBytes,
         act: fn(&mut u8, &AtomicU8),
     ) -> Result<(), DmaFault> {
+        let end = at.offset.saturating_add(shared.len() as u64);
+        self.transfers.borrow_mut().push((direction, at.offset..end));
         let mut ram = self.ram.borrow_mut();
         let bytes = ram.get_mut(at.offset as usize..).and_then(|rest| rest.get_mut(..shared.len()));
         bytes.ok_or(DmaFault)?.iter_mut().zip(shared).for_each(|(byte, shared)| act(byte, shared));
@@ -65,11 +75,11 @@ impl Machine {
 
 impl Memory for Machine {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
-        self.each_byte(from, into, |byte, into| into.store(*byte, Relaxed))
+        self.each_byte(Direction::FromMemory, from, into, |byte, into| into.store(*byte, Relaxed))
     }
 
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
-        self.each_byte(to, from, |byte, from| *byte = from.load(Relaxed))
+        self.each_byte(Direction::ToMemory, to, from, |byte, from| *byte = from.load(Relaxed))
     }
 
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
@@ -116,7 +126,9 @@ impl Host for Machine {
 
     fn sent(&self, _: &Departure) {}
 
-    fn failed(&self, _: Failure) {}
+    fn failed(&self, failure: Failure) {
+        self.failures.borrow_mut().push(failure);
+    }
 
     fn warn(&self, mistake: Mistake) {
         self.warnings.borrow_mut().push(mistake);
@@ -188,12 +200,15 @@ impl Wire for Cable {
 pub struct Supply {
     pub taken: HashMap<String, u64>,
     pub last_name: u32,
+    /// So many more of everything.
+    pub surplus: u64,
+    pub interference: admin::Interference,
 }
 
 impl Allotment for Supply {
     fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal> {
         let taken = self.taken.entry(resource.to_string()).or_default();
-        if *taken + amount > if resource == Resource::Page { 16 } else { 3 } {
+        if *taken + amount > self.surplus + if resource == Resource::Page { 16 } else { 3 } {
             return Err(Refusal::Exhausted(resource));
         }
         *taken += amount;
@@ -225,7 +240,7 @@ impl Allotment for Supply {
     }
 
     fn interference(&mut self, _: function::wire::Opcode) -> admin::Interference {
-        Default::default()
+        self.interference
     }
 }
 
@@ -284,7 +299,7 @@ pub fn region(pd: PdNumber, pieces: impl IntoIterator<Item = Range<u64>>, access
 impl Node {
     fn new(own: u8, peer: u8, profile: Profile) -> Self {
         let mut card = Card::new(gid(own), Profile { mtu: MTU, ..profile });
-        let machine = Machine { ram: vec![0; AROUND_DATA.end as usize].into(), ..Machine::default() };
+        let machine = Machine::with_ram();
         machine.put(
             AROUND_DATA.start,
             &AROUND_DATA.map(|at| (at % 251) as u8 ^ own << 6).collect::<Vec<_>>()[..],
@@ -342,7 +357,8 @@ impl Node {
     }
 
     pub fn post(&mut self, wqe: SendWqe) {
-        self.machine.put(SEND_RING + u64::from(self.sends % DEPTH) * 128, &wqe);
+        let size = self.config.send_ring.entry_size;
+        self.machine.put(SEND_RING + u64::from(self.sends % DEPTH * size), &wqe.as_bytes()[..size as usize]);
         self.sends += 1;
         self.machine.put(SEND_DOORBELL, &(self.sends & 0xffff));
     }
@@ -352,12 +368,15 @@ impl Node {
     }
 
     pub fn post_receive(&mut self, length: u16) {
-        let descriptor = ReceiveDescriptor {
+        self.post_descriptor(ReceiveDescriptor {
             address: DATA.start.into(),
             request_id: (self.receives as u16).into(),
             length: length.into(),
             lkey_and_flags: (self.key.0 | ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST).into(),
-        };
+        });
+    }
+
+    pub fn post_descriptor(&mut self, descriptor: ReceiveDescriptor) {
         self.machine.put(RECEIVE_RING + u64::from(self.receives % DEPTH) * 16, &descriptor);
         self.receives += 1;
         self.machine.put(RECEIVE_DOORBELL, &(self.receives & 0xffff));

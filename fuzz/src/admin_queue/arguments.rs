@@ -1,0 +1,181 @@
+//! The arguments of each admin command, which mostly name objects that exist.
+
+use softefa_device_model::function::wire::{
+    self, Chunk, CommandHead, ControlBuffer, Opcode, PAGES_PER_LIST_PAGE,
+};
+use softefa_device_model::{AhNumber, EqNumber, PdNumber, UarNumber};
+use zerocopy::IntoBytes;
+
+use crate::bench::{self, Machine};
+use crate::input::Input;
+
+pub const PAGES_OF_TWO_CHUNKS: u64 = (Chunk::POINTERS * PAGES_PER_LIST_PAGE) as u64 + 1;
+const PAGE: u64 = 4096;
+const LAST_PAGE: u64 = 0u64.wrapping_sub(PAGE);
+/// For whatever the card reads or writes later.
+const BUFFERS: [u64; 3] = [0xd000, 0xe000, u64::MAX - 7];
+const CHUNK: u64 = 0xf000;
+/// Two pages.
+const PAGE_LIST: u64 = 0x1_0000;
+
+/// The card numbers all other objects from zero.
+#[derive(Default)]
+pub struct Objects {
+    /// The newest first.
+    qps: Vec<u32>,
+    keys: Vec<u32>,
+    /// That of the newest queue pair, if all has gone well.
+    state: u32,
+}
+
+fn one_of(input: &mut Input, known: &[u32]) -> u32 {
+    input.number(if known.is_empty() { &[0] } else { known })
+}
+
+fn small(input: &mut Input) -> u16 {
+    input.number(&[0, 0, 0, 1])
+}
+
+impl Objects {
+    pub fn remember(&mut self, opcode: Opcode, response: u32) {
+        match opcode {
+            Opcode::CreateQp => {
+                self.qps.insert(0, response);
+                self.state = 0;
+            }
+            Opcode::ModifyQp => self.state += 1,
+            Opcode::RegMr | Opcode::AllocMr => self.keys.insert(0, response),
+            _ => {}
+        }
+    }
+
+    /// With the flags for the command's head.
+    pub fn arguments(&self, opcode: Opcode, machine: &Machine, input: &mut Input) -> (u8, Vec<u8>) {
+        use Opcode::*;
+        let number = small(input);
+        let (pd, counter) = (PdNumber(number), number.into());
+        let bytes = match opcode {
+            RegMr => return register_mr(pd, machine, input),
+            CreateQp => create_qp(pd, input).as_bytes().into(),
+            CreateCq => create_cq(input).as_bytes().into(),
+            QueryQp | DestroyQp => one_of(input, &self.qps).as_bytes().into(),
+            DeregMr => one_of(input, &self.keys).as_bytes().into(),
+            ModifyQp => self.modify_qp(input).as_bytes().into(),
+            CreateAh => {
+                wire::CreateAh { destination: bench::gid(input.number(&[2, 3])), pd }.as_bytes().into()
+            }
+            DestroyAh => wire::DestroyAh { ah: AhNumber(small(input)), pd }.as_bytes().into(),
+            AllocMr => {
+                wire::AllocMr { pd, reserved: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
+            }
+            CreateEq => create_eq(input).as_bytes().into(),
+            GetFeature | SetFeature => feature(input).as_bytes().into(),
+            GetStats => {
+                let (kind, scope) = (input.number(&[0, 1, 2, 3, 4]), input.number(&[0]));
+                wire::GetStats { kind, scope, ..Default::default() }.as_bytes().into()
+            }
+            CreateEventCounter => {
+                let (uar, address) = (UarNumber(number), input.number(&BUFFERS));
+                wire::CreateCounter { uar, reserved: 0, address }.as_bytes().into()
+            }
+            ModifyEventCounter => {
+                let (operation, value) = (input.number(&[0, 1]), input.number(&[1, u64::MAX]));
+                wire::ModifyCounter { counter, operation, value, ..Default::default() }.as_bytes().into()
+            }
+            AttachEventCounter | DetachEventCounter => {
+                let (qp_handle, events) = (one_of(input, &self.qps), input.number(&[0x3ff, 2, 8]));
+                wire::AttachCounter { counter, qp_handle, events, ..Default::default() }.as_bytes().into()
+            }
+            AllocPd | DeallocPd | AllocUar | DeallocUar | DestroyCq | DestroyEq | DestroyEventCounter
+            | Service => number.as_bytes().into(),
+        };
+        (0, bytes)
+    }
+
+    fn modify_qp(&self, input: &mut Input) -> wire::ModifyQp {
+        wire::ModifyQp {
+            mask: input.number(&[wire::ModifyQp::STATE, 0x3f]),
+            handle: one_of(input, &self.qps),
+            state: input.number(&[self.state + 1, 0, 1, 2, 3, 4, 6]),
+            rnr_retry: input.number(&[7]),
+            ..Default::default()
+        }
+    }
+}
+
+fn create_qp(pd: PdNumber, input: &mut Input) -> wire::CreateQp {
+    let send_depth = input.number(&[4u32, 32, 0]);
+    wire::CreateQp {
+        pd,
+        transport: input.number(&[wire::CreateQp::SRD, wire::CreateQp::UD]),
+        flags: input.number(&[0, wire::CreateQp::UNSOLICITED_WRITE_RECV, wire::CreateQp::LONG_REQUEST_IDS]),
+        receive_ring: input.number(&BUFFERS),
+        send_cq: small(input).into(),
+        receive_cq: input.number(&[0, 0, 1]),
+        send_ring_size: send_depth.wrapping_mul(input.number(&[64, 128])),
+        send_depth,
+        receive_ring_size: input.number(&[64, 0, 1024]),
+        uar: UarNumber(small(input)),
+        ..Default::default()
+    }
+}
+
+fn create_cq(input: &mut Input) -> wire::CreateCq {
+    use wire::CreateCq as Cq;
+    Cq {
+        mode: input.number(&[Cq::MODE_INTERRUPTS, 0]),
+        format: input.number(&[8 | Cq::FORMAT_SOURCE_GID | Cq::FORMAT_LONG_REQUEST_IDS, 4, 8]),
+        depth: input.number(&[4, 1, 32_768]),
+        eq: EqNumber(small(input)),
+        ring: input.number(&BUFFERS),
+        sub_cqs: input.number(&[1]),
+        uar: UarNumber(small(input)),
+        ..Default::default()
+    }
+}
+
+fn create_eq(input: &mut Input) -> wire::CreateEq {
+    wire::CreateEq {
+        depth: input.number(&[4, 2048]),
+        vector: input.number(&[1, 32]),
+        entry_words: input.number(&[4]),
+        ring: input.number(&BUFFERS),
+        events: input.number(&[1]),
+    }
+}
+
+fn feature(input: &mut Input) -> wire::FeatureCommand {
+    wire::FeatureCommand {
+        buffer: ControlBuffer { length: 128, address: input.number(&BUFFERS) },
+        feature: input.number(&[1, 2, 3, 4, 5, 6, 7, 9]),
+        groups: wire::Groups { supported: 0, enabled: input.number(&[wire::NOTIFICATION_GROUPS]) },
+        ..Default::default()
+    }
+}
+
+/// Its pages are inline, in one list, or in a chain of lists.
+fn register_mr(pd: PdNumber, machine: &Machine, input: &mut Input) -> (u8, Vec<u8>) {
+    const CHAINED: u8 = CommandHead::HAS_BUFFER | CommandHead::BUFFER_IS_CHAINED;
+    let (form, at) = input.pick(&[(0, 0), (CommandHead::HAS_BUFFER, PAGE_LIST), (CHAINED, CHUNK)]);
+    let (first, stride) = (input.number(&[0, PAGE, LAST_PAGE]), input.number(&[PAGE, 0, 1 << 21]));
+    let page = |index: usize| first.wrapping_add(stride.wrapping_mul(index as u64));
+    let mut pages = std::array::from_fn(page);
+    if form != 0 {
+        machine.put(PAGE_LIST, &std::array::from_fn::<_, { 2 * PAGES_PER_LIST_PAGE }, _>(page));
+        let next = ControlBuffer { length: size_of::<Chunk>() as u32, address: input.number(&[CHUNK]) };
+        machine.put(CHUNK, &Chunk { list_pages: [input.number(&[PAGE_LIST]); Chunk::POINTERS], next });
+        let list =
+            ControlBuffer { length: input.number(&[2 * PAGE as u32, 8]), address: input.number(&[at]) };
+        list.write_to_prefix(pages.as_mut_bytes()).expect("it is shorter");
+    }
+    let command = wire::RegMr {
+        pd,
+        pages,
+        length: input.number(&[1, 4 * PAGE, 5 * PAGE, 513 * PAGE, PAGES_OF_TWO_CHUNKS * PAGE]),
+        flags: input.number(&[12, 12, 21, wire::RegMr::PHYSICAL]),
+        permissions: input.number(&[7, 0]),
+        iova: input.number(&[0, 0, PAGE - 1, LAST_PAGE]),
+        ..Default::default()
+    };
+    (form, command.as_bytes().into())
+}

@@ -1,0 +1,213 @@
+//! A node whose every DMA is compared with what its packets and descriptors permit.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use softefa_device_model::admin::ModifyQp;
+use softefa_device_model::layout::{NARROW_WQE, ReceiveDescriptor, SendBuffer, SendMeta, SendWqe, WIDE_WQE};
+use softefa_device_model::{
+    Access, Answer, Capabilities, Direction, Fate, Header, Key, Operation, Profile, QpState, SharedBytes,
+    Stamp, Ticket, Transport,
+};
+
+use super::regions::Regions;
+use crate::bench::{self, MTU, Node, QKEY};
+use crate::input::Input;
+
+/// The bench keeps its rings and doorbells below this.
+pub const END_OF_RINGS: u64 = 0x7000;
+pub const LENGTHS: [u32; 7] = [16, 0, 1, 80, MTU, MTU + 1, 4 * MTU];
+
+type Permit = (Direction, Range<u64>);
+
+pub struct Watched {
+    pub node: Node,
+    pub regions: Regions,
+    /// A fast region takes its pages from a WQE, so with one the card may reach anything.
+    pub is_confined: bool,
+    request_buffers: Vec<(Direction, SendBuffer)>,
+    receive_buffers: Vec<SendBuffer>,
+}
+
+/// Two nodes that are ready to send, with queue pairs of the same kind.
+pub fn pair(input: &mut Input) -> [Watched; 2] {
+    let capabilities = Capabilities { ordered_blocks: input.any(), ..Capabilities::default() };
+    let (transport, wqe_size) =
+        (if input.one_in(4) { Transport::Ud } else { Transport::Srd }, input.pick(&[WIDE_WQE, NARROW_WQE]));
+    let (unsolicited, is_scrutinized, rnr_retry) = (input.any(), input.any(), input.pick(&[7, 0, 2]));
+    <[Node; 2]>::from(bench::pair_of(Profile { capabilities, ..Profile::default() })).map(|mut node| {
+        node.card.destroy_qp(&mut node.supply, node.qp).unwrap();
+        node.config.transport = transport;
+        node.config.send_ring.entry_size = wqe_size;
+        node.config.unsolicited_write_recv = unsolicited;
+        node.qp = node.card.create_qp(&node.machine, &mut node.supply, node.config).unwrap();
+        let attributes = ModifyQp { qkey: Some(QKEY), rnr_retry: Some(rnr_retry), ..ModifyQp::default() };
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            node.modify(ModifyQp { state: Some(state), ..attributes }).unwrap();
+        }
+        if is_scrutinized {
+            node.card.scrutinize(Duration::ZERO, true);
+        }
+        let (regions, (request_buffers, receive_buffers)) = (Regions::new(&mut node), Default::default());
+        Watched { node, regions, is_confined: true, request_buffers, receive_buffers }
+    })
+}
+
+/// A WQE or a receive descriptor has room for only some bits of a key.
+fn local(buffer: SendBuffer) -> SendBuffer {
+    SendBuffer { key: (buffer.key.get() % (1 << Key::BITS)).into(), ..buffer }
+}
+
+impl Watched {
+    pub fn request(&self, input: &mut Input, peer: &Regions) -> SendWqe {
+        let operation = input.pick(&[Operation::Send, Operation::Read, Operation::Write]);
+        let length = input.number(&LENGTHS);
+        let mut wqe = self.node.request(operation, length);
+        let first = if operation == Operation::Send { &self.regions } else { peer };
+        wqe.data[..2].copy_from_slice(&[first.buffer(input, length), self.regions.buffer(input, length)]);
+        if input.one_in(4) {
+            wqe.meta.ctrl1 |= SendMeta::CTRL1_HAS_IMMEDIATE;
+        }
+        if input.one_in(6) {
+            wqe.meta.ctrl1 |= SendMeta::CTRL1_INLINE;
+            wqe.meta.length = (length as u16).into();
+        } else {
+            wqe.meta.length = input.number(&[1u16, 1, 1, 2, 0]).into();
+        }
+        wqe
+    }
+
+    pub fn post(&mut self, wqe: SendWqe) {
+        let (direction, buffers) = match Operation::from_repr(wqe.meta.ctrl1 & SendMeta::CTRL1_OPCODE) {
+            Some(Operation::Send) => (Direction::FromMemory, &wqe.data[..2]),
+            Some(Operation::Write) => (Direction::FromMemory, &wqe.data[1..2]),
+            Some(Operation::Read) => (Direction::ToMemory, &wqe.data[1..2]),
+            None => (Direction::FromMemory, &[][..]),
+        };
+        self.request_buffers.extend(buffers.iter().map(|&buffer| (direction, local(buffer))));
+        self.node.post(wqe);
+    }
+
+    pub fn post_descriptor(&mut self, input: &mut Input) {
+        let length = input.number(&[2 * MTU as u16, 16, 0]);
+        let SendBuffer { key, address, .. } = self.regions.buffer(input, length.into());
+        let flags = if input.one_in(4) { 0 } else { ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST };
+        let mut descriptor = ReceiveDescriptor {
+            address,
+            request_id: 0.into(),
+            length: length.into(),
+            lkey_and_flags: key | flags,
+        };
+        input.damage(&mut descriptor);
+        let ReceiveDescriptor { address, length, lkey_and_flags: key, .. } = descriptor;
+        self.receive_buffers.push(local(SendBuffer { length: length.into(), key, address }));
+        self.node.post_descriptor(descriptor);
+    }
+
+    /// Whatever else can happen while packets are in flight.
+    pub fn disturb(&mut self, input: &mut Input) {
+        let node = &mut self.node;
+        match input.below(16) {
+            0..4 if input.one_in(8) => self.wait_until_patience_ends(),
+            0..4 => node.wait(input.pick(&[100, 1000, 1_000_000])),
+            4..9 => self.regions.register(node, input),
+            9..11 => self.regions.deregister(node, input),
+            11..14 => {
+                let (is_lost, answer_is_lost, is_repeated) = input.any();
+                let fate = Fate { is_lost, answer_is_lost, is_repeated, ..Fate::default() };
+                node.cable.fates.get_or_insert_default().extend([fate].repeat(input.pick(&[1, 3, 200])));
+            }
+            14 => {
+                let state = Some(input.pick(&[QpState::Rts, QpState::Sqd, QpState::Rts, QpState::Err]));
+                let _ = node.modify(ModifyQp { state, ..ModifyQp::default() });
+            }
+            _ if input.any() => node.cable.peer_is_gone ^= true,
+            _ => drop(node.card.destroy_ah(&node.machine, &mut node.supply, node.config.pd, node.ah)),
+        }
+    }
+
+    /// Patience is a sum of back-offs, so one jump of the clock would not do.
+    fn wait_until_patience_ends(&mut self) {
+        for _ in 0..120 {
+            self.node.wait(20_000);
+            self.step();
+        }
+    }
+
+    /// Whatever went before, every request ends once its packets arrive and are acknowledged.
+    pub fn check_that_requests_end(&mut self) {
+        self.node.cable.fates.iter_mut().for_each(Vec::clear);
+        let mut idle_rounds = 0;
+        while self.node.card.has_requests() {
+            self.node.wait(1_000_000);
+            self.step();
+            let in_flight = std::mem::take(&mut self.node.cable.in_flight);
+            idle_rounds += u32::from(in_flight.is_empty());
+            assert!(idle_rounds <= bench::DEPTH, "a request waits for nothing");
+            in_flight.into_iter().for_each(|(_, ticket, slot, _)| self.answered(ticket, Ok(()), &slot));
+        }
+    }
+
+    pub fn step(&mut self) {
+        self.node.step();
+        self.check(Self::permits_of_requests);
+    }
+
+    pub fn answered(&mut self, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
+        self.node.card.answered(&self.node.machine, ticket, answer, slot);
+        self.check(Self::permits_of_requests);
+    }
+
+    pub fn respond(&mut self, header: &Header, stamp: Option<Stamp>, slot: &SharedBytes) -> Answer {
+        let mut answer = None;
+        self.node.card.respond(&self.node.machine, header, stamp, slot, |given| answer = Some(given));
+        self.check(|this| this.permits_of_packet(header));
+        answer.expect("every packet is answered")
+    }
+
+    fn permits(&self, direction: Direction, buffer: &SendBuffer) -> impl Iterator<Item = Permit> {
+        let access = if direction == Direction::ToMemory { Access::LOCAL_WRITE } else { Access::empty() };
+        self.regions.locate(buffer, 0..u64::MAX, access).into_iter().map(move |range| (direction, range))
+    }
+
+    fn permits_of_requests(&self) -> Vec<Permit> {
+        self.request_buffers.iter().flat_map(|(direction, buffer)| self.permits(*direction, buffer)).collect()
+    }
+
+    fn permits_of_packet(&self, header: &Header) -> Vec<Permit> {
+        let (direction, access) = match header.opcode.try_into().ok().and_then(Operation::from_repr) {
+            _ if (header.dest_qp, header.qkey) != (self.node.qp, QKEY) => return Vec::new(),
+            Some(Operation::Read) => (Direction::FromMemory, Access::REMOTE_READ),
+            Some(Operation::Write) => (Direction::ToMemory, Access::REMOTE_WRITE),
+            Some(Operation::Send) => {
+                return self
+                    .receive_buffers
+                    .iter()
+                    .flat_map(|it| self.permits(Direction::ToMemory, it))
+                    .collect();
+            }
+            None => return Vec::new(),
+        };
+        let Header { total_length, rkey, remote_address, .. } = *header;
+        let whole =
+            SendBuffer { length: total_length.into(), key: rkey.0.into(), address: remote_address.into() };
+        let start = u64::from(header.piece_offset);
+        let piece = self.regions.locate(&whole, start..start + u64::from(header.piece_length), access);
+        piece.into_iter().map(|range| (direction, range)).collect()
+    }
+
+    fn check(&self, permits: impl FnOnce(&Self) -> Vec<Permit>) {
+        crate::reports::check(&self.node.machine);
+        let mut transfers = self.node.machine.transfers.take();
+        transfers.retain(|(_, range)| range.end > END_OF_RINGS && self.is_confined);
+        let permits = if transfers.is_empty() { Vec::new() } else { permits(self) };
+        for (direction, range) in transfers {
+            assert!(
+                permits.iter().any(|(way, open)| *way == direction
+                    && open.start <= range.start
+                    && range.end <= open.end),
+                "{direction:?} at {range:x?} is beyond {permits:x?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! A hostile peer's packets and answers. The card touches no byte but those that a valid key, of the
+//! right domain and with the right access, opens to that packet or request. No answer leaves a
+//! request stuck.
+
+use std::time::Duration;
+
+use softefa_device_model::{
+    AccessError, Answer, Header, Key, MAX_PAYLOAD, QpNumber, QpState, Rejection, Stamp, Transport,
+    shared_bytes,
+};
+
+use crate::bench::{self, MTU, QKEY};
+use crate::data_path::{self, LENGTHS, Watched};
+use crate::input::Input;
+
+pub fn run(bytes: &[u8]) {
+    let input = &mut Input::new(bytes);
+    let [mut card, peer] = data_path::pair(input);
+    let slot = &mut [0xa5; MAX_PAYLOAD];
+    while !input.is_empty() {
+        match input.below(10) {
+            0..4 => {
+                let (header, stamp) = (header(input, &card), stamp(input));
+                let room = if input.one_in(16) { MTU as usize } else { MAX_PAYLOAD };
+                let _ = card.respond(&header, stamp, shared_bytes(&mut slot[..room]));
+            }
+            4..6 if !card.node.cable.in_flight.is_empty() => {
+                let in_flight = &mut card.node.cable.in_flight;
+                let (_, ticket, ..) = in_flight.remove(input.below(in_flight.len()));
+                card.answered(ticket, answer(input), shared_bytes(slot));
+            }
+            4..7 => card.post(card.request(input, &peer.regions)),
+            7 => card.post_descriptor(input),
+            _ => card.disturb(input),
+        }
+        card.step();
+    }
+    card.check_that_requests_end();
+}
+
+fn header(input: &mut Input, card: &Watched) -> Header {
+    const DATAGRAM: u16 = 1;
+    let total_length = input.number(&LENGTHS);
+    let piece_length = input.number(&[total_length, total_length.min(MTU), total_length / 2]);
+    let remote = card.regions.buffer(input, total_length);
+    let transport = if card.node.config.transport == Transport::Ud { DATAGRAM } else { 0 };
+    let mut header = Header {
+        source: bench::gid(input.number(&[2])),
+        remote_address: remote.address.get(),
+        rkey: Key(remote.key.get()),
+        total_length,
+        piece_offset: input.number(&[0, total_length.wrapping_sub(piece_length)]),
+        piece_length,
+        qkey: QKEY,
+        immediate: 0,
+        source_qp: card.node.qp,
+        dest_qp: card.node.qp,
+        opcode: input.number(&[0, 1, 2]),
+        flags: transport ^ input.number(&[0, 0, 2, 4, 6, 8]),
+    };
+    input.damage(&mut header);
+    header
+}
+
+/// There are few, so that a packet often passes for a copy of another.
+fn stamp(input: &mut Input) -> Option<Stamp> {
+    input.one_in(3).then(|| Stamp {
+        sender: input.number(&[1, 1 + Stamp::SENDERS]),
+        tag: input.number(&[0, 1]),
+        version: input.number(&[1, 3, u32::MAX]),
+    })
+}
+
+fn answer(input: &mut Input) -> Answer {
+    let key = Key(1);
+    Err(match input.below(24) {
+        ..12 => return Ok(()),
+        12..16 => Rejection::ReceiverNotReady,
+        16 => input.pick(&[Rejection::Lost, Rejection::ProcessGone, Rejection::HubGone, Rejection::NoRing]),
+        17 => Rejection::NoSuchQp(QpNumber(input.any())),
+        18 => Rejection::ReceiveTooShort { length: input.any(), capacity: input.any() },
+        19 => Rejection::Access(AccessError::Deregistered { key, ago: input.any::<Duration>() }),
+        20 => {
+            let [address, iova, size] = [(); 3].map(|()| input.number(&[0, 1, u64::MAX]));
+            Rejection::Access(AccessError::OutOfBounds { key, address, length: input.any(), iova, size })
+        }
+        21 => Rejection::Access(input.pick(&[AccessError::UnknownKey(key), AccessError::Forbidden(key)])),
+        _ => input.pick(&[
+            Rejection::QpNotReceiving(QpState::Err),
+            Rejection::WrongTransport(Transport::Ud),
+            Rejection::WrongQkey(QKEY),
+            Rejection::BadReceive,
+            Rejection::UnknownPeer,
+            Rejection::UnsolicitedMismatch,
+            Rejection::Garbled,
+        ]),
+    })
+}

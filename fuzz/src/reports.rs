@@ -1,0 +1,14 @@
+//! What the card tells its user. The operands are hostile, and the messages do arithmetic on them.
+
+use softefa_device_model::Status;
+
+use crate::bench::Machine;
+
+pub fn check(machine: &Machine) {
+    for mistake in machine.warnings.take() {
+        assert!(!mistake.to_string().is_empty());
+    }
+    for failure in machine.failures.take() {
+        assert!(!failure.to_string().is_empty() && failure.cause.status() != Status::Ok);
+    }
+}
