@@ -2,7 +2,7 @@
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
 PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
 
-.PHONY: bench build demo dist fuzz lint setup test test-full
+.PHONY: bench build demo dist fuzz lint setup soak test test-full
 
 build:
 	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim --exclude softefa-cuda
@@ -31,6 +31,9 @@ fuzz:
 		cargo fuzz run --sanitizer none --release --debug-assertions --features libfuzzer $$target \
 			-- -max_total_time=$(SECONDS) -timeout=30 -len_control=0; \
 	done
+
+soak: build
+	tests/soak.sh "$(PROGRAM)" 1200
 
 lint: setup
 	cargo fmt --all --check

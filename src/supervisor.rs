@@ -36,6 +36,8 @@ pub struct Supervisor {
     original: (SigSet, Rlimit),
     deadline: Option<Instant>,
     running: Vec<Pid>,
+    /// The children of a shell that has replaced itself with softefa.
+    bystanders: Vec<Pid>,
 }
 
 impl Supervisor {
@@ -54,7 +56,8 @@ impl Supervisor {
         let files = process::getrlimit(Resource::Nofile);
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
-        Ok(Self { signals, original: (mask, files), deadline, running: Vec::new() })
+        let bystanders = if has_children() { descendants(process::getpid()) } else { Vec::new() };
+        Ok(Self { signals, original: (mask, files), deadline, running: Vec::new(), bystanders })
     }
 
     pub fn spawn(&mut self, command: &mut Command) -> io::Result<Pid> {
@@ -98,6 +101,7 @@ impl Supervisor {
 
     fn reap(&mut self) -> Option<Event> {
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            self.bystanders.retain(|&it| it != pid);
             if self.running.contains(&pid) {
                 self.running.retain(|&running| running != pid);
                 return Some(Event::Exited(pid, shell_status(status)));
@@ -124,6 +128,12 @@ impl Supervisor {
         event
     }
 
+    fn own_processes(&self) -> Vec<Pid> {
+        let others: Vec<_> =
+            self.bystanders.iter().flat_map(|&it| descendants(it).into_iter().chain([it])).collect();
+        descendants(process::getpid()).into_iter().filter(|it| !others.contains(it)).collect()
+    }
+
     /// Ends every descendant, and returns when all are gone.
     pub fn end_all(&mut self) {
         let kill_at = Instant::now() + GRACE;
@@ -133,14 +143,17 @@ impl Supervisor {
             if reaped.is_some() {
                 continue;
             }
+            if !self.bystanders.is_empty() && self.own_processes().is_empty() {
+                break;
+            }
             let overdue = Instant::now().saturating_duration_since(kill_at);
             if overdue > GRACE {
                 // Stuck in the kernel, or no longer ours to signal.
                 return say("some processes could not be ended");
             } else if !overdue.is_zero() {
-                send(&descendants(process::getpid()), Signal::SIGKILL);
+                send(&self.own_processes(), Signal::SIGKILL);
             } else if !std::mem::replace(&mut asked, true) {
-                let all = descendants(process::getpid());
+                let all = self.own_processes();
                 send(&all, Signal::SIGTERM);
                 send(&all, Signal::SIGCONT);
             }
@@ -148,6 +161,10 @@ impl Supervisor {
         }
         self.running.clear();
     }
+}
+
+fn has_children() -> bool {
+    process::wait(WaitOptions::NOHANG).is_ok()
 }
 
 fn send(processes: &[Pid], signal: Signal) {

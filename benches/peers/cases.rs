@@ -90,6 +90,32 @@ impl Case {
         )
     }
 
+    /// Like [`Case::fi_pingpong`], between two hosts. `route` is `tcp`, `io_uring` or `fallback`.
+    pub fn between_hosts(route: &str, size: u64, count: u64) -> Self {
+        let (stack, count) = (Stack::Debian13, iterations(count));
+        let filter = sandbox::build(stack, "without_io_uring", "gcc without_io_uring.c");
+        let (under, is_ours) = (if route == "fallback" { &filter } else { "" }, route != "tcp");
+        let hubs = "for n in 1 2; do on $n $under softefa serve --listen 10.2.0.$n:7471 --peer 10.2.0.1:7471 --key-file key & done
+            on 2 softefa status --wait 60";
+        let [set_up, server, client, provider] = match is_ours {
+            true => [
+                hubs,
+                "softefa run -q --node a --",
+                &format!("softefa run {ON_CARDS} --node b --"),
+                "efa -f efa",
+            ]
+            .map(String::from),
+            false => ["", "", "", "tcp -d eth2"].map(String::from),
+        };
+        let program = format!("fi_pingpong -p {provider} -e rdm -S {size} -I {count}");
+        let script = format!(
+            "under={under} bash /mnt/programs/hosts.sh '{set_up}
+            on 1 {server} {program} > /dev/null & until on 1 ss -Hltn | grep -q 47592; do sleep 0.01; done
+            on 2 {client} {program} 10.2.0.1'"
+        );
+        Self::new(stack, script, u64::from(is_ours) * 2 * size * count, 6)
+    }
+
     /// The median microseconds of a test of latency.
     pub fn perftest(program: &str, count: u64) -> Self {
         let count = iterations(count);

@@ -57,6 +57,7 @@ fn judge(Row { name, unit, ours, peer, target }: &Row) -> String {
     let (is_met, target) = match *target {
         Target::AtMost(bound) => (figure <= bound, format!("≤ {bound}{times}")),
         Target::AtLeast(bound) => (figure >= bound, format!("≥ {bound}{times}")),
+        Target::None => return format!("| {name} | {unit} | {} | {peer} | | {figure:.2}x |", samples[0]),
     };
     let verdict = if is_rehearsal() {
         ""

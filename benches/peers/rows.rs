@@ -9,6 +9,7 @@ use crate::stack::Stack::{Conda, Debian13};
 pub enum Target {
     AtMost(f64),
     AtLeast(f64),
+    None,
 }
 
 pub struct Row {
@@ -99,6 +100,24 @@ pub fn all() -> Vec<Row> {
         alone("`softefa run -- true`", "ms", Case::timed("", "softefa run -- true", 20), AtMost(50.0)),
         beside("tar of many small files", "ms", files("softefa run --"), ("plain", files("")), AtMost(1.03)),
     ];
+    for route in ["io_uring", "fallback"] {
+        let large = |route| Case::between_hosts(route, MIB, 1500).in_gigabytes_per_second();
+        let small = |route| Case::between_hosts(route, 8, 30_000);
+        rows.push(beside(
+            &format!("two hosts, {route}, 1 MiB"),
+            "GB/s",
+            large(route),
+            ("tcp", large("tcp")),
+            AtLeast(0.5),
+        ));
+        rows.push(beside(
+            &format!("two hosts, {route}, 8 B"),
+            "µs",
+            small(route),
+            ("tcp", small("tcp")),
+            Target::None,
+        ));
+    }
     for ranks in [8, 16, 32, 64].into_iter().take(if is_rehearsal() { 1 } else { 4 }) {
         let case = Case::mpi("alltoall", ranks, 64 << 10, 5, true).column(1);
         rows.push(alone(&format!("all-to-all of 64 KiB, {ranks} nodes"), "MiB", case, AtMost(1024.0)));

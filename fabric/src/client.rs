@@ -25,13 +25,19 @@ pub enum ClientError {
     #[error("no hub answers in {}: {cause}", .fabric.display())]
     Connect { fabric: PathBuf, cause: io::Error },
     #[error("lost the connection to the hub: {0}")]
-    Connection(#[from] io::Error),
+    Connection(io::Error),
     #[error("the hub refused: {0}")]
     Refused(String),
     #[error("the hub's reply makes no sense")]
     Unexpected,
     #[error("cannot map the fabric's memory: {0}")]
     Map(io::Error),
+}
+
+impl From<io::Error> for ClientError {
+    fn from(cause: io::Error) -> Self {
+        Self::Connection(cause)
+    }
 }
 
 impl ClientError {
@@ -54,7 +60,7 @@ pub(crate) struct Offer {
     pub slots: RingSlots,
     serial: u64,
     /// Missing if this process or the hub is out of descriptors.
-    ring: Option<OwnedFd>,
+    pub ring: Option<OwnedFd>,
 }
 
 pub(crate) enum Notice {
@@ -64,7 +70,7 @@ pub(crate) enum Notice {
 }
 
 pub struct Client {
-    socket: Kept,
+    pub(crate) socket: Kept,
     /// Those that came while a call awaited its reply.
     notices: VecDeque<Notice>,
     offers_made: u64,

@@ -14,6 +14,8 @@ pub mod fault;
 pub mod gpus;
 pub mod host;
 mod hub;
+#[doc(hidden)]
+pub mod impostor;
 mod inventory;
 mod journal;
 pub mod kept;

@@ -53,6 +53,17 @@ impl<'a> Input<'a> {
         T::read_from_prefix(&number.to_le_bytes()).expect("it fits in 64 bits").0
     }
 
+    /// One of `samples`, in which a part is sometimes changed or replaced.
+    pub fn variant_of(&mut self, samples: &[Vec<u8>]) -> Vec<u8> {
+        let mut bytes = samples[self.below(samples.len())].clone();
+        if self.one_in(8) {
+            let (start, length) = (self.below(bytes.len()), self.below(16));
+            bytes.splice(start..=start, self.bytes(length).iter().copied());
+        }
+        self.damage(&mut bytes[..]);
+        bytes
+    }
+
     /// Sometimes changes a few bytes.
     pub fn damage(&mut self, value: &mut (impl FromBytes + IntoBytes + ?Sized)) {
         let bytes = value.as_mut_bytes();

@@ -12,7 +12,15 @@ mod reports;
 
 pub mod admin_queue;
 pub mod fault_rules;
+pub mod hub_messages;
+pub mod link_messages;
 pub mod netlink;
 pub mod packets;
+pub mod rings;
 pub mod uverbs;
 pub mod work_queues;
+
+/// In memory if it can be, since a hub writes files.
+fn scratch_directory() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
+}

@@ -17,8 +17,11 @@ macro_rules! targets {
 targets! {
     admin_queue: 1000,
     fault_rules: 10_000,
+    hub_messages: 300,
+    link_messages: 500,
     netlink: 2000,
     packets: 2000,
+    rings: 500,
     uverbs: 300,
     work_queues: 2000,
 }

@@ -2,7 +2,7 @@
  * churn KILLS MESSAGES FABRIC...: workers on a node each flood each other, and all but the first are killed at random.
  *
  * A message that is corrupt, comes twice, or was acknowledged and never came ends the run, as does an error on the way
- * to a living peer. After each kill, every pair must move MESSAGES more, so a hang shows too.
+ * to a living peer. After each kill, every pair must move MESSAGES more, so a hang shows too. The file `stop` ends it early.
  */
 #include <signal.h>
 #include <stdatomic.h>
@@ -211,9 +211,10 @@ int main(int argc, char **argv)
 	int kills = atoi(argv[1]), messages = atoi(argv[2]), fabrics = argc - 3;
 	for (unsigned worker = 0; worker < WORKERS; worker++)
 		start(worker, argv[3 + worker % fabrics]);
-	for (int killed = 0; killed <= kills; killed++) {
+	for (int killed = 0, victim = 0; killed <= kills; killed++) {
+		if (!access("stop", F_OK))
+			kills = killed;
 		/* Every third dies while it starts up. */
-		static unsigned victim;
 		if (killed % 3 == 2 && killed < kills) {
 			usleep(random() % 20000);
 		} else {
@@ -221,6 +222,9 @@ int main(int argc, char **argv)
 			victim = 1 + random() % (WORKERS - 1);
 			printf("%d killed, %lu checked, survivor %d\n", killed, (unsigned long)board->checked, pids[0]);
 			fflush(stdout);
+			/* Leaves time to look at the survivor. */
+			if (!killed || killed == kills)
+				raise(SIGSTOP);
 		}
 		if (killed < kills) {
 			end(victim);
@@ -229,8 +233,6 @@ int main(int argc, char **argv)
 	}
 	for (unsigned worker = 0; worker < WORKERS; worker++)
 		board->workers[worker].doomed = lives[worker];
-	/* Leaves time to look at the survivor. */
-	raise(SIGSTOP);
 	for (unsigned worker = 0; worker < WORKERS; worker++)
 		end(worker);
 }

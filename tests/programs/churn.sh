@@ -13,6 +13,11 @@ await() {
 	until "$@"; do sleep 0.05; done
 }
 
+is_stopped() {
+	kill -0 "$1" || exit 1
+	grep -q '^State:.T' "/proc/$1/status"
+}
+
 has_at_most() {
 	local descriptors mappings
 	read -r descriptors mappings _ <<<"$(usage "$1")"
@@ -32,18 +37,17 @@ read -r idle_descriptors idle_mappings _ <<<"$(usage "${hubs[0]}")"
 eval "$(softefa env --fabric one --node worker0)"
 "$program" "$kills" "$messages" "$PWD/one" "$PWD/two" >log &
 churn=$!
-for ((tick = 1; ; tick++)); do
+await is_stopped $churn
+survivor=$(awk '{ print $NF }' log)
+read -r descriptors_before mappings_before _ <<<"$(usage "$survivor")"
+kill -CONT $churn
+for ((tick = 0; ; tick++)); do
+	((tick % 600)) || echo "$SECONDS s: $(tail -1 log): $(usage "$survivor"); hubs: $(usage "${hubs[0]}"), $(usage "${hubs[1]}")"
+	is_stopped $churn && break
 	sleep 0.1
-	grep -q '^State:.T' /proc/$churn/status && break
-	kill -0 $churn
-	((tick % 600)) && continue
-	latest=$(tail -1 log)
-	echo "$SECONDS s: $latest: $(usage "${latest##* }"); hubs: $(usage "${hubs[0]}"), $(usage "${hubs[1]}")"
 done
-latest=$(tail -1 log)
-echo "$SECONDS s: $latest"
-# With living peers it has 7 descriptors, 8 mappings of its own, and a ring each way to each peer's place.
-await has_at_most "${latest##* }" 7 20
+echo "$SECONDS s: $(tail -1 log)"
+await has_at_most "$survivor" "$descriptors_before" "$mappings_before"
 kill -CONT $churn
 wait $churn
 for hub in "${hubs[@]}"; do await has_at_most "$hub" "$idle_descriptors" "$idle_mappings"; done

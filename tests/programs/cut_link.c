@@ -12,10 +12,10 @@ int main(void)
 		CHECK(holds(e.buffer + (1 << 20), 1 << 20, 1));
 		memset(e.buffer + (1 << 20), 0, 1 << 20);
 		if (!round) {
-			EQUAL(system("bash -c 'cut_off 2'"), 0);
+			EQUAL(system("ip link set net2-2 nomaster"), 0);
 			for (int i = 0; i < 2; i++)
 				EQUAL(outcome(&e, IBV_WR_RDMA_READ, span(&e, 2 << 20, 1 << 20), 0), UNRESPONSIVE);
-			EQUAL(system("bash -c 'heal 2; softefa status --wait 60'"), 0);
+			EQUAL(system("ip link set net2-2 master net2 && softefa status --wait 60"), 0);
 		}
 	}
 	meet(partner);

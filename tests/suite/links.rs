@@ -10,7 +10,7 @@ fn on_three_hosts(stack: Stack, script: &str) -> Outcome {
 
 /// `one` and `two` start hubs with those fabrics, and `await_line` waits for one of them to say something.
 fn on_loopback(stack: Stack, script: &str) -> Outcome {
-    let functions = r#"head -c 32 /dev/urandom | base64 > key; cp key key2; trap 'tail *.log >&2' EXIT
+    let functions = r#"head -c 32 /dev/urandom | base64 > key; cp key key2; touch {one,two}.log; trap 'cat *.log >&2' EXIT
         one() { exec softefa serve --fabric one --listen 127.0.0.1:7001 --key-file key "$@" 2>> one.log; }
         two() { exec ${UNDER:-} softefa serve --fabric two --peer localhost:7001 --key-file key2 "$@" 2>> two.log; }
         await_line() { until grep -qs "$2" $1.log; do sleep 0.05; done; }

@@ -67,9 +67,12 @@ assert subprocess.run(['softefa', 'status', '--fabric', '..']).returncode == 125
     fn a_line_for_a_closed_stderr_kills_no_program() {
         let script = r#"softefa run -- python3 -c "import os, subprocess
 reader, writer = os.pipe(); os.close(reader)
-print(subprocess.run(['ibv_devices'], stderr=writer, env={**os.environ, 'SOFTEFA_FABRIC': '/absent'}).returncode)""#;
-        let outcome = sandbox::run(Stack::Host, script).succeeded();
-        assert!(!outcome.stdout.contains("-13"), "{}", outcome.stdout);
+print(subprocess.run(['test', '-e', '/dev/infiniband/uverbs0'], stderr=writer, env={**os.environ, 'SOFTEFA_FABRIC': '/absent'}).returncode)""#;
+        assert_eq!(sandbox::run(Stack::Host, script).succeeded().stdout, "1\n");
+    }
+
+    fn a_run_spares_the_children_of_the_shell_that_it_replaced() {
+        sandbox::run(Stack::Host, "(sleep 600 & echo $! > bystander; exec softefa run -- sh -c 'sleep 600 & echo $! > own'); kill $(< bystander); ! kill $(< own)").succeeded();
     }
 
     fn what_is_past_a_limit_is_refused_by_name() {

@@ -30,7 +30,7 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    pub(super) fn new(registry: Registry) -> io::Result<Self> {
+    pub fn new(registry: Registry) -> io::Result<Self> {
         let order = AtomicU8::new(Order::Serve as u8);
         Ok(Self { registry: registry.into(), order, server: Waker::new()?, gateway: Waker::new()?.into() })
     }

@@ -20,7 +20,7 @@ use softefa_device_model::Instance;
 
 use self::common::Order;
 pub(crate) use self::common::{Common, Exports, Waker};
-use self::registry::Registry;
+pub(crate) use self::registry::Registry;
 use self::server::Server;
 use crate::bell::Bells;
 use crate::directory::{Directory, ProcessId};
@@ -130,7 +130,7 @@ pub(crate) struct GatewayParts {
 
 impl GatewayParts {
     /// With the server's end of its socket.
-    fn new(registry: &Registry) -> io::Result<(Self, OwnedFd)> {
+    pub fn new(registry: &Registry) -> io::Result<(Self, OwnedFd)> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (own, servers) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;

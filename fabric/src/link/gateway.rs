@@ -12,8 +12,9 @@ use super::carrier::Carrier;
 use super::connection::{Connection, Outbox};
 use super::dialler::Dialler;
 use super::handshake::{Greeted, Side};
-use super::message::{Frame, Message};
+use super::message::Message;
 use super::relay::{Outboxes, Relay};
+use super::session::{Session, Standing};
 use super::{LinkError, Links};
 use crate::directory::ProcessId;
 use crate::hub::{Common, GatewayParts};
@@ -26,21 +27,11 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// A change is told only if it lasts this long. Two hosts that call each other drop one connection.
 const NEWS_INTERVAL: Duration = Duration::from_millis(100);
 
-enum Standing {
-    AwaitsRoster,
-    Linked,
-    /// It stays until the other host has read why.
-    Refused(String),
-}
-
 struct Link {
     connection: Connection,
-    address: String,
+    session: Session,
     /// It was made by the host with the lower id, so both keep it if there are two.
     is_preferred: bool,
-    standing: Standing,
-    /// The revision of this host's roster that the other has.
-    noted: u64,
 }
 
 #[derive(Default)]
@@ -48,7 +39,7 @@ struct LinkTable(BTreeMap<HostId, Link>);
 
 impl Outboxes for LinkTable {
     fn to(&mut self, host: HostId) -> Option<&mut Outbox> {
-        let link = self.0.get_mut(&host).filter(|link| matches!(link.standing, Standing::Linked))?;
+        let link = self.0.get_mut(&host).filter(|link| link.session.is_linked())?;
         Some(&mut link.connection.outbox)
     }
 }
@@ -149,14 +140,8 @@ impl Gateway {
     ) -> Result<bool, LinkError> {
         let link = self.links.0.get_mut(&host).expect("only `close` removes it");
         let moved = link.connection.transferred(now, results)?;
-        let mut inbox = std::mem::take(&mut link.connection.inbox);
-        while let Some(Frame { message, payload, length }) =
-            Message::read(inbox.data()).or(Err(LinkError::Corrupt))?
-        {
-            link.act_on(host, message, payload, &mut self.relay, &self.hub)?;
-            inbox.consume(length);
-        }
-        link.connection.inbox = inbox;
+        let Connection { inbox, outbox, .. } = &mut link.connection;
+        link.session.read(host, inbox, outbox, &mut self.relay, &self.hub)?;
         Ok(moved)
     }
 
@@ -167,15 +152,14 @@ impl Gateway {
             self.close(host, &LinkError::Closed);
             let mut connection = Connection::new(greeted);
             connection.outbox.post(&Message::Roster(self.hub.registry().roster()), &[]);
-            self.links.0.insert(
-                host,
-                Link { connection, address, is_preferred, standing: Standing::AwaitsRoster, noted: 0 },
-            );
+            self.links.0.insert(host, Link { connection, session: Session::new(address), is_preferred });
         }
     }
 
     fn close(&mut self, host: HostId, error: &LinkError) {
-        let Some(Link { address, standing, .. }) = self.links.0.remove(&host) else { return };
+        let Some(Link { session: Session { address, standing, .. }, .. }) = self.links.0.remove(&host) else {
+            return;
+        };
         self.relay.link_lost(host);
         match error {
             LinkError::Stopped => self.hub.registry().forget(host),
@@ -209,8 +193,8 @@ impl Gateway {
         for link in self.links.0.values_mut() {
             news.iter().for_each(|message| link.connection.outbox.post(message, &[]));
         }
-        let linked = self.links.0.values().filter(|link| matches!(link.standing, Standing::Linked));
-        let noted = linked.map(|link| link.noted).min();
+        let linked = self.links.0.values().filter(|link| link.session.is_linked());
+        let noted = linked.map(|link| link.session.noted).min();
         registry.abroad.peers = peers;
         if std::mem::replace(&mut registry.abroad.noted, noted) != noted {
             self.hub.server.wake();
@@ -218,13 +202,13 @@ impl Gateway {
     }
 
     fn peers(&mut self) -> Vec<Peer> {
-        let is_up = |link: &&Link| matches!(link.standing, Standing::Linked) && link.noted > 0;
+        let is_up = |link: &&Link| link.session.is_linked() && link.session.noted > 0;
         let up: BTreeMap<_, _> = self
             .links
             .0
             .iter()
             .filter(|(_, link)| is_up(link))
-            .map(|(host, link)| (*host, &link.address))
+            .map(|(host, link)| (*host, &link.session.address))
             .collect();
         self.lost.retain(|host, (address, _)| !up.contains_key(host) && up.values().all(|it| *it != address));
 
@@ -252,50 +236,5 @@ impl Gateway {
             peers.iter().filter(|peer| !self.told.0.contains(peer)).for_each(say);
             self.told = (peers.to_vec(), Instant::now());
         }
-    }
-}
-
-impl Link {
-    fn act_on(
-        &mut self,
-        host: HostId,
-        message: Message,
-        payload: &[u8],
-        relay: &mut Relay,
-        hub: &Common,
-    ) -> Result<(), LinkError> {
-        let outbox = &mut self.connection.outbox;
-        match (message, &self.standing) {
-            (Message::Refusal(reason), _) => return Err(LinkError::Refused(reason)),
-            (Message::Farewell, _) => return Err(LinkError::Stopped),
-            (Message::Heartbeat, _) | (_, Standing::Refused(_)) => {}
-            (Message::Roster(roster), _) => {
-                let revision = roster.revision;
-                let adopted = hub.registry().adopt(host, &self.address, roster).map_err(|it| it.to_string());
-                outbox
-                    .post(&adopted.clone().map_or_else(Message::Refusal, |()| Message::Noted(revision)), &[]);
-                self.standing = adopted.map_or_else(Standing::Refused, |()| Standing::Linked);
-                hub.gateway.wake();
-            }
-            (_, Standing::AwaitsRoster) => return Err(LinkError::Corrupt),
-            (Message::Packet(packet), _) => {
-                if let answer @ Err(_) = relay.take_packet(host, &packet, payload) {
-                    outbox.post(&Message::Answer { flow: packet.flow, number: packet.number, answer }, &[]);
-                }
-            }
-            (Message::Answer { flow, number, answer }, _) => {
-                relay.take_answer(host, flow, number, answer, payload)
-            }
-            (Message::FlowEnded(flow), _) => relay.end_mirrors(host, |it| it == flow),
-            (Message::Noted(revision), _) => {
-                self.noted = revision;
-                hub.gateway.wake();
-            }
-            (Message::Repeal(text), _) => {
-                hub.registry().repeal(&text);
-                hub.gateway.wake();
-            }
-        }
-        Ok(())
     }
 }

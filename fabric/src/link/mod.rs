@@ -11,9 +11,12 @@ mod connection;
 mod dialler;
 pub(crate) mod gateway;
 mod handshake;
+#[doc(hidden)]
+pub mod impostor;
 mod key;
 pub(crate) mod message;
 mod relay;
+mod session;
 mod uring;
 
 use std::io;

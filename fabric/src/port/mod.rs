@@ -36,7 +36,7 @@ pub struct Port {
     is_checked: bool,
     pub(crate) keys: KeyPool,
     pub(crate) judge: Judge,
-    bell: BellHandle,
+    pub(crate) bell: BellHandle,
     pub(crate) cards: Vec<CardInfo>,
     ring_slots: RingSlots,
     outbound: Vec<Outbound>,

@@ -96,8 +96,14 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
             let index = self.slots.index(number);
             let (slot, pending) = (&self.ring[index], &mut self.pending[index]);
             if !pending.is_taken {
-                let is_due = || pending.answer_due == 0 || end.is_some() || pending.answer_due <= now();
-                match slot.answer(number).or(end.map(Err)).filter(|_| is_due()) {
+                // The news of a death is no packet, so no rule delays it.
+                let is_due = |answer: &Answer| {
+                    pending.answer_due == 0
+                        || end.is_some()
+                        || *answer == Err(Rejection::ProcessGone)
+                        || pending.answer_due <= now()
+                };
+                match slot.answer(number).or(end.map(Err)).filter(is_due) {
                     Some(answer) => take(pending.ticket, answer, &slot.payload),
                     None if pending.has_trailer => continue,
                     None => break,

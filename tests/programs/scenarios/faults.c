@@ -200,6 +200,7 @@ SCENARIO(a_peer_killed_during_a_transfer_gives_8_and_then_9)
 	memset(e.buffer, 1, 1 << 20);
 	EQUAL(outcome(&e, IBV_WR_RDMA_WRITE, span(&e, 0, 1 << 20), 0), ABORTED);
 	EQUAL(status_of(partner.child), 128 + SIGKILL);
+	FAULT("clear");
 	check_outcome(&e, IBV_WC_REM_INV_RD_REQ_ERR, BAD_DEST_QP);
 }
 

@@ -101,6 +101,9 @@ static rlim_t address_space(void)
 /* Gives the errno of the first call that fails. */
 static int make_one_of_each(struct ibv_device *device)
 {
+	/* libibverbs would try another path, and give the errno of that. */
+	if (open("/dev/infiniband/uverbs0", O_RDWR) < 0)
+		return errno;
 	struct ibv_context *context = ibv_open_device(device);
 	struct ibv_pd *pd = context ? ibv_alloc_pd(context) : NULL;
 	struct ibv_comp_channel *channel = pd ? ibv_create_comp_channel(context) : NULL;

@@ -1,0 +1,99 @@
+//! For the fuzz targets: a process that can say anything to the hub, and write anything in a ring.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::net::{RecvFlags, SendFlags};
+use softefa_device_model::{Header, QpNumber, Resource, Stamp, Transit};
+
+use crate::client::Notice;
+use crate::directory::ProcessId;
+use crate::protocol::{Reply, Request, VERSION};
+use crate::ring::Producer;
+use crate::{Client, ClientError, Equipment, FabricDir, NodeName, Port, RingSlots, Tenancy};
+
+pub struct Impostor(Client);
+
+fn attach(node: NodeName) -> Request {
+    Request::Attach { node, tenancy: Tenancy::Shared, program: "impostor".into() }
+}
+
+impl Impostor {
+    pub fn connect(fabric: &FabricDir) -> Result<Self, ClientError> {
+        Client::connect(fabric).map(Self)
+    }
+
+    /// One of each kind, to start from.
+    pub fn requests() -> Vec<Vec<u8>> {
+        use Request::*;
+        let (node, to, card) = (|| NodeName::numbered(1), ProcessId(1), 0);
+        let equipment =
+            Equipment { instance: Some(softefa_device_model::Instance::default().into()), cards: Some(2) };
+        let requests = [
+            Hello { version: VERSION },
+            Hold,
+            Describe { node: node(), equipment },
+            Instance(node()),
+            RefreshCounters(node()),
+            ProvideShim(node()),
+            Tally,
+            Tenants,
+            Findings,
+            Inventory(node()),
+            Check,
+            Capture,
+            Peers,
+            AddRule { rule: "max-qp=1".into(), seed: 0 },
+            RemoveRules(vec![1]),
+            Rules,
+            attach(node()),
+            Take { card, resource: Resource::Mr, amount: 1 },
+            ClaimQp { card },
+            ReleaseQp { card, qp: QpNumber(512) },
+            LeaseKeys,
+            Offer { to, slots: RingSlots::default(), serial: 1 },
+            Decline { to, serial: 1 },
+            Knock,
+        ];
+        requests.iter().filter_map(|request| postcard::to_stdvec(request).ok()).collect()
+    }
+
+    /// Replies are thrown away.
+    pub fn say(&self, bytes: &[u8]) -> io::Result<()> {
+        let socket = self.0.socket.get()?;
+        while let Ok((1.., _)) = rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT) {}
+        Ok(rustix::net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT).map(drop)?)
+    }
+
+    /// Attaches, and gives its name as a [`Stamp`] has it.
+    pub fn attach(&mut self, node: NodeName) -> Result<u32, ClientError> {
+        match self.0.call(&attach(node))?.0 {
+            Reply::Attached { process, .. } => Ok(process.0),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    /// Gives the memory of a ring to `victim`, with these packets in it.
+    pub fn offer_ring(&mut self, victim: &Port, packets: &[(Header, Option<Stamp>)]) -> io::Result<File> {
+        let (mut ring, fd) = Producer::create(RingSlots::default())?;
+        for (header, stamp) in packets {
+            let transit = stamp.map(|stamp| Transit { stamp: Some(stamp), fate: Default::default() });
+            ring.send(victim.cards[0].id, header, (), transit.as_ref());
+        }
+        self.0.offer(victim.bell.owner, RingSlots::default(), fd.as_fd()).map(|_| fd.into())
+    }
+
+    pub fn claim_qp(&mut self) -> Result<QpNumber, ClientError> {
+        match self.0.call(&Request::ClaimQp { card: 0 })?.0 {
+            Reply::Qp(qp) => Ok(qp),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    /// The memory of a ring that has been offered to it.
+    pub fn take_ring(&mut self) -> Option<File> {
+        let Notice::Offer(offer) = self.0.next_notice()? else { return None };
+        offer.ring.map(File::from)
+    }
+}
