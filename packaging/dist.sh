@@ -19,7 +19,7 @@ install -Ds "$program" "$prefix/bin/softefa"
 gzip -9n "$prefix"/share/man/man1/*
 mkdir -p "$docs"
 tar -c --exclude=target --exclude=__pycache__ README.md ARCHITECTURE.md LICENSE-* docs examples | tar -xC "$docs"
-cp packaging/Dockerfile "$docs"
+cp packaging/{Dockerfile,softefa.lua} "$docs"
 cp LICENSE-MIT "$docs/copyright"
 chmod -R u+w,go=u-w "$prefix"
 tar -czf "$out/$name.tar.gz" --owner=0 --group=0 --sort=name -C "$work" "$name"
