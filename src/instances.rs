@@ -30,7 +30,11 @@ pub fn find(word: &str, directory: &Path) -> Result<Instance> {
     if !word.contains('/') && !word.ends_with(".toml") && !path.is_file() {
         bail!(unknown_word("instance type", word, &KNOWN.map(|(name, _)| name)));
     }
-    let mut instance = toml_file::load(&path, toml_file::parse::<Instance>)?.with_cards(None);
+    let parse = |text: &str| match text.trim() {
+        "" => Err(toml_file::Mistake(0, "the profile is empty".into())),
+        _ => toml_file::parse::<Instance>(text),
+    };
+    let mut instance = toml_file::load(&path, parse)?.with_cards(None);
     instance.name = instance.name.or(Some("custom".into()));
     instance.check().map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
     Ok(instance)

@@ -55,8 +55,8 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("above-memlock", "", "would be locked, and RLIMIT_MEMLOCK is"),
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
-/// Their cases are among those of guests and of GPUs.
-const ELSEWHERE: [&str; 3] = ["driver-mistake", "gpu-memory-access", "unsupported-cuda"];
+/// Their cases are among those of guests, GPUs and survival.
+const ELSEWHERE: [&str; 4] = ["out-of-resources", "driver-mistake", "gpu-memory-access", "unsupported-cuda"];
 
 fn run_bug(options: &str, arguments: &str) -> Outcome {
     // Small buffers keep two endpoints within the usual RLIMIT_MEMLOCK.

@@ -41,6 +41,7 @@ crate::cases! {
         ] {
             run(&format!("sed -i '{edit}' softefa.toml; softefa serve --config softefa.toml")).exited(125).said(message);
         }
+        run("softefa instances /dev/null").exited(125).said("the profile is empty");
         run("softefa serve --config /dev/zero").exited(125).said("larger than the limit");
     }
 

@@ -231,7 +231,8 @@ static void scribble_on_all(struct partner partner)
 	size_t count = 0;
 	char line[512];
 	FILE *maps = fopen("/proc/self/maps", "r");
-	while (maps && count < 64 && fgets(line, sizeof(line), maps))
+	CHECK(maps);
+	while (count < 64 && fgets(line, sizeof(line), maps))
 		count += strstr(line, " rw-s ") && strstr(line, "memfd:softefa-") && sscanf(line, "%lx-%lx", &areas[count].start, &areas[count].end) == 2;
 	/* The bells, the scores, the account, and a ring each way. */
 	CHECK(count >= 5);
