@@ -1,6 +1,7 @@
 # Where the tests keep a Debian 13 root, a conda-forge environment and the guests' files.
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
 PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
+TESTS = cargo test --release --locked --workspace
 
 .PHONY: bench build demo dist fuzz lint setup soak test test-full
 
@@ -15,9 +16,10 @@ demo:
 	$(MAKE) build
 	cargo run --release --locked --quiet -- pair --require-traffic --timeout 120 -- fi_pingpong -p efa -e rdm -c
 
+# The tests compile while their packages arrive.
 setup:
-	tests/setup.sh test "$(SOFTEFA_TEST_STACKS)"
-	$(MAKE) build
+	tests/setup.sh demo
+	$(TESTS) --no-run --quiet & tests/setup.sh test "$(SOFTEFA_TEST_STACKS)" && wait $$!
 	tests/setup.sh guests "$(SOFTEFA_TEST_STACKS)" "$(PROGRAM)"
 
 bench: setup
@@ -47,7 +49,7 @@ lint: setup
 
 # Each case of the suite has its own time limit. This one covers the unit tests.
 test: lint
-	timeout 3600 cargo test --release --locked --workspace
+	timeout 3600 $(TESTS) --no-fail-fast
 
 test-full: export SOFTEFA_TEST_MATRIX = full
 test-full: test

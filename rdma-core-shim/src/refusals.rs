@@ -15,8 +15,8 @@ const OLD_ATTACH_MCAST: isize = 240;
 const CREATE_SRQ_EX: isize = -40;
 const CREATE_QP_EX: isize = -56;
 const PRIVATE: isize = -112;
-/// The private structure has a table of operations within this many words.
-const PRIVATE_WORDS: usize = 96;
+/// The private structure is longer (80 words in rdma-core 44), but its operations that create come first.
+const PRIVATE_WORDS: usize = 64;
 /// In both kinds of `ibv_qp_init_attr`.
 const QP_TYPE: u64 = 52;
 

@@ -163,6 +163,6 @@ fn vfio_probe() {
         .said("warning: an admin command has the checksum")
         .said("warning: DESTROY_CQ was refused: CQ 0 is still in use")
         .said("is outside the memory that the card may reach")
-        .said("--check fails the run; `--allow doorbell-overrun,driver-mistake`")
+        .said("--check fails the run; `--allow unmapped-memory,doorbell-overrun,driver-mistake`")
         .said("node0 -> node0: 17 sends");
 }

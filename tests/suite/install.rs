@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::sandbox;
 use crate::stack::Stack;
+use crate::{Suite, Tier, sandbox};
 
 const MAIN_JOB: &str = "pair --require-traffic -- fi_pingpong -p efa -e rdm -c";
 
@@ -19,16 +19,18 @@ fn build(script: &str, directory: &Path) {
     assert!(shell.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
 }
 
-crate::cases! {
-    "install",
-
-    fn from_a_git_url() {
+pub fn add_from_source(suite: &mut Suite) {
+    suite.add(Tier::Full, Stack::Host, "install::from_a_git_url", || {
         let root = tempfile::tempdir().unwrap();
         build(r#"$CARGO install --quiet --locked --git "file://$PWD" --root "$0" softefa"#, root.path());
         assert_eq!(root.path().join("bin").read_dir().unwrap().count(), 1);
         sandbox::stage(&root.path().join("bin/softefa"), "installed");
         sandbox::run(Stack::Host, &format!("installed {MAIN_JOB}")).succeeded();
-    }
+    });
+}
+
+crate::cases! {
+    "install",
 
     fn from_the_tarball_and_the_deb() {
         build(r#"packaging/dist.sh "$SOFTEFA" "$0/dist""#, sandbox::stage_directory());

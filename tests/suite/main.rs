@@ -116,6 +116,7 @@ fn main() -> ExitCode {
         guest::add,
         launcher::add,
         install::add,
+        install::add_from_source,
     ] {
         add(&mut suite);
     }

@@ -37,9 +37,12 @@ crate::cases! {
 
     fn a_capture_counts_what_it_drops() {
         // The file size limit stops the spool, as a full disk would.
-        let script = "softefa pair --capture out.pcapng -- bash -c 'trap \"\" XFSZ; ulimit -f 8192; exec ib_send_bw -c SRD -x 0 -F -s 8 -n 50000 $1' - >&2
+        let script = "softefa pair --capture out.pcapng --report report.json -- bash -c 'trap \"\" XFSZ; ulimit -f 8192; exec ib_send_bw -c SRD -x 0 -F -s 8 -n 50000 $1' - >&2
                       capinfos -cM out.pcapng";
-        run(script).succeeded().said("the capture lacks 17232 of 50000 packets").printed("32768");
+        let outcome = run(script).succeeded().printed("32768");
+        // A send that finds no receive is sent again, so there may be more packets than messages.
+        let sent: u64 = outcome.report()["cards"].as_array().unwrap().iter().map(|card| card["counters"]["tx_pkts"].as_u64().unwrap()).sum();
+        outcome.said(&format!("the capture lacks {} of {sent} packets", sent - 32768));
         run("softefa run --capture /nowhere/x -- true").exited(125).said("give --capture a file that you can write");
     }
 
