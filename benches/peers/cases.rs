@@ -21,7 +21,13 @@ fn iterations(full: u64) -> u64 {
 }
 
 impl Case {
+    /// perftest prints `inf` when it cannot calibrate its clock, as happens under TCG.
     pub fn measure(&self) -> f64 {
+        let figure = (0..5).map(|_| self.run()).find(|figure| figure.is_finite());
+        figure.unwrap_or_else(|| panic!("no finite figure from {}", self.script))
+    }
+
+    fn run(&self) -> f64 {
         let outcome = sandbox::run(self.stack, &self.script).succeeded();
         if self.bytes > 0 {
             let report = outcome.report();
