@@ -4,13 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, SystemTime};
 
 use crossbeam_queue::ArrayQueue;
 use softefa_device_model::{Departure, Gid, Header};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::QuietThread;
 use crate::kept::Kept;
 
 const QUEUE_LENGTH: usize = 1 << 15;
@@ -77,16 +78,16 @@ impl Spool {
 
 pub(crate) struct Tap {
     spool: Arc<Spool>,
-    writer: Option<JoinHandle<()>>,
+    writer: Option<QuietThread>,
 }
 
 impl Tap {
     pub fn start(file: Kept) -> io::Result<Self> {
         let spool = Arc::new(Spool { queue: ArrayQueue::new(QUEUE_LENGTH), file, is_closing: false.into() });
         let its_spool = spool.clone();
-        let writer = thread::Builder::new().name("softefa-capture".into()).spawn(move || {
+        let writer = QuietThread::spawn(c"softefa-capture", move || {
             while !its_spool.is_closing.load(Acquire) {
-                thread::park_timeout(WRITE_INTERVAL);
+                thread::sleep(WRITE_INTERVAL);
                 its_spool.drain();
             }
         })?;
@@ -117,10 +118,7 @@ impl Tap {
 impl Drop for Tap {
     fn drop(&mut self) {
         self.spool.is_closing.store(true, Release);
-        if let Some(writer) = self.writer.take() {
-            writer.thread().unpark();
-            let _ = writer.join();
-        }
+        self.writer.take().into_iter().for_each(QuietThread::join);
         self.spool.drain();
     }
 }

@@ -47,6 +47,12 @@ crate::cases! {
         sandbox::run_with(Stack::Host, &real, "softefa doctor").succeeded().printed("mlx5_0 will be hidden");
     }
 
+    fn a_constructor_opens_and_closes_a_card() {
+        let library = sandbox::build(Stack::Host, "constructor", "gcc -shared -fPIC constructor.c -libverbs");
+        let script = format!(r#"softefa run --timeout 120 --capture out.pcapng -- python3 -c 'import ctypes; ctypes.CDLL("/mnt/built/{library}")'"#);
+        sandbox::run(Stack::Host, &script).succeeded().printed("opened and closed");
+    }
+
     fn static_and_late_loaded_libraries_work() {
         let compile = "gcc -DRDMA_CORE=56 -DRDMA_STATIC_PROVIDERS=efa scenarios/{main,endpoint,messages}.c \
             -Wl,-Bstatic -lefa -libverbs -Wl,-Bdynamic -lnl-route-3 -lnl-3";

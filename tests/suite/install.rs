@@ -34,7 +34,7 @@ crate::cases! {
 
     fn from_the_tarball_and_the_deb() {
         build(r#"packaging/dist.sh "$SOFTEFA" "$0/dist""#, sandbox::stage_directory());
-        for unpack in ["mkdir usr; tar -xf /mnt/dist/*.tar.gz -C usr --strip-components=1", "dpkg-deb -x /mnt/dist/*.deb ."] {
+        for unpack in ["mkdir usr; tar -xf /mnt/dist/*.tar.gz -C usr --strip-components=1", "dpkg-deb -x /mnt/dist/*.deb deb; cd deb"] {
             let script = format!(
                 "{unpack}; usr/bin/softefa {MAIN_JOB}
                  . usr/share/bash-completion/completions/softefa; complete -p softefa; zcat usr/share/man/man1/softefa-run.1.gz"

@@ -22,7 +22,6 @@ use crate::context::Context;
 use crate::history::History;
 use crate::memory::{ProcessMemory, check_headroom};
 use crate::node::Node;
-use crate::progress::with_signals_blocked;
 use crate::trace::is_within_libfabric;
 
 /// How long `--check` holds a request whose program does not poll.
@@ -62,10 +61,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn attach(node: &Node) -> Result<Self, Error> {
         let (fabric, settings) = (&node.fabric, &node.settings);
-        // The port may start a thread.
-        let port = with_signals_blocked(|| {
-            Port::attach(fabric, &settings.node, Tenancy::Shared, settings.ring_slots)
-        })?;
+        let port = Port::attach(fabric, &settings.node, Tenancy::Shared, settings.ring_slots)?;
         let mut cards: Vec<_> =
             port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         if port.is_checked() {

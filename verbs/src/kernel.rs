@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code, reason = "registers fork and exit handlers")]
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicUsize;
@@ -60,7 +61,8 @@ static WAITING: AtomicUsize = AtomicUsize::new(0);
 thread_local! {
     /// A signal handler that calls `exit` or a verb must not wait for the call that it interrupted.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
-    static HELD_ACROSS_FORK: RefCell<Option<Locked>> = const { RefCell::new(None) };
+    /// Without a destructor: glibc aborts if it has no memory to register one.
+    static HELD_ACROSS_FORK: ManuallyDrop<Cell<Option<Locked>>> = const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 struct Inside;
@@ -219,18 +221,18 @@ pub fn vacate(number: RawFd) {
 }
 
 extern "C" fn before_fork() {
-    HELD_ACROSS_FORK.set(Kernel::lock().ok());
+    HELD_ACROSS_FORK.with(|held| held.set(Kernel::lock().ok()));
 }
 
 extern "C" fn after_fork_in_parent() {
-    HELD_ACROSS_FORK.take();
+    HELD_ACROSS_FORK.with(|held| held.take());
 }
 
 /// The queues stay the parent's. A device that the child opens attaches anew.
 extern "C" fn after_fork_in_child() {
     fault::adopt_after_fork();
     WAITING.store(0, Relaxed);
-    let Some(mut kernel) = HELD_ACROSS_FORK.take() else { return };
+    let Some(mut kernel) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
     kernel.channels.clear();
     if let Some(Attachment { engine, contexts, background, .. }) = kernel.attachment.take() {
         std::mem::forget((contexts, background));

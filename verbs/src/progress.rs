@@ -4,18 +4,15 @@
 //! poll are the speed: two spinning ranks leave no core for anyone else, so they do the work
 //! themselves, and the background thread keeps out of their way.
 
-#![allow(unsafe_code, reason = "sets the background thread's signal mask")]
-
 use std::cell::Cell;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::Scope;
-use softefa_fabric::{BellHandle, Sleep, ask_for_quick_wakeups};
+use softefa_fabric::{BellHandle, QuietThread, Sleep, ask_for_quick_wakeups};
 
 use crate::Error;
 use crate::engine::Engine;
@@ -37,6 +34,7 @@ const DEPTHS_INTERVAL: Duration = Duration::from_millis(200);
 const PATIENCE: u32 = 400;
 /// Empty polls between two yields, from then on.
 const YIELD_INTERVAL: u32 = 16;
+const CROWDED_YIELD_INTERVAL: u32 = 4;
 /// A yield that takes longer has let another program run.
 const REAL_YIELD: Duration = Duration::from_micros(3);
 
@@ -50,8 +48,8 @@ pub(crate) static USES_EVENTS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
-/// Grows while yields find other work on this core. Spinning would then only hold that up.
-static CROWDING: Cell<u8> = const { Cell::new(0) };
+    /// Grows while yields find other work on this core. Spinning would then only hold that up.
+    static CROWDING: Cell<u8> = const { Cell::new(0) };
 }
 
 fn noting_arms(engine: &mut Engine, work: impl FnOnce(&mut Engine) -> bool) -> bool {
@@ -121,11 +119,9 @@ pub fn before_poll(cookie: Option<u64>) {
         engine.port.rouse_debtors();
     }
     drop(kernel);
-    if if is_crowded {
-        empty_polls.is_multiple_of(4)
-    } else {
-        empty_polls >= PATIENCE && empty_polls.is_multiple_of(YIELD_INTERVAL)
-    } {
+    let (patience, interval) =
+        if is_crowded { (0, CROWDED_YIELD_INTERVAL) } else { (PATIENCE, YIELD_INTERVAL) };
+    if empty_polls >= patience && empty_polls.is_multiple_of(interval) {
         give_way();
     }
 }
@@ -168,7 +164,7 @@ pub fn before_wait() {
 }
 
 pub(crate) struct Background {
-    thread: JoinHandle<()>,
+    thread: QuietThread,
     bell: BellHandle,
     stopping: Arc<AtomicBool>,
 }
@@ -177,15 +173,14 @@ impl Background {
     pub fn start(bell: BellHandle) -> Result<Self, Error> {
         let stopping = Arc::new(AtomicBool::new(false));
         let (its_bell, its_stopping) = (bell.clone(), stopping.clone());
-        let builder = thread::Builder::new().name("softefa".into());
-        let thread = with_signals_blocked(|| builder.spawn(move || run(&its_bell, &its_stopping)));
+        let thread = QuietThread::spawn(c"softefa", move || run(&its_bell, &its_stopping));
         Ok(Self { thread: thread.step("start the background thread")?, bell, stopping })
     }
 
     pub fn stop(self) {
         self.stopping.store(true, Relaxed);
         self.bell.wake();
-        let _ = self.thread.join();
+        self.thread.join();
     }
 }
 
@@ -240,20 +235,4 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
 /// `None` once the last device has been closed.
 fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
     Kernel::lock().ok()?.engine().map(act)
-}
-
-/// The program's signals must go to its own threads. Faults stay open, or a DMA's would be fatal.
-pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(blocked.as_mut_ptr());
-        libc::sigdelset(blocked.as_mut_ptr(), libc::SIGSEGV);
-        libc::sigdelset(blocked.as_mut_ptr(), libc::SIGBUS);
-        libc::pthread_sigmask(libc::SIG_SETMASK, blocked.as_ptr(), before.as_mut_ptr());
-    }
-    let spawned = spawn();
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    spawned
 }

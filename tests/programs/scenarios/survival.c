@@ -155,6 +155,10 @@ SCENARIO(traffic_goes_on_when_malloc_has_nothing_left)
 		EQUAL(next_completion(b.receive_cq).vendor_err, OK);
 	}
 	REFUSED(ibv_reg_mr(a.pd, a.buffer, 8, 0), ENOMEM);
+	pid_t child = fork();
+	if (!child)
+		_exit(0);
+	EQUAL(waitpid(child, NULL, 0), child);
 	set_limit(RLIMIT_AS, before);
 	CHECK(ibv_reg_mr(a.pd, a.buffer, 8, 0));
 }
