@@ -85,6 +85,18 @@ pub fn add(suite: &mut Suite) {
             .said("Call Trace:")
             .said("since the kernel reported WARNING:");
     });
+    case(Tier::Full, "a_stray_breakpoint_gets_one_more_boot", || {
+        // A spare byte of the CMOS outlasts the reset.
+        let script = format!(
+            r#"BODY='char seen; asm volatile("mov $112,%%al; outb %%al,$112; inb $113,%%al" : "=a"(seen));
+                     if (level || seen != 90) asm volatile("mov $112,%al; outb %al,$112; mov $90,%al; outb %al,$113; int3")'
+               {WRITE_MODULE}
+               softefa vm --accel tcg --check --module-src m -- echo ran
+               softefa vm --accel tcg --module m/sample.ko --append sample.level=1 -- echo again"#
+        );
+        let outcome = run(&script).exited(125).said("Oops: int3").said("the guest's kernel panicked");
+        assert_eq!((&*outcome.stdout, outcome.stderr.matches("booting again").count()), ("ran\n", 2));
+    });
     case(Tier::Full, "an_edited_driver_replaces_the_kernels", || {
         let script = r#"cp -r "$SOFTEFA_CACHE"/kernel-latest.*/efa .; echo 'MODULE_VERSION("edited");' >> efa/efa_main.c
             softefa vm --check --module-src efa -- sh -ec 'modprobe -r efa; modprobe efa; cat /sys/module/efa/version; ibv_devices'"#;

@@ -116,7 +116,7 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
         .context("cannot make the initramfs")?;
     drop(modules);
 
-    let watch = Watch::new(spec)?;
+    let watch = Watch::new(spec, accelerator)?;
     let sockets: Vec<_> = (0..cards.len()).map(|card| PathBuf::from(format!("card{card}"))).collect();
     let server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
     if spec.gpus > 0 {

@@ -14,7 +14,7 @@ use softefa_fabric::say;
 
 use super::console::Console;
 use super::machine::{Running, helpers_last_words};
-use super::{Ending, LISTENING, Role, Spec, is_listening};
+use super::{Accelerator, Ending, LISTENING, Role, Spec, is_listening};
 use crate::channel::{self, CHUNK, FromGuest, Stream, ToGuest};
 
 const ENDING: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
@@ -51,11 +51,12 @@ pub struct Watch<'a> {
     /// The last signal that asked for the end.
     interrupted_by: Option<Signal>,
     give_up_at: Option<Instant>,
+    may_boot_again: bool,
 }
 
 impl<'a> Watch<'a> {
     /// Call it before any thread starts, so that all have the signals blocked.
-    pub fn new(spec: &'a Spec) -> Result<Self> {
+    pub fn new(spec: &'a Spec, accelerator: Accelerator) -> Result<Self> {
         let forwarded = SigSet::from_iter(ENDING.into_iter().chain([Signal::SIGUSR1, Signal::SIGUSR2]));
         forwarded.thread_block()?;
         let watch = Self {
@@ -65,6 +66,7 @@ impl<'a> Watch<'a> {
             phase: Phase::Booting { resets: 0 },
             interrupted_by: None,
             give_up_at: None,
+            may_boot_again: matches!(accelerator, Accelerator::Tcg),
         };
         watch.relay(std::iter::from_fn(move || forwarded.wait().ok().map(Event::Signal)));
         Ok(watch)
@@ -81,18 +83,18 @@ impl<'a> Watch<'a> {
     ) -> Result<Ending> {
         let _ = control.write_all(br#"{"execute": "qmp_capabilities"}"#);
         self.relay(
-            lines(control)
+            lines(control.try_clone()?)
                 .filter(|line| String::from_utf8_lossy(line).contains(r#""RESET""#))
                 .map(|_| Event::Reset),
         );
         self.relay(lines(console).map(Event::Console).chain([Event::QemuEnded]));
         let guest = Guest::connect(channel, &self)?;
-        let followed = self.follow(&guest);
+        let followed = self.follow(&guest, &control);
         drop(helpers);
         followed.and_then(|()| self.verdict()).map_err(|error| error.context(self.spec.node.clone()))
     }
 
-    fn follow(&mut self, guest: &Guest) -> Result<()> {
+    fn follow(&mut self, guest: &Guest, control: &UnixStream) -> Result<()> {
         while !self.console.has_halted && self.give_up_at.is_none_or(|at| Instant::now() < at) {
             match self.events.1.recv_timeout(TICK) {
                 Ok(Event::Message(message)) => self.hear(message, guest)?,
@@ -104,8 +106,11 @@ impl<'a> Watch<'a> {
                 Ok(Event::QemuEnded) => self.give_up_at = Some(Instant::now() + 10 * TICK),
                 Err(_) => {}
             }
-            if self.console.panic.is_some() {
-                self.give_up_at.get_or_insert(Instant::now() + TO_ANSWER);
+            if self.console.has_halted && self.has_met_stale_code() {
+                self.boot_again(control)?;
+            } else if self.console.panic.is_some() {
+                let patience = if self.has_met_stale_code() { TO_POWER_OFF } else { TO_ANSWER };
+                self.give_up_at.get_or_insert(Instant::now() + patience);
             }
             let awaits_server =
                 matches!(&self.spec.role, Role::ClientOf(server) if !is_listening(server.as_ref()));
@@ -115,6 +120,23 @@ impl<'a> Watch<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Linux patches its own code through a breakpoint. Under TCG a CPU can still meet that once it has gone.
+    fn has_met_stale_code(&self) -> bool {
+        self.may_boot_again
+            && matches!(self.phase, Phase::Booting { .. })
+            && self.console.first_report().is_some_and(|report| report.starts_with("Oops: int3"))
+    }
+
+    fn boot_again(&mut self, mut control: &UnixStream) -> io::Result<()> {
+        say(format_args!(
+            "{}: booting again, since the kernel met a stray breakpoint under TCG",
+            self.spec.node
+        ));
+        (self.console, self.phase) = (Console::default(), Phase::Booting { resets: 0 });
+        (self.may_boot_again, self.give_up_at) = (false, None);
+        control.write_all(br#"{"execute": "system_reset"}"#)
     }
 
     fn note_reset(&mut self) -> Result<()> {
