@@ -5,7 +5,8 @@ set -euo pipefail
 programs=$(realpath "$(dirname "$0")/programs")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-install "$1" "$programs/churn.sh" "$work"
+install "$1" "$work/softefa"
+install "$programs/churn.sh" "$work"
 cd "$work"
 gcc -O2 -D_GNU_SOURCE -DRDMA_CORE=44 "$programs"/{churn,scenarios/endpoint}.c -libverbs -lefa -o churn
 unprivileged=()
