@@ -31,7 +31,7 @@ const NOT_FOR_GUESTS: [&str; 9] = [
 pub fn add(suite: &mut Suite) {
     for (tier, options) in [
         (Tier::Quick, "--kernel=latest"),
-        (Tier::Quick, "--kernel=6.12"),
+        (Tier::Full, "--kernel=6.12"),
         (Tier::Full, "--admin-api=0.1"),
         (Tier::Full, "--admin-api=0.2"),
         (Tier::Full, "--iommu"),
@@ -54,10 +54,10 @@ pub fn add(suite: &mut Suite) {
             transcripts(stack)
         });
     }
-    suite.add(Tier::Quick, Stack::Conda, "guest::verbs", verbs_scenarios);
+    suite.add(Tier::Full, Stack::Conda, "guest::verbs", verbs_scenarios);
     suite.add(Tier::Quick, Stack::Debian13, "guest::pyverbs", python_suite);
     suite.add(Tier::Quick, Stack::Host, "guest::the_userspace_driver_passes_over_vfio", vfio_probe);
-    suite.add(Tier::Quick, Stack::Host, "guest::several_cards_behind_an_iommu", || {
+    suite.add(Tier::Full, Stack::Host, "guest::several_cards_behind_an_iommu", || {
         let script = "softefa pair --vm --check --iommu --cards 3 --report report.json -- \
             ib_write_bw -d efa_2 -c SRD -x 0 -F -n 10 -s 1048576";
         let report = moved(script, "write").report();

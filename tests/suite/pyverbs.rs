@@ -11,7 +11,9 @@ pub fn add(suite: &mut Suite) {
     for stack in [Stack::Host, Stack::Debian13] {
         for progress in [CALLERS, THREAD] {
             let name = format!("pyverbs{}", progress.suffix);
-            suite.add(Tier::quick_if(progress == CALLERS), stack, &name, move || passes(stack, progress));
+            suite.add(Tier::quick_if(progress == CALLERS && stack == Stack::Host), stack, &name, move || {
+                passes(stack, progress)
+            });
         }
     }
 }
