@@ -1,4 +1,5 @@
-# Copy it to .github/workflows. actionlint accepts it; it has not been run on GitHub.
+# This workflow runs fi_pingpong between two containers of your image, and checks that the cards carried its traffic.
+# To use it, copy it to .github/workflows. actionlint accepts it, but it has not been run on GitHub.
 name: EFA tests
 on: [push, pull_request]
 
@@ -12,7 +13,7 @@ jobs:
       - uses: actions/checkout@v4
       - name: Install softefa
         env:
-          # Set this repository variable to where you keep softefa.
+          # Set this repository variable to the URL of a git repository that holds softefa.
           SOFTEFA_GIT_URL: ${{ vars.SOFTEFA_GIT_URL }}
         run: cargo install --locked --git "$SOFTEFA_GIT_URL" softefa
       - name: Build your image

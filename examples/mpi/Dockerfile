@@ -1,4 +1,5 @@
-# An ordinary MPI image, which knows nothing of softefa. Its ssh key is only for this example.
+# This is an ordinary Open MPI image, with nothing of softefa in it. Its containers share one ssh key, so that mpirun
+# can reach them all. Do not use that key outside this example.
 ARG BASE=debian:13
 FROM $BASE
 RUN [ -x /usr/bin/mpicc ] && [ -x /usr/sbin/sshd ] || { apt-get update && apt-get install -y --no-install-recommends \

@@ -1,3 +1,4 @@
+/* This program sums the numbers of all ranks with MPI_Allreduce, and fails if the sum is wrong. */
 #include <mpi.h>
 #include <stdio.h>
 

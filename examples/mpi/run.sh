@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Four MPI ranks in two containers. BASE may name another image to build on.
+# This script runs four MPI ranks in two containers, each of which has the card of one node. mpirun reaches the second
+# container over ssh. Set BASE to build on an image other than debian:13.
 set -euo pipefail
 job=softefa-mpi-$$
 SOFTEFA_FABRIC=$(mktemp -u)

@@ -1,4 +1,4 @@
-"""The `fabric` fixture: each test gets a fabric of its own, so parallel tests share no limits."""
+"""The `fabric` fixture gives each test its own fabric, so that parallel tests share no limits or counters."""
 
 import json
 import os
@@ -18,11 +18,11 @@ class Fabric:
         return json.loads(subprocess.check_output(["softefa", *arguments, "--json", "--fabric", self.directory]))
 
     def env(self, node: str) -> dict[str, str]:
-        """The environment for a process on that node."""
+        """Return the environment variables with which a process runs on the given node."""
         return {**os.environ, **self._ask("env", "--node", node)}
 
     def counter(self, node: str, name: str) -> int:
-        """Summed over the node's cards."""
+        """Return one of the `hw_counters`, summed over the node's cards."""
         return sum(card["counters"][name] for card in self._ask("status")["cards"] if card["node"] == node)
 
 
