@@ -41,11 +41,11 @@ lint: setup
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 	rustfmt --check examples/cargo/src/lib.rs
-	shellcheck .ci/run tests/*.sh tests/programs/*.sh packaging/*.sh examples/*/*.sh
+	shellcheck .ci/run $(shell find tests benches examples packaging -name '*.sh')
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py
 	luacheck --quiet packaging --read-globals Proto ProtoField Dissector DissectorTable base wtap wtap_encaps
-	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests/programs examples
+	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests examples
 
 # Each case of the suite has its own time limit. This one covers the unit tests.
 test: lint

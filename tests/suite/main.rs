@@ -19,12 +19,14 @@ mod links;
 mod mpi;
 mod perftest;
 mod pyverbs;
+mod released;
 mod sandbox;
 mod scenarios;
 mod seeing;
 mod serve;
 mod stack;
 mod survival;
+mod tutorial;
 
 use std::env;
 use std::process::ExitCode;
@@ -117,6 +119,8 @@ fn main() -> ExitCode {
         launcher::add,
         install::add,
         install::add_from_source,
+        released::add,
+        tutorial::add,
     ] {
         add(&mut suite);
     }

@@ -25,17 +25,8 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         make_directory(&stage.join(directory), if directory == "built" { 0o777 } else { 0o755 });
     }
     stage_command(Path::new(env!("CARGO_BIN_EXE_softefa")), &stage.join("bin/softefa"));
-    for (sources, copy) in [("tests/programs", "programs"), ("examples", "examples")] {
-        assert!(
-            Command::new("cp")
-                .arg("-r")
-                .arg(Path::new(SOURCE).join(sources))
-                .arg(&stage)
-                .status()
-                .unwrap()
-                .success()
-        );
-        assert!(Command::new("chmod").args(["-R", "a+rX"]).arg(stage.join(copy)).status().unwrap().success());
+    for sources in ["tests/programs", "tests/released", "examples", "docs"] {
+        stage_sources(&Path::new(SOURCE).join(sources), &stage);
     }
     stage
 });
@@ -43,6 +34,12 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
 fn make_directory(path: &Path, mode: u32) {
     fs::create_dir(path).unwrap();
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+}
+
+fn stage_sources(from: &Path, stage: &Path) {
+    let copy = stage.join(from.file_name().unwrap());
+    assert!(Command::new("cp").arg("-r").arg(from).arg(&copy).status().unwrap().success());
+    assert!(Command::new("chmod").args(["-R", "a+rX"]).arg(&copy).status().unwrap().success());
 }
 
 fn stage_command(from: &Path, to: &Path) {
