@@ -6,7 +6,7 @@ programs=$(realpath "$(dirname "$0")/programs")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 install "$1" "$work/softefa"
-install "$programs/churn.sh" "$work"
+install "$programs/../scripts/survival/churn.sh" "$work"
 cd "$work"
 gcc -O2 -D_GNU_SOURCE -DRDMA_CORE=44 "$programs"/{churn,scenarios/endpoint}.c -libverbs -lefa -o churn
 unprivileged=()

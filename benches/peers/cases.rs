@@ -1,15 +1,16 @@
-//! The programs that are measured, and where each prints its figure.
+//! A case is a program to measure, and the place where it prints its figure.
 
 use crate::is_rehearsal;
 use crate::sandbox;
 use crate::stack::{Stack, conda_prefix};
 
+#[derive(Clone)]
 pub struct Case {
     stack: Stack,
     script: String,
-    /// The least that must have crossed the cards. A peer's case has no cards.
+    /// At least this many bytes must cross the cards. A peer's case has no cards.
     bytes: u64,
-    /// Of the last line that starts with a digit.
+    /// The figure is in this column of the last line that starts with a digit.
     column: usize,
     convert: fn(f64) -> f64,
 }
@@ -58,7 +59,7 @@ impl Case {
         Self { column, ..self }
     }
 
-    /// From the microseconds that 1 MiB takes.
+    /// Converts the figure, which must be the microseconds that 1 MiB takes.
     pub fn in_gigabytes_per_second(self) -> Self {
         Self { convert: |microseconds| 1048.576 / microseconds, ..self }
     }
@@ -67,7 +68,12 @@ impl Case {
         Self { script: format!("export SOFTEFA_PROGRESS=thread; {}", self.script), ..self }
     }
 
-    /// Microseconds, one way. `route` is a fabric of the efa provider, or another provider.
+    /// Runs the same case with the `softefa` that is in this directory of the sandbox.
+    pub fn with_command_from(&self, directory: &str) -> Self {
+        Self { script: format!("PATH={directory}:$PATH; {}", self.script), ..self.clone() }
+    }
+
+    /// Measures the microseconds of one way. `route` is a fabric of the efa provider, or another provider.
     pub fn fi_pingpong(stack: Stack, route: &str, size: u64, count: u64) -> Self {
         let count = iterations(count);
         let options = format!("-e rdm -S {size} -I {count}");
@@ -85,44 +91,24 @@ impl Case {
                 6,
             );
         }
-        let program = format!("fi_pingpong -p {route} {options}");
-        Self::new(
-            stack,
-            format!(
-                "{library} {program} > /dev/null & until ss -Hltn | grep -q 47592; do sleep 0.01; done; {program} 127.0.0.1"
-            ),
-            0,
-            6,
-        )
+        Self::new(stack, format!("{library} $SCRIPTS/bench/ping_pong.sh -p {route} {options}"), 0, 6)
     }
 
-    /// Like [`Case::fi_pingpong`], between two hosts. `route` is `tcp`, `io_uring` or `fallback`.
+    /// Measures what [`Case::fi_pingpong`] does, between two hosts.
+    /// `route` is `tcp`, `io_uring` or `fallback`.
     pub fn between_hosts(route: &str, size: u64, count: u64) -> Self {
         let (stack, count) = (Stack::Debian13, iterations(count));
         let filter = sandbox::build(stack, "without_io_uring", "gcc without_io_uring.c");
         let (under, is_ours) = (if route == "fallback" { &filter } else { "" }, route != "tcp");
-        let hubs = "for n in 1 2; do on $n $under softefa serve --listen 10.2.0.$n:7471 --peer 10.2.0.1:7471 --key-file key & done
-            on 2 softefa status --wait 60";
-        let [set_up, server, client, provider] = match is_ours {
-            true => [
-                hubs,
-                "softefa run -q --node a --",
-                &format!("softefa run {ON_CARDS} --node b --"),
-                "efa -f efa",
-            ]
-            .map(String::from),
-            false => ["", "", "", "tcp -d eth2"].map(String::from),
-        };
-        let program = format!("fi_pingpong -p {provider} -e rdm -S {size} -I {count}");
+        let provider = if is_ours { "efa" } else { "tcp" };
         let script = format!(
-            "under={under} bash /mnt/programs/hosts.sh '{set_up}
-            on 1 {server} {program} > /dev/null & until on 1 ss -Hltn | grep -q 47592; do sleep 0.01; done
-            on 2 {client} {program} 10.2.0.1'"
+            "UNDER={under} $SCRIPTS/links/three_hosts.sh \
+             $SCRIPTS/bench/between_hosts.sh {provider} -e rdm -S {size} -I {count}"
         );
         Self::new(stack, script, u64::from(is_ours) * 2 * size * count, 6)
     }
 
-    /// The median microseconds of a test of latency.
+    /// Measures the median microseconds of a test of latency.
     pub fn perftest(program: &str, count: u64) -> Self {
         let count = iterations(count);
         Self::new(
@@ -133,36 +119,37 @@ impl Case {
         )
     }
 
-    /// Both ends in one guest, over the card or over Soft-RoCE.
+    /// Runs both ends in one guest, over the card or over Soft-RoCE.
     pub fn in_guest(program: &str, size: u64, count: u64, is_ours: bool) -> Self {
         let count = iterations(count);
-        let soft_roce = "modprobe -a rdma_rxe dummy; ip link add d0 up type dummy; ip address add 10.9.0.1/24 dev d0; rdma link add rxe0 type rxe netdev d0; sleep 1;";
-        let (set_up, options) = if is_ours { ("", "-c SRD -x 0") } else { (soft_roce, "-d rxe0 -x 1") };
-        let program = format!("{program} {options} -F -s {size} -n {count}");
+        let (device, options) = if is_ours { ("efa", "-c SRD -x 0") } else { ("rxe", "-d rxe0 -x 1") };
         let script = format!(
-            "softefa vm {ON_CARDS} -- sh -ec '{set_up} {program} > /dev/null & until ss -Hltn | grep -q 18515; do sleep 0.1; done; {program} 127.0.0.1'"
+            "softefa vm {ON_CARDS} --share $SCRIPTS -- \
+             $SCRIPTS/bench/in_guest.sh {device} {program} {options} -F -s {size} -n {count}"
         );
         Self::new(Stack::Host, script, u64::from(is_ours) * size * count, 4)
     }
 
-    /// Microseconds for each operation. The next column is softefa's own MiB.
+    /// Measures the microseconds of each operation. The next column is softefa's own MiB.
     pub fn mpi(operation: &str, ranks: u64, size: u64, count: u64, is_ours: bool) -> Self {
         let (count, program) =
             (iterations(count), sandbox::build(Stack::Conda, "mpi_bench", "OMPI_CC=gcc mpicc mpi_bench.c"));
-        let (launcher, route) = match is_ours {
-            true => (
+        let (launcher, route) = if is_ours {
+            (
                 format!("softefa run {ON_CARDS} --nodes {ranks} --"),
                 "--mca pml cm --mca mtl ofi --mca btl self",
-            ),
-            false => (String::new(), "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"),
+            )
+        } else {
+            (String::new(), "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo")
         };
         let script = format!(
-            "{launcher} mpirun -n {ranks} --oversubscribe {route} --mca coll ^han,sm,xhc {program} {operation} {size} {count}"
+            "{launcher} mpirun -n {ranks} --oversubscribe {route} --mca coll ^han,sm,xhc \
+             {program} {operation} {size} {count}"
         );
         Self::new(Stack::Conda, script, u64::from(is_ours) * size * count, 0)
     }
 
-    /// Of idle queue pairs, cards and regions. See `crowd.c`.
+    /// Runs `crowd.c` beside that many idle queue pairs, cards and regions.
     pub fn crowd([qps, cards, regions]: [u64; 3], count: u64) -> Self {
         let program = sandbox::build(
             Stack::Debian13,
@@ -175,12 +162,10 @@ impl Case {
         Self::new(Stack::Debian13, script, 16 * count.max(1), 0)
     }
 
-    /// The mean milliseconds of a command, under `launcher`.
+    /// Measures the mean milliseconds of a command that runs under `launcher`.
     pub fn timed(launcher: &str, command: &str, count: u64) -> Self {
         let count = if is_rehearsal() { 1 } else { count };
-        let script = format!(
-            "{launcher} bash -c 'start=$EPOCHREALTIME; for i in $(seq {count}); do {command}; done; echo $(( ${{EPOCHREALTIME/.}} - ${{start/.}} ))' | (read -r total; echo $(( total / {count} )))"
-        );
+        let script = format!("{launcher} $SCRIPTS/bench/timed.sh {count} {command}");
         Self { convert: |microseconds| microseconds / 1000.0, ..Self::new(Stack::Host, script, 0, 0) }
     }
 }

@@ -1,4 +1,4 @@
-//! Latency and bandwidth by size.
+//! The plot shows latency and bandwidth by message size.
 
 use std::error::Error;
 
@@ -15,14 +15,14 @@ const ROUTES: [(&str, &str, RGBColor); 3] = [
 ];
 const SIZES: [u64; 7] = [8, 256, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 4 << 20];
 
-/// As SVG.
+/// Measures each route at each size, and returns the picture as SVG.
 pub fn by_size() -> Result<String, Box<dyn Error>> {
     let sizes = &SIZES[..if is_rehearsal() { 2 } else { SIZES.len() }];
     let medians = |&size: &u64| {
-        // About a second each.
+        // Each run takes about a second.
         let count = |route| 500_000 / (if route == "tcp" { 10 + size / 2000 } else { 1 + size / 8000 });
         let cases = ROUTES.map(|(route, ..)| Case::fi_pingpong(Stack::Debian13, route, size, count(route)));
-        Samples::interleaved(&cases.each_ref()).iter().map(Samples::median).collect()
+        Samples::interleaved(cases.each_ref()).iter().map(Samples::median).collect()
     };
     let microseconds: Vec<Vec<f64>> = sizes.iter().map(medians).collect();
 

@@ -1,31 +1,22 @@
-//! What is compared with what, and the targets.
+//! The rows of the table say what is measured, and beside which peer.
 
-use self::Target::{AtLeast, AtMost};
 use crate::cases::Case;
 use crate::is_rehearsal;
 use crate::stack::Stack::{Conda, Debian13};
-
-/// For the ratio to the peer, or without one for the figure itself.
-pub enum Target {
-    AtMost(f64),
-    AtLeast(f64),
-    None,
-}
 
 pub struct Row {
     pub name: String,
     pub unit: &'static str,
     pub ours: Case,
     pub peer: Option<(&'static str, Case)>,
-    pub target: Target,
 }
 
-fn beside(name: &str, unit: &'static str, ours: Case, peer: (&'static str, Case), target: Target) -> Row {
-    Row { name: name.into(), unit, ours, peer: Some(peer), target }
+fn beside(name: &str, unit: &'static str, ours: Case, peer: (&'static str, Case)) -> Row {
+    Row { name: name.into(), unit, ours, peer: Some(peer) }
 }
 
-fn alone(name: &str, unit: &'static str, ours: Case, target: Target) -> Row {
-    Row { name: name.into(), unit, ours, peer: None, target }
+fn alone(name: &str, unit: &'static str, ours: Case) -> Row {
+    Row { name: name.into(), unit, ours, peer: None }
 }
 
 const MILLION: u64 = 1_000_000;
@@ -36,22 +27,16 @@ pub fn all() -> Vec<Row> {
     let large = |route| Case::fi_pingpong(Debian13, route, MIB, 10_000).in_gigabytes_per_second();
     let tcp = || ("tcp", Case::fi_pingpong(Debian13, "tcp", 8, 50_000));
     let latency = || Case::perftest("ib_send_lat", 200_000);
-    let over_tcp = |name, operation, ranks, size, count, bound| {
+    let over_tcp = |name, operation, ranks, size, count| {
         let case = |is_ours| Case::mpi(operation, ranks, size, count, is_ours);
-        beside(name, "µs", case(true), ("tcp", case(false)), AtMost(bound))
+        beside(name, "µs", case(true), ("tcp", case(false)))
     };
-    let in_guest = |name, unit, program, size, column, target| {
+    let in_guest = |name, unit, program, size, column| {
         let case = |is_ours| Case::in_guest(program, size, 2000, is_ours).column(column);
-        beside(name, unit, case(true), ("Soft-RoCE", case(false)), target)
+        beside(name, unit, case(true), ("Soft-RoCE", case(false)))
     };
     let crowded = |name, crowd| {
-        beside(
-            name,
-            "µs",
-            Case::crowd(crowd, MILLION),
-            ("none", Case::crowd([0, 1, 0], MILLION)),
-            AtMost(1.2),
-        )
+        beside(name, "µs", Case::crowd(crowd, MILLION), ("none", Case::crowd([0, 1, 0], MILLION)))
     };
     let files = |launcher| Case::timed(launcher, "tar -cf /tmp/files -C /usr include share/doc", 5);
     let mut rows = vec![
@@ -60,67 +45,47 @@ pub fn all() -> Vec<Row> {
             "µs",
             small(Debian13, "efa-direct"),
             ("shm", small(Debian13, "shm")),
-            AtMost(2.5),
         ),
         beside(
             "efa-direct, 8 B, libfabric 2.6",
             "µs",
             small(Conda, "efa-direct"),
             ("shm", small(Conda, "shm")),
-            AtMost(2.5),
         ),
-        beside("efa fabric, 8 B", "µs", small(Debian13, "efa"), tcp(), AtMost(0.25)),
-        over_tcp("Open MPI, 8 B", "pingpong", 2, 8, 100_000, 0.25),
-        beside("efa fabric, 1 MiB", "GB/s", large("efa"), ("shm", large("shm")), AtLeast(1.0)),
+        beside("efa fabric, 8 B", "µs", small(Debian13, "efa"), tcp()),
+        over_tcp("Open MPI, 8 B", "pingpong", 2, 8, 100_000),
+        beside("efa fabric, 1 MiB", "GB/s", large("efa"), ("shm", large("shm"))),
         beside(
             "Open MPI, 1 MiB",
             "GB/s",
             Case::mpi("pingpong", 2, MIB, 3000, true).in_gigabytes_per_second(),
             ("shm", large("shm")),
-            AtLeast(1.0),
         ),
-        beside("ib_send_lat, 99th percentile", "µs", latency().column(7), ("median", latency()), AtMost(5.0)),
-        alone("ib_send_bw, 8 B", "million/s", Case::perftest("ib_send_bw -N", 2 * MILLION), AtLeast(1.6)),
-        beside(
-            "background thread only",
-            "µs",
-            Case::perftest("ib_send_lat", 2000).thread_only(),
-            tcp(),
-            AtMost(5.0),
-        ),
-        beside("completion events", "µs", Case::perftest("ib_send_lat -e", 10_000), tcp(), AtMost(5.0)),
-        over_tcp("allreduce, 8 nodes, 8 B", "allreduce", 8, 8, 3000, 1.0),
-        over_tcp("allreduce, 8 nodes, 1 MiB", "allreduce", 8, MIB, 100, 1.0),
-        in_guest("guest, ib_send_lat", "µs", "ib_send_lat", 8, 4, AtMost(0.5)),
-        in_guest("guest, ib_write_bw, 64 KiB", "MiB/s", "ib_write_bw", 64 << 10, 3, AtLeast(10.0)),
+        beside("ib_send_lat, 99th percentile", "µs", latency().column(7), ("median", latency())),
+        alone("ib_send_bw, 8 B", "million/s", Case::perftest("ib_send_bw -N", 2 * MILLION)),
+        beside("background thread only", "µs", Case::perftest("ib_send_lat", 2000).thread_only(), tcp()),
+        beside("completion events", "µs", Case::perftest("ib_send_lat -e", 10_000), tcp()),
+        over_tcp("allreduce, 8 nodes, 8 B", "allreduce", 8, 8, 3000),
+        over_tcp("allreduce, 8 nodes, 1 MiB", "allreduce", 8, MIB, 100),
+        in_guest("guest, ib_send_lat", "µs", "ib_send_lat", 8, 4),
+        in_guest("guest, ib_write_bw, 64 KiB", "MiB/s", "ib_write_bw", 64 << 10, 3),
         crowded("beside 250 idle QPs", [250, 1, 0]),
         crowded("beside 32 open cards", [0, 32, 0]),
         crowded("beside 100,000 regions", [0, 1, 100_000]),
-        alone("idle, 32 cards with a QP each", "% of a core", Case::crowd([0, 32, 0], 0), AtMost(1.0)),
-        alone("`softefa run -- true`", "ms", Case::timed("", "softefa run -- true", 20), AtMost(50.0)),
-        beside("tar of many small files", "ms", files("softefa run --"), ("plain", files("")), AtMost(1.03)),
+        alone("idle, 32 cards with a QP each", "% of a core", Case::crowd([0, 32, 0], 0)),
+        alone("`softefa run -- true`", "ms", Case::timed("", "softefa run -- true", 20)),
+        beside("tar of many small files", "ms", files("softefa run --"), ("plain", files(""))),
     ];
     for route in ["io_uring", "fallback"] {
         let large = |route| Case::between_hosts(route, MIB, 1500).in_gigabytes_per_second();
         let small = |route| Case::between_hosts(route, 8, 30_000);
-        rows.push(beside(
-            &format!("two hosts, {route}, 1 MiB"),
-            "GB/s",
-            large(route),
-            ("tcp", large("tcp")),
-            AtLeast(0.5),
-        ));
-        rows.push(beside(
-            &format!("two hosts, {route}, 8 B"),
-            "µs",
-            small(route),
-            ("tcp", small("tcp")),
-            Target::None,
-        ));
+        rows.push(beside(&format!("two hosts, {route}, 1 MiB"), "GB/s", large(route), ("tcp", large("tcp"))));
+        rows.push(beside(&format!("two hosts, {route}, 8 B"), "µs", small(route), ("tcp", small("tcp"))));
     }
-    for ranks in [8, 16, 32, 64].into_iter().take(if is_rehearsal() { 1 } else { 4 }) {
+    let sizes: &[u64] = if is_rehearsal() { &[8] } else { &[8, 16, 32, 64] };
+    for &ranks in sizes {
         let case = Case::mpi("alltoall", ranks, 64 << 10, 5, true).column(1);
-        rows.push(alone(&format!("all-to-all of 64 KiB, {ranks} nodes"), "MiB", case, AtMost(1024.0)));
+        rows.push(alone(&format!("all-to-all of 64 KiB, {ranks} nodes"), "MiB", case));
     }
     rows
 }

@@ -1,4 +1,5 @@
-/* Between host 1 and host 2 of hosts.sh: a cut link gives 13, and the same queue pair works once it has healed. */
+/* Between host 1 and host 2 of three_hosts.sh, a cut link gives 13, and the same queue pair works once
+ * it has healed. */
 #include "scenarios/endpoint.h"
 
 int main(void)

@@ -1,4 +1,5 @@
-//! Each kind of finding, from a program with that bug and from its corrected twin; and stock programs under `--check`.
+//! Each kind of finding must come from a program with that bug, and not from its corrected twin. Stock
+//! programs must be clean under `--check`.
 
 use serde_json::Value;
 use softefa_device_model::{FindingKind, Severity};
@@ -8,7 +9,7 @@ use crate::sandbox::{self, CALLERS, Outcome};
 use crate::stack::Stack;
 use crate::{Suite, Tier, mpi};
 
-/// A kind, the options that it needs, and part of what must be said.
+/// Each row has a kind, the options that it needs, and part of what must be said.
 const BUGS: &[(&str, &str, &str)] = &[
     ("buffer-changed", "", "changed while request 1 on QP 256 was sending them"),
     ("unmapped-memory", "", "registered in unmapped_memory (bugs.c:"),
@@ -55,12 +56,13 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("above-memlock", "", "would be locked, and RLIMIT_MEMLOCK is"),
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
-/// Their cases are among those of guests, GPUs and survival.
+/// The cases of these kinds are among those of guests, GPUs and survival.
 const ELSEWHERE: [&str; 4] = ["out-of-resources", "driver-mistake", "gpu-memory-access", "unsupported-cuda"];
 
 fn run_bug(options: &str, arguments: &str) -> Outcome {
     // Small buffers keep two endpoints within the usual RLIMIT_MEMLOCK.
-    let compile = "gcc -DRDMA_CORE=65 -DBUFFER_SIZE=65536 -fno-optimize-sibling-calls bugs.c scenarios/endpoint.c -libverbs -lefa";
+    let compile = "gcc -DRDMA_CORE=65 -DBUFFER_SIZE=65536 -fno-optimize-sibling-calls \
+        bugs.c scenarios/endpoint.c -libverbs -lefa";
     let program = sandbox::build(Stack::Conda, "bugs", compile);
     sandbox::run(
         Stack::Conda,

@@ -1,31 +1,18 @@
-//! The kernel's own driver on the card, in QEMU guests.
+//! These cases run the kernel's own driver on the card, in QEMU guests.
 
 use std::path::Path;
 
 use crate::sandbox::{self, Outcome};
+use crate::scenarios::Property;
 use crate::stack::{self, Stack};
 use crate::{Suite, Tier, pyverbs, scenarios};
 
-/// The guest's root has CAP_NET_RAW, and the sandbox's user has not.
-const UNPRIVILEGED: &str = "setpriv --bounding-set=-all --inh-caps=-all";
-/// Each with the operation that it is about.
+/// Each row has a program, after the operation that it is about.
 const PROGRAMS: [(&str, &str); 4] = [
     ("send", "fi_pingpong -p efa -e rdm -c"),
     ("send", "ib_send_bw -c SRD -x 0 -F -n 100 -s 8192"),
     ("read", "ib_read_bw -c SRD -x 0 -F -n 100 -s 65536"),
     ("write", "ib_write_bw -c SRD -x 0 -F -n 100 -s 65536"),
-];
-/// These pin down where the shim differs from a kernel, or repeat too often for an emulated CPU.
-const NOT_FOR_GUESTS: [&str; 9] = [
-    "registering_touches_no_page",
-    "a_memfd_is_reached_without_the_programs_mapping",
-    "a_fault_in_dma_fails_the_request_and_any_other_is_the_programs",
-    "a_killed_parent_is_gone_though_its_child_lives",
-    "a_stopped_peer_answers_when_it_resumes",
-    "a_forked_child_leaves_its_parent_alone_and_attaches_anew",
-    "limits_hold_across_processes_and_return_at_death",
-    "opening_and_closing_leaks_nothing",
-    "random_ioctls_harm_nobody",
 ];
 
 pub fn add(suite: &mut Suite) {
@@ -76,32 +63,16 @@ fn moved(script: &str, operation: &str) -> Outcome {
 fn reload_and_reboot(options: &str) {
     let scenarios = scenarios::program(Stack::Debian13);
     let script = format!(
-        r#"softefa vm {options} --check --share /mnt/built --report report.json -- sh -ec '
-            for round in 1 2; do
-                {scenarios} one_arm_gives_one_event
-                modprobe -r efa
-                ibv_devinfo && exit 1
-                modprobe efa
-            done
-            until [ "$(cat /sys/class/infiniband/efa_0/hw_counters/keep_alive_rcvd)" -gt 0 ]; do sleep 0.1; done
-            dmesg --level=warn,err,crit | grep -i "efa\|infiniband" | grep -v taint && exit 1
-            echo booted | tee -a boots
-            [ $(wc -l < boots) = 2 ] || {{ reboot; sleep 600; }}'"#
+        "softefa vm {options} --check --share /mnt/built --share $SCRIPTS --report report.json -- \
+         $SCRIPTS/guest/reload_and_reboot.sh {scenarios}"
     );
     let outcome = sandbox::run(Stack::Debian13, &script).succeeded().printed("booted\nbooted\n");
     assert_eq!(outcome.bytes("node0", "node0", &["send"]), 2 * 2 * 6 * 100);
 }
 
 fn to_process(operation: &str, program: &str) {
-    let script = format!(
-        "softefa run --fabric fabric -- {program} &
-         until ss -Htl | grep -q .; do sleep 0.1; done
-         softefa vm --fabric fabric --node node1 --network --check --report report.json -- {program} 10.0.2.2
-         wait $!"
-    );
-    assert!(
-        sandbox::run(Stack::Debian13, &script).succeeded().bytes("node1", "node0", &[operation]) > 50_000
-    );
+    let outcome = sandbox::script(Stack::Debian13, &format!("guest/to_process.sh {program}")).succeeded();
+    assert!(outcome.bytes("node1", "node0", &[operation]) > 50_000);
 }
 
 fn shares(stack: Stack) -> String {
@@ -115,25 +86,19 @@ fn transcripts(stack: Stack) {
     let compile =
         format!("gcc -DRDMA_CORE={} transcript/*.c scenarios/endpoint.c -libverbs -lefa", stack.rdma_core());
     let (program, shares) = (sandbox::build(stack, "transcript", &compile), shares(stack));
-    let script = format!(
-        "softefa run --require-traffic -- {program} > shim
-         softefa vm --require-traffic {shares} -- {UNPRIVILEGED} {program} > kernel
-         diff shim kernel
-         [ $(wc -l < kernel) -gt 1000 ]; tail -n 1 kernel"
-    );
-    sandbox::run(stack, &script).succeeded().printed("the end");
+    sandbox::script(stack, &format!("guest/transcripts.sh {program} {shares}"))
+        .succeeded()
+        .printed("the end");
 }
 
 fn verbs_scenarios() {
-    let names = scenarios::declared(&["faults.c", "survival.c"])
-        .into_iter()
-        .map(|(name, _)| name)
-        .filter(|name| !NOT_FOR_GUESTS.contains(&&**name));
-    let (names, program) = (names.collect::<Vec<_>>().join(" "), scenarios::program(Stack::Conda));
+    let scenarios = scenarios::all().into_iter().filter(|scenario| !scenario.has(Property::NoGuest));
+    let names = scenarios.map(|scenario| scenario.name).collect::<Vec<_>>().join(" ");
+    let program = scenarios::program(Stack::Conda);
     // The shim stands for a machine without rdma_ucm.
     let script = format!(
-        "softefa vm --require-traffic {} --append module_blacklist=rdma_ucm -- \
-            sh -exc 'for name in {names}; do {UNPRIVILEGED} {program} $name; done'",
+        "softefa vm --require-traffic {} --share $SCRIPTS --append module_blacklist=rdma_ucm -- \
+         $SCRIPTS/guest/scenarios.sh {program} {names}",
         shares(Stack::Conda)
     );
     sandbox::run(Stack::Conda, &script).succeeded().said("warning: the send doorbell of QP");
@@ -141,21 +106,15 @@ fn verbs_scenarios() {
 
 fn python_suite() {
     let pinned = pyverbs::pinned(Stack::Debian13.rdma_core()).unwrap();
-    let script = format!(
-        "cp -r /usr/share/doc/rdma-core/tests /mnt/programs/list_passes.py .; gunzip -r tests; python3 -m compileall -qq tests
-         ONLY='{}' softefa vm --require-traffic -- python3 list_passes.py --dev efa_0",
-        Vec::from_iter(pinned.clone()).join(" ")
-    );
-    assert_eq!(pyverbs::listed_in(&sandbox::run(Stack::Debian13, &script).succeeded().stdout), pinned);
+    let names = Vec::from_iter(pinned.clone()).join(" ");
+    let outcome = sandbox::script(Stack::Debian13, &format!("guest/pyverbs.sh '{names}'")).succeeded();
+    assert_eq!(pyverbs::listed_in(&outcome.stdout), pinned);
 }
 
 fn vfio_probe() {
     sandbox::stage(&Path::new(env!("CARGO_BIN_EXE_softefa")).with_file_name("efa-probe"), "efa-probe");
-    let script = "softefa vm --iommu --check --share /mnt/bin -- sh -ec '
-        modprobe -r efa
-        modprobe -a vfio_iommu_type1 vfio-pci
-        echo 1d0f efa2 > /sys/bus/pci/drivers/vfio-pci/new_id
-        efa-probe 0000:01:00.0'";
+    let script =
+        "softefa vm --iommu --check --share /mnt/bin --share $SCRIPTS -- $SCRIPTS/guest/vfio_probe.sh";
     // The probe's mistakes are on purpose, and are what --check is for.
     sandbox::run(Stack::Host, script)
         .exited(125)

@@ -1,8 +1,24 @@
-//! Instance types and profiles: what libfabric, hwloc and lspci make of them.
+//! These cases test what libfabric, hwloc and lspci make of instance types and profiles.
 
 use crate::sandbox::{self, Outcome};
 use crate::stack::Stack;
-use crate::{Suite, Tier};
+use crate::{Suite, Tier, cases};
+
+pub fn add(suite: &mut Suite) {
+    suite.add_all(
+        Tier::Quick,
+        Stack::Debian13,
+        "instances",
+        cases![
+            libfabric_counts_the_cards,
+            hwloc_puts_four_cards_beside_each_gpu,
+            paths_with_parents_resolve,
+            libfabric_behaves_by_profile,
+            a_profile_is_read_or_refused_with_its_cause,
+            realistic_is_the_cards_delay_and_rate
+        ],
+    );
+}
 
 fn on(instance: &str, command: &str) -> Outcome {
     sandbox::run(Stack::Debian13, &format!("softefa run --instance {instance} -- {command}"))
@@ -42,18 +58,10 @@ fn hwloc_puts_four_cards_beside_each_gpu() {
 }
 
 fn paths_with_parents_resolve() {
-    const PATH: &str = "/sys/class/pci_bus/0000:4f/../../0000:4f:00.0";
     const RESOLVED: &str = "/sys/devices/pci0000:44/0000:44:00.0/0000:45:00.0/0000:46:00.0/0000:4f:00.0\n";
     let cpp = sandbox::build(Stack::Host, "canonical", "g++ -std=c++17 canonical.cpp");
     sandbox::stage(&std::env::current_exe().unwrap(), "suite");
-    let script = format!(
-        "softefa run --instance p5.48xlarge -- bash -ec '
-            realpath {PATH}; (cd -P {PATH}/..; cat max_link_width)
-            {cpp} {PATH}; suite --canonicalize {PATH}
-            cat {PATH}/max_link_{{speed,width}} /sys/class/../class/infiniband/../dmi/id/product_name
-            grep -E ^i-[0-9a-f]{{17}}$ /sys/devices/virtual/dmi/id/board_asset_tag
-            [ $(cat {PATH}/../../../../../system/cpu/online) = $(cat /sys/devices/system/cpu/online) ]'"
-    );
+    let script = format!("softefa run --instance p5.48xlarge -- $SCRIPTS/instances/parents.sh {cpp}");
     let outcome = sandbox::run(Stack::Host, &script)
         .succeeded()
         .printed("has infiniband")
@@ -61,13 +69,10 @@ fn paths_with_parents_resolve() {
     assert_eq!(outcome.stdout.matches(RESOLVED).count(), 3, "{}", outcome.stdout);
 }
 
-/// The bytes that a ping-pong of 1 MiB moved by sends, and by reads. libfabric 2.1 must be asked to use RDMA on old cards.
-fn ping_pong(instances: [&str; 2], variables: &str) -> [u64; 2] {
-    let config = [0, 1]
-        .map(|node| format!("[[node]]\nname = 'node{node}'\ninstance = '{}'\ncards = 1\n", instances[node]))
-        .concat();
-    let script = format!("echo \"{config}\" > nodes.toml
-        {variables} softefa pair --config nodes.toml --report report.json -- fi_pingpong -p efa -e rdm -f efa -c -S 1048576 -I 5");
+/// Returns the bytes that a ping-pong of 1 MiB moved by sends, and by reads. libfabric 2.1 must be asked
+/// to use RDMA on old cards.
+fn ping_pong([first, second]: [&str; 2], variables: &str) -> [u64; 2] {
+    let script = format!("{variables} $SCRIPTS/instances/ping_pong.sh {first} {second}");
     let outcome = sandbox::run(Stack::Debian13, &script).succeeded();
     ["send", "read"].map(|operation| {
         outcome.bytes("node0", "node1", &[operation]) + outcome.bytes("node1", "node0", &[operation])
@@ -118,7 +123,8 @@ fn a_profile_is_read_or_refused_with_its_cause() {
     with(r#"groups = [{ cards = ["4f:00.0"] }, { cards = ["4f:01.0"] }]"#)
         .exited(125)
         .said("two groups span the bus 0x4f");
-    let script = "softefa instances; softefa instances p5.48xlarge | tee copy.toml; softefa run --instance ./copy.toml -- ibv_devices";
+    let script = "softefa instances; softefa instances p5.48xlarge | tee copy.toml
+        softefa run --instance ./copy.toml -- ibv_devices";
     sandbox::run(Stack::Host, script)
         .succeeded()
         .printed("32 x 100 Gbps")
@@ -128,18 +134,11 @@ fn a_profile_is_read_or_refused_with_its_cause() {
 }
 
 fn realistic_is_the_cards_delay_and_rate() {
-    let script = "softefa pair --realistic --instance c5n.18xlarge --report report.json -- ib_send_lat -c SRD -x 0 -F -n 100";
+    let script = "softefa pair --realistic --instance c5n.18xlarge --report report.json -- \
+        ib_send_lat -c SRD -x 0 -F -n 100";
     let report = sandbox::run(Stack::Host, script).succeeded().report();
     assert!(
         report["faults"][0]["rule"] == "delay=17us,rate=100Gbps"
             && report["faults"][0]["matches"].as_u64() >= Some(200)
     );
-}
-
-pub fn add(suite: &mut Suite) {
-    macro_rules! add {
-        ($($case:ident)*) => { $(suite.add(Tier::Quick, Stack::Debian13, concat!("instances::", stringify!($case)), $case);)* };
-    }
-    add!(libfabric_counts_the_cards hwloc_puts_four_cards_beside_each_gpu paths_with_parents_resolve libfabric_behaves_by_profile
-        a_profile_is_read_or_refused_with_its_cause realistic_is_the_cards_delay_and_rate);
 }

@@ -1,6 +1,7 @@
-//! `fi_info` and `fi_pingpong`. On conda-forge's stack they are Debian 13's programs over libfabric 2.6.
+//! These cases run `fi_info` and `fi_pingpong`. On conda-forge's stack they are Debian 13's programs over
+//! libfabric 2.6.
 
-use crate::sandbox::{self, CALLERS, Outcome, Progress, THREAD};
+use crate::sandbox::{self, CALLERS, Progress, THREAD};
 use crate::stack::{self, Stack};
 use crate::{Suite, Tier};
 
@@ -55,16 +56,24 @@ fn the_card_is_listed(stack: Stack) {
         "driver: efa",
         "state ACTIVE",
     ];
-    listed
-        .into_iter()
-        .fold(sandbox::run(stack, &format!("{} {script}", libraries(stack))).succeeded(), Outcome::printed);
+    let mut outcome = sandbox::run(stack, &format!("{} {script}", libraries(stack))).succeeded();
+    for text in listed {
+        outcome = outcome.printed(text);
+    }
 }
 
-/// A size as the program prints it, such as `1.5k`. It rounds down.
+/// Reads a size as the program prints it, such as `1.5k`, and rounds it down.
 fn size(text: &str) -> Option<u64> {
-    let unit =
-        ["k", "m"].iter().position(|unit| text.ends_with(unit)).map_or(1, |power| 1024u32 << (10 * power));
-    Some((text.trim_end_matches(['k', 'm']).parse::<f64>().ok()? * f64::from(unit)) as u64)
+    let (number, unit) = if let Some(number) = text.strip_suffix('k') {
+        (number, 1 << 10)
+    } else if let Some(number) = text.strip_suffix('m') {
+        (number, 1 << 20)
+    } else {
+        (text, 1)
+    };
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
+    Some(digits * unit / 10u64.pow(fraction.len().try_into().ok()?))
 }
 
 fn every_size_crosses(stack: Stack, endpoint: &str, progress: Progress) {
@@ -74,7 +83,8 @@ fn every_size_crosses(stack: Stack, endpoint: &str, progress: Progress) {
         witnesses = format!("LD_DEBUG=libs LD_PRELOAD=/mnt/built/{witness}");
     }
     let script = format!(
-        "{} {} {witnesses} softefa pair --require-traffic --report report.json -- fi_pingpong -p efa {endpoint} -c -S all -I {ITERATIONS}",
+        "{} {} {witnesses} softefa pair --require-traffic --report report.json -- \
+         fi_pingpong -p efa {endpoint} -c -S all -I {ITERATIONS}",
         progress.script,
         libraries(stack)
     );
@@ -97,7 +107,7 @@ fn every_size_crosses(stack: Stack, endpoint: &str, progress: Progress) {
     }
 }
 
-/// Pinned so that a libfabric that mends it is noticed. `docs/testing.md` has the cause.
+/// This failure is pinned so that a libfabric that mends it is noticed. `docs/testing.md` has the cause.
 fn the_prefix_fault_is_libfabrics() {
     let script = format!(
         "{} FI_LOG_LEVEL=warn softefa pair -- fi_pingpong -p efa -e rdm -f efa -c -S 64",

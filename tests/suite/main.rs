@@ -1,7 +1,10 @@
-//! Stock programs, and C programs of our own, run against the built command.
+//! The suite runs stock programs, and C programs of our own, against the built command.
 //!
 //! `make test` runs at least one case of each kind, and `make test-full` the whole matrix. After
 //! `make setup`, `cargo test --release --test suite -- PATTERN` runs the matching cases.
+//!
+//! A case's assertions are here, with its commands if they fit on a line or two. Anything longer is a
+//! file in `tests/scripts`, where shellcheck reads it.
 
 mod command;
 mod containers;
@@ -35,17 +38,13 @@ use libtest_mimic::{Arguments, Trial};
 
 use crate::stack::Stack;
 
-/// Declares a module's `add`, for quick cases on the host's stack.
+/// Pairs each function with its name, for [`Suite::add_all`].
 macro_rules! cases {
-    ($group:literal, $(fn $name:ident() $body:block)*) => {
-        pub fn add(suite: &mut crate::Suite) {
-            $(suite.add(crate::Tier::Quick, Stack::Host, concat!($group, "::", stringify!($name)), || $body);)*
-        }
-    };
+    ($($case:ident),* $(,)?) => { &[$((stringify!($case), $case)),*] };
 }
 use cases;
 
-/// Which runs of the suite have a case.
+/// A quick case is in every run of the suite, and a full one only in the whole matrix.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Tier {
     Quick,
@@ -58,6 +57,7 @@ impl Tier {
     }
 }
 
+/// A machine may lack these stacks, except under `CI=true`.
 const OPTIONAL: [Stack; 2] = [Stack::Conda, Stack::Docker];
 
 struct Suite {
@@ -81,6 +81,12 @@ impl Suite {
         });
         self.trials.push(trial.with_ignored_flag(missing.is_some() && may_skip));
     }
+
+    fn add_all(&mut self, tier: Tier, stack: Stack, group: &str, cases: &[(&str, fn())]) {
+        for &(name, case) in cases {
+            self.add(tier, stack, &format!("{group}::{name}"), case);
+        }
+    }
 }
 
 fn main() -> ExitCode {
@@ -91,6 +97,9 @@ fn main() -> ExitCode {
         println!("{}", std::fs::canonicalize(path).unwrap().display());
         return ExitCode::SUCCESS;
     }
+    if stack::are_left_out() {
+        return ExitCode::SUCCESS;
+    }
     let mut arguments = Arguments::from_args();
     let whole_matrix = arguments.filter.is_some() || env::var("SOFTEFA_TEST_MATRIX").as_deref() == Ok("full");
     let mut suite = Suite { tier: if whole_matrix { Tier::Full } else { Tier::Quick }, trials: Vec::new() };
@@ -99,7 +108,6 @@ fn main() -> ExitCode {
         serve::add,
         doctor::add,
         hosts::add,
-        hosts::add_mpi,
         containers::add,
         scenarios::add,
         pyverbs::add,
@@ -107,18 +115,15 @@ fn main() -> ExitCode {
         perftest::add,
         mpi::add,
         faults::add,
-        faults::add_stock_programs,
         findings::add,
         seeing::add,
         instances::add,
         gpus::add,
         links::add,
-        links::add_scenarios,
         survival::add,
         guest::add,
         launcher::add,
         install::add,
-        install::add_from_source,
         released::add,
         tutorial::add,
     ] {

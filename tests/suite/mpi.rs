@@ -1,4 +1,4 @@
-//! An MPI program that checks its data, with each phase proved by the cards' counters.
+//! These cases run an MPI program that checks its data, and the cards' counters must show each phase.
 
 use crate::sandbox::{self, CALLERS, Outcome, Progress, THREAD};
 use crate::stack::Stack;
@@ -8,7 +8,8 @@ use crate::{Suite, Tier};
 pub const LIBFABRIC: &str = "--mca pml cm --mca mtl ofi --mca btl self,ofi --mca osc rdma";
 /// Open MPI 4 has a one-sided component that works over any transport.
 const LIBFABRIC_IN_OPEN_MPI_4: &str = "--mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt";
-pub const UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=srd,self";
+pub const UCX: &str = "--mca pml ucx --mca osc ucx --mca btl self \
+    --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=srd,self";
 /// Debian 13's Open MPI makes no window beside `pml cm`, over any network. This route has all phases.
 const LIBFABRIC_AS_BTL: &str = "--mca pml ob1 --mca btl self,ofi --mca btl_ofi_mode 2 --mca osc rdma";
 pub const TWO_SIDED: &str = "--mca pml cm --mca mtl ofi";
@@ -27,7 +28,7 @@ pub fn add(suite: &mut Suite) {
             let tier = Tier::quick_if(progress == CALLERS && stack != Stack::Debian13);
             let name = format!("mpi::{route}{}", progress.suffix);
             suite.add(tier, stack, &name, move || {
-                drop(each_phase_crosses(stack, "", options, phases, progress))
+                each_phase_crosses(stack, "", options, phases, progress);
             });
         }
     }
@@ -42,7 +43,8 @@ pub fn each_phase_crosses(
 ) -> Outcome {
     let program = sandbox::build(stack, "mpi_phases", "OMPI_CC=gcc mpicc mpi_phases.c");
     let script = format!(
-        "{} softefa run {faults} --nodes 4 --require-traffic --report report.json -- mpirun -n 8 --oversubscribe {options} {program} 4 {}",
+        "{} softefa run {faults} --nodes 4 --require-traffic --report report.json -- \
+         mpirun -n 8 --oversubscribe {options} {program} 4 {}",
         progress.script,
         wanted.join(",")
     );
@@ -57,13 +59,14 @@ pub fn each_phase_crosses(
         let [needed, received] = [1, 2].map(|column| phase[column].parse::<u64>().unwrap());
         assert!(received >= needed, "{}: the cards received {received} of {needed} bytes", phase[0]);
     }
-    for (from, to) in (0..4).flat_map(|from| {
-        (1..4).map(move |step| (format!("node{from}"), format!("node{}", (from + step) % 4)))
-    }) {
-        assert!(
-            outcome.bytes(&from, &to, &["send", "read", "write"]) > 0,
-            "nothing went from {from} to {to}"
-        );
+    for from in 0..4 {
+        for to in (0..4).filter(|&to| to != from) {
+            let (from, to) = (format!("node{from}"), format!("node{to}"));
+            assert!(
+                outcome.bytes(&from, &to, &["send", "read", "write"]) > 0,
+                "nothing went from {from} to {to}"
+            );
+        }
     }
     outcome
 }

@@ -1,4 +1,4 @@
-//! perftest's benchmarks, run for their traffic and not for their figures.
+//! These cases run perftest's benchmarks for their traffic and not for their figures.
 
 use crate::sandbox::{self, CALLERS, THREAD};
 use crate::stack::Stack;
@@ -6,8 +6,9 @@ use crate::{Suite, Tier};
 
 const ITERATIONS: u64 = 500;
 
-/// The operation, the rest of the program's name, its options, the size, and whether Debian 12's can
-/// run it. That one does not know the card's id, and so posts through an API that has only sends.
+/// Each row has the operation, the rest of the program's name, its options, the size, and whether Debian
+/// 12's perftest can run it. That one does not know the card's id, and so posts through an API that has
+/// only sends.
 const CASES: [(&str, &str, &str, u64, bool); 10] = [
     ("send", "bw", "-c SRD", 8928, true),
     ("send", "lat", "-c SRD", 8, true),
@@ -44,7 +45,8 @@ pub fn add(suite: &mut Suite) {
                         _ => String::new(),
                     };
                     let script = format!(
-                        "{} softefa pair --report report.json -- {program} {options} -x 0 -F -s {size} -n {ITERATIONS} {needed}",
+                        "{} softefa pair --report report.json -- \
+                         {program} {options} -x 0 -F -s {size} -n {ITERATIONS} {needed}",
                         progress.script
                     );
                     let outcome = sandbox::run(stack, &script).succeeded();

@@ -1,4 +1,4 @@
-//! rdma-core's own Python suite, as Debian ships it.
+//! These cases run rdma-core's own Python suite, as Debian ships it.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -30,12 +30,7 @@ pub fn listed_in(output: &str) -> BTreeSet<String> {
 
 fn passes(stack: Stack, progress: Progress) {
     let package = if stack == Stack::Host { stack::directory().join("host-pyverbs") } else { "/".into() };
-    let script = format!(
-        "{} cd /tmp; cp -r {}/usr/share/doc/rdma-core/tests .; gunzip -r tests
-         softefa run --require-traffic -- python3 /mnt/programs/list_passes.py --dev rdmap79s0",
-        progress.script,
-        package.display()
-    );
+    let script = format!("{} $SCRIPTS/pyverbs/run.sh {}", progress.script, package.display());
     let outcome = sandbox::run(stack, &script).succeeded();
     let passed = listed_in(&outcome.stdout);
     match pinned(stack.rdma_core()) {

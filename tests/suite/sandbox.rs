@@ -1,5 +1,5 @@
-//! Runs a shell script on a stack: not as root, with a time limit, and with its own network,
-//! processes, `/tmp` and `/dev/shm`.
+//! The sandbox runs shell commands on a stack: not as root, with a time limit, and with their own
+//! network, processes, `/tmp` and `/dev/shm`.
 
 use std::collections::HashSet;
 use std::fs::{self, Permissions};
@@ -17,7 +17,7 @@ const TIME_LIMIT_SECONDS: &str = "600";
 const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 const NOBODY: &str = "65534";
 
-/// Seen as `/mnt`: the command and the sources, copied to where any user can read them.
+/// The command and the sources are copied here, where any user can read them. A sandbox sees it as `/mnt`.
 static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
     let stage = stack::directory().join(format!("stage-{}", std::process::id()));
     let _ = fs::remove_dir_all(&stage);
@@ -25,7 +25,7 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         make_directory(&stage.join(directory), if directory == "built" { 0o777 } else { 0o755 });
     }
     stage_command(Path::new(env!("CARGO_BIN_EXE_softefa")), &stage.join("bin/softefa"));
-    for sources in ["tests/programs", "tests/released", "examples", "docs"] {
+    for sources in ["tests/programs", "tests/scripts", "tests/released", "examples", "docs"] {
         stage_sources(&Path::new(SOURCE).join(sources), &stage);
     }
     stage
@@ -52,6 +52,14 @@ pub fn stage(program: &Path, name: &str) {
     stage_command(program, &STAGE.join("bin").join(name));
 }
 
+/// Stages another build of the command, and returns the directory that has it in the sandbox.
+#[allow(dead_code, reason = "only the benchmarks compare builds")]
+pub fn stage_baseline(program: &Path) -> &'static str {
+    make_directory(&STAGE.join("baseline"), 0o755);
+    stage_command(program, &STAGE.join("baseline/softefa"));
+    "/mnt/baseline"
+}
+
 pub fn stage_directory() -> &'static Path {
     &STAGE
 }
@@ -64,7 +72,7 @@ pub struct Outcome {
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
-    /// What the script left in `/out/report.json`.
+    /// This is what the script left in `/out/report.json`.
     report: Option<String>,
 }
 
@@ -74,7 +82,7 @@ fn output_directory() -> TempDir {
     out
 }
 
-/// Outside any sandbox, since the engine must find the paths. softefa itself still runs without root.
+/// Runs outside any sandbox, since the engine must find the paths. softefa itself still runs without root.
 pub fn run_beside_docker(script: &str) -> Outcome {
     let (out, wrappers) = (output_directory(), output_directory());
     let unprivileged = if rustix::process::geteuid().is_root() {
@@ -92,14 +100,21 @@ pub fn run_beside_docker(script: &str) -> Outcome {
         .current_dir(out.path());
     command.env("PATH", format!("{}:{}", wrappers.path().display(), std::env::var("PATH").unwrap()));
     command.env("SOURCE", SOURCE).env("STAGE", &*STAGE).env("STACKS", stack::directory());
+    command.env("SCRIPTS", STAGE.join("scripts"));
     outcome_of(&mut command, out.path())
 }
 
+/// Runs a file of `tests/scripts`. `words` is its path there and its arguments, as a shell would read them.
+pub fn script(stack: Stack, words: &str) -> Outcome {
+    run(stack, &format!("exec $SCRIPTS/{words}"))
+}
+
+/// Runs a line of bash, in which `$SCRIPTS` is the copy of `tests/scripts`.
 pub fn run(stack: Stack, script: &str) -> Outcome {
     run_with(stack, &[], script)
 }
 
-/// With more options for bubblewrap.
+/// Does what [`run`] does, with more options for bubblewrap.
 pub fn run_with(stack: Stack, options: &[&str], script: &str) -> Outcome {
     let out = output_directory();
     let stacks = stack::directory();
@@ -152,6 +167,7 @@ pub fn run_with(stack: Stack, options: &[&str], script: &str) -> Outcome {
         "-i",
         "HOME=/tmp",
         "LC_ALL=C",
+        "SCRIPTS=/mnt/scripts",
         &format!("SOFTEFA_CACHE={}/guests", stacks.display()),
         &format!("PATH=/mnt/bin:/mnt/built:{conda}/usr/bin:/usr/sbin"),
     ]);
@@ -230,7 +246,14 @@ impl Outcome {
         serde_json::from_str(self.report.as_deref().expect("there is no report")).unwrap()
     }
 
-    /// The bytes that the node `from` moved by these operations on the node `to`.
+    /// Returns the sum of a counter over all cards.
+    pub fn total(&self, counter: &str) -> u64 {
+        let report = self.report();
+        let cards = report["cards"].as_array().unwrap();
+        cards.iter().map(|card| card["counters"][counter].as_u64().unwrap()).sum()
+    }
+
+    /// Returns the bytes that the node `from` moved by these operations on the node `to`.
     pub fn bytes(&self, from: &str, to: &str, operations: &[&str]) -> u64 {
         let report = self.report();
         let pair = report["traffic"]
@@ -244,7 +267,7 @@ impl Outcome {
     }
 }
 
-/// Who moves packets, as a prefix for a script and a suffix for a case's name.
+/// This says who moves packets, as a prefix for a script and a suffix for a case's name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Progress {
     pub script: &'static str,

@@ -1,21 +1,32 @@
-//! The sets of RDMA software that the tests run on.
+//! A stack is one of the sets of RDMA software that the tests run on.
 
 use std::path::PathBuf;
 use std::{env, fmt};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stack {
+    /// This is the machine's own packages.
     Host,
+    /// This is a Debian 13 root.
     Debian13,
-    /// conda-forge's libraries and programs, inside the Debian 13 root.
+    /// This is conda-forge's libraries and programs, inside the Debian 13 root.
     Conda,
-    /// Images of Debian 12 and 13, on an engine.
+    /// This is a Docker engine with images of Debian 12 and 13.
     Docker,
 }
 
 pub const ALL: [Stack; 3] = [Stack::Host, Stack::Debian13, Stack::Conda];
 
-/// What `tests/setup.sh` has filled.
+/// `make check` sets this variable to leave out the suite and the benchmarks, which need the stacks.
+pub fn are_left_out() -> bool {
+    let left_out = env::var("SOFTEFA_TEST_MATRIX").as_deref() == Ok("none");
+    if left_out {
+        eprintln!("SOFTEFA_TEST_MATRIX=none leaves these cases out; `make test` runs them");
+    }
+    left_out
+}
+
+/// Returns the directory that `tests/setup.sh` has filled.
 pub fn directory() -> PathBuf {
     let default = || format!("/var/tmp/softefa-test-stacks-{}", rustix::process::geteuid().as_raw()).into();
     env::var_os("SOFTEFA_TEST_STACKS").map_or_else(default, PathBuf::from)
@@ -26,7 +37,7 @@ pub fn conda_prefix() -> String {
 }
 
 impl Stack {
-    /// Why its cases cannot run.
+    /// Says what to do if the stack has not been set up.
     pub fn missing(self) -> Option<&'static str> {
         let (recipe, reason) = match self {
             Self::Host => ("host-pyverbs.recipe", "run `make setup`"),
@@ -41,7 +52,7 @@ impl Stack {
         if self == Self::Host { "/".into() } else { directory().join("debian13") }
     }
 
-    /// The major version.
+    /// Returns the major version of the stack's rdma-core.
     pub fn rdma_core(self) -> u32 {
         match self {
             Self::Host => {

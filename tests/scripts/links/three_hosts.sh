@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# hosts.sh SCRIPT: runs it beside three hosts, which are network namespaces, and without root.
+# three_hosts.sh SCRIPT [ARGUMENT...]: runs that bash script beside three hosts, which are network namespaces, and without root.
 #
 # Host N is 10.1.0.N for launchers and 10.2.0.N for links, so that a cut leaves the launcher alone.
 # `on N COMMAND` runs there without any capability, in the environment of the fabric `hostN`.
@@ -37,4 +37,4 @@ for host in 1 2 3; do
 		nsenter --target $! --net sh -c "ip address add 10.$net.0.$host/24 dev eth$net; ip link set eth$net up"
 	done
 done
-bash -euo pipefail -c "$1"
+"$@"

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# This sends SIGINT to a guest's run, whose command answers it with status 9.
+set -euo pipefail
+. "$SCRIPTS/launcher/lib.sh"
+
+# Without job control, a background job ignores SIGINT.
+set -m
+softefa vm -- sh -c 'trap "echo caught; exit 9" INT; touch started; sleep 600' &
+await_file started
+kill -INT $!
+wait $! || echo status $?
+nothing_is_left
