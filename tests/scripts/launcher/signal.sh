@@ -5,7 +5,8 @@ set -euo pipefail
 
 # Without job control, a background job ignores SIGINT.
 set -m
-softefa vm -- sh -c 'trap "echo caught; exit 9" INT; touch started; sleep 600' &
+# The child that will sleep makes the file. A child that started after the signal would miss it, and delay the trap.
+softefa vm -- sh -c 'trap "echo caught; exit 9" INT; (touch started; exec sleep 600); exit 1' &
 await_file started
 kill -INT $!
 wait $! || echo status $?
