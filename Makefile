@@ -1,12 +1,14 @@
 # Where the tests keep a Debian 13 root, a conda-forge environment and the guests' files.
 export SOFTEFA_TEST_STACKS ?= /var/tmp/softefa-test-stacks-$(shell id -u)
 PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
-TESTS = cargo test --release --locked --workspace
+# Every target that tests or measures selects the same packages and profile, so they share one build.
+WORKSPACE = --locked --workspace
+TESTS = cargo test --release $(WORKSPACE)
 
-.PHONY: bench build demo dist fuzz lint setup soak test test-full
+.PHONY: bench build check demo dist fuzz lint lint-rust setup soak test test-full
 
 build:
-	cargo build --release --locked --workspace --exclude softefa-rdma-core-shim --exclude softefa-cuda
+	cargo build --release --locked --package softefa
 
 dist: build
 	packaging/dist.sh "$(PROGRAM)" dist
@@ -14,7 +16,7 @@ dist: build
 demo:
 	tests/setup.sh demo
 	$(MAKE) build
-	cargo run --release --locked --quiet -- pair --require-traffic --timeout 120 -- fi_pingpong -p efa -e rdm -c
+	"$(PROGRAM)" pair --require-traffic --timeout 120 -- fi_pingpong -p efa -e rdm -c
 
 # The tests compile while their packages arrive.
 setup:
@@ -22,8 +24,9 @@ setup:
 	$(TESTS) --no-run --quiet & tests/setup.sh test "$(SOFTEFA_TEST_STACKS)" && wait $$!
 	tests/setup.sh guests "$(SOFTEFA_TEST_STACKS)" "$(PROGRAM)"
 
+# ROWS picks rows. benches/peers/main.rs describes SOFTEFA_BENCH_BASELINE and SOFTEFA_BENCH_ROUNDS.
 bench: setup
-	cargo bench --locked --bench peers -- $(ROWS)
+	cargo bench $(WORKSPACE) --bench peers -- $(ROWS)
 
 # Needs `cargo install cargo-fuzz`. Without a sanitizer it runs on stable Rust.
 TARGETS = $(basename $(notdir $(wildcard fuzz/src/bin/*.rs)))
@@ -37,10 +40,17 @@ fuzz:
 soak: build
 	tests/soak.sh "$(PROGRAM)" 1200
 
-lint: setup
+# This is the inner loop. It needs no root and no set-up, and so leaves out the suite and the benchmarks.
+check: lint-rust
+	SOFTEFA_TEST_MATRIX=none timeout 1800 $(TESTS) --no-fail-fast --quiet
+
+lint-rust:
 	cargo fmt --all --check
-	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 	rustfmt --check examples/cargo/src/lib.rs
+	cargo clippy --release $(WORKSPACE) --all-targets -- -D warnings
+
+lint: setup
+	$(MAKE) lint-rust
 	shellcheck .ci/run $(shell find tests benches examples packaging -name '*.sh')
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples
 	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py
