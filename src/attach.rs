@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use softefa_fabric::{Client, FabricDir, NodeName};
 
-use crate::cli::{Cdi, DockerArgs, Env, EquipmentOptions, FabricOption};
+use crate::cli::{Cdi, DockerArgs, Env, FabricOption, NodeSpecOptions};
 use crate::hub_files::{in_container, preload_list};
 use crate::place;
-use crate::session::Placement;
+use crate::session::NodeChoice;
 use crate::variables::{self, quoted};
 
 /// `softefa serve &` may be the line before.
@@ -24,13 +24,13 @@ pub fn stop_docker_if_waiting() {
     }
 }
 
-fn visit(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
-    place::visit(&fabric.path(), PATIENCE)
+fn connect(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
+    place::connect(&fabric.path(), PATIENCE)
 }
 
-fn admit(client: &mut Client, node: &NodeName, equipment: &EquipmentOptions) -> Result<()> {
+fn admit(client: &mut Client, node: &NodeName, spec: &NodeSpecOptions) -> Result<()> {
     client
-        .make_node(node, equipment.get())
+        .make_node(node, spec.get())
         .and_then(|_| client.provide_shim(node))
         .with_context(|| format!("cannot make {node}"))
 }
@@ -42,7 +42,7 @@ fn mounts(fabric: &FabricDir, node: &NodeName) -> [(PathBuf, PathBuf); 2] {
 }
 
 pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
-    let (fabric, mut client) = visit(&arguments.fabric)?;
+    let (fabric, mut client) = connect(&arguments.fabric)?;
     let is_plain = |path: &str| !path.contains(|c: char| c.is_whitespace() || ",\"*?[\\".contains(c));
     let path = fabric.path();
     ensure!(
@@ -50,7 +50,7 @@ pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
         "a shell or Docker would misread {}; use a path without spaces, commas or wildcards",
         path.display()
     );
-    admit(&mut client, &arguments.node, &arguments.equipment)?;
+    admit(&mut client, &arguments.node, &arguments.spec)?;
     let option = |(from, to): (PathBuf, PathBuf)| {
         format!("--mount=type=bind,src={},dst={},readonly", from.display(), to.display())
     };
@@ -59,7 +59,7 @@ pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
 }
 
 pub fn cdi(arguments: &Cdi) -> Result<u8> {
-    let (fabric, mut client) = visit(&arguments.fabric)?;
+    let (fabric, mut client) = connect(&arguments.fabric)?;
     ensure!(
         fabric.path().to_str().is_some(),
         "a CDI spec cannot name {}, which is not UTF-8",
@@ -68,10 +68,10 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
     let mut nodes = arguments.node.clone();
     if nodes.is_empty() {
         nodes = client
-            .tally()?
+            .snapshot()?
             .into_iter()
             .filter(|it| it.card.host.is_none())
-            .map(|tally| tally.card.node)
+            .map(|snapshot| snapshot.card.node)
             .collect();
     }
     if nodes.is_empty() {
@@ -84,7 +84,7 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
             "a CDI device's name ends in a letter or digit, unlike {}",
             nodes[index]
         );
-        admit(&mut client, node, &arguments.equipment)?;
+        admit(&mut client, node, &arguments.spec)?;
         let mount = |(from, to)| json!({ "hostPath": from, "containerPath": to, "options": ["ro", "bind"] });
         devices
             .push(json!({ "name": node, "containerEdits": { "mounts": mounts(&fabric, node).map(mount) } }));
@@ -98,15 +98,15 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
 }
 
 pub fn env(Env { json, target }: &Env) -> Result<u8> {
-    let (fabric, mut client) = visit(&target.fabric)?;
+    let (fabric, mut client) = connect(&target.fabric)?;
     let path = fabric.path();
     ensure!(
         path.to_str().is_some_and(|path| !path.contains([' ', ':'])),
         "LD_PRELOAD cannot name {}; use a path without spaces or colons",
         path.display()
     );
-    admit(&mut client, &target.node, &target.equipment)?;
-    let variables = variables::attaching(&fabric.shim(&target.node), &fabric, Placement::On(&target.node));
+    admit(&mut client, &target.node, &target.spec)?;
+    let variables = variables::attaching(&fabric.shim(&target.node), &fabric, NodeChoice::On(&target.node));
     let variables = variables.iter().map(|(name, value)| (name, value.to_string_lossy()));
     let text = if *json {
         serde_json::to_string_pretty(&variables.collect::<std::collections::BTreeMap<_, _>>())?

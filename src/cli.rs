@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser};
 use softefa_device_model::Instance;
-use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, environment};
+use softefa_fabric::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec, environment};
 use softefa_qemu::server::AdminApi;
 
 use crate::doctor::trial::Subject;
@@ -14,7 +14,7 @@ use crate::fault::{Fault, FaultOptions};
 use crate::guest::{self, GuestOptions};
 use crate::instances;
 use crate::links::LinkOptions;
-use crate::observer::ObserverOptions;
+use crate::observer::InstrumentOptions;
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
 #[derive(Parser)]
@@ -65,9 +65,9 @@ pub struct Serve {
     pub fabric: FabricOption,
 
     #[command(flatten)]
-    pub plan: PlanOptions,
+    pub hub_config: HubOptions,
     #[command(flatten)]
-    pub observer: ObserverOptions,
+    pub instruments: InstrumentOptions,
     #[command(flatten)]
     pub links: LinkOptions,
 }
@@ -109,7 +109,7 @@ pub struct DockerArgs {
     pub node: NodeName,
 
     #[command(flatten)]
-    pub equipment: EquipmentOptions,
+    pub spec: NodeSpecOptions,
 }
 
 #[derive(Args)]
@@ -119,7 +119,7 @@ pub struct Cdi {
     pub node: Vec<NodeName>,
 
     #[command(flatten)]
-    pub equipment: EquipmentOptions,
+    pub spec: NodeSpecOptions,
 
     #[command(flatten)]
     pub fabric: FabricOption,
@@ -156,7 +156,7 @@ impl FabricOption {
 }
 
 #[derive(Args, Clone, Default)]
-pub struct EquipmentOptions {
+pub struct NodeSpecOptions {
     /// The EC2 instance type of new nodes, or the file of a profile [default: one recent card]
     #[arg(long, value_name = "TYPE", value_parser = instances::argument)]
     pub instance: Option<Instance>,
@@ -166,14 +166,14 @@ pub struct EquipmentOptions {
     pub cards: Option<u8>,
 }
 
-impl EquipmentOptions {
-    pub fn get(&self) -> Equipment {
-        Equipment { instance: self.instance.clone().map(Box::new), cards: self.cards.map(Into::into) }
+impl NodeSpecOptions {
+    pub fn get(&self) -> NodeSpec {
+        NodeSpec { instance: self.instance.clone().map(Box::new), cards: self.cards.map(Into::into) }
     }
 }
 
 #[derive(Args, Clone, Default)]
-pub struct PlanOptions {
+pub struct HubOptions {
     /// Make node0 to node<N-1>; a run makes them look like hosts, and deals a launcher's ranks over them
     #[arg(long = "nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
     pub count: Option<u32>,
@@ -183,13 +183,13 @@ pub struct PlanOptions {
     pub config: Option<PathBuf>,
 
     #[command(flatten)]
-    pub equipment: EquipmentOptions,
+    pub spec: NodeSpecOptions,
 
     #[command(flatten)]
     pub faults: FaultOptions,
 }
 
-impl PlanOptions {
+impl HubOptions {
     pub fn numbered(&self) -> impl Iterator<Item = NodeName> {
         (0..self.count.unwrap_or(0)).map(NodeName::numbered)
     }
@@ -202,7 +202,7 @@ pub struct Run {
     pub node: Option<NodeName>,
 
     #[command(flatten)]
-    pub common: Common,
+    pub common: RunOptions,
 
     #[command(flatten)]
     pub command: UserCommand,
@@ -232,7 +232,7 @@ pub struct Pair {
     pub vm: bool,
 
     #[command(flatten)]
-    pub common: Common,
+    pub common: RunOptions,
 
     /// The program and its arguments
     #[arg(value_name = "COMMAND", required_unless_present_any = ["server", "client"], trailing_var_arg = true)]
@@ -249,7 +249,7 @@ pub struct Vm {
     pub node: NodeName,
 
     #[command(flatten)]
-    pub common: Common,
+    pub common: RunOptions,
 
     #[command(flatten)]
     pub command: UserCommand,
@@ -272,7 +272,7 @@ pub struct VfioUser {
     pub api: AdminApiOption,
 
     #[command(flatten)]
-    pub common: Common,
+    pub common: RunOptions,
 }
 
 #[derive(Args)]
@@ -291,12 +291,12 @@ pub struct UserCommand {
 }
 
 #[derive(Args, Clone, Default)]
-pub struct Common {
+pub struct RunOptions {
     #[command(flatten)]
-    pub plan: PlanOptions,
+    pub hub_config: HubOptions,
 
     #[command(flatten)]
-    pub observer: ObserverOptions,
+    pub instruments: InstrumentOptions,
     /// Give programs the memory of the instance type's GPUs, in place of any real ones
     #[arg(long)]
     pub gpus: bool,

@@ -5,21 +5,21 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Deserialize;
 use softefa_fabric::fault::{BadRule, MAX_RULES, Placement, SecurityGroup};
-use softefa_fabric::{Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, Plan, unknown_word};
+use softefa_fabric::{HubConfig, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec, unknown_word};
 use toml::Spanned;
 
-use crate::cli::PlanOptions;
+use crate::cli::HubOptions;
 use crate::fault::new_seed;
 use crate::instances;
-use crate::toml_file::{self, Mistake};
+use crate::toml_file::{self, ParseError};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Config {
     #[serde(default)]
-    node: Vec<Node>,
+    node: Vec<NodeEntry>,
     #[serde(default)]
-    security_group: Vec<Group>,
+    security_group: Vec<SecurityGroupEntry>,
     #[serde(default)]
     faults: Vec<Spanned<String>>,
     seed: Option<u64>,
@@ -27,7 +27,7 @@ struct Config {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Node {
+struct NodeEntry {
     name: Spanned<NodeName>,
     instance: Option<Spanned<String>>,
     cards: Option<Spanned<usize>>,
@@ -37,51 +37,56 @@ struct Node {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Group {
+struct SecurityGroupEntry {
     name: Spanned<String>,
     #[serde(default)]
     allow: Vec<Spanned<String>>,
 }
 
-impl PlanOptions {
+impl HubOptions {
     /// The file's plan with the options' seed and equipment. The options' rules are not in it.
-    pub fn load(&self) -> Result<Plan> {
-        let plan =
-            self.config.as_deref().map_or_else(|| Ok(Plan { seed: new_seed(), ..Plan::default() }), load)?;
-        Ok(Plan {
-            seed: self.faults.seed.unwrap_or(plan.seed),
-            default_equipment: self.equipment.get(),
-            ..plan
+    pub fn load(&self) -> Result<HubConfig> {
+        let hub_config = self
+            .config
+            .as_deref()
+            .map_or_else(|| Ok(HubConfig { seed: new_seed(), ..HubConfig::default() }), load)?;
+        Ok(HubConfig {
+            seed: self.faults.seed.unwrap_or(hub_config.seed),
+            default_spec: self.spec.get(),
+            ..hub_config
         })
     }
 }
 
-fn load(path: &Path) -> Result<Plan> {
+fn load(path: &Path) -> Result<HubConfig> {
     toml_file::load(path, |text| parse(text, path.parent().unwrap_or(path)))
 }
 
 /// The paths of profiles start from `directory`.
-fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
+fn parse(text: &str, directory: &Path) -> Result<HubConfig, ParseError> {
     let config: Config = toml_file::parse(text)?;
-    let mut plan = Plan { seed: config.seed.unwrap_or_else(new_seed), ..Plan::default() };
+    let mut hub_config = HubConfig { seed: config.seed.unwrap_or_else(new_seed), ..HubConfig::default() };
     if let Some(excess) = config.faults.get(MAX_RULES) {
-        return Err(Mistake(excess.span().start, format!("a fabric has room for {MAX_RULES} rules")));
+        return Err(ParseError(excess.span().start, format!("a fabric has room for {MAX_RULES} rules")));
     }
     for text in &config.faults {
-        plan.rules.push(
-            text.get_ref().parse().map_err(|error: BadRule| Mistake(text.span().start, error.to_string()))?,
+        hub_config.rules.push(
+            text.get_ref()
+                .parse()
+                .map_err(|error: BadRule| ParseError(text.span().start, error.to_string()))?,
         );
     }
 
     let names: Vec<_> = config.security_group.iter().map(|group| &**group.name.get_ref()).collect();
     let group_named = |name: &Spanned<String>| {
-        let unknown = || Mistake(name.span().start, unknown_word("security group", name.get_ref(), &names));
+        let unknown =
+            || ParseError(name.span().start, unknown_word("security group", name.get_ref(), &names));
         names.iter().position(|it| it == name.get_ref()).ok_or_else(unknown)
     };
     let mut groups = Vec::new();
-    for (index, Group { name, allow }) in config.security_group.iter().enumerate() {
+    for (index, SecurityGroupEntry { name, allow }) in config.security_group.iter().enumerate() {
         if index == MAX_CARDS || group_named(name)? != index {
-            return Err(Mistake(
+            return Err(ParseError(
                 name.span().start,
                 format!("security groups need different names, and may be up to {MAX_CARDS}"),
             ));
@@ -91,27 +96,32 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Mistake> {
             .push(SecurityGroup { name: name.get_ref().clone(), allows: allows.collect::<Result<_, _>>()? });
     }
 
-    for Node { name, instance, cards, zone, security_group } in config.node {
-        if plan.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
-            return Err(Mistake(name.span().start, format!("there is a node {} already", name.get_ref())));
+    for NodeEntry { name, instance, cards, zone, security_group } in config.node {
+        if hub_config.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
+            return Err(ParseError(name.span().start, format!("there is a node {} already", name.get_ref())));
         }
         if let Some(cards) =
             cards.as_ref().filter(|cards| !(1..=MAX_CARDS_PER_NODE).contains(cards.get_ref()))
         {
-            return Err(Mistake(cards.span().start, format!("a node has 1 to {MAX_CARDS_PER_NODE} cards")));
+            return Err(ParseError(
+                cards.span().start,
+                format!("a node has 1 to {MAX_CARDS_PER_NODE} cards"),
+            ));
         }
-        if plan.nodes.len() == MAX_CARDS {
-            return Err(Mistake(name.span().start, format!("a fabric has room for {MAX_CARDS} cards")));
+        if hub_config.nodes.len() == MAX_CARDS {
+            return Err(ParseError(name.span().start, format!("a fabric has room for {MAX_CARDS} cards")));
         }
         let instance = instance.map(|word| {
             instances::find(word.get_ref(), directory)
-                .map_err(|error| Mistake(word.span().start, format!("{error:#}")))
+                .map_err(|error| ParseError(word.span().start, format!("{error:#}")))
         });
         let instance = instance.transpose()?.map(Box::new);
         let zone = zone.map(|zone| zone.trim().to_lowercase());
         let group = security_group.as_ref().map(group_named).transpose()?.map(|index| groups[index].clone());
-        plan.placements.push((name.get_ref().clone(), Placement { zone, group }));
-        plan.nodes.push((name.into_inner(), Equipment { instance, cards: cards.map(Spanned::into_inner) }));
+        hub_config.placements.push((name.get_ref().clone(), Placement { zone, group }));
+        hub_config
+            .nodes
+            .push((name.into_inner(), NodeSpec { instance, cards: cards.map(Spanned::into_inner) }));
     }
-    Ok(plan)
+    Ok(hub_config)
 }

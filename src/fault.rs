@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 use softefa_device_model::Instance;
 use softefa_fabric::fault::{ListedRule, Rule};
-use softefa_fabric::{Equipment, Plan};
+use softefa_fabric::{HubConfig, NodeSpec};
 
 use crate::cli::FabricOption;
 use crate::place;
@@ -33,28 +33,28 @@ pub struct FaultOptions {
 }
 
 impl FaultOptions {
-    pub fn rules(&self, plan: &Plan) -> Result<Vec<Rule>> {
+    pub fn rules(&self, hub_config: &HubConfig) -> Result<Vec<Rule>> {
         let presets = self
             .chaos
             .then(|| "chaos".into())
             .into_iter()
-            .chain(self.realistic.then(|| realistic(plan)).into_iter().flatten());
+            .chain(self.realistic.then(|| realistic(hub_config)).into_iter().flatten());
         presets.map(|text| Ok(text.parse()?)).chain(self.fault.iter().cloned().map(Ok)).collect()
     }
 }
 
 /// One rule for all, unless the config file gives its nodes different figures.
-fn realistic(plan: &Plan) -> Vec<String> {
-    let effects = |equipment: &Equipment| {
-        let instance = equipment.instance.as_deref().or(plan.default_equipment.instance.as_deref());
+fn realistic(hub_config: &HubConfig) -> Vec<String> {
+    let effects = |spec: &NodeSpec| {
+        let instance = spec.instance.as_deref().or(hub_config.default_spec.instance.as_deref());
         let Instance { latency_us, card, .. } = instance.cloned().unwrap_or_default();
         format!("delay={latency_us}us,rate={}Gbps", card.link_gbps)
     };
-    let common = effects(plan.nodes.first().map_or(&plan.default_equipment, |(_, it)| it));
-    if plan.nodes.iter().all(|(_, it)| effects(it) == common) {
+    let common = effects(hub_config.nodes.first().map_or(&hub_config.default_spec, |(_, it)| it));
+    if hub_config.nodes.iter().all(|(_, it)| effects(it) == common) {
         return vec![common];
     }
-    plan.nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
+    hub_config.nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
 }
 
 /// Short enough to type again.
@@ -109,7 +109,7 @@ impl From<ListedRule> for RuleReport {
 
 pub fn run(command: &Fault) -> Result<u8> {
     let (Fault::Add { fabric, .. } | Fault::List { fabric, .. } | Fault::Clear { fabric, .. }) = command;
-    let ((_, mut client), mut out) = (place::visit(&fabric.path(), Duration::ZERO)?, io::stdout());
+    let ((_, mut client), mut out) = (place::connect(&fabric.path(), Duration::ZERO)?, io::stdout());
     match command {
         Fault::Add { rule, seed, .. } => {
             let seed = seed.unwrap_or_else(new_seed);

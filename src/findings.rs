@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 use softefa_device_model::{FindingKind, Severity};
-use softefa_fabric::{CardTally, Finding, NodeName, Relevance};
+use softefa_fabric::{CardSnapshot, Finding, NodeName, Relevance};
 
 use crate::summary::counted;
-use crate::symbols::{Place, Symbols};
+use crate::symbols::{SourceLocation, Symbols};
 
 /// Users store this and script against it: add fields, and change none.
 #[derive(Serialize)]
@@ -36,7 +36,7 @@ pub struct FindingReport {
 struct SiteReport {
     what: String,
     node: NodeName,
-    frames: Vec<Place>,
+    frames: Vec<SourceLocation>,
 }
 
 /// Leaves only what has happened since `earlier`.
@@ -51,24 +51,26 @@ pub fn subtract(findings: &mut Vec<Finding>, earlier: &[Finding]) {
 /// Those that are `of_interest`, the gravest first.
 pub fn reports(
     findings: &[Finding],
-    tally: &[CardTally],
+    snapshot: &[CardSnapshot],
     symbols: &mut Symbols,
     of_interest: impl Fn(&Finding) -> bool,
 ) -> Vec<FindingReport> {
-    let cards = || tally.iter().map(|it| &it.card);
-    let is_witness = |it: &&Finding| it.group.relevance == Relevance::Witness;
+    let cards = || snapshot.iter().map(|it| &it.card);
+    let is_target_side = |it: &&Finding| it.group.relevance == Relevance::TargetSide;
     let report = |finding @ Finding { group, note, .. }: &Finding| {
-        let witness =
-            findings.iter().filter(is_witness).find(|it| it.note.key == note.key && note.sites.is_empty());
+        let witness = findings
+            .iter()
+            .filter(is_target_side)
+            .find(|it| it.note.key == note.key && note.sites.is_empty());
         let Finding { node, note: with_sites, .. } = witness.unwrap_or(finding);
         // Reading a library's symbols takes longer than a short run.
         let sites = with_sites.sites.iter().filter(|site| !site.frames.is_empty()).map(|site| SiteReport {
-            what: site.deed.to_string(),
+            what: site.call_kind.to_string(),
             node: node.clone(),
             frames: site
                 .frames
                 .iter()
-                .flat_map(|frame| symbols.places(frame, group.relevance == Relevance::Always))
+                .flat_map(|frame| symbols.locations(frame, group.relevance == Relevance::Always))
                 .collect(),
         });
         FindingReport {
@@ -94,7 +96,7 @@ pub fn reports(
         }
     };
     let mut reports: Vec<_> =
-        findings.iter().filter(|it| !is_witness(it) && of_interest(it)).map(report).collect();
+        findings.iter().filter(|it| !is_target_side(it) && of_interest(it)).map(report).collect();
     reports.sort_by_cached_key(|it| {
         (it.severity, it.kind, it.topic.clone(), it.relevance, Reverse(it.count), it.node.to_string())
     });
@@ -134,7 +136,7 @@ pub fn lines(reports: &[FindingReport], has_failed: bool) -> Vec<String> {
             let node = if *node == alike[0].node { String::new() } else { format!(" on {node}") };
             lines.push(format!(
                 "  {what}{node} in {}",
-                frames.iter().map(Place::to_string).collect::<Vec<_>>().join(" < ")
+                frames.iter().map(SourceLocation::to_string).collect::<Vec<_>>().join(" < ")
             ));
         }
         lines.push(format!("  fix: {}", alike[0].fix));

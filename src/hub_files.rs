@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use softefa_device_model::Instance;
-use softefa_fabric::{CardTally, FabricDir, NodeFiles, NodeName, write_public_file};
+use softefa_fabric::{CardSnapshot, FabricDir, NodeFiles, NodeName, write_public_file};
 use softefa_verbs::sysfs;
 
 use crate::scratch::SHIM;
@@ -46,13 +46,13 @@ impl HubFiles {
 }
 
 impl NodeFiles for HubFiles {
-    fn create(&mut self, instance: &Instance, cards: &[CardTally]) -> io::Result<()> {
+    fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
         let node = &cards[0].card.node;
         self.sysfs.create(&self.fabric.node_root(node), instance, cards)?;
         if self.is_lasting { self.provide_shim(node) } else { Ok(()) }
     }
 
-    fn refresh_counters(&mut self, cards: &[CardTally]) -> io::Result<()> {
+    fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()> {
         self.sysfs.refresh_counters(&self.fabric.node_root(&cards[0].card.node), cards)
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use softefa_device_model::{Counter, FindingKind, Severity};
-use softefa_fabric::{CardTally, Client, say, unknown_word};
+use softefa_fabric::{CardSnapshot, Client, say, unknown_word};
 use strum::VariantNames;
 
 use crate::capture::Capture;
@@ -13,7 +13,7 @@ use crate::findings::FindingReport;
 use crate::summary::counted;
 
 #[derive(Args, Clone, Default)]
-pub struct ObserverOptions {
+pub struct InstrumentOptions {
     /// Fail on misuse that real hardware punishes silently, and on a guest kernel's report of a bug
     #[arg(long)]
     pub check: bool,
@@ -29,14 +29,14 @@ fn finding_kind(text: &str) -> Result<FindingKind, String> {
     text.trim().parse().map_err(|_| unknown_word("kind of finding", text, FindingKind::VARIANTS))
 }
 
-pub struct Observer<'a> {
-    options: &'a ObserverOptions,
+pub struct Instruments<'a> {
+    options: &'a InstrumentOptions,
     capture: Option<Capture>,
 }
 
-impl<'a> Observer<'a> {
+impl<'a> Instruments<'a> {
     /// `client` holds the hub.
-    pub fn start(options: &'a ObserverOptions, client: &mut Client) -> Result<Self> {
+    pub fn start(options: &'a InstrumentOptions, client: &mut Client) -> Result<Self> {
         let capture = options.capture.as_deref().map(Capture::prepare).transpose()?;
         capture.iter().try_for_each(|capture| client.capture(capture.spool()))?;
         if options.check {
@@ -61,10 +61,10 @@ impl<'a> Observer<'a> {
         kinds.is_empty()
     }
 
-    /// `tally` covers the whole fabric, since the start.
-    pub fn write_capture(&mut self, tally: &[CardTally]) -> Result<()> {
+    /// `snapshot` covers the whole fabric, since the start.
+    pub fn write_capture(&mut self, snapshot: &[CardSnapshot]) -> Result<()> {
         let Some(capture) = self.capture.take() else { return Ok(()) };
-        let sent = tally.iter().map(|card| card.counter(Counter::TxPkts)).fold(0, u64::saturating_add);
+        let sent = snapshot.iter().map(|card| card.counter(Counter::TxPkts)).fold(0, u64::saturating_add);
         let kept = capture.finish(sent)?;
         if kept < sent {
             say(format_args!("the capture lacks {} of {}", sent - kept, counted(sent, "packet")));

@@ -15,7 +15,7 @@ use crate::cli::Pair;
 use crate::doctor::warn_if_closed_to_the_shim;
 use crate::exit;
 use crate::guest::Guest;
-use crate::session::{Placement, Session};
+use crate::session::{NodeChoice, Session};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 /// For a process, and for a guest.
@@ -70,11 +70,11 @@ fn start_processes(
     [server, client]: &[NodeName; 2],
 ) -> Result<Pid, u8> {
     warn_if_closed_to_the_shim(&arguments.server_words()[0]);
-    session.spawn(session.command(&arguments.server_words(), Placement::On(server)).stdin(Stdio::null()))?;
+    session.spawn(session.command(&arguments.server_words(), NodeChoice::On(server)).stdin(Stdio::null()))?;
     let address = await_listening(session, SLOW_TO_LISTEN[0], || {
         listening_address(&descendants(rustix::process::getpid()))
     })?;
-    session.spawn(&mut session.command(&arguments.client_words(address), Placement::On(client)))
+    session.spawn(&mut session.command(&arguments.client_words(address), NodeChoice::On(client)))
 }
 
 fn prepare_guests(

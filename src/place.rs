@@ -7,14 +7,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use softefa_fabric::{Client, ClientError, FabricDir, Hub, HubError, Plan};
+use softefa_fabric::{Client, ClientError, FabricDir, Hub, HubConfig, HubError};
 
 use crate::hub_files::HubFiles;
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Dropping it removes a directory that it made, unless someone has put something in it.
-pub struct Place {
+pub struct OwnedFabricDir {
     pub fabric: FabricDir,
     is_new: bool,
 }
@@ -26,7 +26,7 @@ fn unusable(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
     )
 }
 
-impl Place {
+impl OwnedFabricDir {
     pub fn make(path: &Path) -> Result<Self> {
         let is_new = match DirBuilder::new().mode(0o700).create(path) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(unusable(path, error)),
@@ -39,10 +39,10 @@ impl Place {
     }
 
     /// Several runs may start on one directory at once, or as its hub stops. Its lock picks the host.
-    pub fn join_or_host(&self, plan: &Plan) -> Result<(Client, Option<Hub>)> {
+    pub fn join_or_host(&self, hub_config: &HubConfig) -> Result<(Client, Option<Hub>)> {
         let join = || Client::connect(&self.fabric).and_then(|mut client| client.hold().map(|()| client));
         for attempts_left in (0..200).rev() {
-            match Hub::start(&self.fabric, HubFiles::for_a_run(&self.fabric), plan) {
+            match Hub::start(&self.fabric, HubFiles::for_a_run(&self.fabric), hub_config) {
                 Ok(hub) => return Ok((join()?, Some(hub))),
                 Err(HubError::Taken(_)) => {}
                 // Its permissions may let us join, and no more.
@@ -64,7 +64,7 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for OwnedFabricDir {
     fn drop(&mut self) {
         if self.is_new {
             let _ = fs::remove_dir(self.fabric.path());
@@ -73,7 +73,7 @@ impl Drop for Place {
 }
 
 /// Gives a hub that was started a moment ago the time to come up.
-pub fn visit(path: &Path, patience: Duration) -> Result<(FabricDir, Client)> {
+pub fn connect(path: &Path, patience: Duration) -> Result<(FabricDir, Client)> {
     let started = Instant::now();
     loop {
         match Client::connect(&FabricDir::new(path)) {

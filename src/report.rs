@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 use softefa_device_model::Operation;
-use softefa_fabric::{CardInfo, CardTally, GpuCounter, NodeName, Volume};
+use softefa_fabric::{CardInfo, CardSnapshot, GpuCounter, NodeName, Volume};
 
 use crate::fault::RuleReport;
 use crate::findings::FindingReport;
@@ -49,7 +49,7 @@ pub struct GpuMemory {
 
 impl GpuMemory {
     /// `None` if none has moved.
-    fn new(cards: &[CardTally]) -> Option<Self> {
+    fn new(cards: &[CardSnapshot]) -> Option<Self> {
         let totals @ [read_by_cards, written_by_cards, nvlink] =
             [GpuCounter::ReadByCard, GpuCounter::WrittenByCard, GpuCounter::Nvlink]
                 .map(|counter| cards.iter().map(|card| card.gpu_bytes(counter)).fold(0, u64::saturating_add));
@@ -74,13 +74,13 @@ pub struct Traffic {
 
 impl Report {
     /// Covers the cards that are `of_interest`, and the traffic to and from them.
-    pub fn new(tally: &[CardTally], of_interest: impl Fn(&CardInfo) -> bool) -> Self {
+    pub fn new(snapshot: &[CardSnapshot], of_interest: impl Fn(&CardInfo) -> bool) -> Self {
         let first_cards: HashMap<_, _> =
-            tally.iter().rev().map(|tally| (&tally.card.node, tally.card.id)).collect();
+            snapshot.iter().rev().map(|snapshot| (&snapshot.card.node, snapshot.card.id)).collect();
         let mut traffic = BTreeMap::new();
-        for to in tally {
+        for to in snapshot {
             for (from, volumes) in
-                to.served.iter().map(|(from, volumes)| (&tally[from.index()].card, volumes))
+                to.served.iter().map(|(from, volumes)| (&snapshot[from.index()].card, volumes))
             {
                 if of_interest(from) || of_interest(&to.card) {
                     let nodes = [from, &to.card].map(|card| first_cards[&card.node]);
@@ -96,7 +96,7 @@ impl Report {
             }
         }
         // A card's counters are kept on its own host.
-        let cards = tally
+        let cards = snapshot
             .iter()
             .filter(|it| of_interest(&it.card) && it.card.host.is_none())
             .map(Card::new)
@@ -106,7 +106,7 @@ impl Report {
             exit_status: 0,
             cards,
             traffic: traffic.into_values().collect(),
-            gpu_memory: tally
+            gpu_memory: snapshot
                 .chunk_by(|one, next| one.card.node == next.card.node)
                 .filter(|cards| of_interest(&cards[0].card))
                 .filter_map(GpuMemory::new)
@@ -129,19 +129,19 @@ impl Traffic {
 }
 
 impl Card {
-    fn new(tally: &CardTally) -> Self {
+    fn new(snapshot: &CardSnapshot) -> Self {
         let error = |(status, completions): (softefa_device_model::Status, _)| ErrorCount {
             vendor_err: status as u8,
             meaning: status.to_string(),
             completions,
         };
         Self {
-            node: tally.card.node.clone(),
-            device: tally.card.device_name(),
-            gid: tally.card.gid.to_string(),
-            queue_pairs_created: tally.queue_pairs,
-            counters: tally.port_counters().chain(tally.driver_counters()).collect(),
-            errors: tally.errors().map(error).collect(),
+            node: snapshot.card.node.clone(),
+            device: snapshot.card.device_name(),
+            gid: snapshot.card.gid.to_string(),
+            queue_pairs_created: snapshot.queue_pairs,
+            counters: snapshot.port_counters().chain(snapshot.driver_counters()).collect(),
+            errors: snapshot.errors().map(error).collect(),
         }
     }
 }

@@ -5,13 +5,13 @@ use softefa_fabric::environment::Settings;
 
 use crate::cli::Run;
 use crate::doctor::warn_if_closed_to_the_shim;
-use crate::session::{Placement, Session};
+use crate::session::{NodeChoice, Session};
 
 pub fn run(arguments: &Run) -> Result<u8> {
-    let (placement, node) = match (&arguments.node, arguments.common.plan.count) {
-        (Some(node), _) => (Placement::On(node), Some(node.clone())),
-        (None, Some(nodes)) => (Placement::Dealt(nodes), None),
-        (None, None) => (Placement::Inherited, Some(Settings::from_environment()?.node)),
+    let (placement, node) = match (&arguments.node, arguments.common.hub_config.count) {
+        (Some(node), _) => (NodeChoice::On(node), Some(node.clone())),
+        (None, Some(nodes)) => (NodeChoice::Dealt(nodes), None),
+        (None, None) => (NodeChoice::Inherited, Some(Settings::from_environment()?.node)),
     };
     let mut session = Session::start(&arguments.common, node.as_slice())?;
     warn_if_closed_to_the_shim(&arguments.command.words[0]);

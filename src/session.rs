@@ -10,12 +10,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use softefa_fabric::environment::{self, Settings};
-use softefa_fabric::{CardInfo, Client, FabricDir, Finding, Hub, NodeName, Tally, say};
+use softefa_fabric::{CardInfo, Client, FabricDir, Finding, Hub, NodeName, StatsSnapshot, say};
 
-use crate::cli::Common;
-use crate::observer::Observer;
+use crate::cli::RunOptions;
+use crate::observer::Instruments;
 use crate::output::OutputFile;
-use crate::place::Place;
+use crate::place::OwnedFabricDir;
 use crate::report::Report;
 use crate::scratch::{self, Scratch};
 use crate::supervisor::{Event, Supervisor};
@@ -23,7 +23,7 @@ use crate::symbols::Symbols;
 use crate::{exit, findings, gpus, ssh, summary, variables};
 
 /// Where a command runs.
-pub enum Placement<'a> {
+pub enum NodeChoice<'a> {
     On(&'a NodeName),
     /// By its rank over this many nodes, or on `node0` if it has none.
     Dealt(u32),
@@ -33,52 +33,52 @@ pub enum Placement<'a> {
 
 /// The fields are dropped in this order.
 pub struct Session<'a> {
-    options: &'a Common,
+    options: &'a RunOptions,
     supervisor: Supervisor,
     client: Option<Client>,
     /// `None` if the fabric is someone else's.
     hub: Option<Hub>,
-    place: Place,
+    place: OwnedFabricDir,
     scratch: Scratch,
     report_file: Option<OutputFile>,
-    observer: Observer<'a>,
+    instruments: Instruments<'a>,
     nodes: Vec<NodeName>,
     /// The ids of those that this run added.
     rules: Vec<u64>,
-    at_start: Tally,
+    at_start: StatsSnapshot,
     findings_at_start: Vec<Finding>,
     interrupted: bool,
 }
 
 impl<'a> Session<'a> {
     /// Joins or hosts the fabric, and makes `nodes` and those that the options ask for.
-    pub fn start(options: &'a Common, nodes: &[NodeName]) -> Result<Self> {
+    pub fn start(options: &'a RunOptions, nodes: &[NodeName]) -> Result<Self> {
         let supervisor = Supervisor::new(options.timeout)?;
         environment::start_logging()?;
         // The shim would find the same fault, but later and in every process.
         Settings::from_environment()?;
         let report_file =
             options.report.as_deref().map(|path| OutputFile::prepare(path, "--report")).transpose()?;
-        let plan = options.plan.load()?;
+        let hub_config = options.hub_config.load()?;
         let scratch = Scratch::create()?;
 
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
         let path = given.map_or_else(|| scratch.path().join("fabric"), PathBuf::from);
-        let place = Place::make(&path)?;
-        let (mut client, hub) = place.join_or_host(&plan)?;
+        let place = OwnedFabricDir::make(&path)?;
+        let (mut client, hub) = place.join_or_host(&hub_config)?;
         ensure!(
-            hub.is_some() || options.plan.config.is_none(),
+            hub.is_some() || options.hub_config.config.is_none(),
             "{} has its hub already; give --config to that, or use --fabric= for a new one",
             path.display()
         );
-        if options.plan.count.is_some() {
+        if options.hub_config.count.is_some() {
             scratch.stand_in_for(ssh::NAME)?;
         }
 
-        let nodes: Vec<_> = options.plan.numbered().chain(nodes.iter().cloned()).collect();
-        for node in nodes.iter().filter(|node| plan.nodes.iter().all(|(planned, _)| planned != *node)) {
+        let nodes: Vec<_> = options.hub_config.numbered().chain(nodes.iter().cloned()).collect();
+        for node in nodes.iter().filter(|node| hub_config.nodes.iter().all(|(planned, _)| planned != *node)) {
             client
-                .make_node(node, plan.default_equipment.clone())
+                .make_node(node, hub_config.default_spec.clone())
                 .with_context(|| format!("cannot make {node}"))?;
         }
         if options.gpus {
@@ -94,14 +94,14 @@ impl<'a> Session<'a> {
             gpus::install_libraries(&scratch.libraries())?;
         }
         let rules = options
-            .plan
+            .hub_config
             .faults
-            .rules(&plan)?
+            .rules(&hub_config)?
             .into_iter()
-            .map(|rule| client.add_rule(rule, plan.seed))
+            .map(|rule| client.add_rule(rule, hub_config.seed))
             .collect::<Result<_, _>>()?;
-        let observer = Observer::start(&options.observer, &mut client)?;
-        let (at_start, findings_at_start) = (client.tally()?, client.findings()?);
+        let instruments = Instruments::start(&options.instruments, &mut client)?;
+        let (at_start, findings_at_start) = (client.snapshot()?, client.findings()?);
         let client = Some(client);
         Ok(Self {
             options,
@@ -115,13 +115,13 @@ impl<'a> Session<'a> {
             rules,
             at_start,
             findings_at_start,
-            observer,
+            instruments,
             interrupted: false,
         })
     }
 
     pub fn is_checked(&self) -> bool {
-        self.options.observer.check
+        self.options.instruments.check
     }
 
     pub fn fabric(&self) -> &FabricDir {
@@ -144,11 +144,11 @@ impl<'a> Session<'a> {
     }
 
     /// The user's command, ready to run with the cards.
-    pub fn command(&self, words: &[OsString], placement: Placement) -> Command {
+    pub fn command(&self, words: &[OsString], placement: NodeChoice) -> Command {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), placement));
-        let has_hosts = self.options.plan.count.is_some();
+        let has_hosts = self.options.hub_config.count.is_some();
         command.envs(has_hosts.then(|| (environment::HOSTS, self.scratch.programs())));
         command.envs(
             (has_hosts || self.options.gpus).then(|| variables::in_front("PATH", &self.scratch.programs())),
@@ -206,12 +206,12 @@ impl<'a> Session<'a> {
     }
 
     /// Of the whole fabric, and the report on this run's part of it.
-    fn take_stock(&mut self) -> Result<(Tally, Report)> {
+    fn collect_report(&mut self) -> Result<(StatsSnapshot, Report)> {
         let mut client = self.client.take().expect("only this takes it");
-        let (mut findings, mut tally) = (client.findings()?, client.tally()?);
+        let (mut findings, mut snapshot) = (client.findings()?, client.snapshot()?);
         let rules =
             client.rules()?.into_iter().filter(|rule| self.hub.is_some() || self.rules.contains(&rule.id));
-        tally.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
+        snapshot.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
         findings::subtract(&mut findings, &self.findings_at_start);
         // A run on someone else's fabric speaks for its own nodes, and for those that it made.
         let is_ours = |node: &NodeName| {
@@ -220,24 +220,24 @@ impl<'a> Session<'a> {
                 || self.at_start.iter().all(|it| it.card.node != *node)
         };
         let mut findings =
-            findings::reports(&findings, &tally, &mut Symbols::default(), |it| is_ours(&it.node));
-        self.observer.mark_allowed(&mut findings);
+            findings::reports(&findings, &snapshot, &mut Symbols::default(), |it| is_ours(&it.node));
+        self.instruments.mark_allowed(&mut findings);
         let report = Report {
             faults: rules.map(Into::into).collect(),
             findings,
-            ..Report::new(&tally, |card| card.host.is_none() && is_ours(&card.node))
+            ..Report::new(&snapshot, |card| card.host.is_none() && is_ours(&card.node))
         };
-        Ok((tally, report))
+        Ok((snapshot, report))
     }
 
     /// Ends what is left of the run, reports, and gives softefa's exit status.
     pub fn finish(mut self, mut status: u8) -> Result<u8> {
         self.supervisor.end_all();
-        let (tally, mut report) = self.take_stock().context("cannot read the counters")?;
+        let (snapshot, mut report) = self.collect_report().context("cannot read the counters")?;
         if !self.options.quiet {
             summary::lines(&report, status != 0).into_iter().for_each(say);
         }
-        if status == 0 && !self.observer.passes(&report.findings) {
+        if status == 0 && !self.instruments.passes(&report.findings) {
             status = exit::FAILED;
         }
         if self.options.require_traffic && report.traffic.is_empty() && status == 0 {
@@ -251,11 +251,11 @@ impl<'a> Session<'a> {
         let reported = self.report_file.take().map_or(Ok(()), |file| {
             file.write(|out| Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?))
         });
-        let captured = self.observer.write_capture(&tally);
+        let captured = self.instruments.write_capture(&snapshot);
         if self.hub.is_some() {
             self.serve_other_runs();
             scratch::remove_shm_files(
-                &tally.iter().map(|tally| tally.card.gid.to_string()).collect::<Vec<_>>(),
+                &snapshot.iter().map(|snapshot| snapshot.card.gid.to_string()).collect::<Vec<_>>(),
             );
         }
         reported.and(captured).map(|()| status)

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use softefa_fabric::{CardTally, NodeName, Peer, Tenancy, Tenant, printable};
+use softefa_fabric::{CardSnapshot, NodeName, NodeUse, Peer, ProcessInfo, printable};
 
 use crate::cli;
 use crate::findings::{self, FindingReport};
@@ -51,23 +51,23 @@ struct Process {
 }
 
 impl Node {
-    fn new(cards: &[CardTally], tenants: &[Tenant]) -> Self {
+    fn new(cards: &[CardSnapshot], processes: &[ProcessInfo]) -> Self {
         let card = &cards[0].card;
-        let process = |it: &Tenant| Process {
+        let process = |it: &ProcessInfo| Process {
             name: it.program.clone(),
             pid: it.pid,
             uid: it.uid,
-            guest: it.tenancy == Tenancy::Sole,
+            guest: it.node_use == NodeUse::Exclusive,
             queue_pairs: it.queue_pairs,
         };
-        let processes = tenants.iter().filter(|tenant| tenant.node == card.node).map(process).collect();
+        let processes = processes.iter().filter(|process| process.node == card.node).map(process).collect();
         Self { name: card.node.clone(), host: card.host.clone(), instance: card.instance.clone(), processes }
     }
 }
 
 pub fn run(arguments: &cli::Status) -> Result<u8> {
     let deadline = arguments.wait.map(|wait| Instant::now() + wait);
-    let (_, mut client) = place::visit(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
+    let (_, mut client) = place::connect(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
     let mut peers = client.peers()?;
     while let Some((deadline, missing)) =
         deadline.zip(peers.iter().find(|it| it.is_named && it.problem.is_some()))
@@ -81,11 +81,12 @@ pub fn run(arguments: &cli::Status) -> Result<u8> {
         .into_iter()
         .map(|Peer { address, problem, .. }| Host { address, linked: problem.is_none(), problem })
         .collect();
-    let (findings, tenants, tally) = (client.findings()?, client.tenants()?, client.tally()?);
-    let findings = findings::reports(&findings, &tally, &mut Symbols::default(), |_| true);
-    let Report { cards, traffic, gpu_memory, .. } = Report::new(&tally, |_| true);
-    let nodes =
-        tally.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &tenants));
+    let (findings, processes, snapshot) = (client.findings()?, client.processes()?, client.snapshot()?);
+    let findings = findings::reports(&findings, &snapshot, &mut Symbols::default(), |_| true);
+    let Report { cards, traffic, gpu_memory, .. } = Report::new(&snapshot, |_| true);
+    let nodes = snapshot
+        .chunk_by(|one, next| one.card.node == next.card.node)
+        .map(|cards| Node::new(cards, &processes));
     let status =
         Status { format_version: 1, peers, nodes: nodes.collect(), cards, traffic, gpu_memory, findings };
     let text = if arguments.json {

@@ -11,23 +11,23 @@ use softefa_fabric::unknown_word;
 const MAX_BYTES: u64 = 1 << 20;
 
 /// An error, and the byte at which it is.
-pub struct Mistake(pub usize, pub String);
+pub struct ParseError(pub usize, pub String);
 
-pub fn load<T>(path: &Path, interpret: impl FnOnce(&str) -> Result<T, Mistake>) -> Result<T> {
+pub fn load<T>(path: &Path, interpret: impl FnOnce(&str) -> Result<T, ParseError>) -> Result<T> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     let length = read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(length as u64 <= MAX_BYTES, "{} is larger than the limit of 1 MiB", path.display());
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    interpret(&text).map_err(|Mistake(at, message)| {
+    interpret(&text).map_err(|ParseError(at, message)| {
         let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
         anyhow!("{}, line {line}: {message}", path.display())
     })
 }
 
-pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Mistake> {
+pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, ParseError> {
     toml::from_str(text)
-        .map_err(|error| Mistake(error.span().map_or(0, |span| span.start), explain(error.message())))
+        .map_err(|error| ParseError(error.span().map_or(0, |span| span.start), explain(error.message())))
 }
 
 /// serde names the unknown key and then the known ones, each in backquotes.

@@ -8,13 +8,13 @@ use std::path::Path;
 use softefa_fabric::{FabricDir, environment};
 
 use crate::scratch::{is_separator, is_shim};
-use crate::session::Placement;
+use crate::session::NodeChoice;
 
 /// The shim says the same to ASan, but a program may have defaults of its own.
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";
 
 /// An empty value is as good as none.
-pub fn attaching(shim: &Path, fabric: &FabricDir, placement: Placement) -> Vec<(&'static str, OsString)> {
+pub fn attaching(shim: &Path, fabric: &FabricDir, placement: NodeChoice) -> Vec<(&'static str, OsString)> {
     let mut asan = env::var_os("ASAN_OPTIONS").unwrap_or_default();
     if !asan.to_string_lossy().contains(ASAN_BEHIND_THE_SHIM) {
         asan = [ASAN_BEHIND_THE_SHIM.into(), asan].join(OsStr::new(":"));
@@ -25,9 +25,9 @@ pub fn attaching(shim: &Path, fabric: &FabricDir, placement: Placement) -> Vec<(
         (environment::FABRIC, fabric.path().into()),
     ];
     let (node, nodes) = match placement {
-        Placement::On(node) => (node.to_string(), String::new()),
-        Placement::Dealt(nodes) => (String::new(), nodes.to_string()),
-        Placement::Inherited => return variables,
+        NodeChoice::On(node) => (node.to_string(), String::new()),
+        NodeChoice::Dealt(nodes) => (String::new(), nodes.to_string()),
+        NodeChoice::Inherited => return variables,
     };
     variables.extend([(environment::NODE, node.into()), (environment::NODES, nodes.into())]);
     variables

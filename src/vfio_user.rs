@@ -13,7 +13,7 @@ use crate::variables::quoted;
 
 pub fn run(arguments: &VfioUser) -> Result<u8> {
     let mut common = arguments.common.clone();
-    let cards = &mut common.plan.equipment.cards;
+    let cards = &mut common.hub_config.spec.cards;
     *cards = cards.or(arguments.socket.len().try_into().ok());
     let mut session = Session::start(&common, std::slice::from_ref(&arguments.node))?;
     let server =

@@ -21,7 +21,7 @@ const DESCRIPTOR: c_int = 1;
 /// A `CUipcMemHandle`: where another process finds the pages.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Ticket {
+struct TxContext {
     /// Of the node's first GPU. Memory does not cross between nodes.
     node: [u8; 16],
     pid: u32,
@@ -34,7 +34,7 @@ struct Ticket {
     device: u64,
 }
 
-impl Ticket {
+impl TxContext {
     fn of(pages: &Pages, length: u64) -> Result<Self> {
         Ok(Self {
             node: device::node()?.uuid(0),
@@ -74,12 +74,12 @@ api! {
         memory::with(|memory| memory.find_range(address, length - 4095).map(drop))?;
         fd.set_with(|| Ok(DmaBuf { address, length }.export()?.into_raw_fd()))
     }
-    fn [cuIpcGetMemHandle, cudaIpcGetMemHandle](ticket: Out<Ticket>, address: u64) {
+    fn [cuIpcGetMemHandle, cudaIpcGetMemHandle](ticket: Out<TxContext>, address: u64) {
         let mapping = memory::with(|memory| memory.find(address).cloned())?;
         require(mapping.context != Context::NONE && !mapping.pages.is_imported)?;
-        ticket.set(Ticket::of(&mapping.pages, mapping.length)?)
+        ticket.set(TxContext::of(&mapping.pages, mapping.length)?)
     }
-    fn [cuIpcOpenMemHandle, cuIpcOpenMemHandle_v2, cudaIpcOpenMemHandle](address: Out<u64>, ticket: Ticket, _flags: c_uint) {
+    fn [cuIpcOpenMemHandle, cuIpcOpenMemHandle_v2, cudaIpcOpenMemHandle](address: Out<u64>, ticket: TxContext, _flags: c_uint) {
         let context = Context::current().ok().filter(|_| ticket.pid != std::process::id()).ok_or(Error::InvalidContext)?;
         address.set_with(|| memory::with(|memory| memory.map_anywhere(ticket.length, ticket.open()?, context)))
     }
@@ -90,15 +90,15 @@ api! {
         (kind == DESCRIPTOR).then_some(()).ok_or(Error::NotSupported)?;
         let pages = memory::with(|memory| memory.pages_of(handle))?;
         let file = rustix::fs::memfd_create("softefa-gpu-handle", MemfdFlags::CLOEXEC)?;
-        rustix::io::write(&file, Ticket::of(&pages, pages.length)?.as_bytes())?;
+        rustix::io::write(&file, TxContext::of(&pages, pages.length)?.as_bytes())?;
         fd.set_with(|| Ok(file.into_raw_fd()))
     }
     fn [cuMemImportFromShareableHandle](handle: Out<Handle>, fd: isize, kind: c_int) {
         (kind == DESCRIPTOR).then_some(()).ok_or(Error::NotSupported)?;
         require(fd as c_int >= 0)?;
         // SAFETY: it is borrowed for one system call, which fails cleanly if it is not open.
-        let (file, mut ticket) = (unsafe { BorrowedFd::borrow_raw(fd as c_int) }, Ticket::new_zeroed());
-        require(rustix::io::pread(file, ticket.as_mut_bytes(), 0) == Ok(size_of::<Ticket>()))?;
+        let (file, mut ticket) = (unsafe { BorrowedFd::borrow_raw(fd as c_int) }, TxContext::new_zeroed());
+        require(rustix::io::pread(file, ticket.as_mut_bytes(), 0) == Ok(size_of::<TxContext>()))?;
         handle.set_with(|| memory::with(|memory| Ok(memory.hand_out(ticket.open()?))))
     }
 }

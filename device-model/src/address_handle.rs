@@ -9,7 +9,7 @@ struct Handle {
     pd: PdNumber,
     destination: Gid,
     references: u32,
-    has_answered: bool,
+    has_acked: bool,
 }
 
 #[derive(Default)]
@@ -25,15 +25,15 @@ impl AddressHandles {
         self.by_number
             .get(&ah)
             .filter(|handle| handle.pd == pd)
-            .map(|handle| (handle.destination, handle.has_answered))
+            .map(|handle| (handle.destination, handle.has_acked))
     }
 
-    pub fn has_answered(&self, ah: AhNumber) -> bool {
-        self.by_number.get(&ah).is_some_and(|handle| handle.has_answered)
+    pub fn has_acked(&self, ah: AhNumber) -> bool {
+        self.by_number.get(&ah).is_some_and(|handle| handle.has_acked)
     }
 
-    pub fn note_answer(&mut self, ah: AhNumber) {
-        self.by_number.entry(ah).and_modify(|handle| handle.has_answered = true);
+    pub fn note_ack(&mut self, ah: AhNumber) {
+        self.by_number.entry(ah).and_modify(|handle| handle.has_acked = true);
     }
 
     pub fn find(&self, pd: PdNumber, card: Gid) -> Option<AhNumber> {
@@ -60,7 +60,7 @@ impl AddressHandles {
     }
 
     pub fn insert(&mut self, number: AhNumber, pd: PdNumber, destination: Gid) {
-        self.by_number.insert(number, Handle { pd, destination, references: 1, has_answered: false });
+        self.by_number.insert(number, Handle { pd, destination, references: 1, has_acked: false });
         self.by_address.insert((pd, destination), number);
     }
 

@@ -5,18 +5,18 @@ use std::time::Duration;
 use thiserror::Error;
 
 use crate::completion_queue::CompletionQueue;
-use crate::layout::{Cqe, NARROW_WQE, ReceiveDescriptor, WIDE_WQE};
+use crate::layout::{Cqe, NARROW_WQE, RxDesc, WIDE_WQE};
 use crate::queue_pair::QueuePair;
-use crate::region::Region;
+use crate::region::Mr;
 use crate::rnr::RnrRetry;
 use crate::{
-    Access, Address, AhNumber, Allotment, Card, Cause, CqNumber, DmaFault, Extent, Gid, Host, Key, Memory,
-    Mistake, PageListError, PdNumber, QpNumber, QpState, Resource, Transport, UarNumber,
+    Access, Address, AhNumber, Card, CqNumber, DmaFault, Extent, Gid, Key, Memory, PageListError, PdNumber,
+    Platform, QpNumber, QpState, Resource, ResourceAllocator, Transport, UarNumber, Violation, WcError,
 };
 
 /// A ring that software fills, with the doorbell that counts its entries.
 #[derive(Clone, Copy, Debug)]
-pub struct Ring {
+pub struct WorkQueue {
     pub start: Address,
     /// A power of two, or zero.
     pub entries: u32,
@@ -24,20 +24,20 @@ pub struct Ring {
     pub doorbell: Address,
 }
 
-impl Ring {
+impl WorkQueue {
     /// No field of the command gives the size of a WQE.
     pub fn for_sends(start: Address, bytes: u32, depth: u32, doorbell: Address) -> Self {
         Self { start, entries: depth, entry_size: bytes.checked_div(depth).unwrap_or(NARROW_WQE), doorbell }
     }
 
     pub fn for_receives(start: Address, bytes: u32, doorbell: Address) -> Self {
-        let entry_size = size_of::<ReceiveDescriptor>() as u32;
+        let entry_size = size_of::<RxDesc>() as u32;
         Self { start, entries: bytes / entry_size, entry_size, doorbell }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct CreateCq {
+pub struct CqConfig {
     pub uar: UarNumber,
     pub ring: Address,
     pub depth: u32,
@@ -50,14 +50,14 @@ pub struct CreateCq {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct CreateQp {
+pub struct QpConfig {
     pub uar: UarNumber,
     pub pd: PdNumber,
     pub transport: Transport,
     pub send_cq: CqNumber,
     pub receive_cq: CqNumber,
-    pub send_ring: Ring,
-    pub receive_ring: Ring,
+    pub send_ring: WorkQueue,
+    pub receive_ring: WorkQueue,
     pub unsolicited_write_recv: bool,
     /// The send CQ must have them too.
     pub long_request_ids: bool,
@@ -65,7 +65,7 @@ pub struct CreateQp {
 
 /// `None` leaves an attribute as it is.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct ModifyQp {
+pub struct QpChange {
     pub state: Option<QpState>,
     pub qkey: Option<u32>,
     pub sq_psn: Option<u32>,
@@ -82,7 +82,7 @@ pub struct QpAttributes {
 }
 
 #[derive(Clone, Debug)]
-pub struct RegisterMr {
+pub struct MrConfig {
     pub pd: PdNumber,
     /// The address by which requests name the first byte.
     pub iova: u64,
@@ -93,7 +93,7 @@ pub struct RegisterMr {
 
 /// Why the card refused a command.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
-pub enum Refusal {
+pub enum AdminError {
     #[error("the card's supply of {0} is used up")]
     Exhausted(Resource),
     #[error("the card lacks {0}")]
@@ -135,65 +135,65 @@ pub enum Errno {
 
 /// What fault rules do to one command.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Interference {
+pub struct AdminFault {
     pub stall: Duration,
     pub fail: Option<Errno>,
 }
 
-impl From<DmaFault> for Refusal {
+impl From<DmaFault> for AdminError {
     fn from(_: DmaFault) -> Self {
         Self::Unmapped
     }
 }
 
-pub(crate) fn require(valid: bool, what: &'static str, value: u32) -> Result<(), Refusal> {
-    if valid { Ok(()) } else { Err(Refusal::OutOfRange { what, value: value.into() }) }
+pub(crate) fn require(valid: bool, what: &'static str, value: u32) -> Result<(), AdminError> {
+    if valid { Ok(()) } else { Err(AdminError::OutOfRange { what, value: value.into() }) }
 }
 
-pub(crate) fn require_support(asked: bool, present: bool, what: &'static str) -> Result<(), Refusal> {
-    if asked && !present { Err(Refusal::Unsupported(what)) } else { Ok(()) }
+pub(crate) fn require_support(asked: bool, present: bool, what: &'static str) -> Result<(), AdminError> {
+    if asked && !present { Err(AdminError::Unsupported(what)) } else { Ok(()) }
 }
 
-pub(crate) fn missing(object: impl ToString) -> Refusal {
-    Refusal::NoSuchObject(object.to_string())
+pub(crate) fn missing(object: impl ToString) -> AdminError {
+    AdminError::NoSuchObject(object.to_string())
 }
 
-pub(crate) fn require_object(exists: bool, object: impl ToString) -> Result<(), Refusal> {
+pub(crate) fn require_object(exists: bool, object: impl ToString) -> Result<(), AdminError> {
     if exists { Ok(()) } else { Err(missing(object)) }
 }
 
-pub(crate) fn require_unused(in_use: bool, object: impl ToString) -> Result<(), Refusal> {
-    if in_use { Err(Refusal::InUse(object.to_string())) } else { Ok(()) }
+pub(crate) fn require_unused(in_use: bool, object: impl ToString) -> Result<(), AdminError> {
+    if in_use { Err(AdminError::InUse(object.to_string())) } else { Ok(()) }
 }
 
 /// Takes a region, its pages and a key that is `usable`, or nothing.
-pub(crate) fn claim_region(
-    allotment: &mut impl Allotment,
+pub(crate) fn claim_mr(
+    allocator: &mut impl ResourceAllocator,
     pages: u64,
     usable: impl Fn(Key) -> bool,
-) -> Result<Key, Refusal> {
-    allotment.take(Resource::Mr, 1)?;
-    let claimed = allotment.take(Resource::Page, pages).and_then(|()| {
+) -> Result<Key, AdminError> {
+    allocator.take(Resource::Mr, 1)?;
+    let claimed = allocator.take(Resource::Page, pages).and_then(|()| {
         let mut passed_over = Vec::new();
         let key = loop {
-            match allotment.claim_key() {
+            match allocator.claim_key() {
                 Ok(key) if !usable(key) => passed_over.push(key),
                 key => break key,
             }
         };
-        passed_over.into_iter().for_each(|key| allotment.release_key(key));
-        key.inspect_err(|_| allotment.give_back(Resource::Page, pages))
+        passed_over.into_iter().for_each(|key| allocator.release_key(key));
+        key.inspect_err(|_| allocator.give_back(Resource::Page, pages))
     });
-    claimed.inspect_err(|_| allotment.give_back(Resource::Mr, 1))
+    claimed.inspect_err(|_| allocator.give_back(Resource::Mr, 1))
 }
 
 impl Card {
     /// Destroys every object, without completions.
-    pub fn reset(&mut self, allotment: &mut impl Allotment) {
-        self.qps.keys().for_each(|&qp| allotment.release_qp(qp));
-        for key in self.fast_regions.keys().chain(self.regions.by_key.keys().copied()).collect::<Vec<_>>() {
+    pub fn reset(&mut self, allocator: &mut impl ResourceAllocator) {
+        self.qps.keys().for_each(|&qp| allocator.release_qp(qp));
+        for key in self.fast_mrs.keys().chain(self.mrs.by_key.keys().copied()).collect::<Vec<_>>() {
             // A fast region that has pages is listed twice.
-            let _ = self.remove_region(allotment, key);
+            let _ = self.remove_mr(allocator, key);
         }
         let held = [
             (Resource::Uar, self.uars.len()),
@@ -202,133 +202,146 @@ impl Card {
             (Resource::Ah, self.address_handles.count()),
             (Resource::EventCounter, self.event_counters.count()),
         ];
-        held.into_iter().for_each(|(resource, amount)| allotment.give_back(resource, amount as u64));
+        held.into_iter().for_each(|(resource, amount)| allocator.give_back(resource, amount as u64));
         // The requester stays, so that a late answer finds its ticket stale.
         let mut requester = std::mem::take(&mut self.requester);
         requester.withdraw(|_| true);
-        *self =
-            Self { requester, scrutiny: self.scrutiny.take(), ..Self::new(self.gid, self.profile.clone()) };
+        *self = Self { requester, checker: self.checker.take(), ..Self::new(self.gid, self.profile.clone()) };
     }
 
-    pub fn alloc_uar(&mut self, allotment: &mut impl Allotment) -> Result<UarNumber, Refusal> {
+    pub fn alloc_uar(&mut self, allocator: &mut impl ResourceAllocator) -> Result<UarNumber, AdminError> {
         let free = self.uar_numbers.next_free(u32::MAX, |n| self.uars.contains(&UarNumber(n)));
-        let uar = UarNumber(free.ok_or(Refusal::Exhausted(Resource::Uar))?);
-        allotment.take(Resource::Uar, 1)?;
+        let uar = UarNumber(free.ok_or(AdminError::Exhausted(Resource::Uar))?);
+        allocator.take(Resource::Uar, 1)?;
         self.uars.insert(uar);
         Ok(uar)
     }
 
-    pub fn dealloc_uar(&mut self, allotment: &mut impl Allotment, uar: UarNumber) -> Result<(), Refusal> {
+    pub fn dealloc_uar(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        uar: UarNumber,
+    ) -> Result<(), AdminError> {
         let in_use = self.cqs.values().any(|cq| cq.config.uar == uar)
             || self.qps.values().any(|qp| qp.config.uar == uar)
             || self.event_counters.any_in(uar);
         require_unused(in_use, uar)?;
         require_object(self.uars.remove(&uar), uar)?;
-        allotment.give_back(Resource::Uar, 1);
+        allocator.give_back(Resource::Uar, 1);
         Ok(())
     }
 
-    pub fn alloc_pd(&mut self, allotment: &mut impl Allotment) -> Result<PdNumber, Refusal> {
+    pub fn alloc_pd(&mut self, allocator: &mut impl ResourceAllocator) -> Result<PdNumber, AdminError> {
         let free = self.pd_numbers.next_free(self.profile.max_pd, |n| self.pds.contains(&PdNumber(n)));
-        let pd = PdNumber(free.ok_or(Refusal::Exhausted(Resource::Pd))?);
-        allotment.take(Resource::Pd, 1)?;
+        let pd = PdNumber(free.ok_or(AdminError::Exhausted(Resource::Pd))?);
+        allocator.take(Resource::Pd, 1)?;
         self.pds.insert(pd);
         Ok(pd)
     }
 
-    pub fn dealloc_pd(&mut self, allotment: &mut impl Allotment, pd: PdNumber) -> Result<(), Refusal> {
+    pub fn dealloc_pd(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        pd: PdNumber,
+    ) -> Result<(), AdminError> {
         let in_use = self.qps.values().any(|qp| qp.config.pd == pd)
-            || self.regions.by_key.values().any(|region| region.pd == pd)
-            || self.fast_regions.any_in(pd)
+            || self.mrs.by_key.values().any(|region| region.pd == pd)
+            || self.fast_mrs.any_in(pd)
             || self.address_handles.any_in(pd);
         require_unused(in_use, pd)?;
         require_object(self.pds.remove(&pd), pd)?;
-        allotment.give_back(Resource::Pd, 1);
+        allocator.give_back(Resource::Pd, 1);
         Ok(())
     }
 
     pub fn register_mr(
         &mut self,
-        allotment: &mut impl Allotment,
-        command: &RegisterMr,
-    ) -> Result<Key, Refusal> {
+        allocator: &mut impl ResourceAllocator,
+        command: &MrConfig,
+    ) -> Result<Key, AdminError> {
         let (access, has) = (command.access, self.profile.capabilities);
         require_object(self.pds.contains(&command.pd), command.pd)?;
         require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
         require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
-        let region = Region::new(command).ok_or(Refusal::BadRegion)?;
-        let key = claim_region(allotment, region.pages, |key| !self.fast_regions.covers(key))?;
-        self.regions.by_key.insert(key, region);
+        let region = Mr::new(command).ok_or(AdminError::BadRegion)?;
+        let key = claim_mr(allocator, region.pages, |key| !self.fast_mrs.covers(key))?;
+        self.mrs.by_key.insert(key, region);
         Ok(key)
     }
 
     /// By which the card reaches a region. The host's memory is on none.
     pub fn interconnect(&self, memory: &impl Memory, key: Key) -> Option<u8> {
-        self.regions.by_key.get(&key).filter(|region| memory.is_peer(region.start())).map(|_| 1)
+        self.mrs.by_key.get(&key).filter(|region| memory.is_peer(region.start())).map(|_| 1)
     }
 
     /// Succeeds with operations in flight. Their next packet finds the key gone.
     pub fn deregister_mr(
         &mut self,
-        host: &impl Host,
-        allotment: &mut impl Allotment,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
         key: Key,
-    ) -> Result<(), Refusal> {
-        self.remove_region(allotment, key)?;
-        self.regions.retire(host, key);
-        if self.scrutiny.is_some() {
-            self.look_for_users_of(host, key);
+    ) -> Result<(), AdminError> {
+        self.remove_mr(allocator, key)?;
+        self.mrs.retire(platform, key);
+        if self.checker.is_some() {
+            self.look_for_users_of(platform, key);
         }
         Ok(())
     }
 
-    fn remove_region(&mut self, allotment: &mut impl Allotment, key: Key) -> Result<(), Refusal> {
-        let (claimed, pages) = match self.remove_fast_region(key) {
+    fn remove_mr(&mut self, allocator: &mut impl ResourceAllocator, key: Key) -> Result<(), AdminError> {
+        let (claimed, pages) = match self.remove_fast_mr(key) {
             Some(claim) => claim,
-            None => (key, self.regions.by_key.remove(&key).ok_or_else(|| missing(key))?.pages),
+            None => (key, self.mrs.by_key.remove(&key).ok_or_else(|| missing(key))?.pages),
         };
-        allotment.release_key(claimed);
-        allotment.give_back(Resource::Page, pages);
-        allotment.give_back(Resource::Mr, 1);
+        allocator.release_key(claimed);
+        allocator.give_back(Resource::Page, pages);
+        allocator.give_back(Resource::Mr, 1);
         Ok(())
     }
 
     /// A domain has one handle for each destination, however often it asks.
     pub fn create_ah(
         &mut self,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         pd: PdNumber,
         card: Gid,
-    ) -> Result<AhNumber, Refusal> {
+    ) -> Result<AhNumber, AdminError> {
         require_object(self.pds.contains(&pd), pd)?;
-        if !allotment.card_exists(card) {
-            return Err(Refusal::UnknownDestination(card));
+        if !allocator.card_exists(card) {
+            return Err(AdminError::UnknownDestination(card));
         }
         if let Some(ah) = self.address_handles.share(pd, card) {
             return Ok(ah);
         }
-        let ah =
-            self.address_handles.free_number(self.profile.max_ah).ok_or(Refusal::Exhausted(Resource::Ah))?;
-        allotment.take(Resource::Ah, 1)?;
+        let ah = self
+            .address_handles
+            .free_number(self.profile.max_ah)
+            .ok_or(AdminError::Exhausted(Resource::Ah))?;
+        allocator.take(Resource::Ah, 1)?;
         self.address_handles.insert(ah, pd, card);
         Ok(ah)
     }
 
     pub fn destroy_ah(
         &mut self,
-        host: &impl Host,
-        allotment: &mut impl Allotment,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
         pd: PdNumber,
         ah: AhNumber,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AdminError> {
         if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
-            allotment.give_back(Resource::Ah, 1);
+            allocator.give_back(Resource::Ah, 1);
             let orphans = self.requester.withdraw(|request| request.ah() == ah);
-            if let (Some(first), Some(_)) = (orphans.first(), &self.scrutiny) {
-                host.warn(Mistake::EarlyAhDestruction { ah, qp: first.echo.qp, requests: orphans.len() });
+            if let (Some(first), Some(_)) = (orphans.first(), &self.checker) {
+                platform.warn(Violation::EarlyAhDestruction {
+                    ah,
+                    qp: first.wqe_info.qp,
+                    requests: orphans.len(),
+                });
             }
             for request in orphans {
-                self.complete_send(host, request.echo, Err(Cause::AhDestroyed(ah)));
+                self.complete_send(platform, request.wqe_info, Err(WcError::AhDestroyed(ah)));
             }
         }
         Ok(())
@@ -336,11 +349,11 @@ impl Card {
 
     pub fn create_cq(
         &mut self,
-        host: &impl Host,
-        allotment: &mut impl Allotment,
-        command: CreateCq,
-    ) -> Result<CqNumber, Refusal> {
-        let CreateCq { uar, depth, entry_size, source_gid, .. } = command;
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
+        command: CqConfig,
+    ) -> Result<CqNumber, AdminError> {
+        let CqConfig { uar, depth, entry_size, source_gid, .. } = command;
         require_object(self.uars.contains(&uar), uar)?;
         require_support(
             command.long_request_ids,
@@ -355,31 +368,35 @@ impl Card {
         )?;
 
         let free = self.cq_numbers.next_free(self.profile.max_cq, |n| self.cqs.contains_key(&CqNumber(n)));
-        let number = CqNumber(free.ok_or(Refusal::Exhausted(Resource::Cq))?);
-        let cq = CompletionQueue::new(host, number, command)?;
-        allotment.take(Resource::Cq, 1)?;
+        let number = CqNumber(free.ok_or(AdminError::Exhausted(Resource::Cq))?);
+        let cq = CompletionQueue::new(platform, number, command)?;
+        allocator.take(Resource::Cq, 1)?;
         self.cqs.insert(number, cq);
         self.has_events |= command.interrupts;
         Ok(number)
     }
 
-    pub fn destroy_cq(&mut self, allotment: &mut impl Allotment, cq: CqNumber) -> Result<(), Refusal> {
+    pub fn destroy_cq(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        cq: CqNumber,
+    ) -> Result<(), AdminError> {
         require_unused(
             self.qps.values().any(|qp| [qp.config.send_cq, qp.config.receive_cq].contains(&cq)),
             cq,
         )?;
         require_object(self.cqs.swap_remove(&cq).is_some(), cq)?;
-        allotment.give_back(Resource::Cq, 1);
+        allocator.give_back(Resource::Cq, 1);
         Ok(())
     }
 
     pub fn create_qp(
         &mut self,
-        host: &impl Host,
-        allotment: &mut impl Allotment,
-        command: CreateQp,
-    ) -> Result<QpNumber, Refusal> {
-        let CreateQp { uar, pd, send_ring: send, receive_ring: receive, .. } = command;
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
+        command: QpConfig,
+    ) -> Result<QpNumber, AdminError> {
+        let QpConfig { uar, pd, send_ring: send, receive_ring: receive, .. } = command;
         let profile = &self.profile;
         require_object(self.uars.contains(&uar), uar)?;
         require_object(self.pds.contains(&pd), pd)?;
@@ -387,32 +404,35 @@ impl Card {
             require_object(self.cqs.contains_key(&cq), cq)?;
         }
         if command.long_request_ids && !self.cqs[&command.send_cq].config.long_request_ids {
-            return Err(Refusal::Conflict("the queue pair has 64-bit request ids, and its send CQ has not"));
+            return Err(AdminError::Conflict(
+                "the queue pair has 64-bit request ids, and its send CQ has not",
+            ));
         }
         let has_unsolicited = profile.capabilities.unsolicited_write_recv;
         require_support(command.unsolicited_write_recv, has_unsolicited, "unsolicited write-receive")?;
         require([NARROW_WQE, WIDE_WQE].contains(&send.entry_size), "WQE size", send.entry_size)?;
-        let fits =
-            |ring: Ring, limit| ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit;
+        let fits = |ring: WorkQueue, limit| {
+            ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit
+        };
         let max_send = profile.max_sq_depth.min(profile.max_llq_size / send.entry_size);
         require(fits(send, max_send), "send queue depth", send.entries)?;
         require(fits(receive, profile.max_rq_depth), "receive queue depth", receive.entries)?;
 
-        let qp = QueuePair::new(host.memory(), command)?;
-        let number = allotment.claim_qp()?;
+        let qp = QueuePair::new(platform.memory(), command)?;
+        let number = allocator.claim_qp()?;
         self.qps.insert(number, qp);
         Ok(number)
     }
 
     pub fn modify_qp(
         &mut self,
-        host: &impl Host,
+        platform: &impl Platform,
         number: QpNumber,
-        command: ModifyQp,
-    ) -> Result<(), Refusal> {
+        command: QpChange,
+    ) -> Result<(), AdminError> {
         let qp = self.qps.get_mut(&number).ok_or_else(|| missing(number))?;
         if let Some(to) = command.state.filter(|&to| !qp.state.may_become(to)) {
-            return Err(Refusal::Transition { from: qp.state, to });
+            return Err(AdminError::Transition { from: qp.state, to });
         }
         if let Some(count) = command.rnr_retry {
             require_support(true, self.profile.capabilities.rnr_retry, "RNR retry")?;
@@ -423,18 +443,18 @@ impl Card {
         qp.sq_psn = command.sq_psn.unwrap_or(qp.sq_psn);
         match command.state {
             Some(QpState::Reset) => {
-                let fresh = QueuePair::new(host.memory(), qp.config)?;
+                let fresh = QueuePair::new(platform.memory(), qp.config)?;
                 qp.event_counters = std::mem::replace(qp, fresh).event_counters;
-                self.requester.withdraw(|request| request.echo.qp == number);
+                self.requester.withdraw(|request| request.wqe_info.qp == number);
             }
-            Some(QpState::Err) => self.enter_error_state(host, number),
+            Some(QpState::Err) => self.enter_error_state(platform, number),
             Some(state) => qp.state = state,
             None => {}
         }
         Ok(())
     }
 
-    pub fn query_qp(&self, number: QpNumber) -> Result<QpAttributes, Refusal> {
+    pub fn query_qp(&self, number: QpNumber) -> Result<QpAttributes, AdminError> {
         let qp = self.qps.get(&number).ok_or_else(|| missing(number))?;
         Ok(QpAttributes {
             state: qp.state,
@@ -446,10 +466,14 @@ impl Card {
     }
 
     /// Cancels outstanding requests without completions.
-    pub fn destroy_qp(&mut self, allotment: &mut impl Allotment, qp: QpNumber) -> Result<(), Refusal> {
+    pub fn destroy_qp(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        qp: QpNumber,
+    ) -> Result<(), AdminError> {
         require_object(self.qps.swap_remove(&qp).is_some(), qp)?;
-        self.requester.withdraw(|request| request.echo.qp == qp);
-        allotment.release_qp(qp);
+        self.requester.withdraw(|request| request.wqe_info.qp == qp);
+        allocator.release_qp(qp);
         Ok(())
     }
 }

@@ -7,23 +7,23 @@ const PERIOD: usize = 4;
 const MEMORY: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum Scan {
     /// Those that were in use lately, and now and then one of the others.
-    Likely,
+    Active,
     All,
 }
 
 #[derive(Default)]
-pub struct Attention {
+pub struct ActiveSet {
     /// Each index with the look at which it had work.
     warm: Vec<(usize, usize)>,
     looks: usize,
 }
 
-impl Attention {
+impl ActiveSet {
     /// Calls `visit` with indexes below `count`. Says whether it found work at any.
     #[inline]
-    pub fn look(&mut self, scope: Scope, count: usize, mut visit: impl FnMut(usize) -> bool) -> bool {
+    pub fn look(&mut self, scan: Scan, count: usize, mut visit: impl FnMut(usize) -> bool) -> bool {
         if count <= 1 {
             return count == 1 && visit(0);
         }
@@ -35,12 +35,12 @@ impl Attention {
             }
             looks.wrapping_sub(*last) < MEMORY
         });
-        let cold = match scope {
-            Scope::All => 0..count,
-            Scope::Likely if looks.is_multiple_of(PERIOD) => {
+        let cold = match scan {
+            Scan::All => 0..count,
+            Scan::Active if looks.is_multiple_of(PERIOD) => {
                 looks / PERIOD % count..looks / PERIOD % count + 1
             }
-            Scope::Likely => return any,
+            Scan::Active => return any,
         };
         for index in cold.filter(|&index| visit(index)) {
             self.note(index);
@@ -67,8 +67,8 @@ mod tests {
 
     #[test]
     fn a_cold_index_is_found_in_time_and_then_at_every_look() {
-        let (mut attention, mut visits) = (Attention::default(), 0);
-        let mut look = || attention.look(Scope::Likely, 250, |index| (visits += 1, index == 199).1);
+        let (mut active_set, mut visits) = (ActiveSet::default(), 0);
+        let mut look = || active_set.look(Scan::Active, 250, |index| (visits += 1, index == 199).1);
         assert!((0..250 * PERIOD).any(|_| look()));
         assert!((0..1000).all(|_| look()));
         assert!(visits < 1500);

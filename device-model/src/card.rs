@@ -6,17 +6,17 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 use crate::address_handle::AddressHandles;
 use crate::completion_queue::CompletionQueue;
 use crate::event_counter::EventCounters;
-use crate::fast_region::FastRegions;
+use crate::fast_region::FastMrTable;
 use crate::id::Rotation;
 use crate::layout::Cqe;
 use crate::queue_pair::QueuePair;
-use crate::region::{BlockOrder, Regions};
-use crate::reliability::Answers;
+use crate::region::{BlockOrder, MrTable};
+use crate::reliability::AckCache;
 use crate::requester::Requester;
-use crate::scrutiny::Scrutiny;
+use crate::scrutiny::Checker;
 use crate::{
-    Attention, Cause, CqNumber, Defect, Failure, Gid, Host, Memory, Mistake, PdNumber, Profile, QpEvents,
-    QpNumber, QpState, Scope, Subject, UarNumber, Wire,
+    ActiveSet, CqNumber, FailedWr, Gid, Memory, PacketPort, PdNumber, Platform, Profile, QpEvents, QpNumber,
+    QpState, Scan, UarNumber, Violation, WcError, WqeError, WrKind,
 };
 
 /// One owner's part of a card.
@@ -26,8 +26,8 @@ pub struct Card {
     pub(crate) profile: Profile,
     pub(crate) uars: FxHashSet<UarNumber>,
     pub(crate) pds: FxHashSet<PdNumber>,
-    pub(crate) regions: Regions,
-    pub(crate) fast_regions: FastRegions,
+    pub(crate) mrs: MrTable,
+    pub(crate) fast_mrs: FastMrTable,
     pub(crate) event_counters: EventCounters,
     pub(crate) address_handles: AddressHandles,
     pub(crate) cqs: IndexMap<CqNumber, CompletionQueue, FxBuildHasher>,
@@ -36,17 +36,17 @@ pub struct Card {
     pub(crate) pd_numbers: Rotation,
     pub(crate) cq_numbers: Rotation,
     pub(crate) requester: Requester,
-    pub(crate) answers: Answers,
-    pub(crate) attention: Attention,
+    pub(crate) acks: AckCache,
+    pub(crate) active_set: ActiveSet,
     /// Whether any CQ was ever made with events.
     pub(crate) has_events: bool,
-    pub(crate) scrutiny: Option<Scrutiny>,
+    pub(crate) checker: Option<Checker>,
 }
 
 impl Card {
     pub fn new(gid: Gid, profile: Profile) -> Self {
-        let regions = Regions::new(BlockOrder(profile.capabilities.ordered_blocks));
-        Self { gid, profile, regions, ..Self::default() }
+        let mrs = MrTable::new(BlockOrder(profile.capabilities.ordered_blocks));
+        Self { gid, profile, mrs, ..Self::default() }
     }
 
     pub fn profile(&self) -> &Profile {
@@ -54,30 +54,30 @@ impl Card {
     }
 
     /// Acts on the doorbells and timers, and sends what it can. Says whether there was anything to do.
-    pub fn step(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
-        self.step_within(Scope::All, host, wire)
+    pub fn step(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        self.step_within(Scan::All, platform, port)
     }
 
     #[inline]
-    pub fn step_within(&mut self, scope: Scope, host: &impl Host, wire: &mut impl Wire) -> bool {
-        let mut attention = std::mem::take(&mut self.attention);
-        let mut progressed = attention.look(scope, self.qps.len(), |index| {
-            !self.qps[index].is_quiet(host.memory()) && self.fetch_requests(host, wire, index)
+    pub fn step_within(&mut self, scan: Scan, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        let mut active_set = std::mem::take(&mut self.active_set);
+        let mut progressed = active_set.look(scan, self.qps.len(), |index| {
+            !self.qps[index].is_quiet(platform.memory()) && self.fetch_requests(platform, port, index)
         });
-        self.attention = attention;
-        progressed |= self.has_requests() && self.transmit(host, wire);
+        self.active_set = active_set;
+        progressed |= self.has_requests() && self.transmit(platform, port);
         if !self.has_events {
             return progressed;
         }
         for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
-            progressed |= cq.sample_doorbell(host);
+            progressed |= cq.sample_doorbell(platform);
         }
         progressed
     }
 
     /// Whether it may have work without any doorbell.
     pub fn has_requests(&self) -> bool {
-        !self.requester.requests.is_empty() || self.requester.pieces.await_retransmission()
+        !self.requester.requests.is_empty() || self.requester.unacked.await_retransmission()
     }
 
     /// The requests outstanding, and the descriptors of receives posted.
@@ -99,65 +99,68 @@ impl Card {
     }
 
     /// Software has written an arm to the doorbell of `cq` since the last step.
-    pub fn cq_armed(&mut self, host: &impl Host, cq: CqNumber) {
+    pub fn cq_armed(&mut self, platform: &impl Platform, cq: CqNumber) {
         if let Some(cq) = self.cqs.get_mut(&cq) {
-            cq.arm(host);
+            cq.arm(platform);
         }
     }
 
     #[inline(never)]
-    fn fetch_requests(&mut self, host: &impl Host, wire: &mut impl Wire, index: usize) -> bool {
+    fn fetch_requests(&mut self, platform: &impl Platform, port: &mut impl PacketPort, index: usize) -> bool {
         let Some((&number, qp)) = self.qps.get_index(index) else { return false };
         match qp.state {
             QpState::Rts => {}
-            QpState::Err => return self.flush_rings(host, number),
+            QpState::Err => return self.flush_rings(platform, number),
             _ => return false,
         }
-        let posted = match qp.sends_posted(host.memory(), number) {
+        let posted = match qp.sends_posted(platform.memory(), number) {
             Ok(posted) => posted,
-            Err(mistake) => {
-                host.warn(mistake);
-                self.enter_error_state(host, number);
+            Err(violation) => {
+                platform.warn(violation);
+                self.enter_error_state(platform, number);
                 return true;
             }
         };
         for _ in 0..posted {
-            match self.qps[index].fetch_send(host.memory(), number) {
-                (echo, Ok(wqe)) => self.start_request(host, wire, echo, &wqe),
-                (echo, Err(_)) => self.complete_send(host, echo, Err(Defect::Unreadable.into())),
+            match self.qps[index].fetch_send(platform.memory(), number) {
+                (wqe_info, Ok(wqe)) => self.start_request(platform, port, wqe_info, &wqe),
+                (wqe_info, Err(_)) => {
+                    self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into()))
+                }
             }
         }
         posted > 0
     }
 
-    pub(crate) fn enter_error_state(&mut self, host: &impl Host, qp: QpNumber) {
+    pub(crate) fn enter_error_state(&mut self, platform: &impl Platform, qp: QpNumber) {
         self.qps[&qp].state = QpState::Err;
-        for request in self.requester.withdraw(|request| request.echo.qp == qp) {
-            self.complete_send(host, request.echo, Err(Cause::QpInError));
+        for request in self.requester.withdraw(|request| request.wqe_info.qp == qp) {
+            self.complete_send(platform, request.wqe_info, Err(WcError::QpInError));
         }
-        self.flush_rings(host, qp);
+        self.flush_rings(platform, qp);
     }
 
     /// Completes whatever is posted to a queue pair in ERR.
-    fn flush_rings(&mut self, host: &impl Host, number: QpNumber) -> bool {
-        let sends = self.qps[&number].sends_posted(host.memory(), number).unwrap_or(0);
+    fn flush_rings(&mut self, platform: &impl Platform, number: QpNumber) -> bool {
+        let sends = self.qps[&number].sends_posted(platform.memory(), number).unwrap_or(0);
         for _ in 0..sends {
-            let (echo, _) = self.qps[&number].fetch_send(host.memory(), number);
-            self.complete_send(host, echo, Err(Cause::QpInError));
+            let (wqe_info, _) = self.qps[&number].fetch_send(platform.memory(), number);
+            self.complete_send(platform, wqe_info, Err(WcError::QpInError));
         }
         let mut flushed = sends > 0;
         let config = self.qps[&number].config;
         // One ring's worth at most, however fast software posts.
         for _ in 0..config.receive_ring.entries {
-            let Some(receive) = self.qps[&number].fetch_receive(host, number, self.profile.max_rq_sge) else {
+            let Some(receive) = self.qps[&number].fetch_receive(platform, number, self.profile.max_rq_sge)
+            else {
                 break;
             };
             let cqe =
                 Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
-            self.count_event(host, number, QpEvents::RECEIVE_ERROR);
+            self.count_event(platform, number, QpEvents::RECEIVE_ERROR);
             let failure =
-                Failure { qp: number, subject: Subject::Receive, peer: None, cause: Cause::QpInError };
-            self.complete(host, config.receive_cq, number, cqe, Some(failure));
+                FailedWr { qp: number, subject: WrKind::Receive, peer: None, cause: WcError::QpInError };
+            self.complete(platform, config.receive_cq, number, cqe, Some(failure));
             flushed = true;
         }
         flushed
@@ -165,24 +168,24 @@ impl Card {
 
     pub(crate) fn complete(
         &mut self,
-        host: &impl Host,
+        platform: &impl Platform,
         cq: CqNumber,
         qp: QpNumber,
         mut cqe: Cqe,
-        failure: Option<Failure>,
+        failure: Option<FailedWr>,
     ) {
         cqe.qp = qp.0.into();
         if let Some(mut failure) = failure {
-            if let Cause::Access(error) = &mut failure.cause {
-                self.regions.explain(host, error);
+            if let WcError::Access(error) = &mut failure.cause {
+                self.mrs.explain(platform, error);
             }
             cqe.status = failure.cause.status() as u8;
-            host.failed(failure);
+            platform.failed(failure);
         }
         let queue = &mut self.cqs[&cq];
-        if self.scrutiny.as_ref().is_some_and(|it| queue.is_full(host, it.trusts_cq_doorbells)) {
-            host.warn(Mistake::CqOverflow { cq, qp, depth: queue.config.depth });
+        if self.checker.as_ref().is_some_and(|it| queue.is_full(platform, it.trusts_cq_doorbells)) {
+            platform.warn(Violation::CqOverflow { cq, qp, depth: queue.config.depth });
         }
-        queue.push(host, cqe);
+        queue.push(platform, cqe);
     }
 }

@@ -93,7 +93,7 @@ impl AccessError {
 
 /// What is wrong with a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
-pub enum Defect {
+pub enum WqeError {
     #[error("its control bits are {ctrl1:#04x} {ctrl2:#04x}")]
     ControlBits { ctrl1: u8, ctrl2: u8 },
     #[error("it has {count} buffers, and the limit is {limit}")]
@@ -112,7 +112,7 @@ pub enum Defect {
 
 /// Why a responder did not carry out a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
-pub enum Rejection {
+pub enum Nak {
     #[error("the destination has no {0}")]
     NoSuchQp(QpNumber),
     #[error("the process that owned the destination is gone")]
@@ -146,7 +146,7 @@ pub enum Rejection {
     NoRing,
 }
 
-impl Rejection {
+impl Nak {
     pub fn status(self) -> Status {
         match self {
             Self::NoSuchQp(_)
@@ -167,13 +167,13 @@ impl Rejection {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
-pub enum Cause {
+pub enum WcError {
     #[error("the queue pair is in state ERR")]
     QpInError,
     #[error("{0} was destroyed while the request was outstanding")]
     AhDestroyed(AhNumber),
     #[error("the request is malformed: {0}")]
-    Malformed(#[from] Defect),
+    Malformed(#[from] WqeError),
     #[error("this {transport} queue pair has no operation {opcode}")]
     UnsupportedOperation { opcode: u8, transport: Transport },
     #[error("the queue pair's protection domain has no {0}")]
@@ -185,9 +185,9 @@ pub enum Cause {
     #[error("the message needs {length} bytes, and the receive has {capacity}")]
     ReceiveTooShort { length: u32, capacity: u32 },
     #[error(transparent)]
-    Rejected(#[from] Rejection),
+    Rejected(#[from] Nak),
     #[error("part-way through the operation, {0}")]
-    Aborted(Rejection),
+    Aborted(Nak),
     #[error("the destination answered before, and now every packet or answer is lost")]
     Unresponsive,
     #[error("the destination has never answered; a security group, a fault rule or a cut link blocks it")]
@@ -196,7 +196,7 @@ pub enum Cause {
     Injected(Status),
 }
 
-impl Cause {
+impl WcError {
     pub fn status(self) -> Status {
         match self {
             Self::QpInError | Self::AhDestroyed(_) => Status::Flushed,
@@ -205,7 +205,7 @@ impl Cause {
             Self::InvalidAh(_) => Status::InvalidAh,
             Self::Access(_) => Status::InvalidLkey,
             Self::TooLong { .. } | Self::ReceiveTooShort { .. } => Status::LocalBadLength,
-            Self::Rejected(rejection) => rejection.status(),
+            Self::Rejected(nak) => nak.status(),
             Self::Aborted(_) => Status::RemoteAbort,
             Self::Unresponsive => Status::Unresponsive,
             Self::Unreachable => Status::Unreachable,
@@ -216,7 +216,7 @@ impl Cause {
 
 /// What completed in error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subject {
+pub enum WrKind {
     Receive,
     /// `ordinal` counts the queue pair's requests from 1.
     Request {
@@ -228,21 +228,21 @@ pub enum Subject {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Failure {
+pub struct FailedWr {
     pub qp: QpNumber,
-    pub subject: Subject,
+    pub subject: WrKind,
     /// The card at the other end, if it is known.
     pub peer: Option<Gid>,
-    pub cause: Cause,
+    pub cause: WcError,
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for FailedWr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { qp, cause, .. } = self;
         match self.subject {
-            Subject::Receive => write!(f, "a receive on {qp}"),
-            Subject::Request { ordinal, operation: None, .. } => write!(f, "request {ordinal} on {qp}"),
-            Subject::Request { ordinal, operation: Some(operation), length, to } => {
+            WrKind::Receive => write!(f, "a receive on {qp}"),
+            WrKind::Request { ordinal, operation: None, .. } => write!(f, "request {ordinal} on {qp}"),
+            WrKind::Request { ordinal, operation: Some(operation), length, to } => {
                 write!(f, "request {ordinal} on {qp}, a {operation} of {length} bytes for {to},")
             }
         }?;

@@ -2,17 +2,17 @@
 
 use zerocopy::IntoBytes;
 
-use crate::admin::CreateCq;
+use crate::admin::CqConfig;
 use crate::layout::{CqDoorbell, Cqe};
 use crate::memory::publish;
-use crate::{CqNumber, DmaFault, Host, Memory, Mistake};
+use crate::{CqNumber, DmaFault, Memory, Platform, Violation};
 
 /// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
 const DOORBELL_SEEN: u32 = 0x1fff_0000;
 
 pub(crate) struct CompletionQueue {
     number: CqNumber,
-    pub config: CreateCq,
+    pub config: CqConfig,
     produced: u32,
     /// `produced` at the last event.
     announced: u32,
@@ -25,8 +25,8 @@ pub(crate) struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    pub fn new(host: &impl Host, number: CqNumber, config: CreateCq) -> Result<Self, DmaFault> {
-        host.memory().store_word(config.doorbell, DOORBELL_SEEN)?;
+    pub fn new(platform: &impl Platform, number: CqNumber, config: CqConfig) -> Result<Self, DmaFault> {
+        platform.memory().store_word(config.doorbell, DOORBELL_SEEN)?;
         Ok(Self {
             number,
             config,
@@ -44,8 +44,9 @@ impl CompletionQueue {
     }
 
     /// Some software polls without ever ringing. Unless `is_trusted`, silence therefore proves nothing.
-    pub fn is_full(&self, host: &impl Host, is_trusted: bool) -> bool {
-        let rung = host.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
+    pub fn is_full(&self, platform: &impl Platform, is_trusted: bool) -> bool {
+        let rung =
+            platform.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
         let consumed =
             rung.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
         consumed.is_some_and(|consumed| {
@@ -54,18 +55,18 @@ impl CompletionQueue {
     }
 
     /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
-    pub fn push(&mut self, host: &impl Host, mut cqe: Cqe) {
-        let CreateCq { ring, depth, entry_size, .. } = self.config;
+    pub fn push(&mut self, platform: &impl Platform, mut cqe: Cqe) {
+        let CqConfig { ring, depth, entry_size, .. } = self.config;
         if self.produced & depth == 0 {
             cqe.flags |= Cqe::PHASE;
         }
         let slot = ring.plus(u64::from((self.produced & (depth - 1)) * entry_size));
         self.produced = self.produced.wrapping_add(1);
 
-        if publish(host.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {
-            host.warn(Mistake::Unmapped { what: "a completion queue", address: ring.offset });
+        if publish(platform.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {
+            platform.warn(Violation::Unmapped { what: "a completion queue", address: ring.offset });
         } else if self.armed {
-            self.raise_event(host);
+            self.raise_event(platform);
         }
     }
 
@@ -74,44 +75,44 @@ impl CompletionQueue {
     /// Polling writes the same word without the arm bit, and may have covered an arm. A lost arm
     /// is a hang and a spare event is harmless, so such a write arms too, unless software still has
     /// an event to wake it.
-    pub fn sample_doorbell(&mut self, host: &impl Host) -> bool {
-        let Some(rung) = self.take_doorbell(host) else { return false };
+    pub fn sample_doorbell(&mut self, platform: &impl Platform) -> bool {
+        let Some(rung) = self.take_doorbell(platform) else { return false };
         let may_hide_an_arm = !self.arms_are_trapped && rung.events_handled() == self.events_raised & 3;
         if rung.arms() || may_hide_an_arm {
-            self.arm_at(host, rung);
+            self.arm_at(platform, rung);
         }
         true
     }
 
     /// Software has just armed the queue, whatever the doorbell holds by now.
-    pub fn arm(&mut self, host: &impl Host) {
-        if let Some(rung) = self.take_doorbell(host) {
-            self.arm_at(host, rung);
+    pub fn arm(&mut self, platform: &impl Platform) {
+        if let Some(rung) = self.take_doorbell(platform) {
+            self.arm_at(platform, rung);
         }
     }
 
-    fn take_doorbell(&mut self, host: &impl Host) -> Option<CqDoorbell> {
-        if host.memory().load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
+    fn take_doorbell(&mut self, platform: &impl Platform) -> Option<CqDoorbell> {
+        if platform.memory().load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
             return None;
         }
-        let rung = CqDoorbell(host.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
+        let rung = CqDoorbell(platform.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
         self.consumed = Some(rung.consumed());
         Some(rung)
     }
 
     /// Unread entries raise the event at once, unless an earlier event stood for them: perftest arms
     /// before it polls, and takes every event for a new entry.
-    fn arm_at(&mut self, host: &impl Host, rung: CqDoorbell) {
+    fn arm_at(&mut self, platform: &impl Platform, rung: CqDoorbell) {
         self.armed = self.config.interrupts;
         if self.armed && rung.consumed() != self.produced as u16 && self.announced != self.produced {
-            self.raise_event(host);
+            self.raise_event(platform);
         }
     }
 
-    fn raise_event(&mut self, host: &impl Host) {
+    fn raise_event(&mut self, platform: &impl Platform) {
         self.armed = false;
         self.announced = self.produced;
         self.events_raised = self.events_raised.wrapping_add(1);
-        host.interrupt(self.number);
+        platform.interrupt(self.number);
     }
 }

@@ -28,13 +28,13 @@ pub enum Counter {
     ImpairedRemoteConnEvents,
 }
 
-pub(crate) fn count_sent(host: &impl crate::Host, packet: &crate::Departure) {
-    host.count(Counter::TxPkts, 1);
-    host.count(Counter::TxBytes, packet.length as u64);
-    host.sent(packet);
+pub(crate) fn count_sent(platform: &impl crate::Platform, packet: &crate::TxPacket) {
+    platform.count(Counter::TxPkts, 1);
+    platform.count(Counter::TxBytes, packet.length as u64);
+    platform.sent(packet);
 }
 
-pub(crate) fn count_received(host: &impl crate::Host, payload: usize) {
-    host.count(Counter::RxPkts, 1);
-    host.count(Counter::RxBytes, payload as u64);
+pub(crate) fn count_received(platform: &impl crate::Platform, payload: usize) {
+    platform.count(Counter::RxPkts, 1);
+    platform.count(Counter::RxBytes, payload as u64);
 }

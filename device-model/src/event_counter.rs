@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::admin::{Refusal, missing, require_object, require_support, require_unused};
+use crate::admin::{AdminError, missing, require_object, require_support, require_unused};
 use crate::id::Rotation;
 use crate::{
-    Address, Allotment, Card, CounterNumber, Host, Memory, Mistake, Operation, Profile, QpNumber, QpState,
-    Resource, UarNumber,
+    Address, Card, CounterNumber, Memory, Operation, Platform, Profile, QpNumber, QpState, Resource,
+    ResourceAllocator, UarNumber, Violation,
 };
 
 bitflags::bitflags! {
@@ -73,48 +73,48 @@ impl EventCounters {
 impl Card {
     pub fn create_counter(
         &mut self,
-        host: &impl Host,
-        allotment: &mut impl Allotment,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
         uar: UarNumber,
         at: Address,
-    ) -> Result<CounterNumber, Refusal> {
+    ) -> Result<CounterNumber, AdminError> {
         require_support(true, self.profile.capabilities.event_counters, "event counters")?;
         require_object(self.uars.contains(&uar), uar)?;
         let EventCounters { by_number, numbers } = &mut self.event_counters;
         let free =
             numbers.next_free(self.profile.max_event_counters, |n| by_number.contains_key(&CounterNumber(n)));
-        let number = CounterNumber(free.ok_or(Refusal::Exhausted(Resource::EventCounter))?);
-        host.memory().store_count(at, 0)?;
-        allotment.take(Resource::EventCounter, 1)?;
+        let number = CounterNumber(free.ok_or(AdminError::Exhausted(Resource::EventCounter))?);
+        platform.memory().store_count(at, 0)?;
+        allocator.take(Resource::EventCounter, 1)?;
         by_number.insert(number, EventCounter { uar, at, value: 0 });
         Ok(number)
     }
 
     pub fn destroy_counter(
         &mut self,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         counter: CounterNumber,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AdminError> {
         let mut attached = self.qps.values().flat_map(|qp| &qp.event_counters);
         require_unused(attached.any(|&(it, _)| it == counter), counter)?;
         require_object(self.event_counters.by_number.remove(&counter).is_some(), counter)?;
-        allotment.give_back(Resource::EventCounter, 1);
+        allocator.give_back(Resource::EventCounter, 1);
         Ok(())
     }
 
     pub fn change_counter(
         &mut self,
-        host: &impl Host,
+        platform: &impl Platform,
         number: CounterNumber,
         change: CounterChange,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AdminError> {
         let counter = self.event_counters.by_number.get_mut(&number).ok_or_else(|| missing(number))?;
         counter.value = match change {
             CounterChange::Set(value) => value,
             CounterChange::Add(amount) => counter.value.wrapping_add(amount),
         } & Profile::MAX_COUNT;
-        if host.memory().store_count(counter.at, counter.value).is_err() {
-            host.warn(Mistake::Unmapped { what: "an event counter", address: counter.at.offset });
+        if platform.memory().store_count(counter.at, counter.value).is_err() {
+            platform.warn(Violation::Unmapped { what: "an event counter", address: counter.at.offset });
         }
         Ok(())
     }
@@ -125,14 +125,14 @@ impl Card {
         counter: CounterNumber,
         number: QpNumber,
         events: QpEvents,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AdminError> {
         require_object(self.event_counters.by_number.contains_key(&counter), counter)?;
         let qp = self.qps.get_mut(&number).ok_or_else(|| missing(number))?;
         if !matches!(qp.state, QpState::Reset | QpState::Init) {
-            return Err(Refusal::WrongState(qp.state));
+            return Err(AdminError::WrongState(qp.state));
         }
         if qp.event_counters.iter().any(|(_, counted)| counted.intersects(events)) {
-            return Err(Refusal::Conflict("one of the events has a counter already"));
+            return Err(AdminError::Conflict("one of the events has a counter already"));
         }
         match qp.event_counters.iter_mut().find(|(it, _)| *it == counter) {
             Some((_, counted)) => *counted |= events,
@@ -146,10 +146,10 @@ impl Card {
         counter: CounterNumber,
         qp: QpNumber,
         events: QpEvents,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AdminError> {
         let attached = &mut self.qps.get_mut(&qp).ok_or_else(|| missing(qp))?.event_counters;
         let index = attached.iter().position(|&(it, counted)| it == counter && counted.contains(events));
-        let index = index.ok_or(Refusal::Conflict("the counter is not attached for those events"))?;
+        let index = index.ok_or(AdminError::Conflict("the counter is not attached for those events"))?;
         attached[index].1 -= events;
         if attached[index].1.is_empty() {
             attached.swap_remove(index);
@@ -158,12 +158,12 @@ impl Card {
     }
 
     /// Comes before the event's completion or acknowledgement, so whoever sees those sees the count.
-    pub(crate) fn count_event(&mut self, host: &impl Host, qp: QpNumber, event: QpEvents) {
+    pub(crate) fn count_event(&mut self, platform: &impl Platform, qp: QpNumber, event: QpEvents) {
         if self.event_counters.by_number.is_empty() {
             return;
         }
         if let Some(&(counter, _)) = self.qps[&qp].event_counters.iter().find(|(_, it)| it.contains(event)) {
-            let _ = self.change_counter(host, counter, CounterChange::Add(1));
+            let _ = self.change_counter(platform, counter, CounterChange::Add(1));
         }
     }
 }

@@ -3,12 +3,14 @@
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::admin::{Refusal, RegisterMr, claim_region, require, require_object};
-use crate::layout::{FastRegister, SendWqe};
-use crate::page_list::{PageList, Span};
-use crate::region::Region;
-use crate::work_request::{Echo, check_control_bits};
-use crate::{Access, AccessError, Allotment, Card, Cause, Defect, Key, Memory, PageListError, PdNumber};
+use crate::admin::{AdminError, MrConfig, claim_mr, require, require_object};
+use crate::layout::{FastRegister, TxWqe};
+use crate::page_list::{PageList, PageSpan};
+use crate::region::Mr;
+use crate::work_request::{WqeInfo, check_control_bits};
+use crate::{
+    Access, AccessError, Card, Key, Memory, PageListError, PdNumber, ResourceAllocator, WcError, WqeError,
+};
 
 /// Above this bit a key holds a generation, which the driver chooses.
 const GENERATION_SHIFT: u32 = 20;
@@ -19,7 +21,7 @@ fn stem(key: Key) -> u32 {
     key.0 % (1 << GENERATION_SHIFT)
 }
 
-struct FastRegion {
+struct FastMr {
     pd: PdNumber,
     claimed: Key,
     max_pages: u64,
@@ -28,9 +30,9 @@ struct FastRegion {
 }
 
 #[derive(Default)]
-pub(crate) struct FastRegions(FxHashMap<u32, FastRegion>);
+pub(crate) struct FastMrTable(FxHashMap<u32, FastMr>);
 
-impl FastRegions {
+impl FastMrTable {
     /// Whether `key` is some generation of a fast region's.
     pub fn covers(&self, key: Key) -> bool {
         self.0.contains_key(&stem(key))
@@ -48,67 +50,66 @@ impl FastRegions {
 impl Card {
     pub fn alloc_mr(
         &mut self,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         pd: PdNumber,
         max_pages: u32,
-    ) -> Result<Key, Refusal> {
+    ) -> Result<Key, AdminError> {
         require_object(self.pds.contains(&pd), pd)?;
         require((1..=MAX_PAGES).contains(&max_pages), "number of pages", max_pages)?;
-        let claimed = claim_region(allotment, max_pages.into(), |key| {
+        let claimed = claim_mr(allocator, max_pages.into(), |key| {
             let mut generations = (stem(key)..1 << Key::BITS).step_by(1 << GENERATION_SHIFT).map(Key);
-            !self.fast_regions.covers(key) && !generations.any(|key| self.regions.by_key.contains_key(&key))
+            !self.fast_mrs.covers(key) && !generations.any(|key| self.mrs.by_key.contains_key(&key))
         })?;
-        let region = FastRegion { pd, claimed, max_pages: max_pages.into(), registered: None };
-        self.fast_regions.0.insert(stem(claimed), region);
+        let region = FastMr { pd, claimed, max_pages: max_pages.into(), registered: None };
+        self.fast_mrs.0.insert(stem(claimed), region);
         Ok(claimed)
     }
 
     /// Gives the key and the pages that it had claimed.
-    pub(crate) fn remove_fast_region(&mut self, key: Key) -> Option<(Key, u64)> {
-        let region = self.fast_regions.0.remove(&stem(key))?;
-        region.registered.map(|key| self.regions.by_key.remove(&key));
+    pub(crate) fn remove_fast_mr(&mut self, key: Key) -> Option<(Key, u64)> {
+        let region = self.fast_mrs.0.remove(&stem(key))?;
+        region.registered.map(|key| self.mrs.by_key.remove(&key));
         Some((region.claimed, region.max_pages))
     }
 
     /// Takes effect when it is fetched, so later requests see it and earlier ones are not waited for.
-    pub(crate) fn change_fast_region(
+    pub(crate) fn change_fast_mr(
         &mut self,
         memory: &impl Memory,
-        echo: Echo,
-        wqe: &SendWqe,
-    ) -> Result<(), Cause> {
+        wqe_info: WqeInfo,
+        wqe: &TxWqe,
+    ) -> Result<(), WcError> {
         check_control_bits(&wqe.meta)?;
         let (request, _) =
             FastRegister::read_from_prefix(wqe.data.as_bytes()).expect("a WQE has room for it");
-        let (key, pd) = (Key::from_descriptor(request.key.get()), self.qps[&echo.qp].config.pd);
-        let fast = self.fast_regions.0.get_mut(&stem(key)).ok_or(AccessError::UnknownKey(key))?;
+        let (key, pd) = (Key::from_descriptor(request.key.get()), self.qps[&wqe_info.qp].config.pd);
+        let fast = self.fast_mrs.0.get_mut(&stem(key)).ok_or(AccessError::UnknownKey(key))?;
         if fast.pd != pd {
             return Err(AccessError::ForeignKey(key).into());
         }
-        match (echo.opcode, fast.registered) {
+        match (wqe_info.opcode, fast.registered) {
             (FastRegister::OPCODE, Some(old)) => return Err(AccessError::StillRegistered(old).into()),
             (FastRegister::OPCODE, None) => {
-                self.regions.by_key.insert(key, fast.read_pages(memory, &request).map_err(Defect::from)?);
+                self.mrs.by_key.insert(key, fast.read_pages(memory, &request).map_err(WqeError::from)?);
                 fast.registered = Some(key);
             }
             (_, Some(current)) if current != key => return Err(AccessError::UnknownKey(key).into()),
-            _ => drop(fast.registered.take().map(|key| self.regions.by_key.remove(&key))),
+            _ => drop(fast.registered.take().map(|key| self.mrs.by_key.remove(&key))),
         }
         Ok(())
     }
 }
 
-impl FastRegion {
-    fn read_pages(&self, memory: &impl Memory, request: &FastRegister) -> Result<Region, PageListError> {
+impl FastMr {
+    fn read_pages(&self, memory: &impl Memory, request: &FastRegister) -> Result<Mr, PageListError> {
         let (iova, page_shift, at) =
             (request.iova.get(), request.flags & FastRegister::PAGE_SHIFT, request.pages.get());
         let list = match request.flags & FastRegister::HAS_LIST {
             0 => PageList::Inline(&[at]),
             _ => PageList::Direct { at, room: self.max_pages },
         };
-        let extents = Span::new(iova, request.length.get(), page_shift)?.extents(memory, list)?;
+        let extents = PageSpan::new(iova, request.length.get(), page_shift)?.extents(memory, list)?;
         let access = Access::from_bits_truncate(request.permissions);
-        Region::new(&RegisterMr { pd: self.pd, iova, extents, page_shift, access })
-            .ok_or(PageListError::Range)
+        Mr::new(&MrConfig { pd: self.pd, iova, extents, page_shift, access }).ok_or(PageListError::Range)
     }
 }

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::Refusal;
-use crate::{AccessError, Cause, Mistake, Rejection};
+use crate::admin::AdminError;
+use crate::{AccessError, Nak, Violation, WcError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -104,7 +104,7 @@ impl AccessError {
     }
 }
 
-impl Rejection {
+impl Nak {
     fn kind(self) -> FindingKind {
         match self {
             Self::NoSuchQp(_) | Self::QpNotReceiving(_) | Self::WrongTransport(_) => FindingKind::NoSuchQp,
@@ -122,7 +122,7 @@ impl Rejection {
     }
 }
 
-impl Cause {
+impl WcError {
     pub fn kind(self) -> FindingKind {
         match self {
             Self::QpInError | Self::AhDestroyed(_) => FindingKind::Flushed,
@@ -132,7 +132,7 @@ impl Cause {
             Self::Access(error) => error.kind(),
             Self::TooLong { .. } => FindingKind::TooLong,
             Self::ReceiveTooShort { .. } => FindingKind::ReceiveTooShort,
-            Self::Rejected(rejection) | Self::Aborted(rejection) => rejection.kind(),
+            Self::Rejected(nak) | Self::Aborted(nak) => nak.kind(),
             Self::Unresponsive => FindingKind::PeerUnresponsive,
             Self::Unreachable => FindingKind::PeerUnreachable,
             Self::Injected(_) => FindingKind::InjectedFault,
@@ -140,7 +140,7 @@ impl Cause {
     }
 }
 
-impl Refusal {
+impl AdminError {
     pub fn kind(&self) -> FindingKind {
         match self {
             Self::Exhausted(_) => FindingKind::LimitReached,
@@ -154,7 +154,7 @@ impl Refusal {
     }
 }
 
-impl Mistake {
+impl Violation {
     pub fn kind(&self) -> FindingKind {
         match self {
             Self::SendDoorbell { .. } | Self::ReceiveDoorbell { .. } => FindingKind::DoorbellOverrun,

@@ -12,7 +12,7 @@ pub const GRH_SIZE: u32 = 40;
 /// The head of a send WQE. Inline data, buffers, or a remote and a local buffer follow it.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct SendMeta {
+pub struct TxMetaDesc {
     pub request_id: U16,
     pub ctrl1: u8,
     pub ctrl2: u8,
@@ -28,7 +28,7 @@ pub struct SendMeta {
     pub request_id_high: [U16; 3],
 }
 
-impl SendMeta {
+impl TxMetaDesc {
     pub const CTRL1_OPCODE: u8 = 0x0f;
     pub const CTRL1_HAS_IMMEDIATE: u8 = 1 << 4;
     pub const CTRL1_INLINE: u8 = 1 << 5;
@@ -44,7 +44,7 @@ impl SendMeta {
 /// A local or remote buffer in a send WQE.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct SendBuffer {
+pub struct TxBufDesc {
     pub length: U32,
     pub key: U32,
     pub address: U64,
@@ -53,9 +53,9 @@ pub struct SendBuffer {
 /// A send WQE at its widest.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct SendWqe {
-    pub meta: SendMeta,
-    pub data: [SendBuffer; 6],
+pub struct TxWqe {
+    pub meta: TxMetaDesc,
+    pub data: [TxBufDesc; 6],
 }
 
 /// What follows the head of a WQE that gives pages to a fast region, or takes them away.
@@ -84,14 +84,14 @@ impl FastRegister {
 /// One buffer of a receive.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct ReceiveDescriptor {
+pub struct RxDesc {
     pub address: U64,
     pub request_id: U16,
     pub length: U16,
     pub lkey_and_flags: U32,
 }
 
-impl ReceiveDescriptor {
+impl RxDesc {
     pub const RESERVED: u32 = 0x3f << 24;
     pub const FIRST: u32 = 1 << 30;
     pub const LAST: u32 = 1 << 31;
@@ -149,8 +149,8 @@ impl CqDoorbell {
 }
 
 const _: () = {
-    assert!(size_of::<SendMeta>() == 32);
-    assert!(size_of::<SendWqe>() == WIDE_WQE as usize);
-    assert!(size_of::<ReceiveDescriptor>() == 16);
+    assert!(size_of::<TxMetaDesc>() == 32);
+    assert!(size_of::<TxWqe>() == WIDE_WQE as usize);
+    assert!(size_of::<RxDesc>() == 16);
     assert!(size_of::<Cqe>() == Cqe::WIDE as usize);
 };

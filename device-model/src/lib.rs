@@ -1,7 +1,7 @@
 //! The EFA card as a state machine.
 //!
 //! A [`Card`] holds the queues and regions that one process or guest owns on one card. It has no
-//! threads, clock or I/O: the outside world comes in through [`Host`], [`Wire`] and [`Allotment`].
+//! threads, clock or I/O: the outside world comes in through [`Platform`], [`PacketPort`] and [`ResourceAllocator`].
 //!
 //! Admin commands are its methods. Three more drive the data path:
 //!
@@ -11,7 +11,7 @@
 //!  Card::answered  CQE <- memory <- answer   <--
 //! ```
 //!
-//! [`function::Function`] puts a card behind registers and an admin queue, for a real driver.
+//! [`function::PciDevice`] puts a card behind registers and an admin queue, for a real driver.
 
 #![forbid(unsafe_code)]
 
@@ -44,9 +44,9 @@ mod rnr;
 mod scrutiny;
 mod work_request;
 
-pub use attention::{Attention, Scope};
+pub use attention::{ActiveSet, Scan};
 pub use card::Card;
-pub use cause::{AccessError, Cause, Defect, Failure, Rejection, Status, Subject};
+pub use cause::{AccessError, FailedWr, Nak, Status, WcError, WqeError, WrKind};
 pub use counter::Counter;
 pub use event_counter::{CounterChange, QpEvents};
 pub use finding::{FindingKind, Severity};
@@ -55,10 +55,12 @@ pub use instance::{Gpu, Instance, PciAddress, PciGroup, PcieLink};
 pub use memory::{
     Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
 };
-pub use mistake::Mistake;
-pub use packet::{Answer, Attempt, Fate, Header, MAX_PAYLOAD, Operation, Stamp, Ticket, Transit};
+pub use mistake::Violation;
+pub use packet::{
+    Ack, Attempt, FaultAction, FaultTrailer, Header, MAX_PAYLOAD, Operation, PacketId, TxContext,
+};
 pub use page_list::PageListError;
-pub use platform::{Allotment, Blocked, Departure, Host, Route, Wire};
+pub use platform::{Blocked, PacketPort, Platform, ResourceAllocator, Route, TxPacket};
 pub use profile::{Capabilities, Profile, Resource};
 pub use queue_pair::{QpState, Transport};
 pub use region::Access;

@@ -2,12 +2,12 @@
 
 use thiserror::Error;
 
-use crate::admin::Refusal;
+use crate::admin::AdminError;
 use crate::function::wire::{Opcode, Register};
 use crate::{AhNumber, CqNumber, Key, QpNumber};
 
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
-pub enum Mistake {
+pub enum Violation {
     #[error(
         "the send doorbell of {qp} is past the ring: it announces {posted} requests, and there is room for {room}. The queue pair is now in ERR"
     )]
@@ -33,10 +33,10 @@ pub enum Mistake {
     #[error("{0} is not an admin opcode")]
     UnknownOpcode(u8),
     #[error("{0} was refused: {1}")]
-    Refused(Opcode, Refusal),
+    Refused(Opcode, AdminError),
     /// A refusal that is no fault of the driver's.
     #[error("{0} was refused: {1}")]
-    PassedOn(Opcode, Refusal),
+    PassedOn(Opcode, AdminError),
     #[error("the card has no register at {0:#x} that can be written")]
     UnwritableRegister(u64),
     #[error("{length} bytes were written at {offset:#x} in BAR {bar}, which takes only whole words")]
@@ -61,7 +61,7 @@ pub enum Mistake {
     OverlappingWrites { qp: QpNumber, address: u64 },
 }
 
-impl Mistake {
+impl Violation {
     /// Of the region that it concerns.
     pub fn key(&self) -> Option<Key> {
         match *self {

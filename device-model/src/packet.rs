@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::reliability::PieceId;
+use crate::reliability::UnackedId;
 use crate::requester::RequestId;
-use crate::{Gid, Key, QpNumber, Rejection};
+use crate::{Gid, Key, Nak, QpNumber};
 
 /// The largest MTU of any card.
 pub const MAX_PAYLOAD: usize = 8928;
@@ -43,8 +43,8 @@ pub struct Header {
     pub remote_address: u64,
     pub rkey: Key,
     pub total_length: u32,
-    pub piece_offset: u32,
-    pub piece_length: u32,
+    pub packet_offset: u32,
+    pub packet_length: u32,
     pub qkey: u32,
     pub immediate: u32,
     pub source_qp: QpNumber,
@@ -68,34 +68,35 @@ impl Header {
         self.flags & flag != 0
     }
 
-    pub fn is_last_piece(&self) -> bool {
-        self.piece_offset.wrapping_add(self.piece_length) == self.total_length && !self.has(Self::UNFINISHED)
+    pub fn is_last_packet(&self) -> bool {
+        self.packet_offset.wrapping_add(self.packet_length) == self.total_length
+            && !self.has(Self::UNFINISHED)
     }
 }
 
 /// An acknowledgement. A negative one carries the responder's reason.
-pub type Answer = Result<(), Rejection>;
+pub type Ack = Result<(), Nak>;
 
 /// The requester's own record of a packet. It never crosses the fabric, so no peer can forge it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Ticket {
+pub struct TxContext {
     pub(crate) request: RequestId,
     pub(crate) offset: u32,
     pub(crate) length: u32,
     /// If it may have to be sent again.
-    pub(crate) piece: Option<PieceId>,
+    pub(crate) tracked: Option<UnackedId>,
 }
 
 /// Lets a responder know a packet that it has seen before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct PacketId {
     pub sender: u32,
     pub tag: u32,
     /// Grows with each use of the tag. Never zero.
     pub version: u32,
 }
 
-impl Stamp {
+impl PacketId {
     /// Senders that exist at the same time differ modulo this.
     pub const SENDERS: u32 = 4096;
 }
@@ -114,18 +115,18 @@ pub struct Attempt {
 
 /// What the fabric does to an attempt.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Fate {
+pub struct FaultAction {
     pub is_lost: bool,
-    pub answer_is_lost: bool,
+    pub ack_is_lost: bool,
     pub is_repeated: bool,
     pub delay: Duration,
-    pub answer_delay: Duration,
+    pub ack_delay: Duration,
 }
 
 /// Goes with each packet on a wire that has faults.
 #[derive(Clone, Copy, Debug)]
-pub struct Transit {
+pub struct FaultTrailer {
     /// A datagram has none, and must not be repeated.
-    pub stamp: Option<Stamp>,
-    pub fate: Fate,
+    pub packet_id: Option<PacketId>,
+    pub faults: FaultAction,
 }

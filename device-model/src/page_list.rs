@@ -36,7 +36,7 @@ pub(crate) enum PageList<'a> {
 
 /// A region's bytes, before it is known where they are.
 #[derive(Clone, Copy)]
-pub(crate) struct Span {
+pub(crate) struct PageSpan {
     page_size: u64,
     /// Into the first page.
     offset: u64,
@@ -44,7 +44,7 @@ pub(crate) struct Span {
     pub pages: u64,
 }
 
-impl Span {
+impl PageSpan {
     pub fn new(iova: u64, length: u64, page_shift: u8) -> Result<Self, PageListError> {
         let page_size = 1u64.checked_shl(page_shift.into()).filter(|size| size & Profile::PAGE_SIZES != 0);
         let page_size = page_size.ok_or(PageListError::PageSize(page_shift))?;

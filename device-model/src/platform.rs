@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use crate::admin::{Interference, Refusal};
+use crate::admin::{AdminError, AdminFault};
 use crate::function::wire::Opcode;
 use crate::{
-    Attempt, Counter, CqNumber, Failure, Fate, Gid, Header, Key, Memory, Mistake, Operation, QpNumber,
-    Rejection, Resource, SharedBytes, Status, Ticket, Transit,
+    Attempt, Counter, CqNumber, FailedWr, FaultAction, FaultTrailer, Gid, Header, Key, Memory, Nak,
+    Operation, QpNumber, Resource, SharedBytes, Status, TxContext, Violation,
 };
 
 /// A packet that leaves a card.
-pub struct Departure<'a> {
+pub struct TxPacket<'a> {
     /// That of the read, in its response.
     pub header: &'a Header,
     pub to: Gid,
@@ -21,7 +21,7 @@ pub struct Departure<'a> {
 }
 
 /// The machine that the card is plugged into.
-pub trait Host {
+pub trait Platform {
     fn memory(&self) -> &impl Memory;
     /// Time since any fixed moment. The card asks only while it has a timer running.
     fn now(&self) -> Duration;
@@ -31,9 +31,9 @@ pub trait Host {
     /// A whole operation of the card `requester` took effect here.
     fn served(&self, requester: Gid, operation: Operation, bytes: u32);
     /// Once for each packet that `tx_pkts` counts.
-    fn sent(&self, packet: &Departure);
-    fn failed(&self, failure: Failure);
-    fn warn(&self, mistake: Mistake);
+    fn sent(&self, packet: &TxPacket);
+    fn failed(&self, failure: FailedWr);
+    fn warn(&self, violation: Violation);
 }
 
 /// One path through the fabric. Packets that wait for one route never delay another.
@@ -47,44 +47,51 @@ pub enum Blocked {
     /// The process at the far end is gone; its card lives on.
     Gone,
     /// The fabric itself has failed, and this says how.
-    Broken(Rejection),
+    Broken(Nak),
 }
 
 /// The fabric, as a requester uses it.
 ///
 /// A packet travels in a slot, and its answer comes back in the same slot, so a responder never
-/// waits for room. Each ticket sent comes back once, through [`Card::answered`](crate::Card::answered).
-pub trait Wire {
+/// waits for room. Each ticket sent comes back once, through [`Card::on_ack`](crate::Card::on_ack).
+pub trait PacketPort {
     /// The way to the owner of a queue pair, if the card has such a queue pair.
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
     /// The payload area of the next slot: [`MAX_PAYLOAD`](crate::MAX_PAYLOAD) bytes.
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
-    /// Sends the slot that [`Wire::next_slot`] has just offered.
-    fn send(&mut self, route: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>);
+    /// Sends the slot that [`PacketPort::next_slot`] has just offered.
+    fn send(
+        &mut self,
+        route: Route,
+        card: Gid,
+        header: &Header,
+        context: TxContext,
+        trailer: Option<&FaultTrailer>,
+    );
 
     /// While this is false, every packet for `card` arrives once, and none of the following is asked.
     fn has_faults(&self, card: Gid) -> bool;
-    /// For a [`Stamp`](crate::Stamp).
+    /// For a [`PacketId`](crate::PacketId).
     fn sender(&self) -> u32;
     /// Asked once for each attempt.
-    fn fate(&mut self, card: Gid, attempt: &Attempt) -> Fate;
+    fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction;
     /// Asked once for each request.
     fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status>;
     /// How long to go on losing packets to a card before its requests fail.
-    fn patience(&mut self, card: Gid) -> Duration;
+    fn retry_timeout(&mut self, card: Gid) -> Duration;
 }
 
 /// The supplies and names that this card shares with its other users.
-pub trait Allotment {
-    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal>;
+pub trait ResourceAllocator {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError>;
     fn give_back(&mut self, resource: Resource, amount: u64);
     /// Takes one queue pair, and routes its number here.
-    fn claim_qp(&mut self) -> Result<QpNumber, Refusal>;
+    fn claim_qp(&mut self) -> Result<QpNumber, AdminError>;
     fn release_qp(&mut self, qp: QpNumber);
-    fn claim_key(&mut self) -> Result<Key, Refusal>;
+    fn claim_key(&mut self) -> Result<Key, AdminError>;
     fn release_key(&mut self, key: Key);
     /// Whether there is such a card in this one's availability zone.
     fn card_exists(&self, card: Gid) -> bool;
     /// Asked once for each admin command, before it is carried out.
-    fn interference(&mut self, opcode: Opcode) -> Interference;
+    fn admin_fault(&mut self, opcode: Opcode) -> AdminFault;
 }

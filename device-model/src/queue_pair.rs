@@ -3,15 +3,16 @@
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::admin::{CreateQp, Ring};
-use crate::layout::{ReceiveDescriptor, SendWqe};
+use crate::admin::{QpConfig, WorkQueue};
+use crate::layout::{RxDesc, TxWqe};
 use crate::memory::read_value;
 use crate::region::Sge;
 use crate::rnr::RnrRetry;
 use crate::scrutiny::NEIGHBOURS;
-use crate::work_request::Echo;
+use crate::work_request::WqeInfo;
 use crate::{
-    Address, CounterNumber, Defect, DmaFault, Host, Key, Memory, Mistake, QpEvents, QpNumber, shared_bytes,
+    Address, CounterNumber, DmaFault, Key, Memory, Platform, QpEvents, QpNumber, Violation, WqeError,
+    shared_bytes,
 };
 
 /// The most buffers that a receive has on any card.
@@ -59,7 +60,7 @@ impl QpState {
 
 /// The card's side of a ring whose doorbell holds a free-running count of entries.
 struct Consumer {
-    ring: Ring,
+    ring: WorkQueue,
     fetched: u16,
 }
 
@@ -87,7 +88,7 @@ impl Consumer {
     }
 }
 
-fn buffer_of(descriptor: &ReceiveDescriptor) -> Sge {
+fn buffer_of(descriptor: &RxDesc) -> Sge {
     let key = Key::from_descriptor(descriptor.lkey_and_flags.get());
     Sge { key, address: descriptor.address.get(), length: descriptor.length.get().into() }
 }
@@ -96,11 +97,11 @@ fn buffer_of(descriptor: &ReceiveDescriptor) -> Sge {
 pub(crate) struct Receive {
     pub request_id: u16,
     /// Unused ones are empty.
-    pub buffers: Result<[Sge; MAX_RECEIVE_BUFFERS], Defect>,
+    pub buffers: Result<[Sge; MAX_RECEIVE_BUFFERS], WqeError>,
 }
 
 pub(crate) struct QueuePair {
-    pub config: CreateQp,
+    pub config: QpConfig,
     pub state: QpState,
     pub qkey: u32,
     pub sq_psn: u32,
@@ -114,7 +115,7 @@ pub(crate) struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(memory: &impl Memory, config: CreateQp) -> Result<Self, DmaFault> {
+    pub fn new(memory: &impl Memory, config: QpConfig) -> Result<Self, DmaFault> {
         let mut send = Consumer { ring: config.send_ring, fetched: 0 };
         let mut receive = Consumer { ring: config.receive_ring, fetched: 0 };
         send.restart(memory)?;
@@ -140,19 +141,19 @@ impl QueuePair {
     }
 
     /// How many send WQEs wait to be fetched.
-    pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Mistake> {
+    pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Violation> {
         let (posted, room) =
             (self.send.rung_but_not_fetched(memory), self.send.ring.entries - self.outstanding);
-        if posted > room { Err(Mistake::SendDoorbell { qp, posted, room }) } else { Ok(posted) }
+        if posted > room { Err(Violation::SendDoorbell { qp, posted, room }) } else { Ok(posted) }
     }
 
     /// Copies the next WQE out: any completion lets software reuse the oldest slot.
-    pub fn fetch_send(&mut self, memory: &impl Memory, qp: QpNumber) -> (Echo, Result<SendWqe, DmaFault>) {
+    pub fn fetch_send(&mut self, memory: &impl Memory, qp: QpNumber) -> (WqeInfo, Result<TxWqe, DmaFault>) {
         (self.outstanding, self.requests_fetched) = (self.outstanding + 1, self.requests_fetched + 1);
-        let mut wqe = SendWqe::new_zeroed();
+        let mut wqe = TxWqe::new_zeroed();
         let bytes = &mut wqe.as_mut_bytes()[..self.send.ring.entry_size as usize];
         let read = memory.read(self.send.advance(), shared_bytes(bytes));
-        (Echo::of(qp, self.requests_fetched, &wqe), read.map(|()| wqe))
+        (WqeInfo::of(qp, self.requests_fetched, &wqe), read.map(|()| wqe))
     }
 
     /// In descriptors.
@@ -160,26 +161,30 @@ impl QueuePair {
         self.receive.rung_but_not_fetched(memory).min(self.receive.ring.entries)
     }
 
-    pub fn inspect_next_receive(&self, host: &impl Host, qp: QpNumber) {
-        let posted = (0..self.receives_posted(host.memory()) as u16).take(1 + NEIGHBOURS);
-        let mut descriptors = posted.filter_map(|ahead| {
-            read_value::<ReceiveDescriptor>(host.memory(), self.receive.entry(ahead)).ok()
-        });
+    pub fn inspect_next_receive(&self, platform: &impl Platform, qp: QpNumber) {
+        let posted = (0..self.receives_posted(platform.memory()) as u16).take(1 + NEIGHBOURS);
+        let mut descriptors = posted
+            .filter_map(|ahead| read_value::<RxDesc>(platform.memory(), self.receive.entry(ahead)).ok());
         let Some(next) = descriptors.next() else { return };
-        if next.lkey_and_flags.get() & ReceiveDescriptor::RESERVED != 0 {
-            host.warn(Mistake::ReservedBits { qp, field: "lkey of a receive" });
+        if next.lkey_and_flags.get() & RxDesc::RESERVED != 0 {
+            platform.warn(Violation::ReservedBits { qp, field: "lkey of a receive" });
         }
         if let Some(address) = descriptors.find_map(|later| buffer_of(&later).overlap(buffer_of(&next))) {
-            host.warn(Mistake::OverlappingReceives { qp, address, key: buffer_of(&next).key });
+            platform.warn(Violation::OverlappingReceives { qp, address, key: buffer_of(&next).key });
         }
     }
 
     /// Consumes the next receive. A doorbell past the ring posts nothing.
-    pub fn fetch_receive(&mut self, host: &impl Host, qp: QpNumber, max_buffers: u16) -> Option<Receive> {
-        let (memory, room) = (host.memory(), self.receive.ring.entries);
+    pub fn fetch_receive(
+        &mut self,
+        platform: &impl Platform,
+        qp: QpNumber,
+        max_buffers: u16,
+    ) -> Option<Receive> {
+        let (memory, room) = (platform.memory(), self.receive.ring.entries);
         let posted = self.receive.rung_but_not_fetched(memory);
         if posted > room {
-            host.warn(Mistake::ReceiveDoorbell { qp, posted, room });
+            platform.warn(Violation::ReceiveDoorbell { qp, posted, room });
         }
         if posted == 0 || posted > room {
             return None;
@@ -188,8 +193,8 @@ impl QueuePair {
         let mut buffers = [Sge::default(); MAX_RECEIVE_BUFFERS];
         let mut request_id = 0;
         for count in 1..=posted as u16 {
-            let Ok(descriptor) = read_value::<ReceiveDescriptor>(memory, self.receive.advance()) else {
-                return Some(Receive { request_id, buffers: Err(Defect::Unreadable) });
+            let Ok(descriptor) = read_value::<RxDesc>(memory, self.receive.advance()) else {
+                return Some(Receive { request_id, buffers: Err(WqeError::Unreadable) });
             };
             // Libraries disagree on the `first` bit, and agree that the first descriptor has the id.
             if count == 1 {
@@ -199,12 +204,12 @@ impl QueuePair {
             if let Some(buffer) = buffers.get_mut(usize::from(count) - 1) {
                 *buffer = buffer_of(&descriptor);
             }
-            if word & ReceiveDescriptor::LAST != 0 {
+            if word & RxDesc::LAST != 0 {
                 let buffers =
-                    if count > limit { Err(Defect::BufferCount { count, limit }) } else { Ok(buffers) };
+                    if count > limit { Err(WqeError::BufferCount { count, limit }) } else { Ok(buffers) };
                 return Some(Receive { request_id, buffers });
             }
         }
-        Some(Receive { request_id, buffers: Err(Defect::Unterminated) })
+        Some(Receive { request_id, buffers: Err(WqeError::Unterminated) })
     }
 }

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::admin::RegisterMr;
-use crate::{AccessError, Address, Direction, DmaFault, Extent, Host, Key, Memory, PdNumber, SharedBytes};
+use crate::admin::MrConfig;
+use crate::{
+    AccessError, Address, Direction, DmaFault, Extent, Key, Memory, PdNumber, Platform, SharedBytes,
+};
 
 bitflags::bitflags! {
     /// Rights beyond local read, which every region has.
@@ -30,7 +32,7 @@ pub(crate) fn total_length(list: &[Sge]) -> u64 {
     list.iter().map(|sge| u64::from(sge.length)).sum()
 }
 
-pub(crate) struct Region {
+pub(crate) struct Mr {
     pub pd: PdNumber,
     pub pages: u64,
     iova: u64,
@@ -40,9 +42,9 @@ pub(crate) struct Region {
     extents: Vec<(u64, Extent)>,
 }
 
-impl Region {
+impl Mr {
     /// `None` if the region is empty or wraps around the address space.
-    pub fn new(command: &RegisterMr) -> Option<Self> {
+    pub fn new(command: &MrConfig) -> Option<Self> {
         let mut size = 0u64;
         let mut extents = Vec::with_capacity(command.extents.len());
         for &extent in command.extents.iter().filter(|extent| extent.length > 0) {
@@ -90,8 +92,8 @@ impl BlockOrder {
 }
 
 #[derive(Default)]
-pub(crate) struct Regions {
-    pub by_key: FxHashMap<Key, Region>,
+pub(crate) struct MrTable {
+    pub by_key: FxHashMap<Key, Mr>,
     pub order: BlockOrder,
     /// The keys that were last deregistered, newest first, and when.
     retired: VecDeque<(Key, Duration)>,
@@ -99,38 +101,38 @@ pub(crate) struct Regions {
 
 /// The registered memory that one protection domain may reach with certain rights.
 pub(crate) struct View<'a> {
-    regions: &'a Regions,
+    mrs: &'a MrTable,
     pd: PdNumber,
     access: Access,
 }
 
-impl Regions {
+impl MrTable {
     pub fn new(order: BlockOrder) -> Self {
         Self { order, ..Self::default() }
     }
 
-    pub fn retire(&mut self, host: &impl Host, key: Key) {
+    pub fn retire(&mut self, platform: &impl Platform, key: Key) {
         self.retired.truncate(Key::REMEMBERED - 1);
-        self.retired.push_front((key, host.now()));
+        self.retired.push_front((key, platform.now()));
     }
 
     /// Tells a key that was good from one that never was.
     #[cold]
-    pub fn explain(&self, host: &impl Host, error: &mut AccessError) {
+    pub fn explain(&self, platform: &impl Platform, error: &mut AccessError) {
         if let Some(&(key, at)) = self.retired.iter().find(|(key, _)| *error == AccessError::UnknownKey(*key))
         {
-            *error = AccessError::Deregistered { key, ago: host.now() - at };
+            *error = AccessError::Deregistered { key, ago: platform.now() - at };
         }
     }
 
     pub fn view(&self, pd: PdNumber, access: Access) -> View<'_> {
-        View { regions: self, pd, access }
+        View { mrs: self, pd, access }
     }
 }
 
 impl View<'_> {
-    fn region(&self, Sge { key, address, length }: Sge) -> Result<&Region, AccessError> {
-        let region = self.regions.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
+    fn region(&self, Sge { key, address, length }: Sge) -> Result<&Mr, AccessError> {
+        let region = self.mrs.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
         if region.pd != self.pd {
             return Err(AccessError::ForeignKey(key));
         }
@@ -187,7 +189,7 @@ impl View<'_> {
         skip: u32,
         from: &SharedBytes,
     ) -> Result<(), AccessError> {
-        let BlockOrder(in_order) = self.regions.order;
+        let BlockOrder(in_order) = self.mrs.order;
         self.transfer(list, skip, from, |key, at, run| {
             let written = if in_order { memory.write_in_order(at, run) } else { memory.write(at, run) };
             written.map(|()| memory.note_use(key, at, run.len(), Direction::ToMemory))

@@ -5,16 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use slotmap::SlotMap;
 
-use crate::admin::CreateQp;
+use crate::admin::QpConfig;
 use crate::counter::{count_received, count_sent};
-use crate::layout::{FastRegister, SendWqe};
+use crate::layout::{FastRegister, TxWqe};
 use crate::region::{BlockOrder, Sge};
-use crate::reliability::Pieces;
-use crate::rnr::{Conversation, RnrQueue, RnrRetry};
-use crate::work_request::{Echo, LocalData, WorkRequest};
+use crate::reliability::UnackedPackets;
+use crate::rnr::{QpFlow, RnrQueue, RnrRetry};
+use crate::work_request::{LocalData, WorkRequest, WqeInfo};
 use crate::{
-    AhNumber, Answer, Blocked, Card, Cause, Counter, Departure, Failure, Gid, Header, Host, Operation,
-    PdNumber, QpEvents, Rejection, Route, SharedBytes, Status, Ticket, Transit, Wire,
+    Ack, AhNumber, Blocked, Card, Counter, FailedWr, FaultTrailer, Gid, Header, Nak, Operation, PacketPort,
+    PdNumber, Platform, QpEvents, Route, SharedBytes, Status, TxContext, TxPacket, WcError,
 };
 
 slotmap::new_key_type! {
@@ -31,7 +31,7 @@ pub(crate) struct Path {
 }
 
 pub(crate) struct Request {
-    pub echo: Echo,
+    pub wqe_info: WqeInfo,
     pub work: WorkRequest,
     pub pd: PdNumber,
     pub path: Path,
@@ -42,7 +42,7 @@ pub(crate) struct Request {
     bytes_sent: u32,
     packets_in_flight: u32,
     any_acknowledged: bool,
-    destination_has_answered: bool,
+    destination_has_acked: bool,
     /// Its pieces may land in any order, so an empty one tells the target that all have.
     needs_closing: bool,
     pub rnr_retries: u32,
@@ -52,7 +52,7 @@ pub(crate) struct Request {
 
 impl Request {
     pub fn ah(&self) -> AhNumber {
-        self.echo.ah
+        self.wqe_info.ah
     }
 
     pub fn header(&self) -> &Header {
@@ -68,32 +68,32 @@ impl Request {
         Sge { key: rkey, address: remote_address, length: total_length }
     }
 
-    fn header_of(&self, ticket: Ticket) -> Header {
-        let unfinished = if self.needs_closing && ticket.length > 0 { Header::UNFINISHED } else { 0 };
+    fn header_of(&self, context: TxContext) -> Header {
+        let unfinished = if self.needs_closing && context.length > 0 { Header::UNFINISHED } else { 0 };
         let whole = self.work.header;
         Header {
-            piece_offset: ticket.offset,
-            piece_length: ticket.length,
+            packet_offset: context.offset,
+            packet_length: context.length,
             flags: whole.flags | unfinished,
             ..whole
         }
     }
 
     /// For a packet that leaves the card, and that no other will take in.
-    pub fn count_in_vain(&self, host: &impl Host, ticket: Ticket) {
-        self.count(host, &self.header_of(ticket), self.carried(ticket), &[]);
+    pub fn count_dropped(&self, platform: &impl Platform, context: TxContext) {
+        self.count(platform, &self.header_of(context), self.carried(context), &[]);
     }
 
-    fn count(&self, host: &impl Host, header: &Header, length: usize, payload: &SharedBytes) {
+    fn count(&self, platform: &impl Platform, header: &Header, length: usize, payload: &SharedBytes) {
         count_sent(
-            host,
-            &Departure { header, to: self.path.destination, is_response: false, length, payload },
+            platform,
+            &TxPacket { header, to: self.path.destination, is_response: false, length, payload },
         );
     }
 
     /// The bytes that travel with the packet, and not with its answer.
-    pub fn carried(&self, ticket: Ticket) -> usize {
-        if self.work.operation == Operation::Read { 0 } else { ticket.length as usize }
+    pub fn carried(&self, context: TxContext) -> usize {
+        if self.work.operation == Operation::Read { 0 } else { context.length as usize }
     }
 
     /// Where order is promised within a block, no block is split.
@@ -113,20 +113,20 @@ impl Request {
     }
 
     /// Immediate data announces the whole write, so its piece waits until all others have landed.
-    fn last_piece_must_wait(&self, mtu: u32) -> bool {
+    fn last_packet_must_wait(&self, mtu: u32) -> bool {
         self.work.header.has(Header::HAS_IMMEDIATE) && self.bytes_left() <= mtu && self.packets_in_flight > 0
     }
 
-    fn cause_of(&self, rejection: Rejection) -> Cause {
-        if self.any_acknowledged && rejection.status() == Status::BadDestQp {
-            Cause::Aborted(rejection)
+    fn cause_of(&self, nak: Nak) -> WcError {
+        if self.any_acknowledged && nak.status() == Status::BadDestQp {
+            WcError::Aborted(nak)
         } else {
-            rejection.into()
+            nak.into()
         }
     }
 
-    fn conversation(&self) -> Conversation {
-        Conversation { source: self.echo.qp, destination: (self.path.destination, self.work.header.dest_qp) }
+    fn qp_flow(&self) -> QpFlow {
+        QpFlow { source: self.wqe_info.qp, destination: (self.path.destination, self.work.header.dest_qp) }
     }
 }
 
@@ -134,17 +134,17 @@ impl Request {
 enum Turn {
     RouteFull,
     MoreToSend,
-    AwaitAnswers,
-    Ended(Result<(), Cause>),
+    AwaitAcks,
+    Ended(Result<(), WcError>),
 }
 
 /// What became of one packet.
-pub(crate) enum Launch {
+pub(crate) enum TxResult {
     RouteFull,
-    Left,
+    Sent,
     /// It would have reached the far card, and been turned away there.
-    Refused(Rejection),
-    Failed(Cause),
+    Refused(Nak),
+    Failed(WcError),
 }
 
 /// The requests that have a packet ready for one path. They take turns, one packet each.
@@ -156,7 +156,7 @@ struct Flow {
 #[derive(Default)]
 pub(crate) struct Requester {
     pub requests: SlotMap<RequestId, Request>,
-    pub pieces: Pieces,
+    pub unacked: UnackedPackets,
     /// An empty flow is reused for any path, so the data path soon stops allocating.
     flows: Vec<Flow>,
     rnr: RnrQueue,
@@ -194,49 +194,54 @@ impl Card {
     /// Takes on a WQE that has been fetched.
     pub(crate) fn start_request(
         &mut self,
-        host: &impl Host,
-        wire: &mut impl Wire,
-        echo: Echo,
-        wqe: &SendWqe,
+        platform: &impl Platform,
+        port: &mut impl PacketPort,
+        wqe_info: WqeInfo,
+        wqe: &TxWqe,
     ) {
-        if matches!(echo.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
-            let outcome = self.change_fast_region(host.memory(), echo, wqe);
-            return self.complete_send(host, echo, outcome.map(|()| 0));
+        if matches!(wqe_info.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
+            let outcome = self.change_fast_mr(platform.memory(), wqe_info, wqe);
+            return self.complete_send(platform, wqe_info, outcome.map(|()| 0));
         }
-        match self.prepare(wire, echo, wqe) {
+        match self.prepare(port, wqe_info, wqe) {
             Ok(request) => {
                 self.requester.posted += 1;
                 let id = self.requester.requests.insert(request);
-                match self.scrutiny {
-                    Some(_) => self.inspect_and_hold(host, id, wqe),
+                match self.checker {
+                    Some(_) => self.inspect_and_hold(platform, id, wqe),
                     None => self.requester.make_ready(id),
                 }
             }
-            Err(cause) => self.complete_send(host, echo, Err(cause)),
+            Err(cause) => self.complete_send(platform, wqe_info, Err(cause)),
         }
     }
 
-    fn prepare(&self, wire: &mut impl Wire, echo: Echo, wqe: &SendWqe) -> Result<Request, Cause> {
-        let qp = &self.qps[&echo.qp].config;
-        let work = WorkRequest::decode(wqe, &self.profile, (self.gid, echo.qp), qp)?;
-        let (destination, destination_has_answered) =
-            self.address_handles.destination(qp.pd, echo.ah).ok_or(Cause::InvalidAh(echo.ah))?;
+    fn prepare(
+        &self,
+        port: &mut impl PacketPort,
+        wqe_info: WqeInfo,
+        wqe: &TxWqe,
+    ) -> Result<Request, WcError> {
+        let qp = &self.qps[&wqe_info.qp].config;
+        let work = WorkRequest::decode(wqe, &self.profile, (self.gid, wqe_info.qp), qp)?;
+        let (destination, destination_has_acked) =
+            self.address_handles.destination(qp.pd, wqe_info.ah).ok_or(WcError::InvalidAh(wqe_info.ah))?;
         if let LocalData::Buffers(list) = &work.local {
-            self.regions.view(qp.pd, work.local_access()).check(list)?;
+            self.mrs.view(qp.pd, work.local_access()).check(list)?;
         }
-        if wire.has_faults(destination)
-            && let Some(status) = wire.injected_status(destination, work.operation)
+        if port.has_faults(destination)
+            && let Some(status) = port.injected_status(destination, work.operation)
         {
-            return Err(Cause::Injected(status));
+            return Err(WcError::Injected(status));
         }
-        let path = Path { destination, route: wire.route(destination, work.header.dest_qp) };
+        let path = Path { destination, route: port.route(destination, work.header.dest_qp) };
         Ok(Request {
-            echo,
+            wqe_info,
             work,
             pd: qp.pd,
             path,
             number: None,
-            destination_has_answered,
+            destination_has_acked,
             needs_closing: false,
             sequence: self.requester.posted,
             bytes_sent: 0,
@@ -248,27 +253,27 @@ impl Card {
     }
 
     /// Sends packets until every route is full or has nothing ready. Says whether any left.
-    pub fn transmit(&mut self, host: &impl Host, wire: &mut impl Wire) -> bool {
+    pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
         if self.holds_requests() {
-            self.release_due(host.now());
+            self.release_due(platform.now());
         }
         if !self.requester.rnr.is_empty() {
-            let now = host.now();
+            let now = platform.now();
             while let Some(id) = self.requester.rnr.next_due(now) {
                 self.requester.make_ready(id);
             }
         }
-        let mut progressed = self.requester.pieces.await_retransmission() && self.retransmit(host, wire);
+        let mut progressed = self.requester.unacked.await_retransmission() && self.retransmit(platform, port);
         for flow in 0..self.requester.flows.len() {
             while let Some(id) = self.requester.flows[flow].ready.pop_front() {
-                match self.send_packet(host, wire, id) {
+                match self.send_packet(platform, port, id) {
                     Turn::RouteFull => {
                         self.requester.flows[flow].ready.push_front(id);
                         break;
                     }
                     Turn::MoreToSend => self.requester.flows[flow].ready.push_back(id),
-                    Turn::AwaitAnswers => {}
-                    Turn::Ended(outcome) => self.finish(host, id, outcome),
+                    Turn::AwaitAcks => {}
+                    Turn::Ended(outcome) => self.finish(platform, id, outcome),
                 }
                 progressed = true;
             }
@@ -276,165 +281,171 @@ impl Card {
         progressed
     }
 
-    fn send_packet(&mut self, host: &impl Host, wire: &mut impl Wire, id: RequestId) -> Turn {
-        let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAnswers };
-        let (offset, length) =
-            (request.bytes_sent, request.next_length(self.profile.mtu, self.regions.order));
-        let ticket = Ticket { request: id, offset, length, piece: None };
-        let has_faults = wire.has_faults(request.path.destination);
+    fn send_packet(&mut self, platform: &impl Platform, port: &mut impl PacketPort, id: RequestId) -> Turn {
+        let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAcks };
+        let (offset, length) = (request.bytes_sent, request.next_length(self.profile.mtu, self.mrs.order));
+        let context = TxContext { request: id, offset, length, tracked: None };
+        let has_faults = port.has_faults(request.path.destination);
         let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
         request.needs_closing |=
             has_faults && is_last_of_many && !request.work.header.has(Header::HAS_IMMEDIATE);
-        let launch = if has_faults {
-            self.launch_at_risk(host, wire, ticket)
+        let result = if has_faults {
+            self.send_tracked(platform, port, context)
         } else {
-            self.launch(host, wire, ticket, None)
+            self.fill_and_send(platform, port, context, None)
         };
 
         let request = &mut self.requester.requests[id];
-        match launch {
-            Launch::RouteFull => return Turn::RouteFull,
-            Launch::Failed(cause) => return Turn::Ended(Err(cause)),
+        match result {
+            TxResult::RouteFull => return Turn::RouteFull,
+            TxResult::Failed(cause) => return Turn::Ended(Err(cause)),
             _ if request.work.header.has(Header::DATAGRAM) => return Turn::Ended(Ok(())),
-            Launch::Refused(rejection) => {
-                self.address_handles.note_answer(request.echo.ah);
-                return Turn::Ended(Err(request.cause_of(rejection)));
+            TxResult::Refused(nak) => {
+                self.address_handles.note_ack(request.wqe_info.ah);
+                return Turn::Ended(Err(request.cause_of(nak)));
             }
-            Launch::Left => {}
+            TxResult::Sent => {}
         }
         request.bytes_sent += length;
         request.packets_in_flight += 1;
-        if request.bytes_left() == 0 || request.last_piece_must_wait(self.profile.mtu) {
-            Turn::AwaitAnswers
+        if request.bytes_left() == 0 || request.last_packet_must_wait(self.profile.mtu) {
+            Turn::AwaitAcks
         } else {
             Turn::MoreToSend
         }
     }
 
     /// Fills a slot and sends it.
-    pub(crate) fn launch(
+    pub(crate) fn fill_and_send(
         &self,
-        host: &impl Host,
-        wire: &mut impl Wire,
-        ticket: Ticket,
-        transit: Option<&Transit>,
-    ) -> Launch {
-        let request = &self.requester.requests[ticket.request];
-        let (work, carried) = (&request.work, request.carried(ticket));
-        let refused = |rejection| {
-            request.count_in_vain(host, ticket);
-            Launch::Refused(rejection)
+        platform: &impl Platform,
+        port: &mut impl PacketPort,
+        context: TxContext,
+        trailer: Option<&FaultTrailer>,
+    ) -> TxResult {
+        let request = &self.requester.requests[context.request];
+        let (work, carried) = (&request.work, request.carried(context));
+        let refused = |nak| {
+            request.count_dropped(platform, context);
+            TxResult::Refused(nak)
         };
         let Some(route) = request.path.route else {
-            return refused(Rejection::NoSuchQp(work.header.dest_qp));
+            return refused(Nak::NoSuchQp(work.header.dest_qp));
         };
-        let payload = match wire.next_slot(route) {
+        let payload = match port.next_slot(route) {
             Ok(slot) => &slot[..carried],
-            Err(Blocked::Full) => return Launch::RouteFull,
-            Err(Blocked::Gone) => return refused(Rejection::ProcessGone),
-            Err(Blocked::Broken(rejection)) => return refused(rejection),
+            Err(Blocked::Full) => return TxResult::RouteFull,
+            Err(Blocked::Gone) => return refused(Nak::ProcessGone),
+            Err(Blocked::Broken(nak)) => return refused(nak),
         };
         match &work.local {
             LocalData::Inline(bytes) => {
                 payload
                     .iter()
-                    .zip(&bytes[ticket.offset as usize..])
+                    .zip(&bytes[context.offset as usize..])
                     .for_each(|(to, &byte)| to.store(byte, Relaxed));
             }
             LocalData::Buffers(list) => {
-                let view = self.regions.view(request.pd, work.local_access());
-                if let Err(error) = view.gather(host.memory(), list, ticket.offset, payload) {
-                    return Launch::Failed(error.into());
+                let view = self.mrs.view(request.pd, work.local_access());
+                if let Err(error) = view.gather(platform.memory(), list, context.offset, payload) {
+                    return TxResult::Failed(error.into());
                 }
             }
         }
-        let header = request.header_of(ticket);
-        request.count(host, &header, carried, payload);
-        wire.send(route, request.path.destination, &header, ticket, transit);
-        Launch::Left
+        let header = request.header_of(context);
+        request.count(platform, &header, carried, payload);
+        port.send(route, request.path.destination, &header, context, trailer);
+        TxResult::Sent
     }
 
     /// Takes the answer to a packet. `slot` is its payload area, which holds the data of a read.
-    pub fn answered(&mut self, host: &impl Host, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
-        let Some(answer) = ticket.piece.map_or(Some(answer), |piece| self.settle(host, piece, answer)) else {
+    pub fn on_ack(&mut self, platform: &impl Platform, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        let Some(ack) =
+            context.tracked.map_or(Some(ack), |tracked| self.on_tracked_ack(platform, tracked, ack))
+        else {
             return;
         };
-        let id = ticket.request;
+        let id = context.request;
         let Some(request) = self.requester.requests.get_mut(id) else { return };
-        if !std::mem::replace(&mut request.destination_has_answered, true) {
-            self.address_handles.note_answer(request.echo.ah);
+        if !std::mem::replace(&mut request.destination_has_acked, true) {
+            self.address_handles.note_ack(request.wqe_info.ah);
         }
         let was_held_back = if request.bytes_left() > 0 {
-            request.last_piece_must_wait(self.profile.mtu)
+            request.last_packet_must_wait(self.profile.mtu)
         } else {
-            request.needs_closing && ticket.length > 0
+            request.needs_closing && context.length > 0
         };
         request.packets_in_flight -= 1;
-        match answer {
+        match ack {
             Ok(()) => request.any_acknowledged = true,
-            Err(Rejection::ReceiverNotReady) => return self.receiver_not_ready(host, ticket),
-            Err(rejection) => {
-                let cause = request.cause_of(rejection);
-                return self.finish(host, id, Err(cause));
+            Err(Nak::ReceiverNotReady) => return self.receiver_not_ready(platform, context),
+            Err(nak) => {
+                let cause = request.cause_of(nak);
+                return self.finish(platform, id, Err(cause));
             }
         }
         if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
-            let data = &slot[..ticket.length as usize];
-            count_received(host, data.len());
-            let view = self.regions.view(request.pd, request.work.local_access());
-            if let Err(error) = view.scatter(host.memory(), list, ticket.offset, data) {
-                return self.finish(host, id, Err(error.into()));
+            let data = &slot[..context.length as usize];
+            count_received(platform, data.len());
+            let view = self.mrs.view(request.pd, request.work.local_access());
+            if let Err(error) = view.scatter(platform.memory(), list, context.offset, data) {
+                return self.finish(platform, id, Err(error.into()));
             }
         }
         if request.packets_in_flight == 0 {
             if was_held_back {
                 self.requester.make_ready(id);
             } else if request.bytes_left() == 0 {
-                self.finish(host, id, Ok(()));
+                self.finish(platform, id, Ok(()));
             }
         }
     }
 
-    fn receiver_not_ready(&mut self, host: &impl Host, ticket: Ticket) {
-        let id = ticket.request;
+    fn receiver_not_ready(&mut self, platform: &impl Platform, context: TxContext) {
+        let id = context.request;
         let request = &mut self.requester.requests[id];
         // Only the last piece of a message needs a receive, and that piece travels alone.
         let needs_receive =
             request.work.operation == Operation::Send || request.work.header.has(Header::HAS_IMMEDIATE);
         if !needs_receive || request.bytes_left() > 0 || request.packets_in_flight > 0 {
-            return self.finish(host, id, Err(Rejection::Garbled.into()));
+            return self.finish(platform, id, Err(Nak::Garbled.into()));
         }
-        let (allowed, used) = (self.qps[&request.echo.qp].rnr_retry, request.rnr_retries);
-        request.bytes_sent = ticket.offset;
+        let (allowed, used) = (self.qps[&request.wqe_info.qp].rnr_retry, request.rnr_retries);
+        request.bytes_sent = context.offset;
         request.rnr_retries = used.saturating_add(1);
         if allowed == RnrRetry::ENDLESS {
-            self.requester.rnr.park(host.now(), request.conversation(), id, used > 0);
+            self.requester.rnr.park(platform.now(), request.qp_flow(), id, used > 0);
         } else if used < allowed.0.into() {
-            self.requester.rnr.retry_later(host.now(), id);
+            self.requester.rnr.retry_later(platform.now(), id);
         } else {
-            self.finish(host, id, Err(Rejection::ReceiverNotReady.into()));
+            self.finish(platform, id, Err(Nak::ReceiverNotReady.into()));
         }
     }
 
-    pub(crate) fn finish(&mut self, host: &impl Host, id: RequestId, outcome: Result<(), Cause>) {
+    pub(crate) fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
         let Some(request) = self.requester.requests.remove(id) else { return };
         if request.digest.is_some() {
-            self.compare_digest(host, &request);
+            self.compare_digest(platform, &request);
         }
         if request.rnr_retries > 0 {
             // Two for one: a backlog drains ever faster, and stops at once if receives run out again.
             for _ in 0..2 {
-                if let Some(next) = self.requester.rnr.unpark(request.conversation()) {
+                if let Some(next) = self.requester.rnr.unpark(request.qp_flow()) {
                     self.requester.make_ready(next);
                 }
             }
         }
-        self.complete_send(host, request.echo, outcome.map(|()| request.work.header.total_length));
+        self.complete_send(platform, request.wqe_info, outcome.map(|()| request.work.header.total_length));
     }
 
     /// Ends a fetched request. No error changes the queue pair's state: EFA keeps it usable.
-    pub(crate) fn complete_send(&mut self, host: &impl Host, echo: Echo, outcome: Result<u32, Cause>) {
-        if let Some(operation) = Operation::from_repr(echo.opcode) {
+    pub(crate) fn complete_send(
+        &mut self,
+        platform: &impl Platform,
+        wqe_info: WqeInfo,
+        outcome: Result<u32, WcError>,
+    ) {
+        if let Some(operation) = Operation::from_repr(wqe_info.opcode) {
             let (requests, bytes, errors) = match operation {
                 Operation::Send => (Counter::SendWrs, Counter::SendBytes, None),
                 Operation::Read => {
@@ -444,23 +455,23 @@ impl Card {
                     (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr))
                 }
             };
-            host.count(requests, 1);
+            platform.count(requests, 1);
             match (outcome, errors) {
-                (Ok(length), _) => host.count(bytes, length.into()),
-                (Err(_), Some(errors)) => host.count(errors, 1),
+                (Ok(length), _) => platform.count(bytes, length.into()),
+                (Err(_), Some(errors)) => platform.count(errors, 1),
                 (Err(_), None) => {}
             }
-            self.count_event(host, echo.qp, QpEvents::of_request(operation, outcome.is_ok()));
+            self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));
         }
-        let qp = &mut self.qps[&echo.qp];
+        let qp = &mut self.qps[&wqe_info.qp];
         qp.outstanding -= 1;
-        let CreateQp { send_cq, long_request_ids, pd, .. } = qp.config;
+        let QpConfig { send_cq, long_request_ids, pd, .. } = qp.config;
         let failure = outcome.err().map(|cause| {
-            let peer = self.address_handles.destination(pd, echo.ah).map(|(card, _)| card);
-            Failure { qp: echo.qp, subject: echo.subject(), peer, cause }
+            let peer = self.address_handles.destination(pd, wqe_info.ah).map(|(card, _)| card);
+            FailedWr { qp: wqe_info.qp, subject: wqe_info.subject(), peer, cause }
         });
-        if outcome.is_err() || echo.success_wanted {
-            self.complete(host, send_cq, echo.qp, echo.cqe(long_request_ids), failure);
+        if outcome.is_err() || wqe_info.success_wanted {
+            self.complete(platform, send_cq, wqe_info.qp, wqe_info.cqe(long_request_ids), failure);
         }
     }
 }

@@ -20,14 +20,14 @@ impl RnrRetry {
 
 /// A sending and a receiving queue pair.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Conversation {
+pub(crate) struct QpFlow {
     pub source: QpNumber,
     pub destination: (Gid, QpNumber),
 }
 
 enum Due {
     Request(RequestId),
-    Probe(Conversation),
+    Probe(QpFlow),
 }
 
 /// A request with counted retries has a timer of its own. Endless ones are parked by conversation,
@@ -37,7 +37,7 @@ pub(crate) struct RnrQueue {
     /// In order of time, because the interval is constant.
     timers: VecDeque<(Duration, Due)>,
     /// Each entry has exactly one timer.
-    parked: FxHashMap<Conversation, VecDeque<RequestId>>,
+    parked: FxHashMap<QpFlow, VecDeque<RequestId>>,
 }
 
 impl RnrQueue {
@@ -50,29 +50,29 @@ impl RnrQueue {
     }
 
     /// A request that was parked before keeps its place at the front.
-    pub fn park(&mut self, now: Duration, conversation: Conversation, request: RequestId, again: bool) {
-        let parked = self.parked.entry(conversation).or_insert_with(|| {
-            self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(conversation)));
+    pub fn park(&mut self, now: Duration, qp_flow: QpFlow, request: RequestId, again: bool) {
+        let parked = self.parked.entry(qp_flow).or_insert_with(|| {
+            self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(qp_flow)));
             VecDeque::new()
         });
         if again { parked.push_front(request) } else { parked.push_back(request) }
     }
 
-    /// The next request parked in `conversation`, to be sent without waiting for the timer.
-    pub fn unpark(&mut self, conversation: Conversation) -> Option<RequestId> {
-        self.parked.get_mut(&conversation)?.pop_front()
+    /// The next request parked in `qp_flow`, to be sent without waiting for the timer.
+    pub fn unpark(&mut self, qp_flow: QpFlow) -> Option<RequestId> {
+        self.parked.get_mut(&qp_flow)?.pop_front()
     }
 
     pub fn next_due(&mut self, now: Duration) -> Option<RequestId> {
         while self.timers.front()?.0 <= now {
             match self.timers.pop_front()?.1 {
                 Due::Request(request) => return Some(request),
-                Due::Probe(conversation) => {
-                    if let Some(request) = self.unpark(conversation) {
-                        self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(conversation)));
+                Due::Probe(qp_flow) => {
+                    if let Some(request) = self.unpark(qp_flow) {
+                        self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(qp_flow)));
                         return Some(request);
                     }
-                    self.parked.remove(&conversation);
+                    self.parked.remove(&qp_flow);
                 }
             }
         }

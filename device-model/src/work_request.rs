@@ -3,11 +3,11 @@
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U16;
 
-use crate::admin::CreateQp;
-use crate::layout::{Cqe, MAX_INLINE, SendBuffer, SendMeta, SendWqe, WIDE_WQE};
+use crate::admin::QpConfig;
+use crate::layout::{Cqe, MAX_INLINE, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use crate::region::{Sge, total_length};
 use crate::{
-    Access, AhNumber, Cause, Defect, Gid, Header, Key, Operation, Profile, QpNumber, Subject, Transport,
+    Access, AhNumber, Gid, Header, Key, Operation, Profile, QpNumber, Transport, WcError, WqeError, WrKind,
 };
 
 /// Where a request's bytes come from or go to.
@@ -19,7 +19,7 @@ pub(crate) enum LocalData {
 
 /// What a completion must echo, known even for a malformed WQE.
 #[derive(Clone, Copy)]
-pub(crate) struct Echo {
+pub(crate) struct WqeInfo {
     pub qp: QpNumber,
     pub opcode: u8,
     request_id: u16,
@@ -32,11 +32,11 @@ pub(crate) struct Echo {
     pub to: QpNumber,
 }
 
-impl Echo {
-    pub fn of(qp: QpNumber, ordinal: u64, SendWqe { meta, data }: &SendWqe) -> Self {
-        let is_send = meta.ctrl1 & SendMeta::CTRL1_OPCODE == Operation::Send as u8;
+impl WqeInfo {
+    pub fn of(qp: QpNumber, ordinal: u64, TxWqe { meta, data }: &TxWqe) -> Self {
+        let is_send = meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE == Operation::Send as u8;
         let length = match meta.length.get() {
-            bytes if bytes == 0 || meta.ctrl1 & SendMeta::CTRL1_INLINE != 0 => bytes.into(),
+            bytes if bytes == 0 || meta.ctrl1 & TxMetaDesc::CTRL1_INLINE != 0 => bytes.into(),
             2 if is_send => data[0].length.get().saturating_add(data[1].length.get()),
             _ => data[usize::from(!is_send)].length.get(),
         };
@@ -46,16 +46,16 @@ impl Echo {
             ah: AhNumber(meta.ah.get()),
             to: QpNumber(meta.dest_qp.get()),
             qp,
-            opcode: meta.ctrl1 & SendMeta::CTRL1_OPCODE,
+            opcode: meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE,
             request_id: meta.request_id.get(),
             request_id_high: meta.request_id_high,
-            success_wanted: meta.ctrl2 & SendMeta::CTRL2_COMPLETION_WANTED != 0,
+            success_wanted: meta.ctrl2 & TxMetaDesc::CTRL2_COMPLETION_WANTED != 0,
         }
     }
 
-    pub fn subject(self) -> Subject {
+    pub fn subject(self) -> WrKind {
         let Self { ordinal, length, to, .. } = self;
-        Subject::Request { ordinal, operation: Operation::from_repr(self.opcode), length, to }
+        WrKind::Request { ordinal, operation: Operation::from_repr(self.opcode), length, to }
     }
 
     pub fn cqe(self, long_ids: bool) -> Cqe {
@@ -74,18 +74,18 @@ pub(crate) struct WorkRequest {
 
 impl WorkRequest {
     pub fn decode(
-        wqe: &SendWqe,
+        wqe: &TxWqe,
         profile: &Profile,
         (source, source_qp): (Gid, QpNumber),
-        qp: &CreateQp,
-    ) -> Result<Self, Cause> {
+        qp: &QpConfig,
+    ) -> Result<Self, WcError> {
         let meta = &wqe.meta;
         let operation = decode_operation(meta, profile, qp.transport)?;
         let (remote, data) = match operation {
-            Operation::Send => (SendBuffer::default(), &wqe.data[..]),
+            Operation::Send => (TxBufDesc::default(), &wqe.data[..]),
             Operation::Read | Operation::Write => (wqe.data[0], &wqe.data[1..]),
         };
-        let (local, length) = if meta.ctrl1 & SendMeta::CTRL1_INLINE != 0 {
+        let (local, length) = if meta.ctrl1 & TxMetaDesc::CTRL1_INLINE != 0 {
             let limit = match (qp.send_ring.entry_size, operation) {
                 (WIDE_WQE, _) => profile.max_inline_wide,
                 (_, Operation::Send) => profile.max_inline,
@@ -98,7 +98,7 @@ impl WorkRequest {
         };
         let limit = if operation == Operation::Send { profile.mtu } else { profile.max_rdma_size };
         if length > limit.into() {
-            return Err(Cause::TooLong { length, limit });
+            return Err(WcError::TooLong { length, limit });
         }
 
         let flag = |set: bool, flag: u16| if set { flag } else { 0 };
@@ -109,14 +109,14 @@ impl WorkRequest {
             qkey: meta.qkey.get(),
             opcode: operation as u16,
             flags: flag(qp.transport == Transport::Ud, Header::DATAGRAM)
-                | flag(meta.ctrl1 & SendMeta::CTRL1_HAS_IMMEDIATE != 0, Header::HAS_IMMEDIATE)
+                | flag(meta.ctrl1 & TxMetaDesc::CTRL1_HAS_IMMEDIATE != 0, Header::HAS_IMMEDIATE)
                 | flag(qp.unsolicited_write_recv, Header::UNSOLICITED),
             immediate: meta.immediate.get(),
             rkey: Key(remote.key.get()),
             remote_address: remote.address.get(),
             total_length: length as u32,
-            piece_offset: 0,
-            piece_length: 0,
+            packet_offset: 0,
+            packet_length: 0,
         };
         Ok(Self { operation, local, header })
     }
@@ -127,48 +127,54 @@ impl WorkRequest {
 }
 
 /// The phase bit is ignored: a reset leaves software's phase as it was, so only the doorbell counts.
-pub(crate) fn check_control_bits(meta: &SendMeta) -> Result<(), Defect> {
-    let SendMeta { ctrl1, ctrl2, .. } = *meta;
-    if ctrl1 & (SendMeta::CTRL1_META | SendMeta::CTRL1_META_EXTENSION) != SendMeta::CTRL1_META
-        || ctrl2 & SendMeta::CTRL2_FIRST_AND_LAST != SendMeta::CTRL2_FIRST_AND_LAST
+pub(crate) fn check_control_bits(meta: &TxMetaDesc) -> Result<(), WqeError> {
+    let TxMetaDesc { ctrl1, ctrl2, .. } = *meta;
+    if ctrl1 & (TxMetaDesc::CTRL1_META | TxMetaDesc::CTRL1_META_EXTENSION) != TxMetaDesc::CTRL1_META
+        || ctrl2 & TxMetaDesc::CTRL2_FIRST_AND_LAST != TxMetaDesc::CTRL2_FIRST_AND_LAST
     {
-        return Err(Defect::ControlBits { ctrl1, ctrl2 });
+        return Err(WqeError::ControlBits { ctrl1, ctrl2 });
     }
     Ok(())
 }
 
-fn decode_operation(meta: &SendMeta, profile: &Profile, transport: Transport) -> Result<Operation, Cause> {
+fn decode_operation(
+    meta: &TxMetaDesc,
+    profile: &Profile,
+    transport: Transport,
+) -> Result<Operation, WcError> {
     check_control_bits(meta)?;
     let ctrl1 = meta.ctrl1;
-    let opcode = ctrl1 & SendMeta::CTRL1_OPCODE;
+    let opcode = ctrl1 & TxMetaDesc::CTRL1_OPCODE;
     let operation = Operation::from_repr(opcode)
         .filter(|operation| match operation {
             Operation::Send => true,
             Operation::Read => transport == Transport::Srd && profile.capabilities.rdma_read,
             Operation::Write => transport == Transport::Srd && profile.capabilities.rdma_write,
         })
-        .ok_or(Cause::UnsupportedOperation { opcode, transport })?;
-    if operation == Operation::Read && ctrl1 & (SendMeta::CTRL1_INLINE | SendMeta::CTRL1_HAS_IMMEDIATE) != 0 {
-        return Err(Defect::ReadWithData.into());
+        .ok_or(WcError::UnsupportedOperation { opcode, transport })?;
+    if operation == Operation::Read
+        && ctrl1 & (TxMetaDesc::CTRL1_INLINE | TxMetaDesc::CTRL1_HAS_IMMEDIATE) != 0
+    {
+        return Err(WqeError::ReadWithData.into());
     }
     Ok(operation)
 }
 
-fn decode_inline(data: &[SendBuffer], length: u16, limit: u16) -> Result<(LocalData, u64), Defect> {
+fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
     let limit = limit.min(MAX_INLINE as u16);
     if length > limit {
-        return Err(Defect::InlineLength { length, limit });
+        return Err(WqeError::InlineLength { length, limit });
     }
     let mut bytes = [0; MAX_INLINE];
     bytes.copy_from_slice(&data.as_bytes()[..MAX_INLINE]);
     Ok((LocalData::Inline(bytes), length.into()))
 }
 
-fn decode_buffers(data: &[SendBuffer], count: u16, limit: u16) -> Result<(LocalData, u64), Defect> {
+fn decode_buffers(data: &[TxBufDesc], count: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
     let mut list = [Sge::default(); 2];
     let limit = limit.min(list.len() as u16);
     if count > limit {
-        return Err(Defect::BufferCount { count, limit });
+        return Err(WqeError::BufferCount { count, limit });
     }
     for (sge, buffer) in list.iter_mut().zip(&data[..count.into()]) {
         let key = Key::from_descriptor(buffer.key.get());

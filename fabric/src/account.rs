@@ -3,13 +3,13 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::{Counter, Direction, Failure, Operation, Resource};
+use softefa_device_model::{Counter, Direction, FailedWr, Operation, Resource};
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
-use crate::inventory::Inventory;
-use crate::journal::Journal;
-use crate::tally::{CardTally, Volume};
+use crate::inventory::ResTrack;
+use crate::journal::FindingLog;
+use crate::tally::{CardSnapshot, Volume};
 use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE};
 
 pub(crate) const STATUS_CODES: usize = 32;
@@ -68,7 +68,7 @@ impl Count {
 /// One process's use of one card.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct CardAccount {
+pub struct CardStats {
     /// Granted and not in use. The hub takes it back when the card runs short, so limits are exact.
     credit: [AtomicU64; Resource::COUNT],
     depths: [AtomicU64; 2],
@@ -82,14 +82,14 @@ pub struct CardAccount {
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct Account {
+pub(crate) struct ProcessStats {
     /// In the order of the node's cards.
-    pub cards: [CardAccount; MAX_CARDS_PER_NODE],
-    pub journal: Journal,
-    pub inventory: Inventory,
+    pub cards: [CardStats; MAX_CARDS_PER_NODE],
+    pub finding_log: FindingLog,
+    pub restrack: ResTrack,
 }
 
-impl CardAccount {
+impl CardStats {
     pub fn count(&self, counter: Counter, amount: u64) {
         self.port[counter as usize].add(amount);
     }
@@ -106,7 +106,7 @@ impl CardAccount {
         self.port[counter as usize].0.load(Relaxed)
     }
 
-    pub fn count_failure(&self, failure: &Failure) {
+    pub fn count_failure(&self, failure: &FailedWr) {
         self.errors[failure.cause.status() as usize].add(1);
         tracing::info!("{failure}");
     }
@@ -116,8 +116,8 @@ impl CardAccount {
         self.depths.iter().zip(depths).for_each(|(to, depth)| to.store(depth, Relaxed));
     }
 
-    pub(crate) fn add_depths_to(&self, tally: &mut CardTally) {
-        for (total, depth) in tally.depths.iter_mut().zip(&self.depths) {
+    pub(crate) fn add_depths_to(&self, snapshot: &mut CardSnapshot) {
+        for (total, depth) in snapshot.depths.iter_mut().zip(&self.depths) {
             *total = total.saturating_add(depth.load(Relaxed));
         }
     }
@@ -134,16 +134,20 @@ impl CardAccount {
         &self.credit[resource as usize]
     }
 
-    /// Adds the counts to `tally`, on a fabric of that many `cards`.
-    pub(crate) fn add_to(&self, tally: &mut CardTally, cards: usize) {
+    /// Adds the counts to `snapshot`, on a fabric of that many `cards`.
+    pub(crate) fn add_to(&self, snapshot: &mut CardSnapshot, cards: usize) {
         let counts = self.port.iter().chain(&self.driver).chain(&self.gpu).chain(&self.errors);
-        let totals =
-            tally.port.iter_mut().chain(&mut tally.driver).chain(&mut tally.gpu).chain(&mut tally.errors);
+        let totals = snapshot
+            .port
+            .iter_mut()
+            .chain(&mut snapshot.driver)
+            .chain(&mut snapshot.gpu)
+            .chain(&mut snapshot.errors);
         counts.zip(totals).for_each(|(count, total)| count.add_to(total));
 
         for (requester, served) in (0..).map(CardId).zip(&self.served[..cards]) {
             if served.iter().any(|[operations, _]| operations.0.load(Relaxed) != 0) {
-                let totals = tally.served.entry(requester).or_default();
+                let totals = snapshot.served.entry(requester).or_default();
                 for ([operations, bytes], Volume { operations: all, bytes: all_bytes }) in
                     served.iter().zip(totals)
                 {

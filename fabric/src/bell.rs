@@ -18,11 +18,11 @@ const AWAKE: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Sleep {
+pub enum WakeOn {
     /// Any packet or answer wakes the thread.
-    Light = 1,
+    Any = 1,
     /// The program's own threads are moving packets, so peers save themselves the system call.
-    Deep = 2,
+    Stall = 2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,46 +34,46 @@ pub enum Urgency {
 
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-pub(crate) struct Bell<W = AtomicU32> {
+pub(crate) struct Waker<W = AtomicU32> {
     sleep: W,
 }
 
-pub(crate) type Bells = [Bell; PROCESS_SLOTS];
+pub(crate) type Wakers = [Waker; PROCESS_SLOTS];
 
-impl<W: Word> Bell<W> {
+impl<W: Word> Waker<W> {
     #[cfg(test)]
     pub fn over(sleep: W) -> Self {
         Self { sleep }
     }
 
     /// Says whether the caller, who has published its work, must wake the sleeper. The fence pairs with
-    /// that of [`Bell::announce`]: either the sleeper sees the work, or this sees the sleeper.
+    /// that of [`Waker::prepare_to_wait`]: either the sleeper sees the work, or this sees the sleeper.
     pub fn claim_sleeper(&self, urgency: Urgency) -> bool {
         self.sleep.fence(SeqCst);
         let sleep = self.sleep.load(Relaxed);
         let audible =
-            sleep == Sleep::Light as u32 || sleep == Sleep::Deep as u32 && urgency == Urgency::Stalled;
+            sleep == WakeOn::Any as u32 || sleep == WakeOn::Stall as u32 && urgency == Urgency::Stalled;
         audible && self.sleep.swap(AWAKE, Relaxed) != AWAKE
     }
 
-    pub fn announce(&self, sleep: Sleep) {
+    pub fn prepare_to_wait(&self, sleep: WakeOn) {
         self.sleep.store(sleep as u32, Relaxed);
         self.sleep.fence(SeqCst);
     }
 
-    pub fn lighten(&self) {
-        self.sleep.replace_if(Sleep::Deep as u32, Sleep::Light as u32);
+    pub fn wake_on_any(&self) {
+        self.sleep.replace_if(WakeOn::Stall as u32, WakeOn::Any as u32);
         self.sleep.fence(SeqCst);
     }
 
     /// Ends a sleep, and says whether someone rang.
-    pub fn get_up(&self) -> bool {
+    pub fn mark_awake(&self) -> bool {
         self.sleep.swap(AWAKE, Relaxed) == AWAKE
     }
 }
 
-impl Bell {
-    pub fn ring(&self, urgency: Urgency) {
+impl Waker {
+    pub fn wake(&self, urgency: Urgency) {
         if self.claim_sleeper(urgency) {
             let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
         }
@@ -82,38 +82,38 @@ impl Bell {
 
 /// A process's own bell, usable without its port.
 #[derive(Clone)]
-pub struct BellHandle {
-    pub(crate) bells: Arc<Shared<Bells>>,
+pub struct WakerHandle {
+    pub(crate) wakers: Arc<Shared<Wakers>>,
     pub(crate) owner: ProcessId,
 }
 
-impl BellHandle {
-    pub(crate) fn of(&self, process: ProcessId) -> &Bell {
-        &self.bells[process.slot()]
+impl WakerHandle {
+    pub(crate) fn of(&self, process: ProcessId) -> &Waker {
+        &self.wakers[process.slot()]
     }
 
-    pub(crate) fn own(&self) -> &Bell {
+    pub(crate) fn own(&self) -> &Waker {
         self.of(self.owner)
     }
 
-    /// Says that the thread is about to sleep. Look for work once more before [`BellHandle::wait`].
-    pub fn announce(&self, sleep: Sleep) {
-        self.own().announce(sleep);
+    /// Says that the thread is about to sleep. Look for work once more before [`WakerHandle::wait`].
+    pub fn prepare_to_wait(&self, sleep: WakeOn) {
+        self.own().prepare_to_wait(sleep);
     }
 
     /// Says whether someone rang, as against the time running out.
-    pub fn wait(&self, sleep: Sleep, limit: Duration) -> bool {
+    pub fn wait(&self, sleep: WakeOn, limit: Duration) -> bool {
         let limit = futex::Timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
         let _ = futex::wait(&self.own().sleep, futex::Flags::empty(), sleep as u32, Some(&limit));
-        self.own().get_up()
+        self.own().mark_awake()
     }
 
     /// Turns a deep sleep into a light one without ending it. Look for work afterwards.
-    pub fn lighten(&self) {
-        self.own().lighten();
+    pub fn wake_on_any(&self) {
+        self.own().wake_on_any();
     }
 
     pub fn wake(&self) {
-        self.own().ring(Urgency::Stalled);
+        self.own().wake(Urgency::Stalled);
     }
 }

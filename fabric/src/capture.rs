@@ -8,11 +8,11 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use crossbeam_queue::ArrayQueue;
-use softefa_device_model::{Departure, Gid, Header};
+use softefa_device_model::{Gid, Header, TxPacket};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::QuietThread;
-use crate::kept::Kept;
+use crate::RawThread;
+use crate::kept::PrivateFd;
 
 const QUEUE_LENGTH: usize = 1 << 15;
 const WRITE_INTERVAL: Duration = Duration::from_millis(1);
@@ -60,7 +60,7 @@ impl Record {
 
 struct Spool {
     queue: ArrayQueue<Record>,
-    file: Kept,
+    file: PrivateFd,
     is_closing: AtomicBool,
 }
 
@@ -76,16 +76,16 @@ impl Spool {
     }
 }
 
-pub(crate) struct Tap {
+pub(crate) struct CaptureWriter {
     spool: Arc<Spool>,
-    writer: Option<QuietThread>,
+    writer: Option<RawThread>,
 }
 
-impl Tap {
-    pub fn start(file: Kept) -> io::Result<Self> {
+impl CaptureWriter {
+    pub fn start(file: PrivateFd) -> io::Result<Self> {
         let spool = Arc::new(Spool { queue: ArrayQueue::new(QUEUE_LENGTH), file, is_closing: false.into() });
         let its_spool = spool.clone();
-        let writer = QuietThread::spawn(c"softefa-capture", move || {
+        let writer = RawThread::spawn(c"softefa-capture", move || {
             while !its_spool.is_closing.load(Acquire) {
                 thread::sleep(WRITE_INTERVAL);
                 its_spool.drain();
@@ -96,7 +96,7 @@ impl Tap {
 
     /// Never waits: a full queue drops the record.
     #[cold]
-    pub fn note(&self, own: Gid, packet: &Departure) {
+    pub fn note(&self, own: Gid, packet: &TxPacket) {
         let is_lost = packet.payload.len() < packet.length;
         let framing = Framing {
             version: Framing::VERSION,
@@ -115,10 +115,10 @@ impl Tap {
 }
 
 /// Returns once all that was noted is in the file.
-impl Drop for Tap {
+impl Drop for CaptureWriter {
     fn drop(&mut self) {
         self.spool.is_closing.store(true, Release);
-        self.writer.take().into_iter().for_each(QuietThread::join);
+        self.writer.take().into_iter().for_each(RawThread::join);
         self.spool.drain();
     }
 }

@@ -15,10 +15,12 @@ use softefa_device_model::Instance;
 
 use crate::directory::ProcessId;
 use crate::fault::{ListedRule, Rule};
-use crate::kept::Kept;
+use crate::kept::PrivateFd;
 use crate::protocol::{self, Origin, Reply, Request, VERSION};
 use crate::ring::Consumer;
-use crate::{CardInfo, Equipment, FabricDir, Finding, Listing, NodeName, Peer, RingSlots, Tally, Tenant};
+use crate::{
+    CardInfo, FabricDir, Finding, NodeName, NodeSpec, Peer, ProcessInfo, ResRow, RingSlots, StatsSnapshot,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -70,7 +72,7 @@ pub(crate) enum Notice {
 }
 
 pub struct Client {
-    pub(crate) socket: Kept,
+    pub(crate) socket: PrivateFd,
     /// Those that came while a call awaited its reply.
     notices: VecDeque<Notice>,
     offers_made: u64,
@@ -96,7 +98,7 @@ impl Client {
     }
 
     pub(crate) fn over(socket: OwnedFd) -> io::Result<Self> {
-        Ok(Self { socket: Kept::new(socket)?, notices: VecDeque::new(), offers_made: 0 })
+        Ok(Self { socket: PrivateFd::new(socket)?, notices: VecDeque::new(), offers_made: 0 })
     }
 
     /// Keeps the hub serving while this connection lasts, even if the run that hosts it has ended.
@@ -106,12 +108,12 @@ impl Client {
 
     /// The node's cards. A node is made on first use.
     pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
-        self.make_node(node, Equipment::default())
+        self.make_node(node, NodeSpec::default())
     }
 
     /// Like [`Client::describe`], and the node must have the equipment.
-    pub fn make_node(&mut self, node: &NodeName, equipment: Equipment) -> Result<Vec<CardInfo>, ClientError> {
-        match self.call(&Request::Describe { node: node.clone(), equipment })? {
+    pub fn make_node(&mut self, node: &NodeName, spec: NodeSpec) -> Result<Vec<CardInfo>, ClientError> {
+        match self.call(&Request::Describe { node: node.clone(), spec })? {
             (Reply::Cards(cards), _) => Ok(cards),
             _ => Err(ClientError::Unexpected),
         }
@@ -130,12 +132,12 @@ impl Client {
         self.call(&Request::ProvideShim(node.clone())).map(drop)
     }
 
-    pub fn tally(&mut self) -> Result<Tally, ClientError> {
-        self.call_for_file(&Request::Tally)
+    pub fn snapshot(&mut self) -> Result<StatsSnapshot, ClientError> {
+        self.call_for_file(&Request::StatsSnapshot)
     }
 
-    pub fn tenants(&mut self) -> Result<Vec<Tenant>, ClientError> {
-        self.call_for_file(&Request::Tenants)
+    pub fn processes(&mut self) -> Result<Vec<ProcessInfo>, ClientError> {
+        self.call_for_file(&Request::Processes)
     }
 
     pub fn peers(&mut self) -> Result<Vec<Peer>, ClientError> {
@@ -146,8 +148,8 @@ impl Client {
         self.call_for_file(&Request::Findings)
     }
 
-    pub fn inventory(&mut self, node: &NodeName) -> Result<Vec<Listing>, ClientError> {
-        self.call_for_file(&Request::Inventory(node.clone()))
+    pub fn restrack(&mut self, node: &NodeName) -> Result<Vec<ResRow>, ClientError> {
+        self.call_for_file(&Request::ResTrack(node.clone()))
     }
 
     /// For a client that [holds](Client::hold) the hub, and for as long.
@@ -236,8 +238,8 @@ impl Client {
         })
     }
 
-    pub(crate) fn knock(&self) {
-        self.tell(&Request::Knock, SendFlags::DONTWAIT);
+    pub(crate) fn wake_gateway(&self) {
+        self.tell(&Request::WakeGateway, SendFlags::DONTWAIT);
     }
 
     fn tell(&self, request: &Request, flags: SendFlags) {

@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
-use softefa_device_model::{Answer, Gid, QpNumber, Rejection, Stamp};
+use softefa_device_model::{Ack, Gid, Nak, PacketId, QpNumber};
 use zerocopy::FromBytes;
 
 use crate::topology::{CardId, HostId, MAX_CARDS, MAX_HOSTS};
 
-pub(crate) const PROCESS_SLOTS: usize = Stamp::SENDERS as usize;
+pub(crate) const PROCESS_SLOTS: usize = PacketId::SENDERS as usize;
 
 /// Libraries index a table of this size by QP number, so a card's live numbers differ modulo it.
 pub(crate) const QP_SLOTS: usize = 256;
@@ -24,10 +24,8 @@ impl ProcessId {
 
     /// Losses end in a time-out that fails a whole address handle, so only the gateway may report one.
     #[inline]
-    pub fn may_answer(self, answer: Answer) -> Answer {
-        answer.map_err(
-            |it| if it == Rejection::Lost && self != Self::GATEWAY { Rejection::Garbled } else { it },
-        )
+    pub fn checked_ack(self, ack: Ack) -> Ack {
+        ack.map_err(|it| if it == Nak::Lost && self != Self::GATEWAY { Nak::Garbled } else { it })
     }
 
     pub fn slot(self) -> usize {
@@ -38,7 +36,7 @@ impl ProcessId {
 /// Only the hub can write it.
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct Directory {
+pub(crate) struct RouteTable {
     /// Changes after each departure.
     departures: AtomicU32,
     /// This one first. Zero for none.
@@ -54,13 +52,13 @@ pub(crate) struct Directory {
     owners: [[AtomicU64; QP_SLOTS]; MAX_CARDS],
 }
 
-impl Directory {
+impl RouteTable {
     pub fn own_host(&self) -> HostId {
         HostId(self.hosts[0].load(Relaxed))
     }
 
     #[inline]
-    pub fn is_abroad(&self, gid: Gid) -> bool {
+    pub fn is_remote(&self, gid: Gid) -> bool {
         HostId::of(gid) != self.own_host()
     }
 

@@ -5,21 +5,21 @@ use std::io;
 use std::os::fd::AsFd;
 
 use rustix::net::{RecvFlags, SendFlags};
-use softefa_device_model::{Header, QpNumber, Resource, Stamp, Transit};
+use softefa_device_model::{FaultTrailer, Header, PacketId, QpNumber, Resource};
 
 use crate::client::Notice;
 use crate::directory::ProcessId;
 use crate::protocol::{Reply, Request, VERSION};
 use crate::ring::Producer;
-use crate::{Client, ClientError, Equipment, FabricDir, NodeName, Port, RingSlots, Tenancy};
+use crate::{Client, ClientError, FabricDir, NodeName, NodeSpec, NodeUse, Port, RingSlots};
 
-pub struct Impostor(Client);
+pub struct FuzzClient(Client);
 
 fn attach(node: NodeName) -> Request {
-    Request::Attach { node, tenancy: Tenancy::Shared, program: "impostor".into() }
+    Request::Attach { node, node_use: NodeUse::Shared, program: "impostor".into() }
 }
 
-impl Impostor {
+impl FuzzClient {
     pub fn connect(fabric: &FabricDir) -> Result<Self, ClientError> {
         Client::connect(fabric).map(Self)
     }
@@ -28,19 +28,19 @@ impl Impostor {
     pub fn requests() -> Vec<Vec<u8>> {
         use Request::*;
         let (node, to, card) = (|| NodeName::numbered(1), ProcessId(1), 0);
-        let equipment =
-            Equipment { instance: Some(softefa_device_model::Instance::default().into()), cards: Some(2) };
+        let spec =
+            NodeSpec { instance: Some(softefa_device_model::Instance::default().into()), cards: Some(2) };
         let requests = [
             Hello { version: VERSION },
             Hold,
-            Describe { node: node(), equipment },
+            Describe { node: node(), spec },
             Instance(node()),
             RefreshCounters(node()),
             ProvideShim(node()),
-            Tally,
-            Tenants,
+            StatsSnapshot,
+            Processes,
             Findings,
-            Inventory(node()),
+            ResTrack(node()),
             Check,
             Capture,
             Peers,
@@ -54,7 +54,7 @@ impl Impostor {
             LeaseKeys,
             Offer { to, slots: RingSlots::default(), serial: 1 },
             Decline { to, serial: 1 },
-            Knock,
+            WakeGateway,
         ];
         requests.iter().filter_map(|request| postcard::to_stdvec(request).ok()).collect()
     }
@@ -66,7 +66,7 @@ impl Impostor {
         Ok(rustix::net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT).map(drop)?)
     }
 
-    /// Attaches, and gives its name as a [`Stamp`] has it.
+    /// Attaches, and gives its name as a [`PacketId`] has it.
     pub fn attach(&mut self, node: NodeName) -> Result<u32, ClientError> {
         match self.0.call(&attach(node))?.0 {
             Reply::Attached { process, .. } => Ok(process.0),
@@ -75,13 +75,14 @@ impl Impostor {
     }
 
     /// Gives the memory of a ring to `victim`, with these packets in it.
-    pub fn offer_ring(&mut self, victim: &Port, packets: &[(Header, Option<Stamp>)]) -> io::Result<File> {
+    pub fn offer_ring(&mut self, victim: &Port, packets: &[(Header, Option<PacketId>)]) -> io::Result<File> {
         let (mut ring, fd) = Producer::create(RingSlots::default())?;
-        for (header, stamp) in packets {
-            let transit = stamp.map(|stamp| Transit { stamp: Some(stamp), fate: Default::default() });
-            ring.send(victim.cards[0].id, header, (), transit.as_ref());
+        for (header, packet_id) in packets {
+            let trailer = packet_id
+                .map(|packet_id| FaultTrailer { packet_id: Some(packet_id), faults: Default::default() });
+            ring.send(victim.cards[0].id, header, (), trailer.as_ref());
         }
-        self.0.offer(victim.bell.owner, RingSlots::default(), fd.as_fd()).map(|_| fd.into())
+        self.0.offer(victim.waker.owner, RingSlots::default(), fd.as_fd()).map(|_| fd.into())
     }
 
     pub fn claim_qp(&mut self) -> Result<QpNumber, ClientError> {

@@ -8,11 +8,11 @@ use softefa_device_model::{CqNumber, Key, PdNumber, QpNumber, QpState, Transport
 use zerocopy::FromBytes;
 
 /// A process may have more, which are not listed.
-const PLACES: usize = 1 << 16;
-const PLACE_BYTES: usize = 32;
+const SLOTS: usize = 1 << 16;
+const SLOT_BYTES: usize = 32;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Item {
+pub enum ResEntry {
     Context(UarNumber),
     Pd { number: PdNumber, uar: UarNumber },
     Cq { number: CqNumber, uar: UarNumber, depth: u32 },
@@ -22,43 +22,43 @@ pub enum Item {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Listing {
+pub struct ResRow {
     /// A position on the node.
     pub card: usize,
     /// Tells processes apart, whose numbers for PDs and CQs are their own.
     pub owner: u32,
     pub pid: Option<u32>,
-    pub item: Item,
+    pub item: ResEntry,
 }
 
 /// What a place holds. The lowest free one is used first, so the first `Unused` is the end.
 #[derive(Serialize, Deserialize)]
-enum Place {
+enum Slot {
     Unused,
     Free,
-    Taken(usize, Item),
+    Taken(usize, ResEntry),
 }
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct Inventory([[AtomicU8; PLACE_BYTES]; PLACES]);
+pub(crate) struct ResTrack([[AtomicU8; SLOT_BYTES]; SLOTS]);
 
-impl Inventory {
-    pub fn set(&self, place: usize, item: Option<(usize, Item)>) {
+impl ResTrack {
+    pub fn set(&self, slot: usize, item: Option<(usize, ResEntry)>) {
         let (mut buffer, value) =
-            ([0; PLACE_BYTES], item.map_or(Place::Free, |(card, item)| Place::Taken(card, item)));
+            ([0; SLOT_BYTES], item.map_or(Slot::Free, |(card, item)| Slot::Taken(card, item)));
         let bytes = postcard::to_slice(&value, &mut buffer).expect("every item fits");
         // The tag goes last.
-        for (to, &byte) in self.0.get(place).into_iter().flat_map(|place| place.iter().zip(&*bytes).rev()) {
+        for (to, &byte) in self.0.get(slot).into_iter().flat_map(|slot| slot.iter().zip(&*bytes).rev()) {
             to.store(byte, Relaxed);
         }
     }
 
-    pub fn items(&self) -> impl Iterator<Item = (usize, Item)> {
-        let places =
-            self.0.iter().map(|place| postcard::from_bytes(&place.each_ref().map(|byte| byte.load(Relaxed))));
-        places.take_while(|place| !matches!(place, Ok(Place::Unused))).filter_map(|place| match place {
-            Ok(Place::Taken(card, item)) => Some((card, item)),
+    pub fn items(&self) -> impl Iterator<Item = (usize, ResEntry)> {
+        let slots =
+            self.0.iter().map(|slot| postcard::from_bytes(&slot.each_ref().map(|byte| byte.load(Relaxed))));
+        slots.take_while(|slot| !matches!(slot, Ok(Slot::Unused))).filter_map(|slot| match slot {
+            Ok(Slot::Taken(card, item)) => Some((card, item)),
             _ => None,
         })
     }

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use serde::{Deserialize, Serialize};
-use softefa_device_model::{Cause, Failure, FindingKind, Gid, Key, Mistake, Rejection};
+use softefa_device_model::{FailedWr, FindingKind, Gid, Key, Nak, Violation, WcError};
 use zerocopy::FromBytes;
 
-use crate::{NodeName, Tenant};
+use crate::{NodeName, ProcessInfo};
 
 /// More than there are kinds, with the few topics that each has.
 pub(crate) const GROUPS: usize = 256;
@@ -25,39 +25,39 @@ pub enum Relevance {
     /// A probe for a feature, or a flush.
     Routine,
     /// The target's side of a requester's finding, which only lends its sites.
-    Witness,
+    TargetSide,
 }
 
 /// Findings that are alike.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Group<Topic> {
+pub struct FindingKey<Topic> {
     pub kind: FindingKind,
     pub relevance: Relevance,
     /// Such as the verb that was refused.
     pub topic: Topic,
 }
 
-impl Group<&'static str> {
+impl FindingKey<&'static str> {
     pub fn of(kind: FindingKind) -> Self {
         Self { kind, relevance: Relevance::Always, topic: "" }
     }
 
     /// `is_stock` if a well-known library made the queue pair.
-    pub fn of_failure(failure: &Failure, is_stock: bool) -> Self {
+    pub fn of_failure(failure: &FailedWr, is_stock: bool) -> Self {
         use FindingKind::*;
         let relevance = match failure.cause.kind() {
             Flushed => Relevance::Routine,
             ReceiverNotReady | NoSuchQp | WrongQkey | PeerFailed if is_stock => Relevance::OnFailure,
             _ => Relevance::Always,
         };
-        let topic = if matches!(failure.cause, Cause::Rejected(_)) { "remote" } else { "" };
+        let topic = if matches!(failure.cause, WcError::Rejected(_)) { "remote" } else { "" };
         Self { kind: failure.cause.kind(), relevance, topic }
     }
 }
 
 /// The first of a group.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Note {
+pub struct FindingDetail {
     pub message: String,
     /// A position on the node.
     pub card: usize,
@@ -65,13 +65,13 @@ pub struct Note {
     pub peer: Option<Gid>,
     /// Of the region that it concerns. No two regions on a fabric have the same.
     pub key: Option<Key>,
-    pub sites: Vec<Site>,
+    pub sites: Vec<CallSite>,
 }
 
-impl Note {
-    pub fn of_failure(card: usize, failure: &Failure) -> Self {
+impl FindingDetail {
+    pub fn of_failure(card: usize, failure: &FailedWr) -> Self {
         let key = match failure.cause {
-            Cause::Access(error) | Cause::Rejected(Rejection::Access(error)) => Some(error.key()),
+            WcError::Access(error) | WcError::Rejected(Nak::Access(error)) => Some(error.key()),
             _ => None,
         };
         Self {
@@ -84,22 +84,22 @@ impl Note {
         }
     }
 
-    pub fn of_mistake(card: usize, mistake: &Mistake) -> Self {
-        Self { message: mistake.to_string(), card, key: mistake.key(), ..Self::default() }
+    pub fn of_violation(card: usize, violation: &Violation) -> Self {
+        Self { message: violation.to_string(), card, key: violation.key(), ..Self::default() }
     }
 }
 
 /// Where in a program something was done.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Site {
-    pub deed: Deed,
+pub struct CallSite {
+    pub call_kind: CallKind,
     /// The innermost first.
     pub frames: Vec<Frame>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Deed {
+pub enum CallKind {
     Called,
     Registered,
     Deregistered,
@@ -125,10 +125,10 @@ struct Entry {
 /// Filled from its start.
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct Journal([Entry; GROUPS]);
+pub(crate) struct FindingLog([Entry; GROUPS]);
 
-impl Journal {
-    pub fn begin(&self, index: usize, group: &Group<&str>, mut note: Note) {
+impl FindingLog {
+    pub fn begin(&self, index: usize, group: &FindingKey<&str>, mut note: FindingDetail) {
         let mut buffer = [0; NOTE_BYTES];
         let bytes = loop {
             if let Ok(bytes) = postcard::to_slice(&(group, &note), &mut buffer) {
@@ -146,14 +146,14 @@ impl Journal {
         self.0[index].count.fetch_add(1, Release);
     }
 
-    /// Adds what `tenant` has written to `findings`, and passes over what makes no sense.
-    pub fn add_to(&self, findings: &mut Vec<Finding>, tenant: &Tenant) {
+    /// Adds what `info` has written to `findings`, and passes over what makes no sense.
+    pub fn add_to(&self, findings: &mut Vec<Finding>, info: &ProcessInfo) {
         for entry in &self.0 {
             let count @ 1.. = entry.count.load(Acquire) else { return };
             let bytes = entry.bytes.iter().take(entry.length.load(Relaxed) as usize);
             let bytes: Vec<_> = bytes.map(|byte| byte.load(Relaxed)).collect();
             let Ok((group, note)) = postcard::from_bytes(&bytes) else { continue };
-            let (node, program, pid) = (tenant.node.clone(), tenant.program.clone(), tenant.pid);
+            let (node, program, pid) = (info.node.clone(), info.program.clone(), info.pid);
             let mut new = Finding { group, node, program, pid, count, note };
             if let Some(alike) = findings.iter().position(|old| old.is_like(&new)) {
                 new.count = count.saturating_add(findings.remove(alike).count);
@@ -168,12 +168,12 @@ impl Journal {
 /// A group, over all processes of one program on one node. The example is the latest process's.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
-    pub group: Group<String>,
+    pub group: FindingKey<String>,
     pub node: NodeName,
     pub program: String,
     pub pid: Option<u32>,
     pub count: u64,
-    pub note: Note,
+    pub note: FindingDetail,
 }
 
 impl Finding {

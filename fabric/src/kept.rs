@@ -51,9 +51,9 @@ impl Entry {
     }
 }
 
-pub struct Kept(&'static Entry);
+pub struct PrivateFd(&'static Entry);
 
-impl Kept {
+impl PrivateFd {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         let (file, pid) = (identify(fd.as_fd())?, own_pid());
         let claim = |entry: &Entry| entry.owner.compare_exchange(0, pid, SeqCst, SeqCst).is_ok();
@@ -69,7 +69,7 @@ impl Kept {
     }
 }
 
-impl Drop for Kept {
+impl Drop for PrivateFd {
     fn drop(&mut self) {
         let is_open = self.0.get().is_some();
         let number = self.0.number.swap(RawFd::MAX, SeqCst);
@@ -84,17 +84,17 @@ fn entries_among(numbers: impl Fn(RawFd) -> bool) -> impl Iterator<Item = &'stat
     candidates.filter(|it| it.owner.load(SeqCst) == own_pid() && it.get().is_some())
 }
 
-pub fn is_kept(number: RawFd) -> bool {
+pub fn is_private(number: RawFd) -> bool {
     entries_among(|it| it == number).next().is_some()
 }
 
 /// The lowest from `first` on.
-pub fn next_kept(first: u32) -> Option<u32> {
+pub fn next_private(first: u32) -> Option<u32> {
     entries_among(|it| it as u32 >= first).map(|it| it.number.load(SeqCst) as u32).min()
 }
 
 /// Moves to another number. The old one stays open, for the caller to replace.
-pub fn vacate(number: RawFd) {
+pub fn relocate(number: RawFd) {
     for entry in entries_among(|it| it == number) {
         if let Some(Ok(moved)) = entry.get().map(duplicate) {
             entry.number.store(moved.into_raw_fd(), SeqCst);

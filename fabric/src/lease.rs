@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::admin::{Interference, Refusal};
+use softefa_device_model::admin::{AdminError, AdminFault};
 use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{Allotment, Gid, Key, QpNumber, Resource};
+use softefa_device_model::{Gid, Key, QpNumber, Resource, ResourceAllocator};
 
 use crate::protocol::{KEY_BLOCK, Reply, Request};
 use crate::{CardId, ClientError, Port};
@@ -16,38 +16,38 @@ pub(crate) type KeyPool = VecDeque<Key>;
 /// A released key is not used again before this many others, so that a stale one fails.
 const KEY_QUARANTINE: usize = KEY_BLOCK as usize / 2;
 
-pub struct Lease<'a> {
+pub struct HubAllocator<'a> {
     pub(crate) port: &'a mut Port,
     pub(crate) card: usize,
 }
 
-impl Lease<'_> {
+impl HubAllocator<'_> {
     fn id(&self) -> CardId {
         self.port.cards[self.card].id
     }
 
     /// Whether a rule asks for `RLIMIT_MEMLOCK` to hold.
     pub fn enforces_memlock(&mut self) -> bool {
-        self.port.judge.enforces_memlock(self.port.cards[self.card].id)
+        self.port.injector.enforces_memlock(self.port.cards[self.card].id)
     }
 
-    fn call(&mut self, request: &Request) -> Result<Reply, Refusal> {
+    fn call(&mut self, request: &Request) -> Result<Reply, AdminError> {
         match self.port.client.call(request).map_err(fabric_down)?.0 {
-            Reply::Exhausted(resource) => Err(Refusal::Exhausted(resource)),
+            Reply::Exhausted(resource) => Err(AdminError::Exhausted(resource)),
             reply => Ok(reply),
         }
     }
 }
 
-fn fabric_down(error: ClientError) -> Refusal {
-    Refusal::FabricDown(error.to_string())
+fn fabric_down(error: ClientError) -> AdminError {
+    AdminError::FabricDown(error.to_string())
 }
 
-impl Allotment for Lease<'_> {
-    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal> {
-        let credit = self.port.ledger.card(self.card).credit(resource);
+impl ResourceAllocator for HubAllocator<'_> {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError> {
+        let credit = self.port.telemetry.card(self.card).credit(resource);
         // Credit was granted under the card's own limit, and a rule may have lowered it.
-        if self.port.judge.has_limit(self.id(), resource)
+        if self.port.injector.has_limit(self.id(), resource)
             || credit.fetch_update(Relaxed, Relaxed, |credit| credit.checked_sub(amount)).is_err()
         {
             self.call(&Request::Take { card: self.card, resource, amount })?;
@@ -56,10 +56,10 @@ impl Allotment for Lease<'_> {
     }
 
     fn give_back(&mut self, resource: Resource, amount: u64) {
-        self.port.ledger.card(self.card).credit(resource).fetch_add(amount, Relaxed);
+        self.port.telemetry.card(self.card).credit(resource).fetch_add(amount, Relaxed);
     }
 
-    fn claim_qp(&mut self) -> Result<QpNumber, Refusal> {
+    fn claim_qp(&mut self) -> Result<QpNumber, AdminError> {
         match self.call(&Request::ClaimQp { card: self.card })? {
             Reply::Qp(qp) => Ok(qp),
             _ => Err(fabric_down(ClientError::Unexpected)),
@@ -71,14 +71,14 @@ impl Allotment for Lease<'_> {
         let _ = self.call(&Request::ReleaseQp { card: self.card, qp });
     }
 
-    fn claim_key(&mut self) -> Result<Key, Refusal> {
+    fn claim_key(&mut self) -> Result<Key, AdminError> {
         if self.port.keys.len() <= KEY_QUARANTINE {
             let Reply::Keys { first } = self.call(&Request::LeaseKeys)? else {
                 return Err(fabric_down(ClientError::Unexpected));
             };
             (first.0..first.0 + KEY_BLOCK).rev().for_each(|key| self.port.keys.push_front(Key(key)));
         }
-        self.port.keys.pop_front().ok_or(Refusal::Exhausted(Resource::Mr))
+        self.port.keys.pop_front().ok_or(AdminError::Exhausted(Resource::Mr))
     }
 
     fn release_key(&mut self, key: Key) {
@@ -86,10 +86,10 @@ impl Allotment for Lease<'_> {
     }
 
     fn card_exists(&self, card: Gid) -> bool {
-        self.port.directory.card(card).is_some_and(|card| self.port.judge.are_in_one_zone([self.id(), card]))
+        self.port.routes.card(card).is_some_and(|card| self.port.injector.are_in_one_zone([self.id(), card]))
     }
 
-    fn interference(&mut self, opcode: Opcode) -> Interference {
-        self.port.judge.interference(self.port.cards[self.card].id, opcode)
+    fn admin_fault(&mut self, opcode: Opcode) -> AdminFault {
+        self.port.injector.admin_fault(self.port.cards[self.card].id, opcode)
     }
 }

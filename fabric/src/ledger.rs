@@ -3,72 +3,82 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::{Departure, Gid, Operation};
+use softefa_device_model::{Gid, Operation, TxPacket};
 
-use crate::account::Account;
-use crate::capture::Tap;
-use crate::directory::Directory;
+use crate::account::ProcessStats;
+use crate::capture::CaptureWriter;
+use crate::directory::RouteTable;
 use crate::journal::GROUPS;
 use crate::shared::Shared;
-use crate::{CardAccount, Group, Item, Note};
+use crate::{CardStats, FindingDetail, FindingKey, ResEntry};
 
-pub struct Ledger {
-    pub(crate) account: Shared<Account>,
-    directory: Arc<Shared<Directory>>,
+pub struct Telemetry {
+    pub(crate) stats: Shared<ProcessStats>,
+    routes: Arc<Shared<RouteTable>>,
     /// Each with its place in the journal.
-    groups: Mutex<FxHashMap<Group<&'static str>, usize>>,
+    groups: Mutex<FxHashMap<FindingKey<&'static str>, usize>>,
     is_capturing: bool,
-    tap: Mutex<Option<Tap>>,
+    capture_writer: Mutex<Option<CaptureWriter>>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Ledger {
-    pub(crate) fn new(account: Shared<Account>, directory: Arc<Shared<Directory>>, tap: Option<Tap>) -> Self {
-        Self { account, directory, groups: Mutex::default(), is_capturing: tap.is_some(), tap: tap.into() }
+impl Telemetry {
+    pub(crate) fn new(
+        stats: Shared<ProcessStats>,
+        routes: Arc<Shared<RouteTable>>,
+        capture_writer: Option<CaptureWriter>,
+    ) -> Self {
+        Self {
+            stats,
+            routes,
+            groups: Mutex::default(),
+            is_capturing: capture_writer.is_some(),
+            capture_writer: capture_writer.into(),
+        }
     }
 
-    pub fn card(&self, card: usize) -> &CardAccount {
-        &self.account.cards[card]
+    pub fn card(&self, card: usize) -> &CardStats {
+        &self.stats.cards[card]
     }
 
     #[inline]
     pub fn count_served(&self, card: usize, requester: Gid, operation: Operation, length: u32) {
-        self.directory.card(requester).inspect(|&it| self.card(card).count_served(it, operation, length));
+        self.routes.card(requester).inspect(|&it| self.card(card).count_served(it, operation, length));
     }
 
     /// Counts a finding. Only the first of its group is described.
     #[cold]
-    pub fn record(&self, group: Group<&'static str>, describe: impl FnOnce() -> Note) {
+    pub fn record(&self, group: FindingKey<&'static str>, describe: impl FnOnce() -> FindingDetail) {
         let mut groups = locked(&self.groups);
         let next = groups.len();
         if next < GROUPS && !groups.contains_key(&group) {
-            self.account.journal.begin(next, &group, describe());
+            self.stats.finding_log.begin(next, &group, describe());
             groups.insert(group.clone(), next);
         }
-        groups.get(&group).inspect(|&&index| self.account.journal.count(index));
+        groups.get(&group).inspect(|&&index| self.stats.finding_log.count(index));
     }
 
-    /// `place` is one of the lowest that are free, or the item's own.
-    pub fn list(&self, place: usize, card: usize, item: Item) {
-        self.account.inventory.set(place, Some((card, item)));
+    /// `slot` is one of the lowest that are free, or the item's own.
+    pub fn list(&self, slot: usize, card: usize, item: ResEntry) {
+        self.stats.restrack.set(slot, Some((card, item)));
     }
 
-    pub fn unlist(&self, place: usize) {
-        self.account.inventory.set(place, None);
+    pub fn unlist(&self, slot: usize) {
+        self.stats.restrack.set(slot, None);
     }
 
     #[inline]
-    pub fn capture(&self, own: Gid, packet: &Departure) {
+    pub fn capture(&self, own: Gid, packet: &TxPacket) {
         if self.is_capturing {
-            locked(&self.tap).as_ref().inspect(|tap| tap.note(own, packet));
+            locked(&self.capture_writer).as_ref().inspect(|capture_writer| capture_writer.note(own, packet));
         }
     }
 
     /// For a process that is about to exit.
     pub fn finish_capture(&self) {
-        locked(&self.tap).take();
+        locked(&self.capture_writer).take();
     }
 }

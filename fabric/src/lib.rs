@@ -35,24 +35,24 @@ mod tally;
 mod topology;
 mod word;
 
-pub use account::{CardAccount, DriverCounter, GpuCounter};
-pub use bell::{BellHandle, Sleep, Urgency};
+pub use account::{CardStats, DriverCounter, GpuCounter};
+pub use bell::{Urgency, WakeOn, WakerHandle};
 pub use client::{Client, ClientError};
 pub use hub::{Hub, HubError, NoFiles, NodeFiles};
-pub use inventory::{Item, Listing};
-pub use journal::{Deed, Finding, Frame, Group, Note, Relevance, Site};
+pub use inventory::{ResEntry, ResRow};
+pub use journal::{CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, Relevance};
 pub use layout::{FabricDir, make_public_directory, write_public_file};
-pub use lease::Lease;
-pub use ledger::Ledger;
+pub use lease::HubAllocator;
+pub use ledger::Telemetry;
 pub use port::{Endpoint, Port};
-pub use quiet_thread::QuietThread;
-pub use ring::{Arrival, RingSlots};
+pub use quiet_thread::RawThread;
+pub use ring::{RingSlots, RxPacket};
 pub use scheduling::ask_for_quick_wakeups;
 pub use shared::set_file_size;
 pub use spelling::unknown_word;
 pub use stderr::{printable, say};
-pub use tally::{CardTally, Tally, Volume};
+pub use tally::{CardSnapshot, StatsSnapshot, Volume};
 pub use topology::{
-    CardId, CardInfo, Equipment, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer, Plan, Tenancy,
-    Tenant,
+    CardId, CardInfo, HubConfig, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, NodeSpec, NodeUse, Peer,
+    ProcessInfo,
 };

@@ -14,9 +14,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::{Key, QpNumber, Resource};
 
-use crate::directory::{Directory, ProcessId};
+use crate::directory::{ProcessId, RouteTable};
 
-use crate::{Arrival, CardId, CardInfo, Equipment, NodeName, RingSlots, Tenancy};
+use crate::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, RingSlots, RxPacket};
 
 /// Covers these messages and every shared layout.
 pub(crate) const VERSION: u32 = 1;
@@ -37,16 +37,16 @@ pub(crate) enum Request {
     /// Makes the node if it is new. Otherwise it must have the equipment.
     Describe {
         node: NodeName,
-        equipment: Equipment,
+        spec: NodeSpec,
     },
     Instance(NodeName),
     RefreshCounters(NodeName),
     /// Puts the library at [`FabricDir::shim`](crate::FabricDir::shim).
     ProvideShim(NodeName),
-    Tally,
-    Tenants,
+    StatsSnapshot,
+    Processes,
     Findings,
-    Inventory(NodeName),
+    ResTrack(NodeName),
     /// Processes that attach while this holder stays look for misuse.
     Check,
     /// Carries the spool to which processes that attach while this holder stays append their packets.
@@ -60,7 +60,7 @@ pub(crate) enum Request {
     Rules,
     Attach {
         node: NodeName,
-        tenancy: Tenancy,
+        node_use: NodeUse,
         program: String,
     },
     Take {
@@ -88,7 +88,7 @@ pub(crate) enum Request {
         serial: u64,
     },
     /// Rings the gateway's bell: it sleeps on sockets, and not on a futex.
-    Knock,
+    WakeGateway,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -138,12 +138,12 @@ pub(crate) struct Origin {
 impl Origin {
     /// A process may speak only for itself and its own cards. The gateway has checked what it passes on.
     #[inline]
-    pub fn may_send(&self, directory: &Directory, Arrival { header, stamp, .. }: &Arrival) -> bool {
+    pub fn may_send(&self, routes: &RouteTable, RxPacket { header, packet_id, .. }: &RxPacket) -> bool {
         let card = CardId::within(header.source);
         self.process == ProcessId::GATEWAY
             || self.cards.contains(&card.index())
-                && header.source == directory.own_host().gid(card)
-                && stamp.is_none_or(|it| it.sender == self.process.0)
+                && header.source == routes.own_host().gid(card)
+                && packet_id.is_none_or(|it| it.sender == self.process.0)
     }
 }
 

@@ -11,9 +11,9 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 
-pub struct QuietThread(libc::pthread_t);
+pub struct RawThread(libc::pthread_t);
 
-impl QuietThread {
+impl RawThread {
     pub fn spawn<W: FnOnce() + Send + 'static>(name: &'static CStr, work: W) -> io::Result<Self> {
         extern "C" fn start<W: FnOnce()>(task: *mut c_void) -> *mut c_void {
             // SAFETY: it is the box below, which this thread now owns.

@@ -24,7 +24,7 @@ impl AddAssign for Volume {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CardTally {
+pub struct CardSnapshot {
     pub card: CardInfo,
     /// How many were ever made.
     pub queue_pairs: u64,
@@ -39,9 +39,9 @@ pub struct CardTally {
 }
 
 /// Indexed by [`CardId`].
-pub type Tally = Vec<CardTally>;
+pub type StatsSnapshot = Vec<CardSnapshot>;
 
-impl CardTally {
+impl CardSnapshot {
     pub(crate) fn new(card: CardInfo) -> Self {
         let (port, driver, gpu, errors) = Default::default();
         Self { card, queue_pairs: 0, depths: [0; 2], served: BTreeMap::new(), port, driver, gpu, errors }

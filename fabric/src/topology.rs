@@ -61,17 +61,17 @@ impl fmt::Display for NodeName {
 
 /// What a node is asked to have. `None` takes what there is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Equipment {
+pub struct NodeSpec {
     pub instance: Option<Box<Instance>>,
     pub cards: Option<usize>,
 }
 
 /// What a hub starts with.
 #[derive(Default)]
-pub struct Plan {
-    pub nodes: Vec<(NodeName, Equipment)>,
+pub struct HubConfig {
+    pub nodes: Vec<(NodeName, NodeSpec)>,
     /// For nodes that are made on first use.
-    pub default_equipment: Equipment,
+    pub default_spec: NodeSpec,
     pub placements: Vec<(NodeName, Placement)>,
     pub rules: Vec<Rule>,
     pub seed: u64,
@@ -80,9 +80,9 @@ pub struct Plan {
 
 /// A process that has a card open.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Tenant {
+pub struct ProcessInfo {
     pub node: NodeName,
-    pub tenancy: Tenancy,
+    pub node_use: NodeUse,
     /// By its own word.
     pub program: String,
     /// As the hub sees it, if it does.
@@ -112,10 +112,10 @@ impl fmt::Display for Peer {
 
 /// Whether others may use a node too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Tenancy {
+pub enum NodeUse {
     Shared,
     /// For a guest. Libraries take whoever has their card's GID for a neighbour in `/dev/shm`.
-    Sole,
+    Exclusive,
 }
 
 /// A card's number at one hub. At the hub of its own host, that is also the end of its GID.

@@ -1,16 +1,16 @@
 //! Any datagrams from two clients. The hub goes on serving, and keeps nothing of theirs once they have left.
 
-use softefa_fabric::impostor::Impostor;
-use softefa_fabric::{Client, FabricDir, Hub, NoFiles, NodeName, Plan};
+use softefa_fabric::impostor::FuzzClient;
+use softefa_fabric::{Client, FabricDir, Hub, HubConfig, NoFiles, NodeName};
 
 use crate::input::Input;
 
 pub fn run(bytes: &[u8]) {
     let (directory, mut input) = (crate::scratch_directory(), Input::new(bytes));
     let fabric = FabricDir::new(directory.path());
-    let _hub = Hub::start(&fabric, NoFiles, &Plan::default()).unwrap();
+    let _hub = Hub::start(&fabric, NoFiles, &HubConfig::default()).unwrap();
     let (mut clients, requests) =
-        ([(); 2].map(|()| Impostor::connect(&fabric).unwrap()), Impostor::requests());
+        ([(); 2].map(|()| FuzzClient::connect(&fabric).unwrap()), FuzzClient::requests());
     clients[0].attach(NodeName::numbered(1)).unwrap();
     for _ in 0..input.below(32) {
         // It hangs up on what it cannot parse.
@@ -18,7 +18,7 @@ pub fn run(bytes: &[u8]) {
     }
     drop(clients);
     let mut witness = Client::connect(&fabric).unwrap();
-    assert!(witness.tenants().unwrap().is_empty());
+    assert!(witness.processes().unwrap().is_empty());
     witness.rules().unwrap();
-    assert!(witness.tally().unwrap().iter().enumerate().all(|(index, it)| it.card.id.index() == index));
+    assert!(witness.snapshot().unwrap().iter().enumerate().all(|(index, it)| it.card.id.index() == index));
 }

@@ -3,7 +3,7 @@
 use softefa_device_model::{
     CqNumber, Gid, Key, PciAddress, PdNumber, Profile, QpNumber, QpState, Transport, UarNumber,
 };
-use softefa_fabric::{CardInfo, Item, Listing, NodeName};
+use softefa_fabric::{CardInfo, NodeName, ResEntry, ResRow};
 use softefa_verbs::netlink::{Devices, answer};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -25,7 +25,7 @@ const OTHER_FIELDS: [u16; 8] = [CHARDEV_TYPE, 3, 21, 60, 61, 62, 64, 75];
 struct Node {
     cards: Vec<CardInfo>,
     /// `None` if the hub is gone.
-    inventory: Option<Vec<Listing>>,
+    restrack: Option<Vec<ResRow>>,
 }
 
 impl Devices for Node {
@@ -34,11 +34,11 @@ impl Devices for Node {
     }
 
     fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>> {
-        self.inventory.as_ref().map(|_| vec![vec![("tx_bytes", 1), ("rx_drops", u64::MAX)]; self.cards.len()])
+        self.restrack.as_ref().map(|_| vec![vec![("tx_bytes", 1), ("rx_drops", u64::MAX)]; self.cards.len()])
     }
 
-    fn inventory(&self) -> Option<Vec<Listing>> {
-        self.inventory.clone()
+    fn restrack(&self) -> Option<Vec<ResRow>> {
+        self.restrack.clone()
     }
 }
 
@@ -46,7 +46,7 @@ pub fn run(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let node = Node {
         cards: (0..input.pick(&[2, 1, 0, 32])).map(card).collect(),
-        inventory: (!input.one_in(8))
+        restrack: (!input.one_in(8))
             .then(|| (0..input.pick(&[1, 0, 4, 60])).flat_map(|_| listings(&mut input)).collect()),
     };
     let requests: Vec<_> = (0..=input.below(4)).flat_map(|_| request(&mut input)).collect();
@@ -69,19 +69,19 @@ fn card(number: u8) -> CardInfo {
 }
 
 /// One object of each kind. Other processes report these, so their numbers can be anything.
-fn listings(input: &mut Input) -> [Listing; 6] {
+fn listings(input: &mut Input) -> [ResRow; 6] {
     let (card, owner, number) = (input.below(2), input.number(&[1u32, 2]), input.number(&[0u16, 1]));
     let (uar, pd, cq) = (UarNumber(number), PdNumber(number), CqNumber(number));
     let (transport, state) = (input.pick(&[Transport::Srd, Transport::Ud]), QpState::Rts);
     [
-        Item::Context(uar),
-        Item::Pd { number: pd, uar },
-        Item::Cq { number: cq, uar, depth: 64 },
-        Item::Qp { number: QpNumber(number), pd, cqs: [cq; 2], transport, state, psn: 0 },
-        Item::Mr { key: Key(number.into()), pd, length: 4096 },
-        Item::Ah(pd),
+        ResEntry::Context(uar),
+        ResEntry::Pd { number: pd, uar },
+        ResEntry::Cq { number: cq, uar, depth: 64 },
+        ResEntry::Qp { number: QpNumber(number), pd, cqs: [cq; 2], transport, state, psn: 0 },
+        ResEntry::Mr { key: Key(number.into()), pd, length: 4096 },
+        ResEntry::Ah(pd),
     ]
-    .map(|item| Listing { card, owner, pid: Some(owner), item })
+    .map(|item| ResRow { card, owner, pid: Some(owner), item })
 }
 
 fn request(input: &mut Input) -> Vec<u8> {

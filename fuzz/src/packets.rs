@@ -5,8 +5,7 @@
 use std::time::Duration;
 
 use softefa_device_model::{
-    AccessError, Answer, Header, Key, MAX_PAYLOAD, QpNumber, QpState, Rejection, Stamp, Transport,
-    shared_bytes,
+    AccessError, Ack, Header, Key, MAX_PAYLOAD, Nak, PacketId, QpNumber, QpState, Transport, shared_bytes,
 };
 
 use crate::bench::{self, MTU, QKEY};
@@ -20,14 +19,14 @@ pub fn run(bytes: &[u8]) {
     while !input.is_empty() {
         match input.below(10) {
             0..4 => {
-                let (header, stamp) = (header(input, &card), stamp(input));
+                let (header, packet_id) = (header(input, &card), packet_id(input));
                 let room = if input.one_in(16) { MTU as usize } else { MAX_PAYLOAD };
-                let _ = card.respond(&header, stamp, shared_bytes(&mut slot[..room]));
+                let _ = card.respond(&header, packet_id, shared_bytes(&mut slot[..room]));
             }
             4..6 if !card.node.cable.in_flight.is_empty() => {
                 let in_flight = &mut card.node.cable.in_flight;
-                let (_, ticket, ..) = in_flight.remove(input.below(in_flight.len()));
-                card.answered(ticket, answer(input), shared_bytes(slot));
+                let (_, context, ..) = in_flight.remove(input.below(in_flight.len()));
+                card.on_ack(context, ack(input), shared_bytes(slot));
             }
             4..7 => card.post(card.request(input, &peer.regions)),
             7 => card.post_descriptor(input),
@@ -41,7 +40,7 @@ pub fn run(bytes: &[u8]) {
 fn header(input: &mut Input, card: &Watched) -> Header {
     const DATAGRAM: u16 = 1;
     let total_length = input.number(&LENGTHS);
-    let piece_length = input.number(&[total_length, total_length.min(MTU), total_length / 2]);
+    let packet_length = input.number(&[total_length, total_length.min(MTU), total_length / 2]);
     let remote = card.regions.buffer(input, total_length);
     let transport = if card.node.config.transport == Transport::Ud { DATAGRAM } else { 0 };
     let mut header = Header {
@@ -49,8 +48,8 @@ fn header(input: &mut Input, card: &Watched) -> Header {
         remote_address: remote.address.get(),
         rkey: Key(remote.key.get()),
         total_length,
-        piece_offset: input.number(&[0, total_length.wrapping_sub(piece_length)]),
-        piece_length,
+        packet_offset: input.number(&[0, total_length.wrapping_sub(packet_length)]),
+        packet_length,
         qkey: QKEY,
         immediate: 0,
         source_qp: card.node.qp,
@@ -63,36 +62,36 @@ fn header(input: &mut Input, card: &Watched) -> Header {
 }
 
 /// There are few, so that a packet often passes for a copy of another.
-fn stamp(input: &mut Input) -> Option<Stamp> {
-    input.one_in(3).then(|| Stamp {
-        sender: input.number(&[1, 1 + Stamp::SENDERS]),
+fn packet_id(input: &mut Input) -> Option<PacketId> {
+    input.one_in(3).then(|| PacketId {
+        sender: input.number(&[1, 1 + PacketId::SENDERS]),
         tag: input.number(&[0, 1]),
         version: input.number(&[1, 3, u32::MAX]),
     })
 }
 
-fn answer(input: &mut Input) -> Answer {
+fn ack(input: &mut Input) -> Ack {
     let key = Key(1);
     Err(match input.below(24) {
         ..12 => return Ok(()),
-        12..16 => Rejection::ReceiverNotReady,
-        16 => input.pick(&[Rejection::Lost, Rejection::ProcessGone, Rejection::HubGone, Rejection::NoRing]),
-        17 => Rejection::NoSuchQp(QpNumber(input.any())),
-        18 => Rejection::ReceiveTooShort { length: input.any(), capacity: input.any() },
-        19 => Rejection::Access(AccessError::Deregistered { key, ago: input.any::<Duration>() }),
+        12..16 => Nak::ReceiverNotReady,
+        16 => input.pick(&[Nak::Lost, Nak::ProcessGone, Nak::HubGone, Nak::NoRing]),
+        17 => Nak::NoSuchQp(QpNumber(input.any())),
+        18 => Nak::ReceiveTooShort { length: input.any(), capacity: input.any() },
+        19 => Nak::Access(AccessError::Deregistered { key, ago: input.any::<Duration>() }),
         20 => {
             let [address, iova, size] = [(); 3].map(|()| input.number(&[0, 1, u64::MAX]));
-            Rejection::Access(AccessError::OutOfBounds { key, address, length: input.any(), iova, size })
+            Nak::Access(AccessError::OutOfBounds { key, address, length: input.any(), iova, size })
         }
-        21 => Rejection::Access(input.pick(&[AccessError::UnknownKey(key), AccessError::Forbidden(key)])),
+        21 => Nak::Access(input.pick(&[AccessError::UnknownKey(key), AccessError::Forbidden(key)])),
         _ => input.pick(&[
-            Rejection::QpNotReceiving(QpState::Err),
-            Rejection::WrongTransport(Transport::Ud),
-            Rejection::WrongQkey(QKEY),
-            Rejection::BadReceive,
-            Rejection::UnknownPeer,
-            Rejection::UnsolicitedMismatch,
-            Rejection::Garbled,
+            Nak::QpNotReceiving(QpState::Err),
+            Nak::WrongTransport(Transport::Ud),
+            Nak::WrongQkey(QKEY),
+            Nak::BadReceive,
+            Nak::UnknownPeer,
+            Nak::UnsolicitedMismatch,
+            Nak::Garbled,
         ]),
     })
 }

@@ -5,8 +5,8 @@ use softefa_device_model::Status;
 use crate::bench::Machine;
 
 pub fn check(machine: &Machine) {
-    for mistake in machine.warnings.take() {
-        assert!(!mistake.to_string().is_empty());
+    for violation in machine.warnings.take() {
+        assert!(!violation.to_string().is_empty());
     }
     for failure in machine.failures.take() {
         assert!(!failure.to_string().is_empty() && failure.cause.status() != Status::Ok);

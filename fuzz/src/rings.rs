@@ -4,9 +4,13 @@
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use softefa_device_model::{Allotment, Answer, Gid, Header, Rejection, SharedBytes, Stamp, Ticket, Wire};
-use softefa_fabric::impostor::Impostor;
-use softefa_fabric::{Arrival, Client, Endpoint, FabricDir, Hub, NoFiles, NodeName, Plan, Port, Tenancy};
+use softefa_device_model::{
+    Ack, Gid, Header, Nak, PacketId, PacketPort, ResourceAllocator, SharedBytes, TxContext,
+};
+use softefa_fabric::impostor::FuzzClient;
+use softefa_fabric::{
+    Client, Endpoint, FabricDir, Hub, HubConfig, NoFiles, NodeName, NodeUse, Port, RxPacket,
+};
 use tempfile::TempDir;
 
 use crate::input::Input;
@@ -14,54 +18,56 @@ use crate::input::Input;
 static FABRIC: LazyLock<(FabricDir, Hub, TempDir)> = LazyLock::new(|| {
     let directory = crate::scratch_directory();
     let fabric = FabricDir::new(directory.path());
-    (fabric.clone(), Hub::start(&fabric, NoFiles, &Plan::default()).unwrap(), directory)
+    (fabric.clone(), Hub::start(&fabric, NoFiles, &HubConfig::default()).unwrap(), directory)
 });
 
 struct Victim {
     peer: (Gid, u32),
-    unanswered: usize,
+    per_path: usize,
 }
 
 impl Endpoint for Victim {
-    fn respond(&mut self, card: usize, packet: &Arrival) {
+    fn respond(&mut self, card: usize, packet: &RxPacket) {
         assert_eq!((card, packet.header.source), (0, self.peer.0));
-        assert!(packet.stamp.is_none_or(|stamp| stamp.sender == self.peer.1));
-        packet.answer(Ok(()));
+        assert!(packet.packet_id.is_none_or(|packet_id| packet_id.sender == self.peer.1));
+        packet.ack(Ok(()));
     }
 
-    fn answered(&mut self, _: usize, _: Ticket, answer: Answer, _: &SharedBytes) {
-        assert_ne!(answer, Err(Rejection::Lost));
-        answer.inspect_err(|rejection| assert!(!rejection.to_string().is_empty())).ok();
-        self.unanswered = self.unanswered.checked_sub(1).expect("a packet has two answers");
+    fn on_ack(&mut self, _: usize, _: TxContext, ack: Ack, _: &SharedBytes) {
+        assert_ne!(ack, Err(Nak::Lost));
+        ack.inspect_err(|nak| assert!(!nak.to_string().is_empty())).ok();
+        self.per_path = self.per_path.checked_sub(1).expect("a packet has two answers");
     }
 }
 
 pub fn run(bytes: &[u8]) {
     let (fabric, mut input) = (&FABRIC.0, Input::new(bytes));
-    let mut port = Port::attach(fabric, &NodeName::numbered(0), Tenancy::Shared, Default::default()).unwrap();
-    let (mut witness, mut impostor) = (Client::connect(fabric).unwrap(), Impostor::connect(fabric).unwrap());
+    let mut port = Port::attach(fabric, &NodeName::numbered(0), NodeUse::Shared, Default::default()).unwrap();
+    let (mut witness, mut impostor) =
+        (Client::connect(fabric).unwrap(), FuzzClient::connect(fabric).unwrap());
     let source = witness.describe(&NodeName::numbered(1)).unwrap()[0].gid;
     let sender = impostor.attach(NodeName::numbered(1)).unwrap();
-    let (header, stamp) = (Header { source, ..Header::default() }, Stamp { sender, tag: 0, version: 1 });
-    let inbound = impostor.offer_ring(&port, &[(header, None), (header, Some(stamp))].repeat(2)).unwrap();
-    let (qp, mut victim) = (impostor.claim_qp().unwrap(), Victim { peer: (source, sender), unanswered: 0 });
+    let (header, packet_id) =
+        (Header { source, ..Header::default() }, PacketId { sender, tag: 0, version: 1 });
+    let inbound = impostor.offer_ring(&port, &[(header, None), (header, Some(packet_id))].repeat(2)).unwrap();
+    let (qp, mut victim) = (impostor.claim_qp().unwrap(), Victim { peer: (source, sender), per_path: 0 });
 
     let send = |port: &mut Port| {
-        let mut wire = port.wire(0);
-        let route = wire.route(source, qp).unwrap();
-        let has_room = wire.next_slot(route).is_ok();
-        has_room.then(|| wire.send(route, source, &header, Ticket::default(), None)).into_iter().count()
+        let mut port = port.packet_port(0);
+        let route = port.route(source, qp).unwrap();
+        let has_room = port.next_slot(route).is_ok();
+        has_room.then(|| port.send(route, source, &header, TxContext::default(), None)).into_iter().count()
     };
-    victim.unanswered += send(&mut port);
+    victim.per_path += send(&mut port);
     // Each call comes after the hub has passed on what was sent before it.
-    port.lease(0).claim_qp().unwrap();
+    port.allocator(0).claim_qp().unwrap();
     let rings = [inbound, impostor.take_ring().unwrap()];
 
     let slot_size = rings[0].metadata().unwrap().len() / 64;
     for _ in 0..input.below(200) {
         match input.below(8) {
             0 => drop(port.receive(&mut victim)),
-            1 => victim.unanswered += send(&mut port),
+            1 => victim.per_path += send(&mut port),
             _ => {
                 // The mark, the label, the source, the payload, and the trailer.
                 let (slot, field) = (
@@ -76,7 +82,7 @@ pub fn run(bytes: &[u8]) {
         }
     }
     drop(impostor);
-    witness.tenants().unwrap();
+    witness.processes().unwrap();
     port.receive(&mut victim);
-    assert_eq!(victim.unanswered, 0);
+    assert_eq!(victim.per_path, 0);
 }

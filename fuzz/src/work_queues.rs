@@ -1,8 +1,8 @@
 //! WQEs, receive descriptors and doorbells, between two honest cards. Each request completes once,
 //! and no descriptor opens more memory than its key does.
 
-use softefa_device_model::admin::ModifyQp;
-use softefa_device_model::layout::{CqDoorbell, Cqe, FastRegister, SendMeta, SendWqe};
+use softefa_device_model::admin::QpChange;
+use softefa_device_model::layout::{CqDoorbell, Cqe, FastRegister, TxMetaDesc, TxWqe};
 use softefa_device_model::{Access, Key, Operation, QpState};
 use zerocopy::IntoBytes;
 
@@ -52,7 +52,7 @@ pub fn run(bytes: &[u8]) {
     }
 
     sender.check_that_requests_end();
-    let _ = sender.node.modify(ModifyQp { state: Some(QpState::Err), ..ModifyQp::default() });
+    let _ = sender.node.modify(QpChange { state: Some(QpState::Err), ..QpChange::default() });
     sender.step();
     assert_eq!(sender.node.card.depths(&sender.node.machine)[0], 0, "a request has outlived the flush");
     if let Software::Orderly = software {
@@ -60,11 +60,11 @@ pub fn run(bytes: &[u8]) {
     }
 }
 
-fn check_completions(posted: &[SendMeta], completions: &[Cqe]) {
+fn check_completions(posted: &[TxMetaDesc], completions: &[Cqe]) {
     let mut counts = vec![0; posted.len()];
     completions.iter().for_each(|cqe| counts[usize::from(cqe.request_id.get())] += 1);
     for (meta, count) in posted.iter().zip(counts) {
-        let is_wanted = meta.ctrl2 & SendMeta::CTRL2_COMPLETION_WANTED != 0;
+        let is_wanted = meta.ctrl2 & TxMetaDesc::CTRL2_COMPLETION_WANTED != 0;
         assert!(count == 1 || count == 0 && !is_wanted, "{count} completions of {meta:?}");
     }
 }
@@ -73,12 +73,12 @@ fn deliver(sender: &mut Watched, receiver: &mut Watched, input: &mut Input) {
     sender.step();
     receiver.step();
     let cable = &mut sender.node.cable;
-    if let Some((header, slot, stamp)) = cable.repeats.pop_if(|_| input.any()) {
-        let _ = receiver.respond(&header, stamp, &slot);
+    if let Some((header, slot, packet_id)) = cable.repeats.pop_if(|_| input.any()) {
+        let _ = receiver.respond(&header, packet_id, &slot);
     } else if !cable.in_flight.is_empty() {
-        let (header, ticket, slot, transit) = cable.in_flight.remove(input.below(cable.in_flight.len()));
-        let answer = receiver.respond(&header, transit.and_then(|it| it.stamp), &slot);
-        sender.answered(ticket, answer, &slot);
+        let (header, context, slot, trailer) = cable.in_flight.remove(input.below(cable.in_flight.len()));
+        let ack = receiver.respond(&header, trailer.and_then(|it| it.packet_id), &slot);
+        sender.on_ack(context, ack, &slot);
     }
 }
 
@@ -89,7 +89,7 @@ fn ring(Watched { node, .. }: &mut Watched, input: &mut Input) {
     if input.one_in(4) {
         for state in [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts] {
             let qkey = Some(crate::bench::QKEY);
-            node.modify(ModifyQp { state: Some(state), qkey, ..ModifyQp::default() }).unwrap();
+            node.modify(QpChange { state: Some(state), qkey, ..QpChange::default() }).unwrap();
         }
     }
 }
@@ -101,7 +101,7 @@ fn allocate_fast_region(Watched { node, regions, is_confined, .. }: &mut Watched
     key
 }
 
-fn fast_request(Watched { node, .. }: &Watched, input: &mut Input, key: Key) -> SendWqe {
+fn fast_request(Watched { node, .. }: &Watched, input: &mut Input, key: Key) -> TxWqe {
     const GENERATION: u32 = 1 << 20;
     let mut page = || input.number(&[DATA.start, DATA.start + 0x1000, 0u64.wrapping_sub(0x1000)]);
     node.machine.put(PAGE_LIST, &[page(), page(), page()]);

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicI32, AtomicU64};
 use softefa_verbs::kept;
 use softefa_verbs::kernel::{self, FileId};
 
-use crate::interpose::shielded;
+use crate::interpose::ffi_guard;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -116,7 +116,7 @@ fn closing(fd: c_int) {
     let Some(kind) = kind_of(fd).filter(|_| !is_inherited(fd, own_pid())) else { return };
     let (Some(entry), Some(fd)) = (entry(fd), borrow(fd)) else { return };
     entry.file.store(0, Relaxed);
-    shielded(|| match kind {
+    ffi_guard(|| match kind {
         Kind::Netlink => {}
         Kind::Channel => kernel::release(fd),
         Kind::Device { .. } => match duplicate_of(fd) {
@@ -128,7 +128,7 @@ fn closing(fd: c_int) {
 
 /// Calls `close` for each part of the range between the descriptors that softefa keeps.
 fn close_around_kept(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
-    while let Some(kept) = kept::next_kept(first).filter(|&kept| kept <= last) {
+    while let Some(kept) = kept::next_private(first).filter(|&kept| kept <= last) {
         if kept > first && close(first, kept - 1) != 0 {
             return -1;
         } else if kept == last {
@@ -142,7 +142,7 @@ fn close_around_kept(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_u
 interpose! {
     fn [close](fd: c_int) -> c_int, next {
         closing(fd);
-        if kept::is_kept(fd) { 0 } else { next(fd) }
+        if kept::is_private(fd) { 0 } else { next(fd) }
     }
 
     fn [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, next {
@@ -163,8 +163,8 @@ interpose! {
         let is_replaced = || from != to && borrow(from).is_some_and(|from| FileId::of(from).is_ok());
         if kind_of(to).is_some() && is_replaced() {
             closing(to);
-        } else if kept::is_kept(to) && is_replaced() {
-            shielded(|| kernel::vacate(to));
+        } else if kept::is_private(to) && is_replaced() {
+            ffi_guard(|| kernel::relocate(to));
         }
         next(from, to, flags)
     }

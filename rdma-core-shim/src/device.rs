@@ -50,7 +50,7 @@ impl Status for libc::statx {
 /// # Safety
 ///
 /// `status` is what that function filled in.
-pub unsafe fn disguise(result: c_int, status: *mut impl Status, card: Option<usize>) -> c_int {
+pub unsafe fn patch_stat(result: c_int, status: *mut impl Status, card: Option<usize>) -> c_int {
     if let (0, Some(card)) = (result, card) {
         // SAFETY: the call succeeded, so the pointer is good.
         unsafe { (*status).show_as_device(card) };
@@ -60,11 +60,11 @@ pub unsafe fn disguise(result: c_int, status: *mut impl Status, card: Option<usi
 
 interpose! {
     fn [fstat, fstat64](fd: c_int, status: *mut libc::stat) -> c_int, next {
-        disguise(next(fd, status), status, card_of(fd))
+        patch_stat(next(fd, status), status, card_of(fd))
     }
 
     fn [__fxstat @ "GLIBC_2.2.5", __fxstat64 @ "GLIBC_2.2.5"](abi: c_int, fd: c_int, status: *mut libc::stat) -> c_int, next {
-        disguise(next(abi, fd, status), status, card_of(fd))
+        patch_stat(next(abi, fd, status), status, card_of(fd))
     }
 
     fn [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, next {

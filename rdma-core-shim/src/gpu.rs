@@ -6,22 +6,22 @@ use softefa_verbs::gpu::{self, Arena};
 use softefa_verbs::node::Node;
 use softefa_verbs::say;
 
-use crate::interpose::{bytes, shielded};
+use crate::interpose::{bytes, ffi_guard};
 
 #[unsafe(no_mangle)]
 extern "C" fn softefa_gpu_arena(start: u64, length: u64, is_reachable: bool) -> bool {
     let set = || gpu::set_arena(Node::current()?, Arena { start, length, is_reachable }).map_err(say).ok();
-    shielded(set).flatten().is_some()
+    ffi_guard(set).flatten().is_some()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn softefa_gpu_nvlink(bytes: u64) {
-    shielded(|| gpu::count_nvlink(bytes));
+    ffi_guard(|| gpu::count_nvlink(bytes));
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn softefa_gpu_unsupported(what: *const c_char) {
     // SAFETY: it is a C string.
     let what = String::from_utf8_lossy(unsafe { bytes(what) });
-    shielded(|| gpu::report_unsupported(&what));
+    ffi_guard(|| gpu::report_unsupported(&what));
 }

@@ -5,14 +5,14 @@ use std::net::Ipv4Addr;
 
 use libc::{addrinfo, hostent, size_t, sockaddr, socklen_t};
 use rustix::io::Errno;
-use softefa_verbs::host::Host;
+use softefa_verbs::host::NodeIdentity;
 
-use crate::interpose::{fail, shielded};
+use crate::interpose::{fail, ffi_guard};
 
 type Text = *const c_char;
 
-fn with_host<T>(work: impl FnOnce(Host) -> Option<T>) -> Option<T> {
-    shielded(|| work(Host::current()?))?
+fn with_host<T>(work: impl FnOnce(NodeIdentity) -> Option<T>) -> Option<T> {
+    ffi_guard(|| work(NodeIdentity::current()?))?
 }
 
 /// Says whether it fitted.

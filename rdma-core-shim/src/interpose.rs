@@ -89,7 +89,7 @@ pub fn fail(errno: Errno) -> c_int {
 }
 
 /// Runs our own code, leaving errno as it was and stopping any panic.
-pub fn shielded<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn ffi_guard<T>(work: impl FnOnce() -> T) -> Option<T> {
     let before = errno();
     let result = catch_unwind(AssertUnwindSafe(work)).ok();
     set_errno(before);
@@ -106,7 +106,7 @@ pub fn system_call(work: impl FnOnce() -> Result<c_int, Error>) -> c_int {
             error.errno()
         })
     };
-    shielded(explained).unwrap_or(Err(Errno::IO)).unwrap_or_else(fail)
+    ffi_guard(explained).unwrap_or(Err(Errno::IO)).unwrap_or_else(fail)
 }
 
 /// # Safety

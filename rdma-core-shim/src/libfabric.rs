@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use softefa_verbs::node::Node;
 use softefa_verbs::progress;
 
-use crate::interpose::{bytes, shielded};
+use crate::interpose::{bytes, ffi_guard};
 use crate::trampoline::{Call, Hook, wrap};
 
 /// A table of an object, by its word in the object, and the hooks by their word in the table.
@@ -124,20 +124,20 @@ unsafe fn control(call: Call) -> isize {
 
 fn post(call: Call) -> isize {
     let result = call.proceed();
-    shielded(progress::after_post);
+    ffi_guard(progress::after_post);
     result
 }
 
 /// libfabric posts from inside a read, as its protocols advance.
 fn poll(call: Call) -> isize {
-    shielded(|| progress::before_poll(None));
+    ffi_guard(|| progress::before_poll(None));
     let result = call.proceed();
-    shielded(progress::after_poll);
+    ffi_guard(progress::after_poll);
     result
 }
 
 fn wait(call: Call) -> isize {
-    shielded(progress::before_wait);
+    ffi_guard(progress::before_wait);
     call.proceed()
 }
 
@@ -180,7 +180,7 @@ unsafe extern "C-unwind" fn fi_fabric(
     fabric: *mut usize,
     context: *mut c_void,
 ) -> c_int {
-    let Some((open, version)) = shielded(find_libfabric).flatten() else { return -libc::ENOSYS };
+    let Some((open, version)) = ffi_guard(find_libfabric).flatten() else { return -libc::ENOSYS };
     // SAFETY: the program keeps the contract of `fi_fabric`, which on success has made a fabric.
     unsafe {
         let result = open(attributes, fabric, context);

@@ -14,7 +14,7 @@ use softefa_verbs::node::Node;
 use softefa_verbs::progress;
 
 use crate::descriptors;
-use crate::interpose::shielded;
+use crate::interpose::ffi_guard;
 use crate::refusals::{self, posted};
 use crate::trampoline::{Call, Hook, wrap};
 
@@ -105,7 +105,7 @@ unsafe fn poll(call: Call, refusal: isize) -> isize {
     if unsafe { is_inherited(call) } {
         return refusal;
     }
-    shielded(|| progress::before_poll(Some(call.arguments[0] as u64)));
+    ffi_guard(|| progress::before_poll(Some(call.arguments[0] as u64)));
     call.proceed()
 }
 
@@ -127,7 +127,7 @@ unsafe fn req_notify_cq(call: Call) -> isize {
             result = call.proceed();
             result as c_int == 0
         };
-        shielded(|| progress::arm(call.arguments[0] as u64, ring));
+        ffi_guard(|| progress::arm(call.arguments[0] as u64, ring));
     }
     result
 }
@@ -153,7 +153,7 @@ unsafe fn post_recv(call: Call) -> isize {
 unsafe fn post_send(call: Call) -> isize {
     // SAFETY: it posts a list.
     let result = unsafe { post_list("post_send", call) };
-    shielded(progress::after_post);
+    ffi_guard(progress::after_post);
     result
 }
 
@@ -167,6 +167,6 @@ unsafe fn wr_complete(call: Call) -> isize {
         }
     }
     let result = posted("wr_complete", call.proceed());
-    shielded(progress::after_post);
+    ffi_guard(progress::after_post);
     result
 }

@@ -11,7 +11,7 @@ use softefa_verbs::netlink::{NETLINK_RDMA, answer};
 use softefa_verbs::node::Node;
 
 use crate::descriptors::{self, Kind};
-use crate::interpose::{fail, shielded};
+use crate::interpose::{fail, ffi_guard};
 
 fn is_netlink(fd: c_int) -> bool {
     descriptors::kind_of(fd) == Some(Kind::Netlink)
@@ -36,7 +36,7 @@ fn serve(fd: c_int, request: &[u8]) -> ssize_t {
             rustix::net::send(socket, &reply, SendFlags::DONTWAIT).map(drop).or(Err(Errno::NOBUFS))
         })
     };
-    shielded(serve)
+    ffi_guard(serve)
         .unwrap_or(Err(Errno::IO))
         .map_or_else(|errno| fail(errno) as ssize_t, |()| request.len() as ssize_t)
 }
@@ -88,7 +88,7 @@ unsafe fn receive_with(
 
 interpose! {
     fn [socket](family: c_int, kind: c_int, protocol: c_int) -> c_int, next {
-        if (family, protocol) == (libc::AF_NETLINK, NETLINK_RDMA) && shielded(Node::current).flatten().is_some() {
+        if (family, protocol) == (libc::AF_NETLINK, NETLINK_RDMA) && ffi_guard(Node::current).flatten().is_some() {
             create(kind).map_or_else(fail, |socket| descriptors::hand_over(socket, Kind::Netlink))
         } else {
             next(family, kind, protocol)

@@ -6,30 +6,30 @@ use std::path::{Component, PathBuf};
 
 use libc::{mode_t, size_t, ssize_t};
 use rustix::fs::lstat as raw_lstat;
-use softefa_verbs::host::Host;
+use softefa_verbs::host::NodeIdentity;
 use softefa_verbs::node::Node;
 use softefa_verbs::sysfs::{Claim, may_be_counter};
 
 use crate::descriptors::kernels_name;
-use crate::device::{self, Status, card_of, disguise};
-use crate::interpose::{bytes, shielded};
+use crate::device::{self, Status, card_of, patch_stat};
+use crate::interpose::{bytes, ffi_guard};
 
 type Path = *const c_char;
 
-struct Detour {
+struct Redirect {
     path: CString,
     /// Of the node's root, with which the path starts.
     root_length: usize,
     card: Option<usize>,
 }
 
-impl Detour {
+impl Redirect {
     fn of(path: &[u8]) -> Option<Self> {
         let is_ours = path.starts_with(b"/sys/") || path.starts_with(b"/dev/");
         if !is_ours || !path.windows(3).any(|it| it == b"/..") {
             return Self::of_plain(path);
         }
-        let plain = shielded(|| without_parents(path))??;
+        let plain = ffi_guard(|| without_parents(path))??;
         Self::of_plain(&plain)
             .or_else(|| Some(Self { path: CString::new(plain).ok()?, root_length: 0, card: None }))
     }
@@ -40,12 +40,12 @@ impl Detour {
             let root = root.as_os_str().as_bytes();
             Some(Self { path: CString::new([root, path].concat()).ok()?, root_length: root.len(), card })
         };
-        let exists = |detour: &Self| raw_lstat(&detour.path).is_ok();
-        if Host::has_own_version_of(path) {
-            return shielded(|| under(&Host::current()?.root(), None).filter(exists))?;
+        let exists = |redirect: &Self| raw_lstat(&redirect.path).is_ok();
+        if NodeIdentity::has_own_version_of(path) {
+            return ffi_guard(|| under(&NodeIdentity::current()?.root(), None).filter(exists))?;
         }
         let claim = Claim::on(path)?;
-        shielded(|| match claim {
+        ffi_guard(|| match claim {
             Claim::Shared => under(&Node::current()?.root, None).filter(exists),
             Claim::Ours => under(&Node::current()?.root, None),
             Claim::Device(card) => under(&Node::current()?.root, Some(card)),
@@ -72,14 +72,14 @@ fn without_parents(path: &[u8]) -> Option<Vec<u8>> {
 /// Calls `next` with the path that the program should reach.
 unsafe fn redirected<T>(path: Path, next: impl FnOnce(Path) -> T) -> T {
     // SAFETY: the program passed a C string.
-    let detour = Detour::of(unsafe { bytes(path) });
-    next(detour.as_ref().map_or(path, |detour| detour.path.as_ptr()))
+    let redirect = Redirect::of(unsafe { bytes(path) });
+    next(redirect.as_ref().map_or(path, |redirect| redirect.path.as_ptr()))
 }
 
 /// A counter's file is brought up to date whenever it is opened.
 fn refresh_if_counter(path: &[u8]) {
     if may_be_counter(path) {
-        shielded(|| Node::current().map(Node::refresh_counters));
+        ffi_guard(|| Node::current().map(Node::refresh_counters));
     }
 }
 
@@ -87,11 +87,11 @@ unsafe fn open_with(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) 
     // SAFETY: the program passed a C string.
     let name = unsafe { bytes(path) };
     refresh_if_counter(name);
-    match Detour::of(name) {
-        Some(Detour { card: Some(card), .. }) if flags & (libc::O_PATH | libc::O_DIRECTORY) == 0 => {
+    match Redirect::of(name) {
+        Some(Redirect { card: Some(card), .. }) if flags & (libc::O_PATH | libc::O_DIRECTORY) == 0 => {
             device::open(card, flags)
         }
-        Some(detour) => next(detour.path.as_ptr()),
+        Some(redirect) => next(redirect.path.as_ptr()),
         None => next(path),
     }
 }
@@ -105,9 +105,9 @@ unsafe fn stat_with(
 ) -> c_int {
     // SAFETY: the program passed a C string, and `next` fills `status`.
     unsafe {
-        match Detour::of(bytes(path)) {
-            Some(detour) => disguise(next(detour.path.as_ptr()), status, detour.card),
-            None if bytes(path).is_empty() => disguise(next(path), status, card_of(directory)),
+        match Redirect::of(bytes(path)) {
+            Some(redirect) => patch_stat(next(redirect.path.as_ptr()), status, redirect.card),
+            None if bytes(path).is_empty() => patch_stat(next(path), status, card_of(directory)),
             None => next(path),
         }
     }
@@ -117,9 +117,9 @@ unsafe fn stat_with(
 unsafe fn realpath_with(path: Path, next: impl FnOnce(Path) -> *mut c_char) -> *mut c_char {
     // SAFETY: the program passed a C string, and `next` returns null or one that we may shorten.
     unsafe {
-        let Some(detour) = Detour::of(bytes(path)) else { return next(path) };
-        let resolved = next(detour.path.as_ptr());
-        let root = &detour.path.as_bytes()[..detour.root_length];
+        let Some(redirect) = Redirect::of(bytes(path)) else { return next(path) };
+        let resolved = next(redirect.path.as_ptr());
+        let root = &redirect.path.as_bytes()[..redirect.root_length];
         if let Some(length) = bytes(resolved).strip_prefix(root).map(<[u8]>::len) {
             resolved.copy_from(resolved.add(root.len()), length + 1);
         }

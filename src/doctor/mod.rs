@@ -15,9 +15,9 @@ use rustix::fs::{Dir, Mode, OFlags};
 use softefa_fabric::{NodeName, say};
 
 use self::program::{Program, find_on_path};
-use self::trial::{Finding, Subject};
-use crate::cli::{Common, Doctor};
-use crate::session::{Placement, Session};
+use self::trial::{Subject, TrialResult};
+use crate::cli::{Doctor, RunOptions};
+use crate::session::{NodeChoice, Session};
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -65,7 +65,7 @@ pub fn run(arguments: &Doctor) -> Result<u8> {
             ),
         )
     }));
-    let options = Common { timeout: Some(Duration::from_secs(120)), ..Common::default() };
+    let options = RunOptions { timeout: Some(Duration::from_secs(120)), ..RunOptions::default() };
     match Session::start(&options, &[NodeName::numbered(0)]) {
         Ok(mut session) => verdicts.extend(try_libraries(&mut session, &libraries)?),
         Err(error) => verdicts.push((Grade::Problem, format!("{error:#}"))),
@@ -112,22 +112,22 @@ fn try_libraries(session: &mut Session, linked: &Libraries) -> Result<Vec<Verdic
             subject.to_string().into(),
             library.clone().into(),
         ];
-        let mut trial = session.command(&words, Placement::On(&NodeName::numbered(0)));
+        let mut trial = session.command(&words, NodeChoice::On(&NodeName::numbered(0)));
         trial.env("FI_PROVIDER", "efa").stdin(Stdio::null()).stdout(Stdio::null());
-        (Finding::from_repr(session.run_to_end(&mut trial)), library.display().to_string())
+        (TrialResult::from_repr(session.run_to_end(&mut trial)), library.display().to_string())
     };
     let (verbs, fabric) = (ask(Subject::Libibverbs), ask(Subject::Libfabric));
     let judge = |(finding, library): &(_, String), if_absent: Verdict, if_blind: &str| match finding {
-        Some(Finding::Card) => (Grade::Ok, format!("{library} finds the card")),
-        Some(Finding::NoCard) => (Grade::Problem, format!("{library} {if_blind}")),
-        Some(Finding::NoLibrary) => if_absent,
+        Some(TrialResult::Card) => (Grade::Ok, format!("{library} finds the card")),
+        Some(TrialResult::NoCard) => (Grade::Problem, format!("{library} {if_blind}")),
+        Some(TrialResult::NoLibrary) => if_absent,
         None => (
             Grade::Problem,
             format!("{library} crashed while it looked for the card; SOFTEFA_LOG=debug shows where"),
         ),
     };
     const INSTALL: &str = "install rdma-core with its providers, such as the package ibverbs-providers";
-    let why_blind = if verbs.0 == Some(Finding::Card) {
+    let why_blind = if verbs.0 == Some(TrialResult::Card) {
         "was built without its efa provider; install one that has it, or configure yours with --enable-efa"
     } else {
         "cannot find the card until libibverbs does"

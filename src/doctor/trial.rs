@@ -17,7 +17,7 @@ pub enum Subject {
 /// The child's exit status.
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
-pub enum Finding {
+pub enum TrialResult {
     Card = 0,
     NoCard = 10,
     NoLibrary = 11,
@@ -27,7 +27,7 @@ type Pointer = *const c_void;
 
 pub fn run(subject: Subject, library: &OsStr) -> u8 {
     // SAFETY: loading runs the library's constructors, as in any program that uses it.
-    let Ok(library) = (unsafe { Library::new(library) }) else { return Finding::NoLibrary as u8 };
+    let Ok(library) = (unsafe { Library::new(library) }) else { return TrialResult::NoLibrary as u8 };
     // SAFETY: the signatures are those of the libraries' stable ABIs.
     let found = unsafe {
         match subject {
@@ -46,5 +46,6 @@ pub fn run(subject: Subject, library: &OsStr) -> u8 {
         }
     };
     std::mem::forget(library);
-    found.map_or(Finding::NoLibrary, |found| if found { Finding::Card } else { Finding::NoCard }) as u8
+    found.map_or(TrialResult::NoLibrary, |found| if found { TrialResult::Card } else { TrialResult::NoCard })
+        as u8
 }

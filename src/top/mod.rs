@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use softefa_fabric::{Client, Tally, Tenant};
+use softefa_fabric::{Client, ProcessInfo, StatsSnapshot};
 
 use crate::cli::Top;
 use crate::findings::{self, FindingReport};
@@ -21,19 +21,19 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 
 struct Sample {
-    totals: Tally,
+    totals: StatsSnapshot,
     /// What happened in the last `seconds`.
-    recent: Tally,
+    recent: StatsSnapshot,
     seconds: f64,
     taken: Instant,
-    tenants: Vec<Tenant>,
+    processes: Vec<ProcessInfo>,
     findings: Vec<FindingReport>,
 }
 
 impl Sample {
     fn take(client: &mut Client, symbols: &mut Symbols, earlier: Option<&Self>) -> Result<Self> {
-        let (findings, tenants, totals, taken) =
-            (client.findings()?, client.tenants()?, client.tally()?, Instant::now());
+        let (findings, processes, totals, taken) =
+            (client.findings()?, client.processes()?, client.snapshot()?, Instant::now());
         let mut recent = totals.clone();
         recent
             .iter_mut()
@@ -41,13 +41,13 @@ impl Sample {
             .for_each(|(now, then)| now.subtract(then));
         let seconds = earlier.map_or(INTERVAL, |it| taken - it.taken).as_secs_f64();
         let findings = findings::reports(&findings, &totals, symbols, |_| true);
-        Ok(Self { totals, recent, seconds, taken, tenants, findings })
+        Ok(Self { totals, recent, seconds, taken, processes, findings })
     }
 }
 
 pub fn run(arguments: &Top) -> Result<u8> {
     ensure!(io::stdout().is_terminal(), "top needs a terminal; `softefa status` prints the same once");
-    let (fabric, mut client) = place::visit(&arguments.fabric.path(), Duration::ZERO)?;
+    let (fabric, mut client) = place::connect(&arguments.fabric.path(), Duration::ZERO)?;
     let mut signals = Supervisor::new(None)?;
     let ended =
         watch(&mut ratatui::try_init()?, &mut client, &mut signals, &fabric.path().display().to_string());

@@ -8,7 +8,7 @@ use ratatui::style::{Color, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Cell, Paragraph, Row, Table, Wrap};
 use softefa_device_model::{Counter, Severity};
-use softefa_fabric::{CardTally, printable};
+use softefa_fabric::{CardSnapshot, printable};
 
 use super::Sample;
 use crate::findings;
@@ -54,10 +54,10 @@ fn table<'a>(title: &'a str, columns: &[(&'a str, u16)], rows: impl Iterator<Ite
 }
 
 fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
-    let row = |(total, recent): (&CardTally, &CardTally)| {
+    let row = |(total, recent): (&CardSnapshot, &CardSnapshot)| {
         let rate = |counter| per_second(sample, recent.counter(counter));
-        let tenants = sample.tenants.iter().filter(|it| it.node == total.card.node);
-        let programs: Vec<_> = tenants.map(|it| printable(&it.program)).collect();
+        let processes = sample.processes.iter().filter(|it| it.node == total.card.node);
+        let programs: Vec<_> = processes.map(|it| printable(&it.program)).collect();
         let errors = total.errors().map(|(_, count)| count).fold(0, u64::saturating_add);
         let alarming = |count: u64, color| number(count).fg(if count > 0 { color } else { Color::Reset });
         Row::new([

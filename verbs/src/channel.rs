@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::PipeFlags;
-use softefa_fabric::kept::Kept;
+use softefa_fabric::kept::PrivateFd;
 
 use crate::Error;
 use crate::error::Step;
@@ -13,7 +13,7 @@ use crate::error::Step;
 pub(crate) struct Channel {
     /// Opened anew for both directions: it never blocks or raises SIGPIPE, and the program's own
     /// O_NONBLOCK stays the program's.
-    pipe: Kept,
+    pipe: PrivateFd,
 }
 
 impl Channel {
@@ -22,7 +22,7 @@ impl Channel {
         let (reader, _) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC).step("make a completion channel")?;
         let path = format!("/proc/thread-self/fd/{}", reader.as_raw_fd());
         let pipe = rustix::fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-        let pipe = pipe.map_err(Into::into).and_then(Kept::new).step("reopen a completion channel")?;
+        let pipe = pipe.map_err(Into::into).and_then(PrivateFd::new).step("reopen a completion channel")?;
         Ok((Self { pipe }, reader))
     }
 

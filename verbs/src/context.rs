@@ -5,7 +5,7 @@ use softefa_device_model::{
     AhNumber, CounterNumber, CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber,
 };
 
-use softefa_fabric::Item;
+use softefa_fabric::ResEntry;
 
 use crate::Error;
 use crate::device_file::Area;
@@ -29,9 +29,9 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
-    pub fn item(self) -> Item {
+    pub fn item(self) -> ResEntry {
         let Self { number, pd, cqs, transport, state, psn, .. } = self;
-        Item::Qp { number, pd, cqs, transport, state, psn }
+        ResEntry::Qp { number, pd, cqs, transport, state, psn }
     }
 }
 
@@ -91,26 +91,26 @@ pub(crate) struct Context {
     /// `None` until GET_CONTEXT.
     pub uar: Option<UarNumber>,
     /// Its own, in the inventory.
-    pub place: Option<usize>,
+    pub slot: Option<usize>,
     /// Each with its place.
     objects: Slab<(Object, usize)>,
 }
 
 impl Context {
     pub fn new(card: usize) -> Self {
-        Self { card, uar: None, place: None, objects: Slab::new() }
+        Self { card, uar: None, slot: None, objects: Slab::new() }
     }
 
     pub fn uar(&self) -> Result<UarNumber, Error> {
         self.uar.ok_or(Error::Misuse("the device has no context yet"))
     }
 
-    pub fn insert(&mut self, object: Object, place: usize) -> Handle {
-        Handle(self.objects.insert((object, place)) as u64)
+    pub fn insert(&mut self, object: Object, slot: usize) -> Handle {
+        Handle(self.objects.insert((object, slot)) as u64)
     }
 
     /// Of a valid handle.
-    pub fn place(&self, handle: Handle) -> usize {
+    pub fn slot(&self, handle: Handle) -> usize {
         self.objects[handle.0 as usize].1
     }
 

@@ -6,20 +6,21 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use softefa_device_model::admin::{Interference, Refusal};
+use softefa_device_model::admin::{AdminError, AdminFault};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{
-    Allotment, Answer, Attention, Backing, Card, Counter, CqNumber, Departure, Extent, Failure, FindingKind,
-    Gid, Host, Key, Memory, Mistake, Operation, Rejection, Scope, SharedBytes, Ticket,
+    Ack, ActiveSet, Backing, Card, Counter, CqNumber, Extent, FailedWr, FindingKind, Gid, Key, Memory, Nak,
+    Operation, Platform, ResourceAllocator, Scan, SharedBytes, TxContext, TxPacket, Violation,
 };
 use softefa_fabric::{
-    Arrival, CardAccount, DriverCounter, Endpoint, Group, Item, Lease, Ledger, Note, Port, Tenancy,
+    CardStats, DriverCounter, Endpoint, FindingDetail, FindingKey, HubAllocator, NodeUse, Port, ResEntry,
+    RxPacket, Telemetry,
 };
 
 use crate::Error;
 use crate::channel::Channel;
 use crate::context::Context;
-use crate::history::History;
+use crate::history::Diagnostics;
 use crate::memory::{ProcessMemory, check_headroom};
 use crate::node::Node;
 use crate::trace::is_within_libfabric;
@@ -36,15 +37,15 @@ pub(crate) struct EventSink {
 }
 
 /// What the cards are plugged into.
-pub(crate) struct Machine {
+pub(crate) struct ProcessPlatform {
     pub memory: ProcessMemory,
     pub sinks: FxHashMap<(usize, CqNumber), EventSink>,
     /// What `RLIMIT_MEMLOCK` would count.
     pub locked_bytes: u64,
-    pub history: History,
-    pub ledger: Arc<Ledger>,
+    pub diagnostics: Diagnostics,
+    pub telemetry: Arc<Telemetry>,
     /// Those in use in the inventory.
-    places: Slab<()>,
+    slots: Slab<()>,
     gids: Vec<Gid>,
     started: Instant,
 }
@@ -52,8 +53,8 @@ pub(crate) struct Machine {
 pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
-    pub machine: Machine,
-    attention: Attention,
+    pub platform: ProcessPlatform,
+    active_set: ActiveSet,
     /// A bit for each card that may have requests outstanding.
     waiting: u32,
 }
@@ -61,46 +62,47 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn attach(node: &Node) -> Result<Self, Error> {
         let (fabric, settings) = (&node.fabric, &node.settings);
-        let port = Port::attach(fabric, &settings.node, Tenancy::Shared, settings.ring_slots)?;
+        let port = Port::attach(fabric, &settings.node, NodeUse::Shared, settings.ring_slots)?;
         let mut cards: Vec<_> =
             port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         if port.is_checked() {
             let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
             // Some versions of libfabric read CQs themselves, and never ring their doorbells.
-            cards.iter_mut().for_each(|card| card.scrutinize(hold, !is_within_libfabric()));
+            cards.iter_mut().for_each(|card| card.enable_checks(hold, !is_within_libfabric()));
         }
-        let (memory, sinks, places) = Default::default();
-        let machine = Machine {
+        let (memory, sinks, slots) = Default::default();
+        let platform = ProcessPlatform {
             memory,
             sinks,
             locked_bytes: 0,
-            history: History::new(port.ledger()),
-            ledger: port.ledger(),
-            places,
+            diagnostics: Diagnostics::new(port.telemetry()),
+            telemetry: port.telemetry(),
+            slots,
             gids: port.cards().iter().map(|card| card.gid).collect(),
             started: Instant::now(),
         };
-        Ok(Self { port, cards, machine, attention: Attention::default(), waiting: 0 })
+        Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
     }
 
     /// For a forked child, which did not inherit the mappings and so must not unmap them.
     pub fn abandon(self) {
-        let Machine { memory, ledger, history, .. } = self.machine;
-        std::mem::forget((memory, ledger, history, self.cards));
+        let ProcessPlatform { memory, telemetry, diagnostics, .. } = self.platform;
+        std::mem::forget((memory, telemetry, diagnostics, self.cards));
         self.port.abandon();
     }
 
     /// Does what there is to do now, and says whether there was anything.
     pub fn step(&mut self) -> bool {
-        self.send(Scope::All) | self.receive()
+        self.send(Scan::All) | self.receive()
     }
 
     /// Acts on doorbells and timers.
     #[inline]
-    pub fn send(&mut self, scope: Scope) -> bool {
-        let Self { port, cards, machine, attention, waiting } = self;
-        let mut progressed = attention.look(scope, cards.len(), |index| {
-            let stepped = cards[index].step_within(scope, &machine.host(index), &mut port.wire(index));
+    pub fn send(&mut self, scan: Scan) -> bool {
+        let Self { port, cards, platform, active_set, waiting } = self;
+        let mut progressed = active_set.look(scan, cards.len(), |index| {
+            let stepped =
+                cards[index].step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
             *waiting |= u32::from(stepped) << index;
             stepped
         });
@@ -110,12 +112,15 @@ impl Engine {
             let index = others.trailing_zeros() as usize;
             others &= others - 1;
             match cards[index].has_requests() {
-                true => progressed |= cards[index].transmit(&machine.host(index), &mut port.wire(index)),
+                true => {
+                    progressed |=
+                        cards[index].transmit(&platform.for_card(index), &mut port.packet_port(index))
+                }
                 false => *waiting &= !(1 << index),
             }
         }
         if progressed {
-            port.announce();
+            port.kick();
         }
         progressed
     }
@@ -123,12 +128,12 @@ impl Engine {
     /// Takes in packets and answers.
     #[inline]
     pub fn receive(&mut self) -> bool {
-        let received = self.port.receive(&mut Cards { cards: &mut self.cards, machine: &self.machine });
+        let received = self.port.receive(&mut Cards { cards: &mut self.cards, platform: &self.platform });
         // Answers may have freed slots.
         if received && self.has_requests() {
-            self.send(Scope::Likely);
+            self.send(Scan::Active);
         }
-        if let Some((card, key, address)) = self.machine.memory.watch.stale_use.take() {
+        if let Some((card, key, address)) = self.platform.memory.remaps.stale_use.take() {
             self.report_stale_use(card, key, address);
         }
         received
@@ -145,8 +150,8 @@ impl Engine {
                 "the memory at {address:#x} was mapped anew after {key} was registered, so a real card would have used the old pages"
             )
         };
-        let note = || Note { message: message(), card, key: Some(key), ..Note::default() };
-        self.machine.history.record(Group::of(FindingKind::UnmappedMemory), false, note);
+        let note = || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
+        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, note);
     }
 
     /// The program now waits for its requests.
@@ -157,49 +162,49 @@ impl Engine {
     }
 
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
-        self.machine.history.registered(key);
-        if self.machine.memory.is_peer(start) {
-            self.machine.memory.gpu_regions.insert(key, (self.port.ledger(), card));
+        self.platform.diagnostics.registered(key);
+        if self.platform.memory.is_peer(start) {
+            self.platform.memory.gpu_regions.insert(key, (self.port.telemetry(), card));
         } else if self.port.is_checked() && start.backing == Backing::Host {
-            self.machine.memory.watch.add(card, key, start.offset..start.offset + length);
+            self.platform.memory.remaps.add(card, key, start.offset..start.offset + length);
         }
     }
 
     pub fn deregistered(&mut self, key: Key, extent: Extent) {
-        self.machine.memory.watch.remove(key, extent.start.offset);
-        self.machine.memory.gpu_regions.remove(&key);
+        self.platform.memory.remaps.remove(key, extent.start.offset);
+        self.platform.memory.gpu_regions.remove(&key);
     }
 
     /// The program is done with a device, which it has not emptied if `context` has objects.
     pub fn look_for_leaks(&self, context: &Context) {
         if let Some(census) = self.port.is_checked().then(|| context.census()).filter(|it| !it.is_empty()) {
-            let note = || Note {
+            let note = || FindingDetail {
                 message: format!("left at the end: {census}"),
                 card: context.card,
-                ..Note::default()
+                ..FindingDetail::default()
             };
-            self.machine.history.record(Group::of(FindingKind::LeakedObjects), false, note);
+            self.platform.diagnostics.record(FindingKey::of(FindingKind::LeakedObjects), false, note);
         }
     }
 
     pub fn publish_depths(&self) {
         for (index, card) in self.cards.iter().enumerate() {
-            self.account(index).set_depths(card.depths(&self.machine.memory));
+            self.stats(index).set_depths(card.depths(&self.platform.memory));
         }
     }
 
     pub fn has_armed_cq(&self) -> bool {
-        !self.machine.sinks.is_empty() && self.cards.iter().any(Card::has_armed_cq)
+        !self.platform.sinks.is_empty() && self.cards.iter().any(Card::has_armed_cq)
     }
 
     /// The CQ with a channel that the library knows as `cookie`.
-    pub fn find_cq(&mut self, cookie: u64) -> Option<(&mut Card, CardHost<'_>, CqNumber)> {
-        let (&(card, cq), _) = self.machine.sinks.iter().find(|(_, sink)| sink.cookie == cookie)?;
-        Some((&mut self.cards[card], self.machine.host(card), cq))
+    pub fn find_cq(&mut self, cookie: u64) -> Option<(&mut Card, CardPlatform<'_>, CqNumber)> {
+        let (&(card, cq), _) = self.platform.sinks.iter().find(|(_, sink)| sink.cookie == cookie)?;
+        Some((&mut self.cards[card], self.platform.for_card(card), cq))
     }
 
-    pub fn account(&self, card: usize) -> &CardAccount {
-        self.machine.ledger.card(card)
+    pub fn stats(&self, card: usize) -> &CardStats {
+        self.platform.telemetry.card(card)
     }
 
     /// Runs one admin command, and counts it as the driver does.
@@ -207,7 +212,7 @@ impl Engine {
         &mut self,
         card: usize,
         opcode: Opcode,
-        command: impl FnOnce(&mut Card, &CardHost, &mut Lease) -> Result<T, Refusal>,
+        command: impl FnOnce(&mut Card, &CardPlatform, &mut HubAllocator) -> Result<T, AdminError>,
     ) -> Result<T, Error> {
         // These two are checked against what is still outstanding.
         if !matches!(opcode, Opcode::DeregMr | Opcode::DestroyAh) && self.port.is_checked() {
@@ -225,22 +230,24 @@ impl Engine {
         ) {
             check_headroom()?;
         }
-        let Interference { stall, fail } = self.port.lease(card).interference(opcode);
+        let AdminFault { stall, fail } = self.port.allocator(card).admin_fault(opcode);
         // A card that is slow to answer goes on moving packets.
         let stalled_at = Instant::now();
         while stalled_at.elapsed() < stall {
             (!self.step()).then(|| std::thread::sleep(Duration::from_micros(100)));
         }
         let result = match fail {
-            Some(errno) => Err(Refusal::Injected(errno)),
-            None => command(&mut self.cards[card], &self.machine.host(card), &mut self.port.lease(card)),
+            Some(errno) => Err(AdminError::Injected(errno)),
+            None => {
+                command(&mut self.cards[card], &self.platform.for_card(card), &mut self.port.allocator(card))
+            }
         };
-        let account = self.account(card);
-        account.count_driver(DriverCounter::SubmittedCmds);
-        account.count_driver(DriverCounter::CompletedCmds);
+        let stats = self.stats(card);
+        stats.count_driver(DriverCounter::SubmittedCmds);
+        stats.count_driver(DriverCounter::CompletedCmds);
         // The kernel finds an object busy before it sends any command.
-        if result.as_ref().is_err_and(|refusal| !matches!(refusal, Refusal::InUse(_))) {
-            account.count_driver(DriverCounter::CmdsErr);
+        if result.as_ref().is_err_and(|refusal| !matches!(refusal, AdminError::InUse(_))) {
+            stats.count_driver(DriverCounter::CmdsErr);
         }
         Ok(result?)
     }
@@ -248,66 +255,66 @@ impl Engine {
 
 struct Cards<'a> {
     cards: &'a mut [Card],
-    machine: &'a Machine,
+    platform: &'a ProcessPlatform,
 }
 
 impl Endpoint for Cards<'_> {
-    fn respond(&mut self, card: usize, packet: &Arrival) {
-        let host = self.machine.host(card);
-        self.cards[card].respond(&host, &packet.header, packet.stamp, packet.payload(), |answer| {
-            if let Err(Rejection::Access(error)) = answer {
-                self.machine.history.witnessed(card, error);
+    fn respond(&mut self, card: usize, packet: &RxPacket) {
+        let platform = self.platform.for_card(card);
+        self.cards[card].respond(&platform, &packet.header, packet.packet_id, packet.payload(), |ack| {
+            if let Err(Nak::Access(error)) = ack {
+                self.platform.diagnostics.record_remote_access(card, error);
             }
-            packet.answer(answer);
+            packet.ack(ack);
         });
     }
 
-    fn answered(&mut self, card: usize, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
-        self.cards[card].answered(&self.machine.host(card), ticket, answer, slot);
+    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.cards[card].on_ack(&self.platform.for_card(card), context, ack, slot);
     }
 }
 
 /// The machine, as one card sees it.
-pub(crate) struct CardHost<'a> {
-    machine: &'a Machine,
+pub(crate) struct CardPlatform<'a> {
+    platform: &'a ProcessPlatform,
     card: usize,
 }
 
-impl Machine {
+impl ProcessPlatform {
     /// Gives its place in the inventory.
-    pub fn list(&mut self, card: usize, item: Option<Item>) -> usize {
-        let place = self.places.insert(());
-        item.map_or_else(|| self.ledger.unlist(place), |item| self.ledger.list(place, card, item));
-        place
+    pub fn list(&mut self, card: usize, item: Option<ResEntry>) -> usize {
+        let slot = self.slots.insert(());
+        item.map_or_else(|| self.telemetry.unlist(slot), |item| self.telemetry.list(slot, card, item));
+        slot
     }
 
-    pub fn unlist(&mut self, place: usize) {
-        self.places.remove(place);
-        self.ledger.unlist(place);
+    pub fn unlist(&mut self, slot: usize) {
+        self.slots.remove(slot);
+        self.telemetry.unlist(slot);
     }
 
-    fn host(&self, card: usize) -> CardHost<'_> {
-        CardHost { machine: self, card }
-    }
-}
-
-impl CardHost<'_> {
-    fn account(&self) -> &CardAccount {
-        self.machine.ledger.card(self.card)
+    fn for_card(&self, card: usize) -> CardPlatform<'_> {
+        CardPlatform { platform: self, card }
     }
 }
 
-impl Host for CardHost<'_> {
+impl CardPlatform<'_> {
+    fn stats(&self) -> &CardStats {
+        self.platform.telemetry.card(self.card)
+    }
+}
+
+impl Platform for CardPlatform<'_> {
     fn memory(&self) -> &impl Memory {
-        &self.machine.memory
+        &self.platform.memory
     }
 
     fn now(&self) -> Duration {
-        self.machine.started.elapsed()
+        self.platform.started.elapsed()
     }
 
     fn interrupt(&self, cq: CqNumber) {
-        if let Some(sink) = self.machine.sinks.get(&(self.card, cq))
+        if let Some(sink) = self.platform.sinks.get(&(self.card, cq))
             && sink.channel.post(sink.cookie)
         {
             sink.posted.set(sink.posted.get().wrapping_add(1));
@@ -315,24 +322,24 @@ impl Host for CardHost<'_> {
     }
 
     fn count(&self, counter: Counter, amount: u64) {
-        self.account().count(counter, amount);
+        self.stats().count(counter, amount);
     }
 
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.machine.ledger.count_served(self.card, requester, operation, bytes);
+        self.platform.telemetry.count_served(self.card, requester, operation, bytes);
     }
 
-    fn failed(&self, failure: Failure) {
-        self.account().count_failure(&failure);
-        self.machine.history.failed(self.card, &failure);
+    fn failed(&self, failure: FailedWr) {
+        self.stats().count_failure(&failure);
+        self.platform.diagnostics.failed(self.card, &failure);
     }
 
-    fn sent(&self, packet: &Departure) {
-        self.machine.ledger.capture(self.machine.gids[self.card], packet);
+    fn sent(&self, packet: &TxPacket) {
+        self.platform.telemetry.capture(self.platform.gids[self.card], packet);
     }
 
-    fn warn(&self, mistake: Mistake) {
-        tracing::info!("{mistake}");
-        self.machine.history.mistaken(self.card, &mistake);
+    fn warn(&self, violation: Violation) {
+        tracing::info!("{violation}");
+        self.platform.diagnostics.record_violation(self.card, &violation);
     }
 }

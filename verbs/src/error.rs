@@ -3,7 +3,7 @@
 use std::io;
 
 use rustix::io::Errno;
-use softefa_device_model::admin::{self, Refusal};
+use softefa_device_model::admin::{self, AdminError};
 use softefa_device_model::{FindingKind, QpState};
 use softefa_fabric::ClientError;
 
@@ -12,7 +12,7 @@ use crate::uverbs::AttributeMask;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Card(#[from] Refusal),
+    Card(#[from] AdminError),
     #[error(transparent)]
     Fabric(#[from] ClientError),
     #[error("cannot {step}: {cause}")]
@@ -81,16 +81,16 @@ fn transport_name(qp_type: u32) -> &'static str {
 impl Error {
     pub fn errno(&self) -> Errno {
         match self {
-            Self::Card(Refusal::Injected(admin::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
-            Self::Card(Refusal::Injected(admin::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
-            Self::Card(Refusal::Exhausted(_)) | Self::RingTooLarge(_) | Self::QueueFull => Errno::NOMEM,
-            Self::Card(Refusal::Unsupported(_)) | Self::Unsupported(_) | Self::Transport(_) => {
+            Self::Card(AdminError::Injected(admin::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
+            Self::Card(AdminError::Injected(admin::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
+            Self::Card(AdminError::Exhausted(_)) | Self::RingTooLarge(_) | Self::QueueFull => Errno::NOMEM,
+            Self::Card(AdminError::Unsupported(_)) | Self::Unsupported(_) | Self::Transport(_) => {
                 Errno::OPNOTSUPP
             }
             Self::Library(errno, _) => Errno::from_raw_os_error(*errno),
-            Self::Card(Refusal::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
+            Self::Card(AdminError::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
             Self::Fabric(error) => error.shortage().unwrap_or(Errno::IO),
-            Self::Card(Refusal::FabricDown(_)) | Self::Inherited | Self::Reentered => Errno::IO,
+            Self::Card(AdminError::FabricDown(_)) | Self::Inherited | Self::Reentered => Errno::IO,
             Self::System { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::IO),
             Self::NoSuchCard(_) | Self::NoSuchHandle(_) | Self::AbsentHandle(_) => Errno::NOENT,
             Self::Fault(_) | Self::Unpinnable { .. } => Errno::FAULT,
@@ -126,7 +126,7 @@ impl Error {
 
     /// A failure of the emulator, which real hardware would not have had, and the user must hear of.
     pub fn is_ours(&self) -> bool {
-        matches!(self, Self::Card(Refusal::FabricDown(_)) | Self::Fabric(_) | Self::System { .. })
+        matches!(self, Self::Card(AdminError::FabricDown(_)) | Self::Fabric(_) | Self::System { .. })
     }
 }
 

@@ -4,10 +4,10 @@
 use std::sync::OnceLock;
 
 use softefa_device_model::FindingKind;
-use softefa_fabric::{Group, Note};
+use softefa_fabric::{FindingDetail, FindingKey};
 
 use crate::Error;
-use crate::kernel::{self, Kernel};
+use crate::kernel::{self, ProcessState};
 use crate::node::Node;
 
 pub(crate) const PAGE_SIZE: u64 = 64 << 10;
@@ -47,13 +47,13 @@ pub(crate) fn is_window(address: u64) -> bool {
 }
 
 fn report(kind: FindingKind, message: impl FnOnce() -> String) {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(engine) = kernel.engine()
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(engine) = state.engine()
     {
-        engine
-            .machine
-            .history
-            .record(Group::of(kind), true, || Note { message: message(), ..Note::default() });
+        engine.platform.diagnostics.record(FindingKey::of(kind), true, || FindingDetail {
+            message: message(),
+            ..FindingDetail::default()
+        });
     }
 }
 
@@ -71,9 +71,9 @@ pub fn report_unsupported(what: &str) {
 }
 
 pub fn count_nvlink(bytes: u64) {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(engine) = kernel.engine()
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(engine) = state.engine()
     {
-        engine.account(0).count_gpu(softefa_fabric::GpuCounter::Nvlink, bytes);
+        engine.stats(0).count_gpu(softefa_fabric::GpuCounter::Nvlink, bytes);
     }
 }

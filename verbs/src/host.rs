@@ -8,7 +8,7 @@ use softefa_fabric::environment::{HOSTS, Settings};
 use softefa_fabric::{FabricDir, NodeName, host};
 
 /// Needs no hub, and is cheap enough to find anew for each call.
-pub struct Host {
+pub struct NodeIdentity {
     fabric: FabricDir,
     node: NodeName,
 }
@@ -17,7 +17,7 @@ fn c_string(text: impl ToString) -> CString {
     CString::new(text.to_string()).expect("names and addresses have no NUL")
 }
 
-impl Host {
+impl NodeIdentity {
     pub fn current() -> Option<Self> {
         std::env::var_os(HOSTS).filter(|value| !value.is_empty())?;
         let Settings { fabric, node, .. } = Settings::from_environment().ok()?;

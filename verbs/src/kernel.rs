@@ -47,14 +47,14 @@ pub(crate) struct Attachment {
     is_lasting: bool,
 }
 
-pub(crate) struct Kernel {
+pub(crate) struct ProcessState {
     pub attachment: Option<Attachment>,
     /// A channel may outlive its context.
     channels: Channels,
 }
 
-static KERNEL: Mutex<Kernel> =
-    Mutex::new(Kernel { attachment: None, channels: Channels::with_hasher(FxBuildHasher) });
+static STATE: Mutex<ProcessState> =
+    Mutex::new(ProcessState { attachment: None, channels: Channels::with_hasher(FxBuildHasher) });
 /// Threads that wait for the lock. Pollers stand aside for them, since the lock is not fair.
 static WAITING: AtomicUsize = AtomicUsize::new(0);
 
@@ -80,44 +80,44 @@ impl Drop for Inside {
 }
 
 pub(crate) struct Locked {
-    kernel: MutexGuard<'static, Kernel>,
+    state: MutexGuard<'static, ProcessState>,
     _inside: Inside,
 }
 
 impl Deref for Locked {
-    type Target = Kernel;
+    type Target = ProcessState;
 
-    fn deref(&self) -> &Kernel {
-        &self.kernel
+    fn deref(&self) -> &ProcessState {
+        &self.state
     }
 }
 
 impl DerefMut for Locked {
-    fn deref_mut(&mut self) -> &mut Kernel {
-        &mut self.kernel
+    fn deref_mut(&mut self) -> &mut ProcessState {
+        &mut self.state
     }
 }
 
-impl Kernel {
+impl ProcessState {
     pub fn lock() -> Result<Locked, Error> {
         if let Some(locked) = Self::try_lock() {
             return Ok(locked);
         }
         let inside = Inside::enter().ok_or(Error::Reentered)?;
         WAITING.fetch_add(1, Relaxed);
-        let kernel = KERNEL.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
         WAITING.fetch_sub(1, Relaxed);
-        Ok(Locked { kernel, _inside: inside })
+        Ok(Locked { state, _inside: inside })
     }
 
     pub fn try_lock() -> Option<Locked> {
         let inside = Inside::enter().filter(|_| WAITING.load(Relaxed) == 0)?;
-        let kernel = match KERNEL.try_lock() {
-            Ok(kernel) => kernel,
+        let state = match STATE.try_lock() {
+            Ok(state) => state,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        Some(Locked { kernel, _inside: inside })
+        Some(Locked { state, _inside: inside })
     }
 
     pub fn engine(&mut self) -> Option<&mut Engine> {
@@ -125,14 +125,14 @@ impl Kernel {
     }
 }
 
-impl Kernel {
+impl ProcessState {
     fn attach(&mut self, node: &Node) -> Result<&mut Attachment, Error> {
         match &mut self.attachment {
             Some(attachment) => Ok(attachment),
             vacant => {
                 fault::install();
                 let engine = Engine::attach(node)?;
-                let background = Background::start(engine.port.bell().clone())?;
+                let background = Background::start(engine.port.waker().clone())?;
                 Ok(vacant.insert(Attachment {
                     engine,
                     contexts: FxHashMap::default(),
@@ -152,7 +152,7 @@ fn lock_with_handlers() -> Result<Locked, Error> {
         libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
         libc::atexit(before_exit);
     });
-    Kernel::lock()
+    ProcessState::lock()
 }
 
 pub(crate) fn stay_attached(node: &Node) -> Result<(), Error> {
@@ -173,12 +173,12 @@ pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Er
 /// Serves `RDMA_VERBS_IOCTL`, whose header is at `argument`.
 pub fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
     let file = FileId::of(fd).step("identify the device file")?;
-    let kernel = &mut *Kernel::lock()?;
-    let Attachment { engine, contexts, .. } = kernel.attachment.as_mut().ok_or(Error::Inherited)?;
+    let state = &mut *ProcessState::lock()?;
+    let Attachment { engine, contexts, .. } = state.attachment.as_mut().ok_or(Error::Inherited)?;
     let context = contexts.get_mut(&file).ok_or(Error::Inherited)?;
     // A real card has seen every doorbell that was rung before a command.
     engine.step();
-    uverbs::serve(&mut Driver { engine, context, file: fd }, &mut kernel.channels, argument)
+    uverbs::serve(&mut Driver { engine, context, file: fd }, &mut state.channels, argument)
 }
 
 /// Whether this thread's calls have been refused since it last asked.
@@ -187,18 +187,18 @@ pub fn has_refused() -> bool {
 }
 
 pub fn refused_by_library(verb: &'static str, error: &Error) {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(engine) = kernel.engine()
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(engine) = state.engine()
     {
-        engine.machine.history.refused(0, verb, error);
+        engine.platform.diagnostics.refused(0, verb, error);
     }
 }
 
 /// The program is closing its last descriptor of a device or a channel.
 pub fn release(fd: BorrowedFd) {
-    let (Ok(file), Ok(mut kernel)) = (FileId::of(fd), Kernel::lock()) else { return };
-    kernel.channels.remove(&file);
-    let Some(Attachment { engine, contexts, .. }) = &mut kernel.attachment else { return };
+    let (Ok(file), Ok(mut state)) = (FileId::of(fd), ProcessState::lock()) else { return };
+    state.channels.remove(&file);
+    let Some(Attachment { engine, contexts, .. }) = &mut state.attachment else { return };
     if let Some(mut context) = contexts.remove(&file) {
         engine.release_held();
         engine.step();
@@ -206,22 +206,22 @@ pub fn release(fd: BorrowedFd) {
         Driver { engine, context: &mut context, file: fd }.destroy_all();
     }
     if let Some(attachment) =
-        kernel.attachment.take_if(|attachment| attachment.contexts.is_empty() && !attachment.is_lasting)
+        state.attachment.take_if(|attachment| attachment.contexts.is_empty() && !attachment.is_lasting)
     {
-        drop(kernel);
+        drop(state);
         attachment.background.stop();
     }
 }
 
 /// The program is about to put a file of its own at a number that is [kept](crate::kept).
-pub fn vacate(number: RawFd) {
+pub fn relocate(number: RawFd) {
     // No other thread is about to use the old number while this is held.
-    let _kernel = Kernel::lock();
-    crate::kept::vacate(number);
+    let _kernel = ProcessState::lock();
+    crate::kept::relocate(number);
 }
 
 extern "C" fn before_fork() {
-    HELD_ACROSS_FORK.with(|held| held.set(Kernel::lock().ok()));
+    HELD_ACROSS_FORK.with(|held| held.set(ProcessState::lock().ok()));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -232,9 +232,9 @@ extern "C" fn after_fork_in_parent() {
 extern "C" fn after_fork_in_child() {
     fault::adopt_after_fork();
     WAITING.store(0, Relaxed);
-    let Some(mut kernel) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
-    kernel.channels.clear();
-    if let Some(Attachment { engine, contexts, background, .. }) = kernel.attachment.take() {
+    let Some(mut state) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
+    state.channels.clear();
+    if let Some(Attachment { engine, contexts, background, .. }) = state.attachment.take() {
         std::mem::forget((contexts, background));
         engine.abandon();
     }
@@ -242,12 +242,12 @@ extern "C" fn after_fork_in_child() {
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
 extern "C" fn before_exit() {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(Attachment { engine, contexts, .. }) = &mut kernel.attachment
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(Attachment { engine, contexts, .. }) = &mut state.attachment
     {
         engine.release_held();
         engine.step();
         contexts.values().for_each(|context| engine.look_for_leaks(context));
-        engine.machine.ledger.finish_capture();
+        engine.platform.telemetry.finish_capture();
     }
 }

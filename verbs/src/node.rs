@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_fabric::environment::{self, Progress, Settings};
-use softefa_fabric::{CardInfo, Client, ClientError, FabricDir, Listing, say};
+use softefa_fabric::{CardInfo, Client, ClientError, FabricDir, ResRow, say};
 
 use crate::netlink::Devices;
 
@@ -71,9 +71,9 @@ impl Devices for Node {
     }
 
     fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>> {
-        let tally = Client::connect(&self.fabric).and_then(|mut hub| hub.tally()).ok()?;
+        let snapshot = Client::connect(&self.fabric).and_then(|mut hub| hub.snapshot()).ok()?;
         Some(
-            tally
+            snapshot
                 .iter()
                 .filter(|it| it.card.node == self.settings.node)
                 .map(|it| it.port_counters().collect())
@@ -81,8 +81,8 @@ impl Devices for Node {
         )
     }
 
-    fn inventory(&self) -> Option<Vec<Listing>> {
-        Client::connect(&self.fabric).and_then(|mut hub| hub.inventory(&self.settings.node)).ok()
+    fn restrack(&self) -> Option<Vec<ResRow>> {
+        Client::connect(&self.fabric).and_then(|mut hub| hub.restrack(&self.settings.node)).ok()
     }
 }
 

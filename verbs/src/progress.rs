@@ -11,13 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use softefa_device_model::Scope;
-use softefa_fabric::{BellHandle, QuietThread, Sleep, ask_for_quick_wakeups};
+use softefa_device_model::Scan;
+use softefa_fabric::{RawThread, WakeOn, WakerHandle, ask_for_quick_wakeups};
 
 use crate::Error;
 use crate::engine::Engine;
 use crate::error::Step;
-use crate::kernel::Kernel;
+use crate::kernel::ProcessState;
 use crate::memory::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
 /// While callers are active, or requests are outstanding.
@@ -31,7 +31,7 @@ const IDLE_SHARE: u32 = 4;
 const LINGER: Duration = Duration::from_micros(100);
 const DEPTHS_INTERVAL: Duration = Duration::from_millis(200);
 /// Empty polls after which a caller suspects that its peer is not running.
-const PATIENCE: u32 = 400;
+const POLLS_BEFORE_STALL: u32 = 400;
 /// Empty polls between two yields, from then on.
 const YIELD_INTERVAL: u32 = 16;
 const CROWDED_YIELD_INTERVAL: u32 = 4;
@@ -68,13 +68,13 @@ fn note_arms(engine: &Engine) {
     let armed = engine.has_armed_cq();
     AWAITS_EVENT.store(armed, Relaxed);
     if armed {
-        engine.port.bell().lighten();
+        engine.port.waker().wake_on_any();
     }
 }
 
 fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(engine) = kernel.engine()
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(engine) = state.engine()
     {
         CALLED.store(true, Relaxed);
         if noting_arms(engine, work) {
@@ -87,40 +87,43 @@ fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
 pub fn after_post() {
     // Without answers, a program that only posts would fill the ring.
     as_caller(|engine| {
-        (engine.send(Scope::Likely) || engine.send(Scope::All))
+        (engine.send(Scan::Active) || engine.send(Scan::All))
             | (engine.port.is_congested() && engine.receive())
     });
 }
 
 /// The caller may have rung one.
 pub fn after_poll() {
-    as_caller(|engine| engine.send(Scope::Likely));
+    as_caller(|engine| engine.send(Scan::Active));
 }
 
 /// The caller is about to look for completions. If it reports the CQ's arms through [`arm`], it
 /// passes the CQ's cookie.
 pub fn before_poll(cookie: Option<u64>) {
     // Were the CQ not marked before its poll, the poll's doorbell would be taken for an arm.
-    let kernel =
-        if cookie.is_some() && USES_EVENTS.load(Relaxed) { Kernel::lock().ok() } else { Kernel::try_lock() };
-    let Some(mut kernel) = kernel else { return thread::yield_now() };
-    let Some(engine) = kernel.engine() else { return };
+    let state = if cookie.is_some() && USES_EVENTS.load(Relaxed) {
+        ProcessState::lock().ok()
+    } else {
+        ProcessState::try_lock()
+    };
+    let Some(mut state) = state else { return thread::yield_now() };
+    let Some(engine) = state.engine() else { return };
     if let Some((card, _, cq)) = cookie.and_then(|cookie| engine.find_cq(cookie)) {
         card.trap_cq_arms(cq);
     }
     CALLED.store(true, Relaxed);
     engine.release_held();
-    if noting_arms(engine, |engine| engine.send(Scope::Likely) | engine.receive()) {
+    if noting_arms(engine, |engine| engine.send(Scan::Active) | engine.receive()) {
         return EMPTY_POLLS.set(0);
     }
     let (empty_polls, is_crowded) = (EMPTY_POLLS.get().wrapping_add(1), CROWDING.get() >= 4);
     EMPTY_POLLS.set(empty_polls);
-    if empty_polls.is_multiple_of(PATIENCE) {
-        engine.port.rouse_debtors();
+    if empty_polls.is_multiple_of(POLLS_BEFORE_STALL) {
+        engine.port.kick_unacked_peers();
     }
-    drop(kernel);
+    drop(state);
     let (patience, interval) =
-        if is_crowded { (0, CROWDED_YIELD_INTERVAL) } else { (PATIENCE, YIELD_INTERVAL) };
+        if is_crowded { (0, CROWDED_YIELD_INTERVAL) } else { (POLLS_BEFORE_STALL, YIELD_INTERVAL) };
     if empty_polls >= patience && empty_polls.is_multiple_of(interval) {
         give_way();
     }
@@ -139,12 +142,12 @@ fn give_way() {
 
 /// Runs `ring`, which arms a CQ and says whether it did, so that no poll can cover the arm unseen.
 pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
-    let mut kernel = Kernel::lock();
+    let mut state = ProcessState::lock();
     let rung = ring();
-    let Some(engine) = kernel.as_mut().ok().and_then(|kernel| kernel.engine()) else { return };
-    if rung && let Some((card, host, cq)) = engine.find_cq(cookie) {
+    let Some(engine) = state.as_mut().ok().and_then(|state| state.engine()) else { return };
+    if rung && let Some((card, platform, cq)) = engine.find_cq(cookie) {
         card.trap_cq_arms(cq);
-        card.cq_armed(&host, cq);
+        card.cq_armed(&platform, cq);
         note_arms(engine);
         engine.release_held();
         step(engine);
@@ -153,38 +156,38 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
 
 /// The caller is about to wait inside a library, where it cannot step.
 pub fn before_wait() {
-    if let Ok(mut kernel) = Kernel::lock()
-        && let Some(engine) = kernel.engine()
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(engine) = state.engine()
     {
         engine.release_held();
         step(engine);
         CALLED.store(false, Relaxed);
-        engine.port.bell().wake();
+        engine.port.waker().wake();
     }
 }
 
 pub(crate) struct Background {
-    thread: QuietThread,
-    bell: BellHandle,
+    thread: RawThread,
+    waker: WakerHandle,
     stopping: Arc<AtomicBool>,
 }
 
 impl Background {
-    pub fn start(bell: BellHandle) -> Result<Self, Error> {
+    pub fn start(waker: WakerHandle) -> Result<Self, Error> {
         let stopping = Arc::new(AtomicBool::new(false));
-        let (its_bell, its_stopping) = (bell.clone(), stopping.clone());
-        let thread = QuietThread::spawn(c"softefa", move || run(&its_bell, &its_stopping));
-        Ok(Self { thread: thread.step("start the background thread")?, bell, stopping })
+        let (its_waker, its_stopping) = (waker.clone(), stopping.clone());
+        let thread = RawThread::spawn(c"softefa", move || run(&its_waker, &its_stopping));
+        Ok(Self { thread: thread.step("start the background thread")?, waker, stopping })
     }
 
     pub fn stop(self) {
         self.stopping.store(true, Relaxed);
-        self.bell.wake();
+        self.waker.wake();
         self.thread.join();
     }
 }
 
-fn run(bell: &BellHandle, stopping: &AtomicBool) {
+fn run(waker: &WakerHandle, stopping: &AtomicBool) {
     keep_thread_out_of_leak_reports();
     // Valgrind would complain of a system call that it does not know.
     if !is_under_valgrind() {
@@ -202,10 +205,10 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
         let callers_are_active = CALLED.swap(false, Relaxed);
         if callers_are_active {
             last_progress = Instant::now();
-            bell.announce(Sleep::Deep);
+            waker.prepare_to_wait(WakeOn::Stall);
             if !AWAITS_EVENT.load(Relaxed) {
                 rung.then(|| with_engine(step));
-                rung = bell.wait(Sleep::Deep, LONG_SLEEP);
+                rung = waker.wait(WakeOn::Stall, LONG_SLEEP);
                 continue;
             }
         }
@@ -216,9 +219,9 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
             }
             thread::yield_now();
         }
-        bell.announce(Sleep::Light);
+        waker.prepare_to_wait(WakeOn::Any);
         let Some((progressed, has_requests)) = with_engine(|engine| {
-            engine.port.rouse_debtors();
+            engine.port.kick_unacked_peers();
             (step(engine), engine.has_requests())
         }) else {
             return;
@@ -228,11 +231,11 @@ fn run(bell: &BellHandle, stopping: &AtomicBool) {
             continue;
         }
         let longest = if has_requests { LONG_SLEEP } else { LONGEST_SLEEP };
-        rung = bell.wait(Sleep::Light, (last_progress.elapsed() / IDLE_SHARE).clamp(SHORTEST_SLEEP, longest));
+        rung = waker.wait(WakeOn::Any, (last_progress.elapsed() / IDLE_SHARE).clamp(SHORTEST_SLEEP, longest));
     }
 }
 
 /// `None` once the last device has been closed.
 fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
-    Kernel::lock().ok()?.engine().map(act)
+    ProcessState::lock().ok()?.engine().map(act)
 }

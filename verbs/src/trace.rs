@@ -5,7 +5,7 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use softefa_fabric::{Deed, Frame, Site};
+use softefa_fabric::{CallKind, CallSite, Frame};
 
 const DEPTH: usize = 32;
 /// Of the program's own.
@@ -27,9 +27,9 @@ unsafe extern "C" {
 
 /// An address within each call, the innermost first.
 #[derive(Clone)]
-pub(crate) struct Trace(Box<[usize]>);
+pub(crate) struct Backtrace(Box<[usize]>);
 
-impl Trace {
+impl Backtrace {
     pub fn here() -> Self {
         extern "C" fn visit(frame: *mut c_void, calls: &mut Vec<usize>) -> c_int {
             // SAFETY: the unwinder has just given us this frame.
@@ -53,7 +53,7 @@ impl Trace {
     }
 
     /// The call in any library, and then the program's.
-    pub fn site(&self, deed: Deed) -> Site {
+    pub fn site(&self, call_kind: CallKind) -> CallSite {
         let chosen =
             self.callers().enumerate().filter(|(depth, (module, _))| *depth == 0 || !module.is_among(&STOCK));
         let frame = |(_, (Module { path, base }, call)): (_, (_, usize))| {
@@ -62,12 +62,12 @@ impl Trace {
             let inode = rustix::fs::stat(&path).map_or(0, |file| file.st_ino);
             Frame { module: path.to_string_lossy().into(), inode, address: (call - base) as u64 }
         };
-        Site { deed, frames: chosen.take(FRAMES_SHOWN).map(frame).collect() }
+        CallSite { call_kind, frames: chosen.take(FRAMES_SHOWN).map(frame).collect() }
     }
 }
 
 pub(crate) fn is_within_libfabric() -> bool {
-    Trace::here().callers().any(|(module, _)| module.is_among(&["libfabric"]))
+    Backtrace::here().callers().any(|(module, _)| module.is_among(&["libfabric"]))
 }
 
 struct Module {

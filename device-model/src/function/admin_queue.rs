@@ -9,9 +9,9 @@ use super::events::Producer;
 use super::wire::{
     self, AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, LONG_COMMAND, Opcode, SHORT_COMMAND,
 };
-use super::{Bus, Function};
-use crate::admin::{Errno, Refusal};
-use crate::{Address, Allotment, Memory, Mistake, shared_bytes};
+use super::{Bus, PciDevice};
+use crate::admin::{AdminError, Errno};
+use crate::{Address, Memory, ResourceAllocator, Violation, shared_bytes};
 
 struct Commands {
     base: u64,
@@ -51,22 +51,22 @@ impl AdminQueue {
         self.completions.is_some()
     }
 
-    pub fn ring(&mut self, count: u16) -> Result<(), Mistake> {
+    pub fn ring(&mut self, count: u16) -> Result<(), Violation> {
         let ring =
-            self.commands.as_mut().filter(|_| self.completions.is_some()).ok_or(Mistake::NoAdminQueue)?;
+            self.commands.as_mut().filter(|_| self.completions.is_some()).ok_or(Violation::NoAdminQueue)?;
         let posted = count.wrapping_sub(ring.fetched);
         if posted > ring.depth {
-            return Err(Mistake::AdminDoorbell { posted, room: ring.depth });
+            return Err(Violation::AdminDoorbell { posted, room: ring.depth });
         }
         ring.rung = count;
         Ok(())
     }
 }
 
-impl Function {
+impl PciDevice {
     /// Carries out the next admin command, and says whether there was one. One at a time, because a
     /// long page list takes long to read.
-    pub fn run_command(&mut self, bus: &impl Bus, allotment: &mut impl Allotment) -> bool {
+    pub fn run_command(&mut self, bus: &impl Bus, allocator: &mut impl ResourceAllocator) -> bool {
         let Some(ring) = self.admin.commands.as_mut().filter(|ring| ring.fetched != ring.rung) else {
             return false;
         };
@@ -77,30 +77,33 @@ impl Function {
         let read = bus.memory().read(slot, shared_bytes(entry));
         let (head, _) = CommandHead::read_from_prefix(entry).expect("an entry has a head");
         let (runs_at, injected) = *ring.held.get_or_insert_with(|| {
-            let interference =
-                Opcode::from_repr(head.opcode).map(|it| allotment.interference(it)).unwrap_or_default();
-            (bus.now() + interference.stall, interference.fail)
+            let admin_fault =
+                Opcode::from_repr(head.opcode).map(|it| allocator.admin_fault(it)).unwrap_or_default();
+            (bus.now() + admin_fault.stall, admin_fault.fail)
         });
         if bus.now() < runs_at {
             return false;
         }
         (ring.fetched, ring.held) = (ring.fetched.wrapping_add(1), None);
         if read.is_err() {
-            bus.warn(Mistake::Unmapped { what: "the admin queue", address: ring.base });
+            bus.warn(Violation::Unmapped { what: "the admin queue", address: ring.base });
             return true;
         }
 
         let mut completion = Completion { id: head.id & CommandHead::ID, ..Default::default() };
         let outcome = unframe(entry, head, phase).and_then(|command| {
             injected
-                .map_or_else(|| self.execute(bus, allotment, &command), |errno| Err(Refusal::Injected(errno)))
-                .map_err(|refusal| Mistake::Refused(command.opcode, refusal))
+                .map_or_else(
+                    || self.execute(bus, allocator, &command),
+                    |errno| Err(AdminError::Injected(errno)),
+                )
+                .map_err(|refusal| Violation::Refused(command.opcode, refusal))
         });
         match outcome {
             Ok(response) => completion.response = response.0,
-            Err(mistake) => {
-                completion.status = status_of(&mistake) as u8;
-                bus.warn(lay_blame(mistake));
+            Err(violation) => {
+                completion.status = status_of(&violation) as u8;
+                bus.warn(classify(violation));
             }
         }
         if let Some(ring) = &mut self.admin.completions {
@@ -115,44 +118,44 @@ impl Function {
     }
 }
 
-fn unframe(entry: &[u8], head: CommandHead, phase: bool) -> Result<Command<'_>, Mistake> {
+fn unframe(entry: &[u8], head: CommandHead, phase: bool) -> Result<Command<'_>, Violation> {
     if (head.flags & CommandHead::PHASE != 0) != phase {
-        return Err(Mistake::StaleCommand);
+        return Err(Violation::StaleCommand);
     }
     let (given, computed) =
         (u16::from_le_bytes([entry[CHECKSUM_AT], entry[CHECKSUM_AT + 1]]), wire::checksum(entry));
     if entry.len() == LONG_COMMAND && given != computed {
-        return Err(Mistake::Checksum { given, computed });
+        return Err(Violation::Checksum { given, computed });
     }
-    let opcode = Opcode::from_repr(head.opcode).ok_or(Mistake::UnknownOpcode(head.opcode))?;
+    let opcode = Opcode::from_repr(head.opcode).ok_or(Violation::UnknownOpcode(head.opcode))?;
     Ok(Command { opcode, flags: head.flags, payload: &entry[wire::payload_at(entry.len())..] })
 }
 
-fn status_of(mistake: &Mistake) -> AdminStatus {
-    match mistake {
-        Mistake::Refused(_, Refusal::Exhausted(_) | Refusal::Injected(Errno::ENOMEM)) => {
+fn status_of(violation: &Violation) -> AdminStatus {
+    match violation {
+        Violation::Refused(_, AdminError::Exhausted(_) | AdminError::Injected(Errno::ENOMEM)) => {
             AdminStatus::ResourceAllocationFailure
         }
-        Mistake::Refused(_, Refusal::Unsupported(_) | Refusal::Injected(Errno::EOPNOTSUPP)) => {
+        Violation::Refused(_, AdminError::Unsupported(_) | AdminError::Injected(Errno::EOPNOTSUPP)) => {
             AdminStatus::UnsupportedOpcode
         }
-        Mistake::Refused(_, Refusal::InUse(_)) => AdminStatus::ResourceBusy,
-        Mistake::Refused(_, Refusal::FabricDown(_)) => AdminStatus::UnknownError,
-        Mistake::Refused(..) => AdminStatus::IllegalParameter,
-        Mistake::UnknownOpcode(_) => AdminStatus::BadOpcode,
+        Violation::Refused(_, AdminError::InUse(_)) => AdminStatus::ResourceBusy,
+        Violation::Refused(_, AdminError::FabricDown(_)) => AdminStatus::UnknownError,
+        Violation::Refused(..) => AdminStatus::IllegalParameter,
+        Violation::UnknownOpcode(_) => AdminStatus::BadOpcode,
         _ => AdminStatus::MalformedRequest,
     }
 }
 
 /// A correct driver passes some refusals on from its callers.
-fn lay_blame(mistake: Mistake) -> Mistake {
-    use Refusal::*;
-    match mistake {
-        Mistake::Refused(
+fn classify(violation: Violation) -> Violation {
+    use AdminError::*;
+    match violation {
+        Violation::Refused(
             opcode,
             refusal
             @ (Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)),
-        ) => Mistake::PassedOn(opcode, refusal),
-        mistake => mistake,
+        ) => Violation::PassedOn(opcode, refusal),
+        violation => violation,
     }
 }

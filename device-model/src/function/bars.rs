@@ -9,7 +9,7 @@
 //! Whole pages reach a process, so no two queues share one. An arm would be lost to the next poll's
 //! write if the card only sampled it, so those doorbells are trapped.
 
-use crate::admin::Refusal;
+use crate::admin::AdminError;
 use crate::{Backing, BufferId, CqNumber, Profile, QpNumber, Resource};
 
 use super::wire::{DOORBELL_BAR, RING_BAR};
@@ -21,34 +21,34 @@ const PAGE: u64 = 4096;
 const CACHE_LINE: u64 = 64;
 
 /// Which queue has each place.
-pub(super) struct Places<T>(Vec<Option<T>>);
+pub(super) struct BarSlots<T>(Vec<Option<T>>);
 
-impl<T: Copy + PartialEq> Places<T> {
-    pub fn vacancy(&self, resource: Resource) -> Result<usize, Refusal> {
-        self.0.iter().position(Option::is_none).ok_or(Refusal::Exhausted(resource))
+impl<T: Copy + PartialEq> BarSlots<T> {
+    pub fn vacancy(&self, resource: Resource) -> Result<usize, AdminError> {
+        self.0.iter().position(Option::is_none).ok_or(AdminError::Exhausted(resource))
     }
 
-    pub fn fill(&mut self, place: usize, queue: T) {
-        self.0[place] = Some(queue);
+    pub fn fill(&mut self, slot: usize, queue: T) {
+        self.0[slot] = Some(queue);
     }
 
     pub fn vacate(&mut self, queue: T) {
-        self.0.iter_mut().filter(|place| **place == Some(queue)).for_each(|place| *place = None);
+        self.0.iter_mut().filter(|slot| **slot == Some(queue)).for_each(|slot| *slot = None);
     }
 }
 
 pub struct Bars {
     ring_size: u64,
-    pub(super) qps: Places<QpNumber>,
-    pub(super) cqs: Places<CqNumber>,
+    pub(super) qps: BarSlots<QpNumber>,
+    pub(super) cqs: BarSlots<CqNumber>,
 }
 
 impl Bars {
     pub(super) fn new(profile: &Profile) -> Self {
         Self {
             ring_size: u64::from(profile.max_llq_size).next_multiple_of(PAGE),
-            qps: Places(vec![None; profile.max_qp as usize]),
-            cqs: Places(vec![None; profile.max_cq as usize]),
+            qps: BarSlots(vec![None; profile.max_qp as usize]),
+            cqs: BarSlots(vec![None; profile.max_cq as usize]),
         }
     }
 
@@ -65,17 +65,17 @@ impl Bars {
         ((self.qps.0.len() + self.cqs.0.len()) as u64 * PAGE).next_power_of_two()
     }
 
-    pub(super) fn send_ring(&self, place: usize) -> u64 {
-        place as u64 * self.ring_size
+    pub(super) fn send_ring(&self, slot: usize) -> u64 {
+        slot as u64 * self.ring_size
     }
 
     /// For sends, and for receives.
-    pub(super) fn qp_doorbells(&self, place: usize) -> [u64; 2] {
-        [0, CACHE_LINE].map(|offset| place as u64 * PAGE + offset)
+    pub(super) fn qp_doorbells(&self, slot: usize) -> [u64; 2] {
+        [0, CACHE_LINE].map(|offset| slot as u64 * PAGE + offset)
     }
 
-    pub(super) fn cq_doorbell(&self, place: usize, has_events: bool) -> u64 {
-        place as u64 * PAGE
+    pub(super) fn cq_doorbell(&self, slot: usize, has_events: bool) -> u64 {
+        slot as u64 * PAGE
             + if has_events { self.shared_doorbell_bytes() } else { self.qps.0.len() as u64 * PAGE }
     }
 

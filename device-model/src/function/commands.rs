@@ -6,12 +6,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::registers::DMA_ADDRESS_BITS;
 use super::wire::{self, CommandHead, ControlBuffer, Keys, Opcode};
-use super::{Bus, DOORBELLS, Function, Plugged, SEND_RINGS};
-use crate::admin::{CreateCq, CreateQp, ModifyQp, Refusal, RegisterMr, Ring, require};
-use crate::page_list::{PageList, Span};
+use super::{Bus, DOORBELLS, EqPlatform, PciDevice, SEND_RINGS};
+use crate::admin::{AdminError, CqConfig, MrConfig, QpChange, QpConfig, WorkQueue, require};
+use crate::page_list::{PageList, PageSpan};
 use crate::{
-    Access, Address, Allotment, CounterChange, CounterNumber, CqNumber, Extent, Key, QpEvents, QpNumber,
-    QpState, Resource, Transport,
+    Access, Address, CounterChange, CounterNumber, CqNumber, Extent, Key, QpEvents, QpNumber, QpState,
+    Resource, ResourceAllocator, Transport,
 };
 
 /// A handle is opaque, so a driver that passes a QP's number for it must fail.
@@ -40,15 +40,15 @@ pub(super) fn respond(value: impl IntoBytes + Immutable + Debug) -> Response {
     Response(response)
 }
 
-fn narrow(value: u32, what: &'static str) -> Result<u16, Refusal> {
+fn narrow(value: u32, what: &'static str) -> Result<u16, AdminError> {
     require(value <= u16::MAX.into(), what, value).map(|()| value as u16)
 }
 
-fn qp_of(handle: u32) -> Result<QpNumber, Refusal> {
+fn qp_of(handle: u32) -> Result<QpNumber, AdminError> {
     require(handle & !0xffff == HANDLE_TAG, "QP handle", handle).map(|()| QpNumber(handle as u16))
 }
 
-fn counter_of(handle: u32) -> Result<CounterNumber, Refusal> {
+fn counter_of(handle: u32) -> Result<CounterNumber, AdminError> {
     narrow(handle, "counter handle").map(CounterNumber)
 }
 
@@ -61,60 +61,60 @@ fn keys(key: Key, interconnect: Option<u8>) -> Response {
     })
 }
 
-impl Function {
+impl PciDevice {
     pub(super) fn execute(
         &mut self,
         bus: &impl Bus,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         command: &Command,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, AdminError> {
         tracing::debug!("command {}", command.opcode);
-        let (card, host) = (&mut self.card, &Plugged { bus, events: &self.events });
+        let (card, platform) = (&mut self.card, &EqPlatform { bus, events: &self.events });
         Ok(match command.opcode {
             Opcode::GetFeature => self.get_feature(command.arguments())?,
             Opcode::SetFeature => self.set_feature(bus, command.arguments()).map(respond)?,
             Opcode::GetStats => self.get_statistics(bus, command.arguments())?,
-            Opcode::Service => return Err(Refusal::Unsupported("service commands")),
+            Opcode::Service => return Err(AdminError::Unsupported("service commands")),
 
-            Opcode::AllocUar => card.alloc_uar(allotment).map(respond)?,
-            Opcode::DeallocUar => card.dealloc_uar(allotment, command.arguments()).map(respond)?,
-            Opcode::AllocPd => card.alloc_pd(allotment).map(respond)?,
-            Opcode::DeallocPd => card.dealloc_pd(allotment, command.arguments()).map(respond)?,
+            Opcode::AllocUar => card.alloc_uar(allocator).map(respond)?,
+            Opcode::DeallocUar => card.dealloc_uar(allocator, command.arguments()).map(respond)?,
+            Opcode::AllocPd => card.alloc_pd(allocator).map(respond)?,
+            Opcode::DeallocPd => card.dealloc_pd(allocator, command.arguments()).map(respond)?,
             Opcode::CreateEq => self.events.get_mut().create(command.arguments()).map(respond)?,
             Opcode::DestroyEq => self.events.get_mut().destroy(command.arguments()).map(respond)?,
 
             Opcode::CreateAh => {
                 let wire::CreateAh { destination, pd } = command.arguments();
-                card.create_ah(allotment, pd, destination).map(respond)?
+                card.create_ah(allocator, pd, destination).map(respond)?
             }
             Opcode::DestroyAh => {
                 let wire::DestroyAh { ah, pd } = command.arguments();
-                card.destroy_ah(host, allotment, pd, ah).map(respond)?
+                card.destroy_ah(platform, allocator, pd, ah).map(respond)?
             }
 
             Opcode::RegMr => {
-                let key = self.register_mr(bus, allotment, command)?;
+                let key = self.register_mr(bus, allocator, command)?;
                 keys(key, self.card.interconnect(bus.memory(), key))
             }
             Opcode::AllocMr => {
                 let wire::AllocMr { pd, max_pages, .. } = command.arguments();
-                keys(card.alloc_mr(allotment, pd, max_pages)?, None)
+                keys(card.alloc_mr(allocator, pd, max_pages)?, None)
             }
-            Opcode::DeregMr => card.deregister_mr(host, allotment, command.arguments()).map(respond)?,
+            Opcode::DeregMr => card.deregister_mr(platform, allocator, command.arguments()).map(respond)?,
 
-            Opcode::CreateCq => self.create_cq(bus, allotment, command.arguments()).map(respond)?,
+            Opcode::CreateCq => self.create_cq(bus, allocator, command.arguments()).map(respond)?,
             Opcode::DestroyCq => {
                 let cq = command.arguments();
-                card.destroy_cq(allotment, cq)?;
+                card.destroy_cq(allocator, cq)?;
                 self.events.get_mut().routes.remove(&cq);
                 self.bars.cqs.vacate(cq);
                 respond(())
             }
 
-            Opcode::CreateQp => self.create_qp(bus, allotment, command.arguments()).map(respond)?,
+            Opcode::CreateQp => self.create_qp(bus, allocator, command.arguments()).map(respond)?,
             Opcode::ModifyQp => {
                 let arguments: wire::ModifyQp = command.arguments();
-                card.modify_qp(host, qp_of(arguments.handle)?, decode_change(arguments)?).map(respond)?
+                card.modify_qp(platform, qp_of(arguments.handle)?, decode_change(arguments)?).map(respond)?
             }
             Opcode::QueryQp => {
                 let found = card.query_qp(qp_of(command.arguments())?)?;
@@ -128,24 +128,24 @@ impl Function {
             }
             Opcode::DestroyQp => {
                 let qp = qp_of(command.arguments())?;
-                card.destroy_qp(allotment, qp)?;
+                card.destroy_qp(allocator, qp)?;
                 self.bars.qps.vacate(qp);
                 respond(())
             }
 
             Opcode::CreateEventCounter => {
                 let wire::CreateCounter { uar, address, .. } = command.arguments();
-                card.create_counter(host, allotment, uar, Address::host(address)).map(respond)?
+                card.create_counter(platform, allocator, uar, Address::host(address)).map(respond)?
             }
             Opcode::DestroyEventCounter => {
-                card.destroy_counter(allotment, counter_of(command.arguments())?).map(respond)?
+                card.destroy_counter(allocator, counter_of(command.arguments())?).map(respond)?
             }
             Opcode::ModifyEventCounter => {
                 let wire::ModifyCounter { counter, operation, value, .. } = command.arguments();
                 require(operation <= 1, "operation on a counter", operation.into())?;
                 let change =
                     if operation == 0 { CounterChange::Set(value) } else { CounterChange::Add(value) };
-                card.change_counter(host, counter_of(counter)?, change).map(respond)?
+                card.change_counter(platform, counter_of(counter)?, change).map(respond)?
             }
             Opcode::AttachEventCounter => {
                 let (counter, qp, events) = decode_attachment(command.arguments())?;
@@ -161,21 +161,21 @@ impl Function {
     fn register_mr(
         &mut self,
         bus: &impl Bus,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         command: &Command,
-    ) -> Result<Key, Refusal> {
+    ) -> Result<Key, AdminError> {
         let wire::RegMr { pd, pages, length, flags, permissions, iova, .. } = command.arguments();
         let access = Access::from_bits(permissions)
-            .ok_or(Refusal::OutOfRange { what: "set of permissions", value: permissions.into() })?;
+            .ok_or(AdminError::OutOfRange { what: "set of permissions", value: permissions.into() })?;
         let (extents, page_shift) = if flags & wire::RegMr::PHYSICAL != 0 {
             // Nothing is translated, so it counts as one page.
             (vec![Extent { start: Address::host(iova), length }], DMA_ADDRESS_BITS)
         } else {
             let page_shift = flags & wire::RegMr::PAGE_SHIFT;
-            let span = Span::new(iova, length, page_shift)?;
+            let span = PageSpan::new(iova, length, page_shift)?;
             // A list that the card has no room for is not read.
-            allotment.take(Resource::Page, span.pages)?;
-            allotment.give_back(Resource::Page, span.pages);
+            allocator.take(Resource::Page, span.pages)?;
+            allocator.give_back(Resource::Page, span.pages);
             let (buffer, _) = ControlBuffer::read_from_prefix(pages.as_bytes()).expect("it is shorter");
             let list = match (
                 command.flags & CommandHead::HAS_BUFFER,
@@ -187,27 +187,27 @@ impl Function {
             };
             (span.extents(bus.memory(), list)?, page_shift)
         };
-        self.card.register_mr(allotment, &RegisterMr { pd, iova, extents, page_shift, access })
+        self.card.register_mr(allocator, &MrConfig { pd, iova, extents, page_shift, access })
     }
 
     fn create_cq(
         &mut self,
         bus: &impl Bus,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         command: wire::CreateCq,
-    ) -> Result<wire::CqCreated, Refusal> {
+    ) -> Result<wire::CqCreated, AdminError> {
         let wire::CreateCq { mode, format, depth, eq, ring, sub_cqs, uar, .. } = command;
         if mode & !wire::CreateCq::MODE_INTERRUPTS != 0 {
-            return Err(Refusal::Unsupported("such a mode of CQ, or rings at virtual addresses"));
+            return Err(AdminError::Unsupported("such a mode of CQ, or rings at virtual addresses"));
         }
         require(sub_cqs == 1, "number of sub-CQs", sub_cqs.into())?;
         let interrupts = mode != 0;
         if interrupts {
             self.events.get_mut().require(eq)?;
         }
-        let place = self.bars.cqs.vacancy(Resource::Cq)?;
-        let doorbell = self.bars.cq_doorbell(place, interrupts);
-        let config = CreateCq {
+        let slot = self.bars.cqs.vacancy(Resource::Cq)?;
+        let doorbell = self.bars.cq_doorbell(slot, interrupts);
+        let config = CqConfig {
             uar,
             ring: Address::host(ring),
             depth: depth.into(),
@@ -217,8 +217,8 @@ impl Function {
             source_gid: format & wire::CreateCq::FORMAT_SOURCE_GID != 0,
             long_request_ids: format & wire::CreateCq::FORMAT_LONG_REQUEST_IDS != 0,
         };
-        let number = self.card.create_cq(bus, allotment, config)?;
-        self.bars.cqs.fill(place, number);
+        let number = self.card.create_cq(bus, allocator, config)?;
+        self.bars.cqs.fill(slot, number);
         if interrupts {
             self.card.trap_cq_arms(number);
             self.events.get_mut().routes.insert(number, eq);
@@ -229,35 +229,35 @@ impl Function {
     fn create_qp(
         &mut self,
         bus: &impl Bus,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         command: wire::CreateQp,
-    ) -> Result<wire::QpCreated, Refusal> {
+    ) -> Result<wire::QpCreated, AdminError> {
         let wire::CreateQp { flags, send_ring_size, send_depth, receive_ring_size, .. } = command;
         if flags & !(wire::CreateQp::UNSOLICITED_WRITE_RECV | wire::CreateQp::LONG_REQUEST_IDS) != 0 {
-            return Err(Refusal::Unsupported("such QP flags, or rings at virtual addresses"));
+            return Err(AdminError::Unsupported("such QP flags, or rings at virtual addresses"));
         }
         let transport = match command.transport {
             wire::CreateQp::UD => Transport::Ud,
             wire::CreateQp::SRD => Transport::Srd,
-            other => return Err(Refusal::OutOfRange { what: "QP type", value: other.into() }),
+            other => return Err(AdminError::OutOfRange { what: "QP type", value: other.into() }),
         };
-        let place = self.bars.qps.vacancy(Resource::Qp)?;
+        let slot = self.bars.qps.vacancy(Resource::Qp)?;
         let (send_ring, [send_doorbell, receive_doorbell]) =
-            (self.bars.send_ring(place), self.bars.qp_doorbells(place));
+            (self.bars.send_ring(slot), self.bars.qp_doorbells(slot));
         let in_bar = |backing, offset| Address { backing, offset };
-        let config = CreateQp {
+        let config = QpConfig {
             uar: command.uar,
             pd: command.pd,
             transport,
             send_cq: CqNumber(narrow(command.send_cq, "CQ number")?),
             receive_cq: CqNumber(narrow(command.receive_cq, "CQ number")?),
-            send_ring: Ring::for_sends(
+            send_ring: WorkQueue::for_sends(
                 in_bar(SEND_RINGS, send_ring),
                 send_ring_size,
                 send_depth,
                 in_bar(DOORBELLS, send_doorbell),
             ),
-            receive_ring: Ring::for_receives(
+            receive_ring: WorkQueue::for_receives(
                 Address::host(command.receive_ring),
                 receive_ring_size,
                 in_bar(DOORBELLS, receive_doorbell),
@@ -265,8 +265,8 @@ impl Function {
             unsolicited_write_recv: flags & wire::CreateQp::UNSOLICITED_WRITE_RECV != 0,
             long_request_ids: flags & wire::CreateQp::LONG_REQUEST_IDS != 0,
         };
-        let number = self.card.create_qp(bus, allotment, config)?;
-        self.bars.qps.fill(place, number);
+        let number = self.card.create_qp(bus, allocator, config)?;
+        self.bars.qps.fill(slot, number);
         Ok(wire::QpCreated {
             handle: HANDLE_TAG | u32::from(number.0),
             number,
@@ -279,12 +279,12 @@ impl Function {
 }
 
 /// The driver's idea of the current state is ignored: it is stale if the card has moved by itself.
-fn decode_change(command: wire::ModifyQp) -> Result<ModifyQp, Refusal> {
+fn decode_change(command: wire::ModifyQp) -> Result<QpChange, AdminError> {
     let wire::ModifyQp { mask, state, qkey, sq_psn, rnr_retry, .. } = command;
     require(mask < 1 << 6, "mask of QP attributes", mask)?;
     let known_state = state.try_into().ok().and_then(QpState::from_repr);
-    let known_state = known_state.ok_or(Refusal::OutOfRange { what: "QP state", value: state.into() });
-    Ok(ModifyQp {
+    let known_state = known_state.ok_or(AdminError::OutOfRange { what: "QP state", value: state.into() });
+    Ok(QpChange {
         state: (mask & wire::ModifyQp::STATE != 0).then_some(known_state).transpose()?,
         qkey: (mask & wire::ModifyQp::QKEY != 0).then_some(qkey),
         sq_psn: (mask & wire::ModifyQp::SQ_PSN != 0).then_some(sq_psn),
@@ -292,7 +292,9 @@ fn decode_change(command: wire::ModifyQp) -> Result<ModifyQp, Refusal> {
     })
 }
 
-fn decode_attachment(command: wire::AttachCounter) -> Result<(CounterNumber, QpNumber, QpEvents), Refusal> {
+fn decode_attachment(
+    command: wire::AttachCounter,
+) -> Result<(CounterNumber, QpNumber, QpEvents), AdminError> {
     let wire::AttachCounter { counter, kind, qp_handle, events, .. } = command;
     require(kind == 0, "kind of attachment", kind.into())?;
     require(QpEvents::from_bits(events).is_some(), "mask of events", events)?;

@@ -7,9 +7,9 @@ use zerocopy::IntoBytes;
 
 use super::wire::{self, Event, KEEP_ALIVE_GROUP, Notification};
 use super::{Bus, VECTORS};
-use crate::admin::{Refusal, require, require_object};
+use crate::admin::{AdminError, require, require_object};
 use crate::memory::publish;
-use crate::{Address, CqNumber, EqNumber, Mistake, Profile};
+use crate::{Address, CqNumber, EqNumber, Profile, Violation};
 
 /// Deeper than there are CQs, because its doorbell has no consumer index.
 pub(super) const MAX_EQ_DEPTH: u32 = 2048;
@@ -48,21 +48,21 @@ impl Producer {
         let slot = Address::host(self.base).plus(u64::from(self.produced % self.depth) * entry.len() as u64);
         self.produced = self.produced.wrapping_add(1);
         if publish(bus.memory(), slot, entry, phase_at).is_err() {
-            bus.warn(Mistake::Unmapped { what, address: self.base });
+            bus.warn(Violation::Unmapped { what, address: self.base });
         }
     }
 }
 
 /// The asynchronous event notification queue. Keep-alives are all that the card has to tell.
 #[derive(Default)]
-pub(super) struct Notifications {
+pub(super) struct Aenq {
     ring: Option<Producer>,
     pub consumed: u16,
     pub enabled_groups: u32,
     last_keep_alive: Option<Duration>,
 }
 
-impl Notifications {
+impl Aenq {
     pub fn set_ring(&mut self, ring: Option<Producer>) -> bool {
         (self.ring, self.consumed) = (ring, 0);
         self.ring.is_some()
@@ -91,22 +91,22 @@ impl Notifications {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Attention {
+enum EqState {
     /// The driver's handler is running, or has yet to arm the queue at all.
     Busy,
     /// And it may have missed an entry.
-    BusyWithNews,
+    BusyWithPending,
     Armed,
 }
 
 struct EventQueue {
     ring: Producer,
-    attention: Attention,
+    state: EqState,
 }
 
 impl EventQueue {
     fn interrupt(&mut self, bus: &impl Bus, number: EqNumber) {
-        self.attention = Attention::Busy;
+        self.state = EqState::Busy;
         tracing::debug!("interrupt {}, for {number}", self.ring.vector);
         bus.signal(self.ring.vector);
     }
@@ -119,7 +119,7 @@ pub(super) struct EventQueues {
 }
 
 impl EventQueues {
-    pub fn create(&mut self, command: wire::CreateEq) -> Result<EqNumber, Refusal> {
+    pub fn create(&mut self, command: wire::CreateEq) -> Result<EqNumber, AdminError> {
         let wire::CreateEq { depth, vector, entry_words, ring, events } = command;
         require(
             usize::from(entry_words) * 4 == size_of::<Event>(),
@@ -129,26 +129,26 @@ impl EventQueues {
         require(events == 1, "mask of events", events)?;
         require(u16::from(vector) < VECTORS, "MSI-X vector", vector.into())?;
         let ring = Producer::new(ring, depth, vector).filter(|_| u32::from(depth) <= MAX_EQ_DEPTH);
-        let ring = ring.ok_or(Refusal::OutOfRange { what: "EQ depth", value: depth.into() })?;
+        let ring = ring.ok_or(AdminError::OutOfRange { what: "EQ depth", value: depth.into() })?;
         let free = (0..Profile::MAX_EQ).map(EqNumber).find(|number| !self.queues.contains_key(number));
-        let number = free.ok_or(Refusal::Conflict("all event queues are in use"))?;
-        self.queues.insert(number, EventQueue { ring, attention: Attention::Busy });
+        let number = free.ok_or(AdminError::Conflict("all event queues are in use"))?;
+        self.queues.insert(number, EventQueue { ring, state: EqState::Busy });
         Ok(number)
     }
 
-    pub fn require(&self, eq: EqNumber) -> Result<(), Refusal> {
+    pub fn require(&self, eq: EqNumber) -> Result<(), AdminError> {
         require_object(self.queues.contains_key(&eq), eq)
     }
 
     /// Succeeds while CQs use it: at shutdown, the driver does not wait for programs to end.
-    pub fn destroy(&mut self, eq: EqNumber) -> Result<(), Refusal> {
+    pub fn destroy(&mut self, eq: EqNumber) -> Result<(), AdminError> {
         self.routes.retain(|_, route| *route != eq);
         require_object(self.queues.remove(&eq).is_some(), eq)
     }
 
-    pub fn arm(&mut self, bus: &impl Bus, eq: EqNumber) -> Result<(), Mistake> {
-        let queue = self.queues.get_mut(&eq).ok_or_else(|| Mistake::ArmedNothing(eq.to_string()))?;
-        if std::mem::replace(&mut queue.attention, Attention::Armed) == Attention::BusyWithNews {
+    pub fn arm(&mut self, bus: &impl Bus, eq: EqNumber) -> Result<(), Violation> {
+        let queue = self.queues.get_mut(&eq).ok_or_else(|| Violation::ArmedNothing(eq.to_string()))?;
+        if std::mem::replace(&mut queue.state, EqState::Armed) == EqState::BusyWithPending {
             queue.interrupt(bus, eq);
         }
         Ok(())
@@ -162,7 +162,7 @@ impl EventQueues {
         let mut entry = Event { phase: queue.ring.phase().into(), cq, ..Default::default() };
         tracing::debug!("event of {cq} in {eq}");
         queue.ring.push(bus, "an event queue", entry.as_mut_bytes(), 0);
-        if std::mem::replace(&mut queue.attention, Attention::BusyWithNews) == Attention::Armed {
+        if std::mem::replace(&mut queue.state, EqState::BusyWithPending) == EqState::Armed {
             queue.interrupt(bus, eq);
         }
     }

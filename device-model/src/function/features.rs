@@ -6,19 +6,19 @@ use super::commands::{Response, respond};
 use super::events::MAX_EQ_DEPTH;
 use super::registers::DMA_ADDRESS_BITS;
 use super::wire::{self, Feature, FeatureCommand, NOTIFICATION_GROUPS};
-use super::{Bus, Function};
-use crate::admin::{Refusal, require, require_support};
+use super::{Bus, PciDevice};
+use crate::admin::{AdminError, require, require_support};
 use crate::memory::read_value;
 use crate::{Address, Counter, Profile, QpEvents};
 
-fn feature_of(command: FeatureCommand) -> Result<Feature, Refusal> {
-    let feature = Feature::from_repr(command.feature).ok_or(Refusal::Unsupported("such a feature"))?;
+fn feature_of(command: FeatureCommand) -> Result<Feature, AdminError> {
+    let feature = Feature::from_repr(command.feature).ok_or(AdminError::Unsupported("such a feature"))?;
     tracing::debug!("feature {feature:?}");
     Ok(feature)
 }
 
-impl Function {
-    pub(super) fn get_feature(&self, command: FeatureCommand) -> Result<Response, Refusal> {
+impl PciDevice {
+    pub(super) fn get_feature(&self, command: FeatureCommand) -> Result<Response, AdminError> {
         let profile = self.card.profile();
         Ok(match feature_of(command)? {
             Feature::DeviceAttributes => respond(self.device_attributes()),
@@ -38,10 +38,9 @@ impl Function {
             Feature::NetworkAttributes => {
                 respond(wire::NetworkAttributes { gid: self.card.gid, mtu: profile.mtu })
             }
-            Feature::Notifications => respond(wire::Groups {
-                supported: NOTIFICATION_GROUPS,
-                enabled: self.notifications.enabled_groups,
-            }),
+            Feature::Aenq => {
+                respond(wire::Groups { supported: NOTIFICATION_GROUPS, enabled: self.aenq.enabled_groups })
+            }
             Feature::EventQueueAttributes => respond(wire::EventQueueAttributes {
                 max_eq: Profile::MAX_EQ.into(),
                 max_depth: MAX_EQ_DEPTH,
@@ -50,24 +49,24 @@ impl Function {
             // Zeros keep the driver's own time limits.
             Feature::Hints => respond(()),
             Feature::HostInfo => {
-                return Err(Refusal::Unsupported("a way to read the host's own information"));
+                return Err(AdminError::Unsupported("a way to read the host's own information"));
             }
         })
     }
 
-    pub(super) fn set_feature(&mut self, bus: &impl Bus, command: FeatureCommand) -> Result<(), Refusal> {
+    pub(super) fn set_feature(&mut self, bus: &impl Bus, command: FeatureCommand) -> Result<(), AdminError> {
         match feature_of(command)? {
-            Feature::Notifications => {
+            Feature::Aenq => {
                 let groups = command.groups.enabled;
                 require(groups & !NOTIFICATION_GROUPS == 0, "set of notification groups", groups)?;
-                self.notifications.enabled_groups = groups;
+                self.aenq.enabled_groups = groups;
             }
             Feature::HostInfo => {
                 let release: [u8; 128] = read_value(bus.memory(), Address::host(command.buffer.address))?;
                 let release = release.split(|&byte| byte == 0).next().unwrap_or_default();
                 tracing::debug!("the host runs {}", release.escape_ascii());
             }
-            _ => return Err(Refusal::Unsupported("a way to set that feature")),
+            _ => return Err(AdminError::Unsupported("a way to set that feature")),
         }
         Ok(())
     }
@@ -103,7 +102,7 @@ impl Function {
         &self,
         bus: &impl Bus,
         command: wire::GetStats,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, AdminError> {
         use Counter::*;
         require_support(command.scope != 0, false, "statistics of one queue")?;
         let counters: &[_] = match command.kind {
@@ -118,7 +117,7 @@ impl Function {
                 UnresponsiveRemoteEvents,
                 ImpairedRemoteConnEvents,
             ],
-            _ => return Err(Refusal::Unsupported("such statistics")),
+            _ => return Err(AdminError::Unsupported("such statistics")),
         };
         Ok(respond(std::array::from_fn::<_, 5, _>(|index| {
             counters.get(index).map_or(0, |&counter| bus.total(counter))

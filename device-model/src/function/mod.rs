@@ -13,42 +13,42 @@ use std::time::Duration;
 
 use self::admin_queue::AdminQueue;
 pub use self::bars::{Bars, DOORBELLS, SEND_RINGS};
-use self::events::{EventQueues, Notifications};
+use self::events::{Aenq, EventQueues};
 use self::registers::Registers;
 use self::wire::AdminApi;
 use crate::layout::CqDoorbell;
 use crate::{
-    Address, Allotment, Answer, Card, Counter, CqNumber, Departure, Failure, Gid, Header, Host, Memory,
-    Mistake, Operation, Profile, SharedBytes, Stamp, Ticket, Wire,
+    Ack, Address, Card, Counter, CqNumber, FailedWr, Gid, Header, Memory, Operation, PacketId, PacketPort,
+    Platform, Profile, ResourceAllocator, SharedBytes, TxContext, TxPacket, Violation,
 };
 
 /// The admin queue's, and one for each event queue.
 pub const VECTORS: u16 = Profile::MAX_EQ + 1;
 
 /// A host with a PCI bus. Its memory has [`SEND_RINGS`] and [`DOORBELLS`], and its own
-/// [`Host::interrupt`] is never called.
-pub trait Bus: Host {
+/// [`Platform::interrupt`] is never called.
+pub trait Bus: Platform {
     /// Sends an MSI-X message.
     fn signal(&self, vector: u8);
-    /// The sum of what [`Host::count`] was given.
+    /// The sum of what [`Platform::count`] was given.
     fn total(&self, counter: Counter) -> u64;
 }
 
-pub struct Function {
+pub struct PciDevice {
     card: Card,
     guid: u64,
     api: AdminApi,
     bars: Bars,
     registers: Registers,
     admin: AdminQueue,
-    notifications: Notifications,
+    aenq: Aenq,
     /// The card raises events while it is borrowed itself.
     events: RefCell<EventQueues>,
 }
 
-impl Function {
+impl PciDevice {
     pub fn new(gid: Gid, guid: u64, profile: Profile, api: AdminApi) -> Self {
-        let (registers, admin, notifications, events) = Default::default();
+        let (registers, admin, aenq, events) = Default::default();
         Self {
             bars: Bars::new(&profile),
             card: Card::new(gid, profile),
@@ -56,14 +56,14 @@ impl Function {
             api,
             registers,
             admin,
-            notifications,
+            aenq,
             events,
         }
     }
 
-    /// [`Card::scrutinize`]. Nothing tells when a guest polls, so the hold is short.
-    pub fn scrutinize(&mut self) {
-        self.card.scrutinize(Duration::from_micros(100), false);
+    /// [`Card::enable_checks`]. Nothing tells when a guest polls, so the hold is short.
+    pub fn enable_checks(&mut self) {
+        self.card.enable_checks(Duration::from_micros(100), false);
     }
 
     pub fn card(&self) -> &Card {
@@ -80,33 +80,33 @@ impl Function {
     }
 
     /// As at power-on. No DMA follows.
-    pub fn reset(&mut self, allotment: &mut impl Allotment) {
-        self.card.reset(allotment);
+    pub fn reset(&mut self, allocator: &mut impl ResourceAllocator) {
+        self.card.reset(allocator);
         self.bars = Bars::new(self.card.profile());
-        (self.registers, self.admin, self.notifications, self.events) = Default::default();
+        (self.registers, self.admin, self.aenq, self.events) = Default::default();
     }
 
     /// [`Card::step`], and the keep-alives.
-    pub fn step(&mut self, bus: &impl Bus, wire: &mut impl Wire) -> bool {
-        if let Some(vector) = self.notifications.keep_alive(bus) {
+    pub fn step(&mut self, bus: &impl Bus, port: &mut impl PacketPort) -> bool {
+        if let Some(vector) = self.aenq.keep_alive(bus) {
             self.registers.interrupt(bus, vector);
         }
-        self.card.step(&Plugged { bus, events: &self.events }, wire)
+        self.card.step(&EqPlatform { bus, events: &self.events }, port)
     }
 
     pub fn respond(
         &mut self,
         bus: &impl Bus,
         header: &Header,
-        stamp: Option<Stamp>,
+        packet_id: Option<PacketId>,
         slot: &SharedBytes,
-        answer: impl FnOnce(Answer),
+        ack: impl FnOnce(Ack),
     ) {
-        self.card.respond(&Plugged { bus, events: &self.events }, header, stamp, slot, answer);
+        self.card.respond(&EqPlatform { bus, events: &self.events }, header, packet_id, slot, ack);
     }
 
-    pub fn answered(&mut self, bus: &impl Bus, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
-        self.card.answered(&Plugged { bus, events: &self.events }, ticket, answer, slot);
+    pub fn on_ack(&mut self, bus: &impl Bus, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.card.on_ack(&EqPlatform { bus, events: &self.events }, context, ack, slot);
     }
 
     /// A store to the doorbell BAR. Those beyond [`Bars::shared_doorbell_bytes`] must come here.
@@ -116,21 +116,21 @@ impl Function {
             match self.bars.cq_with_doorbell(offset) {
                 Some(cq) => {
                     tracing::debug!("doorbell arms {cq}");
-                    self.card.cq_armed(&Plugged { bus, events: &self.events }, cq);
+                    self.card.cq_armed(&EqPlatform { bus, events: &self.events }, cq);
                 }
-                None => bus.warn(Mistake::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),
+                None => bus.warn(Violation::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),
             }
         }
     }
 }
 
 /// The bus as the card sees it: a completion event goes through an event queue.
-struct Plugged<'a, B> {
+struct EqPlatform<'a, B> {
     bus: &'a B,
     events: &'a RefCell<EventQueues>,
 }
 
-impl<B: Bus> Host for Plugged<'_, B> {
+impl<B: Bus> Platform for EqPlatform<'_, B> {
     fn interrupt(&self, cq: CqNumber) {
         self.events.borrow_mut().raise(self.bus, cq);
     }
@@ -151,15 +151,15 @@ impl<B: Bus> Host for Plugged<'_, B> {
         self.bus.served(requester, operation, bytes);
     }
 
-    fn sent(&self, packet: &Departure) {
+    fn sent(&self, packet: &TxPacket) {
         self.bus.sent(packet);
     }
 
-    fn failed(&self, failure: Failure) {
+    fn failed(&self, failure: FailedWr) {
         self.bus.failed(failure);
     }
 
-    fn warn(&self, mistake: Mistake) {
-        self.bus.warn(mistake);
+    fn warn(&self, violation: Violation) {
+        self.bus.warn(violation);
     }
 }

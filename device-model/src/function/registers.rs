@@ -4,9 +4,9 @@ use zerocopy::IntoBytes;
 
 use super::events::Producer;
 use super::wire::{self, Register, RegisterReading};
-use super::{Bus, Function};
+use super::{Bus, PciDevice};
 use crate::memory::publish;
-use crate::{Address, Allotment, EqNumber, Mistake};
+use crate::{Address, EqNumber, ResourceAllocator, Violation};
 
 pub(super) const DMA_ADDRESS_BITS: u8 = 48;
 const CONTROLLER_VERSION: u32 = 1;
@@ -50,7 +50,7 @@ fn register_at(offset: u64) -> Option<Register> {
     offset.try_into().ok().and_then(Register::from_repr)
 }
 
-impl Function {
+impl PciDevice {
     pub fn read_register(&self, offset: u64) -> u32 {
         let Some(register) = register_at(offset) else { return 0 };
         let value = match register {
@@ -68,38 +68,36 @@ impl Function {
         value
     }
 
-    /// Call [`Function::run_command`] afterwards.
+    /// Call [`PciDevice::run_command`] afterwards.
     pub fn write_register(
         &mut self,
         bus: &impl Bus,
-        allotment: &mut impl Allotment,
+        allocator: &mut impl ResourceAllocator,
         offset: u64,
         value: u32,
     ) {
         use Register::*;
         let register =
             register_at(offset).filter(|it| !matches!(it, Version | ControllerVersion | Caps | DevSts));
-        let Some(register) = register else { return bus.warn(Mistake::UnwritableRegister(offset)) };
+        let Some(register) = register else { return bus.warn(Violation::UnwritableRegister(offset)) };
         tracing::debug!("write {register}: {value:#x}");
         if register == DevCtl && value & wire::DEV_CTL_RESET != 0 {
-            self.reset(allotment);
+            self.reset(allocator);
         }
         self.registers.written[register as usize / 4] = value;
 
         let base = |low, high| self.registers.address(low, high);
         let shape =
-            |valid: bool| if valid { Ok(()) } else { Err(Mistake::QueueShape { register, caps: value }) };
+            |valid: bool| if valid { Ok(()) } else { Err(Violation::QueueShape { register, caps: value }) };
         let done = match register {
             AqCaps => shape(self.admin.set_commands(base(AqBaseLo, AqBaseHi), value, self.api)),
             AcqCaps => {
                 shape(self.admin.set_completions(Producer::from_caps(base(AcqBaseLo, AcqBaseHi), value)))
             }
-            AenqCaps => {
-                shape(self.notifications.set_ring(Producer::from_caps(base(AenqBaseLo, AenqBaseHi), value)))
-            }
+            AenqCaps => shape(self.aenq.set_ring(Producer::from_caps(base(AenqBaseLo, AenqBaseHi), value))),
             AqProdDb => self.admin.ring(value as u16),
             AenqConsDb => {
-                self.notifications.consumed = value as u16;
+                self.aenq.consumed = value as u16;
                 Ok(())
             }
             IntrMask => {
@@ -110,10 +108,10 @@ impl Function {
             MmioRegRead => self.answer_read(bus, value),
             _ => Ok(()),
         };
-        done.unwrap_or_else(|mistake| bus.warn(mistake));
+        done.unwrap_or_else(|violation| bus.warn(violation));
     }
 
-    fn answer_read(&self, bus: &impl Bus, request: u32) -> Result<(), Mistake> {
+    fn answer_read(&self, bus: &impl Bus, request: u32) -> Result<(), Violation> {
         let (offset, address) =
             ((request >> 16) as u16, self.registers.address(Register::MmioRespLo, Register::MmioRespHi));
         let mut reading =
@@ -123,6 +121,6 @@ impl Function {
             (address != 0).then(|| publish(bus.memory(), Address::host(address), reading.as_mut_bytes(), 0));
         written
             .and_then(Result::ok)
-            .ok_or(Mistake::Unmapped { what: "the answer to a register read", address })
+            .ok_or(Violation::Unmapped { what: "the answer to a register read", address })
     }
 }

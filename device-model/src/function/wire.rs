@@ -138,7 +138,7 @@ pub enum AdminStatus {
 #[repr(u8)]
 pub enum Feature {
     DeviceAttributes = 1,
-    Notifications,
+    Aenq,
     NetworkAttributes,
     QueueAttributes,
     Hints,

@@ -1,4 +1,4 @@
-use softefa_device_model::admin::{CreateCq, CreateQp, ModifyQp, Refusal, Ring};
+use softefa_device_model::admin::{AdminError, CqConfig, QpChange, QpConfig, WorkQueue};
 use softefa_device_model::*;
 
 use crate::bench::*;
@@ -6,9 +6,9 @@ use crate::bench::*;
 #[test]
 fn an_object_in_use_cannot_be_destroyed() {
     let (Node { mut card, mut supply, config, .. }, _) = pair();
-    assert!(matches!(card.destroy_cq(&mut supply, config.send_cq), Err(Refusal::InUse(_))));
-    assert!(matches!(card.dealloc_pd(&mut supply, config.pd), Err(Refusal::InUse(_))));
-    assert!(matches!(card.dealloc_uar(&mut supply, config.uar), Err(Refusal::InUse(_))));
+    assert!(matches!(card.destroy_cq(&mut supply, config.send_cq), Err(AdminError::InUse(_))));
+    assert!(matches!(card.dealloc_pd(&mut supply, config.pd), Err(AdminError::InUse(_))));
+    assert!(matches!(card.dealloc_uar(&mut supply, config.uar), Err(AdminError::InUse(_))));
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn a_region_of_too_many_pages_takes_nothing() {
     let (Node { mut card, mut supply, config, .. }, _) = pair();
     let before = supply.taken.clone();
     let huge = region(config.pd, std::iter::once(0..1 << 20), Access::empty());
-    assert_eq!(card.register_mr(&mut supply, &huge), Err(Refusal::Exhausted(Resource::Page)));
+    assert_eq!(card.register_mr(&mut supply, &huge), Err(AdminError::Exhausted(Resource::Page)));
     assert_eq!(supply.taken, before);
 }
 
@@ -45,26 +45,26 @@ fn rings_of_impossible_shapes_are_refused() {
     let (Node { mut card, machine, mut supply, config, .. }, _) = pair();
     let cq = cq_config(config.uar);
     for bad in
-        [CreateCq { depth: 3, ..cq }, CreateCq { depth: 1 << 16, ..cq }, CreateCq { entry_size: 16, ..cq }]
+        [CqConfig { depth: 3, ..cq }, CqConfig { depth: 1 << 16, ..cq }, CqConfig { entry_size: 16, ..cq }]
     {
-        assert!(matches!(card.create_cq(&machine, &mut supply, bad), Err(Refusal::OutOfRange { .. })));
+        assert!(matches!(card.create_cq(&machine, &mut supply, bad), Err(AdminError::OutOfRange { .. })));
     }
     for (entries, entry_size) in [(3, 64), (8192, 64), (4096, 128), (8, 32), (8, 0)] {
-        let bad = CreateQp { send_ring: Ring { entries, entry_size, ..config.send_ring }, ..config };
-        assert!(matches!(card.create_qp(&machine, &mut supply, bad), Err(Refusal::OutOfRange { .. })));
+        let bad = QpConfig { send_ring: WorkQueue { entries, entry_size, ..config.send_ring }, ..config };
+        assert!(matches!(card.create_qp(&machine, &mut supply, bad), Err(AdminError::OutOfRange { .. })));
     }
 }
 
 #[test]
 fn a_refused_transition_changes_no_attribute() {
     let (mut node, _) = pair();
-    let change = ModifyQp { state: Some(QpState::Init), qkey: Some(1), ..ModifyQp::default() };
-    assert_eq!(node.modify(change), Err(Refusal::Transition { from: QpState::Rts, to: QpState::Init }));
+    let change = QpChange { state: Some(QpState::Init), qkey: Some(1), ..QpChange::default() };
+    assert_eq!(node.modify(change), Err(AdminError::Transition { from: QpState::Rts, to: QpState::Init }));
     assert_eq!(node.card.query_qp(node.qp).unwrap().qkey, QKEY);
 }
 
 #[test]
-fn a_reset_returns_every_supply_and_ignores_late_answers() {
+fn a_reset_returns_every_supply_and_ignores_late_acks() {
     let (mut a, mut b) = pair();
     a.card.alloc_mr(&mut a.supply, a.config.pd, 2).unwrap();
     a.card.create_counter(&a.machine, &mut a.supply, a.config.uar, Address::host(16)).unwrap();

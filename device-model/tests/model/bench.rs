@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use softefa_device_model::admin::{CreateCq, CreateQp, ModifyQp, Refusal, RegisterMr, Ring};
-use softefa_device_model::layout::{Cqe, ReceiveDescriptor, SendBuffer, SendMeta, SendWqe};
+use softefa_device_model::admin::{AdminError, CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
+use softefa_device_model::layout::{Cqe, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
 use softefa_device_model::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -33,8 +33,8 @@ pub struct Machine {
     ram: RefCell<Vec<u8>>,
     pub clock: Cell<Duration>,
     pub events: Cell<u32>,
-    pub warnings: RefCell<Vec<Mistake>>,
-    pub failures: RefCell<Vec<Failure>>,
+    pub warnings: RefCell<Vec<Violation>>,
+    pub failures: RefCell<Vec<FailedWr>>,
     /// Each DMA that the card has tried.
     pub transfers: RefCell<Vec<(Direction, Range<u64>)>>,
     counters: RefCell<HashMap<&'static str, u64>>,
@@ -105,7 +105,7 @@ impl Memory for Machine {
     }
 }
 
-impl Host for Machine {
+impl Platform for Machine {
     fn memory(&self) -> &impl Memory {
         self
     }
@@ -124,14 +124,14 @@ impl Host for Machine {
 
     fn served(&self, _: Gid, _: Operation, _: u32) {}
 
-    fn sent(&self, _: &Departure) {}
+    fn sent(&self, _: &TxPacket) {}
 
-    fn failed(&self, failure: Failure) {
+    fn failed(&self, failure: FailedWr) {
         self.failures.borrow_mut().push(failure);
     }
 
-    fn warn(&self, mistake: Mistake) {
-        self.warnings.borrow_mut().push(mistake);
+    fn warn(&self, violation: Violation) {
+        self.warnings.borrow_mut().push(violation);
     }
 }
 
@@ -142,15 +142,15 @@ pub fn empty_slot() -> Vec<AtomicU8> {
 #[derive(Default)]
 pub struct Cable {
     offered: Vec<AtomicU8>,
-    pub in_flight: Vec<(Header, Ticket, Vec<AtomicU8>, Option<Transit>)>,
+    pub in_flight: Vec<(Header, TxContext, Vec<AtomicU8>, Option<FaultTrailer>)>,
     /// Those of the coming attempts, last first, after which all goes well. `None` is a wire without faults.
-    pub fates: Option<Vec<Fate>>,
+    pub fates: Option<Vec<FaultAction>>,
     /// Copies that have yet to arrive.
-    pub repeats: Vec<(Header, Vec<AtomicU8>, Option<Stamp>)>,
+    pub repeats: Vec<(Header, Vec<AtomicU8>, Option<PacketId>)>,
     pub peer_is_gone: bool,
 }
 
-impl Wire for Cable {
+impl PacketPort for Cable {
     fn route(&self, _: Gid, _: QpNumber) -> Option<Route> {
         Some(Route(0))
     }
@@ -163,15 +163,22 @@ impl Wire for Cable {
         if self.in_flight.len() < WIRE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
     }
 
-    fn send(&mut self, _: Route, _: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>) {
-        if let Some(transit) = transit.filter(|it| it.fate.is_repeated) {
+    fn send(
+        &mut self,
+        _: Route,
+        _: Gid,
+        header: &Header,
+        context: TxContext,
+        trailer: Option<&FaultTrailer>,
+    ) {
+        if let Some(trailer) = trailer.filter(|it| it.faults.is_repeated) {
             self.repeats.push((
                 *header,
                 self.offered.iter().map(|byte| byte.load(Relaxed).into()).collect(),
-                transit.stamp,
+                trailer.packet_id,
             ));
         }
-        self.in_flight.push((*header, ticket, std::mem::take(&mut self.offered), transit.copied()));
+        self.in_flight.push((*header, context, std::mem::take(&mut self.offered), trailer.copied()));
     }
 
     fn has_faults(&self, _: Gid) -> bool {
@@ -182,7 +189,7 @@ impl Wire for Cable {
         1
     }
 
-    fn fate(&mut self, _: Gid, _: &Attempt) -> Fate {
+    fn faults(&mut self, _: Gid, _: &Attempt) -> FaultAction {
         self.fates.as_mut().and_then(Vec::pop).unwrap_or_default()
     }
 
@@ -190,7 +197,7 @@ impl Wire for Cable {
         None
     }
 
-    fn patience(&mut self, _: Gid) -> Duration {
+    fn retry_timeout(&mut self, _: Gid) -> Duration {
         Duration::from_secs(2)
     }
 }
@@ -202,14 +209,14 @@ pub struct Supply {
     pub last_name: u32,
     /// So many more of everything.
     pub surplus: u64,
-    pub interference: admin::Interference,
+    pub admin_fault: admin::AdminFault,
 }
 
-impl Allotment for Supply {
-    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), Refusal> {
+impl ResourceAllocator for Supply {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError> {
         let taken = self.taken.entry(resource.to_string()).or_default();
         if *taken + amount > self.surplus + if resource == Resource::Page { 16 } else { 3 } {
-            return Err(Refusal::Exhausted(resource));
+            return Err(AdminError::Exhausted(resource));
         }
         *taken += amount;
         Ok(())
@@ -219,7 +226,7 @@ impl Allotment for Supply {
         *self.taken.entry(resource.to_string()).or_default() -= amount;
     }
 
-    fn claim_qp(&mut self) -> Result<QpNumber, Refusal> {
+    fn claim_qp(&mut self) -> Result<QpNumber, AdminError> {
         self.take(Resource::Qp, 1)?;
         self.claim_key().map(|key| QpNumber(key.0 as u16))
     }
@@ -228,7 +235,7 @@ impl Allotment for Supply {
         self.give_back(Resource::Qp, 1);
     }
 
-    fn claim_key(&mut self) -> Result<Key, Refusal> {
+    fn claim_key(&mut self) -> Result<Key, AdminError> {
         self.last_name += 1;
         Ok(Key(self.last_name))
     }
@@ -239,8 +246,8 @@ impl Allotment for Supply {
         card != Gid::default()
     }
 
-    fn interference(&mut self, _: function::wire::Opcode) -> admin::Interference {
-        self.interference
+    fn admin_fault(&mut self, _: function::wire::Opcode) -> admin::AdminFault {
+        self.admin_fault
     }
 }
 
@@ -250,7 +257,7 @@ pub struct Node {
     pub machine: Machine,
     pub cable: Cable,
     pub supply: Supply,
-    pub config: CreateQp,
+    pub config: QpConfig,
     pub qp: QpNumber,
     pub ah: AhNumber,
     pub key: Key,
@@ -271,8 +278,8 @@ pub fn pair_of(profile: Profile) -> (Node, Node) {
     (Node::new(1, 2, profile.clone()), Node::new(2, 1, profile))
 }
 
-pub fn cq_config(uar: UarNumber) -> CreateCq {
-    CreateCq {
+pub fn cq_config(uar: UarNumber) -> CqConfig {
+    CqConfig {
         uar,
         ring: Address::host(CQ_RING),
         depth: CQ_DEPTH,
@@ -284,13 +291,15 @@ pub fn cq_config(uar: UarNumber) -> CreateCq {
     }
 }
 
-pub fn region(pd: PdNumber, pieces: impl IntoIterator<Item = Range<u64>>, access: Access) -> RegisterMr {
-    let extent =
-        |piece: Range<u64>| Extent { start: Address::host(piece.start), length: piece.end - piece.start };
-    RegisterMr {
+pub fn region(pd: PdNumber, unacked: impl IntoIterator<Item = Range<u64>>, access: Access) -> MrConfig {
+    let extent = |tracked: Range<u64>| Extent {
+        start: Address::host(tracked.start),
+        length: tracked.end - tracked.start,
+    };
+    MrConfig {
         pd,
         iova: DATA.start,
-        extents: pieces.into_iter().map(extent).collect(),
+        extents: unacked.into_iter().map(extent).collect(),
         page_shift: 12,
         access,
     }
@@ -307,13 +316,13 @@ impl Node {
         let mut supply = Supply::default();
         let (uar, pd) = (card.alloc_uar(&mut supply).unwrap(), card.alloc_pd(&mut supply).unwrap());
         let cq = card.create_cq(&machine, &mut supply, cq_config(uar)).unwrap();
-        let ring = |start, entry_size, doorbell| Ring {
+        let ring = |start, entry_size, doorbell| WorkQueue {
             start: Address::host(start),
             entries: DEPTH,
             entry_size,
             doorbell: Address::host(doorbell),
         };
-        let config = CreateQp {
+        let config = QpConfig {
             uar,
             pd,
             transport: Transport::Srd,
@@ -331,32 +340,32 @@ impl Node {
         let mut node =
             Self { card, machine, cable, supply, config, qp, ah, key, sends: 0, receives: 0, polled: 0 };
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            node.modify(ModifyQp { state: Some(state), qkey: Some(QKEY), ..ModifyQp::default() }).unwrap();
+            node.modify(QpChange { state: Some(state), qkey: Some(QKEY), ..QpChange::default() }).unwrap();
         }
         node
     }
 
-    pub fn modify(&mut self, change: ModifyQp) -> Result<(), Refusal> {
+    pub fn modify(&mut self, change: QpChange) -> Result<(), AdminError> {
         self.card.modify_qp(&self.machine, self.qp, change)
     }
 
     /// A request between the starts of the two nodes' [`DATA`], whose id is its number.
-    pub fn request(&self, operation: Operation, length: u32) -> SendWqe {
-        let meta = SendMeta {
+    pub fn request(&self, operation: Operation, length: u32) -> TxWqe {
+        let meta = TxMetaDesc {
             request_id: (self.sends as u16).into(),
-            ctrl1: SendMeta::CTRL1_META | operation as u8,
-            ctrl2: SendMeta::CTRL2_FIRST_AND_LAST | SendMeta::CTRL2_COMPLETION_WANTED,
+            ctrl1: TxMetaDesc::CTRL1_META | operation as u8,
+            ctrl2: TxMetaDesc::CTRL2_FIRST_AND_LAST | TxMetaDesc::CTRL2_COMPLETION_WANTED,
             dest_qp: self.qp.0.into(),
             length: 1.into(),
             ah: self.ah.0.into(),
             qkey: QKEY.into(),
-            ..SendMeta::default()
+            ..TxMetaDesc::default()
         };
-        let buffer = SendBuffer { length: length.into(), key: self.key.0.into(), address: DATA.start.into() };
-        SendWqe { meta, data: [buffer; 6] }
+        let buffer = TxBufDesc { length: length.into(), key: self.key.0.into(), address: DATA.start.into() };
+        TxWqe { meta, data: [buffer; 6] }
     }
 
-    pub fn post(&mut self, wqe: SendWqe) {
+    pub fn post(&mut self, wqe: TxWqe) {
         let size = self.config.send_ring.entry_size;
         self.machine.put(SEND_RING + u64::from(self.sends % DEPTH * size), &wqe.as_bytes()[..size as usize]);
         self.sends += 1;
@@ -368,15 +377,15 @@ impl Node {
     }
 
     pub fn post_receive(&mut self, length: u16) {
-        self.post_descriptor(ReceiveDescriptor {
+        self.post_descriptor(RxDesc {
             address: DATA.start.into(),
             request_id: (self.receives as u16).into(),
             length: length.into(),
-            lkey_and_flags: (self.key.0 | ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST).into(),
+            lkey_and_flags: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
         });
     }
 
-    pub fn post_descriptor(&mut self, descriptor: ReceiveDescriptor) {
+    pub fn post_descriptor(&mut self, descriptor: RxDesc) {
         self.machine.put(RECEIVE_RING + u64::from(self.receives % DEPTH) * 16, &descriptor);
         self.receives += 1;
         self.machine.put(RECEIVE_DOORBELL, &(self.receives & 0xffff));
@@ -405,20 +414,20 @@ impl Node {
     pub fn deliver(&mut self, to: &mut Node, choice: usize) -> bool {
         self.step();
         let Some(index) = choice.checked_rem(self.cable.in_flight.len()) else { return false };
-        let (header, ticket, slot, transit) = self.cable.in_flight.remove(index);
-        let mut answer = None;
-        to.card.respond(&to.machine, &header, transit.and_then(|it| it.stamp), &slot, |given| {
-            answer = Some(given)
+        let (header, context, slot, trailer) = self.cable.in_flight.remove(index);
+        let mut ack = None;
+        to.card.respond(&to.machine, &header, trailer.and_then(|it| it.packet_id), &slot, |given| {
+            ack = Some(given)
         });
-        self.card.answered(&self.machine, ticket, answer.unwrap(), &slot);
+        self.card.on_ack(&self.machine, context, ack.unwrap(), &slot);
         true
     }
 
     /// Delivers a copy of an earlier packet, if there is one.
     pub fn repeat(&mut self, to: &mut Node, choice: usize) {
         if let Some(index) = choice.checked_rem(self.cable.repeats.len()) {
-            let (header, slot, stamp) = self.cable.repeats.remove(index);
-            to.card.respond(&to.machine, &header, stamp, &slot, |_| ());
+            let (header, slot, packet_id) = self.cable.repeats.remove(index);
+            to.card.respond(&to.machine, &header, packet_id, &slot, |_| ());
         }
     }
 

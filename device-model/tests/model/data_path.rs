@@ -1,11 +1,11 @@
-use softefa_device_model::admin::ModifyQp;
+use softefa_device_model::admin::QpChange;
 use softefa_device_model::layout::Cqe;
 use softefa_device_model::*;
 
 use crate::bench::*;
 
-fn to_state(state: QpState) -> ModifyQp {
-    ModifyQp { state: Some(state), ..ModifyQp::default() }
+fn to_state(state: QpState) -> QpChange {
+    QpChange { state: Some(state), ..QpChange::default() }
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_small_message_overtakes_a_large_write() {
 #[test]
 fn rnr_is_retried_as_often_as_asked_and_only_as_time_passes() {
     let (mut a, mut b) = pair();
-    a.modify(ModifyQp { rnr_retry: Some(2), ..ModifyQp::default() }).unwrap();
+    a.modify(QpChange { rnr_retry: Some(2), ..QpChange::default() }).unwrap();
     a.send(8);
     for attempts in 1..=3 {
         assert_eq!(a.statuses(), []);
@@ -110,7 +110,7 @@ fn sqd_drains_what_was_fetched_and_holds_the_rest() {
 }
 
 #[test]
-fn an_answer_that_comes_after_a_flush_completes_nothing() {
+fn an_ack_that_comes_after_a_flush_completes_nothing() {
     let (mut a, mut b) = pair();
     a.post(a.request(Operation::Read, 8));
     a.step();
@@ -139,6 +139,6 @@ fn a_doorbell_past_the_ring_breaks_the_queue_pair() {
     assert_eq!((a.card.query_qp(a.qp).unwrap().state, a.cable.in_flight.len()), (QpState::Err, 0));
     assert_eq!(
         a.machine.warnings.take(),
-        [Mistake::SendDoorbell { qp: a.qp, posted: DEPTH + 1, room: DEPTH }]
+        [Violation::SendDoorbell { qp: a.qp, posted: DEPTH + 1, room: DEPTH }]
     );
 }

@@ -3,15 +3,15 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use softefa_device_model::admin::{ModifyQp, RegisterMr};
-use softefa_device_model::layout::SendMeta;
+use softefa_device_model::admin::{MrConfig, QpChange};
+use softefa_device_model::layout::TxMetaDesc;
 use softefa_device_model::*;
 
 use crate::bench::*;
 
-const LOST: Fate =
-    Fate { is_lost: true, answer_is_lost: false, is_repeated: false, delay: ZERO, answer_delay: ZERO };
-const UNHEARD: Fate = Fate { is_lost: false, answer_is_lost: true, ..LOST };
+const LOST: FaultAction =
+    FaultAction { is_lost: true, ack_is_lost: false, is_repeated: false, delay: ZERO, ack_delay: ZERO };
+const UNHEARD: FaultAction = FaultAction { is_lost: false, ack_is_lost: true, ..LOST };
 const ZERO: std::time::Duration = std::time::Duration::ZERO;
 /// Each request has this much of both nodes' memory to itself.
 const AREA: u64 = 3 * MTU as u64;
@@ -24,7 +24,7 @@ fn run_for(milliseconds: u64, a: &mut Node, b: &mut Node) {
 }
 
 #[test]
-fn a_silent_peer_gives_15_until_it_has_answered_and_then_13() {
+fn a_silent_peer_gives_15_until_it_has_acked_and_then_13() {
     let (mut a, mut b) = pair();
     for (fates, status) in [(500, Status::Unreachable), (50, Status::Ok), (500, Status::Unresponsive)] {
         a.cable.fates = Some(vec![LOST; fates]);
@@ -48,7 +48,7 @@ fn the_counters_say_what_was_sent_again() {
 }
 
 #[test]
-fn a_lost_answer_is_honoured_when_its_sender_has_gone() {
+fn a_lost_ack_is_honoured_when_its_sender_has_gone() {
     let (mut a, mut b) = pair();
     a.cable.fates = Some(vec![UNHEARD]);
     b.post_receive(8);
@@ -86,7 +86,7 @@ fn a_promised_block_is_never_split_between_packets() {
         .cable
         .in_flight
         .iter()
-        .map(|(header, ..)| (header.remote_address + u64::from(header.piece_offset)) % 128)
+        .map(|(header, ..)| (header.remote_address + u64::from(header.packet_offset)) % 128)
         .collect();
     assert_eq!(starts, [40, 0, 0, 0]);
 }
@@ -95,8 +95,11 @@ fn a_promised_block_is_never_split_between_packets() {
 fn what_is_too_many_small_pages_fits_in_huge_ones() {
     let (mut a, _) = pair();
     let pages =
-        |page_shift| RegisterMr { page_shift, ..region(a.config.pd, Some(0..8 << 20), Access::empty()) };
-    assert_eq!(a.card.register_mr(&mut a.supply, &pages(12)), Err(admin::Refusal::Exhausted(Resource::Page)));
+        |page_shift| MrConfig { page_shift, ..region(a.config.pd, Some(0..8 << 20), Access::empty()) };
+    assert_eq!(
+        a.card.register_mr(&mut a.supply, &pages(12)),
+        Err(admin::AdminError::Exhausted(Resource::Page))
+    );
     assert!(a.card.register_mr(&mut a.supply, &pages(21)).is_ok());
 }
 
@@ -107,10 +110,10 @@ enum Teardown {
     DestroyPeer,
 }
 
-fn fate() -> impl Strategy<Value = Fate> {
-    any::<[u8; 3]>().prop_map(|[lost, unheard, repeated]| Fate {
+fn faults() -> impl Strategy<Value = FaultAction> {
+    any::<[u8; 3]>().prop_map(|[lost, unheard, repeated]| FaultAction {
         is_lost: lost < 64,
-        answer_is_lost: unheard < 64,
+        ack_is_lost: unheard < 64,
         is_repeated: repeated < 96,
         ..LOST
     })
@@ -122,7 +125,7 @@ proptest! {
     #[test]
     fn any_schedule_gives_each_request_one_completion_and_intact_data(
         requests in vec((0..4u8, 1..=AREA as u32), 1..9),
-        fates in vec(fate(), 0..100),
+        fates in vec(faults(), 0..100),
         script in vec((0..8u8, any::<usize>()), 0..200),
         teardown in proptest::option::weighted(0.3, prop_oneof![Just(Teardown::Error), Just(Teardown::Destroy), Just(Teardown::DestroyPeer)]),
     ) {
@@ -135,7 +138,7 @@ proptest! {
             let length = if operation == Operation::Send { length.min(MTU) } else { length };
             let (mut wqe, needs_receive) = (a.request(operation, length), kind % 3 == 0);
             wqe.data.iter_mut().for_each(|buffer| buffer.address = area(id, 0).start.into());
-            wqe.meta.ctrl1 |= if needs_receive { SendMeta::CTRL1_HAS_IMMEDIATE } else { 0 };
+            wqe.meta.ctrl1 |= if needs_receive { TxMetaDesc::CTRL1_HAS_IMMEDIATE } else { 0 };
             wqe.meta.immediate = (id as u32).into();
             a.post(wqe);
             (operation, needs_receive, if operation == Operation::Read { &b } else { &a }.machine.get(area(id, length)))
@@ -173,7 +176,7 @@ proptest! {
             look(&mut a, &mut b);
         }
         match teardown {
-            Some(Teardown::Error) => a.modify(ModifyQp { state: Some(QpState::Err), ..ModifyQp::default() }).unwrap(),
+            Some(Teardown::Error) => a.modify(QpChange { state: Some(QpState::Err), ..QpChange::default() }).unwrap(),
             Some(Teardown::Destroy) => a.card.destroy_qp(&mut a.supply, a.qp).unwrap(),
             Some(Teardown::DestroyPeer) => b.card.destroy_qp(&mut b.supply, b.qp).unwrap(),
             None => {}

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use softefa_device_model::layout::SendMeta;
+use softefa_device_model::layout::TxMetaDesc;
 use softefa_device_model::*;
 use zerocopy::IntoBytes;
 
@@ -45,7 +45,7 @@ proptest! {
         }
 
         let mut wqe = a.request(Operation::Write, length as u32);
-        wqe.meta.ctrl1 |= SendMeta::CTRL1_HAS_IMMEDIATE;
+        wqe.meta.ctrl1 |= TxMetaDesc::CTRL1_HAS_IMMEDIATE;
         (wqe.data[0].key, wqe.data[0].address) = (key.0.into(), (DATA.start + offset).into());
         b.post_receive(0);
         a.post(wqe);
@@ -97,7 +97,7 @@ proptest! {
         for (operation, length, flips) in requests {
             let mut wqe = a.request(operation, if operation == Operation::Send { length % MTU } else { length });
             damage(&mut wqe.as_mut_bytes()[..64], &flips);
-            wqe.meta.ctrl2 |= SendMeta::CTRL2_COMPLETION_WANTED;
+            wqe.meta.ctrl2 |= TxMetaDesc::CTRL2_COMPLETION_WANTED;
             b.post_receive(MTU as u16);
             a.post(wqe);
             a.drain(&mut b);
@@ -107,7 +107,7 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_packet_is_answered_and_stays_within_regions(
+    fn a_damaged_packet_is_acked_and_stays_within_regions(
         operation in operation(),
         damages in vec(vec(any::<(usize, u8)>(), 1..6), 32),
     ) {
@@ -115,13 +115,13 @@ proptest! {
         let before = unregistered_bytes(&b);
         a.post(a.request(operation, MTU));
         a.step();
-        let mut answers = 0;
+        let mut acks = 0;
         for flips in &damages {
             let mut header = a.cable.in_flight[0].0;
             damage(header.as_mut_bytes(), flips);
             b.post_receive(MTU as u16);
-            b.card.respond(&b.machine, &header, None, &empty_slot(), |_| answers += 1);
+            b.card.respond(&b.machine, &header, None, &empty_slot(), |_| acks += 1);
         }
-        prop_assert_eq!((answers, unregistered_bytes(&b)), (damages.len(), before));
+        prop_assert_eq!((acks, unregistered_bytes(&b)), (damages.len(), before));
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::Resource;
 
-use super::table::{ActiveRule, Placement, Published, Scores, Table};
+use super::table::{ActiveRule, Placement, Published, RuleStats, Table};
 use super::{MAX_RULES, Rule};
 use crate::shared::{Others, Shared};
 use crate::topology::HostId;
@@ -24,23 +24,23 @@ pub struct ListedRule {
     pub matches: u64,
 }
 
-pub(crate) struct Board {
+pub(crate) struct RuleSet {
     table: Table,
     last_id: u64,
     /// The rules of each other host, with their seeds.
-    abroad: BTreeMap<HostId, Vec<(Rule, u64)>>,
+    remote_hosts: BTreeMap<HostId, Vec<(Rule, u64)>>,
     pub published: (Shared<Published>, OwnedFd),
-    pub scores: (Shared<Scores>, OwnedFd),
+    pub rule_stats: (Shared<RuleStats>, OwnedFd),
 }
 
-impl Board {
+impl RuleSet {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             table: Table::default(),
             last_id: 0,
-            abroad: BTreeMap::new(),
+            remote_hosts: BTreeMap::new(),
             published: Shared::create("softefa-faults", Others::Read)?,
-            scores: Shared::create("softefa-scores", Others::Write)?,
+            rule_stats: Shared::create("softefa-scores", Others::Write)?,
         })
     }
 
@@ -65,16 +65,16 @@ impl Board {
         if is_needed { self.publish() } else { Ok(()) }
     }
 
-    fn insert(&mut self, rule: Rule, seed: u64, is_adopted: bool) -> Option<u64> {
+    fn insert(&mut self, rule: Rule, seed: u64, is_imported: bool) -> Option<u64> {
         let slot = (0..MAX_RULES).find(|&slot| self.table.rules.iter().all(|it| it.slot != slot))?;
-        self.scores.0.matches[slot].store(0, Relaxed);
+        self.rule_stats.0.matches[slot].store(0, Relaxed);
         self.last_id += 1;
         self.table.rules.push(ActiveRule {
             id: self.last_id,
             slot,
             seed,
             added_at: super::now(),
-            is_adopted,
+            is_imported,
             rule,
         });
         Some(self.last_id)
@@ -97,8 +97,8 @@ impl Board {
     }
 
     /// Removes the rule with this text, as other hosts have it.
-    pub fn disown(&mut self, text: &str) {
-        self.abroad.values_mut().for_each(|rules| rules.retain(|(rule, _)| rule.text != text));
+    pub fn drop_remote(&mut self, text: &str) {
+        self.remote_hosts.values_mut().for_each(|rules| rules.retain(|(rule, _)| rule.text != text));
         let _ = self.reconcile();
     }
 
@@ -106,10 +106,10 @@ impl Board {
     fn reconcile(&mut self) -> io::Result<()> {
         let is_own = |rule: &Rule| self.own_rules().any(|it| it.rule.text == rule.text);
         let wanted: Vec<_> =
-            self.abroad.values().flatten().filter(|(rule, _)| !is_own(rule)).cloned().collect();
+            self.remote_hosts.values().flatten().filter(|(rule, _)| !is_own(rule)).cloned().collect();
         self.table
             .rules
-            .retain(|it| !it.is_adopted || wanted.iter().any(|(rule, _)| rule.text == it.rule.text));
+            .retain(|it| !it.is_imported || wanted.iter().any(|(rule, _)| rule.text == it.rule.text));
         for (rule, seed) in wanted {
             if self.table.rules.iter().all(|it| it.rule.text != rule.text)
                 && self.insert(rule, seed, true).is_none()
@@ -122,17 +122,17 @@ impl Board {
     }
 
     pub fn own_rules(&self) -> impl Iterator<Item = &ActiveRule> {
-        self.table.rules.iter().filter(|it| !it.is_adopted)
+        self.table.rules.iter().filter(|it| !it.is_imported)
     }
 
-    pub fn adopt(&mut self, host: HostId, rules: Vec<(Rule, u64)>) -> io::Result<()> {
-        self.abroad.insert(host, rules);
-        self.abroad.retain(|_, rules| !rules.is_empty());
+    pub fn import(&mut self, host: HostId, rules: Vec<(Rule, u64)>) -> io::Result<()> {
+        self.remote_hosts.insert(host, rules);
+        self.remote_hosts.retain(|_, rules| !rules.is_empty());
         self.reconcile()
     }
 
     pub fn list(&self) -> Vec<ListedRule> {
-        let matches = |slot: usize| self.scores.0.matches[slot].load(Relaxed);
+        let matches = |slot: usize| self.rule_stats.0.matches[slot].load(Relaxed);
         self.table
             .rules
             .iter()
@@ -147,11 +147,11 @@ impl Board {
 
     /// The lowest that a rule sets. Asking counts as a match.
     pub fn limit(&self, card: CardId, resource: Resource) -> Option<u64> {
-        let site = self.table.site(card)?;
-        let covering = self.table.rules.iter().filter(|it| it.rule.from.covers(site));
+        let card_name = self.table.card_name(card)?;
+        let covering = self.table.rules.iter().filter(|it| it.rule.from.covers(card_name));
         let limits = covering.filter_map(|it| {
             it.rule.limits[resource as usize]
-                .inspect(|_| _ = self.scores.0.matches[it.slot].fetch_add(1, Relaxed))
+                .inspect(|_| _ = self.rule_stats.0.matches[it.slot].fetch_add(1, Relaxed))
         });
         limits.min()
     }

@@ -7,7 +7,7 @@ use softefa_device_model::admin::Errno;
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Operation, Resource, Status};
 
-use super::rule::{AdminEffects, PathEffects, Rule, Span};
+use super::rule::{AdminEffects, Interval, PathEffects, Rule};
 use crate::{MAX_CARDS_PER_NODE, unknown_word};
 
 const MAX_LENGTH: usize = 256;
@@ -200,11 +200,13 @@ impl Rule {
             }
             "card" => self.from.card = Some(value.parse().ok().filter(|&card| card < MAX_CARDS_PER_NODE)?),
             "op" => self.operation = Some(value.parse::<Operation>().ok()?),
-            "after" => self.after = Some(span(value)?),
-            "for" => self.lasting = Some(span(value)?),
+            "after" => self.after = Some(interval(value)?),
+            "for" => self.lasting = Some(interval(value)?),
             "nth" => {
-                (self.after, self.lasting) =
-                    (Some(Span::Count(value.parse::<u64>().ok()?.checked_sub(1)?)), Some(Span::Count(1)))
+                (self.after, self.lasting) = (
+                    Some(Interval::Count(value.parse::<u64>().ok()?.checked_sub(1)?)),
+                    Some(Interval::Count(1)),
+                )
             }
             _ => {
                 self.limits[LIMITS.iter().find(|(known, _)| *known == key)?.1 as usize] =
@@ -246,8 +248,8 @@ fn rate(text: &str) -> Option<f64> {
     .filter(|&rate| rate >= 1e3)
 }
 
-fn span(text: &str) -> Option<Span> {
-    text.parse().ok().map(Span::Count).or_else(|| time(text).map(Span::Time))
+fn interval(text: &str) -> Option<Interval> {
+    text.parse().ok().map(Interval::Count).or_else(|| time(text).map(Interval::Time))
 }
 
 #[cfg(test)]
@@ -272,7 +274,7 @@ mod tests {
         assert_eq!((rule.from.card, rule.to.card, rule.both_ways), (None, Some(3), false));
         assert_eq!(
             (rule.after, rule.lasting),
-            (Some(Span::Time(Duration::from_secs(2))), Some(Span::Count(7)))
+            (Some(Interval::Time(Duration::from_secs(2))), Some(Interval::Count(7)))
         );
     }
 

@@ -1,7 +1,7 @@
 //! Making the fabric misbehave.
 //!
-//! The hub keeps the rules in a `board` and publishes them as a `table`. Each process has a
-//! `judge`, which applies them to what that process sends and commands.
+//! The hub keeps the rules in a `rule_set` and publishes them as a `table`. Each process has a
+//! `injector`, which applies them to what that process sends and commands.
 
 pub(crate) mod board;
 mod grammar;

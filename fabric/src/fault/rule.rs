@@ -25,8 +25,8 @@ pub struct Rule {
     pub(crate) to: End,
     pub(crate) both_ways: bool,
     pub(crate) operation: Option<Operation>,
-    pub(crate) after: Option<Span>,
-    pub(crate) lasting: Option<Span>,
+    pub(crate) after: Option<Interval>,
+    pub(crate) lasting: Option<Interval>,
 }
 
 /// The first three are probabilities.
@@ -49,7 +49,7 @@ pub(crate) struct AdminEffects {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Span {
+pub(crate) enum Interval {
     Count(u64),
     Time(Duration),
 }
@@ -62,16 +62,16 @@ pub(crate) struct End {
 }
 
 /// A card: its node, and its position there.
-pub(crate) type Site<'a> = (&'a NodeName, usize);
+pub(crate) type CardName<'a> = (&'a NodeName, usize);
 
 impl End {
-    pub fn covers(&self, (node, card): Site) -> bool {
+    pub fn covers(&self, (node, card): CardName) -> bool {
         self.node.as_ref().is_none_or(|it| it == node) && self.card.is_none_or(|it| it == card)
     }
 }
 
 impl Rule {
-    pub(crate) fn covers_path(&self, from: Site, to: Site) -> bool {
+    pub(crate) fn covers_path(&self, from: CardName, to: CardName) -> bool {
         self.from.covers(from) && self.to.covers(to)
             || self.both_ways && self.from.covers(to) && self.to.covers(from)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
-use super::rule::Site;
+use super::rule::CardName;
 use super::{MAX_RULES, Rule};
 use crate::{CardId, MAX_CARDS, NodeName};
 
@@ -29,12 +29,12 @@ pub struct SecurityGroup {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ActiveRule {
     pub id: u64,
-    /// Its place in [`Scores::matches`].
+    /// Its place in [`RuleStats::matches`].
     pub slot: usize,
     pub seed: u64,
     pub added_at: u64,
     /// It was added on another host.
-    pub is_adopted: bool,
+    pub is_imported: bool,
     pub rule: Rule,
 }
 
@@ -46,7 +46,7 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub fn site(&self, card: CardId) -> Option<Site<'_>> {
+    pub fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
         self.cards.get(card.index()).map(|(node, position, _)| (node, *position))
     }
 
@@ -119,7 +119,7 @@ impl Published {
 /// Any process may write it.
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct Scores {
+pub(crate) struct RuleStats {
     pub matches: [AtomicU64; MAX_RULES],
     /// Under a `rate`: when each card will have sent, and received, all that it has taken on.
     pub busy_until: [[AtomicU64; 2]; MAX_CARDS],

@@ -12,55 +12,60 @@ use softefa_device_model::{Header, Operation};
 use strum::EnumCount;
 
 use super::registry::Registry;
-use crate::{CardId, CardTally, Volume};
+use crate::{CardId, CardSnapshot, Volume};
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
-pub(super) enum Order {
+pub(super) enum RunState {
     Serve,
     StopWhenReleased,
     Stop,
 }
 
-pub(crate) struct Common {
+pub(crate) struct HubState {
     registry: Mutex<Registry>,
-    order: AtomicU8,
-    pub server: Waker,
-    pub gateway: Arc<Waker>,
+    run_state: AtomicU8,
+    pub server: PollWaker,
+    pub gateway: Arc<PollWaker>,
 }
 
-impl Common {
+impl HubState {
     pub fn new(registry: Registry) -> io::Result<Self> {
-        let order = AtomicU8::new(Order::Serve as u8);
-        Ok(Self { registry: registry.into(), order, server: Waker::new()?, gateway: Waker::new()?.into() })
+        let run_state = AtomicU8::new(RunState::Serve as u8);
+        Ok(Self {
+            registry: registry.into(),
+            run_state,
+            server: PollWaker::new()?,
+            gateway: PollWaker::new()?.into(),
+        })
     }
 
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn give(&self, order: Order) {
-        self.order.store(order as u8, Relaxed);
+    pub(super) fn set_run_state(&self, run_state: RunState) {
+        self.run_state.store(run_state as u8, Relaxed);
         self.server.wake();
         self.gateway.wake();
     }
 
-    pub(super) fn order(&self) -> Order {
-        Order::from_repr(self.order.load(Relaxed)).unwrap_or(Order::Stop)
+    pub(super) fn run_state(&self) -> RunState {
+        RunState::from_repr(self.run_state.load(Relaxed)).unwrap_or(RunState::Stop)
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.order() == Order::Stop
+        self.run_state() == RunState::Stop
     }
 }
 
 /// For a thread that sleeps in `poll`, and while awake would rather make no system call.
-pub(crate) struct Waker {
+pub(crate) struct PollWaker {
     event: OwnedFd,
     has_news: AtomicBool,
 }
 
-impl Waker {
+impl PollWaker {
     fn new() -> io::Result<Self> {
         let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self { event, has_news: false.into() })
@@ -71,7 +76,7 @@ impl Waker {
         self.end_sleep();
     }
 
-    /// Without [`Waker::was_woken`] saying so.
+    /// Without [`PollWaker::was_woken`] saying so.
     pub fn end_sleep(&self) {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
@@ -85,7 +90,7 @@ impl Waker {
     }
 }
 
-impl AsFd for Waker {
+impl AsFd for PollWaker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
     }
@@ -105,9 +110,9 @@ impl Exports {
         }
     }
 
-    pub(super) fn add_to(&self, tally: &mut [CardTally]) {
+    pub(super) fn add_to(&self, snapshot: &mut [CardSnapshot]) {
         for (&[from, to], &volumes) in self.0.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-            tally[to.index()].served.insert(from, volumes);
+            snapshot[to.index()].served.insert(from, volumes);
         }
     }
 }

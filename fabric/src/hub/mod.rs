@@ -18,20 +18,20 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::Instance;
 
-use self::common::Order;
-pub(crate) use self::common::{Common, Exports, Waker};
+use self::common::RunState;
+pub(crate) use self::common::{Exports, HubState, PollWaker};
 pub(crate) use self::registry::Registry;
 use self::server::Server;
-use crate::bell::Bells;
-use crate::directory::{Directory, ProcessId};
+use crate::bell::Wakers;
+use crate::directory::{ProcessId, RouteTable};
 use crate::link::gateway::Gateway;
 use crate::shared::{Others, Shared};
-use crate::{CardTally, Client, FabricDir, NodeName, Plan, make_public_directory, protocol};
+use crate::{CardSnapshot, Client, FabricDir, HubConfig, NodeName, make_public_directory, protocol};
 
 /// Writes the files that programs on a node need. `cards` are those of one node.
 pub trait NodeFiles: Send + 'static {
-    fn create(&mut self, instance: &Instance, cards: &[CardTally]) -> io::Result<()>;
-    fn refresh_counters(&mut self, cards: &[CardTally]) -> io::Result<()>;
+    fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()>;
+    fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()>;
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
 }
 
@@ -39,11 +39,11 @@ pub trait NodeFiles: Send + 'static {
 pub struct NoFiles;
 
 impl NodeFiles for NoFiles {
-    fn create(&mut self, _: &Instance, _: &[CardTally]) -> io::Result<()> {
+    fn create(&mut self, _: &Instance, _: &[CardSnapshot]) -> io::Result<()> {
         Ok(())
     }
 
-    fn refresh_counters(&mut self, _: &[CardTally]) -> io::Result<()> {
+    fn refresh_counters(&mut self, _: &[CardSnapshot]) -> io::Result<()> {
         Ok(())
     }
 
@@ -65,7 +65,7 @@ pub enum HubError {
 /// Serves on a thread of its own. Dropping it stops the hub and removes its files.
 pub struct Hub {
     fabric: FabricDir,
-    common: Option<Arc<Common>>,
+    common: Option<Arc<HubState>>,
     /// The server, and then any gateway.
     threads: Vec<JoinHandle<()>>,
     /// The directory, locked for as long as this hub serves it.
@@ -74,7 +74,11 @@ pub struct Hub {
 
 impl Hub {
     /// Nobody can join before the whole plan is in place.
-    pub fn start(fabric: &FabricDir, files: impl NodeFiles, plan: &Plan) -> Result<Self, HubError> {
+    pub fn start(
+        fabric: &FabricDir,
+        files: impl NodeFiles,
+        hub_config: &HubConfig,
+    ) -> Result<Self, HubError> {
         let failed = |step| move |cause| HubError::Io { step, fabric: fabric.path().into(), cause };
         let lock = File::open(fabric.path()).map_err(failed("start a hub"))?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
@@ -90,14 +94,15 @@ impl Hub {
             .map_err(failed("make the hub's directory"))?;
 
         let mut registry =
-            Registry::new(fabric.clone(), Box::new(files), plan).map_err(failed("start a hub"))?;
-        for (node, equipment) in &plan.nodes {
+            Registry::new(fabric.clone(), Box::new(files), hub_config).map_err(failed("start a hub"))?;
+        for (node, spec) in &hub_config.nodes {
             registry
-                .describe(node, equipment)
-                .map_err(|denial| HubError::Node { node: node.clone(), reason: denial.to_string() })?;
+                .describe(node, spec)
+                .map_err(|error| HubError::Node { node: node.clone(), reason: error.to_string() })?;
         }
-        let common = hub.common.insert(Common::new(registry).map_err(failed("start a hub"))?.into()).clone();
-        let gateway = plan.links.as_ref().map(|links| {
+        let common =
+            hub.common.insert(HubState::new(registry).map_err(failed("start a hub"))?.into()).clone();
+        let gateway = hub_config.links.as_ref().map(|links| {
             let (parts, socket) = GatewayParts::new(&common.registry())?;
             Ok((Gateway::new(links, common.clone(), parts)?, socket))
         });
@@ -112,7 +117,7 @@ impl Hub {
 
     /// Lets the hub stop as soon as no client holds it.
     pub fn stop_when_released(&self) {
-        self.common.iter().for_each(|it| it.give(Order::StopWhenReleased));
+        self.common.iter().for_each(|it| it.set_run_state(RunState::StopWhenReleased));
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -123,8 +128,8 @@ impl Hub {
 /// What makes the gateway a member of the fabric, like any process.
 pub(crate) struct GatewayParts {
     pub client: Client,
-    pub directory: Shared<Directory>,
-    pub bells: Shared<Bells>,
+    pub routes: Shared<RouteTable>,
+    pub wakers: Shared<Wakers>,
     pub exports: Arc<Exports>,
 }
 
@@ -134,11 +139,11 @@ impl GatewayParts {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (own, servers) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-        registry.directory.0.attach(ProcessId::GATEWAY);
+        registry.routes.0.attach(ProcessId::GATEWAY);
         let parts = Self {
             client: Client::over(own)?,
-            directory: Shared::map(&registry.directory.1, Others::Read)?,
-            bells: Shared::map(&registry.bells.1, Others::Write)?,
+            routes: Shared::map(&registry.routes.1, Others::Read)?,
+            wakers: Shared::map(&registry.wakers.1, Others::Write)?,
             exports: registry.exports.clone(),
         };
         Ok((parts, servers))
@@ -147,7 +152,7 @@ impl GatewayParts {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.common.take().inspect(|it| it.give(Order::Stop));
+        self.common.take().inspect(|it| it.set_run_state(RunState::Stop));
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
         remove_files(&self.fabric);
     }
@@ -170,28 +175,28 @@ fn remove_files(fabric: &FabricDir) {
 
 #[cfg(test)]
 mod tests {
-    use softefa_device_model::admin::Refusal;
-    use softefa_device_model::{Allotment, Profile, Resource};
+    use softefa_device_model::admin::AdminError;
+    use softefa_device_model::{Profile, Resource, ResourceAllocator};
 
     use super::*;
     use crate::protocol::{Request, VERSION};
-    use crate::{Client, Port, Tenancy};
+    use crate::{Client, NodeUse, Port};
 
     fn with_hub(test: impl FnOnce(&FabricDir)) {
         let directory = tempfile::tempdir().unwrap();
         let fabric = FabricDir::new(directory.path());
-        let _hub = Hub::start(&fabric, NoFiles, &Plan::default()).unwrap();
+        let _hub = Hub::start(&fabric, NoFiles, &HubConfig::default()).unwrap();
         test(&fabric);
     }
 
     fn port(fabric: &FabricDir, node: u32) -> Port {
-        Port::attach(fabric, &NodeName::numbered(node), Tenancy::Shared, Default::default()).unwrap()
+        Port::attach(fabric, &NodeName::numbered(node), NodeUse::Shared, Default::default()).unwrap()
     }
 
     #[test]
     fn a_directory_has_one_hub() {
         with_hub(|fabric| {
-            assert!(matches!(Hub::start(fabric, NoFiles, &Plan::default()), Err(HubError::Taken(_))))
+            assert!(matches!(Hub::start(fabric, NoFiles, &HubConfig::default()), Err(HubError::Taken(_))))
         });
     }
 
@@ -206,10 +211,11 @@ mod tests {
     #[test]
     fn a_guest_has_its_node_alone() {
         with_hub(|fabric| {
-            let attach =
-                |node, tenancy| Port::attach(fabric, &NodeName::numbered(node), tenancy, Default::default());
-            let _first = [attach(0, Tenancy::Sole).unwrap(), attach(1, Tenancy::Shared).unwrap()];
-            assert!(attach(0, Tenancy::Shared).is_err() && attach(1, Tenancy::Sole).is_err());
+            let attach = |node, node_use| {
+                Port::attach(fabric, &NodeName::numbered(node), node_use, Default::default())
+            };
+            let _first = [attach(0, NodeUse::Exclusive).unwrap(), attach(1, NodeUse::Shared).unwrap()];
+            assert!(attach(0, NodeUse::Shared).is_err() && attach(1, NodeUse::Exclusive).is_err());
         });
     }
 
@@ -217,9 +223,9 @@ mod tests {
     fn unused_credit_counts_against_nobody() {
         with_hub(|fabric| {
             let (mut first, mut second) = (port(fabric, 0), port(fabric, 0));
-            first.lease(0).take(Resource::Mr, 1).unwrap();
-            second.lease(0).take(Resource::Mr, Profile::default().limit(Resource::Mr) - 1).unwrap();
-            assert_eq!(first.lease(0).take(Resource::Mr, 1), Err(Refusal::Exhausted(Resource::Mr)));
+            first.allocator(0).take(Resource::Mr, 1).unwrap();
+            second.allocator(0).take(Resource::Mr, Profile::default().limit(Resource::Mr) - 1).unwrap();
+            assert_eq!(first.allocator(0).take(Resource::Mr, 1), Err(AdminError::Exhausted(Resource::Mr)));
         });
     }
 
@@ -229,7 +235,7 @@ mod tests {
             let mut ports = [port(fabric, 0), port(fabric, 1)];
             let [first, second] = ports
                 .each_mut()
-                .map(|port| (port.lease(0).claim_key().unwrap(), port.lease(0).claim_qp().unwrap()));
+                .map(|port| (port.allocator(0).claim_key().unwrap(), port.allocator(0).claim_qp().unwrap()));
             assert!(first.0 != second.0 && first.1 != second.1);
         });
     }

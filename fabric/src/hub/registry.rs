@@ -13,23 +13,23 @@ use rustix::rand::GetRandomFlags;
 use softefa_device_model::{Instance, Key, QpNumber, Resource};
 use strum::EnumCount;
 
-use super::abroad::Abroad;
+use super::abroad::RemoteHosts;
 use super::{Exports, NodeFiles};
-use crate::account::Account;
-use crate::bell::Bells;
-use crate::directory::{Directory, PROCESS_SLOTS, ProcessId, QP_SLOTS};
-use crate::fault::board::Board;
+use crate::account::ProcessStats;
+use crate::bell::Wakers;
+use crate::directory::{PROCESS_SLOTS, ProcessId, QP_SLOTS, RouteTable};
+use crate::fault::board::RuleSet;
 use crate::fault::{BadRule, Placement, Rule};
 use crate::protocol::{KEY_BLOCK, Origin, VERSION};
 use crate::shared::{Others, Shared};
 use crate::topology::{HostId, MAX_HOSTS, MAX_PROCESSES};
 use crate::{
-    CardId, CardInfo, CardTally, Equipment, FabricDir, Finding, Listing, MAX_CARDS, MAX_CARDS_PER_NODE,
-    NodeName, Plan, Tally, Tenancy, Tenant, Urgency,
+    CardId, CardInfo, CardSnapshot, FabricDir, Finding, HubConfig, MAX_CARDS, MAX_CARDS_PER_NODE, NodeName,
+    NodeSpec, NodeUse, ProcessInfo, ResRow, StatsSnapshot, Urgency,
 };
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Denial {
+pub(crate) enum RequestError {
     #[error("no {0} are left")]
     Exhausted(Resource),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
@@ -45,7 +45,7 @@ pub(crate) enum Denial {
     #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
     NotAlone(NodeName),
     #[error("the node {0} is on the host {1}; choose another name with --node")]
-    Abroad(NodeName, String),
+    RemoteNode(NodeName, String),
     #[error("two hosts have a node named {0}; start one of them again, with other names")]
     NameUsedTwice(NodeName),
     #[error("a fabric has room for {MAX_HOSTS} hosts")]
@@ -68,11 +68,11 @@ const SLOT_QUARANTINE: usize = 16;
 
 type Amounts = [u64; Resource::COUNT];
 
-struct Member {
+struct Process {
     /// Its node's.
     cards: Range<usize>,
-    tenant: Tenant,
-    account: Shared<Account>,
+    info: ProcessInfo,
+    stats: Shared<ProcessStats>,
     /// In use or on credit, for each of its cards.
     granted: Vec<Amounts>,
     qps: Vec<(CardId, QpNumber)>,
@@ -82,19 +82,19 @@ struct Member {
 pub(crate) struct Registry {
     fabric: FabricDir,
     files: Box<dyn NodeFiles>,
-    default_equipment: Equipment,
+    default_spec: NodeSpec,
     placements: Vec<(NodeName, Placement)>,
-    pub board: Board,
-    pub abroad: Abroad,
+    pub rule_set: RuleSet,
+    pub remote_hosts: RemoteHosts,
     pub(super) exports: Arc<Exports>,
-    pub(super) directory: (Shared<Directory>, OwnedFd),
-    pub(super) bells: (Shared<Bells>, OwnedFd),
+    pub(super) routes: (Shared<RouteTable>, OwnedFd),
+    pub(super) wakers: (Shared<Wakers>, OwnedFd),
     nodes: FxHashMap<NodeName, (Range<usize>, Instance)>,
     /// The cards, with the counts of the processes that have left.
-    pub(super) settled: Tally,
+    pub(super) cards: StatsSnapshot,
     /// Those of the processes that have left.
     findings: Vec<Finding>,
-    members: FxHashMap<ProcessId, Member>,
+    processes: FxHashMap<ProcessId, Process>,
     /// The next name for each slot that has been given up.
     free_names: VecDeque<ProcessId>,
     slots_used: usize,
@@ -105,34 +105,34 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>, plan: &Plan) -> io::Result<Self> {
-        let directory = Shared::<Directory>::create("softefa-directory", Others::Read)?;
+    pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>, hub_config: &HubConfig) -> io::Result<Self> {
+        let routes = Shared::<RouteTable>::create("softefa-directory", Others::Read)?;
         let mut prefix = [0; 4];
         rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
-        directory.0.add_host(HostId::from_random(prefix));
-        let salt = if plan.links.is_some() { u32::from_ne_bytes(prefix) as usize } else { 0 };
+        routes.0.add_host(HostId::from_random(prefix));
+        let salt = if hub_config.links.is_some() { u32::from_ne_bytes(prefix) as usize } else { 0 };
         let mut free_key_blocks: VecDeque<_> =
             (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect();
         free_key_blocks.rotate_left(salt % free_key_blocks.len());
-        let (mut board, mut abroad) = (Board::new()?, Abroad::default());
-        abroad.revision = 1;
-        for rule in &plan.rules {
-            board.add(rule.clone(), plan.seed)?;
+        let (mut rule_set, mut remote_hosts) = (RuleSet::new()?, RemoteHosts::default());
+        remote_hosts.revision = 1;
+        for rule in &hub_config.rules {
+            rule_set.add(rule.clone(), hub_config.seed)?;
         }
         Ok(Self {
-            board,
-            abroad,
+            rule_set,
+            remote_hosts,
             exports: Arc::default(),
-            placements: plan.placements.clone(),
+            placements: hub_config.placements.clone(),
             fabric,
             files,
-            default_equipment: plan.default_equipment.clone(),
-            directory,
-            bells: Shared::create("softefa-bells", Others::Write)?,
+            default_spec: hub_config.default_spec.clone(),
+            routes,
+            wakers: Shared::create("softefa-bells", Others::Write)?,
             nodes: FxHashMap::default(),
-            settled: Vec::new(),
+            cards: Vec::new(),
             findings: Vec::new(),
-            members: FxHashMap::default(),
+            processes: FxHashMap::default(),
             free_names: VecDeque::new(),
             slots_used: 0,
             salt,
@@ -142,23 +142,26 @@ impl Registry {
 
     /// After a notice has been sent to it.
     pub fn alert(&self, process: ProcessId) {
-        self.directory.0.count_notice(process);
-        self.bells.0[process.slot()].ring(Urgency::Stalled);
+        self.routes.0.count_notice(process);
+        self.wakers.0[process.slot()].wake(Urgency::Stalled);
     }
 
     pub fn origin(&self, process: ProcessId) -> Origin {
-        Origin { process, cards: self.members.get(&process).map_or(0..0, |member| member.cards.clone()) }
+        Origin {
+            process,
+            cards: self.processes.get(&process).map_or(0..0, |process_state| process_state.cards.clone()),
+        }
     }
 
-    pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, Denial> {
-        self.abroad.revision += 1;
-        Ok(self.board.add(rule, seed)?)
+    pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, RequestError> {
+        self.remote_hosts.revision += 1;
+        Ok(self.rule_set.add(rule, seed)?)
     }
 
     /// Gives their texts.
     pub fn remove_rules(&mut self, ids: &[u64]) -> Vec<String> {
-        self.abroad.revision += u64::from(!ids.is_empty());
-        self.board.remove(ids)
+        self.remote_hosts.revision += u64::from(!ids.is_empty());
+        self.rule_set.remove(ids)
     }
 
     pub(super) fn has_node(&self, node: &NodeName) -> bool {
@@ -173,28 +176,35 @@ impl Registry {
             .unwrap_or_default()
     }
 
-    fn node(&mut self, node: &NodeName, wanted: &Equipment) -> Result<Range<usize>, Denial> {
+    fn node(&mut self, node: &NodeName, wanted: &NodeSpec) -> Result<Range<usize>, RequestError> {
         if let Some((cards, instance)) = self.nodes.get(node) {
             if let Some(other) =
                 wanted.instance.as_ref().filter(|it| (&it.name, &it.card) != (&instance.name, &instance.card))
             {
-                return Err(Denial::OtherInstance(node.clone(), other.name.clone().unwrap_or_default()));
+                return Err(RequestError::OtherInstance(
+                    node.clone(),
+                    other.name.clone().unwrap_or_default(),
+                ));
             }
             let fits = wanted.cards.is_none_or(|count| count == cards.len());
-            return if fits { Ok(cards.clone()) } else { Err(Denial::OtherCards(node.clone(), cards.len())) };
+            return if fits {
+                Ok(cards.clone())
+            } else {
+                Err(RequestError::OtherCards(node.clone(), cards.len()))
+            };
         }
-        self.abroad.check_is_free(node)?;
-        let Equipment { instance, cards } =
-            if *wanted == Equipment::default() { &self.default_equipment } else { wanted };
+        self.remote_hosts.check_is_free(node)?;
+        let NodeSpec { instance, cards } =
+            if *wanted == NodeSpec::default() { &self.default_spec } else { wanted };
         let instance = instance.as_deref().cloned().unwrap_or_default().with_cards(*cards);
-        instance.check().map_err(Denial::Profile)?;
-        let (first, count) = (self.settled.len(), instance.cards().count());
+        instance.check().map_err(RequestError::Profile)?;
+        let (first, count) = (self.cards.len(), instance.cards().count());
         if first + count > MAX_CARDS {
-            return Err(Denial::TooManyCards);
+            return Err(RequestError::TooManyCards);
         }
         let card = |(id, pci)| {
-            let (gid, profile) = (self.directory.0.own_host().gid(id), instance.card.clone());
-            CardTally::new(CardInfo {
+            let (gid, profile) = (self.routes.0.own_host().gid(id), instance.card.clone());
+            CardSnapshot::new(CardInfo {
                 id,
                 node: node.clone(),
                 gid,
@@ -209,102 +219,102 @@ impl Registry {
             self.files.create(&instance, &cards).and_then(|()| self.fabric.write_host_files(&cards[0].card));
         written.map_err(|cause| {
             let _ = std::fs::remove_dir_all(self.fabric.node_root(node));
-            Denial::Files(self.fabric.path().into(), cause)
+            RequestError::Files(self.fabric.path().into(), cause)
         })?;
-        self.board.set_node(node, first..first + count, &self.placement(node))?;
-        cards.iter().for_each(|it| self.directory.0.add_card(it.card.gid, it.card.id));
-        self.settled.extend(cards);
-        self.abroad.revision += 1;
-        self.nodes.insert(node.clone(), (first..self.settled.len(), instance));
+        self.rule_set.set_node(node, first..first + count, &self.placement(node))?;
+        cards.iter().for_each(|it| self.routes.0.add_card(it.card.gid, it.card.id));
+        self.cards.extend(cards);
+        self.remote_hosts.revision += 1;
+        self.nodes.insert(node.clone(), (first..self.cards.len(), instance));
         tracing::debug!(%node, count, "made a node");
-        Ok(first..self.settled.len())
+        Ok(first..self.cards.len())
     }
 
-    pub fn describe(&mut self, node: &NodeName, equipment: &Equipment) -> Result<Vec<CardInfo>, Denial> {
-        let cards = self.node(node, equipment)?;
-        Ok(self.settled[cards].iter().map(|tally| tally.card.clone()).collect())
+    pub fn describe(&mut self, node: &NodeName, spec: &NodeSpec) -> Result<Vec<CardInfo>, RequestError> {
+        let cards = self.node(node, spec)?;
+        Ok(self.cards[cards].iter().map(|snapshot| snapshot.card.clone()).collect())
     }
 
-    pub fn instance(&mut self, node: &NodeName) -> Result<Instance, Denial> {
-        self.node(node, &Equipment::default())?;
+    pub fn instance(&mut self, node: &NodeName) -> Result<Instance, RequestError> {
+        self.node(node, &NodeSpec::default())?;
         Ok(self.nodes[node].1.clone())
     }
 
-    fn tally_of(&self, cards: Range<usize>) -> Tally {
-        let mut tally = self.settled[cards.clone()].to_vec();
-        for member in self.members.values() {
-            for (card, account) in member.cards.clone().zip(member.account.cards.iter()) {
+    fn snapshot_of(&self, cards: Range<usize>) -> StatsSnapshot {
+        let mut snapshot = self.cards[cards.clone()].to_vec();
+        for process_state in self.processes.values() {
+            for (card, stats) in process_state.cards.clone().zip(process_state.stats.cards.iter()) {
                 if cards.contains(&card) {
-                    account.add_to(&mut tally[card - cards.start], self.settled.len());
-                    account.add_depths_to(&mut tally[card - cards.start]);
+                    stats.add_to(&mut snapshot[card - cards.start], self.cards.len());
+                    stats.add_depths_to(&mut snapshot[card - cards.start]);
                 }
             }
         }
-        tally
+        snapshot
     }
 
-    pub fn tally(&self) -> Tally {
-        let mut tally = self.tally_of(0..self.settled.len());
-        self.exports.add_to(&mut tally);
-        tally
+    pub fn snapshot(&self) -> StatsSnapshot {
+        let mut snapshot = self.snapshot_of(0..self.cards.len());
+        self.exports.add_to(&mut snapshot);
+        snapshot
     }
 
-    pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), Denial> {
-        let cards = self.node(node, &Equipment::default())?;
-        let tally = self.tally_of(cards);
-        Ok(self.files.refresh_counters(&tally)?)
+    pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        let cards = self.node(node, &NodeSpec::default())?;
+        let snapshot = self.snapshot_of(cards);
+        Ok(self.files.refresh_counters(&snapshot)?)
     }
 
-    pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), Denial> {
-        self.node(node, &Equipment::default())?;
+    pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        self.node(node, &NodeSpec::default())?;
         Ok(self.files.provide_shim(node)?)
     }
 
-    pub fn tenants(&self) -> Vec<Tenant> {
-        let members =
-            self.members.values().map(|it| Tenant { queue_pairs: it.qps.len(), ..it.tenant.clone() });
-        let mut tenants: Vec<_> = members.collect();
-        tenants.sort_by_key(|tenant| tenant.pid);
-        tenants
+    pub fn processes(&self) -> Vec<ProcessInfo> {
+        let processes =
+            self.processes.values().map(|it| ProcessInfo { queue_pairs: it.qps.len(), ..it.info.clone() });
+        let mut processes: Vec<_> = processes.collect();
+        processes.sort_by_key(|info| info.pid);
+        processes
     }
 
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.findings.clone();
-        self.members.values().for_each(|it| it.account.journal.add_to(&mut findings, &it.tenant));
+        self.processes.values().for_each(|it| it.stats.finding_log.add_to(&mut findings, &it.info));
         findings
     }
 
-    pub fn inventory(&self, node: &NodeName) -> Vec<Listing> {
-        let members = self.members.iter().filter(|(_, member)| member.tenant.node == *node);
-        let listings = members.flat_map(|(process, Member { account, tenant, .. })| {
+    pub fn restrack(&self, node: &NodeName) -> Vec<ResRow> {
+        let processes = self.processes.iter().filter(|(_, process_state)| process_state.info.node == *node);
+        let listings = processes.flat_map(|(process, Process { stats, info, .. })| {
             let owner = process.slot() as u32;
-            account.inventory.items().map(move |(card, item)| Listing { card, owner, pid: tenant.pid, item })
+            stats.restrack.items().map(move |(card, item)| ResRow { card, owner, pid: info.pid, item })
         });
         listings.collect()
     }
 
-    pub fn attach(&mut self, tenant: Tenant) -> Result<(ProcessId, Vec<OwnedFd>), Denial> {
-        let (node, tenancy) = (&tenant.node.clone(), tenant.tenancy);
-        let cards = self.node(node, &Equipment::default())?;
-        let mut tenants = self.members.values().filter(|member| member.cards == cards);
-        if tenants.any(|other| [other.tenant.tenancy, tenancy].contains(&Tenancy::Sole)) {
-            return Err(Denial::NotAlone(node.clone()));
+    pub fn attach(&mut self, info: ProcessInfo) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
+        let (node, node_use) = (&info.node.clone(), info.node_use);
+        let cards = self.node(node, &NodeSpec::default())?;
+        let mut processes = self.processes.values().filter(|process_state| process_state.cards == cards);
+        if processes.any(|other| [other.info.node_use, node_use].contains(&NodeUse::Exclusive)) {
+            return Err(RequestError::NotAlone(node.clone()));
         }
-        let (account, account_fd) = Shared::create("softefa-account", Others::Write)?;
+        let (stats, account_fd) = Shared::create("softefa-account", Others::Write)?;
         let fds = vec![
-            self.directory.1.try_clone()?,
-            self.bells.1.try_clone()?,
+            self.routes.1.try_clone()?,
+            self.wakers.1.try_clone()?,
             account_fd,
-            self.board.published.1.try_clone()?,
-            self.board.scores.1.try_clone()?,
+            self.rule_set.published.1.try_clone()?,
+            self.rule_set.rule_stats.1.try_clone()?,
         ];
-        let process = self.next_name().ok_or(Denial::TooManyProcesses)?;
+        let process = self.next_name().ok_or(RequestError::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
-        self.members.insert(
+        self.processes.insert(
             process,
-            Member { cards, tenant, account, granted, qps: Vec::new(), key_blocks: Vec::new() },
+            Process { cards, info, stats, granted, qps: Vec::new(), key_blocks: Vec::new() },
         );
-        self.directory.0.attach(process);
+        self.routes.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))
     }
@@ -320,37 +330,39 @@ impl Registry {
     }
 
     pub fn detach(&mut self, process: ProcessId) {
-        let Some(member) = self.members.remove(&process) else { return };
-        for (card, qp) in member.qps {
-            self.directory.0.set_owner(card, qp, None);
+        let Some(process_state) = self.processes.remove(&process) else { return };
+        for (card, qp) in process_state.qps {
+            self.routes.0.set_owner(card, qp, None);
         }
-        self.directory.0.detach(process);
-        let all_cards = self.settled.len();
-        for (tally, account) in self.settled[member.cards].iter_mut().zip(member.account.cards.iter()) {
-            account.add_to(tally, all_cards);
+        self.routes.0.detach(process);
+        let all_cards = self.cards.len();
+        for (snapshot, stats) in
+            self.cards[process_state.cards].iter_mut().zip(process_state.stats.cards.iter())
+        {
+            stats.add_to(snapshot, all_cards);
         }
-        member.account.journal.add_to(&mut self.findings, &member.tenant);
-        self.free_key_blocks.extend(member.key_blocks);
+        process_state.stats.finding_log.add_to(&mut self.findings, &process_state.info);
+        self.free_key_blocks.extend(process_state.key_blocks);
         let next_name = process.0.checked_add(PROCESS_SLOTS as u32);
         self.free_names.push_back(ProcessId(next_name.unwrap_or(process.slot() as u32)));
         tracing::debug!(?process, "detached");
     }
 
-    fn member(&mut self, process: ProcessId) -> Result<&mut Member, Denial> {
-        self.members.get_mut(&process).ok_or(Denial::OutOfTurn)
+    fn process_state(&mut self, process: ProcessId) -> Result<&mut Process, RequestError> {
+        self.processes.get_mut(&process).ok_or(RequestError::OutOfTurn)
     }
 
-    fn card_of(&mut self, process: ProcessId, card: usize) -> Result<CardId, Denial> {
-        let index = self.member(process)?.cards.clone().nth(card).ok_or(Denial::OutOfTurn)?;
+    fn card_of(&mut self, process: ProcessId, card: usize) -> Result<CardId, RequestError> {
+        let index = self.process_state(process)?.cards.clone().nth(card).ok_or(RequestError::OutOfTurn)?;
         Ok(CardId(index as u16))
     }
 
     fn limit(&self, card: CardId, resource: Resource) -> u64 {
-        self.settled[card.index()]
+        self.cards[card.index()]
             .card
             .profile
             .limit(resource)
-            .min(self.board.limit(card, resource).unwrap_or(u64::MAX))
+            .min(self.rule_set.limit(card, resource).unwrap_or(u64::MAX))
     }
 
     /// Grants `amount`, and some credit so that the next few takes need no call.
@@ -360,16 +372,19 @@ impl Registry {
         card: usize,
         resource: Resource,
         amount: u64,
-    ) -> Result<(), Denial> {
+    ) -> Result<(), RequestError> {
         let id = self.card_of(process, card)?;
         let limit = self.limit(id, resource);
-        let mut users: Vec<_> =
-            self.members.values_mut().filter(|member| member.cards.contains(&id.index())).collect();
+        let mut users: Vec<_> = self
+            .processes
+            .values_mut()
+            .filter(|process_state| process_state.cards.contains(&id.index()))
+            .collect();
         let mut taken = users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
         if limit.saturating_sub(taken) < amount {
             for user in &mut users {
                 let granted = &mut user.granted[card][resource as usize];
-                let unused = user.account.cards[card].credit(resource).swap(0, Relaxed).min(*granted);
+                let unused = user.stats.cards[card].credit(resource).swap(0, Relaxed).min(*granted);
                 *granted -= unused;
                 taken -= unused;
             }
@@ -377,42 +392,42 @@ impl Registry {
         let credit = limit
             .saturating_sub(taken)
             .checked_sub(amount)
-            .ok_or(Denial::Exhausted(resource))?
+            .ok_or(RequestError::Exhausted(resource))?
             .min(limit / 256);
-        let member = self.member(process)?;
-        member.granted[card][resource as usize] += amount + credit;
-        member.account.cards[card].credit(resource).fetch_add(credit, Relaxed);
+        let process_state = self.process_state(process)?;
+        process_state.granted[card][resource as usize] += amount + credit;
+        process_state.stats.cards[card].credit(resource).fetch_add(credit, Relaxed);
         Ok(())
     }
 
-    pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, Denial> {
+    pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, RequestError> {
         let id = self.card_of(process, card)?;
         // The lowest free one, as libfabric's tests expect, in a range that is the card's own.
         let first = (id.index() + 1 + self.salt) * QP_SLOTS;
         let numbers = (first..first + QP_SLOTS).map(|number| QpNumber(number as u16));
-        let mut free = numbers.filter(|&qp| self.directory.0.occupant(id, qp).is_none());
+        let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_SLOTS - free.clone().count()) as u64;
         let qp = free
             .next()
             .filter(|_| in_use < self.limit(id, Resource::Qp))
-            .ok_or(Denial::Exhausted(Resource::Qp))?;
-        self.directory.0.set_owner(id, qp, Some(process));
-        self.settled[id.index()].queue_pairs += 1;
-        self.member(process)?.qps.push((id, qp));
+            .ok_or(RequestError::Exhausted(Resource::Qp))?;
+        self.routes.0.set_owner(id, qp, Some(process));
+        self.cards[id.index()].queue_pairs += 1;
+        self.process_state(process)?.qps.push((id, qp));
         Ok(qp)
     }
 
-    pub fn release_qp(&mut self, process: ProcessId, card: usize, qp: QpNumber) -> Result<(), Denial> {
+    pub fn release_qp(&mut self, process: ProcessId, card: usize, qp: QpNumber) -> Result<(), RequestError> {
         let id = self.card_of(process, card)?;
-        let qps = &mut self.member(process)?.qps;
-        qps.swap_remove(qps.iter().position(|&held| held == (id, qp)).ok_or(Denial::OutOfTurn)?);
-        self.directory.0.set_owner(id, qp, None);
+        let qps = &mut self.process_state(process)?.qps;
+        qps.swap_remove(qps.iter().position(|&held| held == (id, qp)).ok_or(RequestError::OutOfTurn)?);
+        self.routes.0.set_owner(id, qp, None);
         Ok(())
     }
 
-    pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, Denial> {
-        let block = self.free_key_blocks.pop_front().ok_or(Denial::Exhausted(Resource::Mr))?;
-        self.member(process)?.key_blocks.push(block);
+    pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
+        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr))?;
+        self.process_state(process)?.key_blocks.push(block);
         Ok(block)
     }
 }

@@ -8,24 +8,24 @@ use rustix::net::{RecvFlags, SendFlags};
 use super::uring::Uring;
 use crate::say;
 
-pub(super) enum Way<'a> {
+pub(super) enum IoOp<'a> {
     Send(&'a [u8]),
     Receive(&'a mut [u8]),
 }
 
 pub(super) struct Transfer<'a> {
     pub socket: BorrowedFd<'a>,
-    pub way: Way<'a>,
+    pub op: IoOp<'a>,
 }
 
-pub(super) enum Carrier {
+pub(super) enum IoBackend {
     /// One system call for all.
     Uring(Box<Uring>),
     /// One for each.
     Sockets,
 }
 
-impl Carrier {
+impl IoBackend {
     pub fn new() -> Self {
         Uring::new().map(|uring| Self::Uring(uring.into())).unwrap_or_else(|error| {
             say(format_args!("links use plain system calls, since io_uring is not available: {error}"));
@@ -42,10 +42,10 @@ impl Carrier {
     }
 }
 
-fn carry(Transfer { socket, way }: &mut Transfer) -> rustix::io::Result<usize> {
-    match way {
-        Way::Send([]) => Ok(0),
-        Way::Send(bytes) => rustix::net::send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
-        Way::Receive(space) => Ok(rustix::net::recv(socket, &mut **space, RecvFlags::DONTWAIT)?.0),
+fn carry(Transfer { socket, op }: &mut Transfer) -> rustix::io::Result<usize> {
+    match op {
+        IoOp::Send([]) => Ok(0),
+        IoOp::Send(bytes) => rustix::net::send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
+        IoOp::Receive(space) => Ok(rustix::net::recv(socket, &mut **space, RecvFlags::DONTWAIT)?.0),
     }
 }

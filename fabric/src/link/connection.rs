@@ -10,8 +10,8 @@ use softefa_device_model::SharedBytes;
 
 use super::LinkError;
 use super::buffer::Buffer;
-use super::carrier::{Transfer, Way};
-use super::handshake::Greeted;
+use super::carrier::{IoOp, Transfer};
+use super::handshake::Authenticated;
 use super::message::Message;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
@@ -53,7 +53,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(Greeted { socket, cipher, .. }: Greeted) -> Self {
+    pub fn new(Authenticated { socket, cipher, .. }: Authenticated) -> Self {
         let (outbox, sealed, inbox) = Default::default();
         Self { socket, outbox, cipher, sealed, inbox, heard_at: Instant::now(), spoke_at: Instant::now() }
     }
@@ -76,8 +76,8 @@ impl Connection {
             self.spoke_at = now;
         }
         plain.consume(plain.data().len());
-        [Way::Send(sealed.data()), Way::Receive(self.sealed.space(READ_SIZE))]
-            .map(|way| Transfer { socket: self.socket.as_fd(), way })
+        [IoOp::Send(sealed.data()), IoOp::Receive(self.sealed.space(READ_SIZE))]
+            .map(|op| Transfer { socket: self.socket.as_fd(), op })
     }
 
     /// Says whether any byte moved.

@@ -8,9 +8,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::handshake::{Greeted, Side, greet};
+use super::handshake::{Authenticated, Side, authenticate};
 use super::{LinkError, Links, SharedKey};
-use crate::hub::Waker;
+use crate::hub::PollWaker;
 use crate::say;
 use crate::topology::{HostId, MAX_HOSTS};
 
@@ -40,14 +40,14 @@ pub(super) struct Dialler {
     pub targets: Vec<Target>,
     key: SharedKey,
     own: HostId,
-    waker: Arc<Waker>,
+    waker: Arc<PollWaker>,
     outcomes: (Sender<Outcome>, Receiver<Outcome>),
     under_way: usize,
     /// A caller that was refused calls again and again.
     refusals_said: VecDeque<String>,
 }
 
-type Outcome = (Attempt, Result<Greeted, LinkError>);
+type Outcome = (Attempt, Result<Authenticated, LinkError>);
 
 fn connect(address: &str) -> io::Result<TcpStream> {
     let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
@@ -58,7 +58,7 @@ fn connect(address: &str) -> io::Result<TcpStream> {
 }
 
 impl Dialler {
-    pub fn new(links: &Links, own: HostId, waker: Arc<Waker>) -> io::Result<Self> {
+    pub fn new(links: &Links, own: HostId, waker: Arc<PollWaker>) -> io::Result<Self> {
         let listener = links.listener.as_ref().map(TcpListener::try_clone).transpose()?;
         listener.iter().try_for_each(|it| it.set_nonblocking(true))?;
         let target = |address: &String| Target {
@@ -106,8 +106,9 @@ impl Dialler {
         let (key, own, waker) = (self.key.clone(), self.own, self.waker.clone());
         let (outcomes, its_attempt) = (self.outcomes.0.clone(), attempt.clone());
         let spawned = thread::Builder::new().name("softefa-greet".into()).spawn(move || {
-            let greeted = open().map_err(LinkError::Io).and_then(|socket| greet(socket, side, &key, own));
-            let _ = outcomes.send((its_attempt, greeted));
+            let authenticated =
+                open().map_err(LinkError::Io).and_then(|socket| authenticate(socket, side, &key, own));
+            let _ = outcomes.send((its_attempt, authenticated));
             waker.wake();
         });
         self.under_way += 1;
@@ -117,23 +118,25 @@ impl Dialler {
     }
 
     /// The next new connection, with this host's side in it and the other's address.
-    pub fn next_greeted(&mut self) -> Option<(Greeted, Side, String)> {
+    pub fn next_authenticated(&mut self) -> Option<(Authenticated, Side, String)> {
         loop {
-            let (attempt, greeted) = self.outcomes.1.try_recv().ok()?;
+            let (attempt, authenticated) = self.outcomes.1.try_recv().ok()?;
             self.under_way -= 1;
-            match (attempt, greeted) {
-                (Attempt::Target(index), greeted) => {
+            match (attempt, authenticated) {
+                (Attempt::Target(index), authenticated) => {
                     let target = &mut self.targets[index];
                     target.next_attempt = Some(Instant::now() + RETRY_INTERVAL);
-                    match greeted {
-                        Ok(greeted) => {
-                            target.host = Some(greeted.host);
-                            return Some((greeted, Side::Caller, target.address.clone()));
+                    match authenticated {
+                        Ok(authenticated) => {
+                            target.host = Some(authenticated.host);
+                            return Some((authenticated, Side::Caller, target.address.clone()));
                         }
                         Err(error) => target.problem = error.to_string(),
                     }
                 }
-                (Attempt::Caller(address), Ok(greeted)) => return Some((greeted, Side::Listener, address)),
+                (Attempt::Caller(address), Ok(authenticated)) => {
+                    return Some((authenticated, Side::Listener, address));
+                }
                 // Such as a probe of whether the port is open.
                 (Attempt::Caller(_), Err(LinkError::Closed)) => {}
                 (Attempt::Caller(address), Err(error)) => {

@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::carrier::Carrier;
+use super::carrier::IoBackend;
 use super::connection::{Connection, Outbox};
 use super::dialler::Dialler;
-use super::handshake::{Greeted, Side};
+use super::handshake::{Authenticated, Side};
 use super::message::Message;
 use super::relay::{Outboxes, Relay};
-use super::session::{Session, Standing};
+use super::session::{LinkSession, LinkState};
 use super::{LinkError, Links};
 use crate::directory::ProcessId;
-use crate::hub::{Common, GatewayParts};
+use crate::hub::{GatewayParts, HubState};
 use crate::topology::{HostId, MAX_HOSTS};
-use crate::{Peer, Sleep, Urgency, say};
+use crate::{Peer, Urgency, WakeOn, say};
 
 /// How long it stays awake after its last work: waking it takes two threads' turns.
 const LINGER: Duration = Duration::from_micros(300);
@@ -29,7 +29,7 @@ const NEWS_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Link {
     connection: Connection,
-    session: Session,
+    session: LinkSession,
     /// It was made by the host with the lower id, so both keep it if there are two.
     is_preferred: bool,
 }
@@ -45,43 +45,43 @@ impl Outboxes for LinkTable {
 }
 
 pub(crate) struct Gateway {
-    hub: Arc<Common>,
+    hub: Arc<HubState>,
     own: HostId,
     dialler: Dialler,
-    carrier: Carrier,
+    backend: IoBackend,
     relay: Relay,
     links: LinkTable,
     /// Hosts whose link has ended, each with its address and the reason.
     lost: BTreeMap<HostId, (String, String)>,
     revision_sent: u64,
-    told: (Vec<Peer>, Instant),
+    printed: (Vec<Peer>, Instant),
 }
 
 impl Gateway {
-    pub fn new(links: &Links, hub: Arc<Common>, parts: GatewayParts) -> io::Result<Self> {
-        let own = parts.directory.own_host();
+    pub fn new(links: &Links, hub: Arc<HubState>, parts: GatewayParts) -> io::Result<Self> {
+        let own = parts.routes.own_host();
         let mut gateway = Self {
             own,
             dialler: Dialler::new(links, own, hub.gateway.clone())?,
-            carrier: Carrier::new(),
+            backend: IoBackend::new(),
             relay: Relay::new(parts),
             hub,
             links: LinkTable::default(),
             lost: BTreeMap::new(),
             revision_sent: 0,
-            told: (Vec::new(), Instant::now()),
+            printed: (Vec::new(), Instant::now()),
         };
-        gateway.confer();
+        gateway.sync_control();
         Ok(gateway)
     }
 
     pub fn run(mut self) {
-        let (mut worked_at, mut conferred_at) = (Instant::now(), Instant::now());
+        let (mut worked_at, mut synced_at) = (Instant::now(), Instant::now());
         while !self.hub.is_stopping() {
             let now = Instant::now();
-            if self.hub.gateway.was_woken() || now - conferred_at >= LONGEST_SLEEP {
-                self.confer();
-                conferred_at = now;
+            if self.hub.gateway.was_woken() || now - synced_at >= LONGEST_SLEEP {
+                self.sync_control();
+                synced_at = now;
             }
             if self.step(now) {
                 worked_at = Instant::now();
@@ -92,7 +92,7 @@ impl Gateway {
             // The program that has just been given something may share this core.
             thread::yield_now();
         }
-        self.links.0.values_mut().for_each(|link| link.connection.outbox.post(&Message::Farewell, &[]));
+        self.links.0.values_mut().for_each(|link| link.connection.outbox.post(&Message::Goodbye, &[]));
         self.step(Instant::now());
     }
 
@@ -100,21 +100,21 @@ impl Gateway {
         let mut worked = self.relay.collect(&mut self.links);
         let mut transfers: Vec<_> =
             self.links.0.values_mut().flat_map(|it| it.connection.transfers(now)).collect();
-        let mut results = self.carrier.carry(&mut transfers).into_iter();
+        let mut results = self.backend.carry(&mut transfers).into_iter();
         for host in self.links.0.keys().copied().collect::<Vec<_>>() {
             let results = [(); 2].map(|()| results.next().expect("each link has two"));
-            match self.take_in(host, now, results) {
+            match self.read_link(host, now, results) {
                 Ok(moved) => worked |= moved,
                 Err(error) => self.close(host, &error),
             }
         }
-        self.relay.announce(Urgency::Ordinary);
+        self.relay.kick(Urgency::Ordinary);
         worked
     }
 
     fn sleep(&mut self) {
-        self.relay.announce(Urgency::Stalled);
-        self.relay.bells[ProcessId::GATEWAY.slot()].announce(Sleep::Light);
+        self.relay.kick(Urgency::Stalled);
+        self.relay.wakers[ProcessId::GATEWAY.slot()].prepare_to_wait(WakeOn::Any);
         if !self.relay.collect(&mut self.links) {
             let interest = |it: &Connection| {
                 if it.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
@@ -129,10 +129,10 @@ impl Gateway {
             let _ = rustix::event::poll(&mut fds, LONGEST_SLEEP.try_into().ok().as_ref());
             self.hub.gateway.drain();
         }
-        self.relay.bells[ProcessId::GATEWAY.slot()].get_up();
+        self.relay.wakers[ProcessId::GATEWAY.slot()].mark_awake();
     }
 
-    fn take_in(
+    fn read_link(
         &mut self,
         host: HostId,
         now: Instant,
@@ -145,19 +145,21 @@ impl Gateway {
         Ok(moved)
     }
 
-    fn open(&mut self, greeted: Greeted, side: Side, address: String) {
-        let (host, is_preferred) = (greeted.host, (side == Side::Caller) == (self.own < greeted.host));
+    fn open(&mut self, authenticated: Authenticated, side: Side, address: String) {
+        let (host, is_preferred) =
+            (authenticated.host, (side == Side::Caller) == (self.own < authenticated.host));
         let is_spare = self.links.0.get(&host).is_some_and(|old| old.is_preferred && !is_preferred);
         if host != self.own && !is_spare {
             self.close(host, &LinkError::Closed);
-            let mut connection = Connection::new(greeted);
-            connection.outbox.post(&Message::Roster(self.hub.registry().roster()), &[]);
-            self.links.0.insert(host, Link { connection, session: Session::new(address), is_preferred });
+            let mut connection = Connection::new(authenticated);
+            connection.outbox.post(&Message::HostState(self.hub.registry().host_state()), &[]);
+            self.links.0.insert(host, Link { connection, session: LinkSession::new(address), is_preferred });
         }
     }
 
     fn close(&mut self, host: HostId, error: &LinkError) {
-        let Some(Link { session: Session { address, standing, .. }, .. }) = self.links.0.remove(&host) else {
+        let Some(Link { session: LinkSession { address, state, .. }, .. }) = self.links.0.remove(&host)
+        else {
             return;
         };
         self.relay.link_lost(host);
@@ -165,7 +167,7 @@ impl Gateway {
             LinkError::Stopped => self.hub.registry().forget(host),
             _ => self.hub.registry().unlink(host),
         }
-        let problem = if let Standing::Refused(reason) = standing { reason } else { error.to_string() };
+        let problem = if let LinkState::Refused(reason) = state { reason } else { error.to_string() };
         for target in self.dialler.targets.iter_mut().filter(|it| it.host == Some(host)) {
             target.problem.clone_from(&problem);
         }
@@ -177,32 +179,34 @@ impl Gateway {
     }
 
     /// Everything but packets: new connections, and what the hub and the other hosts must hear of each other.
-    fn confer(&mut self) {
-        while let Some((greeted, side, address)) = self.dialler.next_greeted() {
-            self.open(greeted, side, address);
+    fn sync_control(&mut self) {
+        while let Some((authenticated, side, address)) = self.dialler.next_authenticated() {
+            self.open(authenticated, side, address);
         }
         self.dialler.start_attempts(|host| self.links.0.contains_key(&host));
         let peers = self.peers();
-        self.tell(&peers);
+        self.print_changes(&peers);
 
         let mut registry = self.hub.registry();
-        let mut news: Vec<_> = registry.abroad.repealed.drain(..).map(Message::Repeal).collect();
-        if std::mem::replace(&mut self.revision_sent, registry.abroad.revision) != registry.abroad.revision {
-            news.push(Message::Roster(registry.roster()));
+        let mut news: Vec<_> = registry.remote_hosts.revoked.drain(..).map(Message::Revoke).collect();
+        if std::mem::replace(&mut self.revision_sent, registry.remote_hosts.revision)
+            != registry.remote_hosts.revision
+        {
+            news.push(Message::HostState(registry.host_state()));
         }
         for link in self.links.0.values_mut() {
             news.iter().for_each(|message| link.connection.outbox.post(message, &[]));
         }
         let linked = self.links.0.values().filter(|link| link.session.is_linked());
-        let noted = linked.map(|link| link.session.noted).min();
-        registry.abroad.peers = peers;
-        if std::mem::replace(&mut registry.abroad.noted, noted) != noted {
+        let acked_revision = linked.map(|link| link.session.acked_revision).min();
+        registry.remote_hosts.peers = peers;
+        if std::mem::replace(&mut registry.remote_hosts.acked_revision, acked_revision) != acked_revision {
             self.hub.server.wake();
         }
     }
 
     fn peers(&mut self) -> Vec<Peer> {
-        let is_up = |link: &&Link| link.session.is_linked() && link.session.noted > 0;
+        let is_up = |link: &&Link| link.session.is_linked() && link.session.acked_revision > 0;
         let up: BTreeMap<_, _> = self
             .links
             .0
@@ -231,10 +235,10 @@ impl Gateway {
             .collect()
     }
 
-    fn tell(&mut self, peers: &[Peer]) {
-        if self.told.1.elapsed() >= NEWS_INTERVAL {
-            peers.iter().filter(|peer| !self.told.0.contains(peer)).for_each(say);
-            self.told = (peers.to_vec(), Instant::now());
+    fn print_changes(&mut self, peers: &[Peer]) {
+        if self.printed.1.elapsed() >= NEWS_INTERVAL {
+            peers.iter().filter(|peer| !self.printed.0.contains(peer)).for_each(say);
+            self.printed = (peers.to_vec(), Instant::now());
         }
     }
 }

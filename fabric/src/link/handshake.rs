@@ -22,18 +22,18 @@ pub(super) enum Side {
 }
 
 /// A connection whose other end has the key.
-pub(super) struct Greeted {
+pub(super) struct Authenticated {
     pub socket: TcpStream,
     pub cipher: TransportState,
     pub host: HostId,
 }
 
-struct Conversation {
+struct Handshake {
     socket: TcpStream,
     deadline: Instant,
 }
 
-impl Conversation {
+impl Handshake {
     fn read(&mut self, into: &mut [u8]) -> Result<(), LinkError> {
         // Byte by byte, so that a trickle cannot outlast the deadline.
         for byte in into.chunks_mut(1) {
@@ -59,21 +59,21 @@ impl Conversation {
     }
 }
 
-pub(super) fn greet(
+pub(super) fn authenticate(
     socket: TcpStream,
     side: Side,
     key: &SharedKey,
     own: HostId,
-) -> Result<Greeted, LinkError> {
+) -> Result<Authenticated, LinkError> {
     socket.set_nonblocking(false)?;
     socket.set_nodelay(true)?;
-    let mut peer = Conversation { socket, deadline: Instant::now() + TIME_LIMIT };
+    let mut peer = Handshake { socket, deadline: Instant::now() + TIME_LIMIT };
     let preamble = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
     peer.socket.write_all(&preamble)?;
     let (mut magic, mut version) = ([0; MAGIC.len()], [0; 4]);
     peer.read(&mut magic)?;
     if magic != MAGIC {
-        return Err(LinkError::Stranger);
+        return Err(LinkError::OtherProtocol);
     }
     peer.read(&mut version)?;
     if u32::from_le_bytes(version) != VERSION {
@@ -96,5 +96,5 @@ pub(super) fn greet(
     peer.send(|frame| cipher.write_message(&own.0.to_le_bytes(), frame))?;
     cipher.read_message(&peer.receive()?, &mut host)?;
     peer.socket.set_nonblocking(true)?;
-    Ok(Greeted { socket: peer.socket, cipher, host: HostId(u64::from_le_bytes(host)) })
+    Ok(Authenticated { socket: peer.socket, cipher, host: HostId(u64::from_le_bytes(host)) })
 }

@@ -5,30 +5,31 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::net::SendFlags;
-use softefa_device_model::{Header, Operation, QpNumber, Rejection, Stamp, shared_bytes};
+use softefa_device_model::{Header, Nak, Operation, PacketId, QpNumber, shared_bytes};
 use zerocopy::transmute;
 
 use super::buffer::Buffer;
 use super::connection::Outbox;
 use super::message::{FlowId, Message, Packet};
 use super::relay::{Outboxes, Relay};
-use super::session::Session;
-use crate::hub::abroad::Roster;
-use crate::hub::{Common, GatewayParts, Registry};
+use super::session::LinkSession;
+use crate::hub::abroad::HostState;
+use crate::hub::{GatewayParts, HubState, Registry};
 use crate::protocol::{self, Reply};
 use crate::ring::Producer;
 use crate::topology::HostId;
 use crate::{
-    CardId, CardInfo, Equipment, FabricDir, NoFiles, NodeName, Plan, RingSlots, Tally, Tenancy, Tenant,
+    CardId, CardInfo, FabricDir, HubConfig, NoFiles, NodeName, NodeSpec, NodeUse, ProcessInfo, RingSlots,
+    StatsSnapshot,
 };
 
 const HOST: HostId = HostId(0x0102_03ff_fe04_0000);
 
 /// The victim has one process, with a queue pair and two reads on their way to the impostor's first card.
-pub struct Impostor {
-    hub: Common,
+pub struct FuzzHost {
+    hub: HubState,
     relay: Relay,
-    session: Session,
+    session: LinkSession,
     inbox: Buffer,
     outbox: Outbox,
     own_card: CardInfo,
@@ -42,20 +43,20 @@ impl Outboxes for Outbox {
     }
 }
 
-impl Impostor {
+impl FuzzHost {
     pub fn new(fabric: &FabricDir) -> Result<Self, Box<dyn Error>> {
         let (mut registry, node) =
-            (Registry::new(fabric.clone(), Box::new(NoFiles), &Plan::default())?, NodeName::numbered(0));
-        let card = registry.describe(&node, &Equipment::default())?.remove(0);
-        let tenant = Tenant {
+            (Registry::new(fabric.clone(), Box::new(NoFiles), &HubConfig::default())?, NodeName::numbered(0));
+        let card = registry.describe(&node, &NodeSpec::default())?.remove(0);
+        let info = ProcessInfo {
             node,
-            tenancy: Tenancy::Shared,
+            node_use: NodeUse::Shared,
             program: String::new(),
             pid: None,
             uid: 0,
             queue_pairs: 0,
         };
-        let (process, _) = registry.attach(tenant)?;
+        let (process, _) = registry.attach(info)?;
         let (qp, (parts, socket)) = (registry.claim_qp(process, 0)?, GatewayParts::new(&registry)?);
 
         let ((mut ring, fd), slots) = (Producer::create(RingSlots::default())?, RingSlots::default());
@@ -63,16 +64,16 @@ impl Impostor {
             source: card.gid,
             opcode: Operation::Read as u16,
             total_length: 8,
-            piece_length: 8,
+            packet_length: 8,
             ..Header::default()
         };
         (0..2).for_each(|_| ring.send(CardId(1), &read, (), None));
         let offer = Reply::Offer { origin: registry.origin(process), slots, serial: 1 };
         protocol::send(&socket, &offer, &[fd.as_fd()], SendFlags::empty())?;
         Ok(Self {
-            hub: Common::new(registry)?,
+            hub: HubState::new(registry)?,
             relay: Relay::new(parts),
-            session: Session::new("impostor".into()),
+            session: LinkSession::new("impostor".into()),
             inbox: Buffer::default(),
             outbox: Outbox::default(),
             own_card: CardInfo { node: NodeName::numbered(1), gid: HOST.gid(card.id), ..card },
@@ -88,7 +89,7 @@ impl Impostor {
             source: self.own_card.gid,
             dest_qp: self.qp,
             total_length: 8,
-            piece_length: 8,
+            packet_length: 8,
             ..Header::default()
         };
         let packet = Packet {
@@ -97,19 +98,19 @@ impl Impostor {
             number: 0,
             card: CardId(0),
             header: transmute!(header),
-            stamp: Some(Stamp { sender: 1, tag: 1, version: 1 }),
+            packet_id: Some(PacketId { sender: 1, tag: 1, version: 1 }),
             delay: Duration::from_micros(1),
             is_repeated: true,
         };
         let nodes = vec![(vec![self.own_card.clone()], Default::default())];
         let messages = [
-            (Message::Roster(Roster { revision: 1, nodes, rules: vec![(rule.clone(), 0)] }), 0),
+            (Message::HostState(HostState { revision: 1, nodes, rules: vec![(rule.clone(), 0)] }), 0),
             (Message::Packet(packet), 8),
-            (Message::Answer { flow, number: 0, answer: Ok(()) }, 8),
-            (Message::Answer { flow, number: 1, answer: Err(Rejection::NoSuchQp(self.qp)) }, 0),
+            (Message::Ack { flow, number: 0, ack: Ok(()) }, 8),
+            (Message::Ack { flow, number: 1, ack: Err(Nak::NoSuchQp(self.qp)) }, 0),
             (Message::FlowEnded(flow), 0),
-            (Message::Noted(1), 0),
-            (Message::Repeal(rule), 0),
+            (Message::StateAck(1), 0),
+            (Message::Revoke(rule), 0),
             (Message::Heartbeat, 0),
         ];
         let encode = |(message, payload): (Message, usize)| {
@@ -129,7 +130,7 @@ impl Impostor {
         read.inspect_err(|_| self.relay.link_lost(HOST)).is_ok()
     }
 
-    pub fn victims_tally(&self) -> Tally {
-        self.hub.registry().tally()
+    pub fn victims_snapshot(&self) -> StatsSnapshot {
+        self.hub.registry().snapshot()
     }
 }

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use softefa_device_model::{Answer, Header, MAX_PAYLOAD, SharedBytes, Stamp};
+use softefa_device_model::{Ack, Header, MAX_PAYLOAD, PacketId, SharedBytes};
 
 use super::buffer::Buffer;
-use crate::hub::abroad::Roster;
+use crate::hub::abroad::HostState;
 use crate::shared::copy_out;
 use crate::{CardId, RingSlots};
 
@@ -28,7 +28,7 @@ pub(crate) struct Packet {
     /// By its number on the receiving host.
     pub card: CardId,
     pub header: [u64; size_of::<Header>() / 8],
-    pub stamp: Option<Stamp>,
+    pub packet_id: Option<PacketId>,
     /// What fault rules have decided. The consumer of the last ring carries it out.
     pub delay: Duration,
     pub is_repeated: bool,
@@ -38,21 +38,21 @@ pub(crate) struct Packet {
 pub(crate) enum Message {
     Packet(Packet),
     /// With the data of a read.
-    Answer {
+    Ack {
         flow: FlowId,
         number: u32,
-        answer: Answer,
+        ack: Ack,
     },
     FlowEnded(FlowId),
     /// Comes first, and again after each change.
-    Roster(Roster),
+    HostState(HostState),
     /// The revision of a roster that has taken effect.
-    Noted(u64),
+    StateAck(u64),
     /// The text of a rule that a user has cleared.
-    Repeal(String),
-    Refusal(String),
+    Revoke(String),
+    Refused(String),
     Heartbeat,
-    Farewell,
+    Goodbye,
 }
 
 pub(crate) struct Frame<'a> {

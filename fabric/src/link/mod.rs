@@ -3,7 +3,7 @@
 //! The hub gets a second thread, the `gateway`. To the processes of its host it is one more peer with
 //! rings; its `relay` carries their packets over an encrypted TCP `connection` to each other host,
 //! whose gateway puts them into rings there. A link keeps nothing: what it loses is answered
-//! [`Lost`](softefa_device_model::Rejection::Lost), and the card sends it again, as under a fault rule.
+//! [`Lost`](softefa_device_model::Nak::Lost), and the card sends it again, as under a fault rule.
 
 mod buffer;
 mod carrier;
@@ -37,7 +37,7 @@ pub struct Links {
 #[derive(Debug, thiserror::Error)]
 enum LinkError {
     #[error("it does not speak softefa's protocol")]
-    Stranger,
+    OtherProtocol,
     #[error("it speaks link protocol {0}, and this softefa speaks {VERSION}; use one version on all hosts")]
     Version(u32),
     #[error("it has a different key; give every host the same --key-file")]

@@ -9,14 +9,14 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::{Answer, Fate, Header, MAX_PAYLOAD, Operation, Rejection, Stamp, Transit};
+use softefa_device_model::{Ack, FaultAction, FaultTrailer, Header, MAX_PAYLOAD, Nak, Operation, PacketId};
 use zerocopy::transmute;
 
 use super::connection::Outbox;
 use super::message::{FlowId, Message, Packet};
-use crate::bell::Bells;
+use crate::bell::Wakers;
 use crate::client::Notice;
-use crate::directory::{Directory, ProcessId};
+use crate::directory::{ProcessId, RouteTable};
 use crate::hub::{Exports, GatewayParts};
 use crate::protocol::{self, Origin};
 use crate::ring::{Consumer, MAX_SLOTS, Producer};
@@ -33,12 +33,12 @@ pub(crate) trait Outboxes {
 }
 
 #[derive(Clone, Copy)]
-struct Abroad {
+struct Forwarded {
     number: u32,
     host: HostId,
     card: CardId,
     header: Header,
-    stamp: Option<Stamp>,
+    packet_id: Option<PacketId>,
 }
 
 struct Flow {
@@ -46,7 +46,7 @@ struct Flow {
     ring: Consumer,
     slots: RingSlots,
     /// By slot.
-    abroad: [Option<Abroad>; MAX_SLOTS],
+    forwarded: [Option<Forwarded>; MAX_SLOTS],
     /// Those that have a mirror of it.
     hosts: Vec<HostId>,
     /// The use of each tag that was last counted, since a packet whose answer a rule drops comes again.
@@ -54,19 +54,19 @@ struct Flow {
 }
 
 /// A packet's number in its flow, and the bytes that it reads.
-type Ticket = (u32, usize);
+type MirrorContext = (u32, usize);
 
 struct Mirror {
-    ring: Producer<Ticket>,
+    ring: Producer<MirrorContext>,
     serial: u64,
-    unannounced: bool,
-    end: Option<Rejection>,
+    needs_kick: bool,
+    end: Option<Nak>,
 }
 
 pub(crate) struct Relay {
     client: Client,
-    directory: Arc<Shared<Directory>>,
-    pub bells: Shared<Bells>,
+    routes: Arc<Shared<RouteTable>>,
+    pub wakers: Shared<Wakers>,
     exports: Arc<Exports>,
     flows: BTreeMap<FlowId, Flow>,
     flows_made: u64,
@@ -79,24 +79,24 @@ pub(crate) struct Relay {
 }
 
 fn bytes_read(header: &Header) -> Option<usize> {
-    (header.operation() == Some(Operation::Read)).then(|| piece_length(header))
+    (header.operation() == Some(Operation::Read)).then(|| packet_length(header))
 }
 
 fn bytes_carried(header: &Header) -> usize {
-    bytes_read(header).map_or(piece_length(header), |_| 0)
+    bytes_read(header).map_or(packet_length(header), |_| 0)
 }
 
-fn piece_length(header: &Header) -> usize {
-    MAX_PAYLOAD.min(header.piece_length as usize)
+fn packet_length(header: &Header) -> usize {
+    MAX_PAYLOAD.min(header.packet_length as usize)
 }
 
 impl Relay {
-    pub fn new(GatewayParts { client, directory, bells, exports }: GatewayParts) -> Self {
+    pub fn new(GatewayParts { client, routes, wakers, exports }: GatewayParts) -> Self {
         let (flows, mirrors, draining) = Default::default();
         Self {
             client,
-            directory: directory.into(),
-            bells,
+            routes: routes.into(),
+            wakers,
             exports,
             flows,
             flows_made: 0,
@@ -109,7 +109,7 @@ impl Relay {
 
     /// Takes what this host's processes have sent and answered. Says whether there was any.
     pub fn collect(&mut self, links: &mut impl Outboxes) -> bool {
-        let news = Some([self.directory.notices(ProcessId::GATEWAY), self.directory.departures()]);
+        let news = Some([self.routes.notices(ProcessId::GATEWAY), self.routes.departures()]);
         let has_news = std::mem::replace(&mut self.seen, news) != news;
         if has_news {
             self.read_notices();
@@ -117,15 +117,15 @@ impl Relay {
             let gone: Vec<_> = self
                 .flows
                 .iter()
-                .filter(|(_, it)| !self.directory.is_attached(it.origin.process))
+                .filter(|(_, it)| !self.routes.is_attached(it.origin.process))
                 .map(|(id, _)| *id)
                 .collect();
             gone.into_iter().for_each(|id| self.end_flow(id, links));
-            let directory = self.directory.clone();
-            let orphans = self.all_mirrors().filter(|(owner, _)| !directory.is_attached(*owner));
-            orphans.for_each(|(_, mirror)| mirror.end = Some(Rejection::ProcessGone));
+            let routes = self.routes.clone();
+            let orphans = self.all_mirrors().filter(|(owner, _)| !routes.is_attached(*owner));
+            orphans.for_each(|(_, mirror)| mirror.end = Some(Nak::ProcessGone));
         }
-        has_news | self.collect_answers(links) | self.collect_packets(links)
+        has_news | self.collect_acks(links) | self.collect_packets(links)
     }
 
     /// Each with its consumer.
@@ -144,7 +144,7 @@ impl Relay {
                             origin: offer.origin,
                             ring,
                             slots: offer.slots,
-                            abroad: [None; MAX_SLOTS],
+                            forwarded: [None; MAX_SLOTS],
                             hosts,
                             counted,
                         };
@@ -156,7 +156,7 @@ impl Relay {
                 Notice::Declined(by, serial) => {
                     let declined =
                         self.all_mirrors().filter(|(owner, it)| (*owner, it.serial) == (by, serial));
-                    declined.for_each(|(_, it)| it.end = Some(Rejection::NoRing));
+                    declined.for_each(|(_, it)| it.end = Some(Nak::NoRing));
                 }
             }
         }
@@ -164,7 +164,7 @@ impl Relay {
 
     fn end_flow(&mut self, id: FlowId, links: &mut impl Outboxes) {
         let Some(mut flow) = self.flows.remove(&id) else { return };
-        flow.pass_on(id, MAX_SLOTS, |_| true, &self.directory, links);
+        flow.pass_on(id, MAX_SLOTS, |_| true, &self.routes, links);
         for host in flow.hosts {
             links.to(host).into_iter().for_each(|outbox| outbox.post(&Message::FlowEnded(id), &[]));
         }
@@ -174,8 +174,8 @@ impl Relay {
         let (mut any, first) = (false, self.next_turn);
         for part in [first..FlowId(u64::MAX), FlowId(0)..first] {
             for (&id, flow) in self.flows.range_mut(part) {
-                if flow.pass_on(id, TURN, Outbox::has_room, &self.directory, links) {
-                    self.bells[flow.origin.process.slot()].ring(Urgency::Ordinary);
+                if flow.pass_on(id, TURN, Outbox::has_room, &self.routes, links) {
+                    self.wakers[flow.origin.process.slot()].wake(Urgency::Ordinary);
                     (any, self.next_turn) = (true, FlowId(id.0 + 1));
                 }
             }
@@ -183,89 +183,91 @@ impl Relay {
         any
     }
 
-    fn collect_answers(&mut self, links: &mut impl Outboxes) -> bool {
+    fn collect_acks(&mut self, links: &mut impl Outboxes) -> bool {
         let mut any = false;
         self.mirrors.retain(|&(host, flow, owner), Mirror { ring, end, .. }| {
             let Some(outbox) = links.to(host).filter(|it| it.has_room()) else { return true };
-            any |= ring.take_answers(*end, |(number, length), answer, slot| {
-                let answer = owner.may_answer(answer);
-                outbox.post(
-                    &Message::Answer { flow, number, answer },
-                    &slot[..if answer.is_ok() { length } else { 0 }],
-                );
+            any |= ring.take_acks(*end, |(number, length), ack, slot| {
+                let ack = owner.checked_ack(ack);
+                outbox
+                    .post(&Message::Ack { flow, number, ack }, &slot[..if ack.is_ok() { length } else { 0 }]);
             });
             end.is_none()
         });
         let drained = self.draining.extract_if(.., |(_, Mirror { ring, end, .. })| {
-            ring.take_answers(*end, |_, _, _| ());
+            ring.take_acks(*end, |_, _, _| ());
             ring.in_flight() == 0
         });
         drained.for_each(|(_, mirror)| mirror.ring.close());
         any
     }
 
-    pub fn take_packet(&mut self, host: HostId, packet: &Packet, payload: &[u8]) -> Result<(), Rejection> {
+    pub fn take_packet(&mut self, host: HostId, packet: &Packet, payload: &[u8]) -> Result<(), Nak> {
         let header: Header = transmute!(packet.header);
         let length = bytes_carried(&header);
         if HostId::of(header.source) != host || payload.len() != length {
-            return Err(Rejection::Garbled);
+            return Err(Nak::Garbled);
         }
-        let owner =
-            self.directory.owner(packet.card, header.dest_qp).ok_or(Rejection::NoSuchQp(header.dest_qp))?;
+        let owner = self.routes.owner(packet.card, header.dest_qp).ok_or(Nak::NoSuchQp(header.dest_qp))?;
         let key = (host, packet.flow, owner);
         if !self.mirrors.contains_key(&key) {
             let mirror = self.make_mirror(owner, packet.slots)?;
             self.mirrors.insert(key, mirror);
         }
         let mirror = self.mirrors.get_mut(&key).expect("it was just made");
-        copy_in(payload, &mirror.ring.next_payload().ok_or(Rejection::Lost)?[..length]);
-        let fate = Fate { delay: packet.delay, is_repeated: packet.is_repeated, ..Fate::default() };
-        let ticket = (packet.number, bytes_read(&header).unwrap_or(0));
-        mirror.ring.send(packet.card, &header, ticket, Some(&Transit { stamp: packet.stamp, fate }));
-        mirror.unannounced = true;
+        copy_in(payload, &mirror.ring.next_payload().ok_or(Nak::Lost)?[..length]);
+        let faults =
+            FaultAction { delay: packet.delay, is_repeated: packet.is_repeated, ..FaultAction::default() };
+        let context = (packet.number, bytes_read(&header).unwrap_or(0));
+        mirror.ring.send(
+            packet.card,
+            &header,
+            context,
+            Some(&FaultTrailer { packet_id: packet.packet_id, faults }),
+        );
+        mirror.needs_kick = true;
         Ok(())
     }
 
-    fn make_mirror(&mut self, owner: ProcessId, slots: RingSlots) -> Result<Mirror, Rejection> {
-        let (ring, fd) = Producer::create(slots).or(Err(Rejection::NoRing))?;
-        let refusal =
-            |error| if protocol::is_congestion(&error) { Rejection::Lost } else { Rejection::NoRing };
+    fn make_mirror(&mut self, owner: ProcessId, slots: RingSlots) -> Result<Mirror, Nak> {
+        let (ring, fd) = Producer::create(slots).or(Err(Nak::NoRing))?;
+        let refusal = |error| if protocol::is_congestion(&error) { Nak::Lost } else { Nak::NoRing };
         let serial = self.client.offer(owner, slots, fd.as_fd()).map_err(refusal)?;
         // Its owner may be on its way out.
         self.seen = None;
-        Ok(Mirror { ring, serial, unannounced: false, end: None })
+        Ok(Mirror { ring, serial, needs_kick: false, end: None })
     }
 
-    pub fn take_answer(&mut self, host: HostId, id: FlowId, number: u32, mut answer: Answer, data: &[u8]) {
+    pub fn take_ack(&mut self, host: HostId, id: FlowId, number: u32, mut ack: Ack, data: &[u8]) {
         let Some(flow) = self.flows.get_mut(&id) else { return };
-        let place = &mut flow.abroad[flow.slots.index(number)];
-        let Some(Abroad { card, header, stamp, .. }) =
+        let place = &mut flow.forwarded[flow.slots.index(number)];
+        let Some(Forwarded { card, header, packet_id, .. }) =
             place.take_if(|it| (it.host, it.number) == (host, number))
         else {
             return;
         };
-        if answer.is_ok() && data.len() != bytes_read(&header).unwrap_or(0) {
-            answer = Err(Rejection::Garbled);
+        if ack.is_ok() && data.len() != bytes_read(&header).unwrap_or(0) {
+            ack = Err(Nak::Garbled);
         }
-        if answer.is_ok()
-            && header.is_last_piece()
-            && stamp.is_none_or(|it| flow.counted.insert(it.tag, it.version) != Some(it.version))
+        if ack.is_ok()
+            && header.is_last_packet()
+            && packet_id.is_none_or(|it| flow.counted.insert(it.tag, it.version) != Some(it.version))
         {
             self.exports.count(card, &header);
         }
         let packet = flow.ring.revisit(number);
         copy_in(data, &packet.payload()[..data.len()]);
-        packet.answer(answer);
-        self.bells[flow.origin.process.slot()].ring(Urgency::Ordinary);
+        packet.ack(ack);
+        self.wakers[flow.origin.process.slot()].wake(Urgency::Ordinary);
     }
 
     /// Wakes the processes that have been sent something or, for a stall, all that owe an answer.
-    pub fn announce(&mut self, urgency: Urgency) {
+    pub fn kick(&mut self, urgency: Urgency) {
         for ((.., owner), mirror) in &mut self.mirrors {
-            if std::mem::take(&mut mirror.unannounced)
+            if std::mem::take(&mut mirror.needs_kick)
                 || urgency == Urgency::Stalled && mirror.ring.in_flight() > 0
             {
-                self.bells[owner.slot()].ring(urgency);
+                self.wakers[owner.slot()].wake(urgency);
             }
         }
     }
@@ -275,17 +277,17 @@ impl Relay {
             self.mirrors.keys().filter(|key| key.0 == host && is_ended(key.1)).copied().collect();
         for key @ (.., owner) in ended {
             self.draining.extend(self.mirrors.remove(&key).map(|mirror| (owner, mirror)));
-            self.bells[owner.slot()].ring(Urgency::Ordinary);
+            self.wakers[owner.slot()].wake(Urgency::Ordinary);
         }
     }
 
     pub fn link_lost(&mut self, host: HostId) {
         self.end_mirrors(host, |_| true);
         for flow in self.flows.values_mut() {
-            for lost in flow.abroad.iter_mut().filter_map(|place| place.take_if(|it| it.host == host)) {
-                flow.ring.revisit(lost.number).answer(Err(Rejection::Lost));
+            for lost in flow.forwarded.iter_mut().filter_map(|place| place.take_if(|it| it.host == host)) {
+                flow.ring.revisit(lost.number).ack(Err(Nak::Lost));
             }
-            self.bells[flow.origin.process.slot()].ring(Urgency::Ordinary);
+            self.wakers[flow.origin.process.slot()].wake(Urgency::Ordinary);
         }
     }
 }
@@ -297,22 +299,22 @@ impl Flow {
         id: FlowId,
         most: usize,
         has_room: impl Fn(&Outbox) -> bool,
-        directory: &Directory,
+        routes: &RouteTable,
         links: &mut impl Outboxes,
     ) -> bool {
         for turn in 0..most {
-            let Some((packet, fate)) = self.ring.peek() else { return turn > 0 };
-            let (number, header, stamp) = (packet.number, packet.header, packet.stamp);
-            let (place, gid) = (&mut self.abroad[self.slots.index(number)], directory.gid(packet.card));
+            let Some((packet, faults)) = self.ring.peek() else { return turn > 0 };
+            let (number, header, packet_id) = (packet.number, packet.header, packet.packet_id);
+            let (place, gid) = (&mut self.forwarded[self.slots.index(number)], routes.gid(packet.card));
             let host = HostId::of(gid);
             match links.to(host) {
                 // Only a sender that has overrun its own ring gets here.
                 _ if place.is_some() => return turn > 0,
-                _ if !self.origin.may_send(directory, &packet) => packet.answer(Err(Rejection::Garbled)),
-                None => packet.answer(Err(Rejection::Lost)),
+                _ if !self.origin.may_send(routes, &packet) => packet.ack(Err(Nak::Garbled)),
+                None => packet.ack(Err(Nak::Lost)),
                 Some(outbox) if !has_room(outbox) => return turn > 0,
                 Some(outbox) => {
-                    let Fate { delay, is_repeated, .. } = fate;
+                    let FaultAction { delay, is_repeated, .. } = faults;
                     let (card, length) = (CardId::within(gid), bytes_carried(&header));
                     let message = Packet {
                         flow: id,
@@ -320,12 +322,12 @@ impl Flow {
                         number,
                         card,
                         header: transmute!(header),
-                        stamp,
+                        packet_id,
                         delay,
                         is_repeated,
                     };
                     outbox.post(&Message::Packet(message), &packet.payload()[..length]);
-                    *place = Some(Abroad { number, host, card: packet.card, header, stamp });
+                    *place = Some(Forwarded { number, host, card: packet.card, header, packet_id });
                     if !self.hosts.contains(&host) {
                         self.hosts.push(host);
                     }

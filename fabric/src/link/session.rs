@@ -5,30 +5,30 @@ use super::buffer::Buffer;
 use super::connection::Outbox;
 use super::message::{Frame, Message};
 use super::relay::Relay;
-use crate::hub::Common;
+use crate::hub::HubState;
 use crate::topology::HostId;
 
-pub(super) enum Standing {
+pub(super) enum LinkState {
     AwaitsRoster,
     Linked,
     /// The connection stays until the other host has read why.
     Refused(String),
 }
 
-pub(super) struct Session {
+pub(super) struct LinkSession {
     pub address: String,
-    pub standing: Standing,
+    pub state: LinkState,
     /// The revision of this host's roster that the other has.
-    pub noted: u64,
+    pub acked_revision: u64,
 }
 
-impl Session {
+impl LinkSession {
     pub fn new(address: String) -> Self {
-        Self { address, standing: Standing::AwaitsRoster, noted: 0 }
+        Self { address, state: LinkState::AwaitsRoster, acked_revision: 0 }
     }
 
     pub fn is_linked(&self) -> bool {
-        matches!(self.standing, Standing::Linked)
+        matches!(self.state, LinkState::Linked)
     }
 
     /// Acts on the whole messages in `inbox`.
@@ -38,7 +38,7 @@ impl Session {
         inbox: &mut Buffer,
         outbox: &mut Outbox,
         relay: &mut Relay,
-        hub: &Common,
+        hub: &HubState,
     ) -> Result<(), LinkError> {
         while let Some(Frame { message, payload, length }) =
             Message::read(inbox.data()).or(Err(LinkError::Corrupt))?
@@ -55,36 +55,37 @@ impl Session {
         (message, payload): (Message, &[u8]),
         outbox: &mut Outbox,
         relay: &mut Relay,
-        hub: &Common,
+        hub: &HubState,
     ) -> Result<(), LinkError> {
-        match (message, &self.standing) {
-            (Message::Refusal(reason), _) => return Err(LinkError::Refused(reason)),
-            (Message::Farewell, _) => return Err(LinkError::Stopped),
-            (Message::Heartbeat, _) | (_, Standing::Refused(_)) => {}
-            (Message::Roster(roster), _) => {
-                let revision = roster.revision;
-                let adopted = hub.registry().adopt(host, &self.address, roster).map_err(|it| it.to_string());
-                outbox
-                    .post(&adopted.clone().map_or_else(Message::Refusal, |()| Message::Noted(revision)), &[]);
-                self.standing = adopted.map_or_else(Standing::Refused, |()| Standing::Linked);
+        match (message, &self.state) {
+            (Message::Refused(reason), _) => return Err(LinkError::Refused(reason)),
+            (Message::Goodbye, _) => return Err(LinkError::Stopped),
+            (Message::Heartbeat, _) | (_, LinkState::Refused(_)) => {}
+            (Message::HostState(host_state), _) => {
+                let revision = host_state.revision;
+                let imported =
+                    hub.registry().import(host, &self.address, host_state).map_err(|it| it.to_string());
+                outbox.post(
+                    &imported.clone().map_or_else(Message::Refused, |()| Message::StateAck(revision)),
+                    &[],
+                );
+                self.state = imported.map_or_else(LinkState::Refused, |()| LinkState::Linked);
                 hub.gateway.wake();
             }
-            (_, Standing::AwaitsRoster) => return Err(LinkError::Corrupt),
+            (_, LinkState::AwaitsRoster) => return Err(LinkError::Corrupt),
             (Message::Packet(packet), _) => {
-                if let answer @ Err(_) = relay.take_packet(host, &packet, payload) {
-                    outbox.post(&Message::Answer { flow: packet.flow, number: packet.number, answer }, &[]);
+                if let ack @ Err(_) = relay.take_packet(host, &packet, payload) {
+                    outbox.post(&Message::Ack { flow: packet.flow, number: packet.number, ack }, &[]);
                 }
             }
-            (Message::Answer { flow, number, answer }, _) => {
-                relay.take_answer(host, flow, number, answer, payload)
-            }
+            (Message::Ack { flow, number, ack }, _) => relay.take_ack(host, flow, number, ack, payload),
             (Message::FlowEnded(flow), _) => relay.end_mirrors(host, |it| it == flow),
-            (Message::Noted(revision), _) => {
-                self.noted = revision;
+            (Message::StateAck(revision), _) => {
+                self.acked_revision = revision;
                 hub.gateway.wake();
             }
-            (Message::Repeal(text), _) => {
-                hub.registry().repeal(&text);
+            (Message::Revoke(text), _) => {
+                hub.registry().revoke(&text);
                 hub.gateway.wake();
             }
         }

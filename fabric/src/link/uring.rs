@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use io_uring::types::Fd;
 use io_uring::{IoUring, Probe, opcode};
 
-use super::carrier::{Transfer, Way};
+use super::carrier::{IoOp, Transfer};
 use crate::topology::MAX_HOSTS;
 
 const ENTRIES: usize = 2 * MAX_HOSTS;
@@ -35,14 +35,14 @@ impl Uring {
 
     fn carry_batch(&mut self, transfers: &mut [Transfer], results: &mut [io::Result<usize>]) {
         let mut outstanding = 0;
-        for (index, Transfer { socket, way }) in transfers.iter_mut().enumerate() {
+        for (index, Transfer { socket, op }) in transfers.iter_mut().enumerate() {
             let (fd, flags) = (Fd(socket.as_raw_fd()), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
-            let entry = match way {
-                Way::Send([]) => continue,
-                Way::Send(bytes) => {
+            let entry = match op {
+                IoOp::Send([]) => continue,
+                IoOp::Send(bytes) => {
                     opcode::Send::new(fd, bytes.as_ptr(), bytes.len() as u32).flags(flags).build()
                 }
-                Way::Receive(space) => {
+                IoOp::Receive(space) => {
                     opcode::Recv::new(fd, space.as_mut_ptr(), space.len() as u32).flags(flags).build()
                 }
             };

@@ -6,37 +6,37 @@ mod wire;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::{Answer, Rejection, Route, SharedBytes, Ticket, Wire};
+use softefa_device_model::{Ack, Nak, PacketPort, Route, SharedBytes, TxContext};
 
 use self::peers::{Inbound, Outbound};
-use self::wire::CardWire;
-use crate::capture::Tap;
-use crate::directory::{Directory, ProcessId};
-use crate::fault::judge::Judge;
-use crate::kept::Kept;
-use crate::lease::{KeyPool, Lease};
+use self::wire::CardPort;
+use crate::capture::CaptureWriter;
+use crate::directory::{ProcessId, RouteTable};
+use crate::fault::judge::Injector;
+use crate::kept::PrivateFd;
+use crate::lease::{HubAllocator, KeyPool};
 use crate::protocol::{Reply, Request};
-use crate::ring::Arrival;
+use crate::ring::RxPacket;
 use crate::shared::{Others, Shared};
 use crate::{
-    BellHandle, CardInfo, Client, ClientError, FabricDir, Ledger, NodeName, RingSlots, Tenancy, Urgency,
+    CardInfo, Client, ClientError, FabricDir, NodeName, NodeUse, RingSlots, Telemetry, Urgency, WakerHandle,
 };
 
 /// The cards behind a port. `card` is a position on the node.
 pub trait Endpoint {
     /// Must answer the packet.
-    fn respond(&mut self, card: usize, packet: &Arrival);
-    fn answered(&mut self, card: usize, ticket: Ticket, answer: Answer, slot: &SharedBytes);
+    fn respond(&mut self, card: usize, packet: &RxPacket);
+    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes);
 }
 
 pub struct Port {
     pub(crate) client: Client,
-    pub(crate) directory: Arc<Shared<Directory>>,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) routes: Arc<Shared<RouteTable>>,
+    pub(crate) telemetry: Arc<Telemetry>,
     is_checked: bool,
     pub(crate) keys: KeyPool,
-    pub(crate) judge: Judge,
-    pub(crate) bell: BellHandle,
+    pub(crate) injector: Injector,
+    pub(crate) waker: WakerHandle,
     pub(crate) cards: Vec<CardInfo>,
     ring_slots: RingSlots,
     outbound: Vec<Outbound>,
@@ -47,14 +47,14 @@ pub struct Port {
     is_congested: bool,
     /// The counts of notices and departures that have been acted on.
     seen: Option<[u32; 2]>,
-    complaint: Option<Rejection>,
+    complaint: Option<Nak>,
 }
 
 impl Port {
     pub fn attach(
         fabric: &FabricDir,
         node: &NodeName,
-        tenancy: Tenancy,
+        node_use: NodeUse,
         ring_slots: RingSlots,
     ) -> Result<Self, ClientError> {
         let mut client = Client::connect(fabric)?;
@@ -62,37 +62,38 @@ impl Port {
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
         let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
         let (Reply::Attached { process: owner, is_checked }, mut fds) =
-            client.call(&Request::Attach { node: node.clone(), tenancy, program })?
+            client.call(&Request::Attach { node: node.clone(), node_use, program })?
         else {
             return Err(ClientError::Unexpected);
         };
-        let tap = fds.split_off(fds.len().min(5)).pop().map(|spool| Tap::start(Kept::new(spool)?));
-        let tap = tap.transpose().map_err(ClientError::Map)?;
-        let [directory, bells, account, faults, scores] = &fds[..] else {
+        let capture_writer =
+            fds.split_off(fds.len().min(5)).pop().map(|spool| CaptureWriter::start(PrivateFd::new(spool)?));
+        let capture_writer = capture_writer.transpose().map_err(ClientError::Map)?;
+        let [routes, wakers, stats, faults, rule_stats] = &fds[..] else {
             return Err(ClientError::no_descriptors());
         };
-        let directory: Arc<Shared<Directory>> =
-            Arc::new(Shared::map(directory, Others::Read).map_err(ClientError::Map)?);
-        let bells = Arc::new(Shared::map(bells, Others::Write).map_err(ClientError::Map)?);
-        let bell = BellHandle { bells, owner };
+        let routes: Arc<Shared<RouteTable>> =
+            Arc::new(Shared::map(routes, Others::Read).map_err(ClientError::Map)?);
+        let wakers = Arc::new(Shared::map(wakers, Others::Write).map_err(ClientError::Map)?);
+        let waker = WakerHandle { wakers, owner };
         Ok(Self {
             client,
-            ledger: Arc::new(Ledger::new(
-                Shared::map(account, Others::Write).map_err(ClientError::Map)?,
-                directory.clone(),
-                tap,
+            telemetry: Arc::new(Telemetry::new(
+                Shared::map(stats, Others::Write).map_err(ClientError::Map)?,
+                routes.clone(),
+                capture_writer,
             )),
             is_checked,
             keys: KeyPool::default(),
-            judge: Judge::new(
+            injector: Injector::new(
                 Shared::map(faults, Others::Read).map_err(ClientError::Map)?,
-                Shared::map(scores, Others::Write).map_err(ClientError::Map)?,
+                Shared::map(rule_stats, Others::Write).map_err(ClientError::Map)?,
             ),
             seen: None,
             complaint: None,
             latest_outbound: 0,
-            directory,
-            bell,
+            routes,
+            waker,
             cards,
             ring_slots,
             outbound: Vec::new(),
@@ -105,8 +106,8 @@ impl Port {
     /// For a forked child: closes its copy of the hub's socket, so that the parent's end is noticed.
     /// The mappings were not inherited, so they must not be unmapped.
     pub fn abandon(self) {
-        let Self { client, directory, ledger, judge, bell, outbound, inbound, .. } = self;
-        std::mem::forget((directory, ledger, judge, bell, outbound, inbound));
+        let Self { client, routes, telemetry, injector, waker, outbound, inbound, .. } = self;
+        std::mem::forget((routes, telemetry, injector, waker, outbound, inbound));
         drop(client);
     }
 
@@ -119,30 +120,30 @@ impl Port {
         self.is_checked
     }
 
-    pub fn ledger(&self) -> Arc<Ledger> {
-        self.ledger.clone()
+    pub fn telemetry(&self) -> Arc<Telemetry> {
+        self.telemetry.clone()
     }
 
-    pub fn bell(&self) -> &BellHandle {
-        &self.bell
+    pub fn waker(&self) -> &WakerHandle {
+        &self.waker
     }
 
-    pub fn lease(&mut self, card: usize) -> Lease<'_> {
-        self.judge.refresh();
-        Lease { port: self, card }
+    pub fn allocator(&mut self, card: usize) -> HubAllocator<'_> {
+        self.injector.refresh();
+        HubAllocator { port: self, card }
     }
 
-    /// Call [`Port::announce`] when done with it.
-    pub fn wire(&mut self, card: usize) -> impl Wire {
-        self.judge.refresh();
-        CardWire { port: self, card }
+    /// Call [`Port::kick`] when done with it.
+    pub fn packet_port(&mut self, card: usize) -> impl PacketPort {
+        self.injector.refresh();
+        CardPort { port: self, card }
     }
 
     /// Wakes the sleeping peers that have been sent something.
-    pub fn announce(&mut self) {
-        for link in self.outbound.iter_mut().filter(|link| link.unannounced) {
-            link.unannounced = false;
-            ring(&self.bell, &self.client, link.peer, Urgency::Ordinary);
+    pub fn kick(&mut self) {
+        for link in self.outbound.iter_mut().filter(|link| link.needs_kick) {
+            link.needs_kick = false;
+            kick_peer(&self.waker, &self.client, link.peer, Urgency::Ordinary);
         }
     }
 
@@ -152,38 +153,38 @@ impl Port {
     }
 
     /// Wakes the peers that owe an answer, even those whose program was recently seen polling.
-    pub fn rouse_debtors(&self) {
+    pub fn kick_unacked_peers(&self) {
         for link in
             self.outbound.iter().filter(|link| link.ring.in_flight() > 0 && link.peer != ProcessId::GATEWAY)
         {
-            self.bell.of(link.peer).ring(Urgency::Stalled);
+            self.waker.of(link.peer).wake(Urgency::Stalled);
         }
     }
 
     /// Delivers the packets and answers that have come. Says whether there were any.
     #[inline]
     pub fn receive(&mut self, endpoint: &mut impl Endpoint) -> bool {
-        let news = Some([self.directory.notices(self.bell.owner), self.directory.departures()]);
+        let news = Some([self.routes.notices(self.waker.owner), self.routes.departures()]);
         let mut progressed = std::mem::replace(&mut self.seen, news) != news && self.catch_up(endpoint);
         for link in &mut self.inbound {
-            if link.serve(false, (&self.directory, &self.cards), endpoint) {
-                ring(&self.bell, &self.client, link.origin.process, Urgency::Ordinary);
+            if link.serve(false, (&self.routes, &self.cards), endpoint) {
+                kick_peer(&self.waker, &self.client, link.origin.process, Urgency::Ordinary);
                 self.seen.take_if(|_| link.ring.is_closed());
                 progressed = true;
             }
         }
         for link in self.outbound.iter_mut().filter(|link| link.ring.in_flight() > 0) {
-            progressed |= link.take_answers(endpoint);
+            progressed |= link.take_acks(endpoint);
         }
         progressed
     }
 }
 
 #[inline]
-fn ring(bells: &BellHandle, hub: &Client, peer: ProcessId, urgency: Urgency) {
+fn kick_peer(wakers: &WakerHandle, hub: &Client, peer: ProcessId, urgency: Urgency) {
     if peer != ProcessId::GATEWAY {
-        bells.of(peer).ring(urgency);
-    } else if bells.of(peer).claim_sleeper(urgency) {
-        hub.knock();
+        wakers.of(peer).wake(urgency);
+    } else if wakers.of(peer).claim_sleeper(urgency) {
+        hub.wake_gateway();
     }
 }

@@ -4,38 +4,38 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use softefa_device_model::{Blocked, Rejection, Route, Ticket};
+use softefa_device_model::{Blocked, Nak, Route, TxContext};
 
 use super::wire::process_of;
 use super::{Endpoint, Port};
 use crate::client::Notice;
-use crate::directory::{Directory, ProcessId};
+use crate::directory::{ProcessId, RouteTable};
 use crate::protocol::{self, Origin};
 use crate::ring::{Consumer, Producer};
 use crate::{CardInfo, say};
 
 /// Without the hub, nobody can tell a peer that is stopped from one that is dead.
-const PATIENCE_WITHOUT_HUB: Duration = Duration::from_secs(5);
+const TIMEOUT_WITHOUT_HUB: Duration = Duration::from_secs(5);
 
 pub(super) struct Outbound {
     pub peer: ProcessId,
     route: Route,
     /// Each ticket with its card.
-    pub ring: Producer<(usize, Ticket)>,
+    pub ring: Producer<(usize, TxContext)>,
     /// Packets were sent, and the peer's bell has not been rung since.
-    pub unannounced: bool,
+    pub needs_kick: bool,
     serial: u64,
     /// The oldest packet in flight, and since when. Kept only once the hub is gone.
     stalled: Option<(u32, Instant)>,
     /// The answer to all that is still in flight.
-    end: Option<Rejection>,
+    end: Option<Nak>,
 }
 
 impl Outbound {
     #[inline]
-    pub fn take_answers(&mut self, endpoint: &mut impl Endpoint) -> bool {
-        self.ring.take_answers(self.end, |(card, ticket), answer, slot| {
-            endpoint.answered(card, ticket, self.peer.may_answer(answer), slot)
+    pub fn take_acks(&mut self, endpoint: &mut impl Endpoint) -> bool {
+        self.ring.take_acks(self.end, |(card, context), ack, slot| {
+            endpoint.on_ack(card, context, self.peer.checked_ack(ack), slot)
         })
     }
 }
@@ -50,14 +50,14 @@ impl Inbound {
     pub fn serve(
         &mut self,
         peer_is_gone: bool,
-        (directory, cards): (&Directory, &[CardInfo]),
+        (routes, cards): (&RouteTable, &[CardInfo]),
         endpoint: &mut impl Endpoint,
     ) -> bool {
         self.ring.serve(peer_is_gone, |packet| {
             let card = packet.card.index().wrapping_sub(cards[0].id.index());
-            match card < cards.len() && self.origin.may_send(directory, packet) {
+            match card < cards.len() && self.origin.may_send(routes, packet) {
                 true => endpoint.respond(card, packet),
-                false => packet.answer(Err(Rejection::Garbled)),
+                false => packet.ack(Err(Nak::Garbled)),
             }
         })
     }
@@ -78,7 +78,7 @@ impl Port {
     #[cold]
     fn connect(&mut self, route: Route) -> Result<usize, Blocked> {
         let peer = process_of(route);
-        if !self.directory.is_attached(peer) {
+        if !self.routes.is_attached(peer) {
             return Err(Blocked::Gone);
         }
         let slots = self.ring_slots.among(self.outbound.len());
@@ -93,7 +93,7 @@ impl Port {
             peer,
             route,
             ring,
-            unannounced: false,
+            needs_kick: false,
             serial,
             stalled: None,
             end: None,
@@ -101,19 +101,19 @@ impl Port {
         Ok(self.outbound.len() - 1)
     }
 
-    fn lack_ring(&mut self, cause: &io::Error) -> Rejection {
-        self.complain(Rejection::NoRing, format_args!("cannot share memory with a peer: {cause}"))
+    fn lack_ring(&mut self, cause: &io::Error) -> Nak {
+        self.complain(Nak::NoRing, format_args!("cannot share memory with a peer: {cause}"))
     }
 
-    fn lack_hub(&mut self, cause: &io::Error) -> Rejection {
-        self.complain(Rejection::HubGone, format_args!("lost the connection to the hub: {cause}"))
+    fn lack_hub(&mut self, cause: &io::Error) -> Nak {
+        self.complain(Nak::HubGone, format_args!("lost the connection to the hub: {cause}"))
     }
 
-    fn complain(&mut self, rejection: Rejection, why: std::fmt::Arguments) -> Rejection {
-        if self.complaint.replace(rejection) != Some(rejection) {
-            say(format_args!("{why}; requests fail with vendor_err {}", rejection.status() as u8));
+    fn complain(&mut self, nak: Nak, why: std::fmt::Arguments) -> Nak {
+        if self.complaint.replace(nak) != Some(nak) {
+            say(format_args!("{why}; requests fail with vendor_err {}", nak.status() as u8));
         }
-        rejection
+        nak
     }
 
     /// Acts on what the hub has said, and on the ends of rings.
@@ -128,22 +128,22 @@ impl Port {
                 Notice::Declined(by, serial) => {
                     let declined =
                         self.outbound.iter_mut().filter(|link| (link.peer, link.serial) == (by, serial));
-                    declined.for_each(|link| link.end = Some(Rejection::NoRing));
+                    declined.for_each(|link| link.end = Some(Nak::NoRing));
                 }
             }
         }
         // What a dead peer sent is still delivered, and what it answered is still honoured.
         let mut progressed = false;
         let has_ended =
-            |link: &mut Inbound| link.ring.is_closed() || !self.directory.is_attached(link.origin.process);
+            |link: &mut Inbound| link.ring.is_closed() || !self.routes.is_attached(link.origin.process);
         for mut link in self.inbound.extract_if(.., has_ended) {
-            progressed |= link.serve(true, (&self.directory, &self.cards), endpoint);
+            progressed |= link.serve(true, (&self.routes, &self.cards), endpoint);
         }
-        for link in self.outbound.iter_mut().filter(|link| !self.directory.is_attached(link.peer)) {
-            link.end = Some(Rejection::ProcessGone);
+        for link in self.outbound.iter_mut().filter(|link| !self.routes.is_attached(link.peer)) {
+            link.end = Some(Nak::ProcessGone);
         }
         for mut link in self.outbound.extract_if(.., |link| link.end.is_some()) {
-            progressed |= link.take_answers(endpoint);
+            progressed |= link.take_acks(endpoint);
         }
         self.outbound_by_route =
             self.outbound.iter().enumerate().map(|(index, link)| (link.route, index)).collect();
@@ -160,8 +160,8 @@ impl Port {
             let Some(awaited) = link.ring.awaited() else { continue };
             link.stalled.take_if(|(number, _)| *number != awaited);
             let (_, since) = *link.stalled.get_or_insert_with(|| (awaited, Instant::now()));
-            if link.peer == ProcessId::GATEWAY || since.elapsed() >= PATIENCE_WITHOUT_HUB {
-                (link.end, self.seen) = (Some(Rejection::HubGone), None);
+            if link.peer == ProcessId::GATEWAY || since.elapsed() >= TIMEOUT_WITHOUT_HUB {
+                (link.end, self.seen) = (Some(Nak::HubGone), None);
             }
         }
         if self.seen.is_none() {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use softefa_device_model::{
-    Attempt, Blocked, Fate, Gid, Header, Operation, QpNumber, Route, SharedBytes, Status, Ticket, Transit,
-    Wire,
+    Attempt, Blocked, FaultAction, FaultTrailer, Gid, Header, Operation, PacketPort, QpNumber, Route,
+    SharedBytes, Status, TxContext,
 };
 
 use super::Port;
@@ -15,7 +15,7 @@ use crate::directory::ProcessId;
 ///
 /// - Under faults a lane is two cards, so that packets held between them take no slots from others.
 /// - To another host it is two cards and a queue pair, so that a link never waits for one process.
-pub(super) struct CardWire<'a> {
+pub(super) struct CardPort<'a> {
     pub port: &'a mut Port,
     pub card: usize,
 }
@@ -27,9 +27,9 @@ pub(super) fn process_of(route: Route) -> ProcessId {
     ProcessId(route.0 as u32)
 }
 
-impl CardWire<'_> {
+impl CardPort<'_> {
     fn ends(&self, destination: Gid) -> [CardId; 2] {
-        [self.port.cards[self.card].id, self.port.directory.card(destination).unwrap_or(CardId::NONE)]
+        [self.port.cards[self.card].id, self.port.routes.card(destination).unwrap_or(CardId::NONE)]
     }
 
     fn lane(&self, to: CardId, qp: QpNumber) -> u64 {
@@ -38,14 +38,14 @@ impl CardWire<'_> {
     }
 }
 
-impl Wire for CardWire<'_> {
+impl PacketPort for CardPort<'_> {
     fn route(&self, gid: Gid, qp: QpNumber) -> Option<Route> {
-        let directory = &self.port.directory;
-        let card = directory.card(gid)?;
-        let (lane, process) = match (directory.is_abroad(gid), self.port.judge.has_faults()) {
+        let routes = &self.port.routes;
+        let card = routes.card(gid)?;
+        let (lane, process) = match (routes.is_remote(gid), self.port.injector.has_faults()) {
             (true, _) => (self.lane(card, qp), ProcessId::GATEWAY),
-            (false, true) => (self.lane(card, QpNumber(0)), directory.owner(card, qp)?),
-            (false, false) => (0, directory.owner(card, qp)?),
+            (false, true) => (self.lane(card, QpNumber(0)), routes.owner(card, qp)?),
+            (false, false) => (0, routes.owner(card, qp)?),
         };
         Some(Route(lane << PROCESS_BITS | u64::from(process.0)))
     }
@@ -57,34 +57,41 @@ impl Wire for CardWire<'_> {
         payload.ok_or(Blocked::Full)
     }
 
-    fn send(&mut self, _: Route, card: Gid, header: &Header, ticket: Ticket, transit: Option<&Transit>) {
+    fn send(
+        &mut self,
+        _: Route,
+        card: Gid,
+        header: &Header,
+        context: TxContext,
+        trailer: Option<&FaultTrailer>,
+    ) {
         let [_, to] = self.ends(card);
         let link = &mut self.port.outbound[self.port.latest_outbound];
-        link.ring.send(to, header, (self.card, ticket), transit);
-        link.unannounced = true;
+        link.ring.send(to, header, (self.card, context), trailer);
+        link.needs_kick = true;
     }
 
     /// A link can be cut at any time.
     fn has_faults(&self, card: Gid) -> bool {
-        self.port.judge.has_faults() || self.port.directory.is_abroad(card)
+        self.port.injector.has_faults() || self.port.routes.is_remote(card)
     }
 
     fn sender(&self) -> u32 {
-        self.port.bell.owner.0
+        self.port.waker.owner.0
     }
 
-    fn fate(&mut self, card: Gid, attempt: &Attempt) -> Fate {
+    fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction {
         let ends = self.ends(card);
-        self.port.judge.fate(ends, attempt)
+        self.port.injector.faults(ends, attempt)
     }
 
     fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status> {
         let ends = self.ends(card);
-        self.port.judge.injected_status(ends, operation)
+        self.port.injector.injected_status(ends, operation)
     }
 
-    fn patience(&mut self, card: Gid) -> Duration {
+    fn retry_timeout(&mut self, card: Gid) -> Duration {
         let ends = self.ends(card);
-        self.port.judge.patience(ends)
+        self.port.injector.retry_timeout(ends)
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::FromZeros;
 
-use super::slot::{Arrival, Label, Slot};
+use super::slot::{Label, RxPacket, Slot};
 use super::{Ring, RingSlots};
 use crate::fault::now;
 use crate::shared::{Others, Shared};
@@ -46,7 +46,7 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
 
     /// Serves one ring's worth at most, so that a fast sender cannot keep the caller here.
     #[inline]
-    pub fn serve(&mut self, producer_is_gone: bool, mut serve: impl FnMut(&Arrival)) -> bool {
+    pub fn serve(&mut self, producer_is_gone: bool, mut serve: impl FnMut(&RxPacket)) -> bool {
         let mut any = false;
         for _ in self.held.len()..self.slots.0 as usize {
             let (number, slot) = (self.received, self.slot(self.received));
@@ -54,11 +54,11 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
             std::hint::black_box(slot.payload[0].load(Relaxed));
             match slot.label(number) {
                 None => break,
-                Some(Label::FAREWELL) => self.is_closed = true,
+                Some(Label::CLOSED) => self.is_closed = true,
                 Some(label) if label.has(Label::HAS_TRAILER) => {
                     self.held.push(Reverse((slot.due.load(Relaxed), number, label)))
                 }
-                Some(label) => serve(&slot.arrival(number, label)),
+                Some(label) => serve(&slot.rx_packet(number, label)),
             }
             (self.received, any) = (number.wrapping_add(1), true);
         }
@@ -66,17 +66,17 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
     }
 
     #[inline(never)]
-    fn serve_held(&mut self, producer_is_gone: bool, serve: &mut dyn FnMut(&Arrival)) -> bool {
+    fn serve_held(&mut self, producer_is_gone: bool, serve: &mut dyn FnMut(&RxPacket)) -> bool {
         let mut any = false;
         while let Some(&Reverse((due, number, label))) = self.held.peek()
             && (producer_is_gone || due <= now())
         {
             self.held.pop();
-            let arrival = self.slot(number).arrival(number, label);
-            serve(&arrival);
+            let rx_packet = self.slot(number).rx_packet(number, label);
+            serve(&rx_packet);
             if label.has(Label::IS_REPEATED) {
                 // The packet's own slot is its sender's again by now.
-                serve(&Arrival { mark: &AtomicU32::new(0), payload: &FromZeros::new_zeroed(), ..arrival });
+                serve(&RxPacket { mark: &AtomicU32::new(0), payload: &FromZeros::new_zeroed(), ..rx_packet });
             }
             any = true;
         }
@@ -87,15 +87,15 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
 /// A packet that is taken as it comes, however far off it is due, and answered later.
 impl Consumer {
     /// With what is left of its fate.
-    pub fn peek(&self) -> Option<(Arrival<'_>, softefa_device_model::Fate)> {
+    pub fn peek(&self) -> Option<(RxPacket<'_>, softefa_device_model::FaultAction)> {
         let slot = self.slot(self.received);
         let label = slot.label(self.received)?;
         let due = if label.has(Label::HAS_TRAILER) { slot.due.load(Relaxed) } else { 0 };
         let delay = std::time::Duration::from_nanos(due.saturating_sub(now()));
         let is_repeated = label.has(Label::IS_REPEATED);
         Some((
-            slot.arrival(self.received, label),
-            softefa_device_model::Fate { delay, is_repeated, ..Default::default() },
+            slot.rx_packet(self.received, label),
+            softefa_device_model::FaultAction { delay, is_repeated, ..Default::default() },
         ))
     }
 
@@ -104,7 +104,7 @@ impl Consumer {
     }
 
     /// Only its payload and its answer are of use.
-    pub fn revisit(&self, number: u32) -> Arrival<'_> {
-        self.slot(number).arrival(number, Label(0))
+    pub fn revisit(&self, number: u32) -> RxPacket<'_> {
+        self.slot(number).rx_packet(number, Label(0))
     }
 }

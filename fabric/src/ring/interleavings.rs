@@ -5,13 +5,13 @@ use std::sync::Arc;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
-use softefa_device_model::{Answer, Header, Rejection};
+use softefa_device_model::{Ack, Header, Nak};
 use zerocopy::FromZeros;
 
 use super::slot::Slot;
 use super::{Consumer, MAX_SLOTS, Producer, Ring, RingSlots};
 use crate::CardId;
-use crate::bell::{Bell, Sleep, Urgency};
+use crate::bell::{Urgency, WakeOn, Waker};
 
 type Memory = Arc<Ring<AtomicU32>>;
 const STACK: usize = 1 << 17;
@@ -23,8 +23,8 @@ fn spawn<T: 'static + Send>(work: impl FnOnce() -> T + Send + 'static) -> thread
 fn model(slots: u32, test: fn(Producer<u32, Memory>, Consumer<Memory>)) {
     let with_ring = move || {
         let slot = |_| {
-            let Slot::<u32> { label, header, payload, due, stamp, .. } = FromZeros::new_zeroed();
-            Slot { mark: AtomicU32::new(0), label, header, payload, due, stamp }
+            let Slot::<u32> { label, header, payload, due, packet_id, .. } = FromZeros::new_zeroed();
+            Slot { mark: AtomicU32::new(0), label, header, payload, due, packet_id }
         };
         let ring: Memory = (0..MAX_SLOTS).map(slot).collect::<Arc<[_]>>().try_into().ok().unwrap();
         test(Producer::over(ring.clone(), RingSlots(slots)), Consumer::over(ring, RingSlots(slots)));
@@ -32,14 +32,14 @@ fn model(slots: u32, test: fn(Producer<u32, Memory>, Consumer<Memory>)) {
     loom::model(move || spawn(with_ring).join().unwrap());
 }
 
-fn send(producer: &mut Producer<u32, Memory>, ticket: u32) {
-    producer.send(CardId(0), &Header::default(), ticket, None);
+fn send(producer: &mut Producer<u32, Memory>, context: u32) {
+    producer.send(CardId(0), &Header::default(), context, None);
 }
 
-fn answers(producer: &mut Producer<u32, Memory>, end: Option<Rejection>) -> Vec<Answer> {
-    let mut answers = Vec::new();
-    producer.take_answers(end, |_, answer, _| answers.push(answer));
-    answers
+fn acks(producer: &mut Producer<u32, Memory>, end: Option<Nak>) -> Vec<Ack> {
+    let mut acks = Vec::new();
+    producer.take_acks(end, |_, ack, _| acks.push(ack));
+    acks
 }
 
 /// Stands for a slot's payload. loom fails any two uses of it that the ring has not put in order.
@@ -56,7 +56,7 @@ impl Payload {
 }
 
 #[test]
-fn a_slot_has_one_owner_at_a_time_and_each_packet_one_answer() {
+fn a_slot_has_one_owner_at_a_time_and_each_packet_one_ack() {
     const PACKETS: u32 = 3;
     model(2, |mut producer, mut consumer| {
         let payloads = Arc::new([(); 2].map(|()| Payload(UnsafeCell::new(()))));
@@ -67,27 +67,27 @@ fn a_slot_has_one_owner_at_a_time_and_each_packet_one_answer() {
                 consumer.serve(false, |packet| {
                     its_payloads[packet.number as usize % 2].touch();
                     served.push(packet.number);
-                    packet.answer(Ok(()));
+                    packet.ack(Ok(()));
                 });
             }
             served
         });
-        let (mut sent, mut answered) = (0, Vec::new());
+        let (mut sent, mut acked) = (0, Vec::new());
         for _ in 0..2 {
             while sent < PACKETS && producer.next_payload().is_some() {
                 payloads[sent as usize % 2].touch();
                 send(&mut producer, sent);
                 sent += 1;
             }
-            producer.take_answers(None, |ticket, _, _| {
-                payloads[ticket as usize % 2].touch();
-                answered.push(ticket);
+            producer.take_acks(None, |context, _, _| {
+                payloads[context as usize % 2].touch();
+                acked.push(context);
             });
         }
         let served = responder.join().unwrap();
-        producer.take_answers(None, |ticket, _, _| answered.push(ticket));
+        producer.take_acks(None, |context, _, _| acked.push(context));
         assert!(served.iter().copied().eq(0..served.len() as u32));
-        assert_eq!(answered, served);
+        assert_eq!(acked, served);
     });
 }
 
@@ -96,27 +96,31 @@ fn race_to_sleep(
     mut producer: Producer<u32, Memory>,
     mut consumer: Consumer<Memory>,
     urgency: Urgency,
-    lie_down: fn(&Bell<AtomicU32>),
+    lie_down: fn(&Waker<AtomicU32>),
 ) {
-    let bell = Arc::new(Bell::over(AtomicU32::new(0)));
-    let its_bell = bell.clone();
+    let waker = Arc::new(Waker::over(AtomicU32::new(0)));
+    let its_bell = waker.clone();
     let sleeper = spawn(move || {
         lie_down(&its_bell);
-        consumer.serve(false, |packet| packet.answer(Ok(())))
+        consumer.serve(false, |packet| packet.ack(Ok(())))
     });
     send(&mut producer, 0);
-    let must_wake = bell.claim_sleeper(urgency);
+    let must_wake = waker.claim_sleeper(urgency);
     assert!(sleeper.join().unwrap() || must_wake, "a packet waits for a sleeper");
 }
 
 #[test]
 fn no_wake_up_is_lost() {
-    model(1, |from, to| race_to_sleep(from, to, Urgency::Ordinary, |bell| bell.announce(Sleep::Light)));
-    model(1, |from, to| race_to_sleep(from, to, Urgency::Stalled, |bell| bell.announce(Sleep::Deep)));
     model(1, |from, to| {
-        race_to_sleep(from, to, Urgency::Ordinary, |bell| {
-            bell.announce(Sleep::Deep);
-            bell.lighten();
+        race_to_sleep(from, to, Urgency::Ordinary, |waker| waker.prepare_to_wait(WakeOn::Any))
+    });
+    model(1, |from, to| {
+        race_to_sleep(from, to, Urgency::Stalled, |waker| waker.prepare_to_wait(WakeOn::Stall))
+    });
+    model(1, |from, to| {
+        race_to_sleep(from, to, Urgency::Ordinary, |waker| {
+            waker.prepare_to_wait(WakeOn::Stall);
+            waker.wake_on_any();
         })
     });
 }
@@ -125,21 +129,23 @@ fn no_wake_up_is_lost() {
 #[test]
 #[should_panic(expected = "a packet waits for a sleeper")]
 fn an_ordinary_ring_does_not_end_a_deep_sleep() {
-    model(1, |from, to| race_to_sleep(from, to, Urgency::Ordinary, |bell| bell.announce(Sleep::Deep)));
+    model(1, |from, to| {
+        race_to_sleep(from, to, Urgency::Ordinary, |waker| waker.prepare_to_wait(WakeOn::Stall))
+    });
 }
 
 #[test]
-fn a_requester_that_falls_asleep_misses_no_answer() {
+fn a_requester_that_falls_asleep_misses_no_ack() {
     model(1, |mut producer, mut consumer| {
-        let bell = Arc::new(Bell::over(AtomicU32::new(0)));
-        let its_bell = bell.clone();
+        let waker = Arc::new(Waker::over(AtomicU32::new(0)));
+        let its_bell = waker.clone();
         send(&mut producer, 0);
         let responder = spawn(move || {
-            assert!(consumer.serve(false, |packet| packet.answer(Ok(()))));
+            assert!(consumer.serve(false, |packet| packet.ack(Ok(()))));
             its_bell.claim_sleeper(Urgency::Ordinary)
         });
-        bell.announce(Sleep::Light);
-        let has_answer = !answers(&mut producer, None).is_empty();
-        assert!(responder.join().unwrap() || has_answer);
+        waker.prepare_to_wait(WakeOn::Any);
+        let has_ack = !acks(&mut producer, None).is_empty();
+        assert!(responder.join().unwrap() || has_ack);
     });
 }

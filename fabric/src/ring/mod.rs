@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::producer::Producer;
-pub use self::slot::Arrival;
+pub use self::slot::RxPacket;
 
 pub(crate) const MAX_SLOTS: usize = 64;
 
@@ -74,7 +74,7 @@ impl RingSlots {
 #[cfg(test)]
 mod tests {
 
-    use softefa_device_model::{AccessError, Answer, Header, Key, Rejection};
+    use softefa_device_model::{AccessError, Ack, Header, Key, Nak};
 
     use super::*;
     use crate::CardId;
@@ -87,38 +87,36 @@ mod tests {
         (producer, Consumer::open(fd, RingSlots(2)).unwrap())
     }
 
-    fn answers(producer: &mut Producer<()>, consumer_is_gone: bool) -> Vec<Answer> {
-        let mut answers = Vec::new();
-        producer.take_answers(consumer_is_gone.then_some(Rejection::ProcessGone), |(), answer, _| {
-            answers.push(answer)
-        });
-        answers
+    fn acks(producer: &mut Producer<()>, consumer_is_gone: bool) -> Vec<Ack> {
+        let mut acks = Vec::new();
+        producer.take_acks(consumer_is_gone.then_some(Nak::ProcessGone), |(), ack, _| acks.push(ack));
+        acks
     }
 
     #[test]
-    fn a_slot_is_free_only_once_its_answer_is_taken() {
+    fn a_slot_is_free_only_once_its_ack_is_taken() {
         let (mut producer, mut consumer) = ring_with(2);
-        consumer.serve(false, |packet| packet.answer(Ok(())));
+        consumer.serve(false, |packet| packet.ack(Ok(())));
         assert!(producer.next_payload().is_none());
-        assert_eq!(answers(&mut producer, false), [Ok(()), Ok(())]);
+        assert_eq!(acks(&mut producer, false), [Ok(()), Ok(())]);
         assert!(producer.next_payload().is_some());
     }
 
     #[test]
-    fn the_longest_rejection_arrives_whole() {
+    fn the_longest_nak_arrives_whole() {
         let (key, big) = (Key(u32::MAX), u64::MAX);
         let error = AccessError::OutOfBounds { key, address: big, length: u32::MAX, iova: big, size: big };
         let (mut producer, mut consumer) = ring_with(1);
-        consumer.serve(false, |packet| packet.answer(Err(Rejection::Access(error))));
-        assert_eq!(answers(&mut producer, false), [Err(Rejection::Access(error))]);
+        consumer.serve(false, |packet| packet.ack(Err(Nak::Access(error))));
+        assert_eq!(acks(&mut producer, false), [Err(Nak::Access(error))]);
     }
 
     #[test]
-    fn answers_written_before_a_death_are_honoured() {
+    fn acks_written_before_a_death_are_honoured() {
         let (mut producer, mut consumer) = ring_with(1);
-        consumer.serve(false, |packet| packet.answer(Ok(())));
+        consumer.serve(false, |packet| packet.ack(Ok(())));
         producer.send(CardId(0), &Header::default(), (), None);
-        assert_eq!(answers(&mut producer, true), [Ok(()), Err(Rejection::ProcessGone)]);
+        assert_eq!(acks(&mut producer, true), [Ok(()), Err(Nak::ProcessGone)]);
     }
 
     #[test]
@@ -126,7 +124,7 @@ mod tests {
         let (mut producer, fd) = Producer::create(RingSlots(2)).unwrap();
         producer.send(CardId(0), &Header::default(), (), None);
         rustix::io::pwrite(fd, b"junk", 0).unwrap();
-        assert_eq!(answers(&mut producer, false), [Err(Rejection::Garbled)]);
+        assert_eq!(acks(&mut producer, false), [Err(Nak::Garbled)]);
     }
 
     #[test]

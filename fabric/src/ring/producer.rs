@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 
-use softefa_device_model::{Answer, Header, Rejection, SharedBytes, Transit};
+use softefa_device_model::{Ack, FaultTrailer, Header, Nak, SharedBytes};
 
 use super::slot::Label;
 use super::{MAX_SLOTS, Ring, RingSlots};
@@ -15,9 +15,9 @@ use crate::word::Word;
 
 #[derive(Clone, Copy, Default)]
 struct Pending<T> {
-    ticket: T,
+    context: T,
     /// Zero if its answer may be taken at once.
-    answer_due: u64,
+    ack_due: u64,
     has_trailer: bool,
     is_taken: bool,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Producer<T, R = Shared<Ring>> {
     ring: R,
     slots: RingSlots,
     sent: u32,
-    answered: u32,
+    acked: u32,
     pending: [Pending<T>; MAX_SLOTS],
 }
 
@@ -40,16 +40,16 @@ impl<T: Copy + Default> Producer<T> {
 
 impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<T, R> {
     pub(super) fn over(ring: R, slots: RingSlots) -> Self {
-        Self { ring, slots, sent: 0, answered: 0, pending: [Default::default(); MAX_SLOTS] }
+        Self { ring, slots, sent: 0, acked: 0, pending: [Default::default(); MAX_SLOTS] }
     }
 
     pub fn in_flight(&self) -> u32 {
-        self.sent.wrapping_sub(self.answered)
+        self.sent.wrapping_sub(self.acked)
     }
 
     /// The number of the oldest packet in flight.
     pub fn awaited(&self) -> Option<u32> {
-        (self.in_flight() > 0).then_some(self.answered)
+        (self.in_flight() > 0).then_some(self.acked)
     }
 
     pub fn next_payload(&self) -> Option<&SharedBytes> {
@@ -58,59 +58,55 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
 
     /// Sends the slot of [`Producer::next_payload`].
     #[inline]
-    pub fn send(&mut self, to: CardId, header: &Header, ticket: T, transit: Option<&Transit>) {
+    pub fn send(&mut self, to: CardId, header: &Header, context: T, trailer: Option<&FaultTrailer>) {
         let index = self.slots.index(self.sent);
         let slot = &self.ring[index];
         slot.set_header(header);
-        let (mut label, mut answer_due) = (Label(to.0.into()), 0);
-        if let Some(Transit { stamp, fate }) = transit {
-            let due = now().saturating_add(fate.delay.as_nanos() as u64);
-            slot.set_trailer(due, *stamp);
+        let (mut label, mut ack_due) = (Label(to.0.into()), 0);
+        if let Some(FaultTrailer { packet_id, faults }) = trailer {
+            let due = now().saturating_add(faults.delay.as_nanos() as u64);
+            slot.set_trailer(due, *packet_id);
             label.0 |= Label::HAS_TRAILER;
-            if fate.is_repeated && stamp.is_some() {
+            if faults.is_repeated && packet_id.is_some() {
                 label.0 |= Label::IS_REPEATED;
             }
-            if !fate.answer_delay.is_zero() {
-                answer_due = due.saturating_add(fate.answer_delay.as_nanos() as u64);
+            if !faults.ack_delay.is_zero() {
+                ack_due = due.saturating_add(faults.ack_delay.as_nanos() as u64);
             }
         }
         slot.publish(self.sent, label);
-        self.pending[index] = Pending { ticket, answer_due, has_trailer: transit.is_some(), is_taken: false };
+        self.pending[index] = Pending { context, ack_due, has_trailer: trailer.is_some(), is_taken: false };
         self.sent = self.sent.wrapping_add(1);
     }
 
     /// Lets the consumer drop the ring, although this process lives on. Nothing may be in flight.
     pub fn close(self) {
-        self.ring[self.slots.index(self.sent)].publish(self.sent, Label::FAREWELL);
+        self.ring[self.slots.index(self.sent)].publish(self.sent, Label::CLOSED);
     }
 
     /// Hands over the answers that have come. If the ring has met its `end`, that is the answer to the rest.
     #[inline]
-    pub fn take_answers(
-        &mut self,
-        end: Option<Rejection>,
-        mut take: impl FnMut(T, Answer, &SharedBytes),
-    ) -> bool {
-        let (oldest, mut any) = (self.answered, false);
+    pub fn take_acks(&mut self, end: Option<Nak>, mut take: impl FnMut(T, Ack, &SharedBytes)) -> bool {
+        let (oldest, mut any) = (self.acked, false);
         for number in (0..self.in_flight()).map(|later| oldest.wrapping_add(later)) {
             let index = self.slots.index(number);
             let (slot, pending) = (&self.ring[index], &mut self.pending[index]);
             if !pending.is_taken {
                 // The news of a death is no packet, so no rule delays it.
-                let is_due = |answer: &Answer| {
-                    pending.answer_due == 0
+                let is_due = |ack: &Ack| {
+                    pending.ack_due == 0
                         || end.is_some()
-                        || *answer == Err(Rejection::ProcessGone)
-                        || pending.answer_due <= now()
+                        || *ack == Err(Nak::ProcessGone)
+                        || pending.ack_due <= now()
                 };
-                match slot.answer(number).or(end.map(Err)).filter(is_due) {
-                    Some(answer) => take(pending.ticket, answer, &slot.payload),
+                match slot.ack(number).or(end.map(Err)).filter(is_due) {
+                    Some(ack) => take(pending.context, ack, &slot.payload),
                     None if pending.has_trailer => continue,
                     None => break,
                 }
                 (pending.is_taken, any) = (true, true);
             }
-            self.answered = self.answered.wrapping_add((number == self.answered).into());
+            self.acked = self.acked.wrapping_add((number == self.acked).into());
         }
         any
     }

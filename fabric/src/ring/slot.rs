@@ -3,15 +3,15 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-use softefa_device_model::{Answer, Header, MAX_PAYLOAD, Rejection, SharedBytes, Stamp};
+use softefa_device_model::{Ack, Header, MAX_PAYLOAD, Nak, PacketId, SharedBytes};
 use zerocopy::{FromBytes, transmute};
 
 use crate::CardId;
 use crate::word::Word;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
-/// Room for the longest encoded [`Rejection`].
-const REJECTION_BYTES: usize = 64;
+/// Room for the longest encoded [`Nak`].
+const NAK_BYTES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
@@ -33,7 +33,7 @@ impl Label {
     pub const HAS_TRAILER: u32 = 1 << 16;
     pub const IS_REPEATED: u32 = 1 << 17;
     /// No packet, but the end of the ring.
-    pub const FAREWELL: Self = Self(1 << 18);
+    pub const CLOSED: Self = Self(1 << 18);
 
     pub fn has(self, flag: u32) -> bool {
         self.0 & flag != 0
@@ -48,8 +48,8 @@ pub(crate) struct Slot<W = AtomicU32> {
     pub(super) header: [AtomicU64; HEADER_WORDS],
     pub(super) payload: [AtomicU8; MAX_PAYLOAD],
     pub(super) due: AtomicU64,
-    /// A [`Stamp`], unless its version is zero.
-    pub(super) stamp: [AtomicU32; 3],
+    /// A [`PacketId`], unless its version is zero.
+    pub(super) packet_id: [AtomicU32; 3],
 }
 
 impl<W: Word> Slot<W> {
@@ -58,10 +58,11 @@ impl<W: Word> Slot<W> {
         self.header.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
     }
 
-    pub(super) fn set_trailer(&self, due: u64, stamp: Option<Stamp>) {
+    pub(super) fn set_trailer(&self, due: u64, packet_id: Option<PacketId>) {
         self.due.store(due, Relaxed);
-        let words = stamp.map_or([0; 3], |stamp| [stamp.sender, stamp.tag, stamp.version]);
-        self.stamp.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
+        let words =
+            packet_id.map_or([0; 3], |packet_id| [packet_id.sender, packet_id.tag, packet_id.version]);
+        self.packet_id.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
     }
 
     pub(super) fn publish(&self, packet: u32, label: Label) {
@@ -77,13 +78,14 @@ impl<W: Word> Slot<W> {
 
     /// `label` is what the slot had when it was first looked at.
     #[inline]
-    pub(super) fn arrival(&self, number: u32, label: Label) -> Arrival<'_> {
+    pub(super) fn rx_packet(&self, number: u32, label: Label) -> RxPacket<'_> {
         let words: [u64; HEADER_WORDS] = std::array::from_fn(|i| self.header[i].load(Relaxed));
-        let stamp = label.has(Label::HAS_TRAILER).then(|| self.stamp.each_ref().map(|it| it.load(Relaxed)));
-        let stamp = stamp.map(|[sender, tag, version]| Stamp { sender, tag, version });
-        Arrival {
+        let packet_id =
+            label.has(Label::HAS_TRAILER).then(|| self.packet_id.each_ref().map(|it| it.load(Relaxed)));
+        let packet_id = packet_id.map(|[sender, tag, version]| PacketId { sender, tag, version });
+        RxPacket {
             header: transmute!(words),
-            stamp: stamp.filter(|stamp| stamp.version != 0),
+            packet_id: packet_id.filter(|packet_id| packet_id.version != 0),
             card: CardId(label.0 as u16),
             number,
             mark: &self.mark,
@@ -91,47 +93,47 @@ impl<W: Word> Slot<W> {
         }
     }
 
-    pub(super) fn answer(&self, packet: u32) -> Option<Answer> {
+    pub(super) fn ack(&self, packet: u32) -> Option<Ack> {
         match self.mark.load(Acquire) {
             seen if seen == mark(packet, Stage::Sent) => None,
             seen if seen == mark(packet, Stage::Accepted) => Some(Ok(())),
-            seen if seen == mark(packet, Stage::Rejected) => Some(Err(self.rejection())),
-            _ => Some(Err(Rejection::Garbled)),
+            seen if seen == mark(packet, Stage::Rejected) => Some(Err(self.nak())),
+            _ => Some(Err(Nak::Garbled)),
         }
     }
 
-    fn rejection(&self) -> Rejection {
-        let bytes: [u8; REJECTION_BYTES] = std::array::from_fn(|i| self.payload[i].load(Relaxed));
-        postcard::from_bytes(&bytes).unwrap_or(Rejection::Garbled)
+    fn nak(&self) -> Nak {
+        let bytes: [u8; NAK_BYTES] = std::array::from_fn(|i| self.payload[i].load(Relaxed));
+        postcard::from_bytes(&bytes).unwrap_or(Nak::Garbled)
     }
 }
 
 /// A packet that the consumer must answer.
-pub struct Arrival<'a> {
+pub struct RxPacket<'a> {
     /// A copy, which the sender cannot change after it has been checked.
     pub header: Header,
-    pub stamp: Option<Stamp>,
+    pub packet_id: Option<PacketId>,
     pub(crate) card: CardId,
     pub(crate) number: u32,
     pub(super) mark: &'a dyn Word,
     pub(super) payload: &'a [AtomicU8; MAX_PAYLOAD],
 }
 
-impl Arrival<'_> {
+impl RxPacket<'_> {
     pub fn payload(&self) -> &SharedBytes {
         self.payload
     }
 
     #[inline]
-    pub fn answer(&self, answer: Answer) {
-        let stage = answer.map_or_else(|rejection| self.reject(rejection), |()| Stage::Accepted);
+    pub fn ack(&self, ack: Ack) {
+        let stage = ack.map_or_else(|nak| self.reject(nak), |()| Stage::Accepted);
         self.mark.store(mark(self.number, stage), Release);
     }
 
     #[cold]
-    fn reject(&self, rejection: Rejection) -> Stage {
-        let mut buffer = [0; REJECTION_BYTES];
-        let bytes = postcard::to_slice(&rejection, &mut buffer).expect("every rejection fits");
+    fn reject(&self, nak: Nak) -> Stage {
+        let mut buffer = [0; NAK_BYTES];
+        let bytes = postcard::to_slice(&nak, &mut buffer).expect("every rejection fits");
         self.payload.iter().zip(bytes).for_each(|(to, byte)| to.store(*byte, Relaxed));
         Stage::Rejected
     }

@@ -5,11 +5,11 @@ mod arguments;
 
 use std::time::Duration;
 
-use softefa_device_model::admin::{Errno, Interference};
+use softefa_device_model::admin::{AdminFault, Errno};
 use softefa_device_model::function::wire::{
     self, AdminApi, AdminStatus, CommandHead, Completion, LONG_COMMAND, Opcode, Register, SHORT_COMMAND,
 };
-use softefa_device_model::function::{Bus, Function, VECTORS};
+use softefa_device_model::function::{Bus, PciDevice, VECTORS};
 use softefa_device_model::layout::CqDoorbell;
 use softefa_device_model::{Counter, Profile};
 use zerocopy::{FromBytes, IntoBytes};
@@ -39,7 +39,7 @@ impl Bus for Machine {
 }
 
 struct Guest {
-    function: Function,
+    function: PciDevice,
     machine: Machine,
     supply: Supply,
     cable: Cable,
@@ -67,8 +67,8 @@ pub fn run(bytes: &[u8]) {
             30 => {
                 let fail =
                     input.pick(&[None, Some(Errno::ENOMEM), Some(Errno::EINVAL), Some(Errno::EOPNOTSUPP)]);
-                guest.supply.interference =
-                    Interference { stall: Duration::from_micros(input.pick(&[0, 1])), fail };
+                guest.supply.admin_fault =
+                    AdminFault { stall: Duration::from_micros(input.pick(&[0, 1])), fail };
             }
             _ => guest.probe(input),
         }
@@ -92,9 +92,9 @@ impl Guest {
         ]);
         let profile =
             Profile { max_qp: 4, max_cq: 4, max_pd: 4, max_ah: 4, max_llq_size: 4096, ..Profile::default() };
-        let mut function = Function::new(bench::gid(1), 1, profile, api);
+        let mut function = PciDevice::new(bench::gid(1), 1, profile, api);
         if input.any() {
-            function.scrutinize();
+            function.enable_checks();
         }
         let surplus = if input.one_in(32) { arguments::PAGES_OF_TWO_CHUNKS } else { input.pick(&[1500, 0]) };
         Self {
@@ -131,7 +131,7 @@ impl Guest {
             self.write(register, value);
         }
         (self.submitted, self.objects, self.is_in_step) = (0, Objects::default(), true);
-        self.supply.interference = Interference::default();
+        self.supply.admin_fault = AdminFault::default();
 
         use Opcode::*;
         let set_up = [
@@ -189,7 +189,7 @@ impl Guest {
             for _ in 0..DEPTH {
                 self.function.run_command(&self.machine, &mut self.supply);
             }
-            self.machine.clock.set(self.machine.clock.get() + self.supply.interference.stall);
+            self.machine.clock.set(self.machine.clock.get() + self.supply.admin_fault.stall);
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use softefa_device_model::admin::RegisterMr;
-use softefa_device_model::layout::SendBuffer;
+use softefa_device_model::admin::MrConfig;
+use softefa_device_model::layout::TxBufDesc;
 use softefa_device_model::{Access, Key, PdNumber};
 
 use crate::bench::{self, DATA, Node};
@@ -12,14 +12,14 @@ use crate::input::Input;
 struct Region {
     key: Key,
     iova: u64,
-    pieces: Vec<Range<u64>>,
+    unacked: Vec<Range<u64>>,
     /// `None` if it is deregistered, or of another domain than the queue pair.
     access: Option<Access>,
 }
 
 impl Region {
     fn size(&self) -> u64 {
-        self.pieces.iter().map(|piece| piece.end - piece.start).sum()
+        self.unacked.iter().map(|tracked| tracked.end - tracked.start).sum()
     }
 }
 
@@ -37,22 +37,22 @@ impl Regions {
     }
 
     pub fn add_all_data(&mut self, key: Key) {
-        self.all.push(Region { key, iova: DATA.start, pieces: vec![DATA], access: Some(Access::all()) });
+        self.all.push(Region { key, iova: DATA.start, unacked: vec![DATA], access: Some(Access::all()) });
     }
 
     pub fn register(&mut self, node: &mut Node, input: &mut Input) {
         let pd = if input.one_in(4) { self.foreign_pd } else { node.config.pd };
         let access = Access::from_bits_truncate(!input.any::<u8>());
         let iova = input.number(&[DATA.start, 0, u64::MAX - 0x3ff]);
-        let pieces: Vec<_> = (0..=input.below(3))
+        let unacked: Vec<_> = (0..=input.below(3))
             .map(|_| {
                 let start = DATA.start + input.below(0x1c00) as u64;
                 start..start + input.pick(&[0x400, 0x101, 1, 0])
             })
             .collect();
-        let command = RegisterMr { iova, ..bench::region(pd, pieces.clone(), access) };
+        let command = MrConfig { iova, ..bench::region(pd, unacked.clone(), access) };
         if let Ok(key) = node.card.register_mr(&mut node.supply, &command) {
-            self.all.push(Region { key, iova, pieces, access: (pd == node.config.pd).then_some(access) });
+            self.all.push(Region { key, iova, unacked, access: (pd == node.config.pd).then_some(access) });
         }
     }
 
@@ -65,11 +65,11 @@ impl Regions {
     }
 
     /// Mostly at one end of a region.
-    pub fn buffer(&self, input: &mut Input, length: u32) -> SendBuffer {
+    pub fn buffer(&self, input: &mut Input, length: u32) -> TxBufDesc {
         let region = &self.all[input.below(self.all.len())];
         let room = region.size().wrapping_sub(length.into());
         let address = region.iova.wrapping_add(input.number(&[0, room, room / 2]));
-        SendBuffer {
+        TxBufDesc {
             length: length.into(),
             key: input.number(&[region.key.0]).into(),
             address: address.into(),
@@ -77,7 +77,7 @@ impl Regions {
     }
 
     /// Where `part` of a buffer lies. It lies nowhere unless its key opens the whole buffer.
-    pub fn locate(&self, buffer: &SendBuffer, part: Range<u64>, access: Access) -> Vec<Range<u64>> {
+    pub fn locate(&self, buffer: &TxBufDesc, part: Range<u64>, access: Access) -> Vec<Range<u64>> {
         let length = u64::from(buffer.length.get());
         let opened = self.all.iter().find_map(|region| {
             let offset = buffer.address.get().checked_sub(region.iova)?;
@@ -88,13 +88,13 @@ impl Regions {
         });
         let Some((region, offset)) = opened else { return Vec::new() };
         let mut passed = 0;
-        let overlap = |piece: &Range<u64>| {
+        let overlap = |tracked: &Range<u64>| {
             let place =
-                |at: u64| (piece.start + (offset + at.min(length)).saturating_sub(passed)).min(piece.end);
+                |at: u64| (tracked.start + (offset + at.min(length)).saturating_sub(passed)).min(tracked.end);
             let overlap = place(part.start)..place(part.end);
-            passed += piece.end - piece.start;
+            passed += tracked.end - tracked.start;
             overlap
         };
-        region.pieces.iter().map(overlap).collect()
+        region.unacked.iter().map(overlap).collect()
     }
 }

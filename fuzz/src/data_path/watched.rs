@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use softefa_device_model::admin::ModifyQp;
-use softefa_device_model::layout::{NARROW_WQE, ReceiveDescriptor, SendBuffer, SendMeta, SendWqe, WIDE_WQE};
+use softefa_device_model::admin::QpChange;
+use softefa_device_model::layout::{NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use softefa_device_model::{
-    Access, Answer, Capabilities, Direction, Fate, Header, Key, Operation, Profile, QpState, SharedBytes,
-    Stamp, Ticket, Transport,
+    Access, Ack, Capabilities, Direction, FaultAction, Header, Key, Operation, PacketId, Profile, QpState,
+    SharedBytes, Transport, TxContext,
 };
 
 use super::regions::Regions;
@@ -25,8 +25,8 @@ pub struct Watched {
     pub regions: Regions,
     /// A fast region takes its pages from a WQE, so with one the card may reach anything.
     pub is_confined: bool,
-    request_buffers: Vec<(Direction, SendBuffer)>,
-    receive_buffers: Vec<SendBuffer>,
+    request_buffers: Vec<(Direction, TxBufDesc)>,
+    receive_buffers: Vec<TxBufDesc>,
 }
 
 /// Two nodes that are ready to send, with queue pairs of the same kind.
@@ -41,12 +41,12 @@ pub fn pair(input: &mut Input) -> [Watched; 2] {
         node.config.send_ring.entry_size = wqe_size;
         node.config.unsolicited_write_recv = unsolicited;
         node.qp = node.card.create_qp(&node.machine, &mut node.supply, node.config).unwrap();
-        let attributes = ModifyQp { qkey: Some(QKEY), rnr_retry: Some(rnr_retry), ..ModifyQp::default() };
+        let attributes = QpChange { qkey: Some(QKEY), rnr_retry: Some(rnr_retry), ..QpChange::default() };
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            node.modify(ModifyQp { state: Some(state), ..attributes }).unwrap();
+            node.modify(QpChange { state: Some(state), ..attributes }).unwrap();
         }
         if is_scrutinized {
-            node.card.scrutinize(Duration::ZERO, true);
+            node.card.enable_checks(Duration::ZERO, true);
         }
         let (regions, (request_buffers, receive_buffers)) = (Regions::new(&mut node), Default::default());
         Watched { node, regions, is_confined: true, request_buffers, receive_buffers }
@@ -54,22 +54,22 @@ pub fn pair(input: &mut Input) -> [Watched; 2] {
 }
 
 /// A WQE or a receive descriptor has room for only some bits of a key.
-fn local(buffer: SendBuffer) -> SendBuffer {
-    SendBuffer { key: (buffer.key.get() % (1 << Key::BITS)).into(), ..buffer }
+fn local(buffer: TxBufDesc) -> TxBufDesc {
+    TxBufDesc { key: (buffer.key.get() % (1 << Key::BITS)).into(), ..buffer }
 }
 
 impl Watched {
-    pub fn request(&self, input: &mut Input, peer: &Regions) -> SendWqe {
+    pub fn request(&self, input: &mut Input, peer: &Regions) -> TxWqe {
         let operation = input.pick(&[Operation::Send, Operation::Read, Operation::Write]);
         let length = input.number(&LENGTHS);
         let mut wqe = self.node.request(operation, length);
         let first = if operation == Operation::Send { &self.regions } else { peer };
         wqe.data[..2].copy_from_slice(&[first.buffer(input, length), self.regions.buffer(input, length)]);
         if input.one_in(4) {
-            wqe.meta.ctrl1 |= SendMeta::CTRL1_HAS_IMMEDIATE;
+            wqe.meta.ctrl1 |= TxMetaDesc::CTRL1_HAS_IMMEDIATE;
         }
         if input.one_in(6) {
-            wqe.meta.ctrl1 |= SendMeta::CTRL1_INLINE;
+            wqe.meta.ctrl1 |= TxMetaDesc::CTRL1_INLINE;
             wqe.meta.length = (length as u16).into();
         } else {
             wqe.meta.length = input.number(&[1u16, 1, 1, 2, 0]).into();
@@ -77,8 +77,8 @@ impl Watched {
         wqe
     }
 
-    pub fn post(&mut self, wqe: SendWqe) {
-        let (direction, buffers) = match Operation::from_repr(wqe.meta.ctrl1 & SendMeta::CTRL1_OPCODE) {
+    pub fn post(&mut self, wqe: TxWqe) {
+        let (direction, buffers) = match Operation::from_repr(wqe.meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE) {
             Some(Operation::Send) => (Direction::FromMemory, &wqe.data[..2]),
             Some(Operation::Write) => (Direction::FromMemory, &wqe.data[1..2]),
             Some(Operation::Read) => (Direction::ToMemory, &wqe.data[1..2]),
@@ -90,17 +90,13 @@ impl Watched {
 
     pub fn post_descriptor(&mut self, input: &mut Input) {
         let length = input.number(&[2 * MTU as u16, 16, 0]);
-        let SendBuffer { key, address, .. } = self.regions.buffer(input, length.into());
-        let flags = if input.one_in(4) { 0 } else { ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST };
-        let mut descriptor = ReceiveDescriptor {
-            address,
-            request_id: 0.into(),
-            length: length.into(),
-            lkey_and_flags: key | flags,
-        };
+        let TxBufDesc { key, address, .. } = self.regions.buffer(input, length.into());
+        let flags = if input.one_in(4) { 0 } else { RxDesc::FIRST | RxDesc::LAST };
+        let mut descriptor =
+            RxDesc { address, request_id: 0.into(), length: length.into(), lkey_and_flags: key | flags };
         input.damage(&mut descriptor);
-        let ReceiveDescriptor { address, length, lkey_and_flags: key, .. } = descriptor;
-        self.receive_buffers.push(local(SendBuffer { length: length.into(), key, address }));
+        let RxDesc { address, length, lkey_and_flags: key, .. } = descriptor;
+        self.receive_buffers.push(local(TxBufDesc { length: length.into(), key, address }));
         self.node.post_descriptor(descriptor);
     }
 
@@ -113,13 +109,13 @@ impl Watched {
             4..9 => self.regions.register(node, input),
             9..11 => self.regions.deregister(node, input),
             11..14 => {
-                let (is_lost, answer_is_lost, is_repeated) = input.any();
-                let fate = Fate { is_lost, answer_is_lost, is_repeated, ..Fate::default() };
-                node.cable.fates.get_or_insert_default().extend([fate].repeat(input.pick(&[1, 3, 200])));
+                let (is_lost, ack_is_lost, is_repeated) = input.any();
+                let faults = FaultAction { is_lost, ack_is_lost, is_repeated, ..FaultAction::default() };
+                node.cable.fates.get_or_insert_default().extend([faults].repeat(input.pick(&[1, 3, 200])));
             }
             14 => {
                 let state = Some(input.pick(&[QpState::Rts, QpState::Sqd, QpState::Rts, QpState::Err]));
-                let _ = node.modify(ModifyQp { state, ..ModifyQp::default() });
+                let _ = node.modify(QpChange { state, ..QpChange::default() });
             }
             _ if input.any() => node.cable.peer_is_gone ^= true,
             _ => drop(node.card.destroy_ah(&node.machine, &mut node.supply, node.config.pd, node.ah)),
@@ -144,7 +140,7 @@ impl Watched {
             let in_flight = std::mem::take(&mut self.node.cable.in_flight);
             idle_rounds += u32::from(in_flight.is_empty());
             assert!(idle_rounds <= bench::DEPTH, "a request waits for nothing");
-            in_flight.into_iter().for_each(|(_, ticket, slot, _)| self.answered(ticket, Ok(()), &slot));
+            in_flight.into_iter().for_each(|(_, context, slot, _)| self.on_ack(context, Ok(()), &slot));
         }
     }
 
@@ -153,19 +149,19 @@ impl Watched {
         self.check(Self::permits_of_requests);
     }
 
-    pub fn answered(&mut self, ticket: Ticket, answer: Answer, slot: &SharedBytes) {
-        self.node.card.answered(&self.node.machine, ticket, answer, slot);
+    pub fn on_ack(&mut self, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.node.card.on_ack(&self.node.machine, context, ack, slot);
         self.check(Self::permits_of_requests);
     }
 
-    pub fn respond(&mut self, header: &Header, stamp: Option<Stamp>, slot: &SharedBytes) -> Answer {
-        let mut answer = None;
-        self.node.card.respond(&self.node.machine, header, stamp, slot, |given| answer = Some(given));
+    pub fn respond(&mut self, header: &Header, packet_id: Option<PacketId>, slot: &SharedBytes) -> Ack {
+        let mut ack = None;
+        self.node.card.respond(&self.node.machine, header, packet_id, slot, |given| ack = Some(given));
         self.check(|this| this.permits_of_packet(header));
-        answer.expect("every packet is answered")
+        ack.expect("every packet is answered")
     }
 
-    fn permits(&self, direction: Direction, buffer: &SendBuffer) -> impl Iterator<Item = Permit> {
+    fn permits(&self, direction: Direction, buffer: &TxBufDesc) -> impl Iterator<Item = Permit> {
         let access = if direction == Direction::ToMemory { Access::LOCAL_WRITE } else { Access::empty() };
         self.regions.locate(buffer, 0..u64::MAX, access).into_iter().map(move |range| (direction, range))
     }
@@ -190,10 +186,10 @@ impl Watched {
         };
         let Header { total_length, rkey, remote_address, .. } = *header;
         let whole =
-            SendBuffer { length: total_length.into(), key: rkey.0.into(), address: remote_address.into() };
-        let start = u64::from(header.piece_offset);
-        let piece = self.regions.locate(&whole, start..start + u64::from(header.piece_length), access);
-        piece.into_iter().map(|range| (direction, range)).collect()
+            TxBufDesc { length: total_length.into(), key: rkey.0.into(), address: remote_address.into() };
+        let start = u64::from(header.packet_offset);
+        let tracked = self.regions.locate(&whole, start..start + u64::from(header.packet_length), access);
+        tracked.into_iter().map(|range| (direction, range)).collect()
     }
 
     fn check(&self, permits: impl FnOnce(&Self) -> Vec<Permit>) {

@@ -43,7 +43,7 @@ pub fn run(bytes: &[u8]) {
         }
     }
     device.channels.iter().chain([&device.fd]).for_each(|fd| kernel::release(fd.as_fd()));
-    let left = process.inventory();
+    let left = process.restrack();
     assert!(left.is_empty(), "{left:?}");
 }
 

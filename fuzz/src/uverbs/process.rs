@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::MemfdFlags;
 use softefa_device_model::Gid;
-use softefa_fabric::{Client, FabricDir, Hub, Listing, NoFiles, Plan, environment};
+use softefa_fabric::{Client, FabricDir, Hub, HubConfig, NoFiles, ResRow, environment};
 use softefa_verbs::kernel;
 use softefa_verbs::node::Node;
 
@@ -48,7 +48,7 @@ impl Process {
     pub fn start() -> Self {
         let directory = tempfile::tempdir().unwrap();
         let fabric = FabricDir::new(directory.path());
-        let _hub = Hub::start(&fabric, NoFiles, &Plan::default()).unwrap();
+        let _hub = Hub::start(&fabric, NoFiles, &HubConfig::default()).unwrap();
         let (node, arena_file) = (join(&fabric), memfd(END));
         Self {
             node,
@@ -69,8 +69,8 @@ impl Process {
         self.node.cards[0].gid
     }
 
-    pub fn inventory(&mut self) -> Vec<Listing> {
-        self.hub.inventory(&self.node.cards[0].node).unwrap()
+    pub fn restrack(&mut self) -> Vec<ResRow> {
+        self.hub.restrack(&self.node.cards[0].node).unwrap()
     }
 
     pub fn request_address(&self) -> u64 {

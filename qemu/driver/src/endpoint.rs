@@ -2,9 +2,7 @@
 
 use anyhow::Result;
 use softefa_device_model::function::wire::{self, DOORBELL_BAR, Feature, Keys, Opcode, RING_BAR, Register};
-use softefa_device_model::layout::{
-    CqDoorbell, Cqe, NARROW_WQE, ReceiveDescriptor, SendBuffer, SendMeta, SendWqe,
-};
+use softefa_device_model::layout::{CqDoorbell, Cqe, NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
 use softefa_device_model::{Access, AhNumber, EqNumber, Key, PdNumber, QpState, UarNumber};
 use zerocopy::IntoBytes;
 
@@ -76,7 +74,7 @@ impl<'a> Endpoint<'a> {
             send_ring_size: DEPTH * NARROW_WQE,
             receive_ring: receives,
             receive_depth: DEPTH,
-            receive_ring_size: DEPTH * size_of::<ReceiveDescriptor>() as u32,
+            receive_ring_size: DEPTH * size_of::<RxDesc>() as u32,
             ..Default::default()
         };
         let qp = driver.command(Opcode::CreateQp, qp)?;
@@ -118,11 +116,11 @@ impl<'a> Endpoint<'a> {
     }
 
     pub fn post_receive(&mut self, page: u64) {
-        let descriptor = ReceiveDescriptor {
+        let descriptor = RxDesc {
             address: page.into(),
             request_id: 0.into(),
             length: (PAGE as u16).into(),
-            lkey_and_flags: (self.key.0 | ReceiveDescriptor::FIRST | ReceiveDescriptor::LAST).into(),
+            lkey_and_flags: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
         };
         self.platform.store(
             self.receives + u64::from(self.received % DEPTH) * size_of_val(&descriptor) as u64,
@@ -135,12 +133,12 @@ impl<'a> Endpoint<'a> {
     /// The send ring is in the card's own memory. `data` is what follows a WQE's head.
     pub fn post(&mut self, opcode: u8, id: u64, data: &[u8]) {
         let [request_id, request_id_high @ ..] = [0, 16, 32, 48].map(|shift| ((id >> shift) as u16).into());
-        let meta = SendMeta {
+        let meta = TxMetaDesc {
             request_id,
             request_id_high,
-            ctrl1: SendMeta::CTRL1_META | opcode,
-            ctrl2: SendMeta::CTRL2_FIRST_AND_LAST
-                | SendMeta::CTRL2_COMPLETION_WANTED
+            ctrl1: TxMetaDesc::CTRL1_META | opcode,
+            ctrl2: TxMetaDesc::CTRL2_FIRST_AND_LAST
+                | TxMetaDesc::CTRL2_COMPLETION_WANTED
                 | u8::from(self.sent & DEPTH != 0),
             dest_qp: self.qp.number.0.into(),
             length: 1.into(),
@@ -148,7 +146,7 @@ impl<'a> Endpoint<'a> {
             qkey: QKEY.into(),
             ..Default::default()
         };
-        let mut wqe = SendWqe { meta, ..Default::default() };
+        let mut wqe = TxWqe { meta, ..Default::default() };
         wqe.data.as_mut_bytes()[..data.len()].copy_from_slice(data);
         let slot = self.qp.send_ring + self.sent % DEPTH * NARROW_WQE;
         self.platform.function.write(RING_BAR, slot.into(), &wqe.as_bytes()[..NARROW_WQE as usize]);
@@ -156,8 +154,8 @@ impl<'a> Endpoint<'a> {
         self.ring(self.qp.send_doorbell, self.sent);
     }
 
-    pub fn buffer(key: Key, address: u64, length: u32) -> SendBuffer {
-        SendBuffer { length: length.into(), key: key.0.into(), address: address.into() }
+    pub fn buffer(key: Key, address: u64, length: u32) -> TxBufDesc {
+        TxBufDesc { length: length.into(), key: key.0.into(), address: address.into() }
     }
 
     pub fn next_completion(&mut self) -> Result<Cqe> {

@@ -114,8 +114,7 @@ fn event(driver: &mut Driver) -> Result<()> {
 fn keep_alive(driver: &mut Driver) -> Result<()> {
     expect!(driver.platform.load::<u64>(driver.notifications), 0);
     let groups = wire::Groups { supported: 0, enabled: 1 << wire::KEEP_ALIVE_GROUP };
-    let command =
-        wire::FeatureCommand { feature: Feature::Notifications as u8, groups, ..Default::default() };
+    let command = wire::FeatureCommand { feature: Feature::Aenq as u8, groups, ..Default::default() };
     driver.command::<()>(Opcode::SetFeature, command)?;
     let first = driver.platform.await_entry(
         "keep-alive",

@@ -8,7 +8,7 @@ use anyhow::Result;
 use softefa_device_model::function::wire::{AdminStatus, Opcode, REGISTER_BAR};
 use softefa_device_model::{Profile, Resource};
 use softefa_driver::{Backing, DMA_BASE, DMA_BYTES, Driver, Endpoint, Platform, probe};
-use softefa_fabric::{FabricDir, Hub, NoFiles, NodeName, Plan};
+use softefa_fabric::{FabricDir, Hub, HubConfig, NoFiles, NodeName};
 use softefa_qemu::server::{AdminApi, Server};
 use tempfile::TempDir;
 use vfio_bindings::bindings::vfio::*;
@@ -55,7 +55,7 @@ impl Bench {
     fn new(api: AdminApi) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let fabric = FabricDir::new(directory.path());
-        let _hub = Hub::start(&fabric, NoFiles, &Plan::default()).unwrap();
+        let _hub = Hub::start(&fabric, NoFiles, &HubConfig::default()).unwrap();
         let server =
             Server::start(&fabric, &NodeName::numbered(0), api, &[directory.path().join("card")]).unwrap();
         Self { server, _hub, directory }

@@ -57,12 +57,12 @@ pub fn in_order_of_loading(kernel: &Kernel, tools: &Root, own: &[PathBuf]) -> Re
     let wanted: Vec<_> =
         NEEDED.map(String::from).into_iter().chain(own.iter().map(|module| module.name.clone())).collect();
     let own = own.into_iter().map(|module| (module.name.clone(), module)).collect();
-    let mut plan = Plan { tools, directory, installed, own, seen: HashSet::new(), ordered: Vec::new() };
+    let mut plan = HubConfig { tools, directory, installed, own, seen: HashSet::new(), ordered: Vec::new() };
     wanted.into_iter().try_for_each(|name| plan.add(name))?;
     Ok(plan.ordered)
 }
 
-struct Plan<'a> {
+struct HubConfig<'a> {
     tools: &'a Root,
     directory: PathBuf,
     installed: HashMap<String, &'a str>,
@@ -71,7 +71,7 @@ struct Plan<'a> {
     ordered: Vec<Module>,
 }
 
-impl Plan<'_> {
+impl HubConfig<'_> {
     fn add(&mut self, name: String) -> Result<()> {
         if !self.seen.insert(name.clone()) {
             return Ok(());

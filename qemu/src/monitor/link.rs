@@ -18,9 +18,9 @@ const SWITCH: &str = "switch";
 const MAC_PREFIX: [u8; 4] = [0x02, 0xef, 0xa0, 0x00];
 
 #[derive(Clone, Copy)]
-pub struct Station(u16);
+pub struct NicAddress(u16);
 
-impl Station {
+impl NicAddress {
     pub fn of(card: &CardInfo) -> Self {
         Self(card.id.index() as u16 + 1)
     }
@@ -35,16 +35,16 @@ impl Station {
     }
 }
 
-pub struct Link(Station);
+pub struct Link(NicAddress);
 
 impl Link {
     pub fn join(fabric: &FabricDir, first_card: &CardInfo) -> io::Result<Self> {
         symlink(fabric.guest_links(), STATIONS)?;
-        let (station, switch) = (Station::of(first_card), UnixDatagram::bind(SWITCH)?);
+        let (nic, switch) = (NicAddress::of(first_card), UnixDatagram::bind(SWITCH)?);
         // A guest that has stopped loses frames, and holds up nobody for long.
         switch.set_write_timeout(Some(Duration::from_millis(20)))?;
-        thread::spawn(move || forward(&switch, station));
-        Ok(Self(station))
+        thread::spawn(move || forward(&switch, nic));
+        Ok(Self(nic))
     }
 
     pub fn mac(&self) -> String {
@@ -66,12 +66,12 @@ impl Drop for Link {
     }
 }
 
-fn forward(switch: &UnixDatagram, own: Station) {
+fn forward(switch: &UnixDatagram, own: NicAddress) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok(length) = switch.recv(&mut buffer) {
         let frame = &buffer[..length];
         let destinations = match frame.strip_prefix(&MAC_PREFIX).and_then(<[u8]>::first_chunk) {
-            Some(&number) => vec![Station(u16::from_be_bytes(number)).socket()],
+            Some(&number) => vec![NicAddress(u16::from_be_bytes(number)).socket()],
             None => {
                 fs::read_dir(STATIONS).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
             }

@@ -88,7 +88,7 @@ pub fn is_listening(directory: &Path) -> bool {
 
 /// On the link between guests, for the node whose first card this is.
 pub fn address_of(card: &CardInfo) -> Ipv4Addr {
-    link::Station::of(card).address()
+    link::NicAddress::of(card).address()
 }
 
 /// Becomes the monitor. It works inside `directory`, where sockets have short names.
@@ -110,7 +110,8 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let modules = image::modules::in_order_of_loading(&kernel, &tools, &own_modules)?;
 
     let fabric = FabricDir::new(&spec.fabric);
-    let everyone: Vec<_> = Client::connect(&fabric)?.tally()?.into_iter().map(|tally| tally.card).collect();
+    let everyone: Vec<_> =
+        Client::connect(&fabric)?.snapshot()?.into_iter().map(|snapshot| snapshot.card).collect();
     let cards: Vec<_> = everyone.iter().filter(|card| card.node == spec.node).collect();
     initramfs::write(&job::describe(spec, &everyone, cards[0], &kernel, &modules), &modules)
         .context("cannot make the initramfs")?;

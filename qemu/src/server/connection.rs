@@ -10,16 +10,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use softefa_device_model::function::VECTORS;
 use softefa_device_model::function::wire::{DOORBELL_BAR, REGISTER_BAR, RING_BAR};
-use softefa_fabric::{Lease, say};
+use softefa_fabric::{HubAllocator, say};
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion, SparseArea};
 
 use super::config_space;
-use super::node::Node;
+use super::node::GuestCards;
 use super::slot::Slot;
 
 /// Serves one QEMU after another. Each finds the card as new.
-pub fn serve(listener: UnixListener, node: &Mutex<Node>, card: usize) {
+pub fn serve(listener: UnixListener, node: &Mutex<GuestCards>, card: usize) {
     let (regions, span) = {
         let slot = &node.lock().slots[card];
         ((0..=VFIO_PCI_CONFIG_REGION_INDEX).map(|index| region(slot, index)).collect(), slot.span.clone())
@@ -33,8 +33,8 @@ pub fn serve(listener: UnixListener, node: &Mutex<Node>, card: usize) {
             tracing::debug!("the connection ended: {error}");
             std::thread::sleep(Duration::from_millis(10));
         }
-        connection.with_slot(|slot, lease| {
-            slot.reset(lease);
+        connection.with_slot(|slot, allocator| {
+            slot.reset(allocator);
             slot.bus.memory.unmap(0, u64::MAX);
             slot.bus.interrupts = Default::default();
         });
@@ -46,7 +46,7 @@ fn region(slot: &Slot, index: u32) -> ServerRegion {
     let (size, shared) = match index {
         REGISTER_BAR => (config_space::REGISTER_BAR_BYTES, None),
         RING_BAR => (rings.size(), Some((rings, rings.size()))),
-        DOORBELL_BAR => (doorbells.size(), Some((doorbells, slot.function.bars().shared_doorbell_bytes()))),
+        DOORBELL_BAR => (doorbells.size(), Some((doorbells, slot.device.bars().shared_doorbell_bytes()))),
         VFIO_PCI_CONFIG_REGION_INDEX => (config_space::SIZE as u64, None),
         _ => (0, None),
     };
@@ -76,14 +76,14 @@ fn interrupts() -> Vec<IrqInfo> {
 }
 
 struct Connection<'a> {
-    node: &'a Mutex<Node>,
+    node: &'a Mutex<GuestCards>,
     card: usize,
 }
 
 impl Connection<'_> {
-    fn with_slot<T>(&self, act: impl FnOnce(&mut Slot, &mut Lease) -> T) -> T {
-        let Node { port, slots, .. } = &mut *self.node.lock();
-        act(&mut slots[self.card], &mut port.lease(self.card))
+    fn with_slot<T>(&self, act: impl FnOnce(&mut Slot, &mut HubAllocator) -> T) -> T {
+        let GuestCards { port, slots, .. } = &mut *self.node.lock();
+        act(&mut slots[self.card], &mut port.allocator(self.card))
     }
 }
 
@@ -95,11 +95,11 @@ impl ServerBackend for Connection<'_> {
     }
 
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
-        self.with_slot(|slot, lease| slot.write(lease, region, offset, data));
+        self.with_slot(|slot, allocator| slot.write(allocator, region, offset, data));
         // One step here answers the usual lone command at once. The poller takes any others.
         let mut node = self.node.lock();
         if node.step() {
-            node.port.bell().wake();
+            node.port.waker().wake();
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use softefa_device_model::function::{Bars, DOORBELLS, SEND_RINGS};
 use softefa_device_model::{Address, Backing, Direction, DmaFault, Key, Memory, SharedBytes};
-use softefa_fabric::Ledger;
+use softefa_fabric::Telemetry;
 use vfio_user::DmaMapFlags as Rights;
 
 use crate::monitor::gpus;
@@ -68,7 +68,7 @@ pub struct CardMemory {
     pub doorbells: BarMemory,
     pub is_bus_master: bool,
     /// The ledger and the card, if the guest has GPUs.
-    pub gpu_account: Option<(Arc<Ledger>, usize)>,
+    pub gpu_account: Option<(Arc<Telemetry>, usize)>,
     windows: BTreeMap<u64, Window>,
     /// Each file is mapped once and whole, by its device, inode and whether it is written.
     mappings: FxHashMap<(u64, u64, bool), Weak<MmapRaw>>,
@@ -215,8 +215,8 @@ impl Memory for CardMemory {
     }
 
     fn note_use(&self, _: Key, at: Address, length: usize, direction: Direction) {
-        if let Some((ledger, card)) = self.gpu_account.as_ref().filter(|_| self.is_peer(at)) {
-            ledger.card(*card).count_gpu(direction.into(), length as u64);
+        if let Some((telemetry, card)) = self.gpu_account.as_ref().filter(|_| self.is_peer(at)) {
+            telemetry.card(*card).count_gpu(direction.into(), length as u64);
         }
     }
 
@@ -270,14 +270,14 @@ impl Memory for CardMemory {
 mod tests {
     use std::os::unix::fs::FileExt;
 
-    use softefa_device_model::function::Function;
+    use softefa_device_model::function::PciDevice;
     use softefa_device_model::shared_bytes;
 
     use super::*;
 
     fn memory() -> (CardMemory, File) {
-        let function = Function::new(Default::default(), 0, Default::default(), Default::default());
-        let memory = CardMemory { is_bus_master: true, ..CardMemory::new(function.bars()).unwrap() };
+        let device = PciDevice::new(Default::default(), 0, Default::default(), Default::default());
+        let memory = CardMemory { is_bus_master: true, ..CardMemory::new(device.bars()).unwrap() };
         (memory, BarMemory::new("ram", 0x4000).unwrap().file)
     }
 

@@ -23,13 +23,13 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 pub use softefa_device_model::function::wire::AdminApi;
 use softefa_fabric::environment::Settings;
-use softefa_fabric::{FabricDir, NodeName, Port, Tenancy};
+use softefa_fabric::{FabricDir, NodeName, NodeUse, Port};
 
-use self::node::Node;
+use self::node::GuestCards;
 
 /// Dropping it removes the sockets.
 pub struct Server {
-    node: Arc<Mutex<Node>>,
+    node: Arc<Mutex<GuestCards>>,
     poller: Option<JoinHandle<()>>,
     sockets: Vec<(PathBuf, UnixListener)>,
 }
@@ -37,10 +37,10 @@ pub struct Server {
 impl Server {
     /// Takes the node for itself. `sockets` has a path for each of its cards.
     pub fn start(fabric: &FabricDir, node: &NodeName, api: AdminApi, sockets: &[PathBuf]) -> Result<Self> {
-        let port = Port::attach(fabric, node, Tenancy::Sole, Settings::from_environment()?.ring_slots)?;
+        let port = Port::attach(fabric, node, NodeUse::Exclusive, Settings::from_environment()?.ring_slots)?;
         let cards = port.cards().len();
         ensure!(cards == sockets.len(), "{node} has {cards} cards, so give --socket once for each");
-        let node = Arc::new(Mutex::new(Node::new(port, api).context("cannot make the cards' BARs")?));
+        let node = Arc::new(Mutex::new(GuestCards::new(port, api).context("cannot make the cards' BARs")?));
         let mut server = Self { node: node.clone(), poller: None, sockets: Vec::new() };
         for (card, path) in sockets.iter().enumerate() {
             let listener = listen(path).with_context(|| format!("cannot listen on {}", path.display()))?;
@@ -56,11 +56,11 @@ impl Server {
 
     /// Call it before QEMU connects.
     pub fn expect_gpus(&self) {
-        let Node { port, slots, .. } = &mut *self.node.lock();
+        let GuestCards { port, slots, .. } = &mut *self.node.lock();
         slots
             .iter_mut()
             .enumerate()
-            .for_each(|(card, slot)| slot.bus.memory.gpu_account = Some((port.ledger(), card)));
+            .for_each(|(card, slot)| slot.bus.memory.gpu_account = Some((port.telemetry(), card)));
     }
 
     /// How often a driver has broken the card's protocol.
@@ -73,7 +73,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.node.lock().stop();
         self.poller.take().map(JoinHandle::join);
-        self.node.lock().port.ledger().finish_capture();
+        self.node.lock().port.telemetry().finish_capture();
         for (path, listener) in &self.sockets {
             let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
             let _ = fs::remove_file(path);
@@ -102,9 +102,9 @@ pub fn qemu_options(memory: &str, sockets: &[PathBuf]) -> Vec<String> {
         ["-m", memory, "-object", &ram, "-machine", "q35,memory-backend=ram"].map(String::from).to_vec();
     for (card, socket) in sockets.iter().enumerate() {
         // As on EC2, each card has a bus to itself. Eight ports share a slot.
-        let (bus, slot, function) = (format!("efa{card}"), FIRST_PORT_SLOT + card / 8, card % 8);
+        let (bus, slot, device) = (format!("efa{card}"), FIRST_PORT_SLOT + card / 8, card % 8);
         let port = format!(
-            "pcie-root-port,id={bus},chassis=239,slot={card},addr={slot:x}.{function},multifunction=on,hotplug=off"
+            "pcie-root-port,id={bus},chassis=239,slot={card},addr={slot:x}.{device},multifunction=on,hotplug=off"
         );
         // A reply after the time limit breaks the connection for good, and CI machines do stall.
         let device = serde_json::json!({

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use softefa_device_model::function::wire::AdminApi;
-use softefa_device_model::{Answer, SharedBytes, Ticket};
-use softefa_fabric::{Arrival, Endpoint, Port, Sleep, ask_for_quick_wakeups};
+use softefa_device_model::{Ack, SharedBytes, TxContext};
+use softefa_fabric::{Endpoint, Port, RxPacket, WakeOn, ask_for_quick_wakeups};
 
 use super::slot::Slot;
 
@@ -17,13 +17,13 @@ const NAP_WITHOUT_QUEUES: Duration = Duration::from_millis(100);
 /// A nap is this part of the time for which nothing has happened.
 const IDLE_SHARE: u32 = 8;
 
-pub struct Node {
+pub struct GuestCards {
     pub port: Port,
     pub slots: Vec<Slot>,
     pub stopping: bool,
 }
 
-impl Node {
+impl GuestCards {
     pub fn new(port: Port, api: AdminApi) -> io::Result<Self> {
         let slots =
             (0..port.cards().len()).map(|card| Slot::new(&port, card, api)).collect::<Result<_, _>>()?;
@@ -32,7 +32,7 @@ impl Node {
 
     pub fn stop(&mut self) {
         self.stopping = true;
-        self.port.bell().wake();
+        self.port.waker().wake();
     }
 
     /// Does what there is to do now, and says whether there was anything. Doorbells come before
@@ -42,24 +42,24 @@ impl Node {
         for (card, slot) in self.slots.iter_mut().enumerate() {
             let _card = slot.span.enter();
             if slot.bus.memory.is_bus_master {
-                progressed |= slot.function.step(&slot.bus, &mut self.port.wire(card));
+                progressed |= slot.device.step(&slot.bus, &mut self.port.packet_port(card));
             }
-            progressed |= slot.function.run_command(&slot.bus, &mut self.port.lease(card));
+            progressed |= slot.device.run_command(&slot.bus, &mut self.port.allocator(card));
         }
-        self.port.announce();
+        self.port.kick();
         self.port.receive(&mut Cards(&mut self.slots)) || progressed
     }
 }
 
 /// The guest rings doorbells without a trap, so they must be sampled. This thread naps and never
 /// spins: with the vCPUs spinning too, it would wait milliseconds for a core.
-pub fn poll(node: &Mutex<Node>) {
+pub fn poll(node: &Mutex<GuestCards>) {
     ask_for_quick_wakeups();
     let mut node = node.lock();
-    let (bell, mut last_progress) = (node.port.bell().clone(), Instant::now());
+    let (waker, mut last_progress) = (node.port.waker().clone(), Instant::now());
     let mut depths_published = Instant::now();
     while !node.stopping {
-        bell.announce(Sleep::Light);
+        waker.prepare_to_wait(WakeOn::Any);
         if depths_published.elapsed() >= NAP_WITHOUT_QUEUES {
             node.slots.iter().for_each(Slot::publish_depths);
             node.port.watch_hub();
@@ -70,31 +70,30 @@ pub fn poll(node: &Mutex<Node>) {
             MutexGuard::bump(&mut node);
             continue;
         }
-        let nap = if node.slots.iter().any(|slot| slot.function.has_queue_pairs()) {
+        let nap = if node.slots.iter().any(|slot| slot.device.has_queue_pairs()) {
             (last_progress.elapsed() / IDLE_SHARE).clamp(SHORTEST_NAP, LONGEST_NAP)
         } else {
             NAP_WITHOUT_QUEUES
         };
         if nap == LONGEST_NAP {
-            node.port.rouse_debtors();
+            node.port.kick_unacked_peers();
         }
-        MutexGuard::unlocked(&mut node, || bell.wait(Sleep::Light, nap));
+        MutexGuard::unlocked(&mut node, || waker.wait(WakeOn::Any, nap));
     }
 }
 
 struct Cards<'a>(&'a mut [Slot]);
 
 impl Endpoint for Cards<'_> {
-    fn answered(&mut self, card: usize, ticket: Ticket, answer: Answer, payload: &SharedBytes) {
-        let Slot { function, bus, span, .. } = &mut self.0[card];
-        span.in_scope(|| function.answered(bus, ticket, answer, payload));
+    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, payload: &SharedBytes) {
+        let Slot { device, bus, span, .. } = &mut self.0[card];
+        span.in_scope(|| device.on_ack(bus, context, ack, payload));
     }
 
-    fn respond(&mut self, card: usize, packet: &Arrival) {
-        let Slot { function, bus, span, .. } = &mut self.0[card];
+    fn respond(&mut self, card: usize, packet: &RxPacket) {
+        let Slot { device, bus, span, .. } = &mut self.0[card];
         span.in_scope(|| {
-            function
-                .respond(bus, &packet.header, packet.stamp, packet.payload(), |answer| packet.answer(answer))
+            device.respond(bus, &packet.header, packet.packet_id, packet.payload(), |ack| packet.ack(ack))
         });
     }
 }

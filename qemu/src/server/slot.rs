@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::function::wire::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
-use softefa_device_model::function::{Bus, Function, SEND_RINGS};
+use softefa_device_model::function::{Bus, PciDevice, SEND_RINGS};
 use softefa_device_model::{
-    Address, Counter, CqNumber, Departure, Failure, FindingKind, Gid, Host, Memory, Mistake, Operation,
-    Profile, shared_bytes,
+    Address, Counter, CqNumber, FailedWr, FindingKind, Gid, Memory, Operation, Platform, Profile, TxPacket,
+    Violation, shared_bytes,
 };
-use softefa_fabric::{CardAccount, Group, Lease, Ledger, Note, Port};
+use softefa_fabric::{CardStats, FindingDetail, FindingKey, HubAllocator, Port, Telemetry};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 
@@ -20,7 +20,7 @@ use super::memory::CardMemory;
 use super::warnings::Warnings;
 
 pub struct Slot {
-    pub function: Function,
+    pub device: PciDevice,
     pub bus: PciBus,
     /// Names the card in the log.
     pub span: Span,
@@ -31,9 +31,9 @@ pub struct Slot {
 impl Slot {
     pub fn new(port: &Port, card: usize, api: AdminApi) -> io::Result<Self> {
         let info = &port.cards()[card];
-        let mut function = Function::new(info.gid, info.node_guid(), info.profile.clone(), api);
+        let mut device = PciDevice::new(info.gid, info.node_guid(), info.profile.clone(), api);
         if port.is_checked() {
-            function.scrutinize();
+            device.enable_checks();
         }
         let name = if port.cards().len() == 1 {
             info.node.to_string()
@@ -42,32 +42,32 @@ impl Slot {
         };
         let span = tracing::info_span!("card", name);
         let bus = PciBus {
-            memory: CardMemory::new(function.bars())?,
+            memory: CardMemory::new(device.bars())?,
             interrupts: Interrupts::default(),
             warnings: Warnings::new(name),
-            ledger: port.ledger(),
+            telemetry: port.telemetry(),
             gid: info.gid,
             card,
             started: Instant::now(),
         };
         Ok(Self {
-            config: ConfigSpace::new(&info.profile, function.bars()),
+            config: ConfigSpace::new(&info.profile, device.bars()),
             profile: info.profile.clone(),
-            function,
+            device,
             bus,
             span,
         })
     }
 
     pub fn publish_depths(&self) {
-        self.bus.account().set_depths(self.function.card().depths(&self.bus.memory));
+        self.bus.stats().set_depths(self.device.card().depths(&self.bus.memory));
     }
 
     /// A machine's reset and a function-level one are alike.
-    pub fn reset(&mut self, lease: &mut Lease) {
+    pub fn reset(&mut self, allocator: &mut HubAllocator) {
         tracing::debug!("reset");
-        self.function.reset(lease);
-        self.config = ConfigSpace::new(&self.profile, self.function.bars());
+        self.device.reset(allocator);
+        self.config = ConfigSpace::new(&self.profile, self.device.bars());
         self.bus.memory.is_bus_master = false;
         self.bus.memory.clear_bars();
         self.bus.interrupts.forget_pending();
@@ -84,7 +84,7 @@ impl Slot {
                 for (at, word) in (offset..u64::MAX).step_by(4).zip(into.chunks_mut(4)) {
                     let value = match at.checked_sub(MSIX_PENDING.into()) {
                         Some(byte @ ..8) => (self.bus.interrupts.pending() >> (8 * byte)) as u32,
-                        _ => self.function.read_register(at),
+                        _ => self.device.read_register(at),
                     };
                     word.copy_from_slice(&value.to_le_bytes()[..word.len()]);
                 }
@@ -96,14 +96,14 @@ impl Slot {
         }
     }
 
-    pub fn write(&mut self, lease: &mut Lease, region: u32, offset: u64, data: &[u8]) {
+    pub fn write(&mut self, allocator: &mut HubAllocator, region: u32, offset: u64, data: &[u8]) {
         let (words, rest) = data.as_chunks::<4>();
         let words = (offset..u64::MAX).step_by(4).zip(words.iter().copied().map(u32::from_le_bytes));
         match region {
             CONFIG => {
                 tracing::trace!("write config {offset:#x}: {data:02x?}");
                 if self.config.write(offset, data) {
-                    self.reset(lease);
+                    self.reset(allocator);
                 }
                 self.bus.memory.is_bus_master = self.config.is_bus_master();
             }
@@ -114,12 +114,12 @@ impl Slot {
             ),
             REGISTER_BAR if offset >= MSIX_TABLE.into() => {}
             _ if !rest.is_empty() || !offset.is_multiple_of(4) => {
-                self.bus.warn(Mistake::PartialWord { bar: region, offset, length: data.len() })
+                self.bus.warn(Violation::PartialWord { bar: region, offset, length: data.len() })
             }
             REGISTER_BAR => {
-                words.for_each(|(at, value)| self.function.write_register(&self.bus, lease, at, value))
+                words.for_each(|(at, value)| self.device.write_register(&self.bus, allocator, at, value))
             }
-            DOORBELL_BAR => words.for_each(|(at, value)| self.function.write_doorbell(&self.bus, at, value)),
+            DOORBELL_BAR => words.for_each(|(at, value)| self.device.write_doorbell(&self.bus, at, value)),
             _ => {}
         }
     }
@@ -129,15 +129,15 @@ pub struct PciBus {
     pub memory: CardMemory,
     pub interrupts: Interrupts,
     pub warnings: Warnings,
-    ledger: Arc<Ledger>,
+    telemetry: Arc<Telemetry>,
     gid: Gid,
     card: usize,
     started: Instant,
 }
 
 impl PciBus {
-    fn account(&self) -> &CardAccount {
-        self.ledger.card(self.card)
+    fn stats(&self) -> &CardStats {
+        self.telemetry.card(self.card)
     }
 }
 
@@ -147,28 +147,29 @@ impl Bus for PciBus {
     }
 
     fn total(&self, counter: Counter) -> u64 {
-        self.account().total(counter)
+        self.stats().total(counter)
     }
 }
 
-impl Host for PciBus {
+impl Platform for PciBus {
     fn interrupt(&self, _: CqNumber) {
         unreachable!("a function has event queues for that");
     }
 
-    fn warn(&self, mistake: Mistake) {
-        let remark = match mistake {
-            Mistake::Unmapped { .. } if !self.memory.is_bus_master => "; bus mastering is off",
-            Mistake::Unmapped { .. } if self.memory.is_empty() => {
+    fn warn(&self, violation: Violation) {
+        let remark = match violation {
+            Violation::Unmapped { .. } if !self.memory.is_bus_master => "; bus mastering is off",
+            Violation::Unmapped { .. } if self.memory.is_empty() => {
                 "; QEMU has shared none: see its memory backend and IOMMU"
             }
             _ => "",
         };
-        tracing::info!("{mistake}");
-        self.ledger.record(Group::of(mistake.kind()), || Note::of_mistake(self.card, &mistake));
+        tracing::info!("{violation}");
+        self.telemetry
+            .record(FindingKey::of(violation.kind()), || FindingDetail::of_violation(self.card, &violation));
         // A driver that breaks the protocol tends to hang, so this cannot wait for the summary.
-        if matches!(mistake.kind(), FindingKind::DriverMistake | FindingKind::DoorbellOverrun) {
-            self.warnings.warn(&mistake, remark);
+        if matches!(violation.kind(), FindingKind::DriverMistake | FindingKind::DoorbellOverrun) {
+            self.warnings.warn(&violation, remark);
         }
     }
 
@@ -176,22 +177,24 @@ impl Host for PciBus {
         &self.memory
     }
 
-    fn failed(&self, failure: Failure) {
-        self.account().count_failure(&failure);
+    fn failed(&self, failure: FailedWr) {
+        self.stats().count_failure(&failure);
         // Nothing tells who made a guest's queue pair.
-        self.ledger.record(Group::of_failure(&failure, true), || Note::of_failure(self.card, &failure));
+        self.telemetry.record(FindingKey::of_failure(&failure, true), || {
+            FindingDetail::of_failure(self.card, &failure)
+        });
     }
 
-    fn sent(&self, packet: &Departure) {
-        self.ledger.capture(self.gid, packet);
+    fn sent(&self, packet: &TxPacket) {
+        self.telemetry.capture(self.gid, packet);
     }
 
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.ledger.count_served(self.card, requester, operation, bytes);
+        self.telemetry.count_served(self.card, requester, operation, bytes);
     }
 
     fn count(&self, counter: Counter, amount: u64) {
-        self.account().count(counter, amount);
+        self.stats().count(counter, amount);
     }
 
     fn now(&self) -> Duration {

@@ -4,14 +4,14 @@ use std::cell::RefCell;
 use std::mem::{Discriminant, discriminant};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::Mistake;
+use softefa_device_model::Violation;
 use softefa_fabric::say;
 
 const SHOWN_OF_EACH_KIND: u64 = 20;
 
 pub struct Warnings {
     card: String,
-    counts: RefCell<FxHashMap<Discriminant<Mistake>, u64>>,
+    counts: RefCell<FxHashMap<Discriminant<Violation>, u64>>,
 }
 
 impl Warnings {
@@ -19,12 +19,12 @@ impl Warnings {
         Self { card, counts: RefCell::default() }
     }
 
-    pub fn warn(&self, mistake: &Mistake, remark: &str) {
+    pub fn warn(&self, violation: &Violation, remark: &str) {
         let mut counts = self.counts.borrow_mut();
-        let count = counts.entry(discriminant(mistake)).or_default();
+        let count = counts.entry(discriminant(violation)).or_default();
         *count += 1;
         match *count {
-            ..SHOWN_OF_EACH_KIND => say(format_args!("{}: warning: {mistake}{remark}", self.card)),
+            ..SHOWN_OF_EACH_KIND => say(format_args!("{}: warning: {violation}{remark}", self.card)),
             SHOWN_OF_EACH_KIND => {
                 say(format_args!("{}: more warnings of that kind go to SOFTEFA_LOG=info", self.card))
             }

@@ -16,19 +16,19 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use softefa_device_model::{Address, Backing, BufferId, Direction, DmaFault, Key, Memory, SharedBytes};
-use softefa_fabric::Ledger;
+use softefa_fabric::Telemetry;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use self::x86_64::is_under_valgrind;
 pub(crate) use self::x86_64::keep_thread_out_of_leak_reports;
-use self::x86_64::{guarded_copy, guarded_copy_in_order, guarded_store32, guarded_store64};
+use self::x86_64::{try_copy, try_copy_in_order, try_store32, try_store64};
 use crate::Error;
 use crate::error::Step;
 
 /// Like the kernel's `copy_from_user`. A device must be open, so that faults are caught.
 pub(crate) fn copy_from_program(address: u64, into: &mut [u8]) -> Result<(), Error> {
     // SAFETY: `into` is ours to write, and the source is only read.
-    unsafe { guarded_copy(into.as_mut_ptr(), address as *const u8, into.len()) }
+    unsafe { try_copy(into.as_mut_ptr(), address as *const u8, into.len()) }
         .map_err(|_| Error::Fault(address))
 }
 
@@ -39,8 +39,7 @@ pub(crate) fn copy_to_program(
 ) -> Result<(), Error> {
     let bytes = value.as_bytes();
     // SAFETY: the program named this address as the place for the result, as it would to the kernel.
-    unsafe { guarded_copy(address as *mut u8, bytes.as_ptr(), bytes.len()) }
-        .map_err(|_| Error::Fault(address))
+    unsafe { try_copy(address as *mut u8, bytes.as_ptr(), bytes.len()) }.map_err(|_| Error::Fault(address))
 }
 
 /// Reads a value from an address that may be wild. A device must be open, so that faults are caught.
@@ -65,9 +64,9 @@ pub(crate) fn check_headroom() -> Result<(), Error> {
 #[derive(Default)]
 pub(crate) struct ProcessMemory {
     buffers: Slab<MmapRaw>,
-    pub watch: watch::Watch,
+    pub remaps: watch::RemapDetector,
     /// Where the bytes of each region of GPU memory are counted.
-    pub gpu_regions: FxHashMap<Key, (Arc<Ledger>, usize)>,
+    pub gpu_regions: FxHashMap<Key, (Arc<Telemetry>, usize)>,
 }
 
 impl ProcessMemory {
@@ -113,25 +112,25 @@ impl ProcessMemory {
 impl Memory for ProcessMemory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: `into` consists of atomics, which may be written through a shared reference.
-        unsafe { guarded_copy(into.as_ptr().cast_mut().cast(), self.resolve(from, into.len())?, into.len()) }
+        unsafe { try_copy(into.as_ptr().cast_mut().cast(), self.resolve(from, into.len())?, into.len()) }
     }
 
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: the card writes only to its own buffers and to memory that the program registered.
-        unsafe { guarded_copy(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+        unsafe { try_copy(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
     }
 
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
-        unsafe { guarded_copy_in_order(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+        unsafe { try_copy_in_order(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
     }
 
     fn note_use(&self, key: Key, at: Address, length: usize, direction: Direction) {
-        self.watch.note_use(key, at.offset, length);
+        self.remaps.note_use(key, at.offset, length);
         if !self.gpu_regions.is_empty()
-            && let Some((ledger, card)) = self.gpu_regions.get(&key)
+            && let Some((telemetry, card)) = self.gpu_regions.get(&key)
         {
-            ledger.card(*card).count_gpu(direction.into(), length as u64);
+            telemetry.card(*card).count_gpu(direction.into(), length as u64);
         }
     }
 
@@ -145,12 +144,12 @@ impl Memory for ProcessMemory {
 
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
-        unsafe { guarded_store32(self.resolve(at, 4)?.cast(), value) }
+        unsafe { try_store32(self.resolve(at, 4)?.cast(), value) }
     }
 
     fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
-        unsafe { guarded_store64(self.resolve(at, 8)?.cast(), value) }
+        unsafe { try_store64(self.resolve(at, 8)?.cast(), value) }
     }
 
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {

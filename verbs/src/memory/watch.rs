@@ -23,7 +23,7 @@ struct Watched {
 }
 
 #[derive(Default)]
-pub(crate) struct Watch {
+pub(crate) struct RemapDetector {
     by_key: FxHashMap<Key, Watched>,
     /// From a start and a key to the end.
     ranges: BTreeMap<(u64, u32), u64>,
@@ -48,7 +48,7 @@ fn mark(Range { start, end }: Range<u64>) -> bool {
     }
 }
 
-impl Watch {
+impl RemapDetector {
     pub fn add(&mut self, card: usize, key: Key, range: Range<u64>) {
         let pages = range.start - range.start % PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
         let neighbours = self.ranges.range((pages.start.saturating_sub(self.longest), 0)..(pages.end, 0));

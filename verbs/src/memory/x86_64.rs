@@ -89,19 +89,15 @@ unsafe extern "C" {
 /// # Safety
 ///
 /// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
-pub(super) unsafe fn guarded_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), DmaFault> {
+pub(super) unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), DmaFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
     unsafe { softefa_copy(to, from, length) }.then(|| mark_defined(to, length)).ok_or(DmaFault)
 }
 
 /// # Safety
 ///
-/// As for [`guarded_copy`].
-pub(super) unsafe fn guarded_copy_in_order(
-    to: *mut u8,
-    from: *const u8,
-    length: usize,
-) -> Result<(), DmaFault> {
+/// As for [`try_copy`].
+pub(super) unsafe fn try_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> Result<(), DmaFault> {
     // SAFETY: as for a copy.
     unsafe { softefa_copy_in_order(to, from, length) }.then(|| mark_defined(to, length)).ok_or(DmaFault)
 }
@@ -144,16 +140,16 @@ pub(crate) fn keep_thread_out_of_leak_reports() {
 ///
 /// # Safety
 ///
-/// As for [`guarded_copy`].
-pub(super) unsafe fn guarded_store32(to: *mut u32, value: u32) -> Result<(), DmaFault> {
+/// As for [`try_copy`].
+pub(super) unsafe fn try_store32(to: *mut u32, value: u32) -> Result<(), DmaFault> {
     // SAFETY: as for a copy.
     (to.is_aligned() && unsafe { softefa_store32(to, value) }).then_some(()).ok_or(DmaFault)
 }
 
 /// # Safety
 ///
-/// As for [`guarded_copy`].
-pub(super) unsafe fn guarded_store64(to: *mut u64, value: u64) -> Result<(), DmaFault> {
+/// As for [`try_copy`].
+pub(super) unsafe fn try_store64(to: *mut u64, value: u64) -> Result<(), DmaFault> {
     // SAFETY: as for a copy.
     (to.is_aligned() && unsafe { softefa_store64(to, value) }).then_some(()).ok_or(DmaFault)
 }

@@ -3,7 +3,7 @@
 mod resources;
 
 use rustix::io::Errno;
-use softefa_fabric::{CardInfo, Listing};
+use softefa_fabric::{CardInfo, ResRow};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::resources::Class;
@@ -19,7 +19,7 @@ pub trait Devices {
     fn cards(&self) -> &[CardInfo];
     /// For each card.
     fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>>;
-    fn inventory(&self) -> Option<Vec<Listing>>;
+    fn restrack(&self) -> Option<Vec<ResRow>>;
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -184,7 +184,7 @@ pub fn answer(devices: &impl Devices, mut requests: &[u8]) -> Vec<Vec<u8>> {
 fn serve(devices: &impl Devices, kind: u16, is_dump: bool, request: &[u8]) -> Result<Vec<Fields>, Errno> {
     let cards = devices.cards();
     let objects_of = |card| {
-        let all = devices.inventory().ok_or(Errno::IO);
+        let all = devices.restrack().ok_or(Errno::IO);
         all.map(|all| all.into_iter().filter(|it| it.card == card).collect::<Vec<_>>())
     };
     let summary = |(index, card)| {
@@ -284,7 +284,7 @@ mod tests {
             None
         }
 
-        fn inventory(&self) -> Option<Vec<Listing>> {
+        fn restrack(&self) -> Option<Vec<ResRow>> {
             None
         }
     }

@@ -1,7 +1,7 @@
 //! What `rdma resource` lists.
 
 use softefa_device_model::Transport;
-use softefa_fabric::{Item, Listing};
+use softefa_fabric::{ResEntry, ResRow};
 
 use super::{Field, Fields};
 
@@ -20,14 +20,14 @@ pub(super) enum Class {
 }
 
 impl Class {
-    fn of(item: Item) -> Option<Self> {
+    fn of(item: ResEntry) -> Option<Self> {
         Some(match item {
-            Item::Context(_) => Self::Ctx,
-            Item::Pd { .. } => Self::Pd,
-            Item::Cq { .. } => Self::Cq,
-            Item::Qp { .. } => Self::Qp,
-            Item::Mr { .. } => Self::Mr,
-            Item::Ah(_) => return None,
+            ResEntry::Context(_) => Self::Ctx,
+            ResEntry::Pd { .. } => Self::Pd,
+            ResEntry::Cq { .. } => Self::Cq,
+            ResEntry::Qp { .. } => Self::Qp,
+            ResEntry::Mr { .. } => Self::Mr,
+            ResEntry::Ah(_) => return None,
         })
     }
 
@@ -44,7 +44,7 @@ impl Class {
     }
 }
 
-pub(super) fn summary(card: &[Listing]) -> Fields {
+pub(super) fn summary(card: &[ResRow]) -> Fields {
     use Class::*;
     [Pd, Cq, Qp, CmId, Mr, Ctx, Srq].into_iter().fold(Fields::default(), |table, class| {
         let count = card.iter().filter(|it| Class::of(it.item) == Some(class)).count() as u64;
@@ -54,30 +54,31 @@ pub(super) fn summary(card: &[Listing]) -> Fields {
     })
 }
 
-pub(super) fn entries(card: &[Listing], class: Class) -> impl Iterator<Item = Fields> {
+pub(super) fn entries(card: &[ResRow], class: Class) -> impl Iterator<Item = Fields> {
     let listed = card.iter().filter(move |it| Class::of(it.item) == Some(class));
     listed.map(|listing| describe(card, listing).with(Field::Pid, &listing.pid.unwrap_or(0)))
 }
 
-fn describe(card: &[Listing], &Listing { owner, item, .. }: &Listing) -> Fields {
+fn describe(card: &[ResRow], &ResRow { owner, item, .. }: &ResRow) -> Fields {
     const UD: u8 = 4;
     const DRIVER: u8 = 0xff;
     // The first process has the small ids that the kernel would give.
     let id = |number: u16| owner.wrapping_sub(1) << 16 | u32::from(number);
     let siblings = card.iter().filter(|it| it.owner == owner).map(|it| it.item);
     match item {
-        Item::Context(uar) => Fields::default().with(Field::ContextId, &id(uar.0)),
-        Item::Pd { number, uar } => {
+        ResEntry::Context(uar) => Fields::default().with(Field::ContextId, &id(uar.0)),
+        ResEntry::Pd { number, uar } => {
             let users = siblings.filter(
-                |it| matches!(*it, Item::Qp { pd, .. } | Item::Mr { pd, .. } | Item::Ah(pd) if pd == number),
+                |it| matches!(*it, ResEntry::Qp { pd, .. } | ResEntry::Mr { pd, .. } | ResEntry::Ah(pd) if pd == number),
             );
             Fields::default()
                 .with(Field::Users, &(users.count() as u64))
                 .with(Field::PdId, &id(number.0))
                 .with(Field::ContextId, &id(uar.0))
         }
-        Item::Cq { number, uar, depth } => {
-            let cqs = siblings.filter_map(|it| if let Item::Qp { cqs, .. } = it { Some(cqs) } else { None });
+        ResEntry::Cq { number, uar, depth } => {
+            let cqs =
+                siblings.filter_map(|it| if let ResEntry::Qp { cqs, .. } = it { Some(cqs) } else { None });
             let users = cqs.flatten().filter(|&cq| cq == number).count() as u64;
             Fields::default()
                 .with(Field::CqDepth, &depth)
@@ -85,17 +86,17 @@ fn describe(card: &[Listing], &Listing { owner, item, .. }: &Listing) -> Fields 
                 .with(Field::CqId, &id(number.0))
                 .with(Field::ContextId, &id(uar.0))
         }
-        Item::Qp { number, pd, transport, state, psn, .. } => Fields::default()
+        ResEntry::Qp { number, pd, transport, state, psn, .. } => Fields::default()
             .with(Field::Port, &1u32)
             .with(Field::QpNumber, &u32::from(number.0))
             .with(Field::SendPsn, &psn)
             .with(Field::QpType, &if transport == Transport::Ud { UD } else { DRIVER })
             .with(Field::QpState, &(state as u8))
             .with(Field::PdId, &id(pd.0)),
-        Item::Mr { key, pd, length } => Fields::default()
+        ResEntry::Mr { key, pd, length } => Fields::default()
             .with(Field::MrLength, &length)
             .with(Field::MrId, &key)
             .with(Field::PdId, &id(pd.0)),
-        Item::Ah(_) => Fields::default(),
+        ResEntry::Ah(_) => Fields::default(),
     }
 }

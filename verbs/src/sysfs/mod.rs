@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::{Counter, Instance, Profile};
-use softefa_fabric::{CardInfo, CardTally, DriverCounter, make_public_directory, write_public_file};
+use softefa_fabric::{CardInfo, CardSnapshot, DriverCounter, make_public_directory, write_public_file};
 use strum::VariantArray;
 
 pub(crate) const NODE_TYPE_UNSPECIFIED: u8 = 7;
@@ -25,13 +25,13 @@ pub fn device_number(card: usize) -> (u32, u32) {
 }
 
 /// A link's rate, as the InfiniBand width and speed that the driver reports for it.
-pub(crate) struct Link {
+pub(crate) struct PortRate {
     pub width: u8,
     pub speed: u8,
     text: &'static str,
 }
 
-impl Link {
+impl PortRate {
     pub fn of(profile: &Profile) -> Self {
         match profile.link_gbps {
             400.. => Self { width: 4, speed: 64, text: "400 Gb/sec (8X HDR)" },
@@ -124,7 +124,7 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (&device, "hw_counters/lifespan", &10),
         (&port, "state", &format!("{PORT_ACTIVE}: ACTIVE")),
         (&port, "phys_state", &format!("{LINK_UP}: LinkUp")),
-        (&port, "rate", &Link::of(&card.profile).text),
+        (&port, "rate", &PortRate::of(&card.profile).text),
         (&port, "link_layer", &"Unknown"),
         (&port, "lid", &"0x0"),
         (&port, "lid_mask_count", &1),
@@ -171,7 +171,7 @@ fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Resu
 }
 
 impl Writer {
-    pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardTally]) -> io::Result<()> {
+    pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
         let sys = root.join("sys");
         write(&sys.join("class/infiniband_verbs/abi_version"), 6)?;
         write(&sys.join("module/efa/initstate"), "live")?;
@@ -188,12 +188,12 @@ impl Writer {
         self.refresh_counters(root, cards)
     }
 
-    pub fn refresh_counters(&mut self, root: &Path, cards: &[CardTally]) -> io::Result<()> {
-        for tally in cards {
-            let device = root.join("sys/class/infiniband").join(tally.card.device_name());
-            let port = tally.port_counters().map(|counter| ("ports/1/hw_counters", counter));
+    pub fn refresh_counters(&mut self, root: &Path, cards: &[CardSnapshot]) -> io::Result<()> {
+        for snapshot in cards {
+            let device = root.join("sys/class/infiniband").join(snapshot.card.device_name());
+            let port = snapshot.port_counters().map(|counter| ("ports/1/hw_counters", counter));
             for (directory, (name, value)) in
-                port.chain(tally.driver_counters().map(|counter| ("hw_counters", counter)))
+                port.chain(snapshot.driver_counters().map(|counter| ("hw_counters", counter)))
             {
                 let path = device.join(directory).join(name);
                 if self.counters.insert(path.clone(), value) != Some(value) {

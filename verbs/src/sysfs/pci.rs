@@ -22,7 +22,7 @@ enum Role {
     Downstream = 6,
 }
 
-pub(super) struct Function {
+pub(super) struct PciDevice {
     pub address: PciAddress,
     /// Below `/sys`.
     pub directory: String,
@@ -40,17 +40,17 @@ fn root(bus: u8) -> String {
     format!("devices/pci0000:{bus:02x}")
 }
 
-pub(super) fn functions(instance: &Instance) -> Vec<Function> {
+pub(super) fn functions(instance: &Instance) -> Vec<PciDevice> {
     instance.groups.iter().flat_map(|group| functions_of(instance, group)).collect()
 }
 
-fn functions_of(instance: &Instance, group: &PciGroup) -> Vec<Function> {
+fn functions_of(instance: &Instance, group: &PciGroup) -> Vec<PciDevice> {
     let bridge = |parent: &str, bus: u8, port: u8, role, buses| {
         // A switch has room for 32 devices, so further ports are second functions.
         let (address, number) = (PciAddress { bus, device: port % 32 }, port / 32);
         let directory = format!("{parent}/0000:{bus:02x}:{:02x}.{number}", address.device);
         let ids = [Profile::PCI_VENDOR_ID, AMAZON_BRIDGE];
-        Function {
+        PciDevice {
             address,
             directory,
             number,
@@ -77,7 +77,7 @@ fn functions_of(instance: &Instance, group: &PciGroup) -> Vec<Function> {
             None => ([Profile::PCI_VENDOR_ID, instance.card.pci_device_id], 0x02_0000, instance.card_pcie),
         };
         let directory = format!("{parent}/{address}");
-        all.push(Function {
+        all.push(PciDevice {
             address,
             directory,
             number: 0,
@@ -92,7 +92,7 @@ fn functions_of(instance: &Instance, group: &PciGroup) -> Vec<Function> {
     all
 }
 
-impl Function {
+impl PciDevice {
     fn name(&self) -> &str {
         self.directory.rsplit('/').next().unwrap_or_default()
     }

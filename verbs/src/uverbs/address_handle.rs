@@ -2,7 +2,7 @@
 
 use softefa_device_model::Gid;
 use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{DriverCounter, Item};
+use softefa_fabric::{DriverCounter, ResEntry};
 
 use super::{Command, Effect, HANDLE, Method, PORT, Request, abi};
 use crate::Error;
@@ -43,11 +43,11 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     }
     let ah = request.create(DriverCounter::CreateAhErr, |Request { driver, call, .. }| {
         call.driver_input::<()>(0)?;
-        driver.engine.command(driver.context.card, Opcode::CreateAh, |card, _, lease| {
-            card.create_ah(lease, pd, destination)
+        driver.engine.command(driver.context.card, Opcode::CreateAh, |card, _, allocator| {
+            card.create_ah(allocator, pd, destination)
         })
     })?;
-    let handle = request.adopt(Object::Ah(pd, ah), Some(Item::Ah(pd)));
+    let handle = request.adopt(Object::Ah(pd, ah), Some(ResEntry::Ah(pd)));
     request.respond(&handle, &EfaResponse { number: ah.0, ..Default::default() })
 }
 

@@ -66,14 +66,14 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
 fn create_on_card(driver: &mut Driver, memory: [Pinned; 2]) -> Result<[CounterNumber; 2], Error> {
     let (uar, index) = (driver.context.uar()?, driver.context.card);
     let mut create = |Pinned { extent, .. }| {
-        driver.engine.command(index, Opcode::CreateEventCounter, |card, host, lease| {
-            card.create_counter(host, lease, uar, extent.start)
+        driver.engine.command(index, Opcode::CreateEventCounter, |card, platform, allocator| {
+            card.create_counter(platform, allocator, uar, extent.start)
         })
     };
     let successes = create(memory[0])?;
     let errors = create(memory[1]).inspect_err(|_| {
-        let _ = driver.engine.command(index, Opcode::DestroyEventCounter, |card, _, lease| {
-            card.destroy_counter(lease, successes)
+        let _ = driver.engine.command(index, Opcode::DestroyEventCounter, |card, _, allocator| {
+            card.destroy_counter(allocator, successes)
         });
     })?;
     Ok([successes, errors])
@@ -96,8 +96,8 @@ pub(super) const MODIFY: Method = Method {
         let counter = driver.context.counters(call.handle(&HANDLE))?[usize::from(call.number(&WHICH) == 1)];
         let change = if call.number(&OPERATION) == 0 { CounterChange::Set } else { CounterChange::Add };
         let change = change(call.number(&VALUE));
-        driver.engine.command(driver.context.card, Opcode::ModifyEventCounter, |card, host, _| {
-            card.change_counter(host, counter, change)
+        driver.engine.command(driver.context.card, Opcode::ModifyEventCounter, |card, platform, _| {
+            card.change_counter(platform, counter, change)
         })?;
         Ok(Effect::None)
     },

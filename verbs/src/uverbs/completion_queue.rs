@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_device_model::CqNumber;
-use softefa_device_model::admin::CreateCq;
+use softefa_device_model::admin::CqConfig;
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::layout::Cqe;
-use softefa_fabric::{DriverCounter, Item};
+use softefa_fabric::{DriverCounter, ResEntry};
 
 use super::device::{check_async_events, completion_vectors};
 use super::pinned::{Description, Pinned, Range, duplicate};
@@ -110,11 +110,11 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
         request.create(DriverCounter::CreateCqErr, |request| create_on_card(request, depth))?;
     if let Some(channel) = channel {
         let sink = EventSink { channel, cookie, posted: Cell::new(0) };
-        request.driver.engine.machine.sinks.insert((request.driver.context.card, cq), sink);
+        request.driver.engine.platform.sinks.insert((request.driver.context.card, cq), sink);
     }
     let handle = request.adopt(
         Object::Cq(cq, area, own_ring),
-        Some(Item::Cq { number: cq, uar: request.driver.context.uar()?, depth }),
+        Some(ResEntry::Cq { number: cq, uar: request.driver.context.uar()?, depth }),
     );
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&ACTUAL_DEPTH, &depth)?;
@@ -170,10 +170,10 @@ fn create_on_card(
             "a CQ's ring must be contiguous to the card, which ordinary pages are not",
         ));
     }
-    let area = Area::allocate(driver.file, &mut driver.engine.machine.memory, RING + ring_size)?;
+    let area = Area::allocate(driver.file, &mut driver.engine.platform.memory, RING + ring_size)?;
     let own_ring = own_ring.map(|ring| ring.pin_at_least(driver, ring_size)).transpose();
-    let own_ring = own_ring.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?;
-    let command = CreateCq {
+    let own_ring = own_ring.inspect_err(|_| area.free(driver.file, &mut driver.engine.platform.memory))?;
+    let command = CqConfig {
         uar,
         ring: own_ring.map_or(area.address(RING), |ring| ring.extent.start),
         depth,
@@ -183,11 +183,11 @@ fn create_on_card(
         source_gid: efa.flags & EfaCreate::WITH_SOURCE_GID != 0,
         long_request_ids: efa.flags & EfaCreate::WITH_LONG_REQUEST_IDS != 0,
     };
-    let cq = driver.engine.command(driver.context.card, Opcode::CreateCq, |card, host, lease| {
-        card.create_cq(host, lease, command)
+    let cq = driver.engine.command(driver.context.card, Opcode::CreateCq, |card, platform, allocator| {
+        card.create_cq(platform, allocator, command)
     });
     let cq = cq.inspect_err(|_| {
-        area.free(driver.file, &mut driver.engine.machine.memory);
+        area.free(driver.file, &mut driver.engine.platform.memory);
         own_ring.inspect(|ring| ring.release(driver.engine));
     })?;
     Ok((cq, area, ring_size, own_ring))

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Gid, Profile};
-use softefa_fabric::{DriverCounter, Item};
+use softefa_fabric::{DriverCounter, ResEntry};
 
 use super::pinned::duplicate;
 use super::{Attribute, CORE_OUT, Call, Command, Driver, Effect, HANDLE, Method, PORT, Request, abi};
@@ -143,11 +143,13 @@ fn get_context(request: &mut Request) -> Result<Effect, Error> {
         ..Default::default()
     })?;
     let uar = request.create(DriverCounter::AllocUcontextErr, |Request { driver, .. }| {
-        driver.engine.command(driver.context.card, Opcode::AllocUar, |card, _, lease| card.alloc_uar(lease))
+        driver
+            .engine
+            .command(driver.context.card, Opcode::AllocUar, |card, _, allocator| card.alloc_uar(allocator))
     })?;
     let Driver { engine, context, .. } = request.driver;
-    (context.uar, context.place) =
-        (Some(uar), Some(engine.machine.list(context.card, Some(Item::Context(uar)))));
+    (context.uar, context.slot) =
+        (Some(uar), Some(engine.platform.list(context.card, Some(ResEntry::Context(uar)))));
     Ok(Effect::None)
 }
 
@@ -276,7 +278,7 @@ pub(super) const QUERY_PORT_BRIEFLY: Command = Command {
 
 fn port_attributes(profile: &Profile) -> PortAttributes {
     const MTU_4096: u8 = 5;
-    let link = crate::sysfs::Link::of(profile);
+    let link = crate::sysfs::PortRate::of(profile);
     PortAttributes {
         max_message_size: profile.mtu,
         gids: 1,

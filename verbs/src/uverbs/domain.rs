@@ -1,7 +1,7 @@
 //! Protection domains.
 
 use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{DriverCounter, Item};
+use softefa_fabric::{DriverCounter, ResEntry};
 
 use super::{Command, HANDLE, Method, abi};
 use crate::context::{Kind, Object};
@@ -17,13 +17,14 @@ pub(super) const ALLOC: Command = Command {
         request.core_input::<u64>()?;
         let pd = request.create(DriverCounter::AllocPdErr, |request| {
             request.call.driver_input::<()>(0)?;
-            request
-                .driver
-                .engine
-                .command(request.driver.context.card, Opcode::AllocPd, |card, _, lease| card.alloc_pd(lease))
+            request.driver.engine.command(
+                request.driver.context.card,
+                Opcode::AllocPd,
+                |card, _, allocator| card.alloc_pd(allocator),
+            )
         })?;
-        let handle =
-            request.adopt(Object::Pd(pd), Some(Item::Pd { number: pd, uar: request.driver.context.uar()? }));
+        let handle = request
+            .adopt(Object::Pd(pd), Some(ResEntry::Pd { number: pd, uar: request.driver.context.uar()? }));
         request.respond(&handle, &EfaResponse { number: pd.0, ..Default::default() })
     },
 };

@@ -18,7 +18,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use softefa_device_model::Profile;
 use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{CardInfo, DriverCounter, Item};
+use softefa_fabric::{CardInfo, DriverCounter, ResEntry};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::call::EFA_DRIVER_ID;
@@ -101,14 +101,15 @@ pub(crate) fn serve(driver: &mut Driver, channels: &mut Channels, address: u64) 
         let method = method(header.object, header.method).ok_or(Error::UnknownToAbi("method"))?;
         Ok((method, Call::read(address, &header, method.attributes)?))
     });
-    let (method, call) = decoded
-        .inspect_err(|error| driver.engine.machine.history.refused(driver.context.card, "an ioctl", error))?;
+    let (method, call) = decoded.inspect_err(|error| {
+        driver.engine.platform.diagnostics.refused(driver.context.card, "an ioctl", error)
+    })?;
     let mut request = Request { driver, channels, call };
     let result = (method.serve)(&mut request);
     match &result {
         Ok(_) => tracing::debug!("{}", request.name(method)),
         Err(error) => {
-            request.driver.engine.machine.history.refused(
+            request.driver.engine.platform.diagnostics.refused(
                 request.driver.context.card,
                 request.name(method),
                 error,
@@ -194,13 +195,12 @@ impl Request<'_, '_> {
         errors: DriverCounter,
         create: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        create(self)
-            .inspect_err(|_| self.driver.engine.account(self.driver.context.card).count_driver(errors))
+        create(self).inspect_err(|_| self.driver.engine.stats(self.driver.context.card).count_driver(errors))
     }
 
-    fn adopt(&mut self, object: Object, item: Option<Item>) -> u32 {
-        let place = self.driver.engine.machine.list(self.driver.context.card, item);
-        let handle = self.driver.context.insert(object, place);
+    fn adopt(&mut self, object: Object, item: Option<ResEntry>) -> u32 {
+        let slot = self.driver.engine.platform.list(self.driver.context.card, item);
+        let handle = self.driver.context.insert(object, slot);
         self.call.created = Some((handle, object.kind()));
         handle.0 as u32
     }
@@ -228,43 +228,44 @@ impl Driver<'_> {
         let (engine, index) = (&mut *self.engine, self.context.card);
         let mut events_read = 0;
         match *self.context.get(handle, kind)? {
-            Object::Pd(pd) => {
-                engine.command(index, Opcode::DeallocPd, |card, _, lease| card.dealloc_pd(lease, pd))?
-            }
-            Object::Ah(pd, ah) => engine.command(index, Opcode::DestroyAh, |card, host, lease| {
-                card.destroy_ah(host, lease, pd, ah)
+            Object::Pd(pd) => engine
+                .command(index, Opcode::DeallocPd, |card, _, allocator| card.dealloc_pd(allocator, pd))?,
+            Object::Ah(pd, ah) => engine.command(index, Opcode::DestroyAh, |card, platform, allocator| {
+                card.destroy_ah(platform, allocator, pd, ah)
             })?,
             Object::Mr(key, memory) => {
-                engine.machine.history.deregistering(key);
-                engine.command(index, Opcode::DeregMr, |card, host, lease| {
-                    card.deregister_mr(host, lease, key)
+                engine.platform.diagnostics.deregistering(key);
+                engine.command(index, Opcode::DeregMr, |card, platform, allocator| {
+                    card.deregister_mr(platform, allocator, key)
                 })?;
                 engine.deregistered(key, memory.extent);
                 memory.release(engine);
             }
             Object::Counter(pair) => {
                 for (counter, memory) in pair {
-                    engine.command(index, Opcode::DestroyEventCounter, |card, _, lease| {
-                        card.destroy_counter(lease, counter)
+                    engine.command(index, Opcode::DestroyEventCounter, |card, _, allocator| {
+                        card.destroy_counter(allocator, counter)
                     })?;
                     memory.release(engine);
                 }
             }
             Object::Qp(qp) => {
-                engine
-                    .command(index, Opcode::DestroyQp, |card, _, lease| card.destroy_qp(lease, qp.number))?;
-                qp.area.free(self.file, &mut engine.machine.memory);
+                engine.command(index, Opcode::DestroyQp, |card, _, allocator| {
+                    card.destroy_qp(allocator, qp.number)
+                })?;
+                qp.area.free(self.file, &mut engine.platform.memory);
             }
             Object::Cq(cq, area, ring) => {
-                engine.command(index, Opcode::DestroyCq, |card, _, lease| card.destroy_cq(lease, cq))?;
-                area.free(self.file, &mut engine.machine.memory);
+                engine
+                    .command(index, Opcode::DestroyCq, |card, _, allocator| card.destroy_cq(allocator, cq))?;
+                area.free(self.file, &mut engine.platform.memory);
                 ring.inspect(|ring| ring.release(engine));
-                if let Some(sink) = engine.machine.sinks.remove(&(index, cq)) {
+                if let Some(sink) = engine.platform.sinks.remove(&(index, cq)) {
                     events_read = sink.posted.get().wrapping_sub(sink.channel.withdraw(sink.cookie));
                 }
             }
         }
-        engine.machine.unlist(self.context.place(handle));
+        engine.platform.unlist(self.context.slot(handle));
         self.context.remove(handle);
         Ok(events_read)
     }
@@ -276,10 +277,10 @@ impl Driver<'_> {
                 let _ = self.destroy(handle, kind);
             }
         }
-        self.context.place.inspect(|&place| self.engine.machine.unlist(place));
+        self.context.slot.inspect(|&slot| self.engine.platform.unlist(slot));
         if let Some(uar) = self.context.uar {
-            let _ = self.engine.command(self.context.card, Opcode::DeallocUar, |card, _, lease| {
-                card.dealloc_uar(lease, uar)
+            let _ = self.engine.command(self.context.card, Opcode::DeallocUar, |card, _, allocator| {
+                card.dealloc_uar(allocator, uar)
             });
         }
     }

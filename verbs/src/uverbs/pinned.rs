@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use softefa_device_model::{Address, Backing, Extent, FindingKind};
 use softefa_fabric::gpus::DmaBuf;
-use softefa_fabric::{Group, Note};
+use softefa_fabric::{FindingDetail, FindingKey};
 
 use super::{Attribute, Call, Driver, abi};
 use crate::engine::Engine;
@@ -58,23 +58,27 @@ impl Range {
                 return Err(bad_length());
             }
             None => {
-                let locked = engine.machine.locked_bytes + whole_pages(start, length);
-                if engine.port.lease(context.card).enforces_memlock() {
+                let locked = engine.platform.locked_bytes + whole_pages(start, length);
+                if engine.port.allocator(context.card).enforces_memlock() {
                     check_memlock(locked)?;
                 } else if engine.port.is_checked()
                     && let Err(error) = check_memlock(locked)
                 {
-                    let note = || Note { message: error.to_string(), card: context.card, ..Note::default() };
-                    engine.machine.history.record(Group::of(FindingKind::AboveMemlock), true, note);
+                    let note = || FindingDetail {
+                        message: error.to_string(),
+                        card: context.card,
+                        ..FindingDetail::default()
+                    };
+                    engine.platform.diagnostics.record(FindingKey::of(FindingKind::AboveMemlock), true, note);
                 }
                 page_size = pinning::check(start..end, writable)?;
-                engine.machine.locked_bytes = locked;
+                engine.platform.locked_bytes = locked;
                 Address::host(start)
             }
             // The card's own mapping holds the pages, whatever the program unmaps or closes.
             Some(file) => {
                 require(length > 0 && end <= size_of_dmabuf(&file)?, "end of range in the dma-buf", end)?;
-                let buffer = engine.machine.memory.map(&file, start, length, writable)?;
+                let buffer = engine.platform.memory.map(&file, start, length, writable)?;
                 Address { backing: Backing::Buffer(buffer), offset: 0 }
             }
         };
@@ -126,9 +130,9 @@ impl Pinned {
     pub fn release(self, engine: &mut Engine) {
         let Extent { start, length } = self.extent;
         match start.backing {
-            Backing::Buffer(buffer) => engine.machine.memory.unmap(buffer),
+            Backing::Buffer(buffer) => engine.platform.memory.unmap(buffer),
             Backing::Host if gpu::is_window(start.offset) => {}
-            Backing::Host => engine.machine.locked_bytes -= whole_pages(start.offset, length),
+            Backing::Host => engine.platform.locked_bytes -= whole_pages(start.offset, length),
         }
     }
 }

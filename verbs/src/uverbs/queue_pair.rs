@@ -1,6 +1,6 @@
 //! Making, querying and destroying queue pairs.
 
-use softefa_device_model::admin::{CreateQp, Ring};
+use softefa_device_model::admin::{QpConfig, WorkQueue};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{CqNumber, PdNumber, Profile, QpState, Transport};
 use softefa_fabric::DriverCounter;
@@ -136,7 +136,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     }
     let (qp, efa) = request
         .create(DriverCounter::CreateQpErr, |request| create_on_card(request, pd, send_cq, receive_cq))?;
-    request.driver.engine.machine.history.made_qp(request.driver.context.card, qp.number);
+    request.driver.engine.platform.diagnostics.made_qp(request.driver.context.card, qp.number);
     let handle = request.adopt(Object::Qp(qp), Some(qp.item()));
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&ACTUAL_CAPACITY, &qp.capacity)?;
@@ -187,22 +187,22 @@ fn create_on_card(
 
     let uar = driver.context.uar()?;
     let length = efa.receive_ring() + efa.receive_ring_pages();
-    let area = Area::allocate(driver.file, &mut driver.engine.machine.memory, length)?;
+    let area = Area::allocate(driver.file, &mut driver.engine.platform.memory, length)?;
     let [send_doorbell, receive_doorbell] =
         [SEND_DOORBELL, RECEIVE_DOORBELL].map(|it| area.address(it.into()));
-    let command = CreateQp {
+    let command = QpConfig {
         uar,
         pd,
         transport,
         send_cq,
         receive_cq,
-        send_ring: Ring::for_sends(
+        send_ring: WorkQueue::for_sends(
             area.address(SEND_RING),
             efa.send_ring_size,
             capacity.sends,
             send_doorbell,
         ),
-        receive_ring: Ring::for_receives(
+        receive_ring: WorkQueue::for_receives(
             area.address(efa.receive_ring()),
             efa.receive_ring_size,
             receive_doorbell,
@@ -210,10 +210,10 @@ fn create_on_card(
         long_request_ids: efa.flags & EfaCreate::LONG_REQUEST_IDS != 0,
         unsolicited_write_recv: efa.flags & EfaCreate::UNSOLICITED_WRITE_RECV != 0,
     };
-    let number = driver.engine.command(driver.context.card, Opcode::CreateQp, |card, host, lease| {
-        card.create_qp(host, lease, command)
+    let number = driver.engine.command(driver.context.card, Opcode::CreateQp, |card, platform, allocator| {
+        card.create_qp(platform, allocator, command)
     });
-    let number = number.inspect_err(|_| area.free(driver.file, &mut driver.engine.machine.memory))?;
+    let number = number.inspect_err(|_| area.free(driver.file, &mut driver.engine.platform.memory))?;
     Ok((
         Qp {
             number,

@@ -1,9 +1,9 @@
 //! Memory registration.
 
-use softefa_device_model::admin::RegisterMr;
+use softefa_device_model::admin::MrConfig;
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{Access, Key, PdNumber};
-use softefa_fabric::{DriverCounter, Item};
+use softefa_fabric::{DriverCounter, ResEntry};
 
 use super::pinned::Range;
 use super::{Attribute, Command, Driver, Effect, HANDLE, Method, Request, abi};
@@ -62,14 +62,14 @@ fn register(
         }
         // A large page counts as one if the iova has the same offset in it.
         let page_shift = ((iova ^ range.start) | memory.page_size).trailing_zeros() as u8;
-        let command = RegisterMr { pd, iova, extents: vec![memory.extent], page_shift, access };
-        let key = driver
-            .engine
-            .command(driver.context.card, Opcode::RegMr, |card, _, lease| card.register_mr(lease, &command));
+        let command = MrConfig { pd, iova, extents: vec![memory.extent], page_shift, access };
+        let key = driver.engine.command(driver.context.card, Opcode::RegMr, |card, _, allocator| {
+            card.register_mr(allocator, &command)
+        });
         Ok((key.inspect_err(|_| memory.release(driver.engine))?, memory))
     })?;
     request.driver.engine.registered(request.driver.context.card, key, memory.extent);
-    Ok((request.adopt(Object::Mr(key, memory), Some(Item::Mr { key, pd, length: range.length })), key))
+    Ok((request.adopt(Object::Mr(key, memory), Some(ResEntry::Mr { key, pd, length: range.length })), key))
 }
 
 fn report(request: &Request, (handle, key): (u32, Key), keys: [Attribute; 2]) -> Result<Effect, Error> {
@@ -184,7 +184,7 @@ pub(super) const QUERY_INTERCONNECT: Method = Method {
             unreachable!("its kind was checked")
         };
         let interconnect =
-            engine.cards[context.card].interconnect(&engine.machine.memory, key).map(u16::from);
+            engine.cards[context.card].interconnect(&engine.platform.memory, key).map(u16::from);
         request.call.output(&VALIDITY, &interconnect.map_or(0u16, |_| 0b111))?;
         QUERY_INTERCONNECT.attributes[2..]
             .iter()

@@ -1,7 +1,7 @@
 //! Modifying a queue pair: which attributes each change of state needs and allows.
 
 use rustix::thread::CapabilitySet;
-use softefa_device_model::admin::{ModifyQp, Refusal};
+use softefa_device_model::admin::{AdminError, QpChange};
 use softefa_device_model::function::wire::Opcode;
 use softefa_device_model::{QpState, Transport};
 
@@ -103,7 +103,7 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
     require(command.mask & PATH == 0 || command.path_port == PORT, "port of the path", command.path_port)?;
     require(command.mask & ALTERNATE_PATH == 0, "mask outside InfiniBand", command.mask)?;
     let from = state(AttributeMask::CUR_STATE, command.current_state)?.unwrap_or(qp.state);
-    let change = ModifyQp {
+    let change = QpChange {
         state: state(AttributeMask::STATE, command.state)?,
         qkey: mask.contains(AttributeMask::QKEY).then_some(command.qkey),
         sq_psn: mask.contains(AttributeMask::SQ_PSN).then_some(command.sq_psn),
@@ -119,13 +119,13 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
         return Err(Error::Unsupported("pkey but the first"));
     }
     let driver = &mut request.driver;
-    driver.engine.command(driver.context.card, Opcode::ModifyQp, |card, host, _| {
-        card.modify_qp(host, qp.number, change)
+    driver.engine.command(driver.context.card, Opcode::ModifyQp, |card, platform, _| {
+        card.modify_qp(platform, qp.number, change)
     })?;
     let qp = driver.context.qp(handle)?;
     (qp.state, qp.psn) = (to, change.sq_psn.unwrap_or(qp.psn));
     let qp = *qp;
-    driver.engine.machine.ledger.list(driver.context.place(handle), driver.context.card, qp.item());
+    driver.engine.platform.telemetry.list(driver.context.slot(handle), driver.context.card, qp.item());
     Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp })
 }
 
@@ -134,7 +134,7 @@ fn check(transport: Transport, from: QpState, to: QpState, mask: AttributeMask) 
         return Err(Error::Unsupported("such QP attribute"));
     }
     if !from.may_become(to) {
-        return Err(Refusal::Transition { from, to }.into());
+        return Err(AdminError::Transition { from, to }.into());
     }
     let (required, optional) = AttributeMask::of(transport, from, to);
     let (missing, excess) = (required - mask, mask - required - optional - AttributeMask::STATE);
