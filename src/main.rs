@@ -1,56 +1,28 @@
 //! The `softefa` command.
 
-mod attach;
-mod capture;
 mod cli;
-mod config;
-mod doctor;
-mod fault;
-mod findings;
-mod gpus;
-mod guest;
-mod hub_files;
-mod instances;
-mod links;
-mod manual;
-mod observer;
-mod output;
-mod pair;
-mod place;
+mod commands;
+mod exit;
+mod options;
 mod report;
-mod run;
-mod scratch;
-mod serve;
 mod session;
-mod ssh;
-mod status;
-mod summary;
-mod supervisor;
-mod symbols;
-mod toml_file;
-mod top;
-mod usage;
-mod variables;
-mod vfio_user;
+mod stand_ins;
 
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use softefa_fabric::say;
+use clap::CommandFactory;
+use softefa_os::stderr::say;
 use softefa_qemu::init;
 
-use crate::cli::Command;
-use crate::usage::Parsed;
-
-/// Exit statuses of our own, as in `timeout` and `env`.
-mod exit {
-    pub const TIMED_OUT: u8 = 124;
-    pub const FAILED: u8 = 125;
-    pub const CANNOT_EXECUTE: u8 = 126;
-    pub const NOT_FOUND: u8 = 127;
-}
+use crate::cli::{Command, Parsed};
+use crate::commands::{
+    attach, doctor, fault, instances, manual, pair, run, serve, status, top, vfio_user, vm,
+};
+use crate::report::capture;
+use crate::stand_ins::{nvidia, ssh};
 
 fn dispatch() -> Result<u8> {
     if init::is_this_process() {
@@ -58,14 +30,14 @@ fn dispatch() -> Result<u8> {
     }
     match std::env::args_os().next().as_deref().map(Path::new).and_then(Path::file_name) {
         Some(name) if name == ssh::NAME => return Ok(ssh::run()),
-        Some(name) if name == gpus::SMI => return gpus::run_smi(),
+        Some(name) if name == nvidia::SMI => return nvidia::run_smi(),
         _ => {}
     }
-    let Parsed::Command(command) = usage::parse()? else { return Ok(0) };
+    let Parsed::Command(command) = cli::parse()? else { return Ok(0) };
     match *command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Pair(arguments) => pair::run(&arguments),
-        Command::Vm(arguments) => guest::run(&arguments),
+        Command::Vm(arguments) => vm::run(&arguments),
         Command::VfioUser(arguments) => vfio_user::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
@@ -78,8 +50,8 @@ fn dispatch() -> Result<u8> {
         Command::Env(arguments) => attach::env(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::TryLibrary { subject, library } => Ok(doctor::trial::run(subject, &library)),
-        Command::WriteManual { share } => manual::write(&share),
-        Command::MonitorGuest { directory } => guest::monitor(&directory),
+        Command::WriteManual { share } => manual::write(&Command::command(), &share),
+        Command::LaunchGuest { directory } => vm::launcher(&directory),
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::status::{Error, Result};
 
@@ -26,10 +25,6 @@ pub fn call(name: &str, body: impl FnOnce() -> Result) -> c_int {
         crate::status::LAST_ERROR.set(error as c_int);
     }
     if name.starts_with("nvml") { error.in_nvml() } else { error as c_int }
-}
-
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// An argument that is null, or points to the place for a result.

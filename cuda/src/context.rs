@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::ffi::{c_int, c_uint};
 use std::sync::Mutex;
 
-use crate::api::{Out, locked};
+use softefa_os::sync::locked;
+
+use crate::api::Out;
 use crate::device::{self, Device};
 use crate::memory;
 use crate::status::{Error, Result, require};

@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use softefa_device_model::PciAddress;
+use softefa_device_model::profile::PciAddress;
 use softefa_fabric::gpus::{CUDA_VERSION, NodeGpus};
-use softefa_fabric::say;
+use softefa_os::stderr::say;
 
 use crate::api::{In, Out};
 use crate::memory;

@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
+use softefa_os::sync::locked;
 
-use crate::api::{Out, locked};
+use crate::api::Out;
 use crate::arena::{Arena, PAGE};
 use crate::context::Context;
 use crate::device::{self, Device};

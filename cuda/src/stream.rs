@@ -5,7 +5,9 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use crate::api::{Out, locked};
+use softefa_os::sync::locked;
+
+use crate::api::Out;
 use crate::context::Context;
 use crate::shim;
 use crate::status::{Error, Result};

@@ -15,52 +15,10 @@
 
 #![forbid(unsafe_code)]
 
-mod address_handle;
-pub mod admin;
-mod attention;
-mod card;
-mod cause;
-mod completion_queue;
-mod counter;
-mod event_counter;
-mod fast_region;
-mod finding;
-pub mod function;
-mod id;
-mod instance;
-pub mod layout;
-mod memory;
-mod mistake;
-mod packet;
-mod page_list;
-mod platform;
-mod profile;
-mod queue_pair;
-mod region;
-mod reliability;
-mod requester;
-mod responder;
-mod rnr;
-mod scrutiny;
-mod work_request;
-
-pub use attention::{ActiveSet, Scan};
-pub use card::Card;
-pub use cause::{AccessError, FailedWr, Nak, Status, WcError, WqeError, WrKind};
-pub use counter::Counter;
-pub use event_counter::{CounterChange, QpEvents};
-pub use finding::{FindingKind, Severity};
-pub use id::{AhNumber, CounterNumber, CqNumber, EqNumber, Gid, Key, PdNumber, QpNumber, UarNumber};
-pub use instance::{Gpu, Instance, PciAddress, PciGroup, PcieLink};
-pub use memory::{
-    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
-};
-pub use mistake::Violation;
-pub use packet::{
-    Ack, Attempt, FaultAction, FaultTrailer, Header, MAX_PAYLOAD, Operation, PacketId, TxContext,
-};
-pub use page_list::PageListError;
-pub use platform::{Blocked, PacketPort, Platform, ResourceAllocator, Route, TxPacket};
-pub use profile::{Capabilities, Profile, Resource};
-pub use queue_pair::{QpState, Transport};
-pub use region::Access;
+pub mod abi;
+pub mod card;
+pub mod error;
+pub mod objects;
+pub mod pci;
+pub mod platform;
+pub mod profile;

@@ -5,7 +5,8 @@ use std::env;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::{FabricDir, NodeName, RingSlots};
+use crate::ring::RingSlots;
+use crate::topology::{FabricDir, NodeName};
 
 pub const FABRIC: &str = "SOFTEFA_FABRIC";
 pub const NODE: &str = "SOFTEFA_NODE";

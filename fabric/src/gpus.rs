@@ -4,9 +4,10 @@ use std::error::Error;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::MemfdFlags;
-use softefa_device_model::{Gid, Gpu, PciAddress};
+use softefa_device_model::abi::Gid;
+use softefa_device_model::profile::{Gpu, PciAddress};
 
-use crate::Client;
+use crate::control::Client;
 use crate::environment::Settings;
 
 pub const CUDA_VERSION: i32 = 13_000;

@@ -1,7 +1,9 @@
 //! Any datagrams from two clients. The hub goes on serving, and keeps nothing of theirs once they have left.
 
-use softefa_fabric::impostor::FuzzClient;
-use softefa_fabric::{Client, FabricDir, Hub, HubConfig, NoFiles, NodeName};
+use softefa_fabric::control::Client;
+use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_hub::fuzzing::FuzzClient;
+use softefa_hub::{Hub, HubConfig, NoFiles};
 
 use crate::input::Input;
 

@@ -1,7 +1,7 @@
 //! Any stream from a host that has the key. It cannot displace this host's node, or garble the counts.
 
-use softefa_fabric::link::impostor::FuzzHost;
-use softefa_fabric::{FabricDir, NodeName};
+use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_hub::fuzzing::FuzzHost;
 
 use crate::input::Input;
 

@@ -1,10 +1,10 @@
 //! Requests on the RDMA netlink socket. Whatever they are, libmnl must be able to read the replies.
 
-use softefa_device_model::{
-    CqNumber, Gid, Key, PciAddress, PdNumber, Profile, QpNumber, QpState, Transport, UarNumber,
-};
-use softefa_fabric::{CardInfo, NodeName, ResEntry, ResRow};
-use softefa_verbs::netlink::{Devices, answer};
+use softefa_device_model::abi::{CqNumber, Gid, Key, PdNumber, QpNumber, QpState, Transport, UarNumber};
+use softefa_device_model::profile::{PciAddress, Profile};
+use softefa_fabric::telemetry::{ResEntry, ResRow};
+use softefa_fabric::topology::{CardInfo, NodeName};
+use softefa_verbs::discovery::netlink::{Devices, answer};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::input::Input;

@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
-use softefa_device_model::{
-    AccessError, Ack, Header, Key, MAX_PAYLOAD, Nak, PacketId, QpNumber, QpState, Transport, shared_bytes,
-};
+use softefa_device_model::abi::{Key, QpNumber, QpState, Transport};
+use softefa_device_model::error::{AccessError, Nak};
+use softefa_device_model::platform::{Ack, Header, PacketId, shared_bytes};
+use softefa_device_model::profile::MAX_PAYLOAD;
 
 use crate::bench::{self, MTU, QKEY};
 use crate::data_path::{self, LENGTHS, Watched};

@@ -1,6 +1,6 @@
 //! What the card tells its user. The operands are hostile, and the messages do arithmetic on them.
 
-use softefa_device_model::Status;
+use softefa_device_model::abi::Status;
 
 use crate::bench::Machine;
 

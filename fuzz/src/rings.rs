@@ -4,13 +4,17 @@
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use softefa_device_model::{
-    Ack, Gid, Header, Nak, PacketId, PacketPort, ResourceAllocator, SharedBytes, TxContext,
+use softefa_device_model::abi::Gid;
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{
+    Ack, Header, PacketId, PacketPort, ResourceAllocator, SharedBytes, TxContext,
 };
-use softefa_fabric::impostor::FuzzClient;
-use softefa_fabric::{
-    Client, Endpoint, FabricDir, Hub, HubConfig, NoFiles, NodeName, NodeUse, Port, RxPacket,
-};
+use softefa_fabric::control::Client;
+use softefa_fabric::port::{Endpoint, Port};
+use softefa_fabric::ring::RxPacket;
+use softefa_fabric::topology::{FabricDir, NodeName, NodeUse};
+use softefa_hub::fuzzing::FuzzClient;
+use softefa_hub::{Hub, HubConfig, NoFiles};
 use tempfile::TempDir;
 
 use crate::input::Input;

@@ -1,9 +1,9 @@
 //! WQEs, receive descriptors and doorbells, between two honest cards. Each request completes once,
 //! and no descriptor opens more memory than its key does.
 
-use softefa_device_model::admin::QpChange;
-use softefa_device_model::layout::{CqDoorbell, Cqe, FastRegister, TxMetaDesc, TxWqe};
-use softefa_device_model::{Access, Key, Operation, QpState};
+use softefa_device_model::abi::io::{CqDoorbell, Cqe, FastRegister, TxMetaDesc, TxWqe};
+use softefa_device_model::abi::{Access, Key, Operation, QpState};
+use softefa_device_model::objects::QpChange;
 use zerocopy::IntoBytes;
 
 use crate::bench::{CQ_DOORBELL, DATA, DEPTH};

@@ -8,8 +8,10 @@ use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 
-use softefa_verbs::kept;
-use softefa_verbs::kernel::{self, FileId};
+use softefa_os::file_id::FileId;
+use softefa_os::pid::own_pid;
+use softefa_os::private_fd;
+use softefa_verbs::process;
 
 use crate::interpose::ffi_guard;
 
@@ -37,10 +39,6 @@ static OPENERS: [AtomicI32; MAX_DESCRIPTORS] = [const { AtomicI32::new(0) }; MAX
 
 fn entry(fd: c_int) -> Option<Entry<'static>> {
     Some(Entry { file: FILES.get(fd as usize)?, opener: OPENERS.get(fd as usize)? })
-}
-
-fn own_pid() -> i32 {
-    rustix::process::getpid().as_raw_nonzero().get()
 }
 
 pub fn borrow<'a>(fd: c_int) -> Option<BorrowedFd<'a>> {
@@ -118,17 +116,17 @@ fn closing(fd: c_int) {
     entry.file.store(0, Relaxed);
     ffi_guard(|| match kind {
         Kind::Netlink => {}
-        Kind::Channel => kernel::release(fd),
+        Kind::Channel => process::release(fd),
         Kind::Device { .. } => match duplicate_of(fd) {
             Some(survivor) => record(survivor, kind),
-            None => kernel::release(fd),
+            None => process::release(fd),
         },
     });
 }
 
 /// Calls `close` for each part of the range between the descriptors that softefa keeps.
 fn close_around_kept(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
-    while let Some(kept) = kept::next_private(first).filter(|&kept| kept <= last) {
+    while let Some(kept) = private_fd::next_private(first).filter(|&kept| kept <= last) {
         if kept > first && close(first, kept - 1) != 0 {
             return -1;
         } else if kept == last {
@@ -142,7 +140,7 @@ fn close_around_kept(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_u
 interpose! {
     fn [close](fd: c_int) -> c_int, next {
         closing(fd);
-        if kept::is_private(fd) { 0 } else { next(fd) }
+        if private_fd::is_private(fd) { 0 } else { next(fd) }
     }
 
     fn [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, next {
@@ -163,8 +161,8 @@ interpose! {
         let is_replaced = || from != to && borrow(from).is_some_and(|from| FileId::of(from).is_ok());
         if kind_of(to).is_some() && is_replaced() {
             closing(to);
-        } else if kept::is_private(to) && is_replaced() {
-            ffi_guard(|| kernel::relocate(to));
+        } else if private_fd::is_private(to) && is_replaced() {
+            ffi_guard(|| process::relocate(to));
         }
         next(from, to, flags)
     }

@@ -2,10 +2,9 @@
 
 use std::ffi::{c_int, c_ulong, c_void};
 
-use softefa_verbs::kernel;
+use softefa_fabric::topology::ibdev::device_number;
 use softefa_verbs::node::Node;
-use softefa_verbs::sysfs::device_number;
-use softefa_verbs::{Effect, Error, RDMA_VERBS_IOCTL};
+use softefa_verbs::{Effect, Error, RDMA_VERBS_IOCTL, process};
 
 use crate::descriptors::{self, Kind};
 use crate::interpose::system_call;
@@ -16,7 +15,7 @@ const MODE: u32 = libc::S_IFCHR | 0o666;
 pub fn open(card: usize, flags: c_int) -> c_int {
     system_call(|| {
         let node = Node::current().ok_or(Error::NoSuchCard(card))?;
-        let fd = kernel::open(node, card, flags & libc::O_CLOEXEC != 0)?;
+        let fd = process::open(node, card, flags & libc::O_CLOEXEC != 0)?;
         Ok(descriptors::hand_over(fd, Kind::Device { card: card as u8 }))
     })
 }
@@ -70,7 +69,7 @@ interpose! {
     fn [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, next {
         if request as u32 == RDMA_VERBS_IOCTL && let Some(file) = descriptors::borrow(fd) && is_device(fd) {
             system_call(|| {
-                match kernel::ioctl(file, argument as u64)? {
+                match process::ioctl(file, argument as u64)? {
                     Effect::None => {}
                     Effect::Channel(channel) => drop(descriptors::hand_over(channel, Kind::Channel)),
                     Effect::CqMade { cookie } => libibverbs::wrap_context_of(fd, cookie),

@@ -2,9 +2,10 @@
 
 use std::ffi::c_char;
 
-use softefa_verbs::gpu::{self, Arena};
+use softefa_os::stderr::say;
+use softefa_verbs::memory::gpu::Arena;
 use softefa_verbs::node::Node;
-use softefa_verbs::say;
+use softefa_verbs::process::gpu;
 
 use crate::interpose::{bytes, ffi_guard};
 

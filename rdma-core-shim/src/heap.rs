@@ -9,10 +9,11 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use dlmalloc::{Dlmalloc, GlobalDlmalloc};
-use softefa_verbs::memory::is_under_valgrind;
+use softefa_os::sync::locked;
+use softefa_os::trycopy::is_under_valgrind;
 
 /// Only the pages that are written take memory.
 #[repr(align(4096))]
@@ -61,7 +62,7 @@ unsafe impl dlmalloc::Allocator for WholeReserve {
 }
 
 fn reserve() -> MutexGuard<'static, Dlmalloc<WholeReserve>> {
-    RESERVE_HEAP.lock().unwrap_or_else(PoisonError::into_inner)
+    locked(&RESERVE_HEAP)
 }
 
 struct Heap;

@@ -5,7 +5,8 @@ use std::net::Ipv4Addr;
 
 use libc::{addrinfo, hostent, size_t, sockaddr, socklen_t};
 use rustix::io::Errno;
-use softefa_verbs::host::NodeIdentity;
+use softefa_os::sync::locked;
+use softefa_verbs::discovery::hostname::NodeIdentity;
 
 use crate::interpose::{fail, ffi_guard};
 
@@ -48,7 +49,7 @@ unsafe fn entry_of(name: Text, look_up: impl FnOnce(Text) -> *mut hostent) -> *m
 
 fn lasting(name: &CStr) -> *mut c_char {
     static NAMES: std::sync::Mutex<Vec<CString>> = std::sync::Mutex::new(Vec::new());
-    let mut names = NAMES.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let mut names = locked(&NAMES);
     if !names.iter().any(|known| **known == *name) {
         names.push(name.into());
     }

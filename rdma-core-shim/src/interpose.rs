@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
+use softefa_os::stderr::say;
 use softefa_verbs::Error;
-use softefa_verbs::say;
 
 /// The next definition of a symbol: libc's, or that of another preloaded library.
 pub struct Next {

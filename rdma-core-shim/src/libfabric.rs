@@ -7,10 +7,11 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::transmute;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
+use softefa_os::sync::locked;
 use softefa_verbs::node::Node;
-use softefa_verbs::progress;
+use softefa_verbs::process::progress;
 
 use crate::interpose::{bytes, ffi_guard};
 use crate::trampoline::{Call, Hook, wrap};
@@ -42,10 +43,6 @@ const FIRST_WITH_DIRECT_PATH: u32 = 2 << 16 | 3;
 static COPIES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 /// The objects bound to each endpoint that is not yet enabled.
 static BOUND: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// # Safety
 ///

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
-use softefa_verbs::progress;
+use softefa_verbs::process::progress;
 
 use crate::descriptors;
 use crate::interpose::ffi_guard;

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use libc::{msghdr, size_t, sockaddr, socklen_t, ssize_t};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use softefa_verbs::netlink::{NETLINK_RDMA, answer};
+use softefa_verbs::discovery::netlink::{NETLINK_RDMA, answer};
 use softefa_verbs::node::Node;
 
 use crate::descriptors::{self, Kind};

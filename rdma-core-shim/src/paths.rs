@@ -6,9 +6,9 @@ use std::path::{Component, PathBuf};
 
 use libc::{mode_t, size_t, ssize_t};
 use rustix::fs::lstat as raw_lstat;
-use softefa_verbs::host::NodeIdentity;
+use softefa_verbs::discovery::hostname::NodeIdentity;
+use softefa_verbs::discovery::paths::{Claim, may_be_counter};
 use softefa_verbs::node::Node;
-use softefa_verbs::sysfs::{Claim, may_be_counter};
 
 use crate::descriptors::kernels_name;
 use crate::device::{self, Status, card_of, patch_stat};

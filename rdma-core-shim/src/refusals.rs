@@ -1,8 +1,8 @@
 //! Explains the verbs that libibverbs and libefa refuse without asking the kernel.
 
-use softefa_verbs::Error;
-use softefa_verbs::kernel::{self, has_refused};
 use softefa_verbs::memory::read_from_program;
+use softefa_verbs::process::has_refused;
+use softefa_verbs::{Error, process};
 
 use crate::interpose::{errno, ffi_guard};
 use crate::trampoline::{Call, Hook, wrap};
@@ -48,7 +48,7 @@ fn create(call: Call, verb: &'static str, explain: impl FnOnce() -> Error) -> is
     has_refused();
     let result = call.proceed();
     if result == 0 && !has_refused() {
-        ffi_guard(|| kernel::refused_by_library(verb, &explain()));
+        ffi_guard(|| process::refused_by_library(verb, &explain()));
     }
     result
 }
@@ -72,7 +72,7 @@ fn alloc_mw(call: Call) -> isize {
 }
 
 fn attach_mcast(call: Call) -> isize {
-    ffi_guard(|| kernel::refused_by_library("attach_mcast", &Error::Unsupported("multicast")));
+    ffi_guard(|| process::refused_by_library("attach_mcast", &Error::Unsupported("multicast")));
     call.proceed()
 }
 
@@ -87,6 +87,6 @@ pub fn posted(verb: &'static str, result: isize) -> isize {
             "libefa takes only the operations, buffers and inline bytes that the queue pair was made for, from RTS",
         ),
     };
-    ffi_guard(|| kernel::refused_by_library(verb, &error));
+    ffi_guard(|| process::refused_by_library(verb, &error));
     result
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use libc::sighandler_t;
-use softefa_verbs::memory::fault::{action, is_guarded, swap_action};
+use softefa_os::trycopy::signal::{action, is_guarded, swap_action};
 
 fn swap_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> sighandler_t {
     swap_action(signal, Some(&action(handler, flags))).sa_sigaction

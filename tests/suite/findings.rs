@@ -2,7 +2,7 @@
 //! programs must be clean under `--check`.
 
 use serde_json::Value;
-use softefa_device_model::{FindingKind, Severity};
+use softefa_device_model::error::{FindingKind, Severity};
 use strum::VariantNames;
 
 use crate::sandbox::{self, CALLERS, Outcome};

@@ -3,11 +3,12 @@
 use std::io;
 
 use rustix::io::Errno;
-use softefa_device_model::admin::{self, AdminError};
-use softefa_device_model::{FindingKind, QpState};
-use softefa_fabric::ClientError;
+use softefa_device_model::abi::QpState;
+use softefa_device_model::error;
+use softefa_device_model::error::{AdminError, FindingKind};
+use softefa_fabric::control::ClientError;
 
-use crate::uverbs::AttributeMask;
+use crate::abi::AttributeMask;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -81,8 +82,8 @@ fn transport_name(qp_type: u32) -> &'static str {
 impl Error {
     pub fn errno(&self) -> Errno {
         match self {
-            Self::Card(AdminError::Injected(admin::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
-            Self::Card(AdminError::Injected(admin::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
+            Self::Card(AdminError::Injected(error::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
+            Self::Card(AdminError::Injected(error::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
             Self::Card(AdminError::Exhausted(_)) | Self::RingTooLarge(_) | Self::QueueFull => Errno::NOMEM,
             Self::Card(AdminError::Unsupported(_)) | Self::Unsupported(_) | Self::Transport(_) => {
                 Errno::OPNOTSUPP

@@ -1,31 +1,27 @@
 //! The kernel's side of the RDMA ABI, in userspace: what `ib_uverbs` and `efa.ko` would do.
 //!
-//! The preloaded library turns libc calls into calls of this crate:
+//! The preloaded library turns libc calls into calls of this crate. A module uses only those below it:
 //!
-//! | The program | Here |
+//! | Module | Its job |
 //! |---|---|
-//! | lists devices | [`netlink`], [`sysfs`] |
-//! | opens, commands and closes a device | [`kernel`], then `uverbs` |
-//! | posts and polls | [`progress`], which steps the `engine` |
+//! | [`process`] | Holds the process's state under one lock, and decides which thread steps the engine |
+//! | `uverbs` | Serves the commands on an opened device |
+//! | `engine` | Joins the node's cards to the process's memory and to the fabric |
+//! | [`discovery`] | Lets a program find its cards, through netlink and sysfs |
+//! | [`node`] | Knows which node the process is on |
+//! | `diagnostics` | Turns errors into findings, with backtraces |
+//! | [`memory`] | Reaches the process's memory, as the card and the kernel would |
+//! | `error`, `abi` | Say why a call was refused, and hold shared definitions |
 
-mod channel;
-mod context;
-mod device_file;
+mod abi;
+mod diagnostics;
+pub mod discovery;
 mod engine;
 mod error;
-pub mod gpu;
-mod history;
-pub mod host;
-pub mod kernel;
 pub mod memory;
-pub mod netlink;
 pub mod node;
-pub mod progress;
-pub mod sysfs;
-mod trace;
+pub mod process;
 mod uverbs;
-
-pub use softefa_fabric::{kept, say};
 
 pub use error::Error;
 pub use uverbs::{Effect, RDMA_VERBS_IOCTL};

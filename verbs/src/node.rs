@@ -7,10 +7,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_fabric::environment::{self, Progress, Settings};
-use softefa_fabric::{CardInfo, Client, ClientError, FabricDir, ResRow, say};
-
-use crate::netlink::Devices;
+use softefa_fabric::control::{Client, ClientError};
+use softefa_fabric::environment;
+use softefa_fabric::environment::{Progress, Settings};
+use softefa_fabric::topology::{CardInfo, FabricDir};
+use softefa_os::stderr::say;
 
 pub struct Node {
     pub(crate) fabric: FabricDir,
@@ -62,27 +63,6 @@ impl Node {
         if let Err(error) = refreshed {
             say(format_args!("hw_counters are out of date: {error}"));
         }
-    }
-}
-
-impl Devices for Node {
-    fn cards(&self) -> &[CardInfo] {
-        &self.cards
-    }
-
-    fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>> {
-        let snapshot = Client::connect(&self.fabric).and_then(|mut hub| hub.snapshot()).ok()?;
-        Some(
-            snapshot
-                .iter()
-                .filter(|it| it.card.node == self.settings.node)
-                .map(|it| it.port_counters().collect())
-                .collect(),
-        )
-    }
-
-    fn restrack(&self) -> Option<Vec<ResRow>> {
-        Client::connect(&self.fabric).and_then(|mut hub| hub.restrack(&self.settings.node)).ok()
     }
 }
 

@@ -1,5 +1,8 @@
-use softefa_device_model::admin::{AdminError, CqConfig, QpChange, QpConfig, WorkQueue};
-use softefa_device_model::*;
+use softefa_device_model::abi::{Access, Operation, QpState};
+use softefa_device_model::error::AdminError;
+use softefa_device_model::objects::{CqConfig, QpChange, QpConfig, WorkQueue};
+use softefa_device_model::platform::Address;
+use softefa_device_model::profile::Resource;
 
 use crate::bench::*;
 

@@ -7,9 +7,21 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use softefa_device_model::admin::{AdminError, CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
-use softefa_device_model::layout::{Cqe, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
-use softefa_device_model::*;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::io::{Cqe, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
+use softefa_device_model::abi::{
+    Access, AhNumber, Counter, CqNumber, Gid, Key, Operation, PdNumber, QpNumber, QpState, Status, Transport,
+    UarNumber,
+};
+use softefa_device_model::card::Card;
+use softefa_device_model::error::{AdminError, FailedWr, Violation};
+use softefa_device_model::objects::{CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
+use softefa_device_model::platform::{
+    Address, AdminFault, Attempt, Blocked, Direction, DmaFault, Extent, FaultAction, FaultTrailer, Header,
+    Memory, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, TxContext, TxPacket,
+    shared_bytes,
+};
+use softefa_device_model::profile::{MAX_PAYLOAD, Profile, Resource};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const DEPTH: u32 = 64;
@@ -209,7 +221,7 @@ pub struct Supply {
     pub last_name: u32,
     /// So many more of everything.
     pub surplus: u64,
-    pub admin_fault: admin::AdminFault,
+    pub admin_fault: AdminFault,
 }
 
 impl ResourceAllocator for Supply {
@@ -246,7 +258,7 @@ impl ResourceAllocator for Supply {
         card != Gid::default()
     }
 
-    fn admin_fault(&mut self, _: function::wire::Opcode) -> admin::AdminFault {
+    fn admin_fault(&mut self, _: Opcode) -> AdminFault {
         self.admin_fault
     }
 }

@@ -1,6 +1,7 @@
-use softefa_device_model::admin::QpChange;
-use softefa_device_model::layout::Cqe;
-use softefa_device_model::*;
+use softefa_device_model::abi::io::Cqe;
+use softefa_device_model::abi::{AhNumber, Counter, Gid, Operation, QpState, Status};
+use softefa_device_model::error::Violation;
+use softefa_device_model::objects::QpChange;
 
 use crate::bench::*;
 

@@ -1,5 +1,5 @@
-use softefa_device_model::Operation;
-use softefa_device_model::layout::CqDoorbell;
+use softefa_device_model::abi::Operation;
+use softefa_device_model::abi::io::CqDoorbell;
 
 use crate::bench::*;
 

@@ -3,9 +3,12 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use softefa_device_model::admin::{MrConfig, QpChange};
-use softefa_device_model::layout::TxMetaDesc;
-use softefa_device_model::*;
+use softefa_device_model::abi::io::TxMetaDesc;
+use softefa_device_model::abi::{Access, Counter, Operation, QpState, Status};
+use softefa_device_model::error::AdminError;
+use softefa_device_model::objects::{MrConfig, QpChange};
+use softefa_device_model::platform::FaultAction;
+use softefa_device_model::profile::{Capabilities, Profile, Resource};
 
 use crate::bench::*;
 
@@ -96,10 +99,7 @@ fn what_is_too_many_small_pages_fits_in_huge_ones() {
     let (mut a, _) = pair();
     let pages =
         |page_shift| MrConfig { page_shift, ..region(a.config.pd, Some(0..8 << 20), Access::empty()) };
-    assert_eq!(
-        a.card.register_mr(&mut a.supply, &pages(12)),
-        Err(admin::AdminError::Exhausted(Resource::Page))
-    );
+    assert_eq!(a.card.register_mr(&mut a.supply, &pages(12)), Err(AdminError::Exhausted(Resource::Page)));
     assert!(a.card.register_mr(&mut a.supply, &pages(21)).is_ok());
 }
 

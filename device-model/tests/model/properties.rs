@@ -3,8 +3,8 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use softefa_device_model::layout::TxMetaDesc;
-use softefa_device_model::*;
+use softefa_device_model::abi::io::TxMetaDesc;
+use softefa_device_model::abi::{Access, Operation, Status};
 use zerocopy::IntoBytes;
 
 use crate::bench::*;

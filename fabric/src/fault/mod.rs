@@ -1,23 +1,16 @@
 //! Making the fabric misbehave.
 //!
-//! The hub keeps the rules in a `rule_set` and publishes them as a `table`. Each process has a
-//! `injector`, which applies them to what that process sends and commands.
+//! The hub keeps the rules, and publishes them as a `table`. Each process has an `injector`, which
+//! applies them to its own packets, requests and admin commands.
 
-pub(crate) mod board;
-mod grammar;
-pub(crate) mod judge;
+mod injector;
+mod parse;
 mod rule;
-pub(crate) mod table;
+mod table;
 
-pub use board::ListedRule;
-pub use grammar::BadRule;
-pub use rule::Rule;
-pub use table::{Placement, SecurityGroup};
+pub(crate) use self::injector::Injector;
+pub use self::parse::BadRule;
+pub use self::rule::{ListedRule, Rule};
+pub use self::table::{ActiveRule, Placement, Published, RuleStats, SecurityGroup, Table};
 
 pub const MAX_RULES: usize = 256;
-
-/// Nanoseconds on the clock that all of a machine's processes share.
-pub(crate) fn now() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}

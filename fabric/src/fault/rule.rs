@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use softefa_device_model::admin::Errno;
-use softefa_device_model::{Operation, Resource};
+use softefa_device_model::abi::Operation;
+use softefa_device_model::error::Errno;
+use softefa_device_model::profile::Resource;
 use strum::EnumCount;
 
-use crate::NodeName;
+use crate::topology::NodeName;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
@@ -17,11 +18,11 @@ pub struct Rule {
     /// A `vendor_err`.
     pub(crate) status: Option<u8>,
     pub(crate) admin: Option<AdminEffects>,
-    pub(crate) limits: [Option<u64>; Resource::COUNT],
+    pub limits: [Option<u64>; Resource::COUNT],
     pub(crate) memlock: bool,
     pub(crate) timeout: Option<Duration>,
 
-    pub(crate) from: End,
+    pub from: End,
     pub(crate) to: End,
     pub(crate) both_ways: bool,
     pub(crate) operation: Option<Operation>,
@@ -31,7 +32,7 @@ pub struct Rule {
 
 /// The first three are probabilities.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct PathEffects {
+pub struct PathEffects {
     pub loss: f64,
     pub duplicate: f64,
     pub reorder: f64,
@@ -41,7 +42,7 @@ pub(crate) struct PathEffects {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct AdminEffects {
+pub struct AdminEffects {
     /// `None` for every command.
     pub opcode: Option<u8>,
     pub fail: Option<Errno>,
@@ -49,20 +50,20 @@ pub(crate) struct AdminEffects {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Interval {
+pub enum Interval {
     Count(u64),
     Time(Duration),
 }
 
 /// `None` is any.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct End {
+pub struct End {
     pub node: Option<NodeName>,
     pub card: Option<usize>,
 }
 
 /// A card: its node, and its position there.
-pub(crate) type CardName<'a> = (&'a NodeName, usize);
+pub type CardName<'a> = (&'a NodeName, usize);
 
 impl End {
     pub fn covers(&self, (node, card): CardName) -> bool {
@@ -71,16 +72,16 @@ impl End {
 }
 
 impl Rule {
-    pub(crate) fn covers_path(&self, from: CardName, to: CardName) -> bool {
+    pub fn covers_path(&self, from: CardName, to: CardName) -> bool {
         self.from.covers(from) && self.to.covers(to)
             || self.both_ways && self.from.covers(to) && self.to.covers(from)
     }
 
-    pub(crate) fn covers_operation(&self, operation: Operation) -> bool {
+    pub fn covers_operation(&self, operation: Operation) -> bool {
         self.operation.is_none_or(|it| it == operation)
     }
 
-    pub(crate) fn acts_on_packets(&self) -> bool {
+    pub fn acts_on_packets(&self) -> bool {
         self.path != PathEffects::default()
     }
 
@@ -91,4 +92,13 @@ impl Rule {
             || reorder > 0.0
             || !jitter.is_zero()
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListedRule {
+    pub id: u64,
+    pub rule: Rule,
+    pub seed: u64,
+    /// The packets, requests or commands that it was in force for.
+    pub matches: u64,
 }

@@ -8,7 +8,7 @@ use zerocopy::FromBytes;
 
 use super::rule::CardName;
 use super::{MAX_RULES, Rule};
-use crate::{CardId, MAX_CARDS, NodeName};
+use crate::topology::{CardId, MAX_CARDS, NodeName};
 
 const MAX_BYTES: usize = 4 << 20;
 
@@ -27,7 +27,7 @@ pub struct SecurityGroup {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct ActiveRule {
+pub struct ActiveRule {
     pub id: u64,
     /// Its place in [`RuleStats::matches`].
     pub slot: usize,
@@ -39,7 +39,7 @@ pub(crate) struct ActiveRule {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Table {
+pub struct Table {
     pub rules: Vec<ActiveRule>,
     /// By [`CardId`].
     pub cards: Vec<(NodeName, usize, Placement)>,
@@ -78,7 +78,7 @@ impl Table {
 /// A [`Table`] under a sequence lock: the version is odd while the hub writes.
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct Published {
+pub struct Published {
     version: AtomicU32,
     length: AtomicU32,
     bytes: [AtomicU8; MAX_BYTES],
@@ -119,7 +119,7 @@ impl Published {
 /// Any process may write it.
 #[derive(FromBytes)]
 #[repr(C)]
-pub(crate) struct RuleStats {
+pub struct RuleStats {
     pub matches: [AtomicU64; MAX_RULES],
     /// Under a `rate`: when each card will have sent, and received, all that it has taken on.
     pub busy_until: [[AtomicU64; 2]; MAX_CARDS],

@@ -1,26 +1,28 @@
 //! An attached process's end of the fabric.
 
+mod allocator;
+mod card_port;
 mod peers;
-mod wire;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::{Ack, Nak, PacketPort, Route, SharedBytes, TxContext};
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{Ack, PacketPort, Route, SharedBytes, TxContext};
+use softefa_os::private_fd::PrivateFd;
+use softefa_os::shm::{Others, Shared};
 
+pub use self::allocator::HubAllocator;
+use self::allocator::KeyPool;
+use self::card_port::CardPort;
 use self::peers::{Inbound, Outbound};
-use self::wire::CardPort;
-use crate::capture::CaptureWriter;
-use crate::directory::{ProcessId, RouteTable};
-use crate::fault::judge::Injector;
-use crate::kept::PrivateFd;
-use crate::lease::{HubAllocator, KeyPool};
-use crate::protocol::{Reply, Request};
-use crate::ring::RxPacket;
-use crate::shared::{Others, Shared};
-use crate::{
-    CardInfo, Client, ClientError, FabricDir, NodeName, NodeUse, RingSlots, Telemetry, Urgency, WakerHandle,
-};
+use crate::control::protocol::{Reply, Request};
+use crate::control::{Client, ClientError};
+use crate::fault::Injector;
+use crate::ring::{RingSlots, RxPacket, Urgency, WakerHandle};
+use crate::telemetry::Telemetry;
+use crate::telemetry::capture::CaptureWriter;
+use crate::topology::{CardInfo, FabricDir, NodeName, NodeUse, ProcessId, RouteTable};
 
 /// The cards behind a port. `card` is a position on the node.
 pub trait Endpoint {

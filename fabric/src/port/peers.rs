@@ -4,15 +4,16 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use softefa_device_model::{Blocked, Nak, Route, TxContext};
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{Blocked, Route, TxContext};
+use softefa_os::stderr::say;
 
-use super::wire::process_of;
+use super::card_port::process_of;
 use super::{Endpoint, Port};
-use crate::client::Notice;
-use crate::directory::{ProcessId, RouteTable};
-use crate::protocol::{self, Origin};
+use crate::control::protocol::Origin;
+use crate::control::{Notice, protocol};
 use crate::ring::{Consumer, Producer};
-use crate::{CardInfo, say};
+use crate::topology::{CardInfo, ProcessId, RouteTable};
 
 /// Without the hub, nobody can tell a peer that is stopped from one that is dead.
 const TIMEOUT_WITHOUT_HUB: Duration = Duration::from_secs(5);

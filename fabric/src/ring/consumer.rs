@@ -8,15 +8,15 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use softefa_os::atomic::Word;
+use softefa_os::clock::now;
+use softefa_os::shm::{Others, Shared};
 use zerocopy::FromZeros;
 
 use super::slot::{Label, RxPacket, Slot};
 use super::{Ring, RingSlots};
-use crate::fault::now;
-use crate::shared::{Others, Shared};
-use crate::word::Word;
 
-pub(crate) struct Consumer<R = Shared<Ring>> {
+pub struct Consumer<R = Shared<Ring>> {
     ring: R,
     slots: RingSlots,
     received: u32,
@@ -87,7 +87,7 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
 /// A packet that is taken as it comes, however far off it is due, and answered later.
 impl Consumer {
     /// With what is left of its fate.
-    pub fn peek(&self) -> Option<(RxPacket<'_>, softefa_device_model::FaultAction)> {
+    pub fn peek(&self) -> Option<(RxPacket<'_>, softefa_device_model::platform::FaultAction)> {
         let slot = self.slot(self.received);
         let label = slot.label(self.received)?;
         let due = if label.has(Label::HAS_TRAILER) { slot.due.load(Relaxed) } else { 0 };
@@ -95,7 +95,7 @@ impl Consumer {
         let is_repeated = label.has(Label::IS_REPEATED);
         Some((
             slot.rx_packet(self.received, label),
-            softefa_device_model::FaultAction { delay, is_repeated, ..Default::default() },
+            softefa_device_model::platform::FaultAction { delay, is_repeated, ..Default::default() },
         ))
     }
 

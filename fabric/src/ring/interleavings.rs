@@ -5,13 +5,14 @@ use std::sync::Arc;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
-use softefa_device_model::{Ack, Header, Nak};
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{Ack, Header};
 use zerocopy::FromZeros;
 
 use super::slot::Slot;
+use super::waker::{Urgency, WakeOn, Waker};
 use super::{Consumer, MAX_SLOTS, Producer, Ring, RingSlots};
-use crate::CardId;
-use crate::bell::{Urgency, WakeOn, Waker};
+use crate::topology::CardId;
 
 type Memory = Arc<Ring<AtomicU32>>;
 const STACK: usize = 1 << 17;

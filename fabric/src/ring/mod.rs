@@ -14,19 +14,21 @@ mod consumer;
 mod interleavings;
 mod producer;
 mod slot;
+mod waker;
 
 use std::str::FromStr;
 use std::sync::atomic::AtomicU32;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::consumer::Consumer;
-pub(crate) use self::producer::Producer;
+pub use self::consumer::Consumer;
+pub use self::producer::Producer;
 pub use self::slot::RxPacket;
+pub use self::waker::{Urgency, WakeOn, WakerHandle, Wakers};
 
-pub(crate) const MAX_SLOTS: usize = 64;
+pub const MAX_SLOTS: usize = 64;
 
-pub(crate) type Ring<W = AtomicU32> = [slot::Slot<W>; MAX_SLOTS];
+pub type Ring<W = AtomicU32> = [slot::Slot<W>; MAX_SLOTS];
 
 /// How many packets may await their answers: a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +60,7 @@ impl FromStr for RingSlots {
 
 impl RingSlots {
     /// For a process that has that many rings already. The number of rings grows with the square of a job's size.
-    pub(crate) fn among(self, rings: usize) -> Self {
+    pub fn among(self, rings: usize) -> Self {
         Self(self.0.min(match rings {
             ..8 => 64,
             8..24 => 16,
@@ -66,7 +68,7 @@ impl RingSlots {
         }))
     }
 
-    pub(crate) fn index(self, packet: u32) -> usize {
+    pub fn index(self, packet: u32) -> usize {
         (packet & (self.0 - 1)) as usize
     }
 }
@@ -74,10 +76,12 @@ impl RingSlots {
 #[cfg(test)]
 mod tests {
 
-    use softefa_device_model::{AccessError, Ack, Header, Key, Nak};
+    use softefa_device_model::abi::Key;
+    use softefa_device_model::error::{AccessError, Nak};
+    use softefa_device_model::platform::{Ack, Header};
 
     use super::*;
-    use crate::CardId;
+    use crate::topology::CardId;
 
     fn ring_with(packets: u32) -> (Producer<()>, Consumer) {
         let (mut producer, fd) = Producer::create(RingSlots(2)).unwrap();

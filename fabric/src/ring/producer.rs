@@ -4,14 +4,15 @@ use std::io;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 
-use softefa_device_model::{Ack, FaultTrailer, Header, Nak, SharedBytes};
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{Ack, FaultTrailer, Header, SharedBytes};
+use softefa_os::atomic::Word;
+use softefa_os::clock::now;
+use softefa_os::shm::{Others, Shared};
 
 use super::slot::Label;
 use super::{MAX_SLOTS, Ring, RingSlots};
-use crate::CardId;
-use crate::fault::now;
-use crate::shared::{Others, Shared};
-use crate::word::Word;
+use crate::topology::CardId;
 
 #[derive(Clone, Copy, Default)]
 struct Pending<T> {
@@ -23,7 +24,7 @@ struct Pending<T> {
 }
 
 /// `T` is what its owner keeps of each packet in flight.
-pub(crate) struct Producer<T, R = Shared<Ring>> {
+pub struct Producer<T, R = Shared<Ring>> {
     ring: R,
     slots: RingSlots,
     sent: u32,

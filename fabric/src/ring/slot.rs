@@ -3,11 +3,13 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-use softefa_device_model::{Ack, Header, MAX_PAYLOAD, Nak, PacketId, SharedBytes};
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
+use softefa_device_model::profile::MAX_PAYLOAD;
+use softefa_os::atomic::Word;
 use zerocopy::{FromBytes, transmute};
 
-use crate::CardId;
-use crate::word::Word;
+use crate::topology::CardId;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 /// Room for the longest encoded [`Nak`].
@@ -42,7 +44,7 @@ impl Label {
 
 #[derive(FromBytes)]
 #[repr(C, align(128))]
-pub(crate) struct Slot<W = AtomicU32> {
+pub struct Slot<W = AtomicU32> {
     pub(super) mark: W,
     pub(super) label: AtomicU32,
     pub(super) header: [AtomicU64; HEADER_WORDS],
@@ -113,8 +115,8 @@ pub struct RxPacket<'a> {
     /// A copy, which the sender cannot change after it has been checked.
     pub header: Header,
     pub packet_id: Option<PacketId>,
-    pub(crate) card: CardId,
-    pub(crate) number: u32,
+    pub card: CardId,
+    pub number: u32,
     pub(super) mark: &'a dyn Word,
     pub(super) payload: &'a [AtomicU8; MAX_PAYLOAD],
 }

@@ -1,9 +1,7 @@
 //! The arguments of each admin command, which mostly name objects that exist.
 
-use softefa_device_model::function::wire::{
-    self, Chunk, CommandHead, ControlBuffer, Opcode, PAGES_PER_LIST_PAGE,
-};
-use softefa_device_model::{AhNumber, EqNumber, PdNumber, UarNumber};
+use softefa_device_model::abi::admin::{Chunk, CommandHead, ControlBuffer, Opcode, PAGES_PER_LIST_PAGE};
+use softefa_device_model::abi::{AhNumber, EqNumber, PdNumber, UarNumber, admin};
 use zerocopy::IntoBytes;
 
 use crate::bench::{self, Machine};
@@ -62,29 +60,29 @@ impl Objects {
             DeregMr => one_of(input, &self.keys).as_bytes().into(),
             ModifyQp => self.modify_qp(input).as_bytes().into(),
             CreateAh => {
-                wire::CreateAh { destination: bench::gid(input.number(&[2, 3])), pd }.as_bytes().into()
+                admin::CreateAh { destination: bench::gid(input.number(&[2, 3])), pd }.as_bytes().into()
             }
-            DestroyAh => wire::DestroyAh { ah: AhNumber(small(input)), pd }.as_bytes().into(),
+            DestroyAh => admin::DestroyAh { ah: AhNumber(small(input)), pd }.as_bytes().into(),
             AllocMr => {
-                wire::AllocMr { pd, reserved: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
+                admin::AllocMr { pd, reserved: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
             }
             CreateEq => create_eq(input).as_bytes().into(),
             GetFeature | SetFeature => feature(input).as_bytes().into(),
             GetStats => {
                 let (kind, scope) = (input.number(&[0, 1, 2, 3, 4]), input.number(&[0]));
-                wire::GetStats { kind, scope, ..Default::default() }.as_bytes().into()
+                admin::GetStats { kind, scope, ..Default::default() }.as_bytes().into()
             }
             CreateEventCounter => {
                 let (uar, address) = (UarNumber(number), input.number(&BUFFERS));
-                wire::CreateCounter { uar, reserved: 0, address }.as_bytes().into()
+                admin::CreateCounter { uar, reserved: 0, address }.as_bytes().into()
             }
             ModifyEventCounter => {
                 let (operation, value) = (input.number(&[0, 1]), input.number(&[1, u64::MAX]));
-                wire::ModifyCounter { counter, operation, value, ..Default::default() }.as_bytes().into()
+                admin::ModifyCounter { counter, operation, value, ..Default::default() }.as_bytes().into()
             }
             AttachEventCounter | DetachEventCounter => {
                 let (qp_handle, events) = (one_of(input, &self.qps), input.number(&[0x3ff, 2, 8]));
-                wire::AttachCounter { counter, qp_handle, events, ..Default::default() }.as_bytes().into()
+                admin::AttachCounter { counter, qp_handle, events, ..Default::default() }.as_bytes().into()
             }
             AllocPd | DeallocPd | AllocUar | DeallocUar | DestroyCq | DestroyEq | DestroyEventCounter
             | Service => number.as_bytes().into(),
@@ -92,9 +90,9 @@ impl Objects {
         (0, bytes)
     }
 
-    fn modify_qp(&self, input: &mut Input) -> wire::ModifyQp {
-        wire::ModifyQp {
-            mask: input.number(&[wire::ModifyQp::STATE, 0x3f]),
+    fn modify_qp(&self, input: &mut Input) -> admin::ModifyQp {
+        admin::ModifyQp {
+            mask: input.number(&[admin::ModifyQp::STATE, 0x3f]),
             handle: one_of(input, &self.qps),
             state: input.number(&[self.state + 1, 0, 1, 2, 3, 4, 6]),
             rnr_retry: input.number(&[7]),
@@ -103,12 +101,12 @@ impl Objects {
     }
 }
 
-fn create_qp(pd: PdNumber, input: &mut Input) -> wire::CreateQp {
+fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQp {
     let send_depth = input.number(&[4u32, 32, 0]);
-    wire::CreateQp {
+    admin::CreateQp {
         pd,
-        transport: input.number(&[wire::CreateQp::SRD, wire::CreateQp::UD]),
-        flags: input.number(&[0, wire::CreateQp::UNSOLICITED_WRITE_RECV, wire::CreateQp::LONG_REQUEST_IDS]),
+        transport: input.number(&[admin::CreateQp::SRD, admin::CreateQp::UD]),
+        flags: input.number(&[0, admin::CreateQp::UNSOLICITED_WRITE_RECV, admin::CreateQp::LONG_REQUEST_IDS]),
         receive_ring: input.number(&BUFFERS),
         send_cq: small(input).into(),
         receive_cq: input.number(&[0, 0, 1]),
@@ -120,8 +118,8 @@ fn create_qp(pd: PdNumber, input: &mut Input) -> wire::CreateQp {
     }
 }
 
-fn create_cq(input: &mut Input) -> wire::CreateCq {
-    use wire::CreateCq as Cq;
+fn create_cq(input: &mut Input) -> admin::CreateCq {
+    use admin::CreateCq as Cq;
     Cq {
         mode: input.number(&[Cq::MODE_INTERRUPTS, 0]),
         format: input.number(&[8 | Cq::FORMAT_SOURCE_GID | Cq::FORMAT_LONG_REQUEST_IDS, 4, 8]),
@@ -134,8 +132,8 @@ fn create_cq(input: &mut Input) -> wire::CreateCq {
     }
 }
 
-fn create_eq(input: &mut Input) -> wire::CreateEq {
-    wire::CreateEq {
+fn create_eq(input: &mut Input) -> admin::CreateEq {
+    admin::CreateEq {
         depth: input.number(&[4, 2048]),
         vector: input.number(&[1, 32]),
         entry_words: input.number(&[4]),
@@ -144,11 +142,11 @@ fn create_eq(input: &mut Input) -> wire::CreateEq {
     }
 }
 
-fn feature(input: &mut Input) -> wire::FeatureCommand {
-    wire::FeatureCommand {
+fn feature(input: &mut Input) -> admin::FeatureCommand {
+    admin::FeatureCommand {
         buffer: ControlBuffer { length: 128, address: input.number(&BUFFERS) },
         feature: input.number(&[1, 2, 3, 4, 5, 6, 7, 9]),
-        groups: wire::Groups { supported: 0, enabled: input.number(&[wire::NOTIFICATION_GROUPS]) },
+        groups: admin::Groups { supported: 0, enabled: input.number(&[admin::NOTIFICATION_GROUPS]) },
         ..Default::default()
     }
 }
@@ -168,11 +166,11 @@ fn register_mr(pd: PdNumber, machine: &Machine, input: &mut Input) -> (u8, Vec<u
             ControlBuffer { length: input.number(&[2 * PAGE as u32, 8]), address: input.number(&[at]) };
         list.write_to_prefix(pages.as_mut_bytes()).expect("it is shorter");
     }
-    let command = wire::RegMr {
+    let command = admin::RegMr {
         pd,
         pages,
         length: input.number(&[1, 4 * PAGE, 5 * PAGE, 513 * PAGE, PAGES_OF_TWO_CHUNKS * PAGE]),
-        flags: input.number(&[12, 12, 21, wire::RegMr::PHYSICAL]),
+        flags: input.number(&[12, 12, 21, admin::RegMr::PHYSICAL]),
         permissions: input.number(&[7, 0]),
         iova: input.number(&[0, 0, PAGE - 1, LAST_PAGE]),
         ..Default::default()

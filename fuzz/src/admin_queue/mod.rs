@@ -5,13 +5,15 @@ mod arguments;
 
 use std::time::Duration;
 
-use softefa_device_model::admin::{AdminFault, Errno};
-use softefa_device_model::function::wire::{
-    self, AdminApi, AdminStatus, CommandHead, Completion, LONG_COMMAND, Opcode, Register, SHORT_COMMAND,
+use softefa_device_model::abi::admin::{
+    AdminApi, AdminStatus, CommandHead, Completion, LONG_COMMAND, Opcode, Register, SHORT_COMMAND,
 };
-use softefa_device_model::function::{Bus, PciDevice, VECTORS};
-use softefa_device_model::layout::CqDoorbell;
-use softefa_device_model::{Counter, Profile};
+use softefa_device_model::abi::io::CqDoorbell;
+use softefa_device_model::abi::{Counter, admin};
+use softefa_device_model::error::Errno;
+use softefa_device_model::pci::{Bus, PciDevice, VECTORS};
+use softefa_device_model::platform::AdminFault;
+use softefa_device_model::profile::Profile;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::arguments::Objects;
@@ -75,7 +77,7 @@ pub fn run(bytes: &[u8]) {
         guest.step();
     }
 
-    guest.write(Register::DevCtl, wire::DEV_CTL_RESET);
+    guest.write(Register::DevCtl, admin::DEV_CTL_RESET);
     assert!(guest.supply.taken.values().all(|&amount| amount == 0), "kept {:?}", guest.supply.taken);
     guest.machine.transfers.take();
     guest.step();
@@ -118,7 +120,7 @@ impl Guest {
     fn probe(&mut self, input: &mut Input) {
         let produced = u32::from(DEPTH) | 64 << 16;
         for (register, value) in [
-            (Register::DevCtl, wire::DEV_CTL_RESET),
+            (Register::DevCtl, admin::DEV_CTL_RESET),
             (Register::DevCtl, 0),
             (Register::MmioRespLo, REGISTER_READING),
             (Register::AqBaseLo, COMMANDS),
@@ -158,10 +160,13 @@ impl Guest {
         let head = CommandHead { id: self.submitted, opcode: opcode as u8, flags: flags | phase };
         let entry = &mut [0; LONG_COMMAND][..self.entry_size];
         head.write_to_prefix(entry).unwrap();
-        arguments.write_to_prefix(&mut entry[wire::payload_at(self.entry_size)..]).unwrap();
+        arguments.write_to_prefix(&mut entry[admin::payload_at(self.entry_size)..]).unwrap();
         input.damage(&mut entry[2..]);
         if self.entry_size == LONG_COMMAND {
-            input.number(&[wire::checksum(entry)]).write_to_prefix(&mut entry[wire::CHECKSUM_AT..]).unwrap();
+            input
+                .number(&[admin::checksum(entry)])
+                .write_to_prefix(&mut entry[admin::CHECKSUM_AT..])
+                .unwrap();
         }
         self.machine.put(u64::from(COMMANDS) + slot * self.entry_size as u64, entry);
         self.submitted += 1;
@@ -174,7 +179,7 @@ impl Guest {
         let at = u64::from(COMPLETIONS) + slot * 64;
         let completion = Completion::read_from_bytes(&self.machine.get(at..at + 64)).unwrap();
         assert_eq!((completion.id, completion.phase), (head.id & CommandHead::ID, phase));
-        let checksum = if self.api == AdminApi::Plain { 0 } else { wire::checksum(completion.as_bytes()) };
+        let checksum = if self.api == AdminApi::Plain { 0 } else { admin::checksum(completion.as_bytes()) };
         assert_eq!({ completion.checksum }, checksum);
         let status = AdminStatus::from_repr(completion.status).unwrap();
         if status == AdminStatus::Success {
@@ -197,7 +202,7 @@ impl Guest {
         let register = 4 * input.below(Register::EqDb as usize / 4 + 1) as u64;
         let offset = input.number(&[register]);
         let value =
-            input.number(&[0, 1, 0x40_0002, 0x80_0002, 0x2040_0002, wire::EQ_DB_ARM, COMMANDS, u32::MAX]);
+            input.number(&[0, 1, 0x40_0002, 0x80_0002, 0x2040_0002, admin::EQ_DB_ARM, COMMANDS, u32::MAX]);
         let before = self.function.read_register(offset);
         self.function.write_register(&self.machine, &mut self.supply, offset, value);
         if offset <= Register::Caps as u64 {
@@ -213,7 +218,7 @@ impl Guest {
         let offset = input.number(&[0, 64, 4096, trapped, trapped + 4096]);
         self.function.write_doorbell(&self.machine, offset, input.number(&[1, 2, CqDoorbell::ARM]));
         if input.any() {
-            self.write(Register::EqDb, wire::EQ_DB_ARM);
+            self.write(Register::EqDb, admin::EQ_DB_ARM);
         }
     }
 

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use softefa_device_model::admin::MrConfig;
-use softefa_device_model::layout::TxBufDesc;
-use softefa_device_model::{Access, Key, PdNumber};
+use softefa_device_model::abi::io::TxBufDesc;
+use softefa_device_model::abi::{Access, Key, PdNumber};
+use softefa_device_model::objects::MrConfig;
 
 use crate::bench::{self, DATA, Node};
 use crate::input::Input;

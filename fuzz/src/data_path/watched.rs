@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use softefa_device_model::admin::QpChange;
-use softefa_device_model::layout::{NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
-use softefa_device_model::{
-    Access, Ack, Capabilities, Direction, FaultAction, Header, Key, Operation, PacketId, Profile, QpState,
-    SharedBytes, Transport, TxContext,
-};
+use softefa_device_model::abi::io::{NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
+use softefa_device_model::abi::{Access, Key, Operation, QpState, Transport};
+use softefa_device_model::objects::QpChange;
+use softefa_device_model::platform::{Ack, Direction, FaultAction, Header, PacketId, SharedBytes, TxContext};
+use softefa_device_model::profile::{Capabilities, Profile};
 
 use super::regions::Regions;
 use crate::bench::{self, MTU, Node, QKEY};

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use zerocopy::IntoBytes;
 
-use super::process::{Process, REQUEST_BYTES};
+use super::program::{Process, REQUEST_BYTES};
 use crate::input::Input;
 
 const EFA_DRIVER_ID: u32 = 17;

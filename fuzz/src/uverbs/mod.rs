@@ -2,17 +2,17 @@
 //! closing the device leaves nothing behind.
 
 mod ioctl;
-mod process;
+mod program;
 mod verbs;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::{LazyLock, Mutex};
 
-use softefa_verbs::{Effect, Error, kernel};
+use softefa_verbs::{Effect, Error, process};
 
 use self::ioctl::Ioctl;
-use self::process::Process;
+use self::program::Process;
 use self::verbs::{OTHERS, SET_UP, Verb};
 use crate::input::Input;
 
@@ -42,7 +42,7 @@ pub fn run(bytes: &[u8]) {
             assert!(!error.is_ours(), "{message}");
         }
     }
-    device.channels.iter().chain([&device.fd]).for_each(|fd| kernel::release(fd.as_fd()));
+    device.channels.iter().chain([&device.fd]).for_each(|fd| process::release(fd.as_fd()));
     let left = process.restrack();
     assert!(left.is_empty(), "{left:?}");
 }
@@ -53,7 +53,7 @@ impl Device {
         let mut ioctl = Ioctl::new(input, process, &channels);
         verb(&mut ioctl);
         process.arena_file.write_all_at(&ioctl.finish(), 0).unwrap();
-        if let Effect::Channel(fd) = kernel::ioctl(self.fd.as_fd(), process.request_address())? {
+        if let Effect::Channel(fd) = process::ioctl(self.fd.as_fd(), process.request_address())? {
             self.channels.push(fd);
         }
         Ok(())

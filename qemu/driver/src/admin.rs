@@ -1,8 +1,9 @@
 //! Brings the card up, and sends it admin commands.
 
 use anyhow::{Context, Result, ensure};
-use softefa_device_model::function::wire::{
-    self, AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, Feature, FeatureCommand, LONG_COMMAND,
+use softefa_device_model::abi::admin;
+use softefa_device_model::abi::admin::{
+    AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, Feature, FeatureCommand, LONG_COMMAND,
     Opcode, REGISTER_BAR, Register, RegisterReading, SHORT_COMMAND,
 };
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
@@ -32,7 +33,7 @@ impl<'a> Driver<'a> {
     pub fn start(platform: &'a Platform) -> Result<Self> {
         const MEMORY_AND_BUS_MASTER: u16 = 0b110;
         platform.function.write(VFIO_PCI_CONFIG_REGION_INDEX, 4, MEMORY_AND_BUS_MASTER.as_bytes());
-        platform.function.write(REGISTER_BAR, Register::DevCtl as u64, wire::DEV_CTL_RESET.as_bytes());
+        platform.function.write(REGISTER_BAR, Register::DevCtl as u64, admin::DEV_CTL_RESET.as_bytes());
         platform.free_all_pages();
         let [readings, commands, completions, notifications] = std::array::from_fn(|_| platform.page());
         let mut driver =
@@ -41,11 +42,11 @@ impl<'a> Driver<'a> {
         // The reset has made the card forget where it answers.
         driver.write_address([Register::MmioRespLo, Register::MmioRespHi], readings);
         ensure!(
-            driver.read(Register::DevSts)? & wire::DEV_STS_RESET_IN_PROGRESS != 0,
+            driver.read(Register::DevSts)? & admin::DEV_STS_RESET_IN_PROGRESS != 0,
             "the reset did not begin"
         );
         driver.write(Register::DevCtl, 0);
-        ensure!(driver.read(Register::DevSts)? == wire::DEV_STS_READY, "the reset did not end");
+        ensure!(driver.read(Register::DevSts)? == admin::DEV_STS_READY, "the reset did not end");
         driver.api = driver.read(Register::Version)? & 0xff;
 
         let filled_by_card = u32::from(ADMIN_VECTOR) << 24 | ENTRY << 16 | u32::from(DEPTH);
@@ -88,9 +89,9 @@ impl<'a> Driver<'a> {
         let mut entry = vec![0; self.command_size()];
         let head = CommandHead { id: self.submitted & CommandHead::ID, opcode, flags: flags | self.phase() };
         entry[..size_of::<CommandHead>()].copy_from_slice(head.as_bytes());
-        entry[wire::payload_at(self.command_size())..][..arguments.len()].copy_from_slice(arguments);
+        entry[admin::payload_at(self.command_size())..][..arguments.len()].copy_from_slice(arguments);
         if entry.len() == LONG_COMMAND {
-            let checksum = wire::checksum(&entry);
+            let checksum = admin::checksum(&entry);
             entry[CHECKSUM_AT..][..2].copy_from_slice(checksum.as_bytes());
         }
         entry
@@ -109,7 +110,7 @@ impl<'a> Driver<'a> {
             self.platform.await_entry("admin completion", at, |it: Completion| it.phase & 1 == phase)?;
         ensure!({ completion.id } == id, "the completion is for another command");
         let is_checked = self.api >= AdminApi::CheckedCompletions as u32;
-        let checksum = if is_checked { wire::checksum(completion.as_bytes()) } else { 0 };
+        let checksum = if is_checked { admin::checksum(completion.as_bytes()) } else { 0 };
         ensure!({ completion.checksum } == checksum, "the completion's checksum is wrong");
         Ok((AdminStatus::from_repr(completion.status).context("unknown status")?, completion.response))
     }

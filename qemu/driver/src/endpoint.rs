@@ -1,9 +1,9 @@
 //! An SRD queue pair that talks to itself, with all that it needs.
 
 use anyhow::Result;
-use softefa_device_model::function::wire::{self, DOORBELL_BAR, Feature, Keys, Opcode, RING_BAR, Register};
-use softefa_device_model::layout::{CqDoorbell, Cqe, NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
-use softefa_device_model::{Access, AhNumber, EqNumber, Key, PdNumber, QpState, UarNumber};
+use softefa_device_model::abi::admin::{DOORBELL_BAR, Feature, Keys, Opcode, RING_BAR, Register};
+use softefa_device_model::abi::io::{CqDoorbell, Cqe, NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
+use softefa_device_model::abi::{Access, AhNumber, EqNumber, Key, PdNumber, QpState, UarNumber, admin};
 use zerocopy::IntoBytes;
 
 use crate::platform::PAGE;
@@ -17,8 +17,8 @@ pub struct Endpoint<'a> {
     platform: &'a Platform,
     pub uar: UarNumber,
     pub pd: PdNumber,
-    pub cq: wire::CqCreated,
-    pub qp: wire::QpCreated,
+    pub cq: admin::CqCreated,
+    pub qp: admin::QpCreated,
     /// Covers all of the driver's memory, by the card's addresses.
     pub key: Key,
     pub events: u64,
@@ -36,14 +36,14 @@ impl<'a> Endpoint<'a> {
         let platform = driver.platform;
         let [events, completions, receives] = std::array::from_fn(|_| platform.page());
         let (uar, pd) = (driver.command(Opcode::AllocUar, ())?, driver.command(Opcode::AllocPd, ())?);
-        let destination = driver.feature::<wire::NetworkAttributes>(Feature::NetworkAttributes)?.gid;
-        let ah = driver.command(Opcode::CreateAh, wire::CreateAh { destination, pd })?;
-        let (flags, permissions) = (wire::RegMr::PHYSICAL, Access::all().bits());
+        let destination = driver.feature::<admin::NetworkAttributes>(Feature::NetworkAttributes)?.gid;
+        let ah = driver.command(Opcode::CreateAh, admin::CreateAh { destination, pd })?;
+        let (flags, permissions) = (admin::RegMr::PHYSICAL, Access::all().bits());
         let all_memory =
-            wire::RegMr { pd, iova: DMA_BASE, length: DMA_BYTES, flags, permissions, ..Default::default() };
+            admin::RegMr { pd, iova: DMA_BASE, length: DMA_BYTES, flags, permissions, ..Default::default() };
         let key = driver.command::<Keys>(Opcode::RegMr, all_memory)?.lkey;
 
-        let eq = wire::CreateEq {
+        let eq = admin::CreateEq {
             depth: DEPTH as u16,
             vector: EVENT_VECTOR,
             entry_words: 4,
@@ -51,10 +51,10 @@ impl<'a> Endpoint<'a> {
             events: 1,
         };
         let eq: EqNumber = driver.command(Opcode::CreateEq, eq)?;
-        driver.write(Register::EqDb, wire::EQ_DB_ARM | u32::from(eq.0));
-        let cq = wire::CreateCq {
-            mode: wire::CreateCq::MODE_INTERRUPTS,
-            format: (Cqe::WIDE / 4) as u8 | wire::CreateCq::FORMAT_LONG_REQUEST_IDS,
+        driver.write(Register::EqDb, admin::EQ_DB_ARM | u32::from(eq.0));
+        let cq = admin::CreateCq {
+            mode: admin::CreateCq::MODE_INTERRUPTS,
+            format: (Cqe::WIDE / 4) as u8 | admin::CreateCq::FORMAT_LONG_REQUEST_IDS,
             depth: DEPTH as u16,
             eq,
             ring: completions,
@@ -62,12 +62,12 @@ impl<'a> Endpoint<'a> {
             uar,
             ..Default::default()
         };
-        let cq: wire::CqCreated = driver.command(Opcode::CreateCq, cq)?;
-        let qp = wire::CreateQp {
+        let cq: admin::CqCreated = driver.command(Opcode::CreateCq, cq)?;
+        let qp = admin::CreateQp {
             pd,
             uar,
-            transport: wire::CreateQp::SRD,
-            flags: wire::CreateQp::LONG_REQUEST_IDS,
+            transport: admin::CreateQp::SRD,
+            flags: admin::CreateQp::LONG_REQUEST_IDS,
             send_cq: cq.number.0.into(),
             receive_cq: cq.number.0.into(),
             send_depth: DEPTH,
@@ -97,8 +97,8 @@ impl<'a> Endpoint<'a> {
 
     pub fn make_ready(self, driver: &mut Driver) -> Result<Self> {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            let mask = wire::ModifyQp::STATE | wire::ModifyQp::QKEY;
-            let change = wire::ModifyQp {
+            let mask = admin::ModifyQp::STATE | admin::ModifyQp::QKEY;
+            let change = admin::ModifyQp {
                 mask,
                 handle: self.qp.handle,
                 state: state as u32,

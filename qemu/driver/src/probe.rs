@@ -1,12 +1,12 @@
 //! What a card must do with the commands that Linux's driver never sends.
 
 use anyhow::{Context, Result, ensure};
-use softefa_device_model::function::wire::{
-    self, AdminApi, AdminStatus, Chunk, CommandHead, ControlBuffer, Feature, Keys, Opcode,
-    PAGES_PER_LIST_PAGE, Register,
+use softefa_device_model::abi::admin::{
+    AdminApi, AdminStatus, Chunk, CommandHead, ControlBuffer, Feature, Keys, Opcode, PAGES_PER_LIST_PAGE,
+    Register,
 };
-use softefa_device_model::layout::FastRegister;
-use softefa_device_model::{Access, Key, Operation, QpEvents, QpState, Status};
+use softefa_device_model::abi::io::FastRegister;
+use softefa_device_model::abi::{Access, Key, Operation, QpEvents, QpState, Status, admin};
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 use zerocopy::IntoBytes;
 
@@ -80,7 +80,7 @@ fn page_with(platform: &Platform, contents: &[u8]) -> u64 {
 fn message(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let sent = |driver: &mut Driver| {
-        driver.command::<[u64; 2]>(Opcode::GetStats, wire::GetStats { kind: 1, ..Default::default() })
+        driver.command::<[u64; 2]>(Opcode::GetStats, admin::GetStats { kind: 1, ..Default::default() })
     };
     let ([bytes, requests], rounds) = (sent(driver)?, u64::from(DEPTH) + 1);
     for round in 0..rounds {
@@ -106,30 +106,30 @@ fn event(driver: &mut Driver) -> Result<()> {
     endpoint.arm();
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
     platform.await_interrupt(EVENT_VECTOR)?;
-    let event: wire::Event = platform.load(endpoint.events);
+    let event: admin::Event = platform.load(endpoint.events);
     expect!((event.phase, event.cq), (1, endpoint.cq.number));
     Ok(())
 }
 
 fn keep_alive(driver: &mut Driver) -> Result<()> {
     expect!(driver.platform.load::<u64>(driver.notifications), 0);
-    let groups = wire::Groups { supported: 0, enabled: 1 << wire::KEEP_ALIVE_GROUP };
-    let command = wire::FeatureCommand { feature: Feature::Aenq as u8, groups, ..Default::default() };
+    let groups = admin::Groups { supported: 0, enabled: 1 << admin::KEEP_ALIVE_GROUP };
+    let command = admin::FeatureCommand { feature: Feature::Aenq as u8, groups, ..Default::default() };
     driver.command::<()>(Opcode::SetFeature, command)?;
     let first = driver.platform.await_entry(
         "keep-alive",
         driver.notifications,
-        |it: wire::Notification| { it.phase } == 1,
+        |it: admin::Notification| { it.phase } == 1,
     )?;
-    expect!(first.group, wire::KEEP_ALIVE_GROUP);
+    expect!(first.group, admin::KEEP_ALIVE_GROUP);
     Ok(())
 }
 
-fn region(endpoint: &Endpoint, page_count: u64, list: &[u8]) -> wire::RegMr {
+fn region(endpoint: &Endpoint, page_count: u64, list: &[u8]) -> admin::RegMr {
     let mut pages = [0; 4];
     pages.as_mut_bytes()[..list.len()].copy_from_slice(list);
     let (length, flags, permissions) = (page_count * PAGE, PAGE.ilog2() as u8, Access::REMOTE_READ.bits());
-    wire::RegMr { pd: endpoint.pd, pages, length, flags, permissions, iova: IOVA, ..Default::default() }
+    admin::RegMr { pd: endpoint.pd, pages, length, flags, permissions, iova: IOVA, ..Default::default() }
 }
 
 const DIRECT: u8 = CommandHead::HAS_BUFFER;
@@ -202,7 +202,7 @@ fn malformed_commands(driver: &mut Driver) -> Result<()> {
     expect!(driver.attempt(Opcode::DestroyCq, 0, endpoint.cq.number)?.0, AdminStatus::ResourceBusy);
     expect!(driver.attempt(Opcode::DeallocPd, 0, endpoint.pd)?.0, AdminStatus::ResourceBusy);
     expect!(driver.attempt(Opcode::DestroyQp, 0, endpoint.qp.number)?.0, AdminStatus::IllegalParameter);
-    let feature = wire::FeatureCommand { feature: 99, ..Default::default() };
+    let feature = admin::FeatureCommand { feature: 99, ..Default::default() };
     expect!(driver.attempt(Opcode::GetFeature, 0, feature)?.0, AdminStatus::UnsupportedOpcode);
     // The card ignores a doorbell past the ring, and takes the next true one.
     driver.write(Register::AqProdDb, 1000);
@@ -212,7 +212,7 @@ fn malformed_commands(driver: &mut Driver) -> Result<()> {
 fn fast_regions(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let first = driver
-        .command::<Keys>(Opcode::AllocMr, wire::AllocMr { pd: endpoint.pd, max_pages: 2, reserved: 0 })?
+        .command::<Keys>(Opcode::AllocMr, admin::AllocMr { pd: endpoint.pd, max_pages: 2, reserved: 0 })?
         .rkey;
     let list = page_with(platform, [platform.page(), page_with(platform, WORD.as_bytes())].as_bytes());
     for key in [first, Key(first.0 ^ 1 << 20)] {
@@ -245,15 +245,15 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
     let (address, key) = (platform.page(), endpoint.key);
     let counter = driver.command(
         Opcode::CreateEventCounter,
-        wire::CreateCounter { uar: endpoint.uar, address, reserved: 0 },
+        admin::CreateCounter { uar: endpoint.uar, address, reserved: 0 },
     )?;
     let events = (QpEvents::READ | QpEvents::REMOTE_READ).bits();
     let attachment =
-        wire::AttachCounter { counter, qp_handle: endpoint.qp.handle, events, ..Default::default() };
+        admin::AttachCounter { counter, qp_handle: endpoint.qp.handle, events, ..Default::default() };
     driver.command::<()>(Opcode::AttachEventCounter, attachment)?;
     driver.command::<()>(
         Opcode::ModifyEventCounter,
-        wire::ModifyCounter { counter, value: 1 << 30, ..Default::default() },
+        admin::ModifyCounter { counter, value: 1 << 30, ..Default::default() },
     )?;
     let mut endpoint = endpoint.make_ready(driver)?;
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
@@ -267,7 +267,7 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
 fn doorbell_past_the_ring(driver: &mut Driver) -> Result<()> {
     let endpoint = ready(driver)?;
     endpoint.ring(endpoint.qp.send_doorbell, DEPTH + 1);
-    let state = driver.command::<wire::QpQueried>(Opcode::QueryQp, endpoint.qp.handle)?.state;
+    let state = driver.command::<admin::QpQueried>(Opcode::QueryQp, endpoint.qp.handle)?.state;
     expect!(state, QpState::Err as u32);
     Ok(())
 }
@@ -284,7 +284,7 @@ fn function_level_reset(driver: &mut Driver) -> Result<()> {
     let mut capabilities = std::iter::successors(Some((word(CONFIG, 0x34) & 0xff).into()), next);
     let express =
         capabilities.find(|&at| word(CONFIG, at) as u8 == EXPRESS).context("no PCI Express capability")?;
-    ensure!(word(wire::REGISTER_BAR, Register::AqCaps as u64) != 0, "there was nothing to reset");
+    ensure!(word(admin::REGISTER_BAR, Register::AqCaps as u64) != 0, "there was nothing to reset");
     function.write(CONFIG, express + 8, (word(CONFIG, express + 8) as u16 | 1 << 15).as_bytes());
-    wait_until("reset", || word(wire::REGISTER_BAR, Register::AqCaps as u64) == 0)
+    wait_until("reset", || word(admin::REGISTER_BAR, Register::AqCaps as u64) == 0)
 }

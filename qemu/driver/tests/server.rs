@@ -5,10 +5,11 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
-use softefa_device_model::function::wire::{AdminStatus, Opcode, REGISTER_BAR};
-use softefa_device_model::{Profile, Resource};
+use softefa_device_model::abi::admin::{AdminStatus, Opcode, REGISTER_BAR};
+use softefa_device_model::profile::{Profile, Resource};
 use softefa_driver::{Backing, DMA_BASE, DMA_BYTES, Driver, Endpoint, Platform, probe};
-use softefa_fabric::{FabricDir, Hub, HubConfig, NoFiles, NodeName};
+use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_hub::{Hub, HubConfig, NoFiles};
 use softefa_qemu::server::{AdminApi, Server};
 use tempfile::TempDir;
 use vfio_bindings::bindings::vfio::*;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use softefa_fabric::say;
+use softefa_os::stderr::say;
 use tempfile::TempDir;
 
 use super::{last_words, output_of};

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use softefa_fabric::say;
+use softefa_os::stderr::say;
 
 use super::apt::{Apt, BACKPORTS, STABLE};
 use super::toolchain::{self, build_modules};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use softefa_fabric::say;
+use softefa_os::stderr::say;
 
 use super::apt::{Apt, BACKPORTS, STABLE};
 use super::{Cache, output_of};

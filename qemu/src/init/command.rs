@@ -18,10 +18,11 @@ use nix::unistd::Pid;
 use rustix::process::{self, WaitOptions};
 use rustix::system::RebootCommand;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
+use softefa_os::process_tree::{descendants, listening_address, shell_status};
 
-use super::{Monitor, shut_down};
-use crate::channel::{self, CHUNK, FromGuest, Job, Stream, ToGuest};
-use crate::process_tree::{descendants, listening_address, shell_status};
+use super::{Launcher, shut_down};
+use crate::channel;
+use crate::channel::{CHUNK, FromGuest, Job, Stream, ToGuest};
 
 /// How long the processes that the command leaves have between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -31,32 +32,32 @@ const END_OF_TERMINAL_INPUT: u8 = 4;
 static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
 
 /// Returns once the monitor knows how the command ended.
-pub fn run(job: &Job, port: File, monitor: &Monitor) -> Result<()> {
+pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
     // These are how `reboot`, `halt` and `poweroff` ask init.
     let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]);
     awaited.thread_block()?;
     let mut orders = channel::messages(port);
-    monitor.tell(&FromGuest::Ready);
+    launcher.tell(&FromGuest::Ready);
     orders.find(|order| matches!(order, ToGuest::Start));
 
-    let (streams, [stdin, stdout, stderr]) = Streams::open(job, monitor)?;
+    let (streams, [stdin, stdout, stderr]) = Streams::open(job, launcher)?;
     let child = spawn(job, stdin, stdout, stderr);
-    let (pid, its_monitor) = (child.as_ref().ok().copied(), monitor.clone());
+    let (pid, its_monitor) = (child.as_ref().ok().copied(), launcher.clone());
     thread::spawn(move || obey(orders, pid, &streams.input, streams.terminal, &its_monitor));
     let pid = match child {
         Ok(pid) => pid,
         Err(error) => {
-            monitor.tell(&FromGuest::CannotRun { errno: error.raw_os_error().unwrap_or(libc::EINVAL) });
+            launcher.tell(&FromGuest::CannotRun { errno: error.raw_os_error().unwrap_or(libc::EINVAL) });
             return Ok(());
         }
     };
     if job.reports_listening {
-        let monitor = monitor.clone();
+        let launcher = launcher.clone();
         thread::spawn(move || {
             while listening_address(&descendants(process::getpid())).is_none() {
                 thread::sleep(Duration::from_millis(100));
             }
-            monitor.tell(&FromGuest::Listening);
+            launcher.tell(&FromGuest::Listening);
         });
     }
 
@@ -66,7 +67,7 @@ pub fn run(job: &Job, port: File, monitor: &Monitor) -> Result<()> {
     }
     rustix::fs::sync();
     match ending {
-        Ending::Exited(status) => monitor.tell(&FromGuest::Exited(status)),
+        Ending::Exited(status) => launcher.tell(&FromGuest::Exited(status)),
         Ending::ShutDown(how) => shut_down(how),
     }
     Ok(())
@@ -129,7 +130,7 @@ fn obey(
     command: Option<Pid>,
     input: &mpsc::Sender<Vec<u8>>,
     terminal: Option<OwnedFd>,
-    monitor: &Monitor,
+    launcher: &Launcher,
 ) {
     for order in orders {
         match order {
@@ -148,7 +149,7 @@ fn obey(
                         signal,
                     );
                 }
-                monitor.tell(&FromGuest::Signalled);
+                launcher.tell(&FromGuest::Signalled);
             }
             ToGuest::Start => {}
         }
@@ -163,12 +164,12 @@ struct Streams {
 }
 
 impl Streams {
-    fn open(job: &Job, monitor: &Monitor) -> Result<(Self, [Stdio; 3])> {
+    fn open(job: &Job, launcher: &Launcher) -> Result<(Self, [Stdio; 3])> {
         let terminal = job.terminals.contains(&true).then(|| open_terminal(job)).transpose()?;
         let mut pumps = Vec::new();
         let mut pump = |from: OwnedFd, stream| {
-            let monitor = monitor.clone();
-            pumps.push(thread::spawn(move || pump_output(from.into(), stream, &monitor)));
+            let launcher = launcher.clone();
+            pumps.push(thread::spawn(move || pump_output(from.into(), stream, &launcher)));
         };
         if let Some((ours, _)) = &terminal {
             pump(ours.try_clone()?, if job.terminals[1] { Stream::Stdout } else { Stream::Stderr });
@@ -183,8 +184,8 @@ impl Streams {
             Some((ours, theirs)) => (theirs.try_clone()?, ours.try_clone()?),
             None => io::pipe().map(|(theirs, ours)| (theirs.into(), ours.into()))?,
         };
-        let ((input, chunks), monitor) = (mpsc::channel(), monitor.clone());
-        thread::spawn(move || pump_input(&chunks, feed.into(), &monitor));
+        let ((input, chunks), launcher) = (mpsc::channel(), launcher.clone());
+        thread::spawn(move || pump_input(&chunks, feed.into(), &launcher));
         Ok((Self { input, terminal: terminal.map(|(ours, _)| ours), pumps }, [stdin.into(), stdout, stderr]))
     }
 }
@@ -201,18 +202,18 @@ fn open_terminal(job: &Job) -> Result<(OwnedFd, OwnedFd)> {
     Ok((pair.master.try_clone()?, pair.slave.try_clone()?))
 }
 
-fn pump_output(mut from: File, stream: Stream, monitor: &Monitor) {
+fn pump_output(mut from: File, stream: Stream, launcher: &Launcher) {
     let mut buffer = vec![0; CHUNK];
     while let Ok(length @ 1..) = from.read(&mut buffer)
         && !CLOSED[stream as usize].load(Relaxed)
     {
-        monitor.tell(&FromGuest::Output(stream, buffer[..length].to_vec()));
+        launcher.tell(&FromGuest::Output(stream, buffer[..length].to_vec()));
     }
 }
 
-fn pump_input(chunks: &mpsc::Receiver<Vec<u8>>, mut to: File, monitor: &Monitor) -> io::Result<()> {
+fn pump_input(chunks: &mpsc::Receiver<Vec<u8>>, mut to: File, launcher: &Launcher) -> io::Result<()> {
     loop {
-        monitor.tell(&FromGuest::WantsInput);
+        launcher.tell(&FromGuest::WantsInput);
         match chunks.recv() {
             Ok(bytes) if !bytes.is_empty() => to.write_all(&bytes)?,
             Ok(_) if termios::isatty(&to) => to.write_all(&[END_OF_TERMINAL_INPUT])?,

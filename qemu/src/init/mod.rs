@@ -12,7 +12,8 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::system::{RebootCommand, reboot};
 
-use crate::channel::{self, FromGuest, Job};
+use crate::channel;
+use crate::channel::{FromGuest, Job};
 
 pub fn is_this_process() -> bool {
     std::process::id() == 1 && std::env::args_os().next().is_some_and(|name| name == channel::INIT)
@@ -27,10 +28,10 @@ pub fn run() -> Result<()> {
         Ok(port) => port,
         Err(error) => return loaded.and(Err(error)),
     };
-    let monitor = Monitor(Arc::new(Mutex::new(port.try_clone()?)));
+    let launcher = Launcher(Arc::new(Mutex::new(port.try_clone()?)));
     let prepared = loaded.and_then(|()| system::enter_root(&job)).and_then(|()| network::configure(&job));
-    if let Err(error) = prepared.and_then(|()| command::run(&job, port, &monitor)) {
-        monitor.tell(&FromGuest::Failed(format!("{error:#}")));
+    if let Err(error) = prepared.and_then(|()| command::run(&job, port, &launcher)) {
+        launcher.tell(&FromGuest::Failed(format!("{error:#}")));
     }
     loop {
         std::thread::park();
@@ -52,9 +53,9 @@ fn open_port() -> Result<File> {
 }
 
 #[derive(Clone)]
-struct Monitor(Arc<Mutex<File>>);
+struct Launcher(Arc<Mutex<File>>);
 
-impl Monitor {
+impl Launcher {
     fn tell(&self, message: &FromGuest) {
         let _ = channel::send(&*self.0.lock(), message);
     }

@@ -10,7 +10,8 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::channel::{self, Job};
+use crate::channel;
+use crate::channel::Job;
 
 const NEW_ROOT: &str = "/new";
 /// Where the working directory goes if its own path is taken by the system.

@@ -1,8 +1,8 @@
 //! PCI configuration space: bytes, and a mask of the bits that software may change.
 
-use softefa_device_model::Profile;
-use softefa_device_model::function::wire::{DOORBELL_BAR, REGISTER_BAR, RING_BAR};
-use softefa_device_model::function::{Bars, VECTORS};
+use softefa_device_model::abi::admin::{DOORBELL_BAR, REGISTER_BAR, RING_BAR};
+use softefa_device_model::pci::{Bars, VECTORS};
+use softefa_device_model::profile::Profile;
 
 pub const SIZE: usize = 4096;
 pub const REGISTER_BAR_BYTES: u64 = 16 << 10;

@@ -8,14 +8,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use softefa_device_model::function::VECTORS;
-use softefa_device_model::function::wire::{DOORBELL_BAR, REGISTER_BAR, RING_BAR};
-use softefa_fabric::{HubAllocator, say};
+use softefa_device_model::abi::admin::{DOORBELL_BAR, REGISTER_BAR, RING_BAR};
+use softefa_device_model::pci::VECTORS;
+use softefa_fabric::port::HubAllocator;
+use softefa_os::stderr::say;
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion, SparseArea};
 
+use super::cards::GuestCards;
 use super::config_space;
-use super::node::GuestCards;
 use super::slot::Slot;
 
 /// Serves one QEMU after another. Each finds the card as new.

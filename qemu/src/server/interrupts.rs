@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::Write;
 
-use softefa_device_model::function::VECTORS;
+use softefa_device_model::pci::VECTORS;
 
 pub struct Interrupts {
     triggers: [Option<File>; VECTORS as usize],

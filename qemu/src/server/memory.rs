@@ -14,12 +14,13 @@ use std::sync::{Arc, Weak};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use softefa_device_model::function::{Bars, DOORBELLS, SEND_RINGS};
-use softefa_device_model::{Address, Backing, Direction, DmaFault, Key, Memory, SharedBytes};
-use softefa_fabric::Telemetry;
+use softefa_device_model::abi::Key;
+use softefa_device_model::pci::{Bars, DOORBELLS, SEND_RINGS};
+use softefa_device_model::platform::{Address, Backing, Direction, DmaFault, Memory, SharedBytes};
+use softefa_fabric::telemetry::Telemetry;
 use vfio_user::DmaMapFlags as Rights;
 
-use crate::monitor::gpus;
+use crate::launcher::gpus;
 
 /// Behind an IOMMU each page is a window, and the guest decides how many there are.
 const MAX_WINDOWS: usize = 8 << 20;
@@ -270,8 +271,8 @@ impl Memory for CardMemory {
 mod tests {
     use std::os::unix::fs::FileExt;
 
-    use softefa_device_model::function::PciDevice;
-    use softefa_device_model::shared_bytes;
+    use softefa_device_model::pci::PciDevice;
+    use softefa_device_model::platform::shared_bytes;
 
     use super::*;
 

@@ -3,11 +3,11 @@
 //! Each card has a socket, and a thread that answers trapped accesses. One more thread samples the
 //! doorbells and moves packets for all of them.
 
+mod cards;
 mod config_space;
 mod connection;
 mod interrupts;
 mod memory;
-mod node;
 mod slot;
 mod warnings;
 
@@ -21,11 +21,12 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-pub use softefa_device_model::function::wire::AdminApi;
+pub use softefa_device_model::abi::admin::AdminApi;
 use softefa_fabric::environment::Settings;
-use softefa_fabric::{FabricDir, NodeName, NodeUse, Port};
+use softefa_fabric::port::Port;
+use softefa_fabric::topology::{FabricDir, NodeName, NodeUse};
 
-use self::node::GuestCards;
+use self::cards::GuestCards;
 
 /// Dropping it removes the sockets.
 pub struct Server {
@@ -50,7 +51,7 @@ impl Server {
             thread.spawn(move || connection::serve(its_listener, &node, card))?;
         }
         server.poller =
-            Some(thread::Builder::new().name("softefa-poll".into()).spawn(move || node::poll(&node))?);
+            Some(thread::Builder::new().name("softefa-poll".into()).spawn(move || cards::poll(&node))?);
         Ok(server)
     }
 

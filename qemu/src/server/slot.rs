@@ -4,13 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use softefa_device_model::function::wire::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
-use softefa_device_model::function::{Bus, PciDevice, SEND_RINGS};
-use softefa_device_model::{
-    Address, Counter, CqNumber, FailedWr, FindingKind, Gid, Memory, Operation, Platform, Profile, TxPacket,
-    Violation, shared_bytes,
-};
-use softefa_fabric::{CardStats, FindingDetail, FindingKey, HubAllocator, Port, Telemetry};
+use softefa_device_model::abi::admin::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
+use softefa_device_model::abi::{Counter, CqNumber, Gid, Operation};
+use softefa_device_model::error::{FailedWr, FindingKind, Violation};
+use softefa_device_model::pci::{Bus, PciDevice, SEND_RINGS};
+use softefa_device_model::platform::{Address, Memory, Platform, TxPacket, shared_bytes};
+use softefa_device_model::profile::Profile;
+use softefa_fabric::port::{HubAllocator, Port};
+use softefa_fabric::telemetry::{CardStats, FindingDetail, FindingKey, Telemetry};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 

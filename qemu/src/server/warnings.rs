@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::mem::{Discriminant, discriminant};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::Violation;
-use softefa_fabric::say;
+use softefa_device_model::error::Violation;
+use softefa_os::stderr::say;
 
 const SHOWN_OF_EACH_KIND: u64 = 20;
 

@@ -2,10 +2,9 @@
 
 #![allow(unsafe_code, reason = "DMA goes to addresses that the program chose")]
 
-pub mod fault;
+pub mod gpu;
 pub(crate) mod pinning;
-mod watch;
-mod x86_64;
+mod remaps;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -15,13 +14,12 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use softefa_device_model::{Address, Backing, BufferId, Direction, DmaFault, Key, Memory, SharedBytes};
-use softefa_fabric::Telemetry;
+use softefa_device_model::abi::Key;
+use softefa_device_model::platform::{Address, Backing, BufferId, Direction, DmaFault, Memory, SharedBytes};
+use softefa_fabric::telemetry::Telemetry;
+use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use self::x86_64::is_under_valgrind;
-pub(crate) use self::x86_64::keep_thread_out_of_leak_reports;
-use self::x86_64::{try_copy, try_copy_in_order, try_store32, try_store64};
 use crate::Error;
 use crate::error::Step;
 
@@ -64,7 +62,7 @@ pub(crate) fn check_headroom() -> Result<(), Error> {
 #[derive(Default)]
 pub(crate) struct ProcessMemory {
     buffers: Slab<MmapRaw>,
-    pub remaps: watch::RemapDetector,
+    pub remaps: remaps::RemapDetector,
     /// Where the bytes of each region of GPU memory are counted.
     pub gpu_regions: FxHashMap<Key, (Arc<Telemetry>, usize)>,
 }
@@ -113,16 +111,19 @@ impl Memory for ProcessMemory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: `into` consists of atomics, which may be written through a shared reference.
         unsafe { try_copy(into.as_ptr().cast_mut().cast(), self.resolve(from, into.len())?, into.len()) }
+            .map_err(|PageFault| DmaFault)
     }
 
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: the card writes only to its own buffers and to memory that the program registered.
         unsafe { try_copy(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+            .map_err(|PageFault| DmaFault)
     }
 
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
         unsafe { try_copy_in_order(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
+            .map_err(|PageFault| DmaFault)
     }
 
     fn note_use(&self, key: Key, at: Address, length: usize, direction: Direction) {
@@ -135,7 +136,7 @@ impl Memory for ProcessMemory {
     }
 
     fn is_peer(&self, at: Address) -> bool {
-        at.backing == Backing::Host && crate::gpu::is_window(at.offset)
+        at.backing == Backing::Host && gpu::is_window(at.offset)
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
@@ -144,12 +145,12 @@ impl Memory for ProcessMemory {
 
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
-        unsafe { try_store32(self.resolve(at, 4)?.cast(), value) }
+        unsafe { try_store32(self.resolve(at, 4)?.cast(), value) }.map_err(|PageFault| DmaFault)
     }
 
     fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
-        unsafe { try_store64(self.resolve(at, 8)?.cast(), value) }
+        unsafe { try_store64(self.resolve(at, 8)?.cast(), value) }.map_err(|PageFault| DmaFault)
     }
 
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {

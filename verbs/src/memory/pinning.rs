@@ -5,6 +5,8 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+use softefa_os::trycopy::is_under_valgrind;
+
 use crate::error::Step;
 use crate::{Error, PAGE_SIZE};
 
@@ -37,7 +39,7 @@ fn first_gap(mappings: &[Mapping], range: Range<u64>, right: u64) -> Option<u64>
 pub(super) fn mappings_of(range: Range<u64>) -> io::Result<Vec<Mapping>> {
     let maps = File::open("/proc/thread-self/maps")?;
     // Valgrind would complain of an ioctl that it does not know.
-    let queried = if super::is_under_valgrind() { None } else { by_query(&maps, range.clone()).ok() };
+    let queried = if is_under_valgrind() { None } else { by_query(&maps, range.clone()).ok() };
     queried.map_or_else(|| by_text(&maps, range), Ok)
 }
 

@@ -1,12 +1,12 @@
 //! Address handles.
 
-use softefa_device_model::Gid;
-use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{DriverCounter, ResEntry};
+use softefa_device_model::abi::Gid;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 
+use super::context::{Handle, Kind, Object};
 use super::{Command, Effect, HANDLE, Method, PORT, Request, abi};
 use crate::Error;
-use crate::context::{Handle, Kind, Object};
 use crate::error::require;
 
 abi! {

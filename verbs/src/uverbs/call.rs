@@ -4,13 +4,13 @@ use std::ops::RangeInclusive;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::context::Handle;
+use super::context::Handle;
+use crate::abi::EFA_DRIVER_ID;
 use crate::error::require;
 use crate::memory::{copy_from_program, copy_to_program, read_from_program};
 use crate::{Error, PAGE_SIZE};
 
 pub const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
-pub(crate) const EFA_DRIVER_ID: u32 = 17;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -102,7 +102,7 @@ pub(super) struct Call {
     /// Each with its own address.
     attributes: Vec<(u64, RawAttribute)>,
     /// Destroyed again if its creation cannot be reported.
-    pub created: Option<(Handle, crate::context::Kind)>,
+    pub created: Option<(Handle, super::context::Kind)>,
 }
 
 impl Call {

@@ -1,12 +1,14 @@
 //! Completion counters. Each is two of the card's event counters: for successes, and for errors.
 
-use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{CounterChange, CounterNumber, Profile, QpEvents};
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{CounterNumber, QpEvents};
+use softefa_device_model::card::CounterChange;
+use softefa_device_model::profile::Profile;
 
+use super::context::{Kind, Object};
 use super::pinned::{Description, Pinned, Range};
 use super::{Attribute, Driver, Effect, HANDLE, Method, Request};
 use crate::Error;
-use crate::context::{Kind, Object};
 use crate::error::require;
 
 /// The events behind each bit of a mask of operations.

@@ -5,22 +5,21 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_device_model::CqNumber;
-use softefa_device_model::admin::CqConfig;
-use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::layout::Cqe;
-use softefa_fabric::{DriverCounter, ResEntry};
+use softefa_device_model::abi::CqNumber;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::io::Cqe;
+use softefa_device_model::objects::CqConfig;
+use softefa_fabric::telemetry::{DriverCounter, ResEntry};
+use softefa_os::file_id::FileId;
 
+use super::context::{Kind, Object};
 use super::device::{check_async_events, completion_vectors};
+use super::device_file::Area;
 use super::pinned::{Description, Pinned, Range, duplicate};
 use super::{Attribute, Call, Command, Effect, HANDLE, Method, Request, abi, require_no_extension};
-use crate::channel::Channel;
-use crate::context::{Kind, Object};
-use crate::device_file::Area;
 use crate::engine::EventSink;
+use crate::engine::channel::{Channel, USES_EVENTS};
 use crate::error::{Step, require};
-use crate::kernel::FileId;
-use crate::progress::USES_EVENTS;
 use crate::{Error, PAGE_SIZE};
 
 pub(super) const CREATE_CHANNEL: Command = Command {

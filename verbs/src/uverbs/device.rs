@@ -3,9 +3,10 @@
 use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{Gid, Profile};
-use softefa_fabric::{DriverCounter, ResEntry};
+use softefa_device_model::abi::Gid;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::profile::Profile;
+use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 
 use super::pinned::duplicate;
 use super::{Attribute, CORE_OUT, Call, Command, Driver, Effect, HANDLE, Method, PORT, Request, abi};
@@ -278,13 +279,13 @@ pub(super) const QUERY_PORT_BRIEFLY: Command = Command {
 
 fn port_attributes(profile: &Profile) -> PortAttributes {
     const MTU_4096: u8 = 5;
-    let link = crate::sysfs::PortRate::of(profile);
+    let link = softefa_fabric::topology::ibdev::PortRate::of(profile);
     PortAttributes {
         max_message_size: profile.mtu,
         gids: 1,
         pkeys: 1,
-        state: crate::sysfs::PORT_ACTIVE,
-        physical_state: crate::sysfs::LINK_UP,
+        state: softefa_fabric::topology::ibdev::PORT_ACTIVE,
+        physical_state: softefa_fabric::topology::ibdev::LINK_UP,
         max_mtu: MTU_4096,
         active_mtu: MTU_4096,
         lmc: 1,

@@ -1,10 +1,10 @@
 //! Protection domains.
 
-use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{DriverCounter, ResEntry};
+use softefa_device_model::abi::admin::Opcode;
+use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 
+use super::context::{Kind, Object};
 use super::{Command, HANDLE, Method, abi};
-use crate::context::{Kind, Object};
 
 abi! {
     struct EfaResponse { comp_mask: u32, number: u16, reserved: u16 }

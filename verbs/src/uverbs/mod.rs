@@ -7,7 +7,9 @@ mod address_handle;
 mod call;
 mod completion_counter;
 mod completion_queue;
+pub(crate) mod context;
 mod device;
+pub(crate) mod device_file;
 mod domain;
 mod pinned;
 mod queue_pair;
@@ -16,21 +18,18 @@ mod transition;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use softefa_device_model::Profile;
-use softefa_device_model::function::wire::Opcode;
-use softefa_fabric::{CardInfo, DriverCounter, ResEntry};
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::profile::Profile;
+use softefa_fabric::telemetry::{DriverCounter, ResEntry};
+use softefa_fabric::topology::CardInfo;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub(crate) use self::call::EFA_DRIVER_ID;
 pub use self::call::RDMA_VERBS_IOCTL;
 use self::call::{Attribute, Call, Header};
-pub(crate) use self::pinned::Pinned;
-pub(crate) use self::queue_pair::QpCapacity;
-pub use self::transition::AttributeMask;
+use self::context::{Context, Handle, Kind, Object};
 use crate::Error;
-use crate::context::{Context, Handle, Kind, Object};
 use crate::engine::Engine;
-use crate::kernel::Channels;
+use crate::engine::channel::Channels;
 
 /// What a successful ioctl leaves for the shim to do.
 pub enum Effect {

@@ -5,15 +5,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::SeekFrom;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
-use softefa_device_model::{Address, Backing, Extent, FindingKind};
+use softefa_device_model::error::FindingKind;
+use softefa_device_model::platform::{Address, Backing, Extent};
 use softefa_fabric::gpus::DmaBuf;
-use softefa_fabric::{FindingDetail, FindingKey};
+use softefa_fabric::telemetry::{FindingDetail, FindingKey};
 
 use super::{Attribute, Call, Driver, abi};
 use crate::engine::Engine;
 use crate::error::{Step, require};
-use crate::memory::pinning;
-use crate::{Error, PAGE_SIZE, gpu};
+use crate::memory::{gpu, pinning};
+use crate::{Error, PAGE_SIZE};
 
 #[derive(Clone, Copy)]
 pub(super) struct Range {
@@ -106,7 +107,7 @@ impl Range {
             .or(Err(Error::Unpinnable { address, needed: "on a GPU, or not all of it" }))?;
         Ok(Some(Pinned {
             extent: Extent { start: Address::host(window), length: self.length },
-            page_size: gpu::PAGE_SIZE,
+            page_size: gpu::GPU_PAGE_SIZE,
         }))
     }
 

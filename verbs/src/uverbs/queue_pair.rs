@@ -1,16 +1,16 @@
 //! Making, querying and destroying queue pairs.
 
-use softefa_device_model::admin::{QpConfig, WorkQueue};
-use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{CqNumber, PdNumber, Profile, QpState, Transport};
-use softefa_fabric::DriverCounter;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{CqNumber, PdNumber, QpState, Transport};
+use softefa_device_model::objects::{QpConfig, WorkQueue};
+use softefa_device_model::profile::Profile;
+use softefa_fabric::telemetry::DriverCounter;
 
+use super::context::{Handle, Kind, Object, Qp};
 use super::device::check_async_events;
-use super::{
-    Attribute, AttributeMask, Command, Effect, HANDLE, Method, PORT, Request, abi, require_no_extension,
-};
-use crate::context::{Handle, Kind, Object, Qp};
-use crate::device_file::Area;
+use super::device_file::Area;
+use super::{Attribute, Command, Effect, HANDLE, Method, PORT, Request, abi, require_no_extension};
+use crate::abi::AttributeMask;
 use crate::error::require;
 use crate::{Error, PAGE_SIZE};
 

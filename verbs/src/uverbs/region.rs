@@ -1,13 +1,13 @@
 //! Memory registration.
 
-use softefa_device_model::admin::MrConfig;
-use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{Access, Key, PdNumber};
-use softefa_fabric::{DriverCounter, ResEntry};
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{Access, Key, PdNumber};
+use softefa_device_model::objects::MrConfig;
+use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 
+use super::context::{Handle, Kind, Object};
 use super::pinned::Range;
 use super::{Attribute, Command, Driver, Effect, HANDLE, Method, Request, abi};
-use crate::context::{Handle, Kind, Object};
 use crate::error::require;
 use crate::{Error, PAGE_SIZE};
 

@@ -1,44 +1,21 @@
 //! Modifying a queue pair: which attributes each change of state needs and allows.
 
 use rustix::thread::CapabilitySet;
-use softefa_device_model::admin::{AdminError, QpChange};
-use softefa_device_model::function::wire::Opcode;
-use softefa_device_model::{QpState, Transport};
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{QpState, Transport};
+use softefa_device_model::error::AdminError;
+use softefa_device_model::objects::QpChange;
 
+use super::context::Handle;
 use super::{Command, Effect, PORT, Request, abi};
 use crate::Error;
-use crate::context::Handle;
+use crate::abi::AttributeMask;
 use crate::error::require;
-
-bitflags::bitflags! {
-    /// Those of `ibv_qp_attr_mask` that mean something to EFA.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct AttributeMask: u32 {
-        const STATE = 1;
-        const CUR_STATE = 1 << 1;
-        const EN_SQD_ASYNC_NOTIFY = 1 << 2;
-        const PKEY_INDEX = 1 << 4;
-        const PORT = 1 << 5;
-        const QKEY = 1 << 6;
-        const RNR_RETRY = 1 << 11;
-        const SQ_PSN = 1 << 16;
-        const CAP = 1 << 19;
-    }
-}
 
 impl AttributeMask {
     pub(super) const QUERIABLE: Self =
         Self::all().difference(Self::CUR_STATE.union(Self::EN_SQD_ASYNC_NOTIFY));
     const MODIFIABLE: Self = Self::all().difference(Self::CAP);
-
-    pub(crate) fn complaint(missing: Self, excess: Self) -> String {
-        let parts =
-            [("lacks", missing), ("may not have", excess)].into_iter().filter(|(_, mask)| !mask.is_empty());
-        let names = |mask: Self| {
-            mask.iter_names().map(|(name, _)| format!("IBV_QP_{name}")).collect::<Vec<_>>().join(" | ")
-        };
-        parts.map(|(verb, mask)| format!("{verb} {}", names(mask))).collect::<Vec<_>>().join(" and ")
-    }
 
     /// The required and the optional attributes of a legal transition.
     fn of(transport: Transport, from: QpState, to: QpState) -> (Self, Self) {

@@ -1,0 +1,325 @@
+//! The admin commands, as typed calls. A driver checks more than this before it sends one.
+
+use super::Card;
+use crate::abi::io::{Cqe, NARROW_WQE, WIDE_WQE};
+use crate::abi::{Access, AhNumber, CqNumber, Gid, Key, PdNumber, QpNumber, QpState, UarNumber};
+use crate::error::{
+    AdminError, Violation, WcError, missing, require, require_object, require_support, require_unused,
+};
+use crate::objects::{
+    CompletionQueue, CqConfig, Mr, MrConfig, QpAttributes, QpChange, QpConfig, QueuePair, RnrRetry, WorkQueue,
+};
+use crate::platform::{Memory, Platform, ResourceAllocator};
+use crate::profile::Resource;
+
+/// Takes a region, its pages and a key that is `usable`, or nothing.
+pub(crate) fn claim_mr(
+    allocator: &mut impl ResourceAllocator,
+    pages: u64,
+    usable: impl Fn(Key) -> bool,
+) -> Result<Key, AdminError> {
+    allocator.take(Resource::Mr, 1)?;
+    let claimed = allocator.take(Resource::Page, pages).and_then(|()| {
+        let mut passed_over = Vec::new();
+        let key = loop {
+            match allocator.claim_key() {
+                Ok(key) if !usable(key) => passed_over.push(key),
+                key => break key,
+            }
+        };
+        passed_over.into_iter().for_each(|key| allocator.release_key(key));
+        key.inspect_err(|_| allocator.give_back(Resource::Page, pages))
+    });
+    claimed.inspect_err(|_| allocator.give_back(Resource::Mr, 1))
+}
+
+impl Card {
+    /// Destroys every object, without completions.
+    pub fn reset(&mut self, allocator: &mut impl ResourceAllocator) {
+        self.qps.keys().for_each(|&qp| allocator.release_qp(qp));
+        for key in self.fast_mrs.keys().chain(self.mrs.by_key.keys().copied()).collect::<Vec<_>>() {
+            // A fast region that has pages is listed twice.
+            let _ = self.remove_mr(allocator, key);
+        }
+        let held = [
+            (Resource::Uar, self.uars.len()),
+            (Resource::Pd, self.pds.len()),
+            (Resource::Cq, self.cqs.len()),
+            (Resource::Ah, self.address_handles.count()),
+            (Resource::EventCounter, self.event_counters.count()),
+        ];
+        held.into_iter().for_each(|(resource, amount)| allocator.give_back(resource, amount as u64));
+        // The requester stays, so that a late answer finds its ticket stale.
+        let mut requester = std::mem::take(&mut self.requester);
+        requester.withdraw(|_| true);
+        *self = Self { requester, checker: self.checker.take(), ..Self::new(self.gid, self.profile.clone()) };
+    }
+
+    pub fn alloc_uar(&mut self, allocator: &mut impl ResourceAllocator) -> Result<UarNumber, AdminError> {
+        let free = self.uar_numbers.next_free(u32::MAX, |n| self.uars.contains(&UarNumber(n)));
+        let uar = UarNumber(free.ok_or(AdminError::Exhausted(Resource::Uar))?);
+        allocator.take(Resource::Uar, 1)?;
+        self.uars.insert(uar);
+        Ok(uar)
+    }
+
+    pub fn dealloc_uar(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        uar: UarNumber,
+    ) -> Result<(), AdminError> {
+        let in_use = self.cqs.values().any(|cq| cq.config.uar == uar)
+            || self.qps.values().any(|qp| qp.config.uar == uar)
+            || self.event_counters.any_in(uar);
+        require_unused(in_use, uar)?;
+        require_object(self.uars.remove(&uar), uar)?;
+        allocator.give_back(Resource::Uar, 1);
+        Ok(())
+    }
+
+    pub fn alloc_pd(&mut self, allocator: &mut impl ResourceAllocator) -> Result<PdNumber, AdminError> {
+        let free = self.pd_numbers.next_free(self.profile.max_pd, |n| self.pds.contains(&PdNumber(n)));
+        let pd = PdNumber(free.ok_or(AdminError::Exhausted(Resource::Pd))?);
+        allocator.take(Resource::Pd, 1)?;
+        self.pds.insert(pd);
+        Ok(pd)
+    }
+
+    pub fn dealloc_pd(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        pd: PdNumber,
+    ) -> Result<(), AdminError> {
+        let in_use = self.qps.values().any(|qp| qp.config.pd == pd)
+            || self.mrs.by_key.values().any(|region| region.pd == pd)
+            || self.fast_mrs.any_in(pd)
+            || self.address_handles.any_in(pd);
+        require_unused(in_use, pd)?;
+        require_object(self.pds.remove(&pd), pd)?;
+        allocator.give_back(Resource::Pd, 1);
+        Ok(())
+    }
+
+    pub fn register_mr(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        command: &MrConfig,
+    ) -> Result<Key, AdminError> {
+        let (access, has) = (command.access, self.profile.capabilities);
+        require_object(self.pds.contains(&command.pd), command.pd)?;
+        require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
+        require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
+        let region = Mr::new(command).ok_or(AdminError::BadRegion)?;
+        let key = claim_mr(allocator, region.pages, |key| !self.fast_mrs.covers(key))?;
+        self.mrs.by_key.insert(key, region);
+        Ok(key)
+    }
+
+    /// By which the card reaches a region. The host's memory is on none.
+    pub fn interconnect(&self, memory: &impl Memory, key: Key) -> Option<u8> {
+        self.mrs.by_key.get(&key).filter(|region| memory.is_peer(region.start())).map(|_| 1)
+    }
+
+    /// Succeeds with operations in flight. Their next packet finds the key gone.
+    pub fn deregister_mr(
+        &mut self,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
+        key: Key,
+    ) -> Result<(), AdminError> {
+        self.remove_mr(allocator, key)?;
+        self.mrs.retire(platform, key);
+        if self.checker.is_some() {
+            self.look_for_users_of(platform, key);
+        }
+        Ok(())
+    }
+
+    fn remove_mr(&mut self, allocator: &mut impl ResourceAllocator, key: Key) -> Result<(), AdminError> {
+        let (claimed, pages) = match self.remove_fast_mr(key) {
+            Some(claim) => claim,
+            None => (key, self.mrs.by_key.remove(&key).ok_or_else(|| missing(key))?.pages),
+        };
+        allocator.release_key(claimed);
+        allocator.give_back(Resource::Page, pages);
+        allocator.give_back(Resource::Mr, 1);
+        Ok(())
+    }
+
+    /// A domain has one handle for each destination, however often it asks.
+    pub fn create_ah(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        pd: PdNumber,
+        card: Gid,
+    ) -> Result<AhNumber, AdminError> {
+        require_object(self.pds.contains(&pd), pd)?;
+        if !allocator.card_exists(card) {
+            return Err(AdminError::UnknownDestination(card));
+        }
+        if let Some(ah) = self.address_handles.share(pd, card) {
+            return Ok(ah);
+        }
+        let ah = self
+            .address_handles
+            .free_number(self.profile.max_ah)
+            .ok_or(AdminError::Exhausted(Resource::Ah))?;
+        allocator.take(Resource::Ah, 1)?;
+        self.address_handles.insert(ah, pd, card);
+        Ok(ah)
+    }
+
+    pub fn destroy_ah(
+        &mut self,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
+        pd: PdNumber,
+        ah: AhNumber,
+    ) -> Result<(), AdminError> {
+        if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
+            allocator.give_back(Resource::Ah, 1);
+            let orphans = self.requester.withdraw(|request| request.ah() == ah);
+            if let (Some(first), Some(_)) = (orphans.first(), &self.checker) {
+                platform.warn(Violation::EarlyAhDestruction {
+                    ah,
+                    qp: first.wqe_info.qp,
+                    requests: orphans.len(),
+                });
+            }
+            for request in orphans {
+                self.complete_send(platform, request.wqe_info, Err(WcError::AhDestroyed(ah)));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn create_cq(
+        &mut self,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
+        command: CqConfig,
+    ) -> Result<CqNumber, AdminError> {
+        let CqConfig { uar, depth, entry_size, source_gid, .. } = command;
+        require_object(self.uars.contains(&uar), uar)?;
+        require_support(
+            command.long_request_ids,
+            self.profile.capabilities.long_request_ids,
+            "64-bit request ids",
+        )?;
+        require(depth.is_power_of_two() && depth <= self.profile.max_cq_depth, "CQ depth", depth)?;
+        require(
+            entry_size == Cqe::WIDE || entry_size == Cqe::NARROW && !source_gid,
+            "CQ entry size",
+            entry_size,
+        )?;
+
+        let free = self.cq_numbers.next_free(self.profile.max_cq, |n| self.cqs.contains_key(&CqNumber(n)));
+        let number = CqNumber(free.ok_or(AdminError::Exhausted(Resource::Cq))?);
+        let cq = CompletionQueue::new(platform, number, command)?;
+        allocator.take(Resource::Cq, 1)?;
+        self.cqs.insert(number, cq);
+        self.has_events |= command.interrupts;
+        Ok(number)
+    }
+
+    pub fn destroy_cq(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        cq: CqNumber,
+    ) -> Result<(), AdminError> {
+        require_unused(
+            self.qps.values().any(|qp| [qp.config.send_cq, qp.config.receive_cq].contains(&cq)),
+            cq,
+        )?;
+        require_object(self.cqs.swap_remove(&cq).is_some(), cq)?;
+        allocator.give_back(Resource::Cq, 1);
+        Ok(())
+    }
+
+    pub fn create_qp(
+        &mut self,
+        platform: &impl Platform,
+        allocator: &mut impl ResourceAllocator,
+        command: QpConfig,
+    ) -> Result<QpNumber, AdminError> {
+        let QpConfig { uar, pd, send_ring: send, receive_ring: receive, .. } = command;
+        let profile = &self.profile;
+        require_object(self.uars.contains(&uar), uar)?;
+        require_object(self.pds.contains(&pd), pd)?;
+        for cq in [command.send_cq, command.receive_cq] {
+            require_object(self.cqs.contains_key(&cq), cq)?;
+        }
+        if command.long_request_ids && !self.cqs[&command.send_cq].config.long_request_ids {
+            return Err(AdminError::Conflict(
+                "the queue pair has 64-bit request ids, and its send CQ has not",
+            ));
+        }
+        let has_unsolicited = profile.capabilities.unsolicited_write_recv;
+        require_support(command.unsolicited_write_recv, has_unsolicited, "unsolicited write-receive")?;
+        require([NARROW_WQE, WIDE_WQE].contains(&send.entry_size), "WQE size", send.entry_size)?;
+        let fits = |ring: WorkQueue, limit| {
+            ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit
+        };
+        let max_send = profile.max_sq_depth.min(profile.max_llq_size / send.entry_size);
+        require(fits(send, max_send), "send queue depth", send.entries)?;
+        require(fits(receive, profile.max_rq_depth), "receive queue depth", receive.entries)?;
+
+        let qp = QueuePair::new(platform.memory(), command)?;
+        let number = allocator.claim_qp()?;
+        self.qps.insert(number, qp);
+        Ok(number)
+    }
+
+    pub fn modify_qp(
+        &mut self,
+        platform: &impl Platform,
+        number: QpNumber,
+        command: QpChange,
+    ) -> Result<(), AdminError> {
+        let qp = self.qps.get_mut(&number).ok_or_else(|| missing(number))?;
+        if let Some(to) = command.state.filter(|&to| !qp.state.may_become(to)) {
+            return Err(AdminError::Transition { from: qp.state, to });
+        }
+        if let Some(count) = command.rnr_retry {
+            require_support(true, self.profile.capabilities.rnr_retry, "RNR retry")?;
+            require(count <= RnrRetry::ENDLESS.0, "RNR retry count", count.into())?;
+            qp.rnr_retry = RnrRetry(count);
+        }
+        qp.qkey = command.qkey.unwrap_or(qp.qkey);
+        qp.sq_psn = command.sq_psn.unwrap_or(qp.sq_psn);
+        match command.state {
+            Some(QpState::Reset) => {
+                let fresh = QueuePair::new(platform.memory(), qp.config)?;
+                qp.event_counters = std::mem::replace(qp, fresh).event_counters;
+                self.requester.withdraw(|request| request.wqe_info.qp == number);
+            }
+            Some(QpState::Err) => self.enter_error_state(platform, number),
+            Some(state) => qp.state = state,
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn query_qp(&self, number: QpNumber) -> Result<QpAttributes, AdminError> {
+        let qp = self.qps.get(&number).ok_or_else(|| missing(number))?;
+        Ok(QpAttributes {
+            state: qp.state,
+            qkey: qp.qkey,
+            sq_psn: qp.sq_psn,
+            rnr_retry: qp.rnr_retry.0,
+            sq_draining: qp.state == QpState::Sqd && qp.outstanding > 0,
+        })
+    }
+
+    /// Cancels outstanding requests without completions.
+    pub fn destroy_qp(
+        &mut self,
+        allocator: &mut impl ResourceAllocator,
+        qp: QpNumber,
+    ) -> Result<(), AdminError> {
+        require_object(self.qps.swap_remove(&qp).is_some(), qp)?;
+        self.requester.withdraw(|request| request.wqe_info.qp == qp);
+        allocator.release_qp(qp);
+        Ok(())
+    }
+}

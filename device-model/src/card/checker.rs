@@ -1,0 +1,132 @@
+//! Looking for misuse that a real card punishes silently, or only sometimes.
+
+use std::collections::VecDeque;
+use std::hash::Hasher;
+use std::time::Duration;
+
+use rustc_hash::FxHasher;
+
+use super::Card;
+use crate::abi::io::{TxMetaDesc, TxWqe};
+use crate::abi::{Access, Key, Operation};
+use crate::error::Violation;
+use crate::objects::{LocalData, Request, WqeInfo, total_length};
+use crate::platform::{Platform, RequestId, shared_bytes};
+
+/// How many requests in flight, or posted receives, each new one is compared with.
+pub(crate) const NEIGHBOURS: usize = 16;
+
+pub(crate) struct Checker {
+    hold: Duration,
+    /// With the time at which each is due.
+    held: VecDeque<(Duration, RequestId)>,
+    recent_writes: VecDeque<RequestId>,
+    /// Whether software reports what it has consumed to every CQ's doorbell.
+    pub trusts_cq_doorbells: bool,
+}
+
+impl Card {
+    /// Starts the checks. A card may read a buffer at any time before its completion, so each
+    /// request now waits for [`Card::release_held`], or for as long as `hold`.
+    pub fn enable_checks(&mut self, hold: Duration, trusts_cq_doorbells: bool) {
+        let (held, recent_writes) = Default::default();
+        self.checker = Some(Checker { hold, held, recent_writes, trusts_cq_doorbells });
+    }
+
+    /// Software is about to wait for completions.
+    pub fn release_held(&mut self) {
+        self.release_due(Duration::MAX);
+    }
+
+    pub(crate) fn holds_requests(&self) -> bool {
+        self.checker.as_ref().is_some_and(|it| !it.held.is_empty())
+    }
+
+    pub(crate) fn release_due(&mut self, now: Duration) {
+        let Some(Checker { held, .. }) = &mut self.checker else { return };
+        while let Some(&(_, id)) = held.front().filter(|(due, _)| *due <= now) {
+            held.pop_front();
+            self.requester.make_ready(id);
+        }
+    }
+
+    pub(crate) fn inspect_and_hold(&mut self, platform: &impl Platform, id: RequestId, wqe: &TxWqe) {
+        let digest = self.digest(platform, &self.requester.requests[id]);
+        self.requester.requests[id].digest = digest;
+        let (requests, Some(checker)) = (&self.requester.requests, &mut self.checker) else { return };
+        let request = &requests[id];
+        if let Some(field) = reserved_field_in_use(wqe, request) {
+            platform.warn(Violation::ReservedBits { qp: request.wqe_info.qp, field });
+        }
+        if request.operation() == Operation::Write {
+            let earlier = checker.recent_writes.iter().filter_map(|&id| requests.get(id));
+            let mut rivals = earlier.filter(|it| it.path.destination == request.path.destination);
+            if let Some(address) = rivals.find_map(|it| it.remote().overlap(request.remote())) {
+                platform.warn(Violation::OverlappingWrites { qp: request.wqe_info.qp, address });
+            }
+            checker.recent_writes.truncate(NEIGHBOURS - 1);
+            checker.recent_writes.push_front(id);
+        }
+        checker.held.push_back((platform.now() + checker.hold, id));
+    }
+
+    /// Of the bytes that a request takes from memory.
+    fn digest(&self, platform: &impl Platform, request: &Request) -> Option<u64> {
+        let LocalData::Buffers(list) = &request.work.local else { return None };
+        let length = (request.operation() != Operation::Read).then(|| total_length(list) as usize)?;
+        let (view, mut hasher) = (self.mrs.view(request.pd, Access::empty()), FxHasher::default());
+        let mut buffer = [0; 4096];
+        for offset in (0..length).step_by(buffer.len()) {
+            let part = &mut buffer[..4096.min(length - offset)];
+            view.peek(platform.memory(), list, offset as u32, shared_bytes(part)).ok()?;
+            hasher.write(part);
+        }
+        Some(hasher.finish())
+    }
+
+    #[cold]
+    pub(crate) fn compare_digest(&self, platform: &impl Platform, request: &Request) {
+        if let LocalData::Buffers([first, _]) = request.work.local
+            && self.digest(platform, request).is_some_and(|now| Some(now) != request.digest)
+        {
+            let WqeInfo { qp, ordinal, length, .. } = request.wqe_info;
+            platform.warn(Violation::BufferChanged {
+                qp,
+                ordinal,
+                length,
+                address: first.address,
+                key: first.key,
+            });
+        }
+    }
+
+    pub(crate) fn look_for_users_of(&self, platform: &impl Platform, key: Key) {
+        let uses_it = |request: &&Request| match &request.work.local {
+            LocalData::Buffers(list) => list.iter().any(|sge| sge.length > 0 && sge.key == key),
+            LocalData::Inline(_) => false,
+        };
+        let mut users = self.requester.requests.values().filter(uses_it);
+        if let Some(first) = users.next() {
+            platform.warn(Violation::EarlyDeregistration {
+                key,
+                qp: first.wqe_info.qp,
+                requests: 1 + users.count(),
+            });
+        }
+    }
+}
+
+fn reserved_field_in_use(wqe: &TxWqe, request: &Request) -> Option<&'static str> {
+    let TxMetaDesc { ctrl2, reserved: [ctrl3, reserved], reserved2, length, .. } = wqe.meta;
+    let buffers = match request.work.local {
+        LocalData::Inline(_) => &[],
+        _ => &wqe.data[usize::from(request.operation() != Operation::Send)..][..length.get().into()],
+    };
+    let fields = [
+        ("ctrl2 of a WQE", ctrl2 & TxMetaDesc::CTRL2_RESERVED != 0),
+        ("ctrl3 of a WQE", ctrl3 & TxMetaDesc::CTRL3_RESERVED != 0),
+        ("padding of a WQE", reserved != 0 || reserved2 != [0; 6]),
+        ("lkey of a WQE", buffers.iter().any(|buffer| buffer.key.get() >> Key::BITS != 0)),
+    ];
+    fields.into_iter().find_map(|(field, is_in_use)| is_in_use.then_some(field))
+}

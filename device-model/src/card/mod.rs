@@ -1,0 +1,198 @@
+//! The card's state, and the step that looks at its doorbells.
+
+mod active_set;
+mod admin;
+mod checker;
+mod event_counter;
+mod fast_mr;
+mod requester;
+mod responder;
+mod retransmit;
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+
+pub use self::active_set::{ActiveSet, Scan};
+use self::checker::Checker;
+pub use self::event_counter::CounterChange;
+use self::event_counter::EventCounters;
+use self::fast_mr::FastMrTable;
+use self::requester::Requester;
+use self::retransmit::AckCache;
+use crate::abi::io::Cqe;
+use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
+use crate::error::{FailedWr, Violation, WcError, WqeError, WrKind};
+use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, QueuePair, Rotation};
+use crate::platform::{Memory, PacketPort, Platform};
+use crate::profile::Profile;
+
+/// One owner's part of a card.
+#[derive(Default)]
+pub struct Card {
+    pub(crate) gid: Gid,
+    pub(crate) profile: Profile,
+    pub(crate) uars: FxHashSet<UarNumber>,
+    pub(crate) pds: FxHashSet<PdNumber>,
+    pub(crate) mrs: MrTable,
+    pub(crate) fast_mrs: FastMrTable,
+    pub(crate) event_counters: EventCounters,
+    pub(crate) address_handles: AddressHandles,
+    pub(crate) cqs: IndexMap<CqNumber, CompletionQueue, FxBuildHasher>,
+    pub(crate) qps: IndexMap<QpNumber, QueuePair, FxBuildHasher>,
+    pub(crate) uar_numbers: Rotation,
+    pub(crate) pd_numbers: Rotation,
+    pub(crate) cq_numbers: Rotation,
+    pub(crate) requester: Requester,
+    pub(crate) acks: AckCache,
+    pub(crate) active_set: ActiveSet,
+    /// Whether any CQ was ever made with events.
+    pub(crate) has_events: bool,
+    pub(crate) checker: Option<Checker>,
+}
+
+impl Card {
+    pub fn new(gid: Gid, profile: Profile) -> Self {
+        let mrs = MrTable::new(BlockOrder(profile.capabilities.ordered_blocks));
+        Self { gid, profile, mrs, ..Self::default() }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// Acts on the doorbells and timers, and sends what it can. Says whether there was anything to do.
+    pub fn step(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        self.step_within(Scan::All, platform, port)
+    }
+
+    #[inline]
+    pub fn step_within(&mut self, scan: Scan, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        let mut active_set = std::mem::take(&mut self.active_set);
+        let mut progressed = active_set.look(scan, self.qps.len(), |index| {
+            !self.qps[index].is_quiet(platform.memory()) && self.fetch_requests(platform, port, index)
+        });
+        self.active_set = active_set;
+        progressed |= self.has_requests() && self.transmit(platform, port);
+        if !self.has_events {
+            return progressed;
+        }
+        for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
+            progressed |= cq.sample_doorbell(platform);
+        }
+        progressed
+    }
+
+    /// Whether it may have work without any doorbell.
+    pub fn has_requests(&self) -> bool {
+        !self.requester.requests.is_empty() || self.requester.unacked.await_retransmission()
+    }
+
+    /// The requests outstanding, and the descriptors of receives posted.
+    pub fn depths(&self, memory: &impl Memory) -> [u64; 2] {
+        let receives = self.qps.values().map(|qp| u64::from(qp.receives_posted(memory)));
+        [self.requester.requests.len() as u64, receives.sum()]
+    }
+
+    /// Whether software may be asleep until a completion arrives.
+    pub fn has_armed_cq(&self) -> bool {
+        self.cqs.values().any(CompletionQueue::is_armed)
+    }
+
+    /// Promises that every arm of `cq` will be reported through [`Card::cq_armed`].
+    pub fn trap_cq_arms(&mut self, cq: CqNumber) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
+            cq.arms_are_trapped = true;
+        }
+    }
+
+    /// Software has written an arm to the doorbell of `cq` since the last step.
+    pub fn cq_armed(&mut self, platform: &impl Platform, cq: CqNumber) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
+            cq.arm(platform);
+        }
+    }
+
+    #[inline(never)]
+    fn fetch_requests(&mut self, platform: &impl Platform, port: &mut impl PacketPort, index: usize) -> bool {
+        let Some((&number, qp)) = self.qps.get_index(index) else { return false };
+        match qp.state {
+            QpState::Rts => {}
+            QpState::Err => return self.flush_rings(platform, number),
+            _ => return false,
+        }
+        let posted = match qp.sends_posted(platform.memory(), number) {
+            Ok(posted) => posted,
+            Err(violation) => {
+                platform.warn(violation);
+                self.enter_error_state(platform, number);
+                return true;
+            }
+        };
+        for _ in 0..posted {
+            match self.qps[index].fetch_send(platform.memory(), number) {
+                (wqe_info, Ok(wqe)) => self.start_request(platform, port, wqe_info, &wqe),
+                (wqe_info, Err(_)) => {
+                    self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into()))
+                }
+            }
+        }
+        posted > 0
+    }
+
+    pub(crate) fn enter_error_state(&mut self, platform: &impl Platform, qp: QpNumber) {
+        self.qps[&qp].state = QpState::Err;
+        for request in self.requester.withdraw(|request| request.wqe_info.qp == qp) {
+            self.complete_send(platform, request.wqe_info, Err(WcError::QpInError));
+        }
+        self.flush_rings(platform, qp);
+    }
+
+    /// Completes whatever is posted to a queue pair in ERR.
+    fn flush_rings(&mut self, platform: &impl Platform, number: QpNumber) -> bool {
+        let sends = self.qps[&number].sends_posted(platform.memory(), number).unwrap_or(0);
+        for _ in 0..sends {
+            let (wqe_info, _) = self.qps[&number].fetch_send(platform.memory(), number);
+            self.complete_send(platform, wqe_info, Err(WcError::QpInError));
+        }
+        let mut flushed = sends > 0;
+        let config = self.qps[&number].config;
+        // One ring's worth at most, however fast software posts.
+        for _ in 0..config.receive_ring.entries {
+            let Some(receive) = self.qps[&number].fetch_receive(platform, number, self.profile.max_rq_sge)
+            else {
+                break;
+            };
+            let cqe =
+                Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
+            self.count_event(platform, number, QpEvents::RECEIVE_ERROR);
+            let failure =
+                FailedWr { qp: number, subject: WrKind::Receive, peer: None, cause: WcError::QpInError };
+            self.complete(platform, config.receive_cq, number, cqe, Some(failure));
+            flushed = true;
+        }
+        flushed
+    }
+
+    pub(crate) fn complete(
+        &mut self,
+        platform: &impl Platform,
+        cq: CqNumber,
+        qp: QpNumber,
+        mut cqe: Cqe,
+        failure: Option<FailedWr>,
+    ) {
+        cqe.qp = qp.0.into();
+        if let Some(mut failure) = failure {
+            if let WcError::Access(error) = &mut failure.cause {
+                self.mrs.explain(platform, error);
+            }
+            cqe.status = failure.cause.status() as u8;
+            platform.failed(failure);
+        }
+        let queue = &mut self.cqs[&cq];
+        if self.checker.as_ref().is_some_and(|it| queue.is_full(platform, it.trusts_cq_doorbells)) {
+            platform.warn(Violation::CqOverflow { cq, qp, depth: queue.config.depth });
+        }
+        queue.push(platform, cqe);
+    }
+}

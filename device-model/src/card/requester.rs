@@ -1,0 +1,363 @@
+//! The sending side: from a fetched WQE, through its packets and their answers, to one completion.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use slotmap::SlotMap;
+
+use super::Card;
+use super::retransmit::UnackedPackets;
+use crate::abi::io::{FastRegister, TxWqe};
+use crate::abi::{Counter, Operation, QpEvents};
+use crate::error::{FailedWr, Nak, WcError};
+use crate::objects::{LocalData, Path, QpConfig, Request, RnrQueue, RnrRetry, WorkRequest, WqeInfo};
+use crate::platform::{
+    Ack, Blocked, FaultTrailer, Header, PacketPort, Platform, RequestId, SharedBytes, TxContext,
+    count_received,
+};
+
+/// What became of a request's turn to send.
+enum Turn {
+    RouteFull,
+    MoreToSend,
+    AwaitAcks,
+    Ended(Result<(), WcError>),
+}
+
+/// What became of one packet.
+pub(crate) enum TxResult {
+    RouteFull,
+    Sent,
+    /// It would have reached the far card, and been turned away there.
+    Refused(Nak),
+    Failed(WcError),
+}
+
+/// The requests that have a packet ready for one path. They take turns, one packet each.
+struct Flow {
+    path: Path,
+    ready: VecDeque<RequestId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Requester {
+    pub requests: SlotMap<RequestId, Request>,
+    pub unacked: UnackedPackets,
+    /// An empty flow is reused for any path, so the data path soon stops allocating.
+    flows: Vec<Flow>,
+    rnr: RnrQueue,
+    posted: u64,
+}
+
+impl Requester {
+    pub fn make_ready(&mut self, id: RequestId) {
+        let Some(path) = self.requests.get(id).map(|request| request.path) else { return };
+        let index = (self.flows.iter().position(|flow| flow.path == path))
+            .or_else(|| self.flows.iter().position(|flow| flow.ready.is_empty()))
+            .unwrap_or_else(|| {
+                self.flows.push(Flow { path, ready: VecDeque::new() });
+                self.flows.len() - 1
+            });
+        self.flows[index].path = path;
+        self.flows[index].ready.push_back(id);
+    }
+
+    /// Removes the matching requests, oldest first.
+    pub fn withdraw(&mut self, matches: impl Fn(&Request) -> bool) -> Vec<Request> {
+        let ids: Vec<_> =
+            self.requests.iter().filter(|(_, request)| matches(request)).map(|(id, _)| id).collect();
+        let mut withdrawn: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
+        withdrawn.sort_by_key(|request| request.sequence);
+        self.rnr.retain(|id| self.requests.contains_key(id));
+        for flow in &mut self.flows {
+            flow.ready.retain(|&id| self.requests.contains_key(id));
+        }
+        withdrawn
+    }
+}
+
+impl Card {
+    /// Takes on a WQE that has been fetched.
+    pub(crate) fn start_request(
+        &mut self,
+        platform: &impl Platform,
+        port: &mut impl PacketPort,
+        wqe_info: WqeInfo,
+        wqe: &TxWqe,
+    ) {
+        if matches!(wqe_info.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
+            let outcome = self.change_fast_mr(platform.memory(), wqe_info, wqe);
+            return self.complete_send(platform, wqe_info, outcome.map(|()| 0));
+        }
+        match self.prepare(port, wqe_info, wqe) {
+            Ok(request) => {
+                self.requester.posted += 1;
+                let id = self.requester.requests.insert(request);
+                match self.checker {
+                    Some(_) => self.inspect_and_hold(platform, id, wqe),
+                    None => self.requester.make_ready(id),
+                }
+            }
+            Err(cause) => self.complete_send(platform, wqe_info, Err(cause)),
+        }
+    }
+
+    fn prepare(
+        &self,
+        port: &mut impl PacketPort,
+        wqe_info: WqeInfo,
+        wqe: &TxWqe,
+    ) -> Result<Request, WcError> {
+        let qp = &self.qps[&wqe_info.qp].config;
+        let work = WorkRequest::decode(wqe, &self.profile, (self.gid, wqe_info.qp), qp)?;
+        let (destination, destination_has_acked) =
+            self.address_handles.destination(qp.pd, wqe_info.ah).ok_or(WcError::InvalidAh(wqe_info.ah))?;
+        if let LocalData::Buffers(list) = &work.local {
+            self.mrs.view(qp.pd, work.local_access()).check(list)?;
+        }
+        if port.has_faults(destination)
+            && let Some(status) = port.injected_status(destination, work.operation)
+        {
+            return Err(WcError::Injected(status));
+        }
+        let path = Path { destination, route: port.route(destination, work.header.dest_qp) };
+        Ok(Request {
+            wqe_info,
+            work,
+            pd: qp.pd,
+            path,
+            number: None,
+            destination_has_acked,
+            needs_closing: false,
+            sequence: self.requester.posted,
+            bytes_sent: 0,
+            packets_in_flight: 0,
+            any_acknowledged: false,
+            rnr_retries: 0,
+            digest: None,
+        })
+    }
+
+    /// Sends packets until every route is full or has nothing ready. Says whether any left.
+    pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        if self.holds_requests() {
+            self.release_due(platform.now());
+        }
+        if !self.requester.rnr.is_empty() {
+            let now = platform.now();
+            while let Some(id) = self.requester.rnr.next_due(now) {
+                self.requester.make_ready(id);
+            }
+        }
+        let mut progressed = self.requester.unacked.await_retransmission() && self.retransmit(platform, port);
+        for flow in 0..self.requester.flows.len() {
+            while let Some(id) = self.requester.flows[flow].ready.pop_front() {
+                match self.send_packet(platform, port, id) {
+                    Turn::RouteFull => {
+                        self.requester.flows[flow].ready.push_front(id);
+                        break;
+                    }
+                    Turn::MoreToSend => self.requester.flows[flow].ready.push_back(id),
+                    Turn::AwaitAcks => {}
+                    Turn::Ended(outcome) => self.finish(platform, id, outcome),
+                }
+                progressed = true;
+            }
+        }
+        progressed
+    }
+
+    fn send_packet(&mut self, platform: &impl Platform, port: &mut impl PacketPort, id: RequestId) -> Turn {
+        let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAcks };
+        let (offset, length) = (request.bytes_sent, request.next_length(self.profile.mtu, self.mrs.order));
+        let context = TxContext { request: id, offset, length, tracked: None };
+        let has_faults = port.has_faults(request.path.destination);
+        let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
+        request.needs_closing |=
+            has_faults && is_last_of_many && !request.work.header.has(Header::HAS_IMMEDIATE);
+        let result = if has_faults {
+            self.send_tracked(platform, port, context)
+        } else {
+            self.fill_and_send(platform, port, context, None)
+        };
+
+        let request = &mut self.requester.requests[id];
+        match result {
+            TxResult::RouteFull => return Turn::RouteFull,
+            TxResult::Failed(cause) => return Turn::Ended(Err(cause)),
+            _ if request.work.header.has(Header::DATAGRAM) => return Turn::Ended(Ok(())),
+            TxResult::Refused(nak) => {
+                self.address_handles.note_ack(request.wqe_info.ah);
+                return Turn::Ended(Err(request.cause_of(nak)));
+            }
+            TxResult::Sent => {}
+        }
+        request.bytes_sent += length;
+        request.packets_in_flight += 1;
+        if request.bytes_left() == 0 || request.last_packet_must_wait(self.profile.mtu) {
+            Turn::AwaitAcks
+        } else {
+            Turn::MoreToSend
+        }
+    }
+
+    /// Fills a slot and sends it.
+    pub(crate) fn fill_and_send(
+        &self,
+        platform: &impl Platform,
+        port: &mut impl PacketPort,
+        context: TxContext,
+        trailer: Option<&FaultTrailer>,
+    ) -> TxResult {
+        let request = &self.requester.requests[context.request];
+        let (work, carried) = (&request.work, request.carried(context));
+        let refused = |nak| {
+            request.count_dropped(platform, context);
+            TxResult::Refused(nak)
+        };
+        let Some(route) = request.path.route else {
+            return refused(Nak::NoSuchQp(work.header.dest_qp));
+        };
+        let payload = match port.next_slot(route) {
+            Ok(slot) => &slot[..carried],
+            Err(Blocked::Full) => return TxResult::RouteFull,
+            Err(Blocked::Gone) => return refused(Nak::ProcessGone),
+            Err(Blocked::Broken(nak)) => return refused(nak),
+        };
+        match &work.local {
+            LocalData::Inline(bytes) => {
+                payload
+                    .iter()
+                    .zip(&bytes[context.offset as usize..])
+                    .for_each(|(to, &byte)| to.store(byte, Relaxed));
+            }
+            LocalData::Buffers(list) => {
+                let view = self.mrs.view(request.pd, work.local_access());
+                if let Err(error) = view.gather(platform.memory(), list, context.offset, payload) {
+                    return TxResult::Failed(error.into());
+                }
+            }
+        }
+        let header = request.header_of(context);
+        request.count(platform, &header, carried, payload);
+        port.send(route, request.path.destination, &header, context, trailer);
+        TxResult::Sent
+    }
+
+    /// Takes the answer to a packet. `slot` is its payload area, which holds the data of a read.
+    pub fn on_ack(&mut self, platform: &impl Platform, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        let Some(ack) =
+            context.tracked.map_or(Some(ack), |tracked| self.on_tracked_ack(platform, tracked, ack))
+        else {
+            return;
+        };
+        let id = context.request;
+        let Some(request) = self.requester.requests.get_mut(id) else { return };
+        if !std::mem::replace(&mut request.destination_has_acked, true) {
+            self.address_handles.note_ack(request.wqe_info.ah);
+        }
+        let was_held_back = if request.bytes_left() > 0 {
+            request.last_packet_must_wait(self.profile.mtu)
+        } else {
+            request.needs_closing && context.length > 0
+        };
+        request.packets_in_flight -= 1;
+        match ack {
+            Ok(()) => request.any_acknowledged = true,
+            Err(Nak::ReceiverNotReady) => return self.receiver_not_ready(platform, context),
+            Err(nak) => {
+                let cause = request.cause_of(nak);
+                return self.finish(platform, id, Err(cause));
+            }
+        }
+        if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
+            let data = &slot[..context.length as usize];
+            count_received(platform, data.len());
+            let view = self.mrs.view(request.pd, request.work.local_access());
+            if let Err(error) = view.scatter(platform.memory(), list, context.offset, data) {
+                return self.finish(platform, id, Err(error.into()));
+            }
+        }
+        if request.packets_in_flight == 0 {
+            if was_held_back {
+                self.requester.make_ready(id);
+            } else if request.bytes_left() == 0 {
+                self.finish(platform, id, Ok(()));
+            }
+        }
+    }
+
+    fn receiver_not_ready(&mut self, platform: &impl Platform, context: TxContext) {
+        let id = context.request;
+        let request = &mut self.requester.requests[id];
+        // Only the last piece of a message needs a receive, and that piece travels alone.
+        let needs_receive =
+            request.work.operation == Operation::Send || request.work.header.has(Header::HAS_IMMEDIATE);
+        if !needs_receive || request.bytes_left() > 0 || request.packets_in_flight > 0 {
+            return self.finish(platform, id, Err(Nak::Garbled.into()));
+        }
+        let (allowed, used) = (self.qps[&request.wqe_info.qp].rnr_retry, request.rnr_retries);
+        request.bytes_sent = context.offset;
+        request.rnr_retries = used.saturating_add(1);
+        if allowed == RnrRetry::ENDLESS {
+            self.requester.rnr.park(platform.now(), request.qp_flow(), id, used > 0);
+        } else if used < allowed.0.into() {
+            self.requester.rnr.retry_later(platform.now(), id);
+        } else {
+            self.finish(platform, id, Err(Nak::ReceiverNotReady.into()));
+        }
+    }
+
+    pub(crate) fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
+        let Some(request) = self.requester.requests.remove(id) else { return };
+        if request.digest.is_some() {
+            self.compare_digest(platform, &request);
+        }
+        if request.rnr_retries > 0 {
+            // Two for one: a backlog drains ever faster, and stops at once if receives run out again.
+            for _ in 0..2 {
+                if let Some(next) = self.requester.rnr.unpark(request.qp_flow()) {
+                    self.requester.make_ready(next);
+                }
+            }
+        }
+        self.complete_send(platform, request.wqe_info, outcome.map(|()| request.work.header.total_length));
+    }
+
+    /// Ends a fetched request. No error changes the queue pair's state: EFA keeps it usable.
+    pub(crate) fn complete_send(
+        &mut self,
+        platform: &impl Platform,
+        wqe_info: WqeInfo,
+        outcome: Result<u32, WcError>,
+    ) {
+        if let Some(operation) = Operation::from_repr(wqe_info.opcode) {
+            let (requests, bytes, errors) = match operation {
+                Operation::Send => (Counter::SendWrs, Counter::SendBytes, None),
+                Operation::Read => {
+                    (Counter::RdmaReadWrs, Counter::RdmaReadBytes, Some(Counter::RdmaReadWrErr))
+                }
+                Operation::Write => {
+                    (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr))
+                }
+            };
+            platform.count(requests, 1);
+            match (outcome, errors) {
+                (Ok(length), _) => platform.count(bytes, length.into()),
+                (Err(_), Some(errors)) => platform.count(errors, 1),
+                (Err(_), None) => {}
+            }
+            self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));
+        }
+        let qp = &mut self.qps[&wqe_info.qp];
+        qp.outstanding -= 1;
+        let QpConfig { send_cq, long_request_ids, pd, .. } = qp.config;
+        let failure = outcome.err().map(|cause| {
+            let peer = self.address_handles.destination(pd, wqe_info.ah).map(|(card, _)| card);
+            FailedWr { qp: wqe_info.qp, subject: wqe_info.subject(), peer, cause }
+        });
+        if outcome.is_err() || wqe_info.success_wanted {
+            self.complete(platform, send_cq, wqe_info.qp, wqe_info.cqe(long_request_ids), failure);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Address handles, looked up by number when sending and by address when receiving.
+
+use rustc_hash::FxHashMap;
+
+use super::rotation::Rotation;
+use crate::abi::{AhNumber, Gid, PdNumber};
+
+struct Handle {
+    pd: PdNumber,
+    destination: Gid,
+    references: u32,
+    has_acked: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct AddressHandles {
+    by_number: FxHashMap<AhNumber, Handle>,
+    by_address: FxHashMap<(PdNumber, Gid), AhNumber>,
+    numbers: Rotation,
+}
+
+impl AddressHandles {
+    /// And whether it has ever answered.
+    pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<(Gid, bool)> {
+        self.by_number
+            .get(&ah)
+            .filter(|handle| handle.pd == pd)
+            .map(|handle| (handle.destination, handle.has_acked))
+    }
+
+    pub fn has_acked(&self, ah: AhNumber) -> bool {
+        self.by_number.get(&ah).is_some_and(|handle| handle.has_acked)
+    }
+
+    pub fn note_ack(&mut self, ah: AhNumber) {
+        self.by_number.entry(ah).and_modify(|handle| handle.has_acked = true);
+    }
+
+    pub fn find(&self, pd: PdNumber, card: Gid) -> Option<AhNumber> {
+        self.by_address.get(&(pd, card)).copied()
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_number.len()
+    }
+
+    pub fn any_in(&self, pd: PdNumber) -> bool {
+        self.by_number.values().any(|handle| handle.pd == pd)
+    }
+
+    /// Takes another reference to the domain's handle for `card`, if it has one.
+    pub fn share(&mut self, pd: PdNumber, card: Gid) -> Option<AhNumber> {
+        let number = self.find(pd, card)?;
+        self.by_number.get_mut(&number)?.references += 1;
+        Some(number)
+    }
+
+    pub fn free_number(&mut self, limit: u32) -> Option<AhNumber> {
+        self.numbers.next_free(limit, |n| self.by_number.contains_key(&AhNumber(n))).map(AhNumber)
+    }
+
+    pub fn insert(&mut self, number: AhNumber, pd: PdNumber, destination: Gid) {
+        self.by_number.insert(number, Handle { pd, destination, references: 1, has_acked: false });
+        self.by_address.insert((pd, destination), number);
+    }
+
+    /// Drops one reference and says how many are left; `None` if the domain has no such handle.
+    pub fn release(&mut self, pd: PdNumber, ah: AhNumber) -> Option<u32> {
+        let handle = self.by_number.get_mut(&ah).filter(|handle| handle.pd == pd)?;
+        handle.references -= 1;
+        let left = handle.references;
+        if left == 0 {
+            self.by_address.remove(&(pd, handle.destination));
+            self.by_number.remove(&ah);
+        }
+        Some(left)
+    }
+}

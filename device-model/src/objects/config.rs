@@ -1,0 +1,82 @@
+//! The arguments and results of the admin commands, in typed form.
+
+use crate::abi::io::{NARROW_WQE, RxDesc};
+use crate::abi::{Access, CqNumber, PdNumber, QpState, Transport, UarNumber};
+use crate::platform::{Address, Extent};
+
+/// A ring that software fills, with the doorbell that counts its entries.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkQueue {
+    pub start: Address,
+    /// A power of two, or zero.
+    pub entries: u32,
+    pub entry_size: u32,
+    pub doorbell: Address,
+}
+
+impl WorkQueue {
+    /// No field of the command gives the size of a WQE.
+    pub fn for_sends(start: Address, bytes: u32, depth: u32, doorbell: Address) -> Self {
+        Self { start, entries: depth, entry_size: bytes.checked_div(depth).unwrap_or(NARROW_WQE), doorbell }
+    }
+
+    pub fn for_receives(start: Address, bytes: u32, doorbell: Address) -> Self {
+        let entry_size = size_of::<RxDesc>() as u32;
+        Self { start, entries: bytes / entry_size, entry_size, doorbell }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CqConfig {
+    pub uar: UarNumber,
+    pub ring: Address,
+    pub depth: u32,
+    pub entry_size: u32,
+    pub doorbell: Address,
+    pub interrupts: bool,
+    /// Report the GID of a sender that has no address handle.
+    pub source_gid: bool,
+    pub long_request_ids: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QpConfig {
+    pub uar: UarNumber,
+    pub pd: PdNumber,
+    pub transport: Transport,
+    pub send_cq: CqNumber,
+    pub receive_cq: CqNumber,
+    pub send_ring: WorkQueue,
+    pub receive_ring: WorkQueue,
+    pub unsolicited_write_recv: bool,
+    /// The send CQ must have them too.
+    pub long_request_ids: bool,
+}
+
+/// `None` leaves an attribute as it is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QpChange {
+    pub state: Option<QpState>,
+    pub qkey: Option<u32>,
+    pub sq_psn: Option<u32>,
+    pub rnr_retry: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpAttributes {
+    pub state: QpState,
+    pub qkey: u32,
+    pub sq_psn: u32,
+    pub rnr_retry: u8,
+    pub sq_draining: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct MrConfig {
+    pub pd: PdNumber,
+    /// The address by which requests name the first byte.
+    pub iova: u64,
+    pub extents: Vec<Extent>,
+    pub page_shift: u8,
+    pub access: Access,
+}

@@ -1,0 +1,119 @@
+//! A completion ring, and the events that software arms on it.
+
+use zerocopy::IntoBytes;
+
+use super::config::CqConfig;
+use crate::abi::CqNumber;
+use crate::abi::io::{CqDoorbell, Cqe};
+use crate::error::Violation;
+use crate::platform::{DmaFault, Memory, Platform, publish};
+
+/// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
+const DOORBELL_SEEN: u32 = 0x1fff_0000;
+
+pub(crate) struct CompletionQueue {
+    number: CqNumber,
+    pub config: CqConfig,
+    produced: u32,
+    /// `produced` at the last event.
+    announced: u32,
+    /// By software's last word, if it has said.
+    consumed: Option<u16>,
+    events_raised: u8,
+    armed: bool,
+    /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
+    pub arms_are_trapped: bool,
+}
+
+impl CompletionQueue {
+    pub fn new(platform: &impl Platform, number: CqNumber, config: CqConfig) -> Result<Self, DmaFault> {
+        platform.memory().store_word(config.doorbell, DOORBELL_SEEN)?;
+        Ok(Self {
+            number,
+            config,
+            produced: 0,
+            announced: 0,
+            consumed: None,
+            events_raised: 0,
+            armed: false,
+            arms_are_trapped: false,
+        })
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.armed
+    }
+
+    /// Some software polls without ever ringing. Unless `is_trusted`, silence therefore proves nothing.
+    pub fn is_full(&self, platform: &impl Platform, is_trusted: bool) -> bool {
+        let rung =
+            platform.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
+        let consumed =
+            rung.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
+        consumed.is_some_and(|consumed| {
+            u32::from((self.produced as u16).wrapping_sub(consumed)) >= self.config.depth
+        })
+    }
+
+    /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
+    pub fn push(&mut self, platform: &impl Platform, mut cqe: Cqe) {
+        let CqConfig { ring, depth, entry_size, .. } = self.config;
+        if self.produced & depth == 0 {
+            cqe.flags |= Cqe::PHASE;
+        }
+        let slot = ring.plus(u64::from((self.produced & (depth - 1)) * entry_size));
+        self.produced = self.produced.wrapping_add(1);
+
+        if publish(platform.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {
+            platform.warn(Violation::Unmapped { what: "a completion queue", address: ring.offset });
+        } else if self.armed {
+            self.raise_event(platform);
+        }
+    }
+
+    /// Looks at a doorbell that is plain memory.
+    ///
+    /// Polling writes the same word without the arm bit, and may have covered an arm. A lost arm
+    /// is a hang and a spare event is harmless, so such a write arms too, unless software still has
+    /// an event to wake it.
+    pub fn sample_doorbell(&mut self, platform: &impl Platform) -> bool {
+        let Some(rung) = self.take_doorbell(platform) else { return false };
+        let may_hide_an_arm = !self.arms_are_trapped && rung.events_handled() == self.events_raised & 3;
+        if rung.arms() || may_hide_an_arm {
+            self.arm_at(platform, rung);
+        }
+        true
+    }
+
+    /// Software has just armed the queue, whatever the doorbell holds by now.
+    pub fn arm(&mut self, platform: &impl Platform) {
+        if let Some(rung) = self.take_doorbell(platform) {
+            self.arm_at(platform, rung);
+        }
+    }
+
+    fn take_doorbell(&mut self, platform: &impl Platform) -> Option<CqDoorbell> {
+        if platform.memory().load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
+            return None;
+        }
+        let rung = CqDoorbell(platform.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
+        self.consumed = Some(rung.consumed());
+        Some(rung)
+    }
+
+    /// Unread entries raise the event at once, unless an earlier event stood for them: perftest arms
+    /// before it polls, and takes every event for a new entry.
+    fn arm_at(&mut self, platform: &impl Platform, rung: CqDoorbell) {
+        self.armed = self.config.interrupts;
+        if self.armed && rung.consumed() != self.produced as u16 && self.announced != self.produced {
+            self.raise_event(platform);
+        }
+    }
+
+    fn raise_event(&mut self, platform: &impl Platform) {
+        self.armed = false;
+        self.announced = self.produced;
+        self.events_raised = self.events_raised.wrapping_add(1);
+        platform.interrupt(self.number);
+    }
+}

@@ -1,0 +1,23 @@
+//! The state of each object on a card. No file here names `Card`.
+
+mod ah;
+mod config;
+mod cq;
+mod mr;
+mod page_list;
+mod qp;
+mod request;
+mod rnr;
+mod rotation;
+mod wqe;
+
+pub(crate) use self::ah::AddressHandles;
+pub use self::config::{CqConfig, MrConfig, QpAttributes, QpChange, QpConfig, WorkQueue};
+pub(crate) use self::cq::CompletionQueue;
+pub(crate) use self::mr::{BlockOrder, Mr, MrTable, Sge, total_length};
+pub(crate) use self::page_list::{PageList, PageSpan};
+pub(crate) use self::qp::{QueuePair, Receive};
+pub(crate) use self::request::{Path, Request};
+pub(crate) use self::rnr::{RnrQueue, RnrRetry};
+pub(crate) use self::rotation::Rotation;
+pub(crate) use self::wqe::{LocalData, WorkRequest, WqeInfo, check_control_bits};

@@ -1,0 +1,220 @@
+//! Registered memory. Every byte that the card moves for a request passes the checks here.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::config::MrConfig;
+use crate::abi::{Access, Key, PdNumber};
+use crate::error::AccessError;
+use crate::platform::{Address, Direction, DmaFault, Extent, Memory, Platform, SharedBytes};
+
+/// A range of a region, as a request names it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sge {
+    pub key: Key,
+    pub address: u64,
+    pub length: u32,
+}
+
+pub(crate) fn total_length(list: &[Sge]) -> u64 {
+    list.iter().map(|sge| u64::from(sge.length)).sum()
+}
+
+pub(crate) struct Mr {
+    pub pd: PdNumber,
+    pub pages: u64,
+    iova: u64,
+    size: u64,
+    access: Access,
+    /// Each with its offset into the region.
+    extents: Vec<(u64, Extent)>,
+}
+
+impl Mr {
+    /// `None` if the region is empty or wraps around the address space.
+    pub fn new(command: &MrConfig) -> Option<Self> {
+        let mut size = 0u64;
+        let mut extents = Vec::with_capacity(command.extents.len());
+        for &extent in command.extents.iter().filter(|extent| extent.length > 0) {
+            extents.push((size, extent));
+            size = size.checked_add(extent.length)?;
+        }
+        let last = command.iova.checked_add(size.checked_sub(1)?)?;
+        let page = |address: u64| address.checked_shr(command.page_shift.into());
+        let pages = (page(last)? - page(command.iova)?).checked_add(1)?;
+        Some(Self { pd: command.pd, pages, iova: command.iova, size, access: command.access, extents })
+    }
+
+    pub fn start(&self) -> Address {
+        self.extents[0].1.start
+    }
+
+    /// Calls `copy` with each contiguous part of `bytes`, which lie at `address`.
+    fn for_each_run(
+        &self,
+        address: u64,
+        mut bytes: &SharedBytes,
+        copy: impl Fn(Address, &SharedBytes) -> Result<(), DmaFault>,
+    ) -> Result<(), DmaFault> {
+        let mut offset = address - self.iova;
+        let first = self.extents.partition_point(|&(start, _)| start <= offset) - 1;
+        for (start, extent) in &self.extents[first..] {
+            let within = offset - start;
+            let (run, rest) = bytes.split_at((extent.length - within).min(bytes.len() as u64) as usize);
+            copy(extent.start.plus(within), run)?;
+            if rest.is_empty() {
+                break;
+            }
+            (offset, bytes) = (offset + run.len() as u64, rest);
+        }
+        Ok(())
+    }
+}
+
+/// Whether the bytes of each aligned block become visible in order.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BlockOrder(pub bool);
+
+impl BlockOrder {
+    pub const BLOCK: u64 = 128;
+}
+
+#[derive(Default)]
+pub(crate) struct MrTable {
+    pub by_key: FxHashMap<Key, Mr>,
+    pub order: BlockOrder,
+    /// The keys that were last deregistered, newest first, and when.
+    retired: VecDeque<(Key, Duration)>,
+}
+
+/// The registered memory that one protection domain may reach with certain rights.
+pub(crate) struct View<'a> {
+    mrs: &'a MrTable,
+    pd: PdNumber,
+    access: Access,
+}
+
+impl MrTable {
+    pub fn new(order: BlockOrder) -> Self {
+        Self { order, ..Self::default() }
+    }
+
+    pub fn retire(&mut self, platform: &impl Platform, key: Key) {
+        self.retired.truncate(Key::REMEMBERED - 1);
+        self.retired.push_front((key, platform.now()));
+    }
+
+    /// Tells a key that was good from one that never was.
+    #[cold]
+    pub fn explain(&self, platform: &impl Platform, error: &mut AccessError) {
+        if let Some(&(key, at)) = self.retired.iter().find(|(key, _)| *error == AccessError::UnknownKey(*key))
+        {
+            *error = AccessError::Deregistered { key, ago: platform.now() - at };
+        }
+    }
+
+    pub fn view(&self, pd: PdNumber, access: Access) -> View<'_> {
+        View { mrs: self, pd, access }
+    }
+}
+
+impl View<'_> {
+    fn region(&self, Sge { key, address, length }: Sge) -> Result<&Mr, AccessError> {
+        let region = self.mrs.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
+        if region.pd != self.pd {
+            return Err(AccessError::ForeignKey(key));
+        }
+        if !region.access.contains(self.access) {
+            return Err(AccessError::Forbidden(key));
+        }
+        let end = address.checked_sub(region.iova).and_then(|offset| offset.checked_add(length.into()));
+        if end.is_none_or(|end| end > region.size) {
+            return Err(AccessError::OutOfBounds {
+                key,
+                address,
+                length,
+                iova: region.iova,
+                size: region.size,
+            });
+        }
+        Ok(region)
+    }
+
+    /// An empty buffer touches no memory, so its key is not looked at.
+    pub fn check(&self, list: &[Sge]) -> Result<(), AccessError> {
+        list.iter().filter(|sge| sge.length > 0).try_for_each(|&sge| self.region(sge).map(drop))
+    }
+
+    /// Fills `into` from `list`, starting `skip` bytes into the list.
+    pub fn gather(
+        &self,
+        memory: &impl Memory,
+        list: &[Sge],
+        skip: u32,
+        into: &SharedBytes,
+    ) -> Result<(), AccessError> {
+        self.transfer(list, skip, into, |key, at, run| {
+            memory.read(at, run).map(|()| memory.note_use(key, at, run.len(), Direction::FromMemory))
+        })
+    }
+
+    /// [`View::gather`], for a look that no real card would take.
+    pub fn peek(
+        &self,
+        memory: &impl Memory,
+        list: &[Sge],
+        skip: u32,
+        into: &SharedBytes,
+    ) -> Result<(), AccessError> {
+        self.transfer(list, skip, into, |_, at, run| memory.read(at, run))
+    }
+
+    /// Spreads `from` over `list`, starting `skip` bytes into the list.
+    pub fn scatter(
+        &self,
+        memory: &impl Memory,
+        list: &[Sge],
+        skip: u32,
+        from: &SharedBytes,
+    ) -> Result<(), AccessError> {
+        let BlockOrder(in_order) = self.mrs.order;
+        self.transfer(list, skip, from, |key, at, run| {
+            let written = if in_order { memory.write_in_order(at, run) } else { memory.write(at, run) };
+            written.map(|()| memory.note_use(key, at, run.len(), Direction::ToMemory))
+        })
+    }
+
+    fn transfer(
+        &self,
+        list: &[Sge],
+        mut skip: u32,
+        mut bytes: &SharedBytes,
+        copy: impl Fn(Key, Address, &SharedBytes) -> Result<(), DmaFault>,
+    ) -> Result<(), AccessError> {
+        for &sge in list {
+            let within = skip.min(sge.length);
+            skip -= within;
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min((sge.length - within) as usize));
+            if !part.is_empty() {
+                let region = self.region(sge)?;
+                let address = sge.address + u64::from(within);
+                region
+                    .for_each_run(address, part, |at, run| copy(sge.key, at, run))
+                    .map_err(|DmaFault| AccessError::Unmapped { key: sge.key, address })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sge {
+    /// The first address that both ranges have.
+    pub(crate) fn overlap(self, other: Self) -> Option<u64> {
+        let start = self.address.max(other.address);
+        let covers = |sge: Self| start - sge.address < sge.length.into();
+        (self.key == other.key && covers(self) && covers(other)).then_some(start)
+    }
+}

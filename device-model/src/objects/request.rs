@@ -1,0 +1,116 @@
+//! A work request that the card has fetched and not yet completed.
+
+use super::mr::{BlockOrder, Sge};
+use super::rnr::QpFlow;
+use super::wqe::{LocalData, WorkRequest, WqeInfo};
+use crate::abi::{AhNumber, Gid, Operation, PdNumber, Status};
+use crate::error::{Nak, WcError};
+use crate::platform::{Header, Platform, Route, SharedBytes, TxContext, TxPacket, count_sent};
+
+/// Packets that wait for one path never delay another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Path {
+    pub destination: Gid,
+    /// `None` if the destination has no such queue pair.
+    pub route: Option<Route>,
+}
+
+pub(crate) struct Request {
+    pub wqe_info: WqeInfo,
+    pub work: WorkRequest,
+    pub pd: PdNumber,
+    pub path: Path,
+    /// Among the requests to its destination that met faults.
+    pub number: Option<u64>,
+    /// Flushes complete in the order of posting.
+    pub sequence: u64,
+    pub bytes_sent: u32,
+    pub packets_in_flight: u32,
+    pub any_acknowledged: bool,
+    pub destination_has_acked: bool,
+    /// Its pieces may land in any order, so an empty one tells the target that all have.
+    pub needs_closing: bool,
+    pub rnr_retries: u32,
+    /// Of its buffers when it was posted, under scrutiny.
+    pub digest: Option<u64>,
+}
+
+impl Request {
+    pub fn ah(&self) -> AhNumber {
+        self.wqe_info.ah
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.work.header
+    }
+
+    pub fn operation(&self) -> Operation {
+        self.work.operation
+    }
+
+    pub fn remote(&self) -> Sge {
+        let Header { rkey, remote_address, total_length, .. } = self.work.header;
+        Sge { key: rkey, address: remote_address, length: total_length }
+    }
+
+    pub fn header_of(&self, context: TxContext) -> Header {
+        let unfinished = if self.needs_closing && context.length > 0 { Header::UNFINISHED } else { 0 };
+        let whole = self.work.header;
+        Header {
+            packet_offset: context.offset,
+            packet_length: context.length,
+            flags: whole.flags | unfinished,
+            ..whole
+        }
+    }
+
+    /// For a packet that leaves the card, and that no other will take in.
+    pub fn count_dropped(&self, platform: &impl Platform, context: TxContext) {
+        self.count(platform, &self.header_of(context), self.carried(context), &[]);
+    }
+
+    pub fn count(&self, platform: &impl Platform, header: &Header, length: usize, payload: &SharedBytes) {
+        count_sent(
+            platform,
+            &TxPacket { header, to: self.path.destination, is_response: false, length, payload },
+        );
+    }
+
+    /// The bytes that travel with the packet, and not with its answer.
+    pub fn carried(&self, context: TxContext) -> usize {
+        if self.work.operation == Operation::Read { 0 } else { context.length as usize }
+    }
+
+    /// Where order is promised within a block, no block is split.
+    pub fn next_length(&self, mtu: u32, BlockOrder(keeps_blocks): BlockOrder) -> u32 {
+        if self.bytes_left() <= mtu || !keeps_blocks {
+            return self.bytes_left().min(mtu);
+        }
+        let landing = match &self.work.local {
+            LocalData::Buffers(list) if self.work.operation == Operation::Read => list[0].address,
+            _ => self.work.header.remote_address,
+        };
+        mtu - (landing.wrapping_add(u64::from(self.bytes_sent + mtu)) % BlockOrder::BLOCK) as u32
+    }
+
+    pub fn bytes_left(&self) -> u32 {
+        self.work.header.total_length - self.bytes_sent
+    }
+
+    /// Immediate data announces the whole write, so its piece waits until all others have landed.
+    pub fn last_packet_must_wait(&self, mtu: u32) -> bool {
+        self.work.header.has(Header::HAS_IMMEDIATE) && self.bytes_left() <= mtu && self.packets_in_flight > 0
+    }
+
+    pub fn cause_of(&self, nak: Nak) -> WcError {
+        if self.any_acknowledged && nak.status() == Status::BadDestQp {
+            WcError::Aborted(nak)
+        } else {
+            nak.into()
+        }
+    }
+
+    pub fn qp_flow(&self) -> QpFlow {
+        QpFlow { source: self.wqe_info.qp, destination: (self.path.destination, self.work.header.dest_qp) }
+    }
+}

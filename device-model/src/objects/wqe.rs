@@ -1,0 +1,185 @@
+//! Decodes a send WQE, and finds what is wrong with it before any packet leaves.
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U16;
+
+use super::config::QpConfig;
+use super::mr::{Sge, total_length};
+use crate::abi::io::{Cqe, MAX_INLINE, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
+use crate::abi::{Access, AhNumber, Gid, Key, Operation, QpNumber, Transport};
+use crate::error::{WcError, WqeError, WrKind};
+use crate::platform::Header;
+use crate::profile::Profile;
+
+/// Where a request's bytes come from or go to.
+pub(crate) enum LocalData {
+    Inline([u8; MAX_INLINE]),
+    /// An unused buffer is empty.
+    Buffers([Sge; 2]),
+}
+
+/// What a completion must echo, known even for a malformed WQE.
+#[derive(Clone, Copy)]
+pub(crate) struct WqeInfo {
+    pub qp: QpNumber,
+    pub opcode: u8,
+    request_id: u16,
+    request_id_high: [U16; 3],
+    pub success_wanted: bool,
+    /// This and the rest are for the account of a failure.
+    pub ordinal: u64,
+    pub length: u32,
+    pub ah: AhNumber,
+    pub to: QpNumber,
+}
+
+impl WqeInfo {
+    pub fn of(qp: QpNumber, ordinal: u64, TxWqe { meta, data }: &TxWqe) -> Self {
+        let is_send = meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE == Operation::Send as u8;
+        let length = match meta.length.get() {
+            bytes if bytes == 0 || meta.ctrl1 & TxMetaDesc::CTRL1_INLINE != 0 => bytes.into(),
+            2 if is_send => data[0].length.get().saturating_add(data[1].length.get()),
+            _ => data[usize::from(!is_send)].length.get(),
+        };
+        Self {
+            ordinal,
+            length,
+            ah: AhNumber(meta.ah.get()),
+            to: QpNumber(meta.dest_qp.get()),
+            qp,
+            opcode: meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE,
+            request_id: meta.request_id.get(),
+            request_id_high: meta.request_id_high,
+            success_wanted: meta.ctrl2 & TxMetaDesc::CTRL2_COMPLETION_WANTED != 0,
+        }
+    }
+
+    pub fn subject(self) -> WrKind {
+        let Self { ordinal, length, to, .. } = self;
+        WrKind::Request { ordinal, operation: Operation::from_repr(self.opcode), length, to }
+    }
+
+    pub fn cqe(self, long_ids: bool) -> Cqe {
+        let flags = Cqe::SEND_QUEUE | (self.opcode & 7) << Cqe::OPCODE_SHIFT;
+        let [length, ah, source_qp] = if long_ids { self.request_id_high } else { Default::default() };
+        Cqe { request_id: self.request_id.into(), flags, length, ah, source_qp, ..Cqe::default() }
+    }
+}
+
+pub(crate) struct WorkRequest {
+    pub operation: Operation,
+    pub local: LocalData,
+    /// Complete but for the piece.
+    pub header: Header,
+}
+
+impl WorkRequest {
+    pub fn decode(
+        wqe: &TxWqe,
+        profile: &Profile,
+        (source, source_qp): (Gid, QpNumber),
+        qp: &QpConfig,
+    ) -> Result<Self, WcError> {
+        let meta = &wqe.meta;
+        let operation = decode_operation(meta, profile, qp.transport)?;
+        let (remote, data) = match operation {
+            Operation::Send => (TxBufDesc::default(), &wqe.data[..]),
+            Operation::Read | Operation::Write => (wqe.data[0], &wqe.data[1..]),
+        };
+        let (local, length) = if meta.ctrl1 & TxMetaDesc::CTRL1_INLINE != 0 {
+            let limit = match (qp.send_ring.entry_size, operation) {
+                (WIDE_WQE, _) => profile.max_inline_wide,
+                (_, Operation::Send) => profile.max_inline,
+                _ => 0,
+            };
+            decode_inline(data, meta.length.get(), limit)?
+        } else {
+            let limit = if operation == Operation::Send { profile.max_sq_sge } else { 1 };
+            decode_buffers(data, meta.length.get(), limit)?
+        };
+        let limit = if operation == Operation::Send { profile.mtu } else { profile.max_rdma_size };
+        if length > limit.into() {
+            return Err(WcError::TooLong { length, limit });
+        }
+
+        let flag = |set: bool, flag: u16| if set { flag } else { 0 };
+        let header = Header {
+            source,
+            source_qp,
+            dest_qp: QpNumber(meta.dest_qp.get()),
+            qkey: meta.qkey.get(),
+            opcode: operation as u16,
+            flags: flag(qp.transport == Transport::Ud, Header::DATAGRAM)
+                | flag(meta.ctrl1 & TxMetaDesc::CTRL1_HAS_IMMEDIATE != 0, Header::HAS_IMMEDIATE)
+                | flag(qp.unsolicited_write_recv, Header::UNSOLICITED),
+            immediate: meta.immediate.get(),
+            rkey: Key(remote.key.get()),
+            remote_address: remote.address.get(),
+            total_length: length as u32,
+            packet_offset: 0,
+            packet_length: 0,
+        };
+        Ok(Self { operation, local, header })
+    }
+
+    pub fn local_access(&self) -> Access {
+        if self.operation == Operation::Read { Access::LOCAL_WRITE } else { Access::empty() }
+    }
+}
+
+/// The phase bit is ignored: a reset leaves software's phase as it was, so only the doorbell counts.
+pub(crate) fn check_control_bits(meta: &TxMetaDesc) -> Result<(), WqeError> {
+    let TxMetaDesc { ctrl1, ctrl2, .. } = *meta;
+    if ctrl1 & (TxMetaDesc::CTRL1_META | TxMetaDesc::CTRL1_META_EXTENSION) != TxMetaDesc::CTRL1_META
+        || ctrl2 & TxMetaDesc::CTRL2_FIRST_AND_LAST != TxMetaDesc::CTRL2_FIRST_AND_LAST
+    {
+        return Err(WqeError::ControlBits { ctrl1, ctrl2 });
+    }
+    Ok(())
+}
+
+fn decode_operation(
+    meta: &TxMetaDesc,
+    profile: &Profile,
+    transport: Transport,
+) -> Result<Operation, WcError> {
+    check_control_bits(meta)?;
+    let ctrl1 = meta.ctrl1;
+    let opcode = ctrl1 & TxMetaDesc::CTRL1_OPCODE;
+    let operation = Operation::from_repr(opcode)
+        .filter(|operation| match operation {
+            Operation::Send => true,
+            Operation::Read => transport == Transport::Srd && profile.capabilities.rdma_read,
+            Operation::Write => transport == Transport::Srd && profile.capabilities.rdma_write,
+        })
+        .ok_or(WcError::UnsupportedOperation { opcode, transport })?;
+    if operation == Operation::Read
+        && ctrl1 & (TxMetaDesc::CTRL1_INLINE | TxMetaDesc::CTRL1_HAS_IMMEDIATE) != 0
+    {
+        return Err(WqeError::ReadWithData.into());
+    }
+    Ok(operation)
+}
+
+fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
+    let limit = limit.min(MAX_INLINE as u16);
+    if length > limit {
+        return Err(WqeError::InlineLength { length, limit });
+    }
+    let mut bytes = [0; MAX_INLINE];
+    bytes.copy_from_slice(&data.as_bytes()[..MAX_INLINE]);
+    Ok((LocalData::Inline(bytes), length.into()))
+}
+
+fn decode_buffers(data: &[TxBufDesc], count: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
+    let mut list = [Sge::default(); 2];
+    let limit = limit.min(list.len() as u16);
+    if count > limit {
+        return Err(WqeError::BufferCount { count, limit });
+    }
+    for (sge, buffer) in list.iter_mut().zip(&data[..count.into()]) {
+        let key = Key::from_descriptor(buffer.key.get());
+        *sge = Sge { key, address: buffer.address.get(), length: buffer.length.get() };
+    }
+    Ok((LocalData::Buffers(list), total_length(&list)))
+}

@@ -1,0 +1,87 @@
+//! Where each queue's ring and doorbells lie in the BARs.
+//!
+//! ```text
+//! rings      | a ring for each QP |
+//! doorbells  | a page for each QP | and each polled CQ | a page for each CQ with events |
+//!            |<------------ plain memory ------------->|<------------ trapped --------->|
+//! ```
+//!
+//! Whole pages reach a process, so no two queues share one. An arm would be lost to the next poll's
+//! write if the card only sampled it, so those doorbells are trapped.
+
+use crate::abi::admin::{DOORBELL_BAR, RING_BAR};
+use crate::abi::{CqNumber, QpNumber};
+use crate::error::AdminError;
+use crate::platform::{Backing, BufferId};
+use crate::profile::{Profile, Resource};
+
+pub const SEND_RINGS: Backing = Backing::Buffer(BufferId(RING_BAR));
+pub const DOORBELLS: Backing = Backing::Buffer(BufferId(DOORBELL_BAR));
+
+const PAGE: u64 = 4096;
+const CACHE_LINE: u64 = 64;
+
+/// Which queue has each place.
+pub(super) struct BarSlots<T>(Vec<Option<T>>);
+
+impl<T: Copy + PartialEq> BarSlots<T> {
+    pub fn vacancy(&self, resource: Resource) -> Result<usize, AdminError> {
+        self.0.iter().position(Option::is_none).ok_or(AdminError::Exhausted(resource))
+    }
+
+    pub fn fill(&mut self, slot: usize, queue: T) {
+        self.0[slot] = Some(queue);
+    }
+
+    pub fn vacate(&mut self, queue: T) {
+        self.0.iter_mut().filter(|slot| **slot == Some(queue)).for_each(|slot| *slot = None);
+    }
+}
+
+pub struct Bars {
+    ring_size: u64,
+    pub(super) qps: BarSlots<QpNumber>,
+    pub(super) cqs: BarSlots<CqNumber>,
+}
+
+impl Bars {
+    pub(super) fn new(profile: &Profile) -> Self {
+        Self {
+            ring_size: u64::from(profile.max_llq_size).next_multiple_of(PAGE),
+            qps: BarSlots(vec![None; profile.max_qp as usize]),
+            cqs: BarSlots(vec![None; profile.max_cq as usize]),
+        }
+    }
+
+    pub fn ring_bytes(&self) -> u64 {
+        self.send_ring(self.qps.0.len()).next_power_of_two()
+    }
+
+    pub fn doorbell_bytes(&self) -> u64 {
+        2 * self.shared_doorbell_bytes()
+    }
+
+    /// The first part of the doorbell BAR, which the card samples.
+    pub fn shared_doorbell_bytes(&self) -> u64 {
+        ((self.qps.0.len() + self.cqs.0.len()) as u64 * PAGE).next_power_of_two()
+    }
+
+    pub(super) fn send_ring(&self, slot: usize) -> u64 {
+        slot as u64 * self.ring_size
+    }
+
+    /// For sends, and for receives.
+    pub(super) fn qp_doorbells(&self, slot: usize) -> [u64; 2] {
+        [0, CACHE_LINE].map(|offset| slot as u64 * PAGE + offset)
+    }
+
+    pub(super) fn cq_doorbell(&self, slot: usize, has_events: bool) -> u64 {
+        slot as u64 * PAGE
+            + if has_events { self.shared_doorbell_bytes() } else { self.qps.0.len() as u64 * PAGE }
+    }
+
+    pub(super) fn cq_with_doorbell(&self, offset: u64) -> Option<CqNumber> {
+        let within = offset.checked_sub(self.shared_doorbell_bytes()).filter(|within| within % PAGE == 0)?;
+        *self.cqs.0.get((within / PAGE) as usize)?
+    }
+}

@@ -1,0 +1,170 @@
+//! The rings through which the card interrupts its driver.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use zerocopy::IntoBytes;
+
+use super::{Bus, VECTORS};
+use crate::abi::admin::{Event, KEEP_ALIVE_GROUP, Notification};
+use crate::abi::{CqNumber, EqNumber, admin};
+use crate::error::{AdminError, Violation, require, require_object};
+use crate::platform::{Address, publish};
+use crate::profile::Profile;
+
+/// Deeper than there are CQs, because its doorbell has no consumer index.
+pub(super) const MAX_EQ_DEPTH: u32 = 2048;
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The card's side of a ring that it fills.
+pub(super) struct Producer {
+    base: u64,
+    depth: u16,
+    produced: u16,
+    pub vector: u8,
+}
+
+impl Producer {
+    fn new(base: u64, depth: u16, vector: u8) -> Option<Self> {
+        (depth.is_power_of_two() && u16::from(vector) < VECTORS).then_some(Self {
+            base,
+            depth,
+            produced: 0,
+            vector,
+        })
+    }
+
+    /// From the register that describes an admin completion or notification queue.
+    pub fn from_caps(base: u64, caps: u32) -> Option<Self> {
+        let [_, _, entry_size, vector] = caps.to_le_bytes();
+        Self::new(base, caps as u16, vector).filter(|_| entry_size == 64)
+    }
+
+    /// Of the next entry.
+    pub fn phase(&self) -> bool {
+        self.produced & self.depth == 0
+    }
+
+    pub fn push(&mut self, bus: &impl Bus, what: &'static str, entry: &mut [u8], phase_at: usize) {
+        let slot = Address::host(self.base).plus(u64::from(self.produced % self.depth) * entry.len() as u64);
+        self.produced = self.produced.wrapping_add(1);
+        if publish(bus.memory(), slot, entry, phase_at).is_err() {
+            bus.warn(Violation::Unmapped { what, address: self.base });
+        }
+    }
+}
+
+/// The asynchronous event notification queue. Keep-alives are all that the card has to tell.
+#[derive(Default)]
+pub(super) struct Aenq {
+    ring: Option<Producer>,
+    pub consumed: u16,
+    pub enabled_groups: u32,
+    last_keep_alive: Option<Duration>,
+}
+
+impl Aenq {
+    pub fn set_ring(&mut self, ring: Option<Producer>) -> bool {
+        (self.ring, self.consumed) = (ring, 0);
+        self.ring.is_some()
+    }
+
+    /// Writes one if it is due, and gives the vector to interrupt on.
+    pub fn keep_alive(&mut self, bus: &impl Bus) -> Option<u8> {
+        let ring = self.ring.as_mut().filter(|_| self.enabled_groups & 1 << KEEP_ALIVE_GROUP != 0)?;
+        let now = bus.now();
+        let is_full = ring.produced.wrapping_sub(self.consumed) >= ring.depth;
+        if is_full || self.last_keep_alive.is_some_and(|last| now < last + KEEP_ALIVE_INTERVAL) {
+            return None;
+        }
+        self.last_keep_alive = Some(now);
+        let (phase, timestamp) = (ring.phase().into(), now.as_micros() as u64);
+        let mut entry = Notification { group: KEEP_ALIVE_GROUP, phase, timestamp, ..Default::default() };
+        tracing::debug!("keep-alive");
+        ring.push(
+            bus,
+            "the notification queue",
+            entry.as_mut_bytes(),
+            std::mem::offset_of!(Notification, phase),
+        );
+        Some(ring.vector)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum EqState {
+    /// The driver's handler is running, or has yet to arm the queue at all.
+    Busy,
+    /// And it may have missed an entry.
+    BusyWithPending,
+    Armed,
+}
+
+struct EventQueue {
+    ring: Producer,
+    state: EqState,
+}
+
+impl EventQueue {
+    fn interrupt(&mut self, bus: &impl Bus, number: EqNumber) {
+        self.state = EqState::Busy;
+        tracing::debug!("interrupt {}, for {number}", self.ring.vector);
+        bus.signal(self.ring.vector);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct EventQueues {
+    queues: FxHashMap<EqNumber, EventQueue>,
+    pub routes: FxHashMap<CqNumber, EqNumber>,
+}
+
+impl EventQueues {
+    pub fn create(&mut self, command: admin::CreateEq) -> Result<EqNumber, AdminError> {
+        let admin::CreateEq { depth, vector, entry_words, ring, events } = command;
+        require(
+            usize::from(entry_words) * 4 == size_of::<Event>(),
+            "EQ entry size in words",
+            entry_words.into(),
+        )?;
+        require(events == 1, "mask of events", events)?;
+        require(u16::from(vector) < VECTORS, "MSI-X vector", vector.into())?;
+        let ring = Producer::new(ring, depth, vector).filter(|_| u32::from(depth) <= MAX_EQ_DEPTH);
+        let ring = ring.ok_or(AdminError::OutOfRange { what: "EQ depth", value: depth.into() })?;
+        let free = (0..Profile::MAX_EQ).map(EqNumber).find(|number| !self.queues.contains_key(number));
+        let number = free.ok_or(AdminError::Conflict("all event queues are in use"))?;
+        self.queues.insert(number, EventQueue { ring, state: EqState::Busy });
+        Ok(number)
+    }
+
+    pub fn require(&self, eq: EqNumber) -> Result<(), AdminError> {
+        require_object(self.queues.contains_key(&eq), eq)
+    }
+
+    /// Succeeds while CQs use it: at shutdown, the driver does not wait for programs to end.
+    pub fn destroy(&mut self, eq: EqNumber) -> Result<(), AdminError> {
+        self.routes.retain(|_, route| *route != eq);
+        require_object(self.queues.remove(&eq).is_some(), eq)
+    }
+
+    pub fn arm(&mut self, bus: &impl Bus, eq: EqNumber) -> Result<(), Violation> {
+        let queue = self.queues.get_mut(&eq).ok_or_else(|| Violation::ArmedNothing(eq.to_string()))?;
+        if std::mem::replace(&mut queue.state, EqState::Armed) == EqState::BusyWithPending {
+            queue.interrupt(bus, eq);
+        }
+        Ok(())
+    }
+
+    pub fn raise(&mut self, bus: &impl Bus, cq: CqNumber) {
+        let Some((&eq, queue)) = self.routes.get(&cq).and_then(|eq| Some((eq, self.queues.get_mut(eq)?)))
+        else {
+            return;
+        };
+        let mut entry = Event { phase: queue.ring.phase().into(), cq, ..Default::default() };
+        tracing::debug!("event of {cq} in {eq}");
+        queue.ring.push(bus, "an event queue", entry.as_mut_bytes(), 0);
+        if std::mem::replace(&mut queue.state, EqState::BusyWithPending) == EqState::Armed {
+            queue.interrupt(bus, eq);
+        }
+    }
+}

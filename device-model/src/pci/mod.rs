@@ -1,0 +1,168 @@
+//! The card as a driver meets it: registers, an admin queue and interrupts, in front of a [`Card`].
+
+mod admin_queue;
+mod bars;
+mod commands;
+mod events;
+mod features;
+mod registers;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use self::admin_queue::AdminQueue;
+pub use self::bars::{Bars, DOORBELLS, SEND_RINGS};
+use self::events::{Aenq, EventQueues};
+use self::registers::Registers;
+use crate::abi::admin::AdminApi;
+use crate::abi::io::CqDoorbell;
+use crate::abi::{Counter, CqNumber, Gid, Operation};
+use crate::card::Card;
+use crate::error::{FailedWr, Violation};
+use crate::platform::{
+    Ack, Address, Header, Memory, PacketId, PacketPort, Platform, ResourceAllocator, SharedBytes, TxContext,
+    TxPacket,
+};
+use crate::profile::Profile;
+
+/// The admin queue's, and one for each event queue.
+pub const VECTORS: u16 = Profile::MAX_EQ + 1;
+
+/// A host with a PCI bus. Its memory has [`SEND_RINGS`] and [`DOORBELLS`], and its own
+/// [`Platform::interrupt`] is never called.
+pub trait Bus: Platform {
+    /// Sends an MSI-X message.
+    fn signal(&self, vector: u8);
+    /// The sum of what [`Platform::count`] was given.
+    fn total(&self, counter: Counter) -> u64;
+}
+
+pub struct PciDevice {
+    card: Card,
+    guid: u64,
+    api: AdminApi,
+    bars: Bars,
+    registers: Registers,
+    admin: AdminQueue,
+    aenq: Aenq,
+    /// The card raises events while it is borrowed itself.
+    events: RefCell<EventQueues>,
+}
+
+impl PciDevice {
+    pub fn new(gid: Gid, guid: u64, profile: Profile, api: AdminApi) -> Self {
+        let (registers, admin, aenq, events) = Default::default();
+        Self {
+            bars: Bars::new(&profile),
+            card: Card::new(gid, profile),
+            guid,
+            api,
+            registers,
+            admin,
+            aenq,
+            events,
+        }
+    }
+
+    /// [`Card::enable_checks`]. Nothing tells when a guest polls, so the hold is short.
+    pub fn enable_checks(&mut self) {
+        self.card.enable_checks(Duration::from_micros(100), false);
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    pub fn bars(&self) -> &Bars {
+        &self.bars
+    }
+
+    /// Whether a doorbell that nobody reports could mean work.
+    pub fn has_queue_pairs(&self) -> bool {
+        !self.card.qps.is_empty()
+    }
+
+    /// As at power-on. No DMA follows.
+    pub fn reset(&mut self, allocator: &mut impl ResourceAllocator) {
+        self.card.reset(allocator);
+        self.bars = Bars::new(self.card.profile());
+        (self.registers, self.admin, self.aenq, self.events) = Default::default();
+    }
+
+    /// [`Card::step`], and the keep-alives.
+    pub fn step(&mut self, bus: &impl Bus, port: &mut impl PacketPort) -> bool {
+        if let Some(vector) = self.aenq.keep_alive(bus) {
+            self.registers.interrupt(bus, vector);
+        }
+        self.card.step(&EqPlatform { bus, events: &self.events }, port)
+    }
+
+    pub fn respond(
+        &mut self,
+        bus: &impl Bus,
+        header: &Header,
+        packet_id: Option<PacketId>,
+        slot: &SharedBytes,
+        ack: impl FnOnce(Ack),
+    ) {
+        self.card.respond(&EqPlatform { bus, events: &self.events }, header, packet_id, slot, ack);
+    }
+
+    pub fn on_ack(&mut self, bus: &impl Bus, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.card.on_ack(&EqPlatform { bus, events: &self.events }, context, ack, slot);
+    }
+
+    /// A store to the doorbell BAR. Those beyond [`Bars::shared_doorbell_bytes`] must come here.
+    pub fn write_doorbell(&mut self, bus: &impl Bus, offset: u64, value: u32) {
+        let stored = bus.memory().store_word(Address { backing: DOORBELLS, offset }, value);
+        if stored.is_ok() && offset >= self.bars.shared_doorbell_bytes() && CqDoorbell(value).arms() {
+            match self.bars.cq_with_doorbell(offset) {
+                Some(cq) => {
+                    tracing::debug!("doorbell arms {cq}");
+                    self.card.cq_armed(&EqPlatform { bus, events: &self.events }, cq);
+                }
+                None => bus.warn(Violation::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),
+            }
+        }
+    }
+}
+
+/// The bus as the card sees it: a completion event goes through an event queue.
+struct EqPlatform<'a, B> {
+    bus: &'a B,
+    events: &'a RefCell<EventQueues>,
+}
+
+impl<B: Bus> Platform for EqPlatform<'_, B> {
+    fn interrupt(&self, cq: CqNumber) {
+        self.events.borrow_mut().raise(self.bus, cq);
+    }
+
+    fn memory(&self) -> &impl Memory {
+        self.bus.memory()
+    }
+
+    fn now(&self) -> Duration {
+        self.bus.now()
+    }
+
+    fn count(&self, counter: Counter, amount: u64) {
+        self.bus.count(counter, amount);
+    }
+
+    fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
+        self.bus.served(requester, operation, bytes);
+    }
+
+    fn sent(&self, packet: &TxPacket) {
+        self.bus.sent(packet);
+    }
+
+    fn failed(&self, failure: FailedWr) {
+        self.bus.failed(failure);
+    }
+
+    fn warn(&self, violation: Violation) {
+        self.bus.warn(violation);
+    }
+}

@@ -1,0 +1,110 @@
+//! Memory as the card sees it: addresses in a backing, reached only by DMA.
+
+use std::sync::atomic::AtomicU8;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::abi::Key;
+use crate::error::AdminError;
+
+/// Bytes that another process may change at any moment, such as a packet's payload.
+pub type SharedBytes = [AtomicU8];
+
+/// Lets local bytes stand where shared ones are expected.
+pub fn shared_bytes(bytes: &mut [u8]) -> &SharedBytes {
+    SharedBytes::mut_from_bytes(bytes).expect("bytes have no alignment or size to violate")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// The owner's own address space.
+    Host,
+    /// Memory that the card reaches by a path of its own: a ring, a doorbell page, a dma-buf.
+    Buffer(BufferId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub backing: Backing,
+    pub offset: u64,
+}
+
+impl Address {
+    pub fn host(offset: u64) -> Self {
+        Self { backing: Backing::Host, offset }
+    }
+
+    pub fn plus(self, bytes: u64) -> Self {
+        Self { offset: self.offset.wrapping_add(bytes), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub start: Address,
+    pub length: u64,
+}
+
+/// Nothing with the needed rights is mapped at the address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DmaFault;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    FromMemory,
+    ToMemory,
+}
+
+pub trait Memory {
+    fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
+    fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
+    /// Like [`Memory::write`], and no byte becomes visible before an earlier one.
+    fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
+
+    /// The card has just moved these bytes on the strength of `key`.
+    fn note_use(&self, _key: Key, _at: Address, _length: usize, _: Direction) {}
+
+    /// Whether it is a GPU's.
+    fn is_peer(&self, _at: Address) -> bool {
+        false
+    }
+
+    /// Loads a doorbell. What software wrote before ringing it is visible afterwards.
+    fn load_word(&self, at: Address) -> Result<u32, DmaFault>;
+    /// Stores a word at once, and after every earlier write.
+    fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault>;
+    fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault>;
+    /// Like [`Memory::store_word`], for an event counter.
+    fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault>;
+}
+
+/// Writes an entry of a ring. The word at byte `phase_at` hands it to software, and so goes last.
+pub(crate) fn publish(
+    memory: &impl Memory,
+    at: Address,
+    entry: &mut [u8],
+    phase_at: usize,
+) -> Result<(), DmaFault> {
+    let (before, rest) = entry.split_at_mut(phase_at);
+    let (word, after) = rest.split_first_chunk_mut().expect("the phase is within the entry");
+    if !before.is_empty() {
+        memory.write(at, shared_bytes(before))?;
+    }
+    memory.write(at.plus(phase_at as u64 + 4), shared_bytes(after))?;
+    memory.store_word(at.plus(phase_at as u64), u32::from_le_bytes(*word))
+}
+
+pub(crate) fn read_value<T: FromBytes + IntoBytes>(memory: &impl Memory, at: Address) -> Result<T, DmaFault> {
+    let mut value = T::new_zeroed();
+    memory.read(at, shared_bytes(value.as_mut_bytes()))?;
+    Ok(value)
+}
+
+impl From<DmaFault> for AdminError {
+    fn from(_: DmaFault) -> Self {
+        Self::Unmapped
+    }
+}

@@ -1,0 +1,122 @@
+//! All that the card needs from the world around it.
+
+mod memory;
+mod packet;
+
+use std::time::Duration;
+
+pub use self::memory::{
+    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
+};
+pub(crate) use self::memory::{publish, read_value};
+pub use self::packet::{Ack, Attempt, FaultAction, FaultTrailer, Header, PacketId, TxContext};
+pub(crate) use self::packet::{RequestId, UnackedId};
+use crate::abi::admin::Opcode;
+use crate::abi::{Counter, CqNumber, Gid, Key, Operation, QpNumber, Status};
+use crate::error::{AdminError, Errno, FailedWr, Nak, Violation};
+use crate::profile::Resource;
+
+/// A packet that leaves a card.
+pub struct TxPacket<'a> {
+    /// That of the read, in its response.
+    pub header: &'a Header,
+    pub to: Gid,
+    pub is_response: bool,
+    pub length: usize,
+    /// Empty if the packet will not arrive, since it was then never filled.
+    pub payload: &'a SharedBytes,
+}
+
+/// The machine that the card is plugged into.
+pub trait Platform {
+    fn memory(&self) -> &impl Memory;
+    /// Time since any fixed moment. The card asks only while it has a timer running.
+    fn now(&self) -> Duration;
+    /// Raises the completion event of an armed queue.
+    fn interrupt(&self, cq: CqNumber);
+    fn count(&self, counter: Counter, amount: u64);
+    /// A whole operation of the card `requester` took effect here.
+    fn served(&self, requester: Gid, operation: Operation, bytes: u32);
+    /// Once for each packet that `tx_pkts` counts.
+    fn sent(&self, packet: &TxPacket);
+    fn failed(&self, failure: FailedWr);
+    fn warn(&self, violation: Violation);
+}
+
+/// One path through the fabric. Packets that wait for one route never delay another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Route(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocked {
+    /// Every slot awaits its answer.
+    Full,
+    /// The process at the far end is gone; its card lives on.
+    Gone,
+    /// The fabric itself has failed, and this says how.
+    Broken(Nak),
+}
+
+/// The fabric, as a requester uses it.
+///
+/// A packet travels in a slot, and its answer comes back in the same slot, so a responder never
+/// waits for room. Each ticket sent comes back once, through [`Card::on_ack`](crate::card::Card::on_ack).
+pub trait PacketPort {
+    /// The way to the owner of a queue pair, if the card has such a queue pair.
+    fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
+    /// The payload area of the next slot: [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD) bytes.
+    fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
+    /// Sends the slot that [`PacketPort::next_slot`] has just offered.
+    fn send(
+        &mut self,
+        route: Route,
+        card: Gid,
+        header: &Header,
+        context: TxContext,
+        trailer: Option<&FaultTrailer>,
+    );
+
+    /// While this is false, every packet for `card` arrives once, and none of the following is asked.
+    fn has_faults(&self, card: Gid) -> bool;
+    /// For a [`PacketId`](self::packet::PacketId).
+    fn sender(&self) -> u32;
+    /// Asked once for each attempt.
+    fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction;
+    /// Asked once for each request.
+    fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status>;
+    /// How long to go on losing packets to a card before its requests fail.
+    fn retry_timeout(&mut self, card: Gid) -> Duration;
+}
+
+/// The supplies and names that this card shares with its other users.
+pub trait ResourceAllocator {
+    fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError>;
+    fn give_back(&mut self, resource: Resource, amount: u64);
+    /// Takes one queue pair, and routes its number here.
+    fn claim_qp(&mut self) -> Result<QpNumber, AdminError>;
+    fn release_qp(&mut self, qp: QpNumber);
+    fn claim_key(&mut self) -> Result<Key, AdminError>;
+    fn release_key(&mut self, key: Key);
+    /// Whether there is such a card in this one's availability zone.
+    fn card_exists(&self, card: Gid) -> bool;
+    /// Asked once for each admin command, before it is carried out.
+    fn admin_fault(&mut self, opcode: Opcode) -> AdminFault;
+}
+
+/// What fault rules do to one command.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AdminFault {
+    pub stall: Duration,
+    pub fail: Option<Errno>,
+}
+
+pub(crate) fn count_sent(platform: &impl Platform, packet: &TxPacket) {
+    platform.count(Counter::TxPkts, 1);
+    platform.count(Counter::TxBytes, packet.length as u64);
+    platform.sent(packet);
+}
+
+pub(crate) fn count_received(platform: &impl Platform, payload: usize) {
+    platform.count(Counter::RxPkts, 1);
+    platform.count(Counter::RxBytes, payload as u64);
+}

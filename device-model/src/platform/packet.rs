@@ -1,0 +1,116 @@
+//! What crosses the fabric. SRD's own framing is not public, so this one is ours.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::abi::{Gid, Key, Operation, QpNumber};
+use crate::error::Nak;
+
+/// Describes a whole operation, and the piece of it that one packet covers. Since every piece
+/// names the whole remote range, an operation that is out of bounds moves no byte at all.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    pub source: Gid,
+    pub remote_address: u64,
+    pub rkey: Key,
+    pub total_length: u32,
+    pub packet_offset: u32,
+    pub packet_length: u32,
+    pub qkey: u32,
+    pub immediate: u32,
+    pub source_qp: QpNumber,
+    pub dest_qp: QpNumber,
+    pub opcode: u16,
+    pub flags: u16,
+}
+
+impl Header {
+    pub(crate) const DATAGRAM: u16 = 1;
+    pub(crate) const HAS_IMMEDIATE: u16 = 1 << 1;
+    pub(crate) const UNSOLICITED: u16 = 1 << 2;
+    /// It reaches the end of the range, but an empty piece follows once all have landed.
+    pub(crate) const UNFINISHED: u16 = 1 << 3;
+
+    pub fn operation(&self) -> Option<Operation> {
+        Operation::from_repr(self.opcode.try_into().ok()?)
+    }
+
+    pub(crate) fn has(&self, flag: u16) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn is_last_packet(&self) -> bool {
+        self.packet_offset.wrapping_add(self.packet_length) == self.total_length
+            && !self.has(Self::UNFINISHED)
+    }
+}
+
+/// An acknowledgement. A negative one carries the responder's reason.
+pub type Ack = Result<(), Nak>;
+
+/// The requester's own record of a packet. It never crosses the fabric, so no peer can forge it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TxContext {
+    pub(crate) request: RequestId,
+    pub(crate) offset: u32,
+    pub(crate) length: u32,
+    /// If it may have to be sent again.
+    pub(crate) tracked: Option<UnackedId>,
+}
+
+/// Lets a responder know a packet that it has seen before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PacketId {
+    pub sender: u32,
+    pub tag: u32,
+    /// Grows with each use of the tag. Never zero.
+    pub version: u32,
+}
+
+impl PacketId {
+    /// Senders that exist at the same time differ modulo this.
+    pub const SENDERS: u32 = 4096;
+}
+
+/// One sending of one packet, in terms that do not depend on timing.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt {
+    pub operation: Operation,
+    /// Counts the requests to its destination.
+    pub request: u64,
+    pub offset: u32,
+    pub length: u32,
+    /// Differs for each attempt at the same piece.
+    pub retries: u32,
+}
+
+/// What the fabric does to an attempt.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FaultAction {
+    pub is_lost: bool,
+    pub ack_is_lost: bool,
+    pub is_repeated: bool,
+    pub delay: Duration,
+    pub ack_delay: Duration,
+}
+
+/// Goes with each packet on a wire that has faults.
+#[derive(Clone, Copy, Debug)]
+pub struct FaultTrailer {
+    /// A datagram has none, and must not be repeated.
+    pub packet_id: Option<PacketId>,
+    pub faults: FaultAction,
+}
+
+slotmap::new_key_type! {
+    /// Goes stale when its request ends, so queues and tickets need not be searched for it.
+    pub(crate) struct RequestId;
+}
+
+slotmap::new_key_type! {
+    /// Its index is the tag, and its version tells the tag's uses apart.
+    pub(crate) struct UnackedId;
+}

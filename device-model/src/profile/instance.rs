@@ -1,0 +1,222 @@
+//! A kind of machine: its cards, its GPUs, and where they sit. Users store these as TOML: add keys, and change none.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::{MAX_PAYLOAD, Profile};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct PciAddress {
+    pub bus: u8,
+    pub device: u8,
+}
+
+impl TryFrom<String> for PciAddress {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let parse = || {
+            let (bus, device) =
+                text.trim().trim_start_matches("0000:").strip_suffix(".0")?.split_once(':')?;
+            let [bus, device] = [bus, device].map(|it| u8::from_str_radix(it, 16).ok());
+            Some(Self { bus: bus?, device: device.filter(|&it| it < 32)? })
+        };
+        parse().ok_or("a PCI address is a bus, a device and function 0, as in \"4f:00.0\"")
+    }
+}
+
+impl From<PciAddress> for String {
+    fn from(PciAddress { bus, device }: PciAddress) -> Self {
+        format!("{bus:02x}:{device:02x}.0")
+    }
+}
+
+/// With its domain, as in sysfs.
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "0000:{}", String::from(*self))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PcieLink {
+    pub generation: u8,
+    pub lanes: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gpu {
+    pub name: String,
+    pub pci_device_id: u16,
+    pub memory_mib: u32,
+    pub compute_capability: [u8; 2],
+    pub pcie: PcieLink,
+    /// Whether cards can reach its memory.
+    pub gpudirect: bool,
+}
+
+/// Devices that are near each other.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PciGroup {
+    /// The root bus of a switch that they are behind. Without one, their own buses are roots.
+    pub switch: Option<u8>,
+    pub socket: Option<u8>,
+    pub cards: Vec<PciAddress>,
+    pub gpus: Vec<PciAddress>,
+}
+
+impl PciGroup {
+    pub fn devices(&self) -> impl Iterator<Item = PciAddress> + Clone {
+        self.cards.iter().chain(&self.gpus).copied()
+    }
+
+    pub fn buses(&self) -> RangeInclusive<u8> {
+        let buses = self.devices().map(|it| it.bus).chain(self.switch);
+        buses.clone().min().unwrap_or(1)..=buses.max().unwrap_or(0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Instance {
+    /// `None` for the default, which is no type of EC2's.
+    pub name: Option<String>,
+    /// The keys whose values have been seen on real hardware. The rest are assumed.
+    pub seen: Vec<String>,
+    /// One way.
+    pub latency_us: u16,
+    pub card_pcie: PcieLink,
+    pub groups: Vec<PciGroup>,
+    pub card: Profile,
+    pub gpu: Option<Gpu>,
+}
+
+impl Default for Instance {
+    fn default() -> Self {
+        let (name, seen, groups, card, gpu) = Default::default();
+        let card_pcie = PcieLink { generation: 4, lanes: 16 };
+        Self { name, seen, latency_us: 15, card_pcie, groups, card, gpu }
+    }
+}
+
+impl Instance {
+    pub const MAX_CARDS: usize = 32;
+    pub const MAX_GPUS: usize = 16;
+    /// Where a p5 has its first card.
+    const FIRST_BUS: u8 = 0x4f;
+
+    pub fn cards(&self) -> impl Iterator<Item = PciAddress> {
+        self.groups.iter().flat_map(|group| &group.cards).copied()
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = PciAddress> {
+        self.groups.iter().flat_map(|group| &group.gpus).copied()
+    }
+
+    /// Keeps the first cards, or adds more on free root buses. There is at least one.
+    pub fn with_cards(mut self, count: Option<usize>) -> Self {
+        let mut wanted = count.unwrap_or(self.cards().count().max(1));
+        for group in &mut self.groups {
+            group.cards.truncate(wanted);
+            wanted -= group.cards.len();
+        }
+        self.groups.retain(|group| group.devices().next().is_some());
+        let buses = (Self::FIRST_BUS..=u8::MAX).chain(1..Self::FIRST_BUS);
+        let free: Vec<_> =
+            buses.filter(|bus| self.groups.iter().all(|it| !it.buses().contains(bus))).take(wanted).collect();
+        self.groups.extend(
+            free.into_iter()
+                .map(|bus| PciGroup { cards: vec![PciAddress { bus, device: 0 }], ..PciGroup::default() }),
+        );
+        self
+    }
+
+    /// Says what softefa cannot emulate in it.
+    pub fn check(&self) -> Result<(), String> {
+        let (card, most) = (&self.card, Profile::default());
+        let links = [Some(self.card_pcie), self.gpu.as_ref().map(|gpu| gpu.pcie)];
+        let links = links.into_iter().flatten().flat_map(|it| {
+            [
+                ("a PCIe generation", it.generation.into(), 1..=6),
+                ("a number of lanes", it.lanes.into(), 1..=32),
+            ]
+        });
+        let figures: [(_, u64, RangeInclusive<u64>); _] = [
+            ("the number of cards", self.cards().count() as u64, 1..=Self::MAX_CARDS as u64),
+            ("the number of GPUs", self.gpus().count() as u64, 0..=Self::MAX_GPUS as u64),
+            ("card.link_gbps", card.link_gbps.into(), 1..=u16::MAX.into()),
+            ("card.mtu", card.mtu.into(), 4096..=MAX_PAYLOAD as u64),
+            ("card.max_rdma_size", card.max_rdma_size.into(), 1..=most.max_rdma_size.into()),
+            ("card.max_pd", card.max_pd.into(), 1..=u16::MAX.into()),
+            ("card.max_cq", card.max_cq.into(), 1..=most.max_cq.into()),
+            ("card.max_qp", card.max_qp.into(), 1..=most.max_qp.into()),
+            ("card.max_ah", card.max_ah.into(), 1..=u16::MAX.into()),
+            ("card.max_event_counters", card.max_event_counters.into(), 0..=u16::MAX.into()),
+            ("card.max_mr", card.max_mr.into(), 1..=1 << 20),
+            ("card.max_mr_pages", card.max_mr_pages, 1..=u32::MAX.into()),
+            ("card.max_cq_depth", card.max_cq_depth.into(), 1..=most.max_cq_depth.into()),
+            ("card.max_sq_depth", card.max_sq_depth.into(), 1..=most.max_sq_depth.into()),
+            ("card.max_rq_depth", card.max_rq_depth.into(), 1..=most.max_rq_depth.into()),
+            ("card.max_sq_sge", card.max_sq_sge.into(), 1..=most.max_sq_sge.into()),
+            ("card.max_rq_sge", card.max_rq_sge.into(), 1..=most.max_rq_sge.into()),
+            ("card.max_llq_size", card.max_llq_size.into(), 4096..=most.max_llq_size.into()),
+            ("card.max_inline", card.max_inline.into(), 0..=most.max_inline.into()),
+            (
+                "card.max_inline_wide",
+                card.max_inline_wide.into(),
+                card.max_inline.into()..=most.max_inline_wide.into(),
+            ),
+        ];
+        if let Some((what, value, range)) =
+            figures.into_iter().chain(links).find(|(_, value, range)| !range.contains(value))
+        {
+            return Err(format!("{what} is {value}, and must be from {} to {}", range.start(), range.end()));
+        }
+        let is_plain = |text: &String| {
+            (1..=64).contains(&text.len()) && text.bytes().all(|it| it == b' ' || it.is_ascii_graphic())
+        };
+        if !self.name.iter().chain(self.gpu.as_ref().map(|gpu| &gpu.name)).chain(&self.seen).all(is_plain)
+            || self.seen.len() > 64
+        {
+            return Err("a name has 1 to 64 printable ASCII characters".into());
+        }
+        if self.gpu.is_none() && self.gpus().next().is_some() {
+            return Err("a group has GPUs, and there is no [gpu] table".into());
+        }
+        self.check_buses()
+    }
+
+    fn check_buses(&self) -> Result<(), String> {
+        let (mut buses, mut addresses) = (HashSet::new(), HashSet::new());
+        for group in &self.groups {
+            if group.devices().next().is_none() || group.devices().count() > 2 * 32 {
+                return Err("a group has 1 to 64 cards and GPUs".into());
+            }
+            if let Some(bus) = group.buses().find(|&bus| !buses.insert(bus)) {
+                return Err(format!("two groups span the bus {bus:#04x}"));
+            }
+            for address in group.devices() {
+                if !addresses.insert(address) {
+                    return Err(format!("two devices are at {address}"));
+                }
+                // The root port and the switch take three buses.
+                if group
+                    .switch
+                    .is_some_and(|root| address.device != 0 || address.bus.saturating_sub(root) < 3)
+                {
+                    return Err(format!(
+                        "{address} must be device 0 of a bus that is at least 3 above its switch"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}

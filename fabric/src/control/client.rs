@@ -1,0 +1,259 @@
+//! A connection to the hub.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+use serde::de::DeserializeOwned;
+use softefa_device_model::profile::Instance;
+use softefa_os::private_fd::PrivateFd;
+
+use super::protocol;
+use super::protocol::{Origin, Reply, Request, VERSION};
+use crate::fault::{ListedRule, Rule};
+use crate::ring::{Consumer, RingSlots};
+use crate::telemetry::{Finding, ResRow, StatsSnapshot};
+use crate::topology::{CardInfo, FabricDir, NodeName, NodeSpec, Peer, ProcessId, ProcessInfo};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("no hub answers in {}: {cause}", .fabric.display())]
+    Connect { fabric: PathBuf, cause: io::Error },
+    #[error("lost the connection to the hub: {0}")]
+    Connection(io::Error),
+    #[error("the hub refused: {0}")]
+    Refused(String),
+    #[error("the hub's reply makes no sense")]
+    Unexpected,
+    #[error("cannot map the fabric's memory: {0}")]
+    Map(io::Error),
+}
+
+impl From<io::Error> for ClientError {
+    fn from(cause: io::Error) -> Self {
+        Self::Connection(cause)
+    }
+}
+
+impl ClientError {
+    pub fn no_descriptors() -> Self {
+        Self::Map(Errno::MFILE.into())
+    }
+
+    /// What this process has run out of, if that is the cause.
+    pub fn shortage(&self) -> Option<Errno> {
+        let (Self::Connect { cause, .. } | Self::Connection(cause) | Self::Map(cause)) = self else {
+            return None;
+        };
+        Errno::from_io_error(cause).filter(|it| matches!(*it, Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+    }
+}
+
+/// A ring that another process wants to send through.
+pub struct Offer {
+    pub origin: Origin,
+    pub slots: RingSlots,
+    serial: u64,
+    /// Missing if this process or the hub is out of descriptors.
+    pub ring: Option<OwnedFd>,
+}
+
+pub enum Notice {
+    Offer(Offer),
+    /// By whom, and the serial number of the offer.
+    Declined(ProcessId, u64),
+}
+
+pub struct Client {
+    pub socket: PrivateFd,
+    /// Those that came while a call awaited its reply.
+    notices: VecDeque<Notice>,
+    offers_made: u64,
+}
+
+impl Client {
+    pub fn connect(fabric: &FabricDir) -> Result<Self, ClientError> {
+        let connect = || {
+            let socket = protocol::socket(SocketFlags::empty())?;
+            fabric.with_socket_address(|address| rustix::net::connect(&socket, address))?;
+            Self::over(socket)
+        };
+        let mut client =
+            connect().map_err(|cause| ClientError::Connect { fabric: fabric.path().into(), cause })?;
+        match client.call(&Request::Hello { version: VERSION }) {
+            // A hub that is out of descriptors says so and hangs up, without reading.
+            Err(error @ ClientError::Connection(_)) => match client.next_reply(RecvFlags::DONTWAIT) {
+                Ok(Some((Reply::Refused(reason), _))) => Err(ClientError::Refused(reason)),
+                _ => Err(error),
+            },
+            greeted => greeted.map(|_| client),
+        }
+    }
+
+    pub fn over(socket: OwnedFd) -> io::Result<Self> {
+        Ok(Self { socket: PrivateFd::new(socket)?, notices: VecDeque::new(), offers_made: 0 })
+    }
+
+    /// Keeps the hub serving while this connection lasts, even if the run that hosts it has ended.
+    pub fn hold(&mut self) -> Result<(), ClientError> {
+        self.call(&Request::Hold).map(drop)
+    }
+
+    /// The node's cards. A node is made on first use.
+    pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
+        self.make_node(node, NodeSpec::default())
+    }
+
+    /// Like [`Client::describe`], and the node must have the equipment.
+    pub fn make_node(&mut self, node: &NodeName, spec: NodeSpec) -> Result<Vec<CardInfo>, ClientError> {
+        match self.call(&Request::Describe { node: node.clone(), spec })? {
+            (Reply::Cards(cards), _) => Ok(cards),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    pub fn instance(&mut self, node: &NodeName) -> Result<Instance, ClientError> {
+        self.call_for_file(&Request::Instance(node.clone()))
+    }
+
+    /// Brings the node's `hw_counters` files up to date.
+    pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::RefreshCounters(node.clone())).map(drop)
+    }
+
+    pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::ProvideShim(node.clone())).map(drop)
+    }
+
+    pub fn snapshot(&mut self) -> Result<StatsSnapshot, ClientError> {
+        self.call_for_file(&Request::StatsSnapshot)
+    }
+
+    pub fn processes(&mut self) -> Result<Vec<ProcessInfo>, ClientError> {
+        self.call_for_file(&Request::Processes)
+    }
+
+    pub fn peers(&mut self) -> Result<Vec<Peer>, ClientError> {
+        self.call_for_file(&Request::Peers)
+    }
+
+    pub fn findings(&mut self) -> Result<Vec<Finding>, ClientError> {
+        self.call_for_file(&Request::Findings)
+    }
+
+    pub fn restrack(&mut self, node: &NodeName) -> Result<Vec<ResRow>, ClientError> {
+        self.call_for_file(&Request::ResTrack(node.clone()))
+    }
+
+    /// For a client that [holds](Client::hold) the hub, and for as long.
+    pub fn check(&mut self) -> Result<(), ClientError> {
+        self.call(&Request::Check).map(drop)
+    }
+
+    /// Like [`Client::check`]. Processes append a [`Record`](crate::telemetry::capture::Record) for each packet.
+    pub fn capture(&mut self, spool: BorrowedFd) -> Result<(), ClientError> {
+        self.call_with(&Request::Capture, &[spool]).map(drop)
+    }
+
+    /// Gives its id. If this client [holds](Client::hold) the hub, the rule ends with the client.
+    pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, ClientError> {
+        match self.call(&Request::AddRule { rule: rule.text, seed })? {
+            (Reply::RuleId(id), _) => Ok(id),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    pub fn remove_rules(&mut self, ids: Vec<u64>) -> Result<(), ClientError> {
+        self.call(&Request::RemoveRules(ids)).map(drop)
+    }
+
+    pub fn rules(&mut self) -> Result<Vec<ListedRule>, ClientError> {
+        self.call_for_file(&Request::Rules)
+    }
+
+    fn call_for_file<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, ClientError> {
+        let file = File::from(self.call(request)?.1.pop().ok_or_else(ClientError::no_descriptors)?);
+        let mut bytes = vec![0; file.metadata()?.len() as usize];
+        file.read_exact_at(&mut bytes, 0)?;
+        postcard::from_bytes(&bytes).map_err(|_| ClientError::Unexpected)
+    }
+
+    pub fn call(&mut self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+        self.call_with(request, &[])
+    }
+
+    fn call_with(
+        &mut self,
+        request: &Request,
+        fds: &[BorrowedFd],
+    ) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+        protocol::send(self.socket.get()?, request, fds, SendFlags::empty())?;
+        loop {
+            match self.next_reply(RecvFlags::empty())? {
+                None => {}
+                Some((Reply::Refused(reason), _)) => return Err(ClientError::Refused(reason)),
+                Some(reply) => return Ok(reply),
+            }
+        }
+    }
+
+    /// `None` if it was a notice, which is kept.
+    fn next_reply(&mut self, flags: RecvFlags) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
+        self.notices.push_back(match protocol::receive(self.socket.get()?, flags)? {
+            (Reply::Offer { origin, slots, serial }, mut fds) => {
+                Notice::Offer(Offer { origin, slots, serial, ring: fds.pop() })
+            }
+            (Reply::Declined { by, serial }, _) => Notice::Declined(by, serial),
+            reply => return Ok(Some(reply)),
+        });
+        Ok(None)
+    }
+}
+
+/// None of these waits for a reply.
+impl Client {
+    /// Gives the offer's serial number.
+    pub fn offer(&mut self, to: ProcessId, slots: RingSlots, ring: BorrowedFd) -> io::Result<u64> {
+        self.offers_made += 1;
+        let offer = Request::Offer { to, slots, serial: self.offers_made };
+        protocol::send(self.socket.get()?, &offer, &[ring], SendFlags::DONTWAIT).map(|()| self.offers_made)
+    }
+
+    /// If it fails, the producer hears of that.
+    pub fn accept(&self, offer: &Offer) -> io::Result<Consumer> {
+        let ring =
+            offer.ring.as_ref().ok_or(Errno::MFILE.into()).and_then(|ring| Consumer::open(ring, offer.slots));
+        ring.inspect_err(|_| {
+            self.tell(
+                &Request::Decline { to: offer.origin.process, serial: offer.serial },
+                SendFlags::empty(),
+            )
+        })
+    }
+
+    pub fn wake_gateway(&self) {
+        self.tell(&Request::WakeGateway, SendFlags::DONTWAIT);
+    }
+
+    fn tell(&self, request: &Request, flags: SendFlags) {
+        let _ = self.socket.get().and_then(|socket| protocol::send(socket, request, &[], flags));
+    }
+
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices
+            .pop_front()
+            .or_else(|| self.next_reply(RecvFlags::DONTWAIT).ok().and_then(|_| self.notices.pop_front()))
+    }
+
+    pub fn check_connection(&self) -> io::Result<()> {
+        let mut fds = [PollFd::from_borrowed_fd(self.socket.get()?, PollFlags::empty())];
+        let has_hung_up = rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1);
+        if has_hung_up { Err(Errno::PIPE.into()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,6 @@
+//! The protocol between the hub and its clients, and the client itself.
+
+mod client;
+pub mod protocol;
+
+pub use self::client::{Client, ClientError, Notice};

@@ -1,0 +1,208 @@
+//! The messages between the hub and its clients: one to a datagram, with descriptors attached.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use softefa_device_model::abi::{Key, QpNumber};
+use softefa_device_model::profile::Resource;
+
+use crate::ring::{RingSlots, RxPacket};
+use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable};
+
+/// Covers these messages and every shared layout.
+pub const VERSION: u32 = 1;
+/// Keys are leased this many at a time.
+pub const KEY_BLOCK: u32 = 1024;
+const MAX_MESSAGE: usize = 16 << 10;
+const MAX_DESCRIPTORS: usize = 6;
+
+/// `card` is a position on the process's node.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Stays first and unchanged, so that any two versions can refuse each other.
+    Hello {
+        version: u32,
+    },
+    /// Keeps the hub serving until this connection closes.
+    Hold,
+    /// Makes the node if it is new. Otherwise it must have the equipment.
+    Describe {
+        node: NodeName,
+        spec: NodeSpec,
+    },
+    Instance(NodeName),
+    RefreshCounters(NodeName),
+    /// Puts the library at [`FabricDir::shim`](crate::topology::FabricDir::shim).
+    ProvideShim(NodeName),
+    StatsSnapshot,
+    Processes,
+    Findings,
+    ResTrack(NodeName),
+    /// Processes that attach while this holder stays look for misuse.
+    Check,
+    /// Carries the spool to which processes that attach while this holder stays append their packets.
+    Capture,
+    /// The rule of a holder ends with its connection.
+    AddRule {
+        rule: String,
+        seed: u64,
+    },
+    RemoveRules(Vec<u64>),
+    Rules,
+    Attach {
+        node: NodeName,
+        node_use: NodeUse,
+        program: String,
+    },
+    Take {
+        card: usize,
+        resource: Resource,
+        amount: u64,
+    },
+    ClaimQp {
+        card: usize,
+    },
+    ReleaseQp {
+        card: usize,
+        qp: QpNumber,
+    },
+    LeaseKeys,
+    Peers,
+    /// Carries a ring. This and the rest have no reply.
+    Offer {
+        to: ProcessId,
+        slots: RingSlots,
+        serial: u64,
+    },
+    Decline {
+        to: ProcessId,
+        serial: u64,
+    },
+    /// Rings the gateway's bell: it sleeps on sockets, and not on a futex.
+    WakeGateway,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// Stays first and unchanged, like [`Request::Hello`].
+    Refused(String),
+    Done,
+    Cards(Vec<CardInfo>),
+    /// Carries what can outgrow a datagram.
+    InFile,
+    /// Carries the directory, the bells, the account, the faults, their scores, and any spool.
+    Attached {
+        process: ProcessId,
+        is_checked: bool,
+    },
+    Exhausted(Resource),
+    Qp(QpNumber),
+    RuleId(u64),
+    Keys {
+        first: Key,
+    },
+    /// Carries a ring. This and the next are notices, which may come at any time.
+    Offer {
+        origin: Origin,
+        slots: RingSlots,
+        serial: u64,
+    },
+    Declined {
+        by: ProcessId,
+        serial: u64,
+    },
+}
+
+impl Reply {
+    pub fn is_notice(&self) -> bool {
+        matches!(self, Self::Offer { .. } | Self::Declined { .. })
+    }
+}
+
+/// The producer of a ring, by the hub's word.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub process: ProcessId,
+    pub cards: Range<usize>,
+}
+
+impl Origin {
+    /// A process may speak only for itself and its own cards. The gateway has checked what it passes on.
+    #[inline]
+    pub fn may_send(&self, routes: &RouteTable, RxPacket { header, packet_id, .. }: &RxPacket) -> bool {
+        let card = CardId::within(header.source);
+        self.process == ProcessId::GATEWAY
+            || self.cards.contains(&card.index())
+                && header.source == routes.own_host().gid(card)
+                && packet_id.is_none_or(|it| it.sender == self.process.0)
+    }
+}
+
+pub fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        flags | SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+pub fn send(
+    socket: impl AsFd,
+    message: &impl Serialize,
+    fds: &[BorrowedFd],
+    flags: SendFlags,
+) -> io::Result<()> {
+    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    if bytes.len() > MAX_MESSAGE {
+        return Err(io::Error::other(format!("a message may have {MAX_MESSAGE} bytes")));
+    }
+    let flags = flags | SendFlags::NOSIGNAL;
+    retry_on_intr(|| rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, flags))?;
+    Ok(())
+}
+
+pub fn receive<T: DeserializeOwned>(socket: impl AsFd, flags: RecvFlags) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut bytes = vec![0; MAX_MESSAGE];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = flags | RecvFlags::CMSG_CLOEXEC;
+    let received = retry_on_intr(|| {
+        rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)
+    })?;
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    if received.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        // No room for all of them: the caller sees none.
+        fds.clear();
+    }
+    let message = postcard::from_bytes(&bytes[..received.bytes]);
+    Ok((message.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?, fds))
+}
+
+/// Whether the same send may succeed once the receiver has caught up.
+pub fn is_congestion(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(Errno::from_io_error(error), Some(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS))
+}

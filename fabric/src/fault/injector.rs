@@ -1,0 +1,256 @@
+//! Applies the rules to one process's packets, requests and commands.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{Operation, Status};
+use softefa_device_model::platform::{AdminFault, Attempt, FaultAction};
+use softefa_device_model::profile::Resource;
+use softefa_os::clock;
+use softefa_os::shm::Shared;
+
+use super::rule::{CardName, Interval, Rule};
+use super::table::{ActiveRule, Published, RuleStats, Table};
+use crate::topology::CardId;
+
+const DEFAULT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
+/// Long enough for the next message of a busy program to pass.
+const SHORTEST_HOLD: Duration = Duration::from_micros(50);
+const LONGEST_HOLD: Duration = Duration::from_micros(500);
+
+const LONGEST_QUEUE_BITS: f64 = 8e8;
+
+/// How far a rule has come in this process.
+#[derive(Default)]
+struct TriggerState {
+    seen: u64,
+    /// The count and the time at which it came into force.
+    began: Option<(u64, u64)>,
+}
+
+struct Triggers {
+    rule_stats: Shared<RuleStats>,
+    progress: FxHashMap<u64, TriggerState>,
+}
+
+impl Triggers {
+    /// Counts one more thing in the rule's scope.
+    fn is_in_force(&mut self, active: &ActiveRule) -> bool {
+        let (progress, now) = (self.progress.entry(active.id).or_default(), clock::now());
+        let seen = progress.seen;
+        progress.seen += 1;
+        progress.began =
+            progress.began.or(match active.rule.after.unwrap_or(Interval::Time(Duration::ZERO)) {
+                Interval::Count(count) => (seen >= count).then_some((seen, now)),
+                Interval::Time(time) => {
+                    Some((seen, active.added_at + time.as_nanos() as u64)).filter(|&(_, start)| now >= start)
+                }
+            });
+        let in_force = progress.began.is_some_and(|(first, start)| match active.rule.lasting {
+            Some(Interval::Count(count)) => seen - first < count,
+            Some(Interval::Time(time)) => now - start < time.as_nanos() as u64,
+            None => true,
+        });
+        self.rule_stats.matches[active.slot].fetch_add(in_force.into(), Relaxed);
+        in_force
+    }
+
+    /// How long the bits must wait for their turn on a card's link, and then take.
+    fn queue(&self, card: CardId, is_arriving: bool, bits: f64, per_second: f64) -> Duration {
+        let (now, needed) = (clock::now(), (bits / per_second * 1e9) as u64);
+        // Any process can write that time, so one that no real queue would reach is not believed.
+        let horizon = now.saturating_add((LONGEST_QUEUE_BITS / per_second * 1e9) as u64);
+        let book = |busy_until: u64| {
+            if (now..horizon).contains(&busy_until) { busy_until } else { now }.saturating_add(needed)
+        };
+        let link = &self.rule_stats.busy_until[card.index()][usize::from(is_arriving)];
+        Duration::from_nanos(
+            book(link.fetch_update(Relaxed, Relaxed, |it| Some(book(it))).unwrap_or(0)) - now,
+        )
+    }
+}
+
+/// A packet's random numbers. They depend on nothing that timing could change.
+struct Rng(u64);
+
+impl Rng {
+    fn new(active: &ActiveRule, ends: [CardName; 2], attempt: &Attempt) -> Self {
+        let mut rng = Self(active.seed);
+        // By name, since a card's number depends on the order in which nodes and hosts came.
+        let cards = ends.map(|(node, position)| node.as_str().bytes().chain([position as u8]));
+        let text = cards.into_iter().flatten().chain(active.rule.text.bytes()).map(u64::from);
+        for word in [attempt.request, attempt.offset.into(), attempt.retries.into()].into_iter().chain(text) {
+            rng.0 = rng.next() ^ word;
+        }
+        rng
+    }
+
+    /// SplitMix64, so that a seed means the same in every release.
+    fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    /// From 0, up to but not 1.
+    fn next_fraction(&mut self) -> f64 {
+        (self.next() >> 11) as f64 / (1u64 << 53) as f64
+    }
+}
+
+pub(crate) struct Injector {
+    published: Shared<Published>,
+    version: u32,
+    table: Table,
+    has_faults: bool,
+    triggers: Triggers,
+}
+
+impl Injector {
+    pub fn new(published: Shared<Published>, rule_stats: Shared<RuleStats>) -> Self {
+        let triggers = Triggers { rule_stats, progress: FxHashMap::default() };
+        Self { published, version: 0, table: Table::default(), has_faults: false, triggers }
+    }
+
+    /// One load, unless the rules have changed.
+    #[inline]
+    pub fn refresh(&mut self) {
+        if self.published.version() != self.version {
+            self.reload();
+        }
+    }
+
+    #[cold]
+    fn reload(&mut self) {
+        // A hub that was killed while it wrote never finishes.
+        let mut attempts = (0..1000).map(|_| self.published.read().ok_or_else(std::thread::yield_now));
+        let Some(read) = attempts.find_map(Result::ok) else { return };
+        (self.version, self.table) = read;
+        let rules = &self.table.rules;
+        self.triggers.progress.retain(|id, _| rules.iter().any(|it| it.id == *id));
+        self.has_faults = self.table.has_groups()
+            || rules.iter().any(|it| it.rule.acts_on_packets() || it.rule.status.is_some());
+    }
+
+    pub fn has_faults(&self) -> bool {
+        self.has_faults
+    }
+
+    pub fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {
+        self.table.are_in_one_zone(cards)
+    }
+
+    pub fn faults(&mut self, cards @ [from, to]: [CardId; 2], attempt: &Attempt) -> FaultAction {
+        let mut faults = FaultAction { is_lost: !self.table.groups_allow(cards), ..FaultAction::default() };
+        let Some((source, target)) = self.table.card_name(from).zip(self.table.card_name(to)) else {
+            return faults;
+        };
+        for active @ ActiveRule { rule, .. } in &self.table.rules {
+            let (there, back) = (rule.covers_path(source, target), rule.covers_path(target, source));
+            if !((there || back)
+                && rule.acts_on_packets()
+                && rule.covers_operation(attempt.operation)
+                && self.triggers.is_in_force(active))
+            {
+                continue;
+            }
+            let (mut rng, path) = (Rng::new(active, [source, target], attempt), &rule.path);
+            let [loss, loss_back, duplicate, reorder, hold, jitter, jitter_back] =
+                std::array::from_fn(|_| rng.next_fraction());
+            if there {
+                faults.is_lost |= loss < path.loss;
+                faults.is_repeated |= duplicate < path.duplicate;
+                let held = if reorder < path.reorder {
+                    SHORTEST_HOLD + (LONGEST_HOLD - SHORTEST_HOLD).mul_f64(hold)
+                } else {
+                    Duration::ZERO
+                };
+                faults.delay += path.delay + path.jitter.mul_f64(jitter) + held;
+            }
+            if back {
+                faults.ack_is_lost |= loss_back < path.loss;
+                faults.ack_delay += path.delay + path.jitter.mul_f64(jitter_back);
+            }
+            // The data of a read travels back. It takes the link of the card that the rule names.
+            let is_read = attempt.operation == Operation::Read;
+            if let Some(rate) = path.bits_per_second.filter(|_| if is_read { back } else { there }) {
+                let (sender, card_name, receiver) =
+                    if is_read { (to, target, from) } else { (from, source, to) };
+                let is_arriving = !rule.from.covers(card_name)
+                    || rule.from == Default::default() && rule.to != Default::default();
+                faults.delay += self.triggers.queue(
+                    if is_arriving { receiver } else { sender },
+                    is_arriving,
+                    8.0 * f64::from(attempt.length),
+                    rate,
+                );
+            }
+        }
+        faults
+    }
+
+    /// The rules that are about this, in their order, and have not yet been asked whether they are in force.
+    fn select(table: &Table, is_about: impl Fn(&Rule) -> bool) -> impl Iterator<Item = &ActiveRule> {
+        table.rules.iter().filter(move |it| is_about(&it.rule))
+    }
+
+    pub fn injected_status(&mut self, [from, to]: [CardId; 2], operation: Operation) -> Option<Status> {
+        let (from, to) = self.table.card_name(from).zip(self.table.card_name(to))?;
+        let rules = Self::select(&self.table, |rule| {
+            rule.status.is_some() && rule.covers_path(from, to) && rule.covers_operation(operation)
+        });
+        // Each rule counts the request, whichever has the last word.
+        Status::from_repr(
+            rules.filter(|it| self.triggers.is_in_force(it)).fold(None, |_, it| it.rule.status)?,
+        )
+    }
+
+    pub fn retry_timeout(&mut self, [from, to]: [CardId; 2]) -> Duration {
+        let covers = |rule: &Rule| {
+            self.table
+                .card_name(from)
+                .zip(self.table.card_name(to))
+                .is_some_and(|(from, to)| rule.covers_path(from, to))
+        };
+        let latest = Self::select(&self.table, |rule| rule.timeout.is_some() && covers(rule)).last();
+        latest
+            .inspect(|it| _ = self.triggers.rule_stats.matches[it.slot].fetch_max(1, Relaxed))
+            .and_then(|it| it.rule.timeout)
+            .unwrap_or(DEFAULT_RETRY_TIMEOUT)
+    }
+
+    pub fn admin_fault(&mut self, card: CardId, opcode: Opcode) -> AdminFault {
+        let mut total = AdminFault::default();
+        let Some(card_name) = self.table.card_name(card) else { return total };
+        for active in Self::select(&self.table, |rule| rule.from.covers(card_name)) {
+            if let Some(admin) =
+                active.rule.admin.as_ref().filter(|admin| admin.opcode.is_none_or(|it| it == opcode as u8))
+                && self.triggers.is_in_force(active)
+            {
+                total = AdminFault { stall: total.stall + admin.stall, fail: total.fail.or(admin.fail) };
+            }
+        }
+        total
+    }
+
+    pub fn has_limit(&self, card: CardId, resource: Resource) -> bool {
+        self.table.card_name(card).is_some_and(|card_name| {
+            Self::select(&self.table, |rule| {
+                rule.limits[resource as usize].is_some() && rule.from.covers(card_name)
+            })
+            .count()
+                > 0
+        })
+    }
+
+    pub fn enforces_memlock(&mut self, card: CardId) -> bool {
+        let Some(card_name) = self.table.card_name(card) else { return false };
+        Self::select(&self.table, |rule| rule.memlock && rule.from.covers(card_name))
+            .filter(|it| self.triggers.is_in_force(it))
+            .count()
+            > 0
+    }
+}

@@ -1,0 +1,303 @@
+//! Reads a rule: words and `key=value` pairs, with commas between them.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{Operation, Status};
+use softefa_device_model::error::Errno;
+use softefa_device_model::profile::Resource;
+use softefa_os::spelling::unknown_word;
+
+use super::rule::{AdminEffects, Interval, PathEffects, Rule};
+use crate::topology::MAX_CARDS_PER_NODE;
+
+const MAX_LENGTH: usize = 256;
+const LONGEST_TIME: Duration = Duration::from_secs(86_400);
+/// All that correct EFA software must survive.
+const CHAOS: PathEffects = PathEffects {
+    loss: 0.02,
+    duplicate: 0.02,
+    reorder: 0.3,
+    delay: Duration::ZERO,
+    jitter: Duration::from_micros(20),
+    bits_per_second: None,
+};
+const LIMITS: [(&str, Resource); 6] = [
+    ("max-qp", Resource::Qp),
+    ("max-cq", Resource::Cq),
+    ("max-pd", Resource::Pd),
+    ("max-ah", Resource::Ah),
+    ("max-mr", Resource::Mr),
+    ("max-pages", Resource::Page),
+];
+/// Each key, in a rule that shows its use.
+const EXAMPLES: [(&str, &str); 29] = [
+    ("loss", "loss=5%"),
+    ("duplicate", "duplicate=1%"),
+    ("reorder", "reorder=50%"),
+    ("delay", "delay=20us"),
+    ("jitter", "jitter=5us"),
+    ("rate", "rate=10Gbps"),
+    ("block", "block,from=node0,to=node1"),
+    ("chaos", "chaos"),
+    ("timeout", "timeout=500ms"),
+    ("status", "status=7,nth=100"),
+    ("admin", "admin=create_qp,fail"),
+    ("fail", "admin=reg_mr,fail=EINVAL"),
+    ("stall", "admin=any,stall=2s"),
+    ("max-qp", "max-qp=4"),
+    ("max-cq", "max-cq=4"),
+    ("max-pd", "max-pd=4"),
+    ("max-ah", "max-ah=4"),
+    ("max-mr", "max-mr=4"),
+    ("max-pages", "max-pages=1000"),
+    ("memlock", "memlock"),
+    ("from", "loss=5%,from=node0"),
+    ("to", "loss=5%,to=node1"),
+    ("node", "block,node=node1"),
+    ("between", "block,between=node0:node1"),
+    ("card", "block,node=node1,card=0"),
+    ("op", "delay=1ms,op=write"),
+    ("after", "block,after=100 or block,after=2s"),
+    ("for", "block,for=10 or block,for=500ms"),
+    ("nth", "status=7,nth=100"),
+];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadRule(String);
+
+impl FromStr for Rule {
+    type Err = BadRule;
+
+    fn from_str(text: &str) -> Result<Self, BadRule> {
+        if text.len() > MAX_LENGTH {
+            return Err(BadRule(format!("a rule has at most {MAX_LENGTH} bytes")));
+        }
+        let (mut rule, mut keys) = (Self { text: text.trim().into(), ..Self::default() }, Vec::new());
+        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            let (key, value) =
+                part.split_once('=').map_or((part, None), |(key, value)| (key.trim(), Some(value.trim())));
+            let Some(&(key, example)) = EXAMPLES.iter().find(|(known, _)| known.eq_ignore_ascii_case(key))
+            else {
+                return Err(BadRule(
+                    unknown_word("key", key, &EXAMPLES.map(|(key, _)| key))
+                        + " (a rule looks like loss=5%,from=node0)",
+                ));
+            };
+            if keys.contains(&key) {
+                return Err(BadRule(format!("{key} is given twice; make two rules of it")));
+            }
+            keys.push(key);
+            rule.set(key, value).ok_or_else(|| {
+                BadRule(format!("cannot read `{part}`; write it as in {example}{}", choices(key)))
+            })?;
+        }
+        check_together(&keys, &rule).map_err(|problem| BadRule(problem.into()))?;
+        // A card belongs to the one end that is named.
+        if rule.from.node.is_none() && rule.to.node.is_some() {
+            rule.to.card = rule.from.card.take();
+        }
+        rule.both_ways |= rule.from.node.is_none() && rule.from.card.is_some();
+        Ok(rule)
+    }
+}
+
+fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
+    let count = |wanted: &[&str]| keys.iter().filter(|key| wanted.contains(key)).count();
+    let on_path = count(&["loss", "duplicate", "reorder", "delay", "jitter", "rate", "block", "chaos"]);
+    let standing = count(&LIMITS.map(|(key, _)| key)) + count(&["memlock"]);
+    let kinds = [on_path, count(&["status"]), count(&["admin", "fail", "stall"]), standing];
+    let problems = [
+        (
+            kinds == [0; 4] && rule.timeout.is_none(),
+            "the rule has no effect; give one, as in loss=5%,from=node0",
+        ),
+        (
+            kinds.iter().filter(|&&keys| keys > 0).count() > 1,
+            "the path, a status, commands and limits each need a rule of their own",
+        ),
+        (
+            kinds[2] > 0 && (count(&["admin"]) == 0 || kinds[2] == 1),
+            "name a command and its fault, as in admin=create_qp,fail",
+        ),
+        (
+            count(&["node", "between"]) + count(&["from", "to"]).min(1) > 1,
+            "choose among node=, between=, and from= with to=",
+        ),
+        (
+            kinds[2] + standing > 0 && count(&["from", "to", "between", "op"]) > 0,
+            "commands and limits take only node= and card=",
+        ),
+        (
+            kinds[..3] == [0; 3] && count(&["after", "for", "nth"]) > 0,
+            "limits and time-outs have no timing; use `softefa fault add` and `clear`",
+        ),
+        (
+            count(&["nth"]) > 0 && count(&["after", "for"]) > 0,
+            "nth= stands for after= and for=, so give one or the others",
+        ),
+        (count(&["chaos"]) > 0 && on_path > 1, "chaos needs a rule of its own"),
+        (count(&["block", "loss"]) > 1, "block loses everything, so leave loss= out"),
+    ];
+    problems.into_iter().find_map(|(is_there, problem)| is_there.then_some(problem)).map_or(Ok(()), Err)
+}
+
+fn opcodes() -> impl Iterator<Item = Opcode> {
+    (0..=u8::MAX).filter_map(Opcode::from_repr)
+}
+
+fn choices(key: &str) -> String {
+    match key {
+        "admin" => format!(
+            ", with any or one of {}",
+            opcodes().map(|it| it.to_string().to_lowercase()).collect::<Vec<_>>().join(" ")
+        ),
+        "fail" => ", with ENOMEM, EINVAL or EOPNOTSUPP".into(),
+        "op" => ", with send, read or write".into(),
+        "status" => ", with a vendor_err from 1 to 18".into(),
+        _ => String::new(),
+    }
+}
+
+impl Rule {
+    fn set(&mut self, key: &str, value: Option<&str>) -> Option<()> {
+        let Some(value) = value else {
+            match key {
+                "block" => self.path.loss = 1.0,
+                "chaos" => self.path = CHAOS,
+                "memlock" => self.memlock = true,
+                "fail" => self.admin().fail = Some(Errno::ENOMEM),
+                _ => return None,
+            }
+            return Some(());
+        };
+        match key {
+            "loss" => self.path.loss = chance(value)?,
+            "duplicate" => self.path.duplicate = chance(value)?,
+            "reorder" => self.path.reorder = chance(value)?,
+            "delay" => self.path.delay = time(value)?,
+            "jitter" => self.path.jitter = time(value)?,
+            "rate" => self.path.bits_per_second = Some(rate(value)?),
+            "timeout" => self.timeout = Some(time(value)?),
+            "status" => {
+                self.status =
+                    Some(value.parse().ok().filter(|&code| code != 0 && Status::from_repr(code).is_some())?)
+            }
+            "admin" if value.eq_ignore_ascii_case("any") => self.admin().opcode = None,
+            "admin" => {
+                self.admin().opcode =
+                    Some(opcodes().find(|it| it.to_string().eq_ignore_ascii_case(value))? as u8)
+            }
+            "fail" => self.admin().fail = Some(value.parse().ok()?),
+            "stall" => self.admin().stall = time(value)?,
+            "from" => self.from.node = Some(value.parse().ok()?),
+            "to" => self.to.node = Some(value.parse().ok()?),
+            "node" => (self.from.node, self.both_ways) = (Some(value.parse().ok()?), true),
+            "between" => {
+                let (one, other) = value.split_once(':')?;
+                (self.from.node, self.to.node, self.both_ways) =
+                    (Some(one.parse().ok()?), Some(other.parse().ok()?), true);
+            }
+            "card" => self.from.card = Some(value.parse().ok().filter(|&card| card < MAX_CARDS_PER_NODE)?),
+            "op" => self.operation = Some(value.parse::<Operation>().ok()?),
+            "after" => self.after = Some(interval(value)?),
+            "for" => self.lasting = Some(interval(value)?),
+            "nth" => {
+                (self.after, self.lasting) = (
+                    Some(Interval::Count(value.parse::<u64>().ok()?.checked_sub(1)?)),
+                    Some(Interval::Count(1)),
+                )
+            }
+            _ => {
+                self.limits[LIMITS.iter().find(|(known, _)| *known == key)?.1 as usize] =
+                    Some(value.parse().ok()?)
+            }
+        }
+        Some(())
+    }
+
+    fn admin(&mut self) -> &mut AdminEffects {
+        self.admin.get_or_insert_default()
+    }
+}
+
+/// A number that is not negative, times its unit.
+fn quantity(text: &str, units: &[(&str, f64)]) -> Option<f64> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
+    Some(number.parse::<f64>().ok()? * units.iter().find(|(known, _)| *known == unit.trim())?.1)
+}
+
+fn chance(text: &str) -> Option<f64> {
+    quantity(text, &[("%", 1.0)]).filter(|&percent| percent <= 100.0).map(|percent| percent / 100.0)
+}
+
+fn time(text: &str) -> Option<Duration> {
+    let nanoseconds = quantity(
+        text,
+        &[("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9), ("min", 6e10)],
+    )?;
+    Some(Duration::from_nanos(nanoseconds.round() as u64)).filter(|&time| time <= LONGEST_TIME)
+}
+
+/// The case matters, since a capital B would mean bytes.
+fn rate(text: &str) -> Option<f64> {
+    quantity(
+        text,
+        &[("kbps", 1e3), ("Kbps", 1e3), ("Mbps", 1e6), ("mbps", 1e6), ("Gbps", 1e9), ("gbps", 1e9)],
+    )
+    .filter(|&rate| rate >= 1e3)
+}
+
+fn interval(text: &str) -> Option<Interval> {
+    text.parse().ok().map(Interval::Count).or_else(|| time(text).map(Interval::Time))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_example_is_a_rule() {
+        for rule in EXAMPLES.iter().flat_map(|(_, examples)| examples.split(" or ")) {
+            assert_eq!(rule.parse::<Rule>().unwrap().text, rule);
+        }
+    }
+
+    #[test]
+    fn units_and_scopes_mean_what_they_say() {
+        let rule: Rule =
+            " Loss = 0.5%, delay=1.5 ms,rate=10Gbps, card=3,to=b,after=2s,for=7,".parse().unwrap();
+        assert_eq!(
+            (rule.path.loss, rule.path.delay, rule.path.bits_per_second),
+            (0.005, Duration::from_micros(1500), Some(1e10))
+        );
+        assert_eq!((rule.from.card, rule.to.card, rule.both_ways), (None, Some(3), false));
+        assert_eq!(
+            (rule.after, rule.lasting),
+            (Some(Interval::Time(Duration::from_secs(2))), Some(Interval::Count(7)))
+        );
+    }
+
+    #[test]
+    fn a_bad_rule_is_told_what_to_write() {
+        for (rule, advice) in [
+            ("los=5%", "did you mean `loss`?"),
+            ("loss=0.05", "as in loss=5%"),
+            ("loss=101%", "as in loss=5%"),
+            ("delay=-1ms", "as in delay=20us"),
+            ("rate=1GBps", "as in rate=10Gbps"),
+            ("block=1", "as in block,"),
+            ("status=0", "from 1 to 18"),
+            ("admin=make_qp,fail", "create_qp modify_qp"),
+            ("admin=any", "name a command and its fault"),
+            ("from=a", "no effect"),
+            ("max-qp=1,after=3", "no timing"),
+            ("block,node=a,to=b", "choose among"),
+        ] {
+            let message = rule.parse::<Rule>().unwrap_err().to_string();
+            assert!(message.contains(advice), "{rule}: {message}");
+        }
+    }
+}

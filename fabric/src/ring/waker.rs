@@ -1,0 +1,119 @@
+//! How a process's background thread sleeps, and how peers wake it.
+//!
+//! Every sleep has a time limit, so a process that scribbles on a bell can only cause a delay.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use rustix::thread::futex;
+use softefa_os::atomic::Word;
+use softefa_os::shm::Shared;
+use zerocopy::FromBytes;
+
+use crate::topology::{PROCESS_SLOTS, ProcessId};
+
+const AWAKE: u32 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum WakeOn {
+    /// Any packet or answer wakes the thread.
+    Any = 1,
+    /// The program's own threads are moving packets, so peers save themselves the system call.
+    Stall = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    Ordinary,
+    /// Ends a deep sleep as well.
+    Stalled,
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+pub struct Waker<W = AtomicU32> {
+    sleep: W,
+}
+
+pub type Wakers = [Waker; PROCESS_SLOTS];
+
+impl<W: Word> Waker<W> {
+    #[cfg(test)]
+    pub fn over(sleep: W) -> Self {
+        Self { sleep }
+    }
+
+    /// Says whether the caller, who has published its work, must wake the sleeper. The fence pairs with
+    /// that of [`Waker::prepare_to_wait`]: either the sleeper sees the work, or this sees the sleeper.
+    pub fn claim_sleeper(&self, urgency: Urgency) -> bool {
+        self.sleep.fence(SeqCst);
+        let sleep = self.sleep.load(Relaxed);
+        let audible =
+            sleep == WakeOn::Any as u32 || sleep == WakeOn::Stall as u32 && urgency == Urgency::Stalled;
+        audible && self.sleep.swap(AWAKE, Relaxed) != AWAKE
+    }
+
+    pub fn prepare_to_wait(&self, sleep: WakeOn) {
+        self.sleep.store(sleep as u32, Relaxed);
+        self.sleep.fence(SeqCst);
+    }
+
+    pub fn wake_on_any(&self) {
+        self.sleep.replace_if(WakeOn::Stall as u32, WakeOn::Any as u32);
+        self.sleep.fence(SeqCst);
+    }
+
+    /// Ends a sleep, and says whether someone rang.
+    pub fn mark_awake(&self) -> bool {
+        self.sleep.swap(AWAKE, Relaxed) == AWAKE
+    }
+}
+
+impl Waker {
+    pub fn wake(&self, urgency: Urgency) {
+        if self.claim_sleeper(urgency) {
+            let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+}
+
+/// A process's own bell, usable without its port.
+#[derive(Clone)]
+pub struct WakerHandle {
+    pub(crate) wakers: Arc<Shared<Wakers>>,
+    pub owner: ProcessId,
+}
+
+impl WakerHandle {
+    pub fn of(&self, process: ProcessId) -> &Waker {
+        &self.wakers[process.slot()]
+    }
+
+    pub fn own(&self) -> &Waker {
+        self.of(self.owner)
+    }
+
+    /// Says that the thread is about to sleep. Look for work once more before [`WakerHandle::wait`].
+    pub fn prepare_to_wait(&self, sleep: WakeOn) {
+        self.own().prepare_to_wait(sleep);
+    }
+
+    /// Says whether someone rang, as against the time running out.
+    pub fn wait(&self, sleep: WakeOn, limit: Duration) -> bool {
+        let limit = futex::Timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
+        let _ = futex::wait(&self.own().sleep, futex::Flags::empty(), sleep as u32, Some(&limit));
+        self.own().mark_awake()
+    }
+
+    /// Turns a deep sleep into a light one without ending it. Look for work afterwards.
+    pub fn wake_on_any(&self) {
+        self.own().wake_on_any();
+    }
+
+    pub fn wake(&self) {
+        self.own().wake(Urgency::Stalled);
+    }
+}

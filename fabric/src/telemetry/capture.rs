@@ -1,0 +1,123 @@
+//! Takes a record of each packet off the data path, and appends it to a spool file.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, SystemTime};
+use std::{io, thread};
+
+use crossbeam_queue::ArrayQueue;
+use softefa_device_model::abi::Gid;
+use softefa_device_model::platform::{Header, TxPacket};
+use softefa_os::private_fd::PrivateFd;
+use softefa_os::thread::RawThread;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+const QUEUE_LENGTH: usize = 1 << 15;
+const WRITE_INTERVAL: Duration = Duration::from_millis(1);
+const BATCH: usize = 256;
+
+/// Captures are stored, and `packaging/softefa.lua` reads this: keep it, or raise its version.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Framing {
+    version: u8,
+    flags: u8,
+    reserved: u16,
+    pub payload_length: u32,
+    destination: Gid,
+    header: Header,
+}
+
+impl Framing {
+    const VERSION: u8 = 1;
+    const IS_RESPONSE: u8 = 1;
+    const IS_LOST: u8 = 1 << 1;
+}
+
+/// Its size divides a page, so a full disk cuts none in two.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Record {
+    /// Nanoseconds since 1970.
+    pub time: u64,
+    pub framing: Framing,
+    payload: [u8; 168],
+}
+
+const _: () = assert!(size_of::<Record>() == 256);
+
+impl Record {
+    /// The framing, and as much of the payload as was kept.
+    pub fn frame(&self) -> &[u8] {
+        let Framing { flags, payload_length, .. } = self.framing;
+        let kept =
+            if flags & Framing::IS_LOST == 0 { self.payload.len().min(payload_length as usize) } else { 0 };
+        &self.as_bytes()[size_of::<u64>()..][..size_of::<Framing>() + kept]
+    }
+}
+
+struct Spool {
+    queue: ArrayQueue<Record>,
+    file: PrivateFd,
+    is_closing: AtomicBool,
+}
+
+impl Spool {
+    fn drain(&self) {
+        let mut batch = Vec::new();
+        while !self.queue.is_empty() {
+            batch.clear();
+            batch.extend(std::iter::from_fn(|| self.queue.pop()).take(BATCH));
+            // What is not written shows as the difference from the cards' counters.
+            let _ = self.file.get().map(|file| rustix::io::write(file, batch.as_bytes()));
+        }
+    }
+}
+
+pub(crate) struct CaptureWriter {
+    spool: Arc<Spool>,
+    writer: Option<RawThread>,
+}
+
+impl CaptureWriter {
+    pub fn start(file: PrivateFd) -> io::Result<Self> {
+        let spool = Arc::new(Spool { queue: ArrayQueue::new(QUEUE_LENGTH), file, is_closing: false.into() });
+        let its_spool = spool.clone();
+        let writer = RawThread::spawn(c"softefa-capture", move || {
+            while !its_spool.is_closing.load(Acquire) {
+                thread::sleep(WRITE_INTERVAL);
+                its_spool.drain();
+            }
+        })?;
+        Ok(Self { spool, writer: Some(writer) })
+    }
+
+    /// Never waits: a full queue drops the record.
+    #[cold]
+    pub fn note(&self, own: Gid, packet: &TxPacket) {
+        let is_lost = packet.payload.len() < packet.length;
+        let framing = Framing {
+            version: Framing::VERSION,
+            flags: (u8::from(packet.is_response) * Framing::IS_RESPONSE)
+                | (u8::from(is_lost) * Framing::IS_LOST),
+            reserved: 0,
+            payload_length: packet.length as u32,
+            destination: packet.to,
+            header: Header { source: own, ..*packet.header },
+        };
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let payload =
+            std::array::from_fn(|index| packet.payload.get(index).map_or(0, |byte| byte.load(Relaxed)));
+        let _ = self.spool.queue.push(Record { time, framing, payload });
+    }
+}
+
+/// Returns once all that was noted is in the file.
+impl Drop for CaptureWriter {
+    fn drop(&mut self) {
+        self.spool.is_closing.store(true, Release);
+        self.writer.take().into_iter().for_each(RawThread::join);
+        self.spool.drain();
+    }
+}

@@ -1,0 +1,84 @@
+//! Where a fabric keeps its files.
+//!
+//! ```text
+//! DIR/                         its permissions decide who may join
+//!   softefa-hub/               open to all who get here; a container mounts it
+//!     socket
+//!     nodes/NAME/{sys,dev}
+//!     links/                   the Ethernet between guests
+//!     shims/NAME.so            the preloaded library, under a name that says which node it is for
+//! ```
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::net::SocketAddrUnix;
+
+use super::NodeName;
+
+const INNER: &str = "softefa-hub";
+const SOCKET: &str = "socket";
+
+#[derive(Clone, Debug)]
+pub struct FabricDir(PathBuf);
+
+impl FabricDir {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    /// The inverse of [`FabricDir::shim`].
+    pub fn of_shim(path: &Path) -> Option<(Self, NodeName)> {
+        let (fabric, node) = (Self::new(path.ancestors().nth(3)?), path.file_stem()?.to_str()?.parse().ok()?);
+        (fabric.shim(&node) == path).then_some((fabric, node))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn inner(&self) -> PathBuf {
+        self.0.join(INNER)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.inner().join(SOCKET)
+    }
+
+    pub fn nodes(&self) -> PathBuf {
+        self.inner().join("nodes")
+    }
+
+    /// Holds the node's `sys` and `dev`.
+    pub fn node_root(&self, node: &NodeName) -> PathBuf {
+        self.nodes().join(node.as_str())
+    }
+
+    pub fn guest_links(&self) -> PathBuf {
+        self.inner().join("links")
+    }
+
+    pub fn shims(&self) -> PathBuf {
+        self.inner().join("shims")
+    }
+
+    pub fn shim(&self, node: &NodeName) -> PathBuf {
+        self.shims().join(format!("{node}.so"))
+    }
+
+    /// Gives `act` an address that goes through the open directory, since a path may have only 108 bytes.
+    pub fn with_socket_address(
+        &self,
+        act: impl Fn(&SocketAddrUnix) -> rustix::io::Result<()>,
+    ) -> io::Result<()> {
+        let inner: OwnedFd = rustix::fs::open(
+            self.inner(),
+            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let address = SocketAddrUnix::new(format!("/proc/thread-self/fd/{}/{SOCKET}", inner.as_raw_fd()))?;
+        Ok(rustix::io::retry_on_intr(|| act(&address))?)
+    }
+}

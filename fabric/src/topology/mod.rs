@@ -1,0 +1,176 @@
+//! Nodes and their cards.
+
+mod dir;
+pub mod hostname;
+pub mod ibdev;
+mod routes;
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use softefa_device_model::abi::Gid;
+use softefa_device_model::profile::{Instance, PciAddress, Profile};
+
+pub use self::dir::FabricDir;
+pub use self::routes::{PROCESS_SLOTS, ProcessId, QP_SLOTS, RouteTable};
+
+/// On a whole fabric.
+pub const MAX_CARDS: usize = 1024;
+pub const MAX_CARDS_PER_NODE: usize = Instance::MAX_CARDS;
+/// On one host, with a device open at the same time.
+pub const MAX_PROCESSES: usize = self::routes::PROCESS_SLOTS - 1;
+pub const MAX_HOSTS: usize = 64;
+
+/// Safe to use as a file name and to print.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct NodeName(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a node's name has 1 to 63 letters, digits, `-`, `_` or `.`, and starts with a letter or digit")]
+pub struct BadNodeName;
+
+impl NodeName {
+    pub fn numbered(number: u32) -> Self {
+        Self(format!("node{number}"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for NodeName {
+    type Error = BadNodeName;
+
+    fn try_from(name: String) -> Result<Self, BadNodeName> {
+        let valid = name.len() <= 63
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        if valid { Ok(Self(name)) } else { Err(BadNodeName) }
+    }
+}
+
+impl FromStr for NodeName {
+    type Err = BadNodeName;
+
+    fn from_str(name: &str) -> Result<Self, BadNodeName> {
+        name.to_owned().try_into()
+    }
+}
+
+impl fmt::Display for NodeName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// What a node is asked to have. `None` takes what there is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeSpec {
+    pub instance: Option<Box<Instance>>,
+    pub cards: Option<usize>,
+}
+
+/// A process that has a card open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessInfo {
+    pub node: NodeName,
+    pub node_use: NodeUse,
+    /// By its own word.
+    pub program: String,
+    /// As the hub sees it, if it does.
+    pub pid: Option<u32>,
+    pub uid: u32,
+    pub queue_pairs: usize,
+}
+
+/// Another host, as this one sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    pub address: String,
+    /// Whether this host was told to link with it.
+    pub is_named: bool,
+    /// Why there is no link.
+    pub problem: Option<String>,
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.problem {
+            None => write!(f, "linked with {}", self.address),
+            Some(problem) => write!(f, "no link with {}: {problem}", self.address),
+        }
+    }
+}
+
+/// Whether others may use a node too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NodeUse {
+    Shared,
+    /// For a guest. Libraries take whoever has their card's GID for a neighbour in `/dev/shm`.
+    Exclusive,
+}
+
+/// A card's number at one hub. At the hub of its own host, that is also the end of its GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CardId(pub u16);
+
+impl CardId {
+    pub const NONE: Self = Self(u16::MAX);
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// The number that the card has on its own host.
+    pub fn within(gid: Gid) -> Self {
+        Self(u16::from_be_bytes([gid.0[14], gid.0[15]]))
+    }
+}
+
+/// What the GIDs of one hub's cards have in common. It is random, because hosts start without knowing
+/// of each other, and because libfabric names files in `/dev/shm` after a GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct HostId(pub u64);
+
+impl HostId {
+    pub fn from_random([a, b, c, d]: [u8; 4]) -> Self {
+        Self(u64::from_be_bytes([a & 0xfc, b, c, 0xff, 0xfe, d, 0, 0]))
+    }
+
+    pub fn of(gid: Gid) -> Self {
+        Self(u128::from_be_bytes(gid.0) as u64 & !0xffff)
+    }
+
+    /// A link-local address made from a MAC, as on EC2.
+    pub fn gid(self, card: CardId) -> Gid {
+        Gid((0xfe80 << 112 | u128::from(self.0) | u128::from(card.0)).to_be_bytes())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardInfo {
+    pub id: CardId,
+    pub node: NodeName,
+    pub gid: Gid,
+    pub pci: PciAddress,
+    pub instance: Option<String>,
+    pub profile: Profile,
+    /// The address of its host, unless that is this one.
+    pub host: Option<String>,
+}
+
+impl CardInfo {
+    /// As udev names it.
+    pub fn device_name(&self) -> String {
+        format!("rdmap{}s{}", self.pci.bus, self.pci.device)
+    }
+
+    /// The low bytes of the MAC, then the PCI domain, bus and function.
+    pub fn node_guid(&self) -> u64 {
+        let gid = self.gid.0;
+        u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci.bus, 0])
+    }
+}

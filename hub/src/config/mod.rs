@@ -1,0 +1,29 @@
+//! What a hub starts with.
+
+pub(crate) mod key;
+
+use std::net::TcpListener;
+
+use softefa_fabric::fault::{Placement, Rule};
+use softefa_fabric::topology::{NodeName, NodeSpec};
+
+use self::key::SharedKey;
+
+/// What a hub starts with.
+#[derive(Default)]
+pub struct HubConfig {
+    pub nodes: Vec<(NodeName, NodeSpec)>,
+    /// For nodes that are made on first use.
+    pub default_spec: NodeSpec,
+    pub placements: Vec<(NodeName, Placement)>,
+    pub rules: Vec<Rule>,
+    pub seed: u64,
+    pub links: Option<Links>,
+}
+
+pub struct Links {
+    pub listener: Option<TcpListener>,
+    /// Each is `HOST:PORT`, and may be this host's own.
+    pub peers: Vec<String>,
+    pub key: SharedKey,
+}

@@ -1,0 +1,141 @@
+//! For the fuzz targets: a host that has the key, and can say anything to a gateway.
+
+use std::error::Error;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::net::SendFlags;
+use softefa_device_model::abi::{Operation, QpNumber};
+use softefa_device_model::error::Nak;
+use softefa_device_model::platform::{Header, PacketId, shared_bytes};
+use softefa_fabric::control::protocol;
+use softefa_fabric::control::protocol::Reply;
+use softefa_fabric::ring::{Producer, RingSlots};
+use softefa_fabric::telemetry::StatsSnapshot;
+use softefa_fabric::topology::{
+    CardId, CardInfo, FabricDir, HostId, NodeName, NodeSpec, NodeUse, ProcessInfo,
+};
+use zerocopy::transmute;
+
+use crate::config::HubConfig;
+use crate::link::buffer::Buffer;
+use crate::link::connection::Outbox;
+use crate::link::message::{FlowId, Message, Packet};
+use crate::link::relay::{Outboxes, Relay};
+use crate::link::session::LinkSession;
+use crate::node_files::NoFiles;
+use crate::registry::Registry;
+use crate::registry::remote_hosts::HostState;
+use crate::state::{GatewayParts, HubState};
+
+const HOST: HostId = HostId(0x0102_03ff_fe04_0000);
+
+/// The victim has one process, with a queue pair and two reads on their way to the impostor's first card.
+pub struct FuzzHost {
+    hub: HubState,
+    relay: Relay,
+    session: LinkSession,
+    inbox: Buffer,
+    outbox: Outbox,
+    own_card: CardInfo,
+    qp: QpNumber,
+    _held: (Producer<()>, OwnedFd),
+}
+
+impl Outboxes for Outbox {
+    fn to(&mut self, host: HostId) -> Option<&mut Outbox> {
+        (host == HOST).then_some(self)
+    }
+}
+
+impl FuzzHost {
+    pub fn new(fabric: &FabricDir) -> Result<Self, Box<dyn Error>> {
+        let (mut registry, node) =
+            (Registry::new(fabric.clone(), Box::new(NoFiles), &HubConfig::default())?, NodeName::numbered(0));
+        let card = registry.describe(&node, &NodeSpec::default())?.remove(0);
+        let info = ProcessInfo {
+            node,
+            node_use: NodeUse::Shared,
+            program: String::new(),
+            pid: None,
+            uid: 0,
+            queue_pairs: 0,
+        };
+        let (process, _) = registry.attach(info)?;
+        let (qp, (parts, socket)) = (registry.claim_qp(process, 0)?, GatewayParts::new(&registry)?);
+
+        let ((mut ring, fd), slots) = (Producer::create(RingSlots::default())?, RingSlots::default());
+        let read = Header {
+            source: card.gid,
+            opcode: Operation::Read as u16,
+            total_length: 8,
+            packet_length: 8,
+            ..Header::default()
+        };
+        (0..2).for_each(|_| ring.send(CardId(1), &read, (), None));
+        let offer = Reply::Offer { origin: registry.origin(process), slots, serial: 1 };
+        protocol::send(&socket, &offer, &[fd.as_fd()], SendFlags::empty())?;
+        Ok(Self {
+            hub: HubState::new(registry)?,
+            relay: Relay::new(parts),
+            session: LinkSession::new("impostor".into()),
+            inbox: Buffer::default(),
+            outbox: Outbox::default(),
+            own_card: CardInfo { node: NodeName::numbered(1), gid: HOST.gid(card.id), ..card },
+            qp,
+            _held: (ring, socket),
+        })
+    }
+
+    /// One of each kind, to start from. The roster is the first.
+    pub fn messages(&self) -> Vec<Vec<u8>> {
+        let (flow, rule) = (FlowId(1), String::from("loss=1%"));
+        let header = Header {
+            source: self.own_card.gid,
+            dest_qp: self.qp,
+            total_length: 8,
+            packet_length: 8,
+            ..Header::default()
+        };
+        let packet = Packet {
+            flow,
+            slots: RingSlots::default(),
+            number: 0,
+            card: CardId(0),
+            header: transmute!(header),
+            packet_id: Some(PacketId { sender: 1, tag: 1, version: 1 }),
+            delay: Duration::from_micros(1),
+            is_repeated: true,
+        };
+        let nodes = vec![(vec![self.own_card.clone()], Default::default())];
+        let messages = [
+            (Message::HostState(HostState { revision: 1, nodes, rules: vec![(rule.clone(), 0)] }), 0),
+            (Message::Packet(packet), 8),
+            (Message::Ack { flow, number: 0, ack: Ok(()) }, 8),
+            (Message::Ack { flow, number: 1, ack: Err(Nak::NoSuchQp(self.qp)) }, 0),
+            (Message::FlowEnded(flow), 0),
+            (Message::StateAck(1), 0),
+            (Message::Revoke(rule), 0),
+            (Message::Heartbeat, 0),
+        ];
+        let encode = |(message, payload): (Message, usize)| {
+            let mut buffer = Buffer::default();
+            message.write(shared_bytes(&mut [0; 8][..payload]), &mut buffer);
+            buffer.data().to_vec()
+        };
+        messages.map(encode).into()
+    }
+
+    /// Says whether the link is still up.
+    pub fn say(&mut self, bytes: &[u8]) -> bool {
+        self.inbox.space(bytes.len()).copy_from_slice(bytes);
+        self.inbox.fill(bytes.len());
+        let read = self.session.read(HOST, &mut self.inbox, &mut self.outbox, &mut self.relay, &self.hub);
+        self.relay.collect(&mut self.outbox);
+        read.inspect_err(|_| self.relay.link_lost(HOST)).is_ok()
+    }
+
+    pub fn victims_snapshot(&self) -> StatsSnapshot {
+        self.hub.registry().snapshot()
+    }
+}

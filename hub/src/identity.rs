@@ -1,0 +1,30 @@
+//! Writes the files that give a node its own host name, address and boot id.
+
+use std::net::Ipv4Addr;
+use std::os::unix::fs::symlink;
+use std::{fs, io};
+
+use softefa_fabric::environment;
+use softefa_fabric::topology::hostname::{BOOT_ID, HOSTNAME, NETWORK, PROFILE};
+use softefa_fabric::topology::{CardInfo, FabricDir};
+use softefa_os::public_files::{make_public_directory, write_public_file};
+pub(crate) fn write(fabric: &FabricDir, first_card: &CardInfo) -> io::Result<()> {
+    let (node, root) = (&first_card.node, fabric.node_root(&first_card.node));
+    let write = |path: &str, text: String| write_public_file(&root.join(&path[1..]), text + "\n");
+    HOSTNAME.into_iter().try_for_each(|path| write(path, node.to_string()))?;
+    let (random, number) = (first_card.node_guid(), first_card.id.0);
+    write(BOOT_ID, format!("{:08x}-{number:04x}-4efa-8efa-{:012x}", random >> 32, random >> 16))?;
+    // A login shell sets PATH anew, and would lose the stand-in for ssh.
+    write(
+        PROFILE,
+        format!("[ ! -r /etc/./profile ] || . /etc/./profile\nPATH=${}:$PATH", environment::HOSTS),
+    )?;
+
+    let [high, low] = (number + 1).to_be_bytes();
+    let address = Ipv4Addr::new(NETWORK[0], NETWORK[1], high, low);
+    write("/address", address.to_string())?;
+    make_public_directory(&fabric.addresses())?;
+    // Making an earlier node may have failed after this.
+    let _ = fs::remove_file(fabric.addresses().join(address.to_string()));
+    symlink(node.as_str(), fabric.addresses().join(address.to_string()))
+}

@@ -1,0 +1,158 @@
+//! Makes and accepts connections. Each attempt has a thread, since name look-ups and handshakes block.
+
+use std::collections::VecDeque;
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use softefa_fabric::topology::{HostId, MAX_HOSTS};
+use softefa_os::stderr::say;
+
+use super::LinkError;
+use super::handshake::{Authenticated, Side, authenticate};
+use crate::config::Links;
+use crate::config::key::SharedKey;
+use crate::state::PollWaker;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// More callers wait in the kernel's queue.
+const MOST_HANDSHAKES: usize = 2 * MAX_HOSTS;
+
+/// An address that this host was told to link with.
+pub(crate) struct Target {
+    pub address: String,
+    /// Who answered there last.
+    pub host: Option<HostId>,
+    pub problem: String,
+    /// `None` during an attempt.
+    next_attempt: Option<Instant>,
+}
+
+#[derive(Clone)]
+enum Attempt {
+    Target(usize),
+    Caller(String),
+}
+
+pub(crate) struct Dialer {
+    pub listener: Option<TcpListener>,
+    pub targets: Vec<Target>,
+    key: SharedKey,
+    own: HostId,
+    waker: Arc<PollWaker>,
+    outcomes: (Sender<Outcome>, Receiver<Outcome>),
+    under_way: usize,
+    /// A caller that was refused calls again and again.
+    refusals_said: VecDeque<String>,
+}
+
+type Outcome = (Attempt, Result<Authenticated, LinkError>);
+
+fn connect(address: &str) -> io::Result<TcpStream> {
+    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in address.to_socket_addrs()? {
+        result = result.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_LIMIT));
+    }
+    result
+}
+
+impl Dialer {
+    pub fn new(links: &Links, own: HostId, waker: Arc<PollWaker>) -> io::Result<Self> {
+        let listener = links.listener.as_ref().map(TcpListener::try_clone).transpose()?;
+        listener.iter().try_for_each(|it| it.set_nonblocking(true))?;
+        let target = |address: &String| Target {
+            address: address.clone(),
+            host: None,
+            problem: "it has not answered yet".into(),
+            next_attempt: Some(Instant::now()),
+        };
+        Ok(Self {
+            listener,
+            targets: links.peers.iter().map(target).collect(),
+            key: links.key.clone(),
+            own,
+            waker,
+            outcomes: mpsc::channel(),
+            under_way: 0,
+            refusals_said: VecDeque::new(),
+        })
+    }
+
+    pub fn start_attempts(&mut self, is_connected: impl Fn(HostId) -> bool) {
+        for index in 0..self.targets.len() {
+            let target = &mut self.targets[index];
+            let is_needed = target.host.is_none_or(|host| host != self.own && !is_connected(host));
+            if target.next_attempt.take_if(|due| is_needed && *due <= Instant::now()).is_some() {
+                let address = target.address.clone();
+                self.start(Attempt::Target(index), Side::Caller, move || connect(&address));
+            }
+        }
+        while self.under_way < MOST_HANDSHAKES
+            && let Some(Ok((socket, address))) = self.listener.as_ref().map(TcpListener::accept)
+        {
+            self.start(Attempt::Caller(address.ip().to_canonical().to_string()), Side::Listener, || {
+                Ok(socket)
+            });
+        }
+    }
+
+    fn start(
+        &mut self,
+        attempt: Attempt,
+        side: Side,
+        open: impl FnOnce() -> io::Result<TcpStream> + Send + 'static,
+    ) {
+        let (key, own, waker) = (self.key.clone(), self.own, self.waker.clone());
+        let (outcomes, its_attempt) = (self.outcomes.0.clone(), attempt.clone());
+        let spawned = thread::Builder::new().name("softefa-greet".into()).spawn(move || {
+            let authenticated =
+                open().map_err(LinkError::Io).and_then(|socket| authenticate(socket, side, &key, own));
+            let _ = outcomes.send((its_attempt, authenticated));
+            waker.wake();
+        });
+        self.under_way += 1;
+        if let Err(error) = spawned {
+            let _ = self.outcomes.0.send((attempt, Err(LinkError::Io(error))));
+        }
+    }
+
+    /// The next new connection, with this host's side in it and the other's address.
+    pub fn next_authenticated(&mut self) -> Option<(Authenticated, Side, String)> {
+        loop {
+            let (attempt, authenticated) = self.outcomes.1.try_recv().ok()?;
+            self.under_way -= 1;
+            match (attempt, authenticated) {
+                (Attempt::Target(index), authenticated) => {
+                    let target = &mut self.targets[index];
+                    target.next_attempt = Some(Instant::now() + RETRY_INTERVAL);
+                    match authenticated {
+                        Ok(authenticated) => {
+                            target.host = Some(authenticated.host);
+                            return Some((authenticated, Side::Caller, target.address.clone()));
+                        }
+                        Err(error) => target.problem = error.to_string(),
+                    }
+                }
+                (Attempt::Caller(address), Ok(authenticated)) => {
+                    return Some((authenticated, Side::Listener, address));
+                }
+                // Such as a probe of whether the port is open.
+                (Attempt::Caller(_), Err(LinkError::Closed)) => {}
+                (Attempt::Caller(address), Err(error)) => {
+                    self.say_once(format!("refused {address}: {error}"))
+                }
+            }
+        }
+    }
+
+    fn say_once(&mut self, line: String) {
+        if !self.refusals_said.contains(&line) {
+            say(&line);
+            self.refusals_said.truncate(MAX_HOSTS);
+            self.refusals_said.push_front(line);
+        }
+    }
+}

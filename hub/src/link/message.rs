@@ -1,0 +1,97 @@
+//! What gateways say to each other: two lengths, a message, and the payload that goes with it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
+use softefa_device_model::profile::MAX_PAYLOAD;
+use softefa_fabric::ring::RingSlots;
+use softefa_fabric::topology::CardId;
+use softefa_os::shm::copy_out;
+
+use super::buffer::Buffer;
+use crate::registry::remote_hosts::HostState;
+
+const LENGTHS: usize = 2 * size_of::<u32>();
+/// A roster of the most cards and rules needs far less.
+const LONGEST: usize = 8 << 20;
+/// Enough for any message of the data path.
+const USUAL: usize = 256;
+
+/// One ring into a gateway, by that gateway's count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct FlowId(pub u64);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Packet {
+    pub flow: FlowId,
+    pub slots: RingSlots,
+    pub number: u32,
+    /// By its number on the receiving host.
+    pub card: CardId,
+    pub header: [u64; size_of::<Header>() / 8],
+    pub packet_id: Option<PacketId>,
+    /// What fault rules have decided. The consumer of the last ring carries it out.
+    pub delay: Duration,
+    pub is_repeated: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Packet(Packet),
+    /// With the data of a read.
+    Ack {
+        flow: FlowId,
+        number: u32,
+        ack: Ack,
+    },
+    FlowEnded(FlowId),
+    /// Comes first, and again after each change.
+    HostState(HostState),
+    /// The revision of a roster that has taken effect.
+    StateAck(u64),
+    /// The text of a rule that a user has cleared.
+    Revoke(String),
+    Refused(String),
+    Heartbeat,
+    Goodbye,
+}
+
+pub(crate) struct Frame<'a> {
+    pub message: Message,
+    pub payload: &'a [u8],
+    /// Of it all, in the stream.
+    pub length: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Malformed;
+
+impl Message {
+    pub fn write(&self, payload: &SharedBytes, to: &mut Buffer) {
+        let mut room = USUAL;
+        loop {
+            let (lengths, rest) = to.space(LENGTHS + room + payload.len()).split_at_mut(LENGTHS);
+            if let Ok(length) = postcard::to_slice(self, &mut rest[..room]).map(|bytes| bytes.len()) {
+                lengths.copy_from_slice(
+                    [length, payload.len()].map(|it| (it as u32).to_le_bytes()).as_flattened(),
+                );
+                copy_out(payload, &mut rest[length..][..payload.len()]);
+                return to.fill(LENGTHS + length + payload.len());
+            }
+            room *= 16;
+        }
+    }
+
+    /// The first in `bytes`, if it is whole.
+    pub fn read(bytes: &[u8]) -> Result<Option<Frame<'_>>, Malformed> {
+        let Some(([own, payload], _)) = bytes.as_chunks().0.split_first_chunk() else { return Ok(None) };
+        let [own, payload] = [own, payload].map(|it| u32::from_le_bytes(*it) as usize);
+        if own > LONGEST || payload > MAX_PAYLOAD {
+            return Err(Malformed);
+        }
+        let Some(body) = bytes.get(LENGTHS..LENGTHS + own + payload) else { return Ok(None) };
+        let message = postcard::from_bytes(&body[..own]).or(Err(Malformed))?;
+        Ok(Some(Frame { message, payload: &body[own..], length: LENGTHS + body.len() }))
+    }
+}

@@ -1,0 +1,115 @@
+//! What the hub writes for a node: its sysfs, and the shim for those who do not bring their own.
+
+use std::fs::{self};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+
+use softefa_device_model::profile::Instance;
+use softefa_fabric::telemetry::CardSnapshot;
+use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_os::public_files::write_public_file;
+
+use crate::sysfs;
+
+/// Where a container sees the fabric. Compose files name it.
+const IN_CONTAINER: &str = "/softefa";
+const LIBRARY: &str = "library";
+
+pub fn in_container() -> FabricDir {
+    FabricDir::new(IN_CONTAINER)
+}
+
+/// For a container's `/etc/ld.so.preload`.
+pub fn preload_list(fabric: &FabricDir, node: &NodeName) -> PathBuf {
+    fabric.shim(node).with_extension("preload")
+}
+
+pub struct HubFiles {
+    fabric: FabricDir,
+    /// The bytes of the preloaded library.
+    shim: &'static [u8],
+    sysfs: sysfs::Writer,
+    /// Every node has its shim, and keeps it when the hub stops: a container that is still running
+    /// then says that it has no hub, and finds the next one.
+    is_lasting: bool,
+    has_library: bool,
+}
+
+impl HubFiles {
+    pub fn for_a_run(fabric: &FabricDir, shim: &'static [u8]) -> Self {
+        Self {
+            fabric: fabric.clone(),
+            shim,
+            sysfs: Default::default(),
+            is_lasting: false,
+            has_library: false,
+        }
+    }
+
+    pub fn for_containers(fabric: &FabricDir, shim: &'static [u8]) -> Self {
+        let mut files = Self::for_a_run(fabric, shim);
+        files.is_lasting = true;
+        files
+    }
+}
+
+impl NodeFiles for HubFiles {
+    fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
+        let node = &cards[0].card.node;
+        self.sysfs.create(&self.fabric.node_root(node), instance, cards)?;
+        if self.is_lasting { self.provide_shim(node) } else { Ok(()) }
+    }
+
+    fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()> {
+        self.sysfs.refresh_counters(&self.fabric.node_root(&cards[0].card.node), cards)
+    }
+
+    fn provide_shim(&mut self, node: &NodeName) -> io::Result<()> {
+        if !self.has_library {
+            write_public_file(&self.fabric.shims().join(LIBRARY), self.shim)?;
+            self.has_library = true;
+        }
+        if !self.fabric.shim(node).exists() {
+            write_public_file(
+                &preload_list(&self.fabric, node),
+                [in_container().shim(node).as_os_str().as_bytes(), b"\n"].concat(),
+            )?;
+            symlink(LIBRARY, self.fabric.shim(node))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for HubFiles {
+    fn drop(&mut self) {
+        if self.has_library && !self.is_lasting {
+            let _ = fs::remove_dir_all(self.fabric.shims());
+        }
+    }
+}
+
+/// Writes the files that programs on a node need. `cards` are those of one node.
+pub trait NodeFiles: Send + 'static {
+    fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()>;
+    fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()>;
+    fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
+}
+
+/// For a fabric without shimmed programs.
+pub struct NoFiles;
+
+impl NodeFiles for NoFiles {
+    fn create(&mut self, _: &Instance, _: &[CardSnapshot]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn refresh_counters(&mut self, _: &[CardSnapshot]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn provide_shim(&mut self, _: &NodeName) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}

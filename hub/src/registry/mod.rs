@@ -1,0 +1,439 @@
+//! What the hub knows: nodes, cards, attached processes, and who holds what.
+
+pub(crate) mod exports;
+pub(crate) mod remote_hosts;
+pub(crate) mod rules;
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+use rustix::rand::GetRandomFlags;
+use softefa_device_model::abi::{Key, QpNumber};
+use softefa_device_model::profile::{Instance, Resource};
+use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
+use softefa_fabric::fault::{BadRule, Placement, Rule};
+use softefa_fabric::ring::{Urgency, Wakers};
+use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, StatsSnapshot};
+use softefa_fabric::topology::{
+    CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
+    NodeSpec, NodeUse, PROCESS_SLOTS, ProcessId, ProcessInfo, QP_SLOTS, RouteTable,
+};
+use softefa_os::shm::{Others, Shared};
+use strum::EnumCount;
+
+use self::exports::Exports;
+use self::remote_hosts::RemoteHosts;
+use self::rules::RuleSet;
+use crate::config::HubConfig;
+use crate::identity;
+use crate::node_files::NodeFiles;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RequestError {
+    #[error("no {0} are left")]
+    Exhausted(Resource),
+    #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
+    Version(u32),
+    #[error("a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}")]
+    TooManyCards,
+    #[error("{0} exists already, and its number of cards is {1}")]
+    OtherCards(NodeName, usize),
+    #[error("{0} exists already, and is not a {1}")]
+    OtherInstance(NodeName, String),
+    #[error("{0}")]
+    Profile(String),
+    #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
+    NotAlone(NodeName),
+    #[error("the node {0} is on the host {1}; choose another name with --node")]
+    RemoteNode(NodeName, String),
+    #[error("two hosts have a node named {0}; start one of them again, with other names")]
+    NameUsedTwice(NodeName),
+    #[error("a fabric has room for {MAX_HOSTS} hosts")]
+    TooManyHosts,
+    #[error("a host has room for {MAX_PROCESSES} attached processes")]
+    TooManyProcesses,
+    #[error("another run is capturing this fabric")]
+    Captured,
+    #[error("the request is out of turn")]
+    OutOfTurn,
+    #[error("cannot write the node's files in {}: {}", .0.display(), .1)]
+    Files(PathBuf, io::Error),
+    #[error(transparent)]
+    Rule(#[from] BadRule),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+const SLOT_QUARANTINE: usize = 16;
+
+type Amounts = [u64; Resource::COUNT];
+
+struct Process {
+    /// Its node's.
+    cards: Range<usize>,
+    info: ProcessInfo,
+    stats: Shared<ProcessStats>,
+    /// In use or on credit, for each of its cards.
+    granted: Vec<Amounts>,
+    qps: Vec<(CardId, QpNumber)>,
+    key_blocks: Vec<Key>,
+}
+
+pub(crate) struct Registry {
+    fabric: FabricDir,
+    files: Box<dyn NodeFiles>,
+    default_spec: NodeSpec,
+    placements: Vec<(NodeName, Placement)>,
+    pub rule_set: RuleSet,
+    pub remote_hosts: RemoteHosts,
+    pub(crate) exports: Arc<Exports>,
+    pub(crate) routes: (Shared<RouteTable>, OwnedFd),
+    pub(crate) wakers: (Shared<Wakers>, OwnedFd),
+    nodes: FxHashMap<NodeName, (Range<usize>, Instance)>,
+    /// The cards, with the counts of the processes that have left.
+    pub(crate) cards: StatsSnapshot,
+    /// Those of the processes that have left.
+    findings: Vec<Finding>,
+    processes: FxHashMap<ProcessId, Process>,
+    /// The next name for each slot that has been given up.
+    free_names: VecDeque<ProcessId>,
+    slots_used: usize,
+    /// Keeps the keys and QP numbers of linked hosts apart, most of the time.
+    salt: usize,
+    /// One supply for all cards, so that a key is never valid on the wrong one.
+    free_key_blocks: VecDeque<Key>,
+}
+
+impl Registry {
+    pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>, hub_config: &HubConfig) -> io::Result<Self> {
+        let routes = Shared::<RouteTable>::create("softefa-directory", Others::Read)?;
+        let mut prefix = [0; 4];
+        rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
+        routes.0.add_host(HostId::from_random(prefix));
+        let salt = if hub_config.links.is_some() { u32::from_ne_bytes(prefix) as usize } else { 0 };
+        let mut free_key_blocks: VecDeque<_> =
+            (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect();
+        free_key_blocks.rotate_left(salt % free_key_blocks.len());
+        let (mut rule_set, mut remote_hosts) = (RuleSet::new()?, RemoteHosts::default());
+        remote_hosts.revision = 1;
+        for rule in &hub_config.rules {
+            rule_set.add(rule.clone(), hub_config.seed)?;
+        }
+        Ok(Self {
+            rule_set,
+            remote_hosts,
+            exports: Arc::default(),
+            placements: hub_config.placements.clone(),
+            fabric,
+            files,
+            default_spec: hub_config.default_spec.clone(),
+            routes,
+            wakers: Shared::create("softefa-bells", Others::Write)?,
+            nodes: FxHashMap::default(),
+            cards: Vec::new(),
+            findings: Vec::new(),
+            processes: FxHashMap::default(),
+            free_names: VecDeque::new(),
+            slots_used: 0,
+            salt,
+            free_key_blocks,
+        })
+    }
+
+    /// After a notice has been sent to it.
+    pub fn alert(&self, process: ProcessId) {
+        self.routes.0.count_notice(process);
+        self.wakers.0[process.slot()].wake(Urgency::Stalled);
+    }
+
+    pub fn origin(&self, process: ProcessId) -> Origin {
+        Origin {
+            process,
+            cards: self.processes.get(&process).map_or(0..0, |process_state| process_state.cards.clone()),
+        }
+    }
+
+    pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, RequestError> {
+        self.remote_hosts.revision += 1;
+        Ok(self.rule_set.add(rule, seed)?)
+    }
+
+    /// Gives their texts.
+    pub fn remove_rules(&mut self, ids: &[u64]) -> Vec<String> {
+        self.remote_hosts.revision += u64::from(!ids.is_empty());
+        self.rule_set.remove(ids)
+    }
+
+    pub(crate) fn has_node(&self, node: &NodeName) -> bool {
+        self.nodes.contains_key(node)
+    }
+
+    pub(crate) fn placement(&self, node: &NodeName) -> Placement {
+        self.placements
+            .iter()
+            .find(|(it, _)| it == node)
+            .map(|(_, placement)| placement.clone())
+            .unwrap_or_default()
+    }
+
+    fn node(&mut self, node: &NodeName, wanted: &NodeSpec) -> Result<Range<usize>, RequestError> {
+        if let Some((cards, instance)) = self.nodes.get(node) {
+            if let Some(other) =
+                wanted.instance.as_ref().filter(|it| (&it.name, &it.card) != (&instance.name, &instance.card))
+            {
+                return Err(RequestError::OtherInstance(
+                    node.clone(),
+                    other.name.clone().unwrap_or_default(),
+                ));
+            }
+            let fits = wanted.cards.is_none_or(|count| count == cards.len());
+            return if fits {
+                Ok(cards.clone())
+            } else {
+                Err(RequestError::OtherCards(node.clone(), cards.len()))
+            };
+        }
+        self.remote_hosts.check_is_free(node)?;
+        let NodeSpec { instance, cards } =
+            if *wanted == NodeSpec::default() { &self.default_spec } else { wanted };
+        let instance = instance.as_deref().cloned().unwrap_or_default().with_cards(*cards);
+        instance.check().map_err(RequestError::Profile)?;
+        let (first, count) = (self.cards.len(), instance.cards().count());
+        if first + count > MAX_CARDS {
+            return Err(RequestError::TooManyCards);
+        }
+        let card = |(id, pci)| {
+            let (gid, profile) = (self.routes.0.own_host().gid(id), instance.card.clone());
+            CardSnapshot::new(CardInfo {
+                id,
+                node: node.clone(),
+                gid,
+                pci,
+                instance: instance.name.clone(),
+                profile,
+                host: None,
+            })
+        };
+        let cards: Vec<_> = (first as u16..).map(CardId).zip(instance.cards()).map(card).collect();
+        let written =
+            self.files.create(&instance, &cards).and_then(|()| identity::write(&self.fabric, &cards[0].card));
+        written.map_err(|cause| {
+            let _ = std::fs::remove_dir_all(self.fabric.node_root(node));
+            RequestError::Files(self.fabric.path().into(), cause)
+        })?;
+        self.rule_set.set_node(node, first..first + count, &self.placement(node))?;
+        cards.iter().for_each(|it| self.routes.0.add_card(it.card.gid, it.card.id));
+        self.cards.extend(cards);
+        self.remote_hosts.revision += 1;
+        self.nodes.insert(node.clone(), (first..self.cards.len(), instance));
+        tracing::debug!(%node, count, "made a node");
+        Ok(first..self.cards.len())
+    }
+
+    pub fn describe(&mut self, node: &NodeName, spec: &NodeSpec) -> Result<Vec<CardInfo>, RequestError> {
+        let cards = self.node(node, spec)?;
+        Ok(self.cards[cards].iter().map(|snapshot| snapshot.card.clone()).collect())
+    }
+
+    pub fn instance(&mut self, node: &NodeName) -> Result<Instance, RequestError> {
+        self.node(node, &NodeSpec::default())?;
+        Ok(self.nodes[node].1.clone())
+    }
+
+    fn snapshot_of(&self, cards: Range<usize>) -> StatsSnapshot {
+        let mut snapshot = self.cards[cards.clone()].to_vec();
+        for process_state in self.processes.values() {
+            for (card, stats) in process_state.cards.clone().zip(process_state.stats.cards.iter()) {
+                if cards.contains(&card) {
+                    stats.add_to(&mut snapshot[card - cards.start], self.cards.len());
+                    stats.add_depths_to(&mut snapshot[card - cards.start]);
+                }
+            }
+        }
+        snapshot
+    }
+
+    pub fn snapshot(&self) -> StatsSnapshot {
+        let mut snapshot = self.snapshot_of(0..self.cards.len());
+        self.exports.add_to(&mut snapshot);
+        snapshot
+    }
+
+    pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        let cards = self.node(node, &NodeSpec::default())?;
+        let snapshot = self.snapshot_of(cards);
+        Ok(self.files.refresh_counters(&snapshot)?)
+    }
+
+    pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        self.node(node, &NodeSpec::default())?;
+        Ok(self.files.provide_shim(node)?)
+    }
+
+    pub fn processes(&self) -> Vec<ProcessInfo> {
+        let processes =
+            self.processes.values().map(|it| ProcessInfo { queue_pairs: it.qps.len(), ..it.info.clone() });
+        let mut processes: Vec<_> = processes.collect();
+        processes.sort_by_key(|info| info.pid);
+        processes
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        let mut findings = self.findings.clone();
+        self.processes.values().for_each(|it| it.stats.finding_log.add_to(&mut findings, &it.info));
+        findings
+    }
+
+    pub fn restrack(&self, node: &NodeName) -> Vec<ResRow> {
+        let processes = self.processes.iter().filter(|(_, process_state)| process_state.info.node == *node);
+        let listings = processes.flat_map(|(process, Process { stats, info, .. })| {
+            let owner = process.slot() as u32;
+            stats.restrack.items().map(move |(card, item)| ResRow { card, owner, pid: info.pid, item })
+        });
+        listings.collect()
+    }
+
+    pub fn attach(&mut self, info: ProcessInfo) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
+        let (node, node_use) = (&info.node.clone(), info.node_use);
+        let cards = self.node(node, &NodeSpec::default())?;
+        let mut processes = self.processes.values().filter(|process_state| process_state.cards == cards);
+        if processes.any(|other| [other.info.node_use, node_use].contains(&NodeUse::Exclusive)) {
+            return Err(RequestError::NotAlone(node.clone()));
+        }
+        let (stats, account_fd) = Shared::create("softefa-account", Others::Write)?;
+        let fds = vec![
+            self.routes.1.try_clone()?,
+            self.wakers.1.try_clone()?,
+            account_fd,
+            self.rule_set.published.1.try_clone()?,
+            self.rule_set.rule_stats.1.try_clone()?,
+        ];
+        let process = self.next_name().ok_or(RequestError::TooManyProcesses)?;
+        let granted = vec![Amounts::default(); cards.len()];
+        self.processes.insert(
+            process,
+            Process { cards, info, stats, granted, qps: Vec::new(), key_blocks: Vec::new() },
+        );
+        self.routes.0.attach(process);
+        tracing::debug!(%node, ?process, "attached");
+        Ok((process, fds))
+    }
+
+    /// A responder remembers something for each slot that has sent to it, so few are used; and it may
+    /// still get a late packet from a slot's last user, so none is used again at once.
+    fn next_name(&mut self) -> Option<ProcessId> {
+        if self.free_names.len() > SLOT_QUARANTINE || self.slots_used == MAX_PROCESSES {
+            return self.free_names.pop_front();
+        }
+        self.slots_used += 1;
+        Some(ProcessId(self.slots_used as u32))
+    }
+
+    pub fn detach(&mut self, process: ProcessId) {
+        let Some(process_state) = self.processes.remove(&process) else { return };
+        for (card, qp) in process_state.qps {
+            self.routes.0.set_owner(card, qp, None);
+        }
+        self.routes.0.detach(process);
+        let all_cards = self.cards.len();
+        for (snapshot, stats) in
+            self.cards[process_state.cards].iter_mut().zip(process_state.stats.cards.iter())
+        {
+            stats.add_to(snapshot, all_cards);
+        }
+        process_state.stats.finding_log.add_to(&mut self.findings, &process_state.info);
+        self.free_key_blocks.extend(process_state.key_blocks);
+        let next_name = process.0.checked_add(PROCESS_SLOTS as u32);
+        self.free_names.push_back(ProcessId(next_name.unwrap_or(process.slot() as u32)));
+        tracing::debug!(?process, "detached");
+    }
+
+    fn process_state(&mut self, process: ProcessId) -> Result<&mut Process, RequestError> {
+        self.processes.get_mut(&process).ok_or(RequestError::OutOfTurn)
+    }
+
+    fn card_of(&mut self, process: ProcessId, card: usize) -> Result<CardId, RequestError> {
+        let index = self.process_state(process)?.cards.clone().nth(card).ok_or(RequestError::OutOfTurn)?;
+        Ok(CardId(index as u16))
+    }
+
+    fn limit(&self, card: CardId, resource: Resource) -> u64 {
+        self.cards[card.index()]
+            .card
+            .profile
+            .limit(resource)
+            .min(self.rule_set.limit(card, resource).unwrap_or(u64::MAX))
+    }
+
+    /// Grants `amount`, and some credit so that the next few takes need no call.
+    pub fn take(
+        &mut self,
+        process: ProcessId,
+        card: usize,
+        resource: Resource,
+        amount: u64,
+    ) -> Result<(), RequestError> {
+        let id = self.card_of(process, card)?;
+        let limit = self.limit(id, resource);
+        let mut users: Vec<_> = self
+            .processes
+            .values_mut()
+            .filter(|process_state| process_state.cards.contains(&id.index()))
+            .collect();
+        let mut taken = users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
+        if limit.saturating_sub(taken) < amount {
+            for user in &mut users {
+                let granted = &mut user.granted[card][resource as usize];
+                let unused = user.stats.cards[card].credit(resource).swap(0, Relaxed).min(*granted);
+                *granted -= unused;
+                taken -= unused;
+            }
+        }
+        let credit = limit
+            .saturating_sub(taken)
+            .checked_sub(amount)
+            .ok_or(RequestError::Exhausted(resource))?
+            .min(limit / 256);
+        let process_state = self.process_state(process)?;
+        process_state.granted[card][resource as usize] += amount + credit;
+        process_state.stats.cards[card].credit(resource).fetch_add(credit, Relaxed);
+        Ok(())
+    }
+
+    pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, RequestError> {
+        let id = self.card_of(process, card)?;
+        // The lowest free one, as libfabric's tests expect, in a range that is the card's own.
+        let first = (id.index() + 1 + self.salt) * QP_SLOTS;
+        let numbers = (first..first + QP_SLOTS).map(|number| QpNumber(number as u16));
+        let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
+        let in_use = (QP_SLOTS - free.clone().count()) as u64;
+        let qp = free
+            .next()
+            .filter(|_| in_use < self.limit(id, Resource::Qp))
+            .ok_or(RequestError::Exhausted(Resource::Qp))?;
+        self.routes.0.set_owner(id, qp, Some(process));
+        self.cards[id.index()].queue_pairs += 1;
+        self.process_state(process)?.qps.push((id, qp));
+        Ok(qp)
+    }
+
+    pub fn release_qp(&mut self, process: ProcessId, card: usize, qp: QpNumber) -> Result<(), RequestError> {
+        let id = self.card_of(process, card)?;
+        let qps = &mut self.process_state(process)?.qps;
+        qps.swap_remove(qps.iter().position(|&held| held == (id, qp)).ok_or(RequestError::OutOfTurn)?);
+        self.routes.0.set_owner(id, qp, None);
+        Ok(())
+    }
+
+    pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
+        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr))?;
+        self.process_state(process)?.key_blocks.push(block);
+        Ok(block)
+    }
+}

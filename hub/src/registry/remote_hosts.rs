@@ -1,0 +1,176 @@
+//! What the hub knows of other hosts, and tells them of its own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use softefa_fabric::fault::{MAX_RULES, Placement};
+use softefa_fabric::telemetry::CardSnapshot;
+use softefa_fabric::topology::{
+    CardId, CardInfo, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer,
+};
+
+use super::{Registry, RequestError};
+
+/// All that one host must know of another. A new one replaces the last.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct HostState {
+    pub revision: u64,
+    /// The cards of each.
+    pub nodes: Vec<(Vec<CardInfo>, Placement)>,
+    /// Each with its seed.
+    pub rules: Vec<(String, u64)>,
+}
+
+struct RemoteHost {
+    address: String,
+    is_linked: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct RemoteHosts {
+    hosts: BTreeMap<HostId, RemoteHost>,
+    /// Those of a forgotten host stay, so that their numbers are used again if it comes back.
+    nodes: FxHashMap<NodeName, (HostId, Range<usize>)>,
+    /// Of this host's roster.
+    pub revision: u64,
+    /// The oldest revision that a linked host has, if any is linked.
+    pub acked_revision: Option<u64>,
+    /// The texts of rules that a user has cleared, and other hosts have yet to hear of.
+    pub revoked: Vec<String>,
+    pub peers: Vec<Peer>,
+}
+
+impl RemoteHosts {
+    fn holder_of(&self, node: &NodeName) -> Option<(HostId, &RemoteHost)> {
+        self.nodes.get(node).and_then(|(host, _)| Some((*host, self.hosts.get(host)?)))
+    }
+
+    pub(crate) fn check_is_free(&self, node: &NodeName) -> Result<(), RequestError> {
+        self.holder_of(node)
+            .map_or(Ok(()), |(_, host)| Err(RequestError::RemoteNode(node.clone(), host.address.clone())))
+    }
+
+    pub(crate) fn revoke(&mut self, text: String) {
+        self.revoked.extend((!self.hosts.is_empty()).then_some(text));
+    }
+
+    pub fn have_acked(&self, revision: u64) -> bool {
+        self.acked_revision.is_none_or(|acked_revision| acked_revision >= revision)
+    }
+}
+
+impl Registry {
+    pub fn host_state(&self) -> HostState {
+        let own = self
+            .cards
+            .chunk_by(|one, next| one.card.node == next.card.node && one.card.host == next.card.host);
+        let node = |cards: &[CardSnapshot]| {
+            (cards.iter().map(|it| it.card.clone()).collect(), self.placement(&cards[0].card.node))
+        };
+        HostState {
+            revision: self.remote_hosts.revision,
+            nodes: own.filter(|cards| cards[0].card.host.is_none()).map(node).collect(),
+            rules: self.rule_set.own_rules().map(|it| (it.rule.text.clone(), it.seed)).collect(),
+        }
+    }
+
+    /// Changes nothing if a name is taken.
+    pub fn import(&mut self, host: HostId, address: &str, host_state: HostState) -> Result<(), RequestError> {
+        let rules = host_state.rules.iter().map(|(text, seed)| Some((text.parse().ok()?, *seed)));
+        let rules = rules
+            .collect::<Option<Vec<_>>>()
+            .filter(|it| it.len() <= MAX_RULES)
+            .ok_or(RequestError::OutOfTurn)?;
+        let mut replaced = Vec::new();
+        for (cards, _) in &host_state.nodes {
+            let is_its_own = |it: &CardInfo| {
+                it.id.index() < MAX_CARDS && it.gid == host.gid(it.id) && it.node == cards[0].node
+            };
+            if !((1..=MAX_CARDS_PER_NODE).contains(&cards.len()) && cards.iter().all(is_its_own)) {
+                return Err(RequestError::OutOfTurn);
+            }
+            let name = &cards[0].node;
+            match self.remote_hosts.holder_of(name).filter(|(holder, _)| *holder != host) {
+                _ if self.has_node(name) => return Err(RequestError::NameUsedTwice(name.clone())),
+                Some((_, RemoteHost { is_linked: true, .. })) => {
+                    return Err(RequestError::NameUsedTwice(name.clone()));
+                }
+                // That host has started anew, under another id.
+                Some((holder, _)) => replaced.push(holder),
+                None => {}
+            }
+        }
+        replaced.into_iter().for_each(|host| self.forget(host));
+        self.make_room_for(host)?;
+        self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true });
+        self.routes.0.add_host(host);
+        for (cards, placement) in host_state.nodes {
+            self.import_node(host, address, cards, &placement)?;
+        }
+        Ok(self.rule_set.import(host, rules)?)
+    }
+
+    fn make_room_for(&mut self, host: HostId) -> Result<(), RequestError> {
+        if !self.remote_hosts.hosts.contains_key(&host) && self.remote_hosts.hosts.len() + 1 == MAX_HOSTS {
+            let (&unlinked, _) = self
+                .remote_hosts
+                .hosts
+                .iter()
+                .find(|(_, it)| !it.is_linked)
+                .ok_or(RequestError::TooManyHosts)?;
+            self.forget(unlinked);
+        }
+        Ok(())
+    }
+
+    fn import_node(
+        &mut self,
+        host: HostId,
+        address: &str,
+        cards: Vec<CardInfo>,
+        placement: &Placement,
+    ) -> Result<(), RequestError> {
+        let (name, end) = (cards[0].node.clone(), self.cards.len());
+        let numbers = match self.remote_hosts.nodes.get(&name) {
+            Some((holder, _)) if *holder == host && self.routes.0.card(cards[0].gid).is_some() => {
+                return Ok(());
+            }
+            Some((_, numbers)) if numbers.len() == cards.len() => numbers.clone(),
+            _ if end + cards.len() > MAX_CARDS => return Err(RequestError::TooManyCards),
+            _ => end..end + cards.len(),
+        };
+        self.rule_set.set_node(&name, numbers.clone(), placement)?;
+        for (number, card) in numbers.clone().zip(cards) {
+            let card = CardInfo { id: CardId(number as u16), host: Some(address.into()), ..card };
+            self.routes.0.add_card(card.gid, card.id);
+            match self.cards.get_mut(number) {
+                Some(snapshot) => snapshot.card = card,
+                None => self.cards.push(CardSnapshot::new(card)),
+            }
+        }
+        self.remote_hosts.nodes.insert(name, (host, numbers));
+        Ok(())
+    }
+
+    /// Its names stay taken, since a link may heal.
+    pub fn unlink(&mut self, host: HostId) {
+        self.remote_hosts.hosts.entry(host).and_modify(|host| host.is_linked = false);
+    }
+
+    pub fn forget(&mut self, host: HostId) {
+        if self.remote_hosts.hosts.remove(&host).is_some() {
+            self.routes.0.remove_host(host);
+            let _ = self.rule_set.import(host, Vec::new());
+        }
+    }
+
+    /// A user has cleared it, on this host or another.
+    pub fn revoke(&mut self, text: &str) {
+        let ids: Vec<_> =
+            self.rule_set.own_rules().filter(|it| it.rule.text == text).map(|it| it.id).collect();
+        self.rule_set.drop_remote(text);
+        self.remove_rules(&ids);
+    }
+}

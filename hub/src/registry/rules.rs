@@ -1,0 +1,149 @@
+//! The rules in force, as the hub keeps them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softefa_device_model::profile::Resource;
+use softefa_fabric::fault::{
+    ActiveRule, ListedRule, MAX_RULES, Placement, Published, Rule, RuleStats, Table,
+};
+use softefa_fabric::topology::{CardId, HostId, NodeName};
+use softefa_os::clock;
+use softefa_os::shm::{Others, Shared};
+use softefa_os::stderr::say;
+
+pub(crate) struct RuleSet {
+    table: Table,
+    last_id: u64,
+    /// The rules of each other host, with their seeds.
+    remote_hosts: BTreeMap<HostId, Vec<(Rule, u64)>>,
+    pub published: (Shared<Published>, OwnedFd),
+    pub rule_stats: (Shared<RuleStats>, OwnedFd),
+}
+
+impl RuleSet {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            table: Table::default(),
+            last_id: 0,
+            remote_hosts: BTreeMap::new(),
+            published: Shared::create("softefa-faults", Others::Read)?,
+            rule_stats: Shared::create("softefa-scores", Others::Write)?,
+        })
+    }
+
+    fn publish(&self) -> io::Result<()> {
+        let fits = self.published.0.write(&self.table);
+        if fits { Ok(()) } else { Err(io::Error::other("the rules and security groups are too many")) }
+    }
+
+    /// Its `cards` follow all others, or replace those of a node that has gone.
+    pub fn set_node(
+        &mut self,
+        node: &NodeName,
+        cards: Range<usize>,
+        placement: &Placement,
+    ) -> io::Result<()> {
+        let replaced = cards.start..cards.end.min(self.table.cards.len());
+        self.table
+            .cards
+            .splice(replaced, (0..cards.len()).map(|position| (node.clone(), position, placement.clone())));
+        // Until there is a fault, processes have no use for the table.
+        let is_needed = self.published.0.version() > 0 || *placement != Placement::default();
+        if is_needed { self.publish() } else { Ok(()) }
+    }
+
+    fn insert(&mut self, rule: Rule, seed: u64, is_imported: bool) -> Option<u64> {
+        let slot = (0..MAX_RULES).find(|&slot| self.table.rules.iter().all(|it| it.slot != slot))?;
+        self.rule_stats.0.matches[slot].store(0, Relaxed);
+        self.last_id += 1;
+        self.table.rules.push(ActiveRule {
+            id: self.last_id,
+            slot,
+            seed,
+            added_at: clock::now(),
+            is_imported,
+            rule,
+        });
+        Some(self.last_id)
+    }
+
+    pub fn add(&mut self, rule: Rule, seed: u64) -> io::Result<u64> {
+        let full = || io::Error::other(format!("a fabric has room for {MAX_RULES} rules"));
+        let id = self.insert(rule, seed, false).ok_or_else(full)?;
+        self.reconcile().inspect_err(|_| drop(self.remove(&[id]))).map(|()| id)
+    }
+
+    /// Gives their texts.
+    pub fn remove(&mut self, ids: &[u64]) -> Vec<String> {
+        let removed: Vec<_> =
+            self.table.rules.extract_if(.., |it| ids.contains(&it.id)).map(|it| it.rule.text).collect();
+        if !removed.is_empty() {
+            let _ = self.reconcile();
+        }
+        removed
+    }
+
+    /// Removes the rule with this text, as other hosts have it.
+    pub fn drop_remote(&mut self, text: &str) {
+        self.remote_hosts.values_mut().for_each(|rules| rules.retain(|(rule, _)| rule.text != text));
+        let _ = self.reconcile();
+    }
+
+    /// Hosts are often started with the same rules, and each must then act only once.
+    fn reconcile(&mut self) -> io::Result<()> {
+        let is_own = |rule: &Rule| self.own_rules().any(|it| it.rule.text == rule.text);
+        let wanted: Vec<_> =
+            self.remote_hosts.values().flatten().filter(|(rule, _)| !is_own(rule)).cloned().collect();
+        self.table
+            .rules
+            .retain(|it| !it.is_imported || wanted.iter().any(|(rule, _)| rule.text == it.rule.text));
+        for (rule, seed) in wanted {
+            if self.table.rules.iter().all(|it| it.rule.text != rule.text)
+                && self.insert(rule, seed, true).is_none()
+            {
+                say(format_args!("a rule of another host is left out: a fabric has room for {MAX_RULES}"));
+                break;
+            }
+        }
+        self.publish()
+    }
+
+    pub fn own_rules(&self) -> impl Iterator<Item = &ActiveRule> {
+        self.table.rules.iter().filter(|it| !it.is_imported)
+    }
+
+    pub fn import(&mut self, host: HostId, rules: Vec<(Rule, u64)>) -> io::Result<()> {
+        self.remote_hosts.insert(host, rules);
+        self.remote_hosts.retain(|_, rules| !rules.is_empty());
+        self.reconcile()
+    }
+
+    pub fn list(&self) -> Vec<ListedRule> {
+        let matches = |slot: usize| self.rule_stats.0.matches[slot].load(Relaxed);
+        self.table
+            .rules
+            .iter()
+            .map(|it| ListedRule {
+                id: it.id,
+                rule: it.rule.clone(),
+                seed: it.seed,
+                matches: matches(it.slot),
+            })
+            .collect()
+    }
+
+    /// The lowest that a rule sets. Asking counts as a match.
+    pub fn limit(&self, card: CardId, resource: Resource) -> Option<u64> {
+        let card_name = self.table.card_name(card)?;
+        let covering = self.table.rules.iter().filter(|it| it.rule.from.covers(card_name));
+        let limits = covering.filter_map(|it| {
+            it.rule.limits[resource as usize]
+                .inspect(|_| _ = self.rule_stats.0.matches[it.slot].fetch_add(1, Relaxed))
+        });
+        limits.min()
+    }
+}

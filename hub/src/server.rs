@@ -1,0 +1,304 @@
+//! The hub's sockets. It never waits for one client, which may be stopped in a debugger.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::MemfdFlags;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+use serde::Serialize;
+use softefa_fabric::control::protocol;
+use softefa_fabric::control::protocol::{Reply, Request, VERSION};
+use softefa_fabric::topology::{ProcessId, ProcessInfo};
+
+use crate::registry::{Registry, RequestError};
+use crate::state::{HubState, RunState};
+
+/// The pause when descriptors have run out, which `poll` cannot wait for.
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Unversioned,
+    Client,
+    KeepAlive,
+    Attached(ProcessId),
+}
+
+struct Connection {
+    socket: OwnedFd,
+    role: Role,
+    outbox: VecDeque<(Reply, Vec<OwnedFd>)>,
+    /// Those that end with it.
+    rules: Vec<u64>,
+    checks: bool,
+    spool: Option<OwnedFd>,
+    /// Its reply waits until the linked hosts have this revision of the roster. So a node or a rule is
+    /// known everywhere by the time that its maker goes on.
+    awaits: u64,
+    closed: bool,
+}
+
+pub(crate) struct Server {
+    listener: OwnedFd,
+    hub: Arc<HubState>,
+    connections: Vec<Connection>,
+    /// Given up for a moment to turn a caller away, when there is no other descriptor.
+    spare: Option<OwnedFd>,
+}
+
+impl Server {
+    pub fn new(listener: OwnedFd, hub: Arc<HubState>, gateway: Option<OwnedFd>) -> Self {
+        let gateway = gateway.map(|socket| Connection::new(socket, Role::Attached(ProcessId::GATEWAY)));
+        Self { spare: listener.try_clone().ok(), listener, hub, connections: gateway.into_iter().collect() }
+    }
+
+    pub fn run(mut self) {
+        let hub = self.hub.clone();
+        loop {
+            match hub.run_state() {
+                RunState::Stop => return,
+                RunState::StopWhenReleased if self.connections.iter().all(|c| c.role != Role::KeepAlive) => {
+                    return;
+                }
+                _ => {}
+            }
+            let events = self.wait();
+            let registry = &mut *hub.registry();
+            let revision = registry.remote_hosts.revision;
+            // Departures go first: what a process held must be free for a request made after its end.
+            for hung_up in [true, false] {
+                for (index, events) in events.iter().enumerate() {
+                    if events.contains(PollFlags::HUP) == hung_up && events.intersects(!PollFlags::OUT) {
+                        while self.serve(registry, index) && hung_up {}
+                    }
+                }
+            }
+            for connection in &mut self.connections {
+                connection.flush(registry, &hub);
+            }
+            if registry.remote_hosts.revision != revision {
+                hub.gateway.wake();
+            }
+            self.connections.retain(|connection| !connection.closed);
+            self.accept();
+        }
+    }
+
+    /// The events of each connection.
+    fn wait(&self) -> Vec<PollFlags> {
+        let registry = self.hub.registry();
+        // A client gets no new reply until it has taken the last, which bounds its outbox.
+        let interest = |c: &Connection| match c.outbox.back() {
+            None => PollFlags::IN,
+            Some(_) if !registry.remote_hosts.have_acked(c.awaits) => PollFlags::empty(),
+            Some((reply, _)) if reply.is_notice() => PollFlags::IN | PollFlags::OUT,
+            Some(_) => PollFlags::OUT,
+        };
+        let mut fds: Vec<_> = self.connections.iter().map(|c| PollFd::new(&c.socket, interest(c))).collect();
+        drop(registry);
+        fds.extend([
+            PollFd::new(&self.listener, PollFlags::IN),
+            PollFd::new(&self.hub.server, PollFlags::IN),
+        ]);
+        let _ = rustix::event::poll(&mut fds, None);
+        if fds.last().is_some_and(|waker| !waker.revents().is_empty()) {
+            self.hub.server.drain();
+        }
+        fds[..self.connections.len()].iter().map(PollFd::revents).collect()
+    }
+
+    fn accept(&mut self) {
+        let accept =
+            || rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+        match accept() {
+            Ok(socket) => self.connections.push(Connection::new(socket, Role::Unversioned)),
+            Err(Errno::AGAIN) => {}
+            Err(error) => {
+                self.spare = None;
+                let refusal = Reply::Refused(format!("it cannot take another connection: {error}"));
+                match accept() {
+                    Ok(socket) => drop(protocol::send(socket, &refusal, &[], SendFlags::empty())),
+                    Err(_) => thread::sleep(SHORTAGE_PAUSE),
+                }
+                self.spare = self.listener.try_clone().ok();
+            }
+        }
+    }
+
+    fn notify(&mut self, process: ProcessId, notice: Reply, fds: Vec<OwnedFd>) {
+        if let Some(recipient) = self.connections.iter_mut().find(|c| c.role == Role::Attached(process)) {
+            recipient.outbox.push_back((notice, fds));
+        }
+    }
+
+    /// Serves one request, and says whether there was one.
+    fn serve(&mut self, registry: &mut Registry, index: usize) -> bool {
+        let connection = &mut self.connections[index];
+        match (protocol::receive(&connection.socket, RecvFlags::empty()), connection.role) {
+            (Ok((Request::Offer { to, slots, serial }, ring)), Role::Attached(from)) => {
+                self.notify(to, Reply::Offer { origin: registry.origin(from), slots, serial }, ring)
+            }
+            (Ok((Request::Decline { to, serial }, _)), Role::Attached(by)) => {
+                self.notify(to, Reply::Declined { by, serial }, Vec::new())
+            }
+            (Ok((Request::WakeGateway, _)), Role::Attached(_)) => self.hub.gateway.end_sleep(),
+            (Ok((request, fds)), _) => {
+                tracing::trace!(?request);
+                let is_shared = matches!(
+                    request,
+                    Request::Describe { .. } | Request::AddRule { .. } | Request::RemoveRules(_)
+                );
+                let reply = self.handle_request(registry, index, request, fds);
+                let connection = &mut self.connections[index];
+                connection.awaits = if is_shared { registry.remote_hosts.revision } else { 0 };
+                connection.outbox.push_back(reply.unwrap_or_else(|error| match error {
+                    RequestError::Exhausted(resource) => (Reply::Exhausted(resource), Vec::new()),
+                    error => (Reply::Refused(error.to_string()), Vec::new()),
+                }));
+            }
+            (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            // Reported once if the peer left a message unread. What it sent is still queued.
+            (Err(error), _) if error.kind() == io::ErrorKind::ConnectionReset => {}
+            (Err(_), role) => {
+                if let Role::Attached(process) = role {
+                    registry.detach(process);
+                    self.hub.gateway.end_sleep();
+                }
+                registry.remove_rules(&connection.rules);
+                (connection.role, connection.closed) = (Role::Unversioned, true);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn handle_request(
+        &mut self,
+        registry: &mut Registry,
+        index: usize,
+        request: Request,
+        mut fds: Vec<OwnedFd>,
+    ) -> Result<(Reply, Vec<OwnedFd>), RequestError> {
+        let is_attaching = matches!(request, Request::Attach { .. } | Request::Capture);
+        let others = || self.connections.iter().filter(|it| is_attaching && !it.closed);
+        let is_checked = others().any(|it| it.checks);
+        let any_spool = others().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?;
+        let Connection { role, socket, rules, checks, spool, .. } = &mut self.connections[index];
+        let reply = match (request, *role) {
+            (Request::Hello { version: VERSION }, Role::Unversioned) => {
+                *role = Role::Client;
+                Reply::Done
+            }
+            (Request::Hello { version }, _) => return Err(RequestError::Version(version)),
+            (_, Role::Unversioned) => return Err(RequestError::OutOfTurn),
+            (Request::Hold, Role::Client) => {
+                *role = Role::KeepAlive;
+                Reply::Done
+            }
+            (Request::Describe { node, spec }, _) => Reply::Cards(registry.describe(&node, &spec)?),
+            (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
+            (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
+            (Request::StatsSnapshot, _) => return in_file(&registry.snapshot()),
+            (Request::Rules, _) => return in_file(&registry.rule_set.list()),
+            (Request::AddRule { rule, seed }, _) => {
+                let id = registry.add_rule(rule.parse()?, seed)?;
+                rules.extend(Some(id).filter(|_| *role == Role::KeepAlive));
+                Reply::RuleId(id)
+            }
+            (Request::RemoveRules(ids), _) => {
+                for text in registry.remove_rules(&ids) {
+                    registry.rule_set.drop_remote(&text);
+                    registry.remote_hosts.revoke(text);
+                }
+                Reply::Done
+            }
+            (Request::Instance(node), _) => return in_file(&registry.instance(&node)?),
+            (Request::Findings, _) => return in_file(&registry.findings()),
+            (Request::ResTrack(node), _) => return in_file(&registry.restrack(&node)),
+            (Request::Check, Role::KeepAlive) => {
+                *checks = true;
+                Reply::Done
+            }
+            (Request::Capture, Role::KeepAlive) if any_spool.is_some() => return Err(RequestError::Captured),
+            (Request::Capture, Role::KeepAlive) => {
+                *spool = fds.pop();
+                Reply::Done
+            }
+            (Request::Peers, _) => return in_file(&registry.remote_hosts.peers),
+            (Request::Processes, _) => return in_file(&registry.processes()),
+            (Request::Attach { node, node_use, program }, Role::Client) => {
+                let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
+                let pid = peer.pid().try_into().ok().filter(|&pid| pid != 0);
+                let (process, fds) = registry.attach(ProcessInfo {
+                    node,
+                    node_use,
+                    program,
+                    pid,
+                    uid: peer.uid(),
+                    queue_pairs: 0,
+                })?;
+                *role = Role::Attached(process);
+                return Ok((
+                    Reply::Attached { process, is_checked },
+                    fds.into_iter().chain(any_spool).collect(),
+                ));
+            }
+            (Request::Take { card, resource, amount }, Role::Attached(process)) => {
+                registry.take(process, card, resource, amount).map(|()| Reply::Done)?
+            }
+            (Request::ClaimQp { card }, Role::Attached(process)) => {
+                Reply::Qp(registry.claim_qp(process, card)?)
+            }
+            (Request::ReleaseQp { card, qp }, Role::Attached(process)) => {
+                registry.release_qp(process, card, qp).map(|()| Reply::Done)?
+            }
+            (Request::LeaseKeys, Role::Attached(process)) => {
+                Reply::Keys { first: registry.lease_keys(process)? }
+            }
+            _ => return Err(RequestError::OutOfTurn),
+        };
+        Ok((reply, Vec::new()))
+    }
+}
+
+fn in_file(value: &impl Serialize) -> Result<(Reply, Vec<OwnedFd>), RequestError> {
+    let mut file =
+        File::from(rustix::fs::memfd_create("softefa-reply", MemfdFlags::CLOEXEC).map_err(io::Error::from)?);
+    file.write_all(&postcard::to_stdvec(value).map_err(io::Error::other)?)?;
+    Ok((Reply::InFile, vec![file.into()]))
+}
+
+impl Connection {
+    fn new(socket: OwnedFd, role: Role) -> Self {
+        let (outbox, rules) = Default::default();
+        Self { socket, role, outbox, rules, checks: false, spool: None, awaits: 0, closed: false }
+    }
+
+    fn flush(&mut self, registry: &Registry, hub: &HubState) {
+        while registry.remote_hosts.have_acked(self.awaits)
+            && let Some((reply, fds)) = self.outbox.front()
+        {
+            let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+            match protocol::send(&self.socket, reply, &fds, SendFlags::empty()) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) if protocol::is_congestion(&error) => return thread::sleep(SHORTAGE_PAUSE),
+                // Any other failure is a closed socket, which the next read finds.
+                Ok(()) | Err(_) => {}
+            }
+            if let (true, Role::Attached(process)) = (reply.is_notice(), self.role) {
+                registry.alert(process);
+                (process == ProcessId::GATEWAY).then(|| hub.gateway.end_sleep());
+            }
+            self.outbox.pop_front();
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Writes a node's `/sys` and `/dev/infiniband`, as real files in the fabric's directory.
+
+mod pci;
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use softefa_device_model::profile::Instance;
+use softefa_fabric::telemetry::CardSnapshot;
+use softefa_fabric::topology::CardInfo;
+use softefa_fabric::topology::ibdev::{LINK_UP, NODE_TYPE_UNSPECIFIED, PORT_ACTIVE, PortRate, device_number};
+use softefa_os::public_files::{make_public_directory, write_public_file};
+
+/// Writes the nodes' files for the hub.
+#[derive(Default)]
+pub struct Writer {
+    /// What each counter's file holds.
+    counters: FxHashMap<PathBuf, u64>,
+}
+
+fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
+    write_public_file(path, format!("{text}\n"))
+}
+
+/// Both paths are below `sys`. The link is relative, so it holds wherever the tree is seen.
+fn link(sys: &Path, from: &str, to: &str) -> io::Result<()> {
+    sys.join(from).parent().map_or(Ok(()), make_public_directory)?;
+    symlink("../".repeat(from.matches('/').count()) + to, sys.join(from))
+}
+
+fn in_groups(bytes: &[u8]) -> String {
+    bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
+}
+
+fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Result<()> {
+    let sys = root.join("sys");
+    let (name, device) = (card.device_name(), format!("{pci}/infiniband/{}", card.device_name()));
+    let (port, verbs) = (format!("{device}/ports/1"), format!("{pci}/infiniband_verbs/uverbs{index}"));
+    let (major, minor) = device_number(index);
+    let files: &[(&str, &str, &dyn std::fmt::Display)] = &[
+        (&device, "node_type", &format!("{NODE_TYPE_UNSPECIFIED}: unspecified")),
+        (&device, "node_guid", &in_groups(&card.node_guid().to_be_bytes())),
+        (&device, "sys_image_guid", &in_groups(&[0; 8])),
+        (&device, "node_desc", &""),
+        (&device, "fw_ver", &""),
+        (&device, "hw_counters/lifespan", &10),
+        (&port, "state", &format!("{PORT_ACTIVE}: ACTIVE")),
+        (&port, "phys_state", &format!("{LINK_UP}: LinkUp")),
+        (&port, "rate", &PortRate::of(&card.profile).text),
+        (&port, "link_layer", &"Unknown"),
+        (&port, "lid", &"0x0"),
+        (&port, "lid_mask_count", &1),
+        (&port, "sm_lid", &"0x0"),
+        (&port, "sm_sl", &0),
+        (&port, "cap_mask", &"0x00000000"),
+        (&port, "gids/0", &in_groups(&card.gid.0)),
+        (&port, "pkeys/0", &"0xffff"),
+        (&port, "hw_counters/lifespan", &10),
+        (&verbs, "ibdev", &name),
+        (&verbs, "abi_version", &1),
+        (&verbs, "dev", &format!("{major}:{minor}")),
+    ];
+    for (directory, file, text) in files {
+        write(&sys.join(directory).join(file), text)?;
+    }
+    for (from, to) in [
+        (format!("class/infiniband/{name}"), &*device),
+        (format!("class/infiniband_verbs/uverbs{index}"), &verbs),
+        (format!("bus/pci/drivers/efa/{}", card.pci), pci),
+        (format!("{pci}/driver"), "bus/pci/drivers/efa"),
+        (format!("{device}/device"), pci),
+        (format!("{verbs}/device"), pci),
+    ] {
+        link(&sys, &from, to)?;
+    }
+    // The shim shows it as a character device, and opens it as one.
+    let node = root.join(format!("dev/infiniband/uverbs{index}"));
+    write_public_file(&node, "")?;
+    fs::set_permissions(node, Permissions::from_mode(0o666))
+}
+
+fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Result<()> {
+    const ID: &str = "devices/virtual/dmi/id";
+    let instance_id = format!("i-0{:012x}{:04x}", first_card.node_guid() >> 16, first_card.id.index());
+    let files = [
+        ("product_name", instance_type),
+        ("board_asset_tag", &instance_id),
+        ("sys_vendor", "Amazon EC2"),
+        ("board_vendor", "Amazon EC2"),
+    ];
+    files.into_iter().try_for_each(|(name, text)| write(&sys.join(ID).join(name), text))?;
+    link(sys, "class/dmi/id", ID)
+}
+
+impl Writer {
+    pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
+        let sys = root.join("sys");
+        write(&sys.join("class/infiniband_verbs/abi_version"), 6)?;
+        write(&sys.join("module/efa/initstate"), "live")?;
+        link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
+        let host_nodes = pci::host_nodes();
+        for function in pci::functions(instance) {
+            function.write(&sys, &host_nodes)?;
+            if let Some(index) = cards.iter().position(|it| it.card.pci == function.address) {
+                write_card(root, &function.directory, index, &cards[index].card)?;
+            }
+        }
+        pci::add_hosts_devices(&sys, instance)?;
+        instance.name.iter().try_for_each(|name| write_dmi(&sys, name, &cards[0].card))?;
+        self.refresh_counters(root, cards)
+    }
+
+    pub fn refresh_counters(&mut self, root: &Path, cards: &[CardSnapshot]) -> io::Result<()> {
+        for snapshot in cards {
+            let device = root.join("sys/class/infiniband").join(snapshot.card.device_name());
+            let port = snapshot.port_counters().map(|counter| ("ports/1/hw_counters", counter));
+            for (directory, (name, value)) in
+                port.chain(snapshot.driver_counters().map(|counter| ("hw_counters", counter)))
+            {
+                let path = device.join(directory).join(name);
+                if self.counters.insert(path.clone(), value) != Some(value) {
+                    write(&path, value)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,19 @@
+//! Helpers for the operating system. They know nothing of EFA, and depend on no other crate of softefa.
+//!
+//! Most of them run inside other people's programs. They therefore make raw system calls, which do not
+//! re-enter the symbols that the shim interposes.
+
+pub mod atomic;
+pub mod clock;
+pub mod file_id;
+pub mod pid;
+pub mod private_fd;
+pub mod process_tree;
+pub mod public_files;
+pub mod scheduling;
+pub mod shm;
+pub mod spelling;
+pub mod stderr;
+pub mod sync;
+pub mod thread;
+pub mod trycopy;

@@ -1,0 +1,101 @@
+//! Descriptors that softefa keeps open inside someone else's program.
+//!
+//! The program does not know of them, and may close them or take their numbers. The shim asks here
+//! before it lets that happen, in signal handlers too, so the table takes no lock. A raw system call
+//! gets past the shim; each use therefore checks that the number still means the same file.
+
+#![allow(unsafe_code, reason = "a descriptor's number lives in a table, where it can be changed")]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+
+use crate::pid::own_pid;
+
+/// Above the numbers that programs choose for themselves, or expect to get next.
+const OUT_OF_THE_WAY: RawFd = 256;
+const PAST_STDERR: RawFd = 3;
+
+struct Entry {
+    /// The process that it speaks for, or zero if it is free. A child of `vfork` shares this table.
+    owner: AtomicI32,
+    number: AtomicI32,
+    file: AtomicU64,
+}
+
+static ENTRIES: [Entry; 1 << 15] =
+    [const { Entry { owner: AtomicI32::new(0), number: AtomicI32::new(0), file: AtomicU64::new(0) } };
+        1 << 15];
+/// No entry from here on was ever taken.
+static END: AtomicUsize = AtomicUsize::new(0);
+
+fn identify(fd: BorrowedFd) -> Result<u64, Errno> {
+    rustix::fs::fstat(fd).map(|stat| stat.st_dev.rotate_right(24) ^ stat.st_ino)
+}
+
+fn duplicate(fd: BorrowedFd) -> Result<OwnedFd, Errno> {
+    fcntl_dupfd_cloexec(fd, OUT_OF_THE_WAY).or_else(|_| fcntl_dupfd_cloexec(fd, PAST_STDERR))
+}
+
+impl Entry {
+    fn get(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the number is never negative, and only goes to system calls, which fail cleanly if
+        // it is not open.
+        let fd = unsafe { BorrowedFd::borrow_raw(self.number.load(SeqCst)) };
+        (identify(fd) == Ok(self.file.load(SeqCst))).then_some(fd)
+    }
+}
+
+pub struct PrivateFd(&'static Entry);
+
+impl PrivateFd {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        let (file, pid) = (identify(fd.as_fd())?, own_pid());
+        let claim = |entry: &Entry| entry.owner.compare_exchange(0, pid, SeqCst, SeqCst).is_ok();
+        let index = ENTRIES.iter().position(claim).ok_or(Errno::MFILE)?;
+        END.fetch_max(index + 1, SeqCst);
+        ENTRIES[index].file.store(file, SeqCst);
+        ENTRIES[index].number.store(duplicate(fd.as_fd()).unwrap_or(fd).into_raw_fd(), SeqCst);
+        Ok(Self(&ENTRIES[index]))
+    }
+
+    pub fn get(&self) -> io::Result<BorrowedFd<'_>> {
+        self.0.get().ok_or_else(|| io::Error::other("the program has closed a descriptor of softefa's"))
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        let is_open = self.0.get().is_some();
+        let number = self.0.number.swap(RawFd::MAX, SeqCst);
+        self.0.owner.store(0, SeqCst);
+        // SAFETY: it is still the file that `new` was given, and nothing else owns it.
+        drop(is_open.then(|| unsafe { OwnedFd::from_raw_fd(number) }));
+    }
+}
+
+fn entries_among(numbers: impl Fn(RawFd) -> bool) -> impl Iterator<Item = &'static Entry> {
+    let candidates = ENTRIES[..END.load(SeqCst)].iter().filter(move |it| numbers(it.number.load(SeqCst)));
+    candidates.filter(|it| it.owner.load(SeqCst) == own_pid() && it.get().is_some())
+}
+
+pub fn is_private(number: RawFd) -> bool {
+    entries_among(|it| it == number).next().is_some()
+}
+
+/// The lowest from `first` on.
+pub fn next_private(first: u32) -> Option<u32> {
+    entries_among(|it| it as u32 >= first).map(|it| it.number.load(SeqCst) as u32).min()
+}
+
+/// Moves to another number. The old one stays open, for the caller to replace.
+pub fn relocate(number: RawFd) {
+    for entry in entries_among(|it| it == number) {
+        if let Some(Ok(moved)) = entry.get().map(duplicate) {
+            entry.number.store(moved.into_raw_fd(), SeqCst);
+        }
+    }
+}

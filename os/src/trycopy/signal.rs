@@ -1,0 +1,117 @@
+//! Keeps our SIGSEGV and SIGBUS handler first, and passes every fault that is not a DMA's to the
+//! handler that the program believes it has installed.
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::{mem, ptr};
+
+use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV};
+
+use super::x86_64::resume_after_fault;
+use crate::pid::own_pid;
+
+unsafe extern "C" {
+    /// libc's own name for `sigaction`, which the shim does not interpose.
+    fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+}
+
+/// The program's action. Its mask is not here: ours is installed with the same one.
+struct Chained {
+    handler: AtomicUsize,
+    flags: AtomicI32,
+}
+
+static CHAINED: [Chained; 2] =
+    [const { Chained { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
+/// The process that `CHAINED` speaks for. A child of `vfork` shares the memory but not the actions.
+static OWNER: AtomicI32 = AtomicI32::new(0);
+
+static ON_PROGRAM_FAULT: OnceLock<fn(u64)> = OnceLock::new();
+
+fn chained(signal: c_int) -> &'static Chained {
+    &CHAINED[usize::from(signal == SIGBUS)]
+}
+
+/// An action with an empty mask.
+pub fn action(handler: libc::sighandler_t, flags: c_int) -> libc::sigaction {
+    // SAFETY: all zeros is a valid action, with an empty mask.
+    libc::sigaction { sa_sigaction: handler, sa_flags: flags, ..unsafe { mem::zeroed() } }
+}
+
+fn kernel_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
+    let mut old = action(SIG_DFL, 0);
+    // SAFETY: both pointers are valid or null.
+    unsafe { __sigaction(signal, new.map_or(ptr::null(), ptr::from_ref), &mut old) };
+    old
+}
+
+/// `on_program_fault` is called, in the handler, with the address of each fault that is not a copy's.
+pub fn install(on_program_fault: fn(u64)) {
+    let _ = ON_PROGRAM_FAULT.set(on_program_fault);
+    OWNER.store(own_pid(), Relaxed);
+    for signal in [SIGSEGV, SIGBUS] {
+        swap_action(signal, Some(&swap_action(signal, None)));
+    }
+}
+
+pub fn adopt_after_fork() {
+    OWNER.store(own_pid(), Relaxed);
+}
+
+/// Whether changes to the action for `signal` must go through [`swap_action`].
+pub fn is_guarded(signal: c_int) -> bool {
+    matches!(signal, SIGSEGV | SIGBUS) && OWNER.load(Relaxed) == own_pid()
+}
+
+/// `sigaction`, as the program sees it.
+pub fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
+    let (chained, ours) = (chained(signal), on_fault as *const () as usize);
+    let mut old = kernel_action(signal, None);
+    if old.sa_sigaction == ours {
+        (old.sa_sigaction, old.sa_flags) = (chained.handler.load(Relaxed), chained.flags.load(Relaxed));
+    }
+    if let Some(new) = new {
+        chained.handler.store(new.sa_sigaction, Relaxed);
+        chained.flags.store(new.sa_flags, Relaxed);
+        let stack = if matches!(new.sa_sigaction, SIG_DFL | SIG_IGN) { SA_ONSTACK } else { 0 };
+        let sa_flags = new.sa_flags & !SA_RESETHAND | SA_SIGINFO | stack;
+        kernel_action(signal, Some(&libc::sigaction { sa_sigaction: ours, sa_flags, ..*new }));
+    }
+    old
+}
+
+type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    // SAFETY: the kernel passes a valid `info` and context to an SA_SIGINFO handler.
+    let (was_sent, interrupted) = unsafe { ((*info).si_code <= 0, &mut *context.cast()) };
+    if !was_sent && resume_after_fault(interrupted) {
+        return;
+    }
+    if !was_sent && let Some(on_program_fault) = ON_PROGRAM_FAULT.get() {
+        // SAFETY: a fault has an address.
+        on_program_fault(unsafe { (*info).si_addr() } as u64);
+    }
+    let chained = chained(signal);
+    match chained.handler.load(Relaxed) {
+        SIG_IGN if was_sent => {}
+        SIG_DFL | SIG_IGN => {
+            // On return the instruction faults again, and the core dump shows the true place.
+            kernel_action(signal, Some(&action(SIG_DFL, 0)));
+            if was_sent {
+                // SAFETY: `raise` is async-signal-safe.
+                unsafe { libc::raise(signal) };
+            }
+        }
+        handler => {
+            if chained.flags.load(Relaxed) & SA_RESETHAND != 0 {
+                chained.handler.store(SIG_DFL, Relaxed);
+            }
+            // SAFETY: the program installed it as a handler. The kernel, too, passes all three
+            // arguments to one that takes only the first.
+            unsafe { mem::transmute::<usize, Handler>(handler)(signal, info, context) };
+        }
+    }
+}

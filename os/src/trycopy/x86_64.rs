@@ -1,0 +1,166 @@
+//! All that the shim knows of x86-64: accesses that survive a page fault, and a word to Valgrind.
+//!
+//! Hardware pins pages and we cannot, so any DMA may meet one.
+
+#[cfg(not(target_arch = "x86_64"))]
+compile_error!("softefa runs on x86-64 only");
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::PageFault;
+
+// None of these touches the stack, so a fault anywhere in them can resume at the last label.
+std::arch::global_asm!(
+    ".pushsection .text.softefa_copy, \"ax\", @progbits",
+    ".globl softefa_copy, softefa_copy_in_order, softefa_store32, softefa_store64, softefa_faulted",
+    ".hidden softefa_copy, softefa_copy_in_order, softefa_store32, softefa_store64, softefa_faulted",
+    ".type softefa_copy, @function",
+    "softefa_copy:",
+    ".cfi_startproc",
+    // A string instruction is slow to start, so short copies are moves that may overlap.
+    "    mov eax, 1",
+    "    cmp rdx, 16",
+    "    jb 5f",
+    "    cmp rdx, 512",
+    "    ja 7f",
+    "    lea rcx, [rdx - 16]",
+    "    xor edx, edx",
+    "    jmp 6f",
+    "4:  movups xmm0, [rsi + rdx]",
+    "    movups [rdi + rdx], xmm0",
+    "    add rdx, 16",
+    "6:  cmp rdx, rcx",
+    "    jb 4b",
+    "    movups xmm0, [rsi + rcx]",
+    "    movups [rdi + rcx], xmm0",
+    "    ret",
+    "5:  cmp rdx, 8",
+    "    jb 7f",
+    "    mov rcx, [rsi]",
+    "    mov r8, [rsi + rdx - 8]",
+    "    mov [rdi], rcx",
+    "    mov [rdi + rdx - 8], r8",
+    "    ret",
+    "7:  mov rcx, rdx",
+    "    rep movsb",
+    "    ret",
+    // The stores of a string instruction may become visible in any order, and these may not.
+    "softefa_copy_in_order:",
+    "    cmp rdx, 16",
+    "    jb 2f",
+    "    test dil, 15",
+    "    jnz 2f",
+    "    movups xmm0, [rsi]",
+    "    movaps [rdi], xmm0",
+    "    add rsi, 16",
+    "    add rdi, 16",
+    "    sub rdx, 16",
+    "    jmp softefa_copy_in_order",
+    "2:  sub rdx, 1",
+    "    jb 3f",
+    "    movsb",
+    "    jmp softefa_copy_in_order",
+    "3:  mov eax, 1",
+    "    ret",
+    "softefa_store32:",
+    "    mov [rdi], esi",
+    "    mov eax, 1",
+    "    ret",
+    "softefa_store64:",
+    "    mov [rdi], rsi",
+    "    mov eax, 1",
+    "    ret",
+    "softefa_faulted:",
+    "    xor eax, eax",
+    "    ret",
+    ".cfi_endproc",
+    ".size softefa_copy, . - softefa_copy",
+    ".popsection",
+);
+
+unsafe extern "C" {
+    fn softefa_copy(to: *mut u8, from: *const u8, length: usize) -> bool;
+    fn softefa_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> bool;
+    fn softefa_store32(to: *mut u32, value: u32) -> bool;
+    fn softefa_store64(to: *mut u64, value: u64) -> bool;
+    static softefa_faulted: u8;
+}
+
+/// # Safety
+///
+/// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
+pub unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
+    // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
+    unsafe { softefa_copy(to, from, length) }.then(|| mark_defined(to, length)).ok_or(PageFault)
+}
+
+/// # Safety
+///
+/// As for [`try_copy`].
+pub unsafe fn try_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
+    // SAFETY: as for a copy.
+    unsafe { softefa_copy_in_order(to, from, length) }.then(|| mark_defined(to, length)).ok_or(PageFault)
+}
+
+/// Without Valgrind these instructions change nothing, and the answer is zero.
+fn ask_valgrind(request: usize, [first, second]: [usize; 2]) -> usize {
+    let (block, mut answer) = ([request, first, second, 0, 0, 0], 0);
+    // SAFETY: the rotations add up to two whole turns.
+    unsafe {
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") &block, inout("rdx") answer, options(nostack),
+        );
+    }
+    answer
+}
+
+pub fn is_under_valgrind() -> bool {
+    ask_valgrind(0x1001, [0, 0]) != 0
+}
+
+/// Memcheck follows a copy, and would carry undefined padding across the card.
+fn mark_defined(start: *mut u8, length: usize) {
+    const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4d43_000b;
+    ask_valgrind(MAKE_MEM_DEFINED_IF_ADDRESSABLE, [start as usize, length]);
+}
+
+/// glibc points into the middle of a thread's table of thread-local storage, so memcheck calls it
+/// "possibly lost" if the thread still runs at exit. This keeps a pointer to its start.
+pub fn keep_thread_out_of_leak_reports() {
+    #[used]
+    static TABLE: AtomicUsize = AtomicUsize::new(0);
+    let second_entry: usize;
+    // SAFETY: it reads a word of the thread's control block.
+    unsafe { std::arch::asm!("mov {}, fs:[8]", out(reg) second_entry, options(nostack, readonly)) };
+    TABLE.store(second_entry.wrapping_sub(16), Ordering::Relaxed);
+}
+
+/// One store, after all earlier ones.
+///
+/// # Safety
+///
+/// As for [`try_copy`].
+pub unsafe fn try_store32(to: *mut u32, value: u32) -> Result<(), PageFault> {
+    // SAFETY: as for a copy.
+    (to.is_aligned() && unsafe { softefa_store32(to, value) }).then_some(()).ok_or(PageFault)
+}
+
+/// # Safety
+///
+/// As for [`try_copy`].
+pub unsafe fn try_store64(to: *mut u64, value: u64) -> Result<(), PageFault> {
+    // SAFETY: as for a copy.
+    (to.is_aligned() && unsafe { softefa_store64(to, value) }).then_some(()).ok_or(PageFault)
+}
+
+/// If the fault is in a guarded access, makes that return an error, and says so.
+pub(super) fn resume_after_fault(context: &mut libc::ucontext_t) -> bool {
+    let instruction = &mut context.uc_mcontext.gregs[libc::REG_RIP as usize];
+    let guarded = softefa_copy as *const () as i64..&raw const softefa_faulted as i64;
+    let is_ours = guarded.contains(instruction);
+    if is_ours {
+        *instruction = guarded.end;
+    }
+    is_ours
+}

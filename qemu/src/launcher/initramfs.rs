@@ -1,0 +1,56 @@
+//! The guest's first files. Its init is this very program, so that any root will do.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::channel;
+use crate::channel::Job;
+use crate::image::modules::Module;
+
+pub const FILE: &str = "initramfs";
+/// In it, for `LD_LIBRARY_PATH`.
+pub const LIBRARIES: &str = "/libraries";
+
+pub fn write(job: &Job, modules: &[Module]) -> Result<()> {
+    let mut archive = Archive(BufWriter::new(File::create(FILE)?));
+    let program = format!("/proc/{}/exe", std::process::id());
+    archive.add(channel::INIT.as_ref(), &fs::read(&program)?)?;
+    // The loader lists each library as `NAME => PATH (ADDRESS)`, and itself as `PATH (ADDRESS)`.
+    let listing = Command::new(program).env("LD_TRACE_LOADED_OBJECTS", "1").output()?.stdout;
+    for line in String::from_utf8(listing)?.lines().filter_map(|line| Some(line.trim().rsplit_once(" (")?.0))
+    {
+        let (name, path) = line.split_once(" => ").unwrap_or((line, line));
+        if path.starts_with('/') {
+            archive.add(
+                &Path::new(LIBRARIES).join(name),
+                &fs::read(path).with_context(|| format!("cannot read {path}"))?,
+            )?;
+        }
+    }
+    archive.add(channel::JOB.as_ref(), &postcard::to_stdvec(job)?)?;
+    modules.iter().try_for_each(|module| archive.add(&channel::module_path(&module.name), &module.bytes))?;
+    Ok(cpio::newc::trailer(archive.0)?.flush()?)
+}
+
+struct Archive(BufWriter<File>);
+
+impl Archive {
+    fn add(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let mut name = PathBuf::new();
+        for part in path.strip_prefix("/")? {
+            name.push(part);
+            let (mode, bytes) =
+                if name == path.strip_prefix("/")? { (0o100_755, bytes) } else { (0o040_755, &[][..]) };
+            let mut entry = cpio::NewcBuilder::new(&name.to_string_lossy())
+                .mode(mode)
+                .write(&mut self.0, bytes.len().try_into()?);
+            entry.write_all(bytes)?;
+            entry.finish()?;
+        }
+        Ok(())
+    }
+}

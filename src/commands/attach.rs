@@ -1,0 +1,158 @@
+//! `docker-args`, `cdi` and `env`: what attaches something that softefa does not start.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use serde_json::json;
+use softefa_fabric::control::Client;
+use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_hub::{in_container, preload_list};
+
+use crate::options::{FabricOption, NodeSpecOptions};
+use crate::session::variables::{NodeChoice, quoted};
+use crate::session::{fabric_dir, variables};
+
+#[derive(Args)]
+pub struct DockerArgs {
+    #[command(flatten)]
+    pub fabric: FabricOption,
+
+    /// The node, made on first use
+    #[arg(long, value_name = "NAME", default_value = "node0")]
+    pub node: NodeName,
+
+    #[command(flatten)]
+    pub spec: NodeSpecOptions,
+}
+
+#[derive(Args)]
+pub struct Cdi {
+    /// A node to list, made on first use [default: all, or else node0 and node1]
+    #[arg(long, value_name = "NAME")]
+    pub node: Vec<NodeName>,
+
+    #[command(flatten)]
+    pub spec: NodeSpecOptions,
+
+    #[command(flatten)]
+    pub fabric: FabricOption,
+}
+
+#[derive(Args)]
+pub struct Env {
+    /// Print a JSON object in place of shell commands
+    #[arg(long)]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub target: DockerArgs,
+}
+
+/// `softefa serve &` may be the line before.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// After a failure. `docker run $(softefa docker-args)` must fail too, and not run without cards.
+pub fn stop_docker_if_waiting() {
+    if std::env::args_os().nth(1).is_some_and(|command| command == "docker-args") {
+        let _ = writeln!(io::stdout(), "--softefa-docker-args-failed");
+    }
+}
+
+fn connect(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
+    fabric_dir::connect(&fabric.path(), PATIENCE)
+}
+
+fn admit(client: &mut Client, node: &NodeName, spec: &NodeSpecOptions) -> Result<()> {
+    client
+        .make_node(node, spec.get())
+        .and_then(|_| client.provide_shim(node))
+        .with_context(|| format!("cannot make {node}"))
+}
+
+/// From the host's path to the container's. Mounting what is inside the fabric's directory passes
+/// its permissions by, for this container alone.
+fn mounts(fabric: &FabricDir, node: &NodeName) -> [(PathBuf, PathBuf); 2] {
+    [(fabric.inner(), in_container().inner()), (preload_list(fabric, node), "/etc/ld.so.preload".into())]
+}
+
+pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
+    let (fabric, mut client) = connect(&arguments.fabric)?;
+    let is_plain = |path: &str| !path.contains(|c: char| c.is_whitespace() || ",\"*?[\\".contains(c));
+    let path = fabric.path();
+    ensure!(
+        path.to_str().is_some_and(is_plain),
+        "a shell or Docker would misread {}; use a path without spaces, commas or wildcards",
+        path.display()
+    );
+    admit(&mut client, &arguments.node, &arguments.spec)?;
+    let option = |(from, to): (PathBuf, PathBuf)| {
+        format!("--mount=type=bind,src={},dst={},readonly", from.display(), to.display())
+    };
+    writeln!(io::stdout(), "{}", mounts(&fabric, &arguments.node).map(option).join(" "))?;
+    Ok(0)
+}
+
+pub fn cdi(arguments: &Cdi) -> Result<u8> {
+    let (fabric, mut client) = connect(&arguments.fabric)?;
+    ensure!(
+        fabric.path().to_str().is_some(),
+        "a CDI spec cannot name {}, which is not UTF-8",
+        fabric.path().display()
+    );
+    let mut nodes = arguments.node.clone();
+    if nodes.is_empty() {
+        nodes = client
+            .snapshot()?
+            .into_iter()
+            .filter(|it| it.card.host.is_none())
+            .map(|snapshot| snapshot.card.node)
+            .collect();
+    }
+    if nodes.is_empty() {
+        nodes = [0, 1].map(NodeName::numbered).into();
+    }
+    let mut devices = Vec::new();
+    for (index, node) in nodes.iter().enumerate().filter(|(index, node)| !nodes[..*index].contains(node)) {
+        ensure!(
+            node.as_str().ends_with(char::is_alphanumeric),
+            "a CDI device's name ends in a letter or digit, unlike {}",
+            nodes[index]
+        );
+        admit(&mut client, node, &arguments.spec)?;
+        let mount = |(from, to)| json!({ "hostPath": from, "containerPath": to, "options": ["ro", "bind"] });
+        devices
+            .push(json!({ "name": node, "containerEdits": { "mounts": mounts(&fabric, node).map(mount) } }));
+    }
+    writeln!(
+        io::stdout(),
+        "{:#}",
+        json!({ "cdiVersion": "0.5.0", "kind": "softefa.dev/efa", "devices": devices })
+    )?;
+    Ok(0)
+}
+
+pub fn env(Env { json, target }: &Env) -> Result<u8> {
+    let (fabric, mut client) = connect(&target.fabric)?;
+    let path = fabric.path();
+    ensure!(
+        path.to_str().is_some_and(|path| !path.contains([' ', ':'])),
+        "LD_PRELOAD cannot name {}; use a path without spaces or colons",
+        path.display()
+    );
+    admit(&mut client, &target.node, &target.spec)?;
+    let variables = variables::attaching(&fabric.shim(&target.node), &fabric, NodeChoice::On(&target.node));
+    let variables = variables.iter().map(|(name, value)| (name, value.to_string_lossy()));
+    let text = if *json {
+        serde_json::to_string_pretty(&variables.collect::<std::collections::BTreeMap<_, _>>())?
+    } else {
+        variables
+            .map(|(name, value)| format!("export {name}={}", quoted(&value)))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(0)
+}

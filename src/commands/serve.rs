@@ -1,0 +1,70 @@
+//! `softefa serve`: a fabric that lasts.
+
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use softefa_fabric::control::Client;
+use softefa_fabric::environment;
+use softefa_hub::{Hub, HubError, HubFiles};
+use softefa_os::stderr::say;
+
+use crate::exit;
+use crate::options::instruments::InstrumentOptions;
+use crate::options::links::LinkOptions;
+use crate::options::{FabricOption, HubOptions};
+use crate::report::findings;
+use crate::report::symbols::Symbols;
+use crate::session::fabric_dir::OwnedFabricDir;
+use crate::session::instruments::Instruments;
+use crate::session::scratch::SHIM;
+use crate::session::supervisor::{Event, Supervisor};
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub fabric: FabricOption,
+
+    #[command(flatten)]
+    pub hub_config: HubOptions,
+    #[command(flatten)]
+    pub instruments: InstrumentOptions,
+    #[command(flatten)]
+    pub links: LinkOptions,
+}
+
+pub fn run(arguments: &Serve) -> Result<u8> {
+    let mut supervisor = Supervisor::new(None)?;
+    environment::start_logging()?;
+    let mut hub_config = arguments.hub_config.load()?;
+    hub_config.nodes.extend(arguments.hub_config.numbered().map(|node| (node, Default::default())));
+    hub_config.rules.extend(arguments.hub_config.faults.rules(&hub_config)?);
+
+    hub_config.links = arguments.links.open()?;
+
+    let directory = OwnedFabricDir::make(&arguments.fabric.path())?;
+    let path = directory.fabric.path();
+    let _hub =
+        match Hub::start(&directory.fabric, HubFiles::for_containers(&directory.fabric, SHIM), &hub_config) {
+            Err(HubError::Taken(_)) => {
+                bail!("another hub serves {}; stop it, or choose another --fabric", path.display())
+            }
+            hub => hub?,
+        };
+    let mut client = Client::connect(&directory.fabric)?;
+    client.hold()?;
+    let mut instruments = Instruments::start(&arguments.instruments, &mut client)?;
+    let audience = match path.metadata()?.mode() {
+        mode if mode & 0o001 != 0 => " to every user who can reach it",
+        mode if mode & 0o010 != 0 => " to its group",
+        _ => "",
+    };
+    say(format_args!("serving {}{audience}", path.display()));
+    while supervisor.wait(None) != Event::Interrupted {}
+    let (findings, snapshot) = (client.findings()?, client.snapshot()?);
+    let mut findings = findings::reports(&findings, &snapshot, &mut Symbols::default(), |_| true);
+    instruments.mark_allowed(&mut findings);
+    findings::lines(&findings, false).into_iter().for_each(say);
+    instruments.write_capture(&snapshot)?;
+    Ok(if instruments.passes(&findings) { 0 } else { exit::FAILED })
+}

@@ -1,0 +1,156 @@
+//! `softefa status`: a fabric's nodes, cards, processes and counters.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use serde::Serialize;
+use softefa_fabric::telemetry::CardSnapshot;
+use softefa_fabric::topology::{NodeName, NodeUse, Peer, ProcessInfo};
+use softefa_os::stderr::printable;
+
+use crate::options::{FabricOption, seconds};
+use crate::report::findings::FindingReport;
+use crate::report::summary::{gpu_line, traffic_lines};
+use crate::report::symbols::Symbols;
+use crate::report::text::counted;
+use crate::report::{Card, GpuMemory, Report, Traffic, findings};
+use crate::session::fabric_dir;
+
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub fabric: FabricOption,
+
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Wait this long for the hub to start, and to link with each --peer
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    pub wait: Option<Duration>,
+}
+
+/// Users script against this: add fields, and change none.
+#[derive(Serialize)]
+struct FabricStatus {
+    format_version: u32,
+    peers: Vec<Host>,
+    nodes: Vec<Node>,
+    cards: Vec<Card>,
+    traffic: Vec<Traffic>,
+    gpu_memory: Vec<GpuMemory>,
+    findings: Vec<FindingReport>,
+}
+
+#[derive(Serialize)]
+struct Host {
+    address: String,
+    linked: bool,
+    problem: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    name: NodeName,
+    host: Option<String>,
+    instance: Option<String>,
+    processes: Vec<Process>,
+}
+
+#[derive(Serialize)]
+struct Process {
+    name: String,
+    pid: Option<u32>,
+    uid: u32,
+    guest: bool,
+    queue_pairs: usize,
+}
+
+impl Node {
+    fn new(cards: &[CardSnapshot], processes: &[ProcessInfo]) -> Self {
+        let card = &cards[0].card;
+        let process = |it: &ProcessInfo| Process {
+            name: it.program.clone(),
+            pid: it.pid,
+            uid: it.uid,
+            guest: it.node_use == NodeUse::Exclusive,
+            queue_pairs: it.queue_pairs,
+        };
+        let processes = processes.iter().filter(|process| process.node == card.node).map(process).collect();
+        Self { name: card.node.clone(), host: card.host.clone(), instance: card.instance.clone(), processes }
+    }
+}
+
+pub fn run(arguments: &Status) -> Result<u8> {
+    let deadline = arguments.wait.map(|wait| Instant::now() + wait);
+    let (_, mut client) = fabric_dir::connect(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
+    let mut peers = client.peers()?;
+    while let Some((deadline, missing)) =
+        deadline.zip(peers.iter().find(|it| it.is_named && it.problem.is_some()))
+    {
+        ensure!(Instant::now() < deadline, "{missing}");
+        std::thread::sleep(fabric_dir::RETRY_INTERVAL);
+        peers = client.peers()?;
+    }
+    let link_lines: Vec<_> = peers.iter().map(|peer| printable(&peer.to_string())).collect();
+    let peers = peers
+        .into_iter()
+        .map(|Peer { address, problem, .. }| Host { address, linked: problem.is_none(), problem })
+        .collect();
+    let (findings, processes, snapshot) = (client.findings()?, client.processes()?, client.snapshot()?);
+    let findings = findings::reports(&findings, &snapshot, &mut Symbols::default(), |_| true);
+    let Report { cards, traffic, gpu_memory, .. } = Report::new(&snapshot, |_| true);
+    let nodes = snapshot
+        .chunk_by(|one, next| one.card.node == next.card.node)
+        .map(|cards| Node::new(cards, &processes));
+    let status = FabricStatus {
+        format_version: 1,
+        peers,
+        nodes: nodes.collect(),
+        cards,
+        traffic,
+        gpu_memory,
+        findings,
+    };
+    let text = if arguments.json {
+        serde_json::to_string_pretty(&status)?
+    } else {
+        [link_lines, status.lines()].concat().join("\n")
+    };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(0)
+}
+
+impl FabricStatus {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = Vec::from_iter(self.nodes.is_empty().then(|| "no nodes yet".into()));
+        for node in &self.nodes {
+            lines.push(format!(
+                "{}{}{}",
+                node.name,
+                node.instance.as_ref().map_or(String::new(), |it| format!(" ({})", printable(it))),
+                node.host.as_ref().map_or(String::new(), |it| format!(" on {}", printable(it)))
+            ));
+            for card in self.cards.iter().filter(|card| card.node == node.name) {
+                let counters =
+                    card.counters.iter().filter(|(name, count)| **count > 0 && !name.ends_with("_cmds"));
+                let counters: String = counters.map(|(name, count)| format!("  {name}={count}")).collect();
+                lines.push(format!("  {}  {}{counters}", card.device, card.gid));
+            }
+            for Process { name, pid, uid, guest, queue_pairs } in &node.processes {
+                let (kind, pid) =
+                    (if *guest { "guest" } else { "process" }, pid.map_or("?".into(), |pid| pid.to_string()));
+                lines.push(format!(
+                    "  {kind} {pid}  {}  uid {uid}  {}",
+                    printable(name),
+                    counted(*queue_pairs as u64, "queue pair")
+                ));
+            }
+        }
+        lines.extend(traffic_lines(&self.traffic).into_iter().chain(gpu_line(&self.gpu_memory)));
+        lines.extend(findings::lines(&self.findings, false).iter().map(|line| printable(line)));
+        lines
+    }
+}

@@ -1,0 +1,142 @@
+//! Draws one sample.
+
+use std::cmp::Reverse;
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::{Color, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Block, Cell, Paragraph, Row, Table, Wrap};
+use softefa_device_model::abi::Counter;
+use softefa_device_model::error::Severity;
+use softefa_fabric::telemetry::CardSnapshot;
+use softefa_os::stderr::printable;
+
+use super::Sample;
+use crate::report::text::size;
+use crate::report::{Report, Traffic, findings};
+
+pub fn draw(frame: &mut Frame, fabric: &str, sample: &Sample, first_row: usize) {
+    let Report { mut traffic, .. } = Report::new(&sample.recent, |_| true);
+    traffic.sort_by_key(|pair| Reverse(pair.bytes()));
+    let rows = |count: usize| Constraint::Max(count.min(100) as u16 + 3);
+    let [title, top, middle, bottom] = Layout::vertical([
+        Constraint::Length(1),
+        rows(sample.totals.len()),
+        rows(traffic.len().min(12)),
+        Constraint::Min(6),
+    ])
+    .areas(frame.area());
+    let keys = "   q quits, ↑ ↓ scroll".dim();
+    frame.render_widget(Line::from(vec!["softefa top ".bold(), printable(fabric).into(), keys]), title);
+    frame.render_widget(cards(sample, first_row), top);
+    frame.render_widget(pairs(sample, &traffic), middle);
+    frame.render_widget(problems(sample), bottom);
+}
+
+fn number(text: impl ToString) -> Cell<'static> {
+    Line::from(text.to_string()).right_aligned().into()
+}
+
+fn per_second(sample: &Sample, amount: u64) -> u64 {
+    (amount as f64 / sample.seconds) as u64
+}
+
+/// A column is a heading and a width. Those after the first two hold numbers, but for one without a width.
+fn table<'a>(title: &'a str, columns: &[(&'a str, u16)], rows: impl Iterator<Item = Row<'a>>) -> Table<'a> {
+    let heading = |(index, &(name, width)): (usize, &(&'a str, u16))| {
+        if index < 2 || width == 0 { name.into() } else { number(name) }
+    };
+    let widths = columns
+        .iter()
+        .map(|&(_, width)| if width == 0 { Constraint::Fill(1) } else { Constraint::Length(width) });
+    let header = Row::new(columns.iter().enumerate().map(heading)).bold().cyan();
+    Table::new(rows, widths).header(header).block(Block::bordered().title(title))
+}
+
+fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
+    let row = |(total, recent): (&CardSnapshot, &CardSnapshot)| {
+        let rate = |counter| per_second(sample, recent.counter(counter));
+        let processes = sample.processes.iter().filter(|it| it.node == total.card.node);
+        let programs: Vec<_> = processes.map(|it| printable(&it.program)).collect();
+        let errors = total.errors().map(|(_, count)| count).fold(0, u64::saturating_add);
+        let alarming = |count: u64, color| number(count).fg(if count > 0 { color } else { Color::Reset });
+        Row::new([
+            total.card.node.to_string().into(),
+            total.card.device_name().into(),
+            number(size(rate(Counter::TxBytes))),
+            number(size(rate(Counter::RxBytes))),
+            number(rate(Counter::TxPkts)),
+            number(total.depths[0]),
+            number(total.depths[1]),
+            alarming(rate(Counter::RetransPkts), Color::Yellow),
+            alarming(errors, Color::Red),
+            format!(" {}", programs.join(" ")).into(),
+        ])
+    };
+    let columns = [
+        ("node", 10),
+        ("card", 10),
+        ("out/s", 10),
+        ("in/s", 10),
+        ("packets/s", 9),
+        ("sends", 5),
+        ("recvs", 6),
+        ("resent/s", 8),
+        ("errors", 6),
+        (" programs", 0),
+    ];
+    table(
+        "Cards",
+        &columns,
+        sample
+            .totals
+            .iter()
+            .zip(&sample.recent)
+            .filter(|(it, _)| it.card.host.is_none())
+            .skip(first_row)
+            .map(row),
+    )
+}
+
+fn pairs<'a>(sample: &Sample, traffic: &[Traffic]) -> Table<'a> {
+    let row = |pair: &Traffic| {
+        let [sends, reads, writes] =
+            [pair.send, pair.read, pair.write].map(|it| number(per_second(sample, it.operations)));
+        let bytes = number(size(per_second(sample, pair.bytes())));
+        let share = pair.bytes() as f64 / traffic[0].bytes().max(1) as f64;
+        let bar = format!(" {}", "■".repeat((share * 30.0).ceil() as usize)).green();
+        Row::new([
+            pair.from.to_string().into(),
+            pair.to.to_string().into(),
+            bytes,
+            sends,
+            reads,
+            writes,
+            bar.into(),
+        ])
+    };
+    let columns = [
+        ("from", 10),
+        ("to", 10),
+        ("bytes/s", 10),
+        ("sends/s", 10),
+        ("reads/s", 9),
+        ("writes/s", 9),
+        ("", 0),
+    ];
+    table("Traffic", &columns, traffic.iter().map(row))
+}
+
+fn problems(sample: &Sample) -> Paragraph<'_> {
+    let lines = findings::shown(&sample.findings, false).into_iter().map(|alike| {
+        Line::from(printable(&findings::headline(alike))).fg(match alike[0].severity {
+            Severity::Misuse => Color::Red,
+            Severity::Error => Color::Yellow,
+            Severity::Note => Color::Reset,
+        })
+    });
+    Paragraph::new(lines.collect::<Vec<_>>())
+        .wrap(Wrap { trim: false })
+        .block(Block::bordered().title("Findings"))
+}

@@ -1,0 +1,185 @@
+//! `softefa vm`, and what `pair --vm` shares with it: each guest is a monitor process.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use softefa_fabric::topology::NodeName;
+use softefa_qemu::launcher::{Accelerator, Ending, Role, Spec};
+use softefa_qemu::{KernelChoice, launcher};
+
+use crate::options::{AdminApiOption, RunOptions, UserCommand};
+use crate::session::{Session, cannot_run};
+
+#[derive(Args)]
+pub struct Vm {
+    /// The guest's node, which it has to itself
+    #[arg(long, value_name = "NAME", default_value = "node0")]
+    pub node: NodeName,
+
+    #[command(flatten)]
+    pub common: RunOptions,
+
+    #[command(flatten)]
+    pub command: UserCommand,
+
+    #[command(flatten)]
+    pub guest: GuestOptions,
+}
+
+pub const HEADING: &str = "Guests";
+
+#[derive(Args)]
+#[command(next_help_heading = HEADING)]
+pub struct GuestOptions {
+    /// `latest`, `6.12`, or the path of a bzImage or vmlinux
+    #[arg(long, default_value = "latest", value_parser = OsStringValueParser::new().try_map(kernel))]
+    kernel: KernelChoice,
+
+    /// Add this to the kernel's command line
+    #[arg(long, value_name = "OPTIONS", allow_hyphen_values = true)]
+    append: Vec<String>,
+
+    /// Boot from this directory, which stays unchanged [default: Debian 13]
+    #[arg(long, value_name = "DIR", value_parser = OsStringValueParser::new().try_map(directory))]
+    root: Option<OsString>,
+
+    /// Load this module; an efa.ko replaces the kernel's own
+    #[arg(long, value_name = "FILE", value_parser = OsStringValueParser::new().try_map(file))]
+    module: Vec<OsString>,
+
+    /// Build the modules in this directory, and load them
+    #[arg(long, value_name = "DIR", value_parser = OsStringValueParser::new().try_map(directory))]
+    module_src: Vec<OsString>,
+
+    /// Share this directory, besides the current one
+    #[arg(long, value_name = "DIR", value_parser = OsStringValueParser::new().try_map(directory))]
+    share: Vec<OsString>,
+
+    /// Wait for a debugger before booting
+    #[arg(long)]
+    gdb: bool,
+
+    /// Let the guest reach the outside, and the host's loopback at 10.0.2.2
+    #[arg(long)]
+    network: bool,
+
+    /// Put the cards behind a virtual IOMMU
+    #[arg(long)]
+    iommu: bool,
+
+    /// The number of virtual CPUs
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=255))]
+    cpus: u16,
+
+    /// The guest's memory, such as 512M or 4G
+    #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = mebibytes)]
+    memory: u32,
+
+    /// [default: kvm if a trial boot works]
+    #[arg(long, value_name = "kvm|tcg", value_parser = |text: &str| text.parse::<Accelerator>().or(Err("give kvm or tcg")))]
+    accel: Option<Accelerator>,
+
+    #[command(flatten)]
+    api: AdminApiOption,
+}
+
+fn kernel(text: OsString) -> Result<KernelChoice> {
+    Ok(match text.to_str() {
+        Some("latest") => KernelChoice::Latest,
+        Some("6.12") => KernelChoice::Stable,
+        _ => KernelChoice::File(
+            file(text).map_err(|error| anyhow::anyhow!("{error}; give latest, 6.12 or a kernel image"))?,
+        ),
+    })
+}
+
+fn file(path: OsString) -> Result<OsString> {
+    let path = fs::canonicalize(path)?;
+    if path.is_file() { Ok(path.into()) } else { bail!("it is not a file") }
+}
+
+fn directory(path: OsString) -> Result<OsString> {
+    let path = fs::canonicalize(path)?;
+    if path.is_dir() { Ok(path.into()) } else { bail!(ErrorKind::NotADirectory) }
+}
+
+fn mebibytes(text: &str) -> Result<u32, &'static str> {
+    let text = text.to_ascii_uppercase();
+    let text = text.trim_end_matches("IB").trim_end_matches('B');
+    let (number, unit) =
+        text.strip_suffix('G').map_or((text.strip_suffix('M').unwrap_or(text), 1), |number| (number, 1024));
+    let size = number.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));
+    size.filter(|size| (256..=1 << 20).contains(size)).ok_or("give a size from 256M to 1024G")
+}
+
+pub struct Guest {
+    pub launcher: Command,
+    pub directory: PathBuf,
+}
+
+impl GuestOptions {
+    pub fn prepare(
+        &self,
+        session: &mut Session,
+        node: &NodeName,
+        role: Role,
+        command: Vec<OsString>,
+    ) -> Result<Guest> {
+        let here = std::env::current_dir().context("cannot share the current directory")?;
+        let spec = Spec {
+            fabric: session.fabric().path().into(),
+            node: node.clone(),
+            command,
+            role,
+            kernel: self.kernel.clone(),
+            root: self.root.clone(),
+            append: self.append.clone(),
+            modules: self.module.clone(),
+            module_sources: self.module_src.clone(),
+            shares: [here.into()].into_iter().chain(self.share.iter().cloned()).collect(),
+            accelerator: self.accel,
+            cpus: self.cpus,
+            memory_mib: self.memory,
+            admin_api: self.api.admin_api,
+            iommu: self.iommu,
+            outside_network: self.network,
+            gdb: self.gdb,
+            check: session.is_checked(),
+            gpus: session.gpus_of(node)?,
+        };
+        let directory = session.scratch().join(format!("guest-{node}"));
+        spec.store(&directory)?;
+        // This file itself, even if it has been replaced since.
+        let mut launcher = Command::new("/proc/self/exe");
+        launcher.arg("launch-guest").arg(&directory).env_remove("LD_PRELOAD");
+        Ok(Guest { launcher, directory })
+    }
+}
+
+pub fn run(arguments: &Vm) -> Result<u8> {
+    let mut session = Session::start(&arguments.common, std::slice::from_ref(&arguments.node))?;
+    let mut guest = arguments.guest.prepare(
+        &mut session,
+        &arguments.node,
+        Role::Alone,
+        arguments.command.words.clone(),
+    )?;
+    let status = session.run_to_end(&mut guest.launcher);
+    session.finish(status)
+}
+
+pub fn launcher(directory: &Path) -> Result<u8> {
+    let spec = Spec::load(directory)?;
+    Ok(match launcher::run(&spec, directory)? {
+        Ending::Exited(status) => status,
+        Ending::CannotRun(error) => {
+            cannot_run(&spec.command[0], &error, "a guest sees only its own root and the shared directories")
+        }
+    })
+}

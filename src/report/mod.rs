@@ -1,0 +1,171 @@
+//! What a run's cards did, in the shape that `--report` writes.
+
+pub mod capture;
+pub mod findings;
+pub mod output;
+pub mod summary;
+pub mod symbols;
+pub mod text;
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::Serialize;
+use softefa_device_model::abi::Operation;
+use softefa_fabric::fault::ListedRule;
+use softefa_fabric::telemetry::{CardSnapshot, GpuCounter, Volume};
+use softefa_fabric::topology::{CardInfo, NodeName};
+
+use self::findings::FindingReport;
+
+/// Users store these files and script against them: add fields, and change none.
+#[derive(Serialize)]
+pub struct Report {
+    pub format_version: u32,
+    pub exit_status: u8,
+    pub cards: Vec<Card>,
+    pub traffic: Vec<Traffic>,
+    pub gpu_memory: Vec<GpuMemory>,
+    pub faults: Vec<RuleReport>,
+    pub findings: Vec<FindingReport>,
+}
+
+#[derive(Serialize)]
+pub struct Card {
+    pub node: NodeName,
+    pub device: String,
+    pub gid: String,
+    pub queue_pairs_created: u64,
+    pub counters: BTreeMap<&'static str, u64>,
+    pub errors: Vec<ErrorCount>,
+}
+
+#[derive(Serialize)]
+pub struct ErrorCount {
+    pub vendor_err: u8,
+    pub meaning: String,
+    pub completions: u64,
+}
+
+/// In bytes.
+#[derive(Serialize)]
+pub struct GpuMemory {
+    pub node: NodeName,
+    pub read_by_cards: u64,
+    pub written_by_cards: u64,
+    pub nvlink: u64,
+}
+
+impl GpuMemory {
+    /// `None` if none has moved.
+    fn new(cards: &[CardSnapshot]) -> Option<Self> {
+        let totals @ [read_by_cards, written_by_cards, nvlink] =
+            [GpuCounter::ReadByCard, GpuCounter::WrittenByCard, GpuCounter::Nvlink]
+                .map(|counter| cards.iter().map(|card| card.gpu_bytes(counter)).fold(0, u64::saturating_add));
+        (totals != [0; 3]).then(|| Self {
+            node: cards[0].card.node.clone(),
+            read_by_cards,
+            written_by_cards,
+            nvlink,
+        })
+    }
+}
+
+/// The operations of the node `from` that took effect on the node `to`.
+#[derive(Serialize)]
+pub struct Traffic {
+    pub from: NodeName,
+    pub to: NodeName,
+    pub send: Volume,
+    pub read: Volume,
+    pub write: Volume,
+}
+
+impl Report {
+    /// Covers the cards that are `of_interest`, and the traffic to and from them.
+    pub fn new(snapshot: &[CardSnapshot], of_interest: impl Fn(&CardInfo) -> bool) -> Self {
+        let first_cards: HashMap<_, _> =
+            snapshot.iter().rev().map(|snapshot| (&snapshot.card.node, snapshot.card.id)).collect();
+        let mut traffic = BTreeMap::new();
+        for to in snapshot {
+            for (from, volumes) in
+                to.served.iter().map(|(from, volumes)| (&snapshot[from.index()].card, volumes))
+            {
+                if of_interest(from) || of_interest(&to.card) {
+                    let nodes = [from, &to.card].map(|card| first_cards[&card.node]);
+                    let pair = traffic.entry(nodes).or_insert_with(|| Traffic::between(from, &to.card));
+                    for (total, operation) in [
+                        (&mut pair.send, Operation::Send),
+                        (&mut pair.read, Operation::Read),
+                        (&mut pair.write, Operation::Write),
+                    ] {
+                        *total += volumes[operation as usize];
+                    }
+                }
+            }
+        }
+        // A card's counters are kept on its own host.
+        let cards = snapshot
+            .iter()
+            .filter(|it| of_interest(&it.card) && it.card.host.is_none())
+            .map(Card::new)
+            .collect();
+        Self {
+            format_version: 1,
+            exit_status: 0,
+            cards,
+            traffic: traffic.into_values().collect(),
+            gpu_memory: snapshot
+                .chunk_by(|one, next| one.card.node == next.card.node)
+                .filter(|cards| of_interest(&cards[0].card))
+                .filter_map(GpuMemory::new)
+                .collect(),
+            faults: Vec::new(),
+            findings: Vec::new(),
+        }
+    }
+}
+
+impl Traffic {
+    pub fn bytes(&self) -> u64 {
+        [self.send, self.read, self.write].iter().map(|it| it.bytes).fold(0, u64::saturating_add)
+    }
+
+    fn between(from: &CardInfo, to: &CardInfo) -> Self {
+        let (send, read, write) = Default::default();
+        Self { from: from.node.clone(), to: to.node.clone(), send, read, write }
+    }
+}
+
+impl Card {
+    fn new(snapshot: &CardSnapshot) -> Self {
+        let error = |(status, completions): (softefa_device_model::abi::Status, _)| ErrorCount {
+            vendor_err: status as u8,
+            meaning: status.to_string(),
+            completions,
+        };
+        Self {
+            node: snapshot.card.node.clone(),
+            device: snapshot.card.device_name(),
+            gid: snapshot.card.gid.to_string(),
+            queue_pairs_created: snapshot.queue_pairs,
+            counters: snapshot.port_counters().chain(snapshot.driver_counters()).collect(),
+            errors: snapshot.errors().map(error).collect(),
+        }
+    }
+}
+
+/// In `--report` and `fault list --json`: add fields, and change none.
+#[derive(Serialize)]
+pub struct RuleReport {
+    pub id: u64,
+    pub rule: String,
+    /// `None` if the rule makes no random choice.
+    pub seed: Option<u64>,
+    pub matches: u64,
+}
+
+impl From<ListedRule> for RuleReport {
+    fn from(ListedRule { id, rule, seed, matches }: ListedRule) -> Self {
+        Self { id, seed: rule.is_random().then_some(seed), rule: rule.text, matches }
+    }
+}

@@ -1,0 +1,87 @@
+//! Finds the function, file and line of an address in a program or a library.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use addr2line::Loader;
+use serde::Serialize;
+use softefa_fabric::telemetry::Frame;
+
+#[derive(Clone, Serialize)]
+pub struct SourceLocation {
+    module: String,
+    address: u64,
+    function: Option<String>,
+    file: Option<String>,
+    line: Option<u32>,
+}
+
+impl fmt::Display for SourceLocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
+        let position = match self.file.as_ref().zip(self.line) {
+            Some((file, line)) => format!("{}:{line}", name(file)),
+            None => format!("{}+{:#x}", name(&self.module), self.address),
+        };
+        match &self.function {
+            Some(function) => write!(f, "{function} ({position})"),
+            None => f.write_str(&position),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Symbols(HashMap<(String, u64), Option<Loader>>);
+
+impl Symbols {
+    /// More than one where functions were inlined, the innermost first.
+    pub fn locations(
+        &mut self,
+        Frame { module, inode, address }: &Frame,
+        is_worth_names: bool,
+    ) -> Vec<SourceLocation> {
+        let bare = SourceLocation {
+            module: module.clone(),
+            address: *address,
+            function: None,
+            file: None,
+            line: None,
+        };
+        let load = || {
+            let file = Path::new(module).metadata().ok()?;
+            (file.is_file() && file.ino() == *inode).then(|| Loader::new(module).ok())?
+        };
+        let loader =
+            is_worth_names.then(|| self.0.entry((module.clone(), *inode)).or_insert_with(load).as_ref());
+        let Some(loader) = loader.flatten() else { return vec![bare] };
+        let mut locations = Vec::new();
+        if let Ok(mut frames) = loader.find_frames(*address) {
+            while let Ok(Some(frame)) = frames.next() {
+                let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
+                let (file, line) = frame.location.map_or((None, None), |it| (it.file, it.line));
+                // The wrappers in the libraries' headers are not the program's.
+                if !file.is_some_and(|file| file.contains("/infiniband/") || file.contains("/rdma/fi_")) {
+                    locations.push(SourceLocation {
+                        function,
+                        file: file.map(Into::into),
+                        line,
+                        ..bare.clone()
+                    });
+                }
+            }
+        }
+        if locations.is_empty() {
+            // In a stripped file the nearest name is rarely the right one.
+            let symbol =
+                loader.find_symbol(*address).filter(|_| loader.get_section_range(b".symtab").is_some());
+            let function = symbol.map(|name| addr2line::demangle_auto(name.into(), None).into_owned());
+            locations.extend(
+                Some(SourceLocation { function, ..bare })
+                    .filter(|it| it.function.as_deref() != Some("_start")),
+            );
+        }
+        locations
+    }
+}

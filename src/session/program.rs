@@ -1,0 +1,101 @@
+//! Whether the shim can enter a program, from its file alone.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use elf::ElfStream;
+use elf::abi::{EM_X86_64, PT_INTERP};
+use elf::endian::AnyEndian;
+use elf::file::Class;
+use rustix::process::{getgid, getuid};
+use softefa_os::stderr::say;
+
+#[derive(Debug, PartialEq, Eq, strum::Display)]
+pub enum Obstacle {
+    #[strum(to_string = "is linked statically; link it with libc dynamically, or use `softefa vm`")]
+    Static,
+    #[strum(to_string = "uses musl; build it with glibc, or use `softefa vm`")]
+    Musl,
+    #[strum(to_string = "gains privileges, so the loader ignores LD_PRELOAD; run a plain copy of it")]
+    Privileged,
+    #[strum(to_string = "is not an x86-64 program, and softefa has no other shim")]
+    Architecture,
+}
+
+pub struct Program {
+    /// For a script, its interpreter.
+    pub path: PathBuf,
+    pub loader: Result<PathBuf, Obstacle>,
+}
+
+/// As `execvp` would find it.
+pub fn find_on_path(name: &OsStr) -> Option<PathBuf> {
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
+    if name.as_bytes().contains(&b'/') {
+        return Some(name.into()).filter(is_program);
+    }
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|directory| directory.join(name)).find(is_program)
+}
+
+impl Program {
+    /// `None` if it is missing, unreadable or of an unknown kind.
+    pub fn inspect(name: &OsStr) -> Option<Self> {
+        let path = std::iter::successors(find_on_path(name), |path| interpreter_of(path)).take(5).last()?;
+        let loader = if gains_privileges(&path) { Err(Obstacle::Privileged) } else { loader_of(&path)? };
+        Some(Self { path, loader })
+    }
+}
+
+/// Only cudart itself names both. softefa's stand-in can replace it only if it is a library of its own.
+pub fn has_static_cudart(path: &Path) -> bool {
+    let has = |bytes: &[u8], name: &str| memchr::memmem::find(bytes, name.as_bytes()).is_some();
+    std::fs::read(path)
+        .is_ok_and(|bytes| has(&bytes, "cuGetExportTable") && has(&bytes, "cudaErrorStubLibrary"))
+}
+
+fn interpreter_of(script: &Path) -> Option<PathBuf> {
+    let mut start = [0; 256];
+    let length = File::open(script).ok()?.read_at(&mut start, 0).ok()?;
+    let line = start[..length].strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
+    let mut words =
+        line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty() && !word.starts_with(b"-"));
+    find_on_path(OsStr::from_bytes(words.find(|word| !word.ends_with(b"/env"))?))
+}
+
+fn gains_privileges(path: &Path) -> bool {
+    let Ok(file) = path.metadata() else { return false };
+    let has_capabilities = rustix::fs::getxattr(path, "security.capability", &mut [0u8; 64]).is_ok();
+    file.mode() & 0o4000 != 0 && file.uid() != getuid().as_raw()
+        || file.mode() & 0o2000 != 0 && file.gid() != getgid().as_raw()
+        || has_capabilities && !getuid().is_root()
+}
+
+fn loader_of(path: &Path) -> Option<Result<PathBuf, Obstacle>> {
+    let file = File::open(path).ok()?;
+    let elf = ElfStream::<AnyEndian, _>::open_stream(&file).ok()?;
+    if (elf.ehdr.class, elf.ehdr.e_machine) != (Class::ELF64, EM_X86_64) {
+        return Some(Err(Obstacle::Architecture));
+    }
+    let Some(segment) = elf.segments().iter().find(|segment| segment.p_type == PT_INTERP) else {
+        // The loader itself has none either.
+        return path
+            .file_name()
+            .filter(|name| !name.as_bytes().starts_with(b"ld-linux"))
+            .map(|_| Err(Obstacle::Static));
+    };
+    let mut name = vec![0; segment.p_filesz.clamp(1, 4096) as usize - 1];
+    file.read_exact_at(&mut name, segment.p_offset).ok()?;
+    let loader = PathBuf::from(OsStr::from_bytes(&name));
+    Some(if loader.to_string_lossy().contains("musl") { Err(Obstacle::Musl) } else { Ok(loader) })
+}
+
+/// For `run` and `pair`.
+pub fn warn_if_closed_to_the_shim(name: &OsStr) {
+    if let Some(Program { path, loader: Err(obstacle) }) = Program::inspect(name) {
+        say(format_args!("warning: only its children can see the cards: {} {obstacle}", path.display()));
+    }
+}

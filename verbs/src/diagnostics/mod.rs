@@ -1,0 +1,125 @@
+//! Turns what went wrong into findings, with what is remembered of the objects concerned.
+
+pub(crate) mod backtrace;
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use softefa_device_model::abi::{Key, QpNumber};
+use softefa_device_model::error::{AccessError, FailedWr, FindingKind, Violation};
+use softefa_fabric::telemetry::{CallKind, FindingDetail, FindingKey, Relevance, Telemetry};
+
+use self::backtrace::Backtrace;
+use crate::Error;
+
+thread_local! {
+    /// Tells a hook whether a verb was refused here, or by the library alone.
+    pub(crate) static HAS_REFUSED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) struct Diagnostics {
+    telemetry: Arc<Telemetry>,
+    regions: FxHashMap<Key, Vec<(CallKind, Backtrace)>>,
+    /// Those of `regions` that are gone, the oldest first.
+    deregistered: VecDeque<Key>,
+    /// By card: those that a well-known library made.
+    stock_qps: FxHashSet<(usize, QpNumber)>,
+}
+
+impl Diagnostics {
+    pub fn new(telemetry: Arc<Telemetry>) -> Self {
+        let (regions, deregistered, stock_qps) = Default::default();
+        Self { telemetry, regions, deregistered, stock_qps }
+    }
+
+    pub fn registered(&mut self, key: Key) {
+        self.regions.insert(key, vec![(CallKind::Registered, Backtrace::here())]);
+    }
+
+    pub fn deregistering(&mut self, key: Key) {
+        self.regions.entry(key).or_default().push((CallKind::Deregistered, Backtrace::here()));
+        self.deregistered.push_back(key);
+        if self.deregistered.len() > Key::REMEMBERED
+            && let Some(oldest) = self.deregistered.pop_front()
+            // The key may be in use again.
+            && self.regions.get(&oldest).is_some_and(|calls| calls.len() > 1)
+        {
+            self.regions.remove(&oldest);
+        }
+    }
+
+    pub fn made_qp(&mut self, card: usize, qp: QpNumber) {
+        match Backtrace::here().is_from_stock_library() {
+            true => self.stock_qps.insert((card, qp)),
+            false => self.stock_qps.remove(&(card, qp)),
+        };
+    }
+
+    /// `is_in_call` if the calling thread has brought it about.
+    pub fn record(
+        &self,
+        group: FindingKey<&'static str>,
+        is_in_call: bool,
+        describe: impl FnOnce() -> FindingDetail,
+    ) {
+        self.telemetry.record(group, || {
+            let mut note = describe();
+            let calls = note.key.and_then(|key| self.regions.get(&key)).into_iter().flatten();
+            note.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
+            note.sites.extend(is_in_call.then(|| Backtrace::here().site(CallKind::Called)));
+            note
+        });
+    }
+
+    pub fn failed(&self, card: usize, failure: &FailedWr) {
+        let group = FindingKey::of_failure(failure, self.stock_qps.contains(&(card, failure.qp)));
+        self.record(group, false, || FindingDetail::of_failure(card, failure));
+    }
+
+    /// A peer's request was turned away. The finding is the peer's, and the region's sites are here.
+    pub fn record_remote_access(&self, card: usize, error: AccessError) {
+        let group = FindingKey { relevance: Relevance::TargetSide, ..FindingKey::of(error.kind()) };
+        self.record(group, false, || FindingDetail {
+            card,
+            key: Some(error.key()),
+            ..FindingDetail::default()
+        });
+    }
+
+    pub fn record_violation(&self, card: usize, violation: &Violation) {
+        let is_in_call = matches!(violation, Violation::EarlyAhDestruction { .. });
+        self.record(FindingKey::of(violation.kind()), is_in_call, || {
+            FindingDetail::of_violation(card, violation)
+        });
+    }
+
+    pub fn refused(&self, card: usize, verb: &'static str, error: &Error) {
+        HAS_REFUSED.set(true);
+        let kind = error.kind();
+        let may_be_probe = matches!(
+            kind,
+            FindingKind::Unsupported
+                | FindingKind::InvalidArgument
+                | FindingKind::UnpinnableMemory
+                | FindingKind::QueueFull
+        );
+        // libibverbs itself tries the newest methods first.
+        let relevance = match error {
+            Error::UnknownToAbi(_) => Relevance::Routine,
+            // So it learns whether there are ioctls at all. No verb is behind that.
+            Error::ShortBuffers => return,
+            _ if may_be_probe && Backtrace::here().is_from_stock_library() => Relevance::Routine,
+            Error::QueueFull => Relevance::OnFailure,
+            _ => Relevance::Always,
+        };
+        let message = || format!("{verb} was refused with {}: {error}", error.errno_name());
+        tracing::info!("{}", message());
+        self.record(FindingKey { kind, relevance, topic: verb }, true, || FindingDetail {
+            message: message(),
+            card,
+            ..FindingDetail::default()
+        });
+    }
+}

@@ -1,0 +1,347 @@
+//! Joins the node's cards to this process's memory and to the fabric.
+
+pub(crate) mod channel;
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::abi::{Counter, CqNumber, Gid, Key, Operation};
+use softefa_device_model::card::{ActiveSet, Card, Scan};
+use softefa_device_model::error::{AdminError, FailedWr, FindingKind, Nak, Violation};
+use softefa_device_model::platform::{
+    Ack, AdminFault, Backing, Extent, Memory, Platform, ResourceAllocator, SharedBytes, TxContext, TxPacket,
+};
+use softefa_fabric::port::{Endpoint, HubAllocator, Port};
+use softefa_fabric::ring::RxPacket;
+use softefa_fabric::telemetry::{CardStats, DriverCounter, FindingDetail, FindingKey, ResEntry, Telemetry};
+use softefa_fabric::topology::NodeUse;
+
+use self::channel::Channel;
+use crate::Error;
+use crate::diagnostics::Diagnostics;
+use crate::diagnostics::backtrace::is_within_libfabric;
+use crate::memory::{ProcessMemory, check_headroom};
+use crate::node::Node;
+
+/// How long `--check` holds a request whose program does not poll.
+const HOLD_UNTIL_POLL: Duration = Duration::from_millis(20);
+const HOLD_WITHOUT_HOOKS: Duration = Duration::from_micros(100);
+
+/// Where a CQ's events go.
+pub(crate) struct EventSink {
+    pub channel: Arc<Channel>,
+    pub cookie: u64,
+    pub posted: Cell<u32>,
+}
+
+/// What the cards are plugged into.
+pub(crate) struct ProcessPlatform {
+    pub memory: ProcessMemory,
+    pub sinks: FxHashMap<(usize, CqNumber), EventSink>,
+    /// What `RLIMIT_MEMLOCK` would count.
+    pub locked_bytes: u64,
+    pub diagnostics: Diagnostics,
+    pub telemetry: Arc<Telemetry>,
+    /// Those in use in the inventory.
+    slots: Slab<()>,
+    gids: Vec<Gid>,
+    started: Instant,
+}
+
+pub(crate) struct Engine {
+    pub port: Port,
+    pub cards: Vec<Card>,
+    pub platform: ProcessPlatform,
+    active_set: ActiveSet,
+    /// A bit for each card that may have requests outstanding.
+    waiting: u32,
+}
+
+impl Engine {
+    pub fn attach(node: &Node) -> Result<Self, Error> {
+        let (fabric, settings) = (&node.fabric, &node.settings);
+        let port = Port::attach(fabric, &settings.node, NodeUse::Shared, settings.ring_slots)?;
+        let mut cards: Vec<_> =
+            port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
+        if port.is_checked() {
+            let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
+            // Some versions of libfabric read CQs themselves, and never ring their doorbells.
+            cards.iter_mut().for_each(|card| card.enable_checks(hold, !is_within_libfabric()));
+        }
+        let (memory, sinks, slots) = Default::default();
+        let platform = ProcessPlatform {
+            memory,
+            sinks,
+            locked_bytes: 0,
+            diagnostics: Diagnostics::new(port.telemetry()),
+            telemetry: port.telemetry(),
+            slots,
+            gids: port.cards().iter().map(|card| card.gid).collect(),
+            started: Instant::now(),
+        };
+        Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
+    }
+
+    /// For a forked child, which did not inherit the mappings and so must not unmap them.
+    pub fn abandon(self) {
+        let ProcessPlatform { memory, telemetry, diagnostics, .. } = self.platform;
+        std::mem::forget((memory, telemetry, diagnostics, self.cards));
+        self.port.abandon();
+    }
+
+    /// Does what there is to do now, and says whether there was anything.
+    pub fn step(&mut self) -> bool {
+        self.send(Scan::All) | self.receive()
+    }
+
+    /// Acts on doorbells and timers.
+    #[inline]
+    pub fn send(&mut self, scan: Scan) -> bool {
+        let Self { port, cards, platform, active_set, waiting } = self;
+        let mut progressed = active_set.look(scan, cards.len(), |index| {
+            let stepped =
+                cards[index].step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
+            *waiting |= u32::from(stepped) << index;
+            stepped
+        });
+        // More cards can have requests than are warm.
+        let mut others = if cards.len() > 1 { *waiting } else { 0 };
+        while others != 0 {
+            let index = others.trailing_zeros() as usize;
+            others &= others - 1;
+            match cards[index].has_requests() {
+                true => {
+                    progressed |=
+                        cards[index].transmit(&platform.for_card(index), &mut port.packet_port(index))
+                }
+                false => *waiting &= !(1 << index),
+            }
+        }
+        if progressed {
+            port.kick();
+        }
+        progressed
+    }
+
+    /// Takes in packets and answers.
+    #[inline]
+    pub fn receive(&mut self) -> bool {
+        let received = self.port.receive(&mut Cards { cards: &mut self.cards, platform: &self.platform });
+        // Answers may have freed slots.
+        if received && self.has_requests() {
+            self.send(Scan::Active);
+        }
+        if let Some((card, key, address)) = self.platform.memory.remaps.stale_use.take() {
+            self.report_stale_use(card, key, address);
+        }
+        received
+    }
+
+    pub fn has_requests(&self) -> bool {
+        self.cards[0].has_requests() || self.waiting > 1
+    }
+
+    #[cold]
+    fn report_stale_use(&self, card: usize, key: Key, address: u64) {
+        let message = || {
+            format!(
+                "the memory at {address:#x} was mapped anew after {key} was registered, so a real card would have used the old pages"
+            )
+        };
+        let note = || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
+        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, note);
+    }
+
+    /// The program now waits for its requests.
+    pub fn release_held(&mut self) {
+        if self.port.is_checked() {
+            self.cards.iter_mut().for_each(Card::release_held);
+        }
+    }
+
+    pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
+        self.platform.diagnostics.registered(key);
+        if self.platform.memory.is_peer(start) {
+            self.platform.memory.gpu_regions.insert(key, (self.port.telemetry(), card));
+        } else if self.port.is_checked() && start.backing == Backing::Host {
+            self.platform.memory.remaps.add(card, key, start.offset..start.offset + length);
+        }
+    }
+
+    pub fn deregistered(&mut self, key: Key, extent: Extent) {
+        self.platform.memory.remaps.remove(key, extent.start.offset);
+        self.platform.memory.gpu_regions.remove(&key);
+    }
+
+    /// The program is done with a device, and `census` lists the objects that are left on it.
+    pub fn look_for_leaks(&self, card: usize, census: impl FnOnce() -> String) {
+        if let Some(census) = self.port.is_checked().then(census).filter(|it| !it.is_empty()) {
+            let note = || FindingDetail {
+                message: format!("left at the end: {census}"),
+                card,
+                ..FindingDetail::default()
+            };
+            self.platform.diagnostics.record(FindingKey::of(FindingKind::LeakedObjects), false, note);
+        }
+    }
+
+    pub fn publish_depths(&self) {
+        for (index, card) in self.cards.iter().enumerate() {
+            self.stats(index).set_depths(card.depths(&self.platform.memory));
+        }
+    }
+
+    pub fn has_armed_cq(&self) -> bool {
+        !self.platform.sinks.is_empty() && self.cards.iter().any(Card::has_armed_cq)
+    }
+
+    /// The CQ with a channel that the library knows as `cookie`.
+    pub fn find_cq(&mut self, cookie: u64) -> Option<(&mut Card, CardPlatform<'_>, CqNumber)> {
+        let (&(card, cq), _) = self.platform.sinks.iter().find(|(_, sink)| sink.cookie == cookie)?;
+        Some((&mut self.cards[card], self.platform.for_card(card), cq))
+    }
+
+    pub fn stats(&self, card: usize) -> &CardStats {
+        self.platform.telemetry.card(card)
+    }
+
+    /// Runs one admin command, and counts it as the driver does.
+    pub fn command<T>(
+        &mut self,
+        card: usize,
+        opcode: Opcode,
+        command: impl FnOnce(&mut Card, &CardPlatform, &mut HubAllocator) -> Result<T, AdminError>,
+    ) -> Result<T, Error> {
+        // These two are checked against what is still outstanding.
+        if !matches!(opcode, Opcode::DeregMr | Opcode::DestroyAh) && self.port.is_checked() {
+            self.release_held();
+            self.step();
+        }
+        if matches!(
+            opcode,
+            Opcode::RegMr
+                | Opcode::CreateAh
+                | Opcode::AllocPd
+                | Opcode::AllocUar
+                | Opcode::CreateCq
+                | Opcode::CreateQp
+        ) {
+            check_headroom()?;
+        }
+        let AdminFault { stall, fail } = self.port.allocator(card).admin_fault(opcode);
+        // A card that is slow to answer goes on moving packets.
+        let stalled_at = Instant::now();
+        while stalled_at.elapsed() < stall {
+            (!self.step()).then(|| std::thread::sleep(Duration::from_micros(100)));
+        }
+        let result = match fail {
+            Some(errno) => Err(AdminError::Injected(errno)),
+            None => {
+                command(&mut self.cards[card], &self.platform.for_card(card), &mut self.port.allocator(card))
+            }
+        };
+        let stats = self.stats(card);
+        stats.count_driver(DriverCounter::SubmittedCmds);
+        stats.count_driver(DriverCounter::CompletedCmds);
+        // The kernel finds an object busy before it sends any command.
+        if result.as_ref().is_err_and(|refusal| !matches!(refusal, AdminError::InUse(_))) {
+            stats.count_driver(DriverCounter::CmdsErr);
+        }
+        Ok(result?)
+    }
+}
+
+struct Cards<'a> {
+    cards: &'a mut [Card],
+    platform: &'a ProcessPlatform,
+}
+
+impl Endpoint for Cards<'_> {
+    fn respond(&mut self, card: usize, packet: &RxPacket) {
+        let platform = self.platform.for_card(card);
+        self.cards[card].respond(&platform, &packet.header, packet.packet_id, packet.payload(), |ack| {
+            if let Err(Nak::Access(error)) = ack {
+                self.platform.diagnostics.record_remote_access(card, error);
+            }
+            packet.ack(ack);
+        });
+    }
+
+    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.cards[card].on_ack(&self.platform.for_card(card), context, ack, slot);
+    }
+}
+
+/// The machine, as one card sees it.
+pub(crate) struct CardPlatform<'a> {
+    platform: &'a ProcessPlatform,
+    card: usize,
+}
+
+impl ProcessPlatform {
+    /// Gives its place in the inventory.
+    pub fn list(&mut self, card: usize, item: Option<ResEntry>) -> usize {
+        let slot = self.slots.insert(());
+        item.map_or_else(|| self.telemetry.unlist(slot), |item| self.telemetry.list(slot, card, item));
+        slot
+    }
+
+    pub fn unlist(&mut self, slot: usize) {
+        self.slots.remove(slot);
+        self.telemetry.unlist(slot);
+    }
+
+    fn for_card(&self, card: usize) -> CardPlatform<'_> {
+        CardPlatform { platform: self, card }
+    }
+}
+
+impl CardPlatform<'_> {
+    fn stats(&self) -> &CardStats {
+        self.platform.telemetry.card(self.card)
+    }
+}
+
+impl Platform for CardPlatform<'_> {
+    fn memory(&self) -> &impl Memory {
+        &self.platform.memory
+    }
+
+    fn now(&self) -> Duration {
+        self.platform.started.elapsed()
+    }
+
+    fn interrupt(&self, cq: CqNumber) {
+        if let Some(sink) = self.platform.sinks.get(&(self.card, cq))
+            && sink.channel.post(sink.cookie)
+        {
+            sink.posted.set(sink.posted.get().wrapping_add(1));
+        }
+    }
+
+    fn count(&self, counter: Counter, amount: u64) {
+        self.stats().count(counter, amount);
+    }
+
+    fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
+        self.platform.telemetry.count_served(self.card, requester, operation, bytes);
+    }
+
+    fn failed(&self, failure: FailedWr) {
+        self.stats().count_failure(&failure);
+        self.platform.diagnostics.failed(self.card, &failure);
+    }
+
+    fn sent(&self, packet: &TxPacket) {
+        self.platform.telemetry.capture(self.platform.gids[self.card], packet);
+    }
+
+    fn warn(&self, violation: Violation) {
+        tracing::info!("{violation}");
+        self.platform.diagnostics.record_violation(self.card, &violation);
+    }
+}
