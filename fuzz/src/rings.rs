@@ -5,13 +5,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use softefa_device_model::abi::Gid;
+use softefa_device_model::card::Device;
 use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{
     Ack, Header, PacketId, PacketPort, ResourceAllocator, SharedBytes, TxContext,
 };
 use softefa_fabric::control::Client;
-use softefa_fabric::port::{Endpoint, Port};
-use softefa_fabric::ring::RxPacket;
+use softefa_fabric::port::Port;
 use softefa_fabric::topology::{FabricDir, NodeName, NodeUse};
 use softefa_hub::fuzzing::FuzzClient;
 use softefa_hub::{Hub, HubConfig, NoFiles};
@@ -27,20 +27,27 @@ static FABRIC: LazyLock<(FabricDir, Hub, TempDir)> = LazyLock::new(|| {
 
 struct Victim {
     peer: (Gid, u32),
-    per_path: usize,
+    unacked: usize,
 }
 
-impl Endpoint for Victim {
-    fn respond(&mut self, card: usize, packet: &RxPacket) {
-        assert_eq!((card, packet.header.source), (0, self.peer.0));
-        assert!(packet.packet_id.is_none_or(|packet_id| packet_id.sender == self.peer.1));
-        packet.ack(Ok(()));
+impl Device<()> for Victim {
+    fn respond(
+        &mut self,
+        (): &(),
+        header: &Header,
+        packet_id: Option<PacketId>,
+        _: &SharedBytes,
+        ack: impl FnOnce(Ack),
+    ) {
+        assert_eq!(header.source, self.peer.0);
+        assert!(packet_id.is_none_or(|packet_id| packet_id.sender == self.peer.1));
+        ack(Ok(()));
     }
 
-    fn on_ack(&mut self, _: usize, _: TxContext, ack: Ack, _: &SharedBytes) {
+    fn on_ack(&mut self, (): &(), _: TxContext, ack: Ack, _: &SharedBytes) {
         assert_ne!(ack, Err(Nak::Lost));
         ack.inspect_err(|nak| assert!(!nak.to_string().is_empty())).ok();
-        self.per_path = self.per_path.checked_sub(1).expect("a packet has two answers");
+        self.unacked = self.unacked.checked_sub(1).expect("a packet has two answers");
     }
 }
 
@@ -54,7 +61,7 @@ pub fn run(bytes: &[u8]) {
     let (header, packet_id) =
         (Header { source, ..Header::default() }, PacketId { sender, tag: 0, version: 1 });
     let inbound = impostor.offer_ring(&port, &[(header, None), (header, Some(packet_id))].repeat(2)).unwrap();
-    let (qp, mut victim) = (impostor.claim_qp().unwrap(), Victim { peer: (source, sender), per_path: 0 });
+    let (qp, mut victim) = (impostor.claim_qp().unwrap(), Victim { peer: (source, sender), unacked: 0 });
 
     let send = |port: &mut Port| {
         let mut port = port.packet_port(0);
@@ -62,7 +69,7 @@ pub fn run(bytes: &[u8]) {
         let has_room = port.next_slot(route).is_ok();
         has_room.then(|| port.send(route, source, &header, TxContext::default(), None)).into_iter().count()
     };
-    victim.per_path += send(&mut port);
+    victim.unacked += send(&mut port);
     // Each call comes after the hub has passed on what was sent before it.
     port.allocator(0).claim_qp().unwrap();
     let rings = [inbound, impostor.take_ring().unwrap()];
@@ -70,8 +77,8 @@ pub fn run(bytes: &[u8]) {
     let slot_size = rings[0].metadata().unwrap().len() / 64;
     for _ in 0..input.below(200) {
         match input.below(8) {
-            0 => drop(port.receive(&mut victim)),
-            1 => victim.per_path += send(&mut port),
+            0 => drop(port.receive(std::slice::from_mut(&mut victim), |_| ())),
+            1 => victim.unacked += send(&mut port),
             _ => {
                 // The mark, the label, the source, the payload, and the trailer.
                 let (slot, field) = (
@@ -87,6 +94,6 @@ pub fn run(bytes: &[u8]) {
     }
     drop(impostor);
     witness.processes().unwrap();
-    port.receive(&mut victim);
-    assert_eq!(victim.per_path, 0);
+    port.receive(std::slice::from_mut(&mut victim), |_| ());
+    assert_eq!(victim.unacked, 0);
 }

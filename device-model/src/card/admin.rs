@@ -9,7 +9,7 @@ use crate::error::{
 use crate::objects::{
     CompletionQueue, CqConfig, Mr, MrConfig, QpAttributes, QpChange, QpConfig, QueuePair, RnrRetry, WorkQueue,
 };
-use crate::platform::{Memory, Platform, ResourceAllocator};
+use crate::platform::{Memory, Observer, Platform, ResourceAllocator};
 use crate::profile::Resource;
 
 /// Takes a region, its pages and a key that is `usable`, or nothing.
@@ -180,7 +180,7 @@ impl Card {
             allocator.give_back(Resource::Ah, 1);
             let orphans = self.requester.withdraw(|request| request.ah() == ah);
             if let (Some(first), Some(_)) = (orphans.first(), &self.checker) {
-                platform.warn(Violation::EarlyAhDestruction {
+                platform.observer().warn(Violation::EarlyAhDestruction {
                     ah,
                     qp: first.wqe_info.qp,
                     requests: orphans.len(),

@@ -11,7 +11,7 @@ use crate::abi::io::{TxMetaDesc, TxWqe};
 use crate::abi::{Access, Key, Operation};
 use crate::error::Violation;
 use crate::objects::{LocalData, Request, WqeInfo, total_length};
-use crate::platform::{Platform, RequestId, shared_bytes};
+use crate::platform::{Observer, Platform, RequestId, shared_bytes};
 
 /// How many requests in flight, or posted receives, each new one is compared with.
 pub(crate) const NEIGHBOURS: usize = 16;
@@ -56,13 +56,13 @@ impl Card {
         let (requests, Some(checker)) = (&self.requester.requests, &mut self.checker) else { return };
         let request = &requests[id];
         if let Some(field) = reserved_field_in_use(wqe, request) {
-            platform.warn(Violation::ReservedBits { qp: request.wqe_info.qp, field });
+            platform.observer().warn(Violation::ReservedBits { qp: request.wqe_info.qp, field });
         }
         if request.operation() == Operation::Write {
             let earlier = checker.recent_writes.iter().filter_map(|&id| requests.get(id));
             let mut rivals = earlier.filter(|it| it.path.destination == request.path.destination);
             if let Some(address) = rivals.find_map(|it| it.remote().overlap(request.remote())) {
-                platform.warn(Violation::OverlappingWrites { qp: request.wqe_info.qp, address });
+                platform.observer().warn(Violation::OverlappingWrites { qp: request.wqe_info.qp, address });
             }
             checker.recent_writes.truncate(NEIGHBOURS - 1);
             checker.recent_writes.push_front(id);
@@ -90,7 +90,7 @@ impl Card {
             && self.digest(platform, request).is_some_and(|now| Some(now) != request.digest)
         {
             let WqeInfo { qp, ordinal, length, .. } = request.wqe_info;
-            platform.warn(Violation::BufferChanged {
+            platform.observer().warn(Violation::BufferChanged {
                 qp,
                 ordinal,
                 length,
@@ -107,7 +107,7 @@ impl Card {
         };
         let mut users = self.requester.requests.values().filter(uses_it);
         if let Some(first) = users.next() {
-            platform.warn(Violation::EarlyDeregistration {
+            platform.observer().warn(Violation::EarlyDeregistration {
                 key,
                 qp: first.wqe_info.qp,
                 requests: 1 + users.count(),

@@ -6,7 +6,7 @@ use super::Card;
 use crate::abi::{CounterNumber, QpEvents, QpNumber, QpState, UarNumber};
 use crate::error::{AdminError, Violation, missing, require_object, require_support, require_unused};
 use crate::objects::Rotation;
-use crate::platform::{Address, Memory, Platform, ResourceAllocator};
+use crate::platform::{Address, Memory, Observer, Platform, ResourceAllocator};
 use crate::profile::{Profile, Resource};
 
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +82,9 @@ impl Card {
             CounterChange::Add(amount) => counter.value.wrapping_add(amount),
         } & Profile::MAX_COUNT;
         if platform.memory().store_count(counter.at, counter.value).is_err() {
-            platform.warn(Violation::Unmapped { what: "an event counter", address: counter.at.offset });
+            platform
+                .observer()
+                .warn(Violation::Unmapped { what: "an event counter", address: counter.at.offset });
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod active_set;
 mod admin;
 mod checker;
+mod device;
 mod event_counter;
 mod fast_mr;
 mod requester;
@@ -14,6 +15,7 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 
 pub use self::active_set::{ActiveSet, Scan};
 use self::checker::Checker;
+pub use self::device::Device;
 pub use self::event_counter::CounterChange;
 use self::event_counter::EventCounters;
 use self::fast_mr::FastMrTable;
@@ -23,7 +25,7 @@ use crate::abi::io::Cqe;
 use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
 use crate::error::{FailedWr, Violation, WcError, WqeError, WrKind};
 use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, QueuePair, Rotation};
-use crate::platform::{Memory, PacketPort, Platform};
+use crate::platform::{Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
 
 /// One owner's part of a card.
@@ -123,7 +125,7 @@ impl Card {
         let posted = match qp.sends_posted(platform.memory(), number) {
             Ok(posted) => posted,
             Err(violation) => {
-                platform.warn(violation);
+                platform.observer().warn(violation);
                 self.enter_error_state(platform, number);
                 return true;
             }
@@ -187,11 +189,11 @@ impl Card {
                 self.mrs.explain(platform, error);
             }
             cqe.status = failure.cause.status() as u8;
-            platform.failed(failure);
+            platform.observer().failed(failure);
         }
         let queue = &mut self.cqs[&cq];
         if self.checker.as_ref().is_some_and(|it| queue.is_full(platform, it.trusts_cq_doorbells)) {
-            platform.warn(Violation::CqOverflow { cq, qp, depth: queue.config.depth });
+            platform.observer().warn(Violation::CqOverflow { cq, qp, depth: queue.config.depth });
         }
         queue.push(platform, cqe);
     }

@@ -12,8 +12,7 @@ use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
 use crate::objects::{LocalData, Path, QpConfig, Request, RnrQueue, RnrRetry, WorkRequest, WqeInfo};
 use crate::platform::{
-    Ack, Blocked, FaultTrailer, Header, PacketPort, Platform, RequestId, SharedBytes, TxContext,
-    count_received,
+    Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, TxContext,
 };
 
 /// What became of a request's turn to send.
@@ -245,7 +244,13 @@ impl Card {
     }
 
     /// Takes the answer to a packet. `slot` is its payload area, which holds the data of a read.
-    pub fn on_ack(&mut self, platform: &impl Platform, context: TxContext, ack: Ack, slot: &SharedBytes) {
+    pub(crate) fn handle_ack(
+        &mut self,
+        platform: &impl Platform,
+        context: TxContext,
+        ack: Ack,
+        slot: &SharedBytes,
+    ) {
         let Some(ack) =
             context.tracked.map_or(Some(ack), |tracked| self.on_tracked_ack(platform, tracked, ack))
         else {
@@ -272,7 +277,7 @@ impl Card {
         }
         if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
             let data = &slot[..context.length as usize];
-            count_received(platform, data.len());
+            platform.observer().count_received(data.len());
             let view = self.mrs.view(request.pd, request.work.local_access());
             if let Err(error) = view.scatter(platform.memory(), list, context.offset, data) {
                 return self.finish(platform, id, Err(error.into()));
@@ -341,10 +346,10 @@ impl Card {
                     (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr))
                 }
             };
-            platform.count(requests, 1);
+            platform.observer().count(requests, 1);
             match (outcome, errors) {
-                (Ok(length), _) => platform.count(bytes, length.into()),
-                (Err(_), Some(errors)) => platform.count(errors, 1),
+                (Ok(length), _) => platform.observer().count(bytes, length.into()),
+                (Err(_), Some(errors)) => platform.observer().count(errors, 1),
                 (Err(_), None) => {}
             }
             self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));

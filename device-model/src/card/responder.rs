@@ -6,7 +6,7 @@ use crate::abi::io::{Cqe, GRH_SIZE};
 use crate::abi::{Access, AhNumber, Counter, Operation, PdNumber, QpEvents, Transport};
 use crate::error::{FailedWr, Nak, WcError, WrKind};
 use crate::objects::{Receive, Sge, total_length};
-use crate::platform::{Ack, Header, PacketId, Platform, SharedBytes, TxPacket, count_received, count_sent};
+use crate::platform::{Ack, Header, Observer, Platform, SharedBytes, TxPacket};
 
 /// A receive completion that becomes visible once the answer is on its way.
 struct Delivery {
@@ -25,24 +25,6 @@ struct Packet<'a> {
 }
 
 impl Card {
-    /// Carries out a packet. `slot` holds its payload, or takes the data of a read.
-    ///
-    /// `ack` is called before any receive completion is written. So a program that exits on
-    /// seeing its last message has acknowledged it.
-    pub fn respond(
-        &mut self,
-        platform: &impl Platform,
-        header: &Header,
-        packet_id: Option<PacketId>,
-        slot: &SharedBytes,
-        ack: impl FnOnce(Ack),
-    ) {
-        match packet_id {
-            Some(packet_id) => self.respond_tracked(platform, packet_id, header, slot, ack),
-            None => self.execute_packet(platform, header, slot, ack),
-        }
-    }
-
     /// The answer to a packet that has succeeded before. That of a read needs its data again.
     pub(crate) fn read_again(&self, platform: &impl Platform, header: &Header, slot: &SharedBytes) -> Ack {
         if header.opcode != Operation::Read as u16 {
@@ -65,8 +47,9 @@ impl Card {
         if let Err(nak) = &mut verdict {
             if let Nak::Access(error) = nak {
                 self.mrs.explain(platform, error);
+                platform.observer().denied_access(*error);
             }
-            platform.count(Counter::RxDrops, 1);
+            platform.observer().count(Counter::RxDrops, 1);
         }
         ack(verdict);
         if let Some(Delivery { cqe, error }) = delivery {
@@ -130,7 +113,7 @@ impl Card {
             },
         };
         if verdict.is_ok() && packet.header.is_last_packet() {
-            platform.served(packet.header.source, packet.operation, packet.header.total_length);
+            platform.observer().served(packet.header.source, packet.operation, packet.header.total_length);
         }
         let event = match packet.operation {
             Operation::Send => delivery.as_ref().map(|it| QpEvents::of_receive(it.error.is_none())),
@@ -166,9 +149,9 @@ impl Card {
             _ => Nak::BadReceive,
         });
         if verdict.is_ok() {
-            count_received(platform, packet.payload.len());
-            platform.count(Counter::RecvWrs, 1);
-            platform.count(Counter::RecvBytes, packet.payload.len() as u64);
+            platform.observer().count_received(packet.payload.len());
+            platform.observer().count(Counter::RecvWrs, 1);
+            platform.observer().count(Counter::RecvBytes, packet.payload.len() as u64);
         }
 
         let mut cqe = receive_cqe(packet, receive.request_id, length);
@@ -187,13 +170,16 @@ impl Card {
 
     fn serve_read(&self, platform: &impl Platform, packet: &Packet) -> Ack {
         self.fetch(platform, packet)?;
-        count_received(platform, 0);
+        platform.observer().count_received(0);
         let Packet { header, payload, .. } = *packet;
-        count_sent(
-            platform,
-            &TxPacket { header, to: header.source, is_response: true, length: payload.len(), payload },
-        );
-        platform.count(Counter::RdmaReadRespBytes, packet.payload.len() as u64);
+        platform.observer().count_sent(&TxPacket {
+            header,
+            to: header.source,
+            is_response: true,
+            length: payload.len(),
+            payload,
+        });
+        platform.observer().count(Counter::RdmaReadRespBytes, packet.payload.len() as u64);
         Ok(())
     }
 
@@ -212,12 +198,12 @@ impl Card {
                 cqe.flags |= Cqe::UNSOLICITED;
             } else {
                 cqe.request_id = self.next_receive(platform, packet)?.request_id.into();
-                platform.count(Counter::RecvWrs, 1);
+                platform.observer().count(Counter::RecvWrs, 1);
             }
             delivery = Some(Delivery { cqe, error: None });
         }
-        count_received(platform, packet.payload.len());
-        platform.count(Counter::RdmaWriteRecvBytes, packet.payload.len() as u64);
+        platform.observer().count_received(packet.payload.len());
+        platform.observer().count(Counter::RdmaWriteRecvBytes, packet.payload.len() as u64);
         Ok(delivery)
     }
 

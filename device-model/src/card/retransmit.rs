@@ -18,8 +18,8 @@ use crate::abi::{Counter, Gid, Operation, Status};
 use crate::error::{Nak, WcError};
 use crate::objects::Path;
 use crate::platform::{
-    Ack, Attempt, Blocked, FaultTrailer, Header, PacketId, PacketPort, Platform, RequestId, SharedBytes,
-    TxContext, UnackedId,
+    Ack, Attempt, Blocked, FaultTrailer, Header, Observer, PacketId, PacketPort, Platform, RequestId,
+    SharedBytes, TxContext, UnackedId,
 };
 
 /// Unanswered pieces on one path.
@@ -174,16 +174,16 @@ impl Card {
                     continue;
                 }
                 TxResult::Sent => {}
-                TxResult::Refused(nak) => self.on_ack(platform, context, Err(nak), &[]),
+                TxResult::Refused(nak) => self.handle_ack(platform, context, Err(nak), &[]),
                 TxResult::Failed(cause) => {
                     self.requester.unacked.remove(id);
                     self.finish(platform, context.request, Err(cause));
                 }
             }
-            platform.count(Counter::RetransPkts, 1);
-            platform.count(Counter::RetransBytes, carried as u64);
+            platform.observer().count(Counter::RetransPkts, 1);
+            platform.observer().count(Counter::RetransBytes, carried as u64);
             // The first retransmission is a quick one, as after a gap in the acknowledgements.
-            platform.count(Counter::RetransTimeoutEvents, (losses == 2).into());
+            platform.observer().count(Counter::RetransTimeoutEvents, (losses == 2).into());
         }
         any
     }
@@ -193,7 +193,7 @@ impl Card {
         let ah = self.requester.requests[id].ah();
         let cause =
             if self.address_handles.has_acked(ah) { WcError::Unresponsive } else { WcError::Unreachable };
-        platform.count(Counter::UnresponsiveRemoteEvents, 1);
+        platform.observer().count(Counter::UnresponsiveRemoteEvents, 1);
         for request in self.requester.withdraw(|request| request.ah() == ah) {
             self.complete_send(platform, request.wqe_info, Err(cause));
         }

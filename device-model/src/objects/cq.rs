@@ -6,7 +6,7 @@ use super::config::CqConfig;
 use crate::abi::CqNumber;
 use crate::abi::io::{CqDoorbell, Cqe};
 use crate::error::Violation;
-use crate::platform::{DmaFault, Memory, Platform, publish};
+use crate::platform::{DmaFault, Memory, Observer, Platform, publish};
 
 /// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
 const DOORBELL_SEEN: u32 = 0x1fff_0000;
@@ -65,7 +65,9 @@ impl CompletionQueue {
         self.produced = self.produced.wrapping_add(1);
 
         if publish(platform.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {
-            platform.warn(Violation::Unmapped { what: "a completion queue", address: ring.offset });
+            platform
+                .observer()
+                .warn(Violation::Unmapped { what: "a completion queue", address: ring.offset });
         } else if self.armed {
             self.raise_event(platform);
         }

@@ -9,7 +9,7 @@ use super::wqe::WqeInfo;
 use crate::abi::io::{RxDesc, TxWqe};
 use crate::abi::{CounterNumber, Key, QpEvents, QpNumber, QpState};
 use crate::error::{Violation, WqeError};
-use crate::platform::{Address, DmaFault, Memory, Platform, read_value, shared_bytes};
+use crate::platform::{Address, DmaFault, Memory, Observer, Platform, read_value, shared_bytes};
 
 /// The most buffers that a receive has on any card.
 pub(crate) const MAX_RECEIVE_BUFFERS: usize = 3;
@@ -123,10 +123,14 @@ impl QueuePair {
             .filter_map(|ahead| read_value::<RxDesc>(platform.memory(), self.receive.entry(ahead)).ok());
         let Some(next) = descriptors.next() else { return };
         if next.lkey_and_flags.get() & RxDesc::RESERVED != 0 {
-            platform.warn(Violation::ReservedBits { qp, field: "lkey of a receive" });
+            platform.observer().warn(Violation::ReservedBits { qp, field: "lkey of a receive" });
         }
         if let Some(address) = descriptors.find_map(|later| buffer_of(&later).overlap(buffer_of(&next))) {
-            platform.warn(Violation::OverlappingReceives { qp, address, key: buffer_of(&next).key });
+            platform.observer().warn(Violation::OverlappingReceives {
+                qp,
+                address,
+                key: buffer_of(&next).key,
+            });
         }
     }
 
@@ -140,7 +144,7 @@ impl QueuePair {
         let (memory, room) = (platform.memory(), self.receive.ring.entries);
         let posted = self.receive.rung_but_not_fetched(memory);
         if posted > room {
-            platform.warn(Violation::ReceiveDoorbell { qp, posted, room });
+            platform.observer().warn(Violation::ReceiveDoorbell { qp, posted, room });
         }
         if posted == 0 || posted > room {
             return None;

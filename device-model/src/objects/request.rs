@@ -5,7 +5,7 @@ use super::rnr::QpFlow;
 use super::wqe::{LocalData, WorkRequest, WqeInfo};
 use crate::abi::{AhNumber, Gid, Operation, PdNumber, Status};
 use crate::error::{Nak, WcError};
-use crate::platform::{Header, Platform, Route, SharedBytes, TxContext, TxPacket, count_sent};
+use crate::platform::{Header, Observer, Platform, Route, SharedBytes, TxContext, TxPacket};
 
 /// Packets that wait for one path never delay another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -70,10 +70,13 @@ impl Request {
     }
 
     pub fn count(&self, platform: &impl Platform, header: &Header, length: usize, payload: &SharedBytes) {
-        count_sent(
-            platform,
-            &TxPacket { header, to: self.path.destination, is_response: false, length, payload },
-        );
+        platform.observer().count_sent(&TxPacket {
+            header,
+            to: self.path.destination,
+            is_response: false,
+            length,
+            payload,
+        });
     }
 
     /// The bytes that travel with the packet, and not with its answer.

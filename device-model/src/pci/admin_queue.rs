@@ -12,7 +12,7 @@ use crate::abi::admin::{
     AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, LONG_COMMAND, Opcode, SHORT_COMMAND,
 };
 use crate::error::{AdminError, Errno, Violation};
-use crate::platform::{Address, Memory, ResourceAllocator, shared_bytes};
+use crate::platform::{Address, Memory, Observer, ResourceAllocator, shared_bytes};
 
 struct Commands {
     base: u64,
@@ -87,7 +87,7 @@ impl PciDevice {
         }
         (ring.fetched, ring.held) = (ring.fetched.wrapping_add(1), None);
         if read.is_err() {
-            bus.warn(Violation::Unmapped { what: "the admin queue", address: ring.base });
+            bus.observer().warn(Violation::Unmapped { what: "the admin queue", address: ring.base });
             return true;
         }
 
@@ -104,7 +104,7 @@ impl PciDevice {
             Ok(response) => completion.response = response.0,
             Err(violation) => {
                 completion.status = status_of(&violation) as u8;
-                bus.warn(classify(violation));
+                bus.observer().warn(classify(violation));
             }
         }
         if let Some(ring) = &mut self.admin.completions {

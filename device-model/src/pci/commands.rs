@@ -218,7 +218,7 @@ impl PciDevice {
             source_gid: format & admin::CreateCq::FORMAT_SOURCE_GID != 0,
             long_request_ids: format & admin::CreateCq::FORMAT_LONG_REQUEST_IDS != 0,
         };
-        let number = self.card.create_cq(bus, allocator, config)?;
+        let number = self.card.create_cq(&EqPlatform { bus, events: &self.events }, allocator, config)?;
         self.bars.cqs.fill(slot, number);
         if interrupts {
             self.card.trap_cq_arms(number);
@@ -266,7 +266,7 @@ impl PciDevice {
             unsolicited_write_recv: flags & admin::CreateQp::UNSOLICITED_WRITE_RECV != 0,
             long_request_ids: flags & admin::CreateQp::LONG_REQUEST_IDS != 0,
         };
-        let number = self.card.create_qp(bus, allocator, config)?;
+        let number = self.card.create_qp(&EqPlatform { bus, events: &self.events }, allocator, config)?;
         self.bars.qps.fill(slot, number);
         Ok(admin::QpCreated {
             handle: HANDLE_TAG | u32::from(number.0),

@@ -9,7 +9,7 @@ use super::{Bus, VECTORS};
 use crate::abi::admin::{Event, KEEP_ALIVE_GROUP, Notification};
 use crate::abi::{CqNumber, EqNumber, admin};
 use crate::error::{AdminError, Violation, require, require_object};
-use crate::platform::{Address, publish};
+use crate::platform::{Address, Observer, publish};
 use crate::profile::Profile;
 
 /// Deeper than there are CQs, because its doorbell has no consumer index.
@@ -49,7 +49,7 @@ impl Producer {
         let slot = Address::host(self.base).plus(u64::from(self.produced % self.depth) * entry.len() as u64);
         self.produced = self.produced.wrapping_add(1);
         if publish(bus.memory(), slot, entry, phase_at).is_err() {
-            bus.warn(Violation::Unmapped { what, address: self.base });
+            bus.observer().warn(Violation::Unmapped { what, address: self.base });
         }
     }
 }

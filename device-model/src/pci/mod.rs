@@ -16,24 +16,28 @@ use self::events::{Aenq, EventQueues};
 use self::registers::Registers;
 use crate::abi::admin::AdminApi;
 use crate::abi::io::CqDoorbell;
-use crate::abi::{Counter, CqNumber, Gid, Operation};
-use crate::card::Card;
-use crate::error::{FailedWr, Violation};
+use crate::abi::{Counter, CqNumber, Gid};
+use crate::card::{Card, Device};
+use crate::error::Violation;
 use crate::platform::{
-    Ack, Address, Header, Memory, PacketId, PacketPort, Platform, ResourceAllocator, SharedBytes, TxContext,
-    TxPacket,
+    Ack, Address, Header, Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, SharedBytes,
+    TxContext,
 };
 use crate::profile::Profile;
 
 /// The admin queue's, and one for each event queue.
 pub const VECTORS: u16 = Profile::MAX_EQ + 1;
 
-/// A host with a PCI bus. Its memory has [`SEND_RINGS`] and [`DOORBELLS`], and its own
-/// [`Platform::interrupt`] is never called.
-pub trait Bus: Platform {
+/// The machine that a [`PciDevice`] is plugged into.
+pub trait Bus {
+    /// This memory must have [`SEND_RINGS`] and [`DOORBELLS`].
+    fn memory(&self) -> &impl Memory;
+    /// Returns the time since any fixed moment.
+    fn now(&self) -> Duration;
+    fn observer(&self) -> impl Observer;
     /// Sends an MSI-X message.
     fn signal(&self, vector: u8);
-    /// The sum of what [`Platform::count`] was given.
+    /// The sum of what [`Observer::count`] was given.
     fn total(&self, counter: Counter) -> u64;
 }
 
@@ -97,21 +101,6 @@ impl PciDevice {
         self.card.step(&EqPlatform { bus, events: &self.events }, port)
     }
 
-    pub fn respond(
-        &mut self,
-        bus: &impl Bus,
-        header: &Header,
-        packet_id: Option<PacketId>,
-        slot: &SharedBytes,
-        ack: impl FnOnce(Ack),
-    ) {
-        self.card.respond(&EqPlatform { bus, events: &self.events }, header, packet_id, slot, ack);
-    }
-
-    pub fn on_ack(&mut self, bus: &impl Bus, context: TxContext, ack: Ack, slot: &SharedBytes) {
-        self.card.on_ack(&EqPlatform { bus, events: &self.events }, context, ack, slot);
-    }
-
     /// A store to the doorbell BAR. Those beyond [`Bars::shared_doorbell_bytes`] must come here.
     pub fn write_doorbell(&mut self, bus: &impl Bus, offset: u64, value: u32) {
         let stored = bus.memory().store_word(Address { backing: DOORBELLS, offset }, value);
@@ -121,9 +110,28 @@ impl PciDevice {
                     tracing::debug!("doorbell arms {cq}");
                     self.card.cq_armed(&EqPlatform { bus, events: &self.events }, cq);
                 }
-                None => bus.warn(Violation::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),
+                None => bus
+                    .observer()
+                    .warn(Violation::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),
             }
         }
+    }
+}
+
+impl<B: Bus> Device<B> for PciDevice {
+    fn respond(
+        &mut self,
+        bus: &B,
+        header: &Header,
+        packet_id: Option<PacketId>,
+        slot: &SharedBytes,
+        ack: impl FnOnce(Ack),
+    ) {
+        self.card.respond(&EqPlatform { bus, events: &self.events }, header, packet_id, slot, ack);
+    }
+
+    fn on_ack(&mut self, bus: &B, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.card.on_ack(&EqPlatform { bus, events: &self.events }, context, ack, slot);
     }
 }
 
@@ -146,23 +154,7 @@ impl<B: Bus> Platform for EqPlatform<'_, B> {
         self.bus.now()
     }
 
-    fn count(&self, counter: Counter, amount: u64) {
-        self.bus.count(counter, amount);
-    }
-
-    fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.bus.served(requester, operation, bytes);
-    }
-
-    fn sent(&self, packet: &TxPacket) {
-        self.bus.sent(packet);
-    }
-
-    fn failed(&self, failure: FailedWr) {
-        self.bus.failed(failure);
-    }
-
-    fn warn(&self, violation: Violation) {
-        self.bus.warn(violation);
+    fn observer(&self) -> impl Observer {
+        self.bus.observer()
     }
 }

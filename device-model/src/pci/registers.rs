@@ -7,7 +7,7 @@ use super::{Bus, PciDevice};
 use crate::abi::admin::{Register, RegisterReading};
 use crate::abi::{EqNumber, admin};
 use crate::error::Violation;
-use crate::platform::{Address, ResourceAllocator, publish};
+use crate::platform::{Address, Observer, ResourceAllocator, publish};
 
 pub(super) const DMA_ADDRESS_BITS: u8 = 48;
 const CONTROLLER_VERSION: u32 = 1;
@@ -80,7 +80,9 @@ impl PciDevice {
         use Register::*;
         let register =
             register_at(offset).filter(|it| !matches!(it, Version | ControllerVersion | Caps | DevSts));
-        let Some(register) = register else { return bus.warn(Violation::UnwritableRegister(offset)) };
+        let Some(register) = register else {
+            return bus.observer().warn(Violation::UnwritableRegister(offset));
+        };
         tracing::debug!("write {register}: {value:#x}");
         if register == DevCtl && value & admin::DEV_CTL_RESET != 0 {
             self.reset(allocator);
@@ -109,7 +111,7 @@ impl PciDevice {
             MmioRegRead => self.answer_read(bus, value),
             _ => Ok(()),
         };
-        done.unwrap_or_else(|violation| bus.warn(violation));
+        done.unwrap_or_else(|violation| bus.observer().warn(violation));
     }
 
     fn answer_read(&self, bus: &impl Bus, request: u32) -> Result<(), Violation> {

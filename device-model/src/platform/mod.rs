@@ -1,6 +1,7 @@
 //! All that the card needs from the world around it.
 
 mod memory;
+mod observer;
 mod packet;
 
 use std::time::Duration;
@@ -9,23 +10,13 @@ pub use self::memory::{
     Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
 };
 pub(crate) use self::memory::{publish, read_value};
+pub use self::observer::{Observer, TxPacket};
 pub use self::packet::{Ack, Attempt, FaultAction, FaultTrailer, Header, PacketId, TxContext};
 pub(crate) use self::packet::{RequestId, UnackedId};
 use crate::abi::admin::Opcode;
-use crate::abi::{Counter, CqNumber, Gid, Key, Operation, QpNumber, Status};
-use crate::error::{AdminError, Errno, FailedWr, Nak, Violation};
+use crate::abi::{CqNumber, Gid, Key, Operation, QpNumber, Status};
+use crate::error::{AdminError, Errno, Nak};
 use crate::profile::Resource;
-
-/// A packet that leaves a card.
-pub struct TxPacket<'a> {
-    /// That of the read, in its response.
-    pub header: &'a Header,
-    pub to: Gid,
-    pub is_response: bool,
-    pub length: usize,
-    /// Empty if the packet will not arrive, since it was then never filled.
-    pub payload: &'a SharedBytes,
-}
 
 /// The machine that the card is plugged into.
 pub trait Platform {
@@ -34,13 +25,7 @@ pub trait Platform {
     fn now(&self) -> Duration;
     /// Raises the completion event of an armed queue.
     fn interrupt(&self, cq: CqNumber);
-    fn count(&self, counter: Counter, amount: u64);
-    /// A whole operation of the card `requester` took effect here.
-    fn served(&self, requester: Gid, operation: Operation, bytes: u32);
-    /// Once for each packet that `tx_pkts` counts.
-    fn sent(&self, packet: &TxPacket);
-    fn failed(&self, failure: FailedWr);
-    fn warn(&self, violation: Violation);
+    fn observer(&self) -> impl Observer;
 }
 
 /// One path through the fabric. Packets that wait for one route never delay another.
@@ -108,15 +93,4 @@ pub trait ResourceAllocator {
 pub struct AdminFault {
     pub stall: Duration,
     pub fail: Option<Errno>,
-}
-
-pub(crate) fn count_sent(platform: &impl Platform, packet: &TxPacket) {
-    platform.count(Counter::TxPkts, 1);
-    platform.count(Counter::TxBytes, packet.length as u64);
-    platform.sent(packet);
-}
-
-pub(crate) fn count_received(platform: &impl Platform, payload: usize) {
-    platform.count(Counter::RxPkts, 1);
-    platform.count(Counter::RxBytes, payload as u64);
 }

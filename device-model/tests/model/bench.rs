@@ -13,13 +13,13 @@ use softefa_device_model::abi::{
     Access, AhNumber, Counter, CqNumber, Gid, Key, Operation, PdNumber, QpNumber, QpState, Status, Transport,
     UarNumber,
 };
-use softefa_device_model::card::Card;
-use softefa_device_model::error::{AdminError, FailedWr, Violation};
+use softefa_device_model::card::{Card, Device};
+use softefa_device_model::error::{AccessError, AdminError, FailedWr, Violation};
 use softefa_device_model::objects::{CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
 use softefa_device_model::platform::{
     Address, AdminFault, Attempt, Blocked, Direction, DmaFault, Extent, FaultAction, FaultTrailer, Header,
-    Memory, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, TxContext, TxPacket,
-    shared_bytes,
+    Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, TxContext,
+    TxPacket, shared_bytes,
 };
 use softefa_device_model::profile::{MAX_PAYLOAD, Profile, Resource};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -130,6 +130,12 @@ impl Platform for Machine {
         self.events.set(self.events.get() + 1);
     }
 
+    fn observer(&self) -> impl Observer {
+        self
+    }
+}
+
+impl Observer for &Machine {
     fn count(&self, counter: Counter, amount: u64) {
         *self.counters.borrow_mut().entry(counter.into()).or_default() += amount;
     }
@@ -137,6 +143,8 @@ impl Platform for Machine {
     fn served(&self, _: Gid, _: Operation, _: u32) {}
 
     fn sent(&self, _: &TxPacket) {}
+
+    fn denied_access(&self, _: AccessError) {}
 
     fn failed(&self, failure: FailedWr) {
         self.failures.borrow_mut().push(failure);

@@ -5,6 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use softefa_device_model::abi::io::TxMetaDesc;
 use softefa_device_model::abi::{Access, Operation, Status};
+use softefa_device_model::card::Device;
 use zerocopy::IntoBytes;
 
 use crate::bench::*;

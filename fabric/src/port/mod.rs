@@ -2,13 +2,15 @@
 
 mod allocator;
 mod card_port;
+mod device;
 mod peers;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use softefa_device_model::card::Device;
 use softefa_device_model::error::Nak;
-use softefa_device_model::platform::{Ack, PacketPort, Route, SharedBytes, TxContext};
+use softefa_device_model::platform::{PacketPort, Route};
 use softefa_os::private_fd::PrivateFd;
 use softefa_os::shm::{Others, Shared};
 
@@ -19,17 +21,10 @@ use self::peers::{Inbound, Outbound};
 use crate::control::protocol::{Reply, Request};
 use crate::control::{Client, ClientError};
 use crate::fault::Injector;
-use crate::ring::{RingSlots, RxPacket, Urgency, WakerHandle};
+use crate::ring::{RingSlots, Urgency, WakerHandle};
 use crate::telemetry::Telemetry;
 use crate::telemetry::capture::CaptureWriter;
 use crate::topology::{CardInfo, FabricDir, NodeName, NodeUse, ProcessId, RouteTable};
-
-/// The cards behind a port. `card` is a position on the node.
-pub trait Endpoint {
-    /// Must answer the packet.
-    fn respond(&mut self, card: usize, packet: &RxPacket);
-    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes);
-}
 
 pub struct Port {
     pub(crate) client: Client,
@@ -83,6 +78,7 @@ impl Port {
             telemetry: Arc::new(Telemetry::new(
                 Shared::map(stats, Others::Write).map_err(ClientError::Map)?,
                 routes.clone(),
+                cards.iter().map(|card| card.gid).collect(),
                 capture_writer,
             )),
             is_checked,
@@ -165,18 +161,19 @@ impl Port {
 
     /// Delivers the packets and answers that have come. Says whether there were any.
     #[inline]
-    pub fn receive(&mut self, endpoint: &mut impl Endpoint) -> bool {
+    pub fn receive<P>(&mut self, devices: &mut [impl Device<P>], platform_of: impl Fn(usize) -> P) -> bool {
+        let devices = &mut (devices, platform_of);
         let news = Some([self.routes.notices(self.waker.owner), self.routes.departures()]);
-        let mut progressed = std::mem::replace(&mut self.seen, news) != news && self.catch_up(endpoint);
+        let mut progressed = std::mem::replace(&mut self.seen, news) != news && self.catch_up(devices);
         for link in &mut self.inbound {
-            if link.serve(false, (&self.routes, &self.cards), endpoint) {
+            if link.serve(false, (&self.routes, &self.cards), devices) {
                 kick_peer(&self.waker, &self.client, link.origin.process, Urgency::Ordinary);
                 self.seen.take_if(|_| link.ring.is_closed());
                 progressed = true;
             }
         }
         for link in self.outbound.iter_mut().filter(|link| link.ring.in_flight() > 0) {
-            progressed |= link.take_acks(endpoint);
+            progressed |= link.take_acks(devices);
         }
         progressed
     }

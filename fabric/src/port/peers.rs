@@ -8,8 +8,9 @@ use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{Blocked, Route, TxContext};
 use softefa_os::stderr::say;
 
+use super::Port;
 use super::card_port::process_of;
-use super::{Endpoint, Port};
+use super::device::Cards;
 use crate::control::protocol::Origin;
 use crate::control::{Notice, protocol};
 use crate::ring::{Consumer, Producer};
@@ -34,9 +35,9 @@ pub(super) struct Outbound {
 
 impl Outbound {
     #[inline]
-    pub fn take_acks(&mut self, endpoint: &mut impl Endpoint) -> bool {
+    pub fn take_acks(&mut self, devices: &mut impl Cards) -> bool {
         self.ring.take_acks(self.end, |(card, context), ack, slot| {
-            endpoint.on_ack(card, context, self.peer.checked_ack(ack), slot)
+            devices.on_ack(card, context, self.peer.checked_ack(ack), slot)
         })
     }
 }
@@ -52,12 +53,12 @@ impl Inbound {
         &mut self,
         peer_is_gone: bool,
         (routes, cards): (&RouteTable, &[CardInfo]),
-        endpoint: &mut impl Endpoint,
+        devices: &mut impl Cards,
     ) -> bool {
         self.ring.serve(peer_is_gone, |packet| {
             let card = packet.card.index().wrapping_sub(cards[0].id.index());
             match card < cards.len() && self.origin.may_send(routes, packet) {
-                true => endpoint.respond(card, packet),
+                true => devices.respond(card, packet),
                 false => packet.ack(Err(Nak::Garbled)),
             }
         })
@@ -119,7 +120,7 @@ impl Port {
 
     /// Acts on what the hub has said, and on the ends of rings.
     #[cold]
-    pub(super) fn catch_up(&mut self, endpoint: &mut impl Endpoint) -> bool {
+    pub(super) fn catch_up(&mut self, devices: &mut impl Cards) -> bool {
         while let Some(notice) = self.client.next_notice() {
             match notice {
                 Notice::Offer(offer) => match self.client.accept(&offer) {
@@ -138,13 +139,13 @@ impl Port {
         let has_ended =
             |link: &mut Inbound| link.ring.is_closed() || !self.routes.is_attached(link.origin.process);
         for mut link in self.inbound.extract_if(.., has_ended) {
-            progressed |= link.serve(true, (&self.routes, &self.cards), endpoint);
+            progressed |= link.serve(true, (&self.routes, &self.cards), devices);
         }
         for link in self.outbound.iter_mut().filter(|link| !self.routes.is_attached(link.peer)) {
             link.end = Some(Nak::ProcessGone);
         }
         for mut link in self.outbound.extract_if(.., |link| link.end.is_some()) {
-            progressed |= link.take_acks(endpoint);
+            progressed |= link.take_acks(devices);
         }
         self.outbound_by_route =
             self.outbound.iter().enumerate().map(|(index, link)| (link.route, index)).collect();

@@ -1,6 +1,7 @@
 //! What a process writes down about itself, usable beside its port.
 
 pub mod capture;
+mod card;
 mod counters;
 mod findings;
 mod resources;
@@ -15,6 +16,7 @@ use softefa_os::shm::Shared;
 use softefa_os::sync::locked;
 
 use self::capture::CaptureWriter;
+pub use self::card::{CardObserver, CardOwner};
 pub use self::counters::{CardStats, ProcessStats};
 use self::findings::GROUPS;
 pub use self::findings::{CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, Relevance};
@@ -27,6 +29,8 @@ pub struct Telemetry {
     routes: Arc<Shared<RouteTable>>,
     /// Each with its place in the journal.
     groups: Mutex<FxHashMap<FindingKey<&'static str>, usize>>,
+    /// These are the addresses of the node's cards.
+    gids: Vec<Gid>,
     is_capturing: bool,
     capture_writer: Mutex<Option<CaptureWriter>>,
 }
@@ -35,11 +39,13 @@ impl Telemetry {
     pub(crate) fn new(
         stats: Shared<ProcessStats>,
         routes: Arc<Shared<RouteTable>>,
+        gids: Vec<Gid>,
         capture_writer: Option<CaptureWriter>,
     ) -> Self {
         Self {
             stats,
             routes,
+            gids,
             groups: Mutex::default(),
             is_capturing: capture_writer.is_some(),
             capture_writer: capture_writer.into(),
@@ -77,9 +83,11 @@ impl Telemetry {
     }
 
     #[inline]
-    pub fn capture(&self, own: Gid, packet: &TxPacket) {
+    pub fn capture(&self, card: usize, packet: &TxPacket) {
         if self.is_capturing {
-            locked(&self.capture_writer).as_ref().inspect(|capture_writer| capture_writer.note(own, packet));
+            locked(&self.capture_writer)
+                .as_ref()
+                .inspect(|capture_writer| capture_writer.note(self.gids[card], packet));
         }
     }
 

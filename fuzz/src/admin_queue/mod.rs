@@ -12,7 +12,7 @@ use softefa_device_model::abi::io::CqDoorbell;
 use softefa_device_model::abi::{Counter, admin};
 use softefa_device_model::error::Errno;
 use softefa_device_model::pci::{Bus, PciDevice, VECTORS};
-use softefa_device_model::platform::AdminFault;
+use softefa_device_model::platform::{AdminFault, Memory, Observer, Platform};
 use softefa_device_model::profile::Profile;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -31,6 +31,18 @@ const DEPTH: u16 = 8;
 const MAX_TRANSFERS: usize = 2000;
 
 impl Bus for Machine {
+    fn memory(&self) -> &impl Memory {
+        self
+    }
+
+    fn now(&self) -> Duration {
+        Platform::now(self)
+    }
+
+    fn observer(&self) -> impl Observer {
+        self
+    }
+
     fn signal(&self, vector: u8) {
         assert!(u16::from(vector) < VECTORS, "there is no vector {vector}");
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use softefa_device_model::abi::io::{NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use softefa_device_model::abi::{Access, Key, Operation, QpState, Transport};
+use softefa_device_model::card::Device;
 use softefa_device_model::objects::QpChange;
 use softefa_device_model::platform::{Ack, Direction, FaultAction, Header, PacketId, SharedBytes, TxContext};
 use softefa_device_model::profile::{Capabilities, Profile};

@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use softefa_device_model::abi::admin::AdminApi;
-use softefa_device_model::platform::{Ack, SharedBytes, TxContext};
-use softefa_fabric::port::{Endpoint, Port};
-use softefa_fabric::ring::{RxPacket, WakeOn};
+use softefa_fabric::port::Port;
+use softefa_fabric::ring::WakeOn;
 use softefa_os::scheduling::ask_for_quick_wakeups;
 
 use super::slot::Slot;
@@ -49,7 +48,7 @@ impl GuestCards {
             progressed |= slot.device.run_command(&slot.bus, &mut self.port.allocator(card));
         }
         self.port.kick();
-        self.port.receive(&mut Cards(&mut self.slots)) || progressed
+        self.port.receive(&mut self.slots, |_| ()) || progressed
     }
 }
 
@@ -81,21 +80,5 @@ pub fn poll(node: &Mutex<GuestCards>) {
             node.port.kick_unacked_peers();
         }
         MutexGuard::unlocked(&mut node, || waker.wait(WakeOn::Any, nap));
-    }
-}
-
-struct Cards<'a>(&'a mut [Slot]);
-
-impl Endpoint for Cards<'_> {
-    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, payload: &SharedBytes) {
-        let Slot { device, bus, span, .. } = &mut self.0[card];
-        span.in_scope(|| device.on_ack(bus, context, ack, payload));
-    }
-
-    fn respond(&mut self, card: usize, packet: &RxPacket) {
-        let Slot { device, bus, span, .. } = &mut self.0[card];
-        span.in_scope(|| {
-            device.respond(bus, &packet.header, packet.packet_id, packet.payload(), |ack| packet.ack(ack))
-        });
     }
 }

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::abi::admin::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
-use softefa_device_model::abi::{Counter, CqNumber, Gid, Operation};
-use softefa_device_model::error::{FailedWr, FindingKind, Violation};
+use softefa_device_model::abi::{Counter, QpNumber};
+use softefa_device_model::card::Device;
+use softefa_device_model::error::{FindingKind, Violation};
 use softefa_device_model::pci::{Bus, PciDevice, SEND_RINGS};
-use softefa_device_model::platform::{Address, Memory, Platform, TxPacket, shared_bytes};
+use softefa_device_model::platform::{
+    Ack, Address, Header, Memory, Observer, PacketId, SharedBytes, TxContext, shared_bytes,
+};
 use softefa_device_model::profile::Profile;
 use softefa_fabric::port::{HubAllocator, Port};
-use softefa_fabric::telemetry::{CardStats, FindingDetail, FindingKey, Telemetry};
+use softefa_fabric::telemetry::{CardObserver, CardOwner, CardStats, FindingDetail, FindingKey, Telemetry};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 
@@ -47,7 +50,6 @@ impl Slot {
             interrupts: Interrupts::default(),
             warnings: Warnings::new(name),
             telemetry: port.telemetry(),
-            gid: info.gid,
             card,
             started: Instant::now(),
         };
@@ -115,7 +117,7 @@ impl Slot {
             ),
             REGISTER_BAR if offset >= MSIX_TABLE.into() => {}
             _ if !rest.is_empty() || !offset.is_multiple_of(4) => {
-                self.bus.warn(Violation::PartialWord { bar: region, offset, length: data.len() })
+                self.bus.observer().warn(Violation::PartialWord { bar: region, offset, length: data.len() })
             }
             REGISTER_BAR => {
                 words.for_each(|(at, value)| self.device.write_register(&self.bus, allocator, at, value))
@@ -126,12 +128,31 @@ impl Slot {
     }
 }
 
+/// A slot has its own bus, so it needs no platform from its caller.
+impl Device<()> for Slot {
+    fn respond(
+        &mut self,
+        (): &(),
+        header: &Header,
+        packet_id: Option<PacketId>,
+        payload: &SharedBytes,
+        ack: impl FnOnce(Ack),
+    ) {
+        let _card = self.span.enter();
+        self.device.respond(&self.bus, header, packet_id, payload, ack);
+    }
+
+    fn on_ack(&mut self, (): &(), context: TxContext, ack: Ack, payload: &SharedBytes) {
+        let _card = self.span.enter();
+        self.device.on_ack(&self.bus, context, ack, payload);
+    }
+}
+
 pub struct PciBus {
     pub memory: CardMemory,
     pub interrupts: Interrupts,
     pub warnings: Warnings,
     telemetry: Arc<Telemetry>,
-    gid: Gid,
     card: usize,
     started: Instant,
 }
@@ -143,6 +164,18 @@ impl PciBus {
 }
 
 impl Bus for PciBus {
+    fn memory(&self) -> &impl Memory {
+        &self.memory
+    }
+
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn observer(&self) -> impl Observer {
+        CardObserver { owner: self, card: self.card }
+    }
+
     fn signal(&self, vector: u8) {
         self.interrupts.signal(vector);
     }
@@ -152,12 +185,22 @@ impl Bus for PciBus {
     }
 }
 
-impl Platform for PciBus {
-    fn interrupt(&self, _: CqNumber) {
-        unreachable!("a function has event queues for that");
+impl CardOwner for PciBus {
+    fn telemetry(&self) -> &Telemetry {
+        &self.telemetry
     }
 
-    fn warn(&self, violation: Violation) {
+    /// Nothing tells who made a guest's QP.
+    fn is_stock_qp(&self, _: usize, _: QpNumber) -> bool {
+        true
+    }
+
+    fn record(&self, key: FindingKey<&'static str>, _: bool, describe: impl FnOnce() -> FindingDetail) {
+        self.telemetry.record(key, describe);
+    }
+
+    /// A driver that breaks the protocol tends to hang, so this cannot wait for the summary.
+    fn on_violation(&self, violation: &Violation) {
         let remark = match violation {
             Violation::Unmapped { .. } if !self.memory.is_bus_master => "; bus mastering is off",
             Violation::Unmapped { .. } if self.memory.is_empty() => {
@@ -165,40 +208,8 @@ impl Platform for PciBus {
             }
             _ => "",
         };
-        tracing::info!("{violation}");
-        self.telemetry
-            .record(FindingKey::of(violation.kind()), || FindingDetail::of_violation(self.card, &violation));
-        // A driver that breaks the protocol tends to hang, so this cannot wait for the summary.
         if matches!(violation.kind(), FindingKind::DriverMistake | FindingKind::DoorbellOverrun) {
-            self.warnings.warn(&violation, remark);
+            self.warnings.warn(violation, remark);
         }
-    }
-
-    fn memory(&self) -> &impl Memory {
-        &self.memory
-    }
-
-    fn failed(&self, failure: FailedWr) {
-        self.stats().count_failure(&failure);
-        // Nothing tells who made a guest's queue pair.
-        self.telemetry.record(FindingKey::of_failure(&failure, true), || {
-            FindingDetail::of_failure(self.card, &failure)
-        });
-    }
-
-    fn sent(&self, packet: &TxPacket) {
-        self.telemetry.capture(self.gid, packet);
-    }
-
-    fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.telemetry.count_served(self.card, requester, operation, bytes);
-    }
-
-    fn count(&self, counter: Counter, amount: u64) {
-        self.stats().count(counter, amount);
-    }
-
-    fn now(&self) -> Duration {
-        self.started.elapsed()
     }
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use softefa_device_model::abi::{Key, QpNumber};
-use softefa_device_model::error::{AccessError, FailedWr, FindingKind, Violation};
-use softefa_fabric::telemetry::{CallKind, FindingDetail, FindingKey, Relevance, Telemetry};
+use softefa_device_model::error::FindingKind;
+use softefa_fabric::telemetry::{CallKind, CardOwner, FindingDetail, FindingKey, Relevance, Telemetry};
 
 use self::backtrace::Backtrace;
 use crate::Error;
@@ -57,44 +57,6 @@ impl Diagnostics {
         };
     }
 
-    /// `is_in_call` if the calling thread has brought it about.
-    pub fn record(
-        &self,
-        group: FindingKey<&'static str>,
-        is_in_call: bool,
-        describe: impl FnOnce() -> FindingDetail,
-    ) {
-        self.telemetry.record(group, || {
-            let mut note = describe();
-            let calls = note.key.and_then(|key| self.regions.get(&key)).into_iter().flatten();
-            note.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
-            note.sites.extend(is_in_call.then(|| Backtrace::here().site(CallKind::Called)));
-            note
-        });
-    }
-
-    pub fn failed(&self, card: usize, failure: &FailedWr) {
-        let group = FindingKey::of_failure(failure, self.stock_qps.contains(&(card, failure.qp)));
-        self.record(group, false, || FindingDetail::of_failure(card, failure));
-    }
-
-    /// A peer's request was turned away. The finding is the peer's, and the region's sites are here.
-    pub fn record_remote_access(&self, card: usize, error: AccessError) {
-        let group = FindingKey { relevance: Relevance::TargetSide, ..FindingKey::of(error.kind()) };
-        self.record(group, false, || FindingDetail {
-            card,
-            key: Some(error.key()),
-            ..FindingDetail::default()
-        });
-    }
-
-    pub fn record_violation(&self, card: usize, violation: &Violation) {
-        let is_in_call = matches!(violation, Violation::EarlyAhDestruction { .. });
-        self.record(FindingKey::of(violation.kind()), is_in_call, || {
-            FindingDetail::of_violation(card, violation)
-        });
-    }
-
     pub fn refused(&self, card: usize, verb: &'static str, error: &Error) {
         HAS_REFUSED.set(true);
         let kind = error.kind();
@@ -120,6 +82,32 @@ impl Diagnostics {
             message: message(),
             card,
             ..FindingDetail::default()
+        });
+    }
+}
+
+impl CardOwner for Diagnostics {
+    #[inline]
+    fn telemetry(&self) -> &Telemetry {
+        &self.telemetry
+    }
+
+    fn is_stock_qp(&self, card: usize, qp: QpNumber) -> bool {
+        self.stock_qps.contains(&(card, qp))
+    }
+
+    fn record(
+        &self,
+        group: FindingKey<&'static str>,
+        is_in_call: bool,
+        describe: impl FnOnce() -> FindingDetail,
+    ) {
+        self.telemetry.record(group, || {
+            let mut note = describe();
+            let calls = note.key.and_then(|key| self.regions.get(&key)).into_iter().flatten();
+            note.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
+            note.sites.extend(is_in_call.then(|| Backtrace::here().site(CallKind::Called)));
+            note
         });
     }
 }

@@ -9,15 +9,16 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::abi::{Counter, CqNumber, Gid, Key, Operation};
+use softefa_device_model::abi::{CqNumber, Key};
 use softefa_device_model::card::{ActiveSet, Card, Scan};
-use softefa_device_model::error::{AdminError, FailedWr, FindingKind, Nak, Violation};
+use softefa_device_model::error::{AdminError, FindingKind};
 use softefa_device_model::platform::{
-    Ack, AdminFault, Backing, Extent, Memory, Platform, ResourceAllocator, SharedBytes, TxContext, TxPacket,
+    AdminFault, Backing, Extent, Memory, Observer, Platform, ResourceAllocator,
 };
-use softefa_fabric::port::{Endpoint, HubAllocator, Port};
-use softefa_fabric::ring::RxPacket;
-use softefa_fabric::telemetry::{CardStats, DriverCounter, FindingDetail, FindingKey, ResEntry, Telemetry};
+use softefa_fabric::port::{HubAllocator, Port};
+use softefa_fabric::telemetry::{
+    CardObserver, CardOwner, CardStats, DriverCounter, FindingDetail, FindingKey, ResEntry, Telemetry,
+};
 use softefa_fabric::topology::NodeUse;
 
 use self::channel::Channel;
@@ -48,7 +49,6 @@ pub(crate) struct ProcessPlatform {
     pub telemetry: Arc<Telemetry>,
     /// Those in use in the inventory.
     slots: Slab<()>,
-    gids: Vec<Gid>,
     started: Instant,
 }
 
@@ -80,7 +80,6 @@ impl Engine {
             diagnostics: Diagnostics::new(port.telemetry()),
             telemetry: port.telemetry(),
             slots,
-            gids: port.cards().iter().map(|card| card.gid).collect(),
             started: Instant::now(),
         };
         Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
@@ -130,7 +129,7 @@ impl Engine {
     /// Takes in packets and answers.
     #[inline]
     pub fn receive(&mut self) -> bool {
-        let received = self.port.receive(&mut Cards { cards: &mut self.cards, platform: &self.platform });
+        let received = self.port.receive(&mut self.cards, |card| self.platform.for_card(card));
         // Answers may have freed slots.
         if received && self.has_requests() {
             self.send(Scan::Active);
@@ -255,27 +254,6 @@ impl Engine {
     }
 }
 
-struct Cards<'a> {
-    cards: &'a mut [Card],
-    platform: &'a ProcessPlatform,
-}
-
-impl Endpoint for Cards<'_> {
-    fn respond(&mut self, card: usize, packet: &RxPacket) {
-        let platform = self.platform.for_card(card);
-        self.cards[card].respond(&platform, &packet.header, packet.packet_id, packet.payload(), |ack| {
-            if let Err(Nak::Access(error)) = ack {
-                self.platform.diagnostics.record_remote_access(card, error);
-            }
-            packet.ack(ack);
-        });
-    }
-
-    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes) {
-        self.cards[card].on_ack(&self.platform.for_card(card), context, ack, slot);
-    }
-}
-
 /// The machine, as one card sees it.
 pub(crate) struct CardPlatform<'a> {
     platform: &'a ProcessPlatform,
@@ -300,12 +278,6 @@ impl ProcessPlatform {
     }
 }
 
-impl CardPlatform<'_> {
-    fn stats(&self) -> &CardStats {
-        self.platform.telemetry.card(self.card)
-    }
-}
-
 impl Platform for CardPlatform<'_> {
     fn memory(&self) -> &impl Memory {
         &self.platform.memory
@@ -323,25 +295,7 @@ impl Platform for CardPlatform<'_> {
         }
     }
 
-    fn count(&self, counter: Counter, amount: u64) {
-        self.stats().count(counter, amount);
-    }
-
-    fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
-        self.platform.telemetry.count_served(self.card, requester, operation, bytes);
-    }
-
-    fn failed(&self, failure: FailedWr) {
-        self.stats().count_failure(&failure);
-        self.platform.diagnostics.failed(self.card, &failure);
-    }
-
-    fn sent(&self, packet: &TxPacket) {
-        self.platform.telemetry.capture(self.platform.gids[self.card], packet);
-    }
-
-    fn warn(&self, violation: Violation) {
-        tracing::info!("{violation}");
-        self.platform.diagnostics.record_violation(self.card, &violation);
+    fn observer(&self) -> impl Observer {
+        CardObserver { owner: &self.platform.diagnostics, card: self.card }
     }
 }

@@ -1,7 +1,7 @@
 //! What the CUDA stand-in asks of the process's state.
 
 use softefa_device_model::error::FindingKind;
-use softefa_fabric::telemetry::{FindingDetail, FindingKey};
+use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
 
 use super::ProcessState;
 use crate::Error;

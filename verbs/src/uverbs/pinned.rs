@@ -8,7 +8,7 @@ use rustix::thread::CapabilitySet;
 use softefa_device_model::error::FindingKind;
 use softefa_device_model::platform::{Address, Backing, Extent};
 use softefa_fabric::gpus::DmaBuf;
-use softefa_fabric::telemetry::{FindingDetail, FindingKey};
+use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
 
 use super::{Attribute, Call, Driver, abi};
 use crate::engine::Engine;

@@ -1,0 +1,44 @@
+//! What the fabric delivers packets and ACKs to.
+
+use super::Card;
+use crate::platform::{Ack, Header, PacketId, Platform, SharedBytes, TxContext};
+
+/// A card, with or without a PCI front end. `P` is the machine that it is plugged into.
+pub trait Device<P> {
+    /// Executes a packet. `slot` holds its payload, or takes the data of a read.
+    ///
+    /// `ack` is called before any receive completion is written, so a program that exits on seeing its
+    /// last message has acknowledged it.
+    fn respond(
+        &mut self,
+        platform: &P,
+        header: &Header,
+        packet_id: Option<PacketId>,
+        slot: &SharedBytes,
+        ack: impl FnOnce(Ack),
+    );
+
+    /// Handles the ACK or NAK of a packet that this card sent. `slot` holds the data of a read.
+    fn on_ack(&mut self, platform: &P, context: TxContext, ack: Ack, slot: &SharedBytes);
+}
+
+impl<P: Platform> Device<P> for Card {
+    fn respond(
+        &mut self,
+        platform: &P,
+        header: &Header,
+        packet_id: Option<PacketId>,
+        slot: &SharedBytes,
+        ack: impl FnOnce(Ack),
+    ) {
+        match packet_id {
+            Some(packet_id) => self.respond_tracked(platform, packet_id, header, slot, ack),
+            None => self.execute_packet(platform, header, slot, ack),
+        }
+    }
+
+    #[inline]
+    fn on_ack(&mut self, platform: &P, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        self.handle_ack(platform, context, ack, slot);
+    }
+}

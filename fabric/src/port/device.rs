@@ -1,0 +1,29 @@
+//! Hands what a port receives to the card that it is for.
+
+use softefa_device_model::card::Device;
+use softefa_device_model::platform::{Ack, SharedBytes, TxContext};
+
+use crate::ring::RxPacket;
+
+/// The cards behind a port. A card is named by its position on the node.
+pub(super) trait Cards {
+    fn respond(&mut self, card: usize, packet: &RxPacket);
+    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes);
+}
+
+/// The devices, and a function that gives the platform of each.
+impl<P, D: Device<P>, F: Fn(usize) -> P> Cards for (&mut [D], F) {
+    #[inline]
+    fn respond(&mut self, card: usize, packet: &RxPacket) {
+        let (devices, platform_of) = self;
+        let RxPacket { header, packet_id, .. } = packet;
+        devices[card]
+            .respond(&platform_of(card), header, *packet_id, packet.payload(), |ack| packet.ack(ack));
+    }
+
+    #[inline]
+    fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        let (devices, platform_of) = self;
+        devices[card].on_ack(&platform_of(card), context, ack, slot);
+    }
+}
