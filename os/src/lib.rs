@@ -6,6 +6,7 @@
 pub mod atomic;
 pub mod clock;
 pub mod file_id;
+pub mod panic;
 pub mod pid;
 pub mod private_fd;
 pub mod process_tree;

@@ -5,8 +5,12 @@ use std::ffi::c_int;
 use libc::sighandler_t;
 use softefa_os::trycopy::signal::{action, is_guarded, swap_action};
 
-fn swap_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> sighandler_t {
-    swap_action(signal, Some(&action(handler, flags))).sa_sigaction
+/// # Safety
+///
+/// As for [`swap_action`].
+unsafe fn swap_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> sighandler_t {
+    // SAFETY: the caller makes the same promise.
+    unsafe { swap_action(signal, Some(&action(handler, flags))) }.sa_sigaction
 }
 
 interpose! {

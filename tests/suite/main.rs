@@ -13,6 +13,7 @@ mod faults;
 mod findings;
 mod gpus;
 mod guest;
+mod hooks;
 mod hosts;
 mod install;
 mod instances;
@@ -20,6 +21,7 @@ mod launcher;
 mod libfabric;
 mod links;
 mod mpi;
+mod panics;
 mod perftest;
 mod pyverbs;
 mod released;
@@ -121,6 +123,8 @@ fn main() -> ExitCode {
         gpus::add,
         links::add,
         survival::add,
+        panics::add,
+        hooks::add,
         guest::add,
         launcher::add,
         install::add,

@@ -13,7 +13,7 @@
 //! | [`memory`] | Reaches the process's memory, as the card and the kernel would |
 //! | `error`, `abi` | Say why a call was refused, and hold shared definitions |
 
-mod abi;
+pub mod abi;
 mod diagnostics;
 pub mod discovery;
 mod engine;

@@ -53,7 +53,10 @@ impl Device {
         let mut ioctl = Ioctl::new(input, process, &channels);
         verb(&mut ioctl);
         process.arena_file.write_all_at(&ioctl.finish(), 0).unwrap();
-        if let Effect::Channel(fd) = process::ioctl(self.fd.as_fd(), process.request_address())? {
+        // SAFETY: each address in a request is unmapped, or lies in the arena that is kept for them.
+        #[allow(unsafe_code, reason = "the ioctl writes to the addresses in it")]
+        let effect = unsafe { process::ioctl(self.fd.as_fd(), process.request_address()) }?;
+        if let Effect::Channel(fd) = effect {
             self.channels.push(fd);
         }
         Ok(())

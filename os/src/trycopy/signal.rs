@@ -52,7 +52,8 @@ pub fn install(on_program_fault: fn(u64)) {
     let _ = ON_PROGRAM_FAULT.set(on_program_fault);
     OWNER.store(own_pid(), Relaxed);
     for signal in [SIGSEGV, SIGBUS] {
-        swap_action(signal, Some(&swap_action(signal, None)));
+        // SAFETY: the handler is the one that is installed already.
+        unsafe { swap_action(signal, Some(&swap_action(signal, None))) };
     }
 }
 
@@ -66,7 +67,11 @@ pub fn is_guarded(signal: c_int) -> bool {
 }
 
 /// `sigaction`, as the program sees it.
-pub fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
+///
+/// # Safety
+///
+/// The handler in `new` must be `SIG_DFL`, `SIG_IGN`, or a function that can handle the signal.
+pub unsafe fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
     let (chained, ours) = (chained(signal), on_fault as *const () as usize);
     let mut old = kernel_action(signal, None);
     if old.sa_sigaction == ours {

@@ -31,7 +31,11 @@ pub(crate) fn copy_from_program(address: u64, into: &mut [u8]) -> Result<(), Err
 }
 
 /// Like the kernel's `copy_to_user`. A device must be open, so that faults are caught.
-pub(crate) fn copy_to_program(
+///
+/// # Safety
+///
+/// The program must have named `address` as the place for a result. It may be unmapped.
+pub(crate) unsafe fn copy_to_program(
     address: u64,
     value: &(impl IntoBytes + Immutable + ?Sized),
 ) -> Result<(), Error> {

@@ -160,14 +160,20 @@ pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Er
 }
 
 /// Serves `RDMA_VERBS_IOCTL`, whose header is at `argument`.
-pub fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
+///
+/// # Safety
+///
+/// Every address in the request must be unmapped, or name memory that the kernel could have written for
+/// this ioctl. That holds for the rings and MRs that it makes too, for as long as they last.
+pub unsafe fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
     let file = FileId::of(fd).step("identify the device file")?;
     let state = &mut *ProcessState::lock()?;
     let Attachment { engine, contexts, .. } = state.attachment.as_mut().ok_or(Error::Inherited)?;
     let context = contexts.get_mut(&file).ok_or(Error::Inherited)?;
     // A real card has seen every doorbell that was rung before a command.
     engine.step();
-    uverbs::serve(&mut Driver { engine, context, file: fd }, &mut state.channels, argument)
+    // SAFETY: the caller makes the same promise.
+    unsafe { uverbs::serve(&mut Driver { engine, context, file: fd }, &mut state.channels, argument) }
 }
 
 /// Whether this thread's calls have been refused since it last asked.

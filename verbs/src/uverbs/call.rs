@@ -1,5 +1,7 @@
 //! The framing of the uverbs ioctl: a header, then attributes that hold or point to the arguments.
 
+#![allow(unsafe_code, reason = "writes results to addresses that the program chose")]
+
 use std::ops::RangeInclusive;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -106,7 +108,10 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub fn read(address: u64, header: &Header, expected: &[Attribute]) -> Result<Self, Error> {
+    /// # Safety
+    ///
+    /// As for [`crate::process::ioctl`].
+    pub unsafe fn read(address: u64, header: &Header, expected: &[Attribute]) -> Result<Self, Error> {
         let mut call = Self { attributes: Vec::new(), created: None };
         for index in 0..usize::from(header.attributes) {
             let at = address.wrapping_add((size_of::<Header>() + index * size_of::<RawAttribute>()) as u64);
@@ -193,14 +198,17 @@ impl Call {
         let Some((at, raw)) = self.find(attribute) else { return Ok(()) };
         let mut bytes = value.as_bytes().to_vec();
         bytes.resize(raw.length.into(), 0);
-        copy_to_program(raw.data, &bytes[..])?;
+        // SAFETY: the caller of `Call::read` has offered the attributes and their buffers for results.
+        unsafe { copy_to_program(raw.data, &bytes[..]) }?;
         let flags = at + std::mem::offset_of!(RawAttribute, flags) as u64;
-        copy_to_program(flags, &(raw.flags | RawAttribute::VALID_OUTPUT))
+        // SAFETY: the caller of `Call::read` has offered the attributes and their buffers for results.
+        unsafe { copy_to_program(flags, &(raw.flags | RawAttribute::VALID_OUTPUT)) }
     }
 
     /// A new handle or descriptor goes back in the attribute itself.
     pub fn output_object(&self, attribute: &Attribute, value: u64) -> Result<(), Error> {
         let Some((at, _)) = self.find(attribute) else { return Ok(()) };
-        copy_to_program(at + std::mem::offset_of!(RawAttribute, data) as u64, &value)
+        // SAFETY: the caller of `Call::read` has offered the attributes and their buffers for results.
+        unsafe { copy_to_program(at + std::mem::offset_of!(RawAttribute, data) as u64, &value) }
     }
 }

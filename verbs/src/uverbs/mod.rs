@@ -95,10 +95,19 @@ fn method(object: u16, method: u16) -> Option<&'static Method> {
     })
 }
 
-pub(crate) fn serve(driver: &mut Driver, channels: &mut Channels, address: u64) -> Result<Effect, Error> {
+/// # Safety
+///
+/// As for [`crate::process::ioctl`].
+#[allow(unsafe_code, reason = "passes on the address of an ioctl")]
+pub(crate) unsafe fn serve(
+    driver: &mut Driver,
+    channels: &mut Channels,
+    address: u64,
+) -> Result<Effect, Error> {
     let decoded = Header::read(address).and_then(|header| {
         let method = method(header.object, header.method).ok_or(Error::UnknownToAbi("method"))?;
-        Ok((method, Call::read(address, &header, method.attributes)?))
+        // SAFETY: the caller makes the same promise.
+        Ok((method, unsafe { Call::read(address, &header, method.attributes) }?))
     });
     let (method, call) = decoded.inspect_err(|error| {
         driver.engine.platform.diagnostics.refused(driver.context.card, "an ioctl", error)
