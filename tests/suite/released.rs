@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use serde_json::{Map, Value, json};
-use softefa_device_model::FindingKind;
+use softefa_device_model::error::FindingKind;
 use strum::VariantNames;
 
 use crate::sandbox::{self, Outcome};
