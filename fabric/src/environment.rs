@@ -3,7 +3,9 @@
 use std::env;
 
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Layer, Registry};
 
 use crate::ring::RingSlots;
 use crate::topology::{FabricDir, NodeName};
@@ -93,9 +95,30 @@ impl Settings {
 /// Sends `tracing` output to stderr if [`LOG`] asks for it.
 pub fn start_logging() -> Result<(), BadVariable> {
     if let Some(filter) = variable::<Targets>(LOG, "a level such as `info` or `debug`")? {
-        let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
         // Fails only if logging has started already, as it has in a forked child.
-        let _ = tracing_subscriber::registry().with(layer).with(filter).try_init();
+        let _ = tracing_subscriber::registry().with(log_layer(std::io::stderr)).with(filter).try_init();
     }
     Ok(())
+}
+
+/// Formats events as plain text. Another crate in the build can turn colour on by default.
+fn log_layer(writer: impl for<'a> MakeWriter<'a> + 'static) -> impl Layer<Registry> {
+    tracing_subscriber::fmt::layer().with_ansi(false).with_writer(writer)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::sync::Arc;
+
+    use super::*;
+
+    #[test]
+    fn the_log_has_no_colour_codes() {
+        let (reader, writer) = io::pipe().unwrap();
+        let subscriber = tracing_subscriber::registry().with(log_layer(Arc::new(writer)));
+        tracing::subscriber::with_default(subscriber, || tracing::info!(card = 1, "attached"));
+        let log = io::read_to_string(reader).unwrap();
+        assert!(log.contains("attached card=1") && !log.contains('\x1b'), "{log:?}");
+    }
 }

@@ -148,6 +148,22 @@ fn opcodes() -> impl Iterator<Item = Opcode> {
     (0..=u8::MAX).filter_map(Opcode::from_repr)
 }
 
+/// Returns the `vendor_err` of every [`Status`] that is an error, in ascending order.
+fn error_codes() -> impl Iterator<Item = u8> {
+    (0..=u8::MAX).filter(|&code| Status::from_repr(code).is_some_and(|status| status != Status::Ok))
+}
+
+/// Lists the error codes as ranges, such as "1 to 15, or 18".
+fn describe_error_codes() -> String {
+    let codes: Vec<_> = error_codes().collect();
+    let ranges = codes.chunk_by(|code, next| code + 1 == *next).map(|range| match range {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => range[0].to_string(),
+    });
+    ranges.collect::<Vec<_>>().join(", or ")
+}
+
+/// Returns the end of an error message, which lists the values that `key` takes.
 fn choices(key: &str) -> String {
     match key {
         "admin" => format!(
@@ -156,7 +172,7 @@ fn choices(key: &str) -> String {
         ),
         "fail" => ", with ENOMEM, EINVAL or EOPNOTSUPP".into(),
         "op" => ", with send, read or write".into(),
-        "status" => ", with a vendor_err from 1 to 18".into(),
+        "status" => format!(", with a vendor_err from {}", describe_error_codes()),
         _ => String::new(),
     }
 }
@@ -182,8 +198,7 @@ impl Rule {
             "rate" => self.path.bits_per_second = Some(rate(value)?),
             "timeout" => self.timeout = Some(time(value)?),
             "status" => {
-                self.status =
-                    Some(value.parse().ok().filter(|&code| code != 0 && Status::from_repr(code).is_some())?)
+                self.status = Some(value.parse().ok().filter(|&code| error_codes().any(|it| it == code))?)
             }
             "admin" if value.eq_ignore_ascii_case("any") => self.admin().opcode = None,
             "admin" => {
@@ -289,7 +304,8 @@ mod tests {
             ("delay=-1ms", "as in delay=20us"),
             ("rate=1GBps", "as in rate=10Gbps"),
             ("block=1", "as in block,"),
-            ("status=0", "from 1 to 18"),
+            ("status=0", "from 1 to 15, or 18"),
+            ("status=16", "from 1 to 15, or 18"),
             ("admin=make_qp,fail", "create_qp modify_qp"),
             ("admin=any", "name a command and its fault"),
             ("from=a", "no effect"),
