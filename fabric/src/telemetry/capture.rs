@@ -1,8 +1,8 @@
 //! Takes a record of each packet off the data path, and appends it to a spool file.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
@@ -10,6 +10,7 @@ use crossbeam_queue::ArrayQueue;
 use softefa_device_model::abi::Gid;
 use softefa_device_model::platform::{Header, TxPacket};
 use softefa_os::private_fd::PrivateFd;
+use softefa_os::sync::locked;
 use softefa_os::thread::RawThread;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -77,25 +78,30 @@ impl Spool {
 
 pub(crate) struct CaptureWriter {
     spool: Arc<Spool>,
-    writer: Option<RawThread>,
+    /// Only [`CaptureWriter::finish`] takes this lock.
+    thread: Mutex<Option<RawThread>>,
 }
 
 impl CaptureWriter {
     pub fn start(file: PrivateFd) -> io::Result<Self> {
         let spool = Arc::new(Spool { queue: ArrayQueue::new(QUEUE_LENGTH), file, is_closing: false.into() });
         let its_spool = spool.clone();
-        let writer = RawThread::spawn(c"softefa-capture", move || {
+        let thread = RawThread::spawn(c"softefa-capture", move || {
             while !its_spool.is_closing.load(Acquire) {
                 thread::sleep(WRITE_INTERVAL);
                 its_spool.drain();
             }
         })?;
-        Ok(Self { spool, writer: Some(writer) })
+        Ok(Self { spool, thread: Mutex::new(Some(thread)) })
     }
 
-    /// Never waits: a full queue drops the record.
+    /// Queues a record of the packet. It takes no lock and never waits, so a full queue drops the record.
     #[cold]
-    pub fn note(&self, own: Gid, packet: &TxPacket) {
+    pub fn push(&self, own: Gid, packet: &TxPacket) {
+        // Otherwise a thread that goes on sending could keep `finish` from emptying the queue.
+        if self.spool.is_closing.load(Relaxed) {
+            return;
+        }
         let is_lost = packet.payload.len() < packet.length;
         let framing = Framing {
             version: Framing::VERSION,
@@ -111,13 +117,20 @@ impl CaptureWriter {
             std::array::from_fn(|index| packet.payload.get(index).map_or(0, |byte| byte.load(Relaxed)));
         let _ = self.spool.queue.push(Record { time, framing, payload });
     }
+
+    /// Stops the capture, and returns once every queued record is in the file.
+    pub fn finish(&self) {
+        self.spool.is_closing.store(true, Release);
+        let mut thread = locked(&self.thread);
+        if let Some(thread) = thread.take() {
+            thread.join();
+        }
+        self.spool.drain();
+    }
 }
 
-/// Returns once all that was noted is in the file.
 impl Drop for CaptureWriter {
     fn drop(&mut self) {
-        self.spool.is_closing.store(true, Release);
-        self.writer.take().into_iter().for_each(RawThread::join);
-        self.spool.drain();
+        self.finish();
     }
 }

@@ -31,8 +31,7 @@ pub struct Telemetry {
     groups: Mutex<FxHashMap<FindingKey<&'static str>, usize>>,
     /// These are the addresses of the node's cards.
     gids: Vec<Gid>,
-    is_capturing: bool,
-    capture_writer: Mutex<Option<CaptureWriter>>,
+    capture_writer: Option<CaptureWriter>,
 }
 
 impl Telemetry {
@@ -42,14 +41,7 @@ impl Telemetry {
         gids: Vec<Gid>,
         capture_writer: Option<CaptureWriter>,
     ) -> Self {
-        Self {
-            stats,
-            routes,
-            gids,
-            groups: Mutex::default(),
-            is_capturing: capture_writer.is_some(),
-            capture_writer: capture_writer.into(),
-        }
+        Self { stats, routes, gids, groups: Mutex::default(), capture_writer }
     }
 
     pub fn card(&self, card: usize) -> &CardStats {
@@ -84,15 +76,15 @@ impl Telemetry {
 
     #[inline]
     pub fn capture(&self, card: usize, packet: &TxPacket) {
-        if self.is_capturing {
-            locked(&self.capture_writer)
-                .as_ref()
-                .inspect(|capture_writer| capture_writer.note(self.gids[card], packet));
+        if let Some(writer) = &self.capture_writer {
+            writer.push(self.gids[card], packet);
         }
     }
 
     /// For a process that is about to exit.
     pub fn finish_capture(&self) {
-        locked(&self.capture_writer).take();
+        if let Some(writer) = &self.capture_writer {
+            writer.finish();
+        }
     }
 }
