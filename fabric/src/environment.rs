@@ -12,32 +12,34 @@ use crate::topology::{FabricDir, NodeName};
 
 pub const FABRIC: &str = "SOFTEFA_FABRIC";
 pub const NODE: &str = "SOFTEFA_NODE";
-/// How many nodes a launcher's ranks are dealt over.
+/// Gives the number of nodes over which a launcher's ranks are spread.
 pub const NODES: &str = "SOFTEFA_NODES";
-/// Set if nodes look like hosts, to the directory that has the stand-in for ssh.
+/// Names the directory with the stand-in for ssh. It is set only if nodes look like hosts.
 pub const HOSTS: &str = "SOFTEFA_HOSTS";
-pub const PROGRESS: &str = "SOFTEFA_PROGRESS";
-pub const RING_SLOTS: &str = "SOFTEFA_RING_SLOTS";
-pub const LOG: &str = "SOFTEFA_LOG";
+const PROGRESS: &str = "SOFTEFA_PROGRESS";
+const RING_SLOTS: &str = "SOFTEFA_RING_SLOTS";
+const LOG: &str = "SOFTEFA_LOG";
 
-/// The innermost launcher's comes first: torchrun and mpirun both run inside Slurm steps.
+/// These give a process's rank. The innermost launcher's comes first, because torchrun and mpirun both run
+/// inside Slurm steps.
 pub const RANK_VARIABLES: [&str; 5] =
     ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 
-/// How many ranks a launcher has put on this host, and how many there are.
+/// Each pair gives the number of ranks that a launcher has put on this host, and the number in all.
 const SPREAD_VARIABLES: [[&str; 2]; 3] = [
     ["LOCAL_WORLD_SIZE", "WORLD_SIZE"],
     ["OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"],
     ["MPI_LOCALNRANKS", "PMI_SIZE"],
 ];
 
-/// Who moves packets.
+/// Chooses which threads move packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum Progress {
-    /// Threads that post or poll, with the background thread behind them.
+    /// The threads that post or poll do, and the background thread takes over when they stop.
     #[default]
     Callers,
+    /// Only the background thread does.
     Thread,
 }
 
@@ -92,7 +94,7 @@ impl Settings {
     }
 }
 
-/// Sends `tracing` output to stderr if [`LOG`] asks for it.
+/// Sends `tracing` output to stderr if `SOFTEFA_LOG` asks for it.
 pub fn start_logging() -> Result<(), BadVariable> {
     if let Some(filter) = variable::<Targets>(LOG, "a level such as `info` or `debug`")? {
         // Fails only if logging has started already, as it has in a forked child.

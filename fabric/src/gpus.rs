@@ -11,7 +11,7 @@ use crate::control::Client;
 use crate::environment::Settings;
 
 pub const CUDA_VERSION: i32 = 13_000;
-/// The first with that CUDA.
+/// This is the first driver that supports [`CUDA_VERSION`].
 pub const DRIVER_VERSION: &str = "580.65.06";
 
 pub struct NodeGpus {
@@ -24,7 +24,8 @@ impl NodeGpus {
     pub fn current() -> Result<Self, Box<dyn Error>> {
         let Settings { fabric, node, .. } = Settings::from_environment()?;
         let mut hub = Client::connect(&fabric.ok_or("it is not under `softefa run`")?)?;
-        let (instance, first_card) = (hub.instance(&node)?, hub.describe(&node)?[0].gid);
+        let instance = hub.instance(&node)?;
+        let first_card = hub.describe(&node)?[0].gid;
         let addresses = instance.gpus().collect();
         Ok(Self {
             model: instance.gpu.ok_or(format!("the instance type of {node} has none"))?,
@@ -33,7 +34,7 @@ impl NodeGpus {
         })
     }
 
-    /// Of each, in bytes.
+    /// Returns the size of each GPU's memory, in bytes.
     pub fn memory(&self) -> u64 {
         u64::from(self.model.memory_mib) << 20
     }
@@ -47,12 +48,12 @@ impl NodeGpus {
         format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
     }
 
-    /// As NVIDIA's tools write it.
+    /// Returns the PCI address as NVIDIA's tools write it.
     pub fn bus_id(&self, position: usize) -> String {
         format!("0000{}", self.addresses[position]).to_uppercase()
     }
 
-    /// By its position, its UUID or its PCI address.
+    /// Finds a GPU by its position, its UUID or its PCI address.
     pub fn find(&self, word: &str) -> Option<usize> {
         let word = word.trim();
         let is_address =
@@ -62,7 +63,8 @@ impl NodeGpus {
     }
 }
 
-/// A range of GPU memory, exported as a descriptor. That is an empty file whose name says it all.
+/// A range of GPU memory that is exported as a descriptor. The file holds no data: its name gives the
+/// process and the address, and its size gives the length.
 pub struct DmaBuf {
     pub address: u64,
     pub length: u64,
@@ -79,7 +81,8 @@ impl DmaBuf {
         rustix::fs::ftruncate(&file, self.length).map(|()| file)
     }
 
-    /// `Some(None)` for one that another process has exported.
+    /// Returns the range that `file` stands for. The result is `None` if the file is no dma-buf of ours, and
+    /// `Some(None)` if another process exported it.
     pub fn behind(file: BorrowedFd) -> Option<Option<Self>> {
         let name =
             rustix::fs::readlink(format!("/proc/thread-self/fd/{}", file.as_raw_fd()), Vec::new()).ok()?;

@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use az::SaturatingAs;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
@@ -46,7 +47,7 @@ impl ClientError {
         Self::Map(Errno::MFILE.into())
     }
 
-    /// What this process has run out of, if that is the cause.
+    /// Returns the errno if the cause is that this process has run out of descriptors or memory.
     pub fn shortage(&self) -> Option<Errno> {
         let (Self::Connect { cause, .. } | Self::Connection(cause) | Self::Map(cause)) = self else {
             return None;
@@ -60,19 +61,23 @@ pub struct Offer {
     pub origin: Origin,
     pub slots: RingSlots,
     serial: u64,
-    /// Missing if this process or the hub is out of descriptors.
+    /// The ring is missing if this process or the hub is out of descriptors.
     pub ring: Option<OwnedFd>,
 }
 
+/// A message that the hub sends without being asked.
 pub enum Notice {
     Offer(Offer),
-    /// By whom, and the serial number of the offer.
-    Declined(ProcessId, u64),
+    /// A process could not map the ring that this one offered to it.
+    Declined {
+        by: ProcessId,
+        serial: u64,
+    },
 }
 
 pub struct Client {
-    pub socket: PrivateFd,
-    /// Those that came while a call awaited its reply.
+    socket: PrivateFd,
+    /// These notices arrived while a call was waiting for its reply.
     notices: VecDeque<Notice>,
     offers_made: u64,
 }
@@ -92,10 +97,15 @@ impl Client {
                 Ok(Some((Reply::Refused(reason), _))) => Err(ClientError::Refused(reason)),
                 _ => Err(error),
             },
-            greeted => greeted.map(|_| client),
+            result => result.map(|_| client),
         }
     }
 
+    pub fn socket(&self) -> io::Result<BorrowedFd<'_>> {
+        self.socket.get()
+    }
+
+    /// Wraps a socket that is already connected, and skips the exchange of versions.
     pub fn over(socket: OwnedFd) -> io::Result<Self> {
         Ok(Self { socket: PrivateFd::new(socket)?, notices: VecDeque::new(), offers_made: 0 })
     }
@@ -105,12 +115,12 @@ impl Client {
         self.call(&Request::Hold).map(drop)
     }
 
-    /// The node's cards. A node is made on first use.
+    /// Returns the node's cards. The hub makes a node on first use.
     pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
         self.make_node(node, NodeSpec::default())
     }
 
-    /// Like [`Client::describe`], and the node must have the equipment.
+    /// Works like [`Client::describe`], but fails if the node exists and does not match `spec`.
     pub fn make_node(&mut self, node: &NodeName, spec: NodeSpec) -> Result<Vec<CardInfo>, ClientError> {
         match self.call(&Request::Describe { node: node.clone(), spec })? {
             (Reply::Cards(cards), _) => Ok(cards),
@@ -151,17 +161,18 @@ impl Client {
         self.call_for_file(&Request::ResTrack(node.clone()))
     }
 
-    /// For a client that [holds](Client::hold) the hub, and for as long.
+    /// Turns on `--check` for processes that attach while this client [holds](Client::hold) the hub.
     pub fn check(&mut self) -> Result<(), ClientError> {
         self.call(&Request::Check).map(drop)
     }
 
-    /// Like [`Client::check`]. Processes append a [`Record`](crate::telemetry::capture::Record) for each packet.
+    /// Makes processes that attach while this client [holds](Client::hold) the hub append a
+    /// [`Record`](crate::telemetry::capture::Record) to `spool` for each packet.
     pub fn capture(&mut self, spool: BorrowedFd) -> Result<(), ClientError> {
         self.call_with(&Request::Capture, &[spool]).map(drop)
     }
 
-    /// Gives its id. If this client [holds](Client::hold) the hub, the rule ends with the client.
+    /// Returns the rule's id. If this client [holds](Client::hold) the hub, the rule ends with the client.
     pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, ClientError> {
         match self.call(&Request::AddRule { rule: rule.text, seed })? {
             (Reply::RuleId(id), _) => Ok(id),
@@ -179,7 +190,7 @@ impl Client {
 
     fn call_for_file<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T, ClientError> {
         let file = File::from(self.call(request)?.1.pop().ok_or_else(ClientError::no_descriptors)?);
-        let mut bytes = vec![0; file.metadata()?.len() as usize];
+        let mut bytes = vec![0; file.metadata()?.len().saturating_as()];
         file.read_exact_at(&mut bytes, 0)?;
         postcard::from_bytes(&bytes).map_err(|_| ClientError::Unexpected)
     }
@@ -203,13 +214,13 @@ impl Client {
         }
     }
 
-    /// `None` if it was a notice, which is kept.
+    /// Reads one message. If that is a notice, it queues the notice and returns `None`.
     fn next_reply(&mut self, flags: RecvFlags) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
         self.notices.push_back(match protocol::receive(self.socket.get()?, flags)? {
             (Reply::Offer { origin, slots, serial }, mut fds) => {
                 Notice::Offer(Offer { origin, slots, serial, ring: fds.pop() })
             }
-            (Reply::Declined { by, serial }, _) => Notice::Declined(by, serial),
+            (Reply::Declined { by, serial }, _) => Notice::Declined { by, serial },
             reply => return Ok(Some(reply)),
         });
         Ok(None)
@@ -218,30 +229,29 @@ impl Client {
 
 /// None of these waits for a reply.
 impl Client {
-    /// Gives the offer's serial number.
+    /// Offers a ring to a process, and returns the offer's serial number.
     pub fn offer(&mut self, to: ProcessId, slots: RingSlots, ring: BorrowedFd) -> io::Result<u64> {
         self.offers_made += 1;
         let offer = Request::Offer { to, slots, serial: self.offers_made };
         protocol::send(self.socket.get()?, &offer, &[ring], SendFlags::DONTWAIT).map(|()| self.offers_made)
     }
 
-    /// If it fails, the producer hears of that.
+    /// Maps an offered ring. If that fails, it tells the producer.
     pub fn accept(&self, offer: &Offer) -> io::Result<Consumer> {
         let ring =
             offer.ring.as_ref().ok_or(Errno::MFILE.into()).and_then(|ring| Consumer::open(ring, offer.slots));
-        ring.inspect_err(|_| {
-            self.tell(
-                &Request::Decline { to: offer.origin.process, serial: offer.serial },
-                SendFlags::empty(),
-            )
-        })
+        if ring.is_err() {
+            let decline = Request::Decline { to: offer.origin.process, serial: offer.serial };
+            self.post(&decline, SendFlags::empty());
+        }
+        ring
     }
 
-    pub fn wake_gateway(&self) {
-        self.tell(&Request::WakeGateway, SendFlags::DONTWAIT);
+    pub(crate) fn wake_gateway(&self) {
+        self.post(&Request::WakeGateway, SendFlags::DONTWAIT);
     }
 
-    fn tell(&self, request: &Request, flags: SendFlags) {
+    fn post(&self, request: &Request, flags: SendFlags) {
         let _ = self.socket.get().and_then(|socket| protocol::send(socket, request, &[], flags));
     }
 
@@ -251,7 +261,7 @@ impl Client {
             .or_else(|| self.next_reply(RecvFlags::DONTWAIT).ok().and_then(|_| self.notices.pop_front()))
     }
 
-    pub fn check_connection(&self) -> io::Result<()> {
+    pub(crate) fn check_connection(&self) -> io::Result<()> {
         let mut fds = [PollFd::from_borrowed_fd(self.socket.get()?, PollFlags::empty())];
         let has_hung_up = rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1);
         if has_hung_up { Err(Errno::PIPE.into()) } else { Ok(()) }

@@ -3,4 +3,4 @@
 mod client;
 pub mod protocol;
 
-pub use self::client::{Client, ClientError, Notice};
+pub use self::client::{Client, ClientError, Notice, Offer};

@@ -18,14 +18,15 @@ use softefa_device_model::profile::Resource;
 use crate::ring::{RingSlots, RxPacket};
 use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable};
 
-/// Covers these messages and every shared layout.
+/// This version covers these messages and every layout in shared memory.
 pub const VERSION: u32 = 1;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;
 const MAX_DESCRIPTORS: usize = 6;
 
-/// `card` is a position on the process's node.
+/// A message from a client to the hub. A `card` is a position on the process's node. The encoding goes by
+/// order, so variants and fields must not be reordered.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Stays first and unchanged, so that any two versions can refuse each other.
@@ -34,7 +35,7 @@ pub enum Request {
     },
     /// Keeps the hub serving until this connection closes.
     Hold,
-    /// Makes the node if it is new. Otherwise it must have the equipment.
+    /// Makes the node if it is new. Otherwise the node must match `spec`.
     Describe {
         node: NodeName,
         spec: NodeSpec,
@@ -47,11 +48,12 @@ pub enum Request {
     Processes,
     Findings,
     ResTrack(NodeName),
-    /// Processes that attach while this holder stays look for misuse.
+    /// Turns on `--check` for processes that attach while this client holds the hub.
     Check,
-    /// Carries the spool to which processes that attach while this holder stays append their packets.
+    /// Carries the spool file, to which processes that attach while this client holds the hub append their
+    /// packets.
     Capture,
-    /// The rule of a holder ends with its connection.
+    /// Adds a fault rule. If the client holds the hub, the rule ends with the connection.
     AddRule {
         rule: String,
         seed: u64,
@@ -77,7 +79,7 @@ pub enum Request {
     },
     LeaseKeys,
     Peers,
-    /// Carries a ring. This and the rest have no reply.
+    /// Carries a ring. This request and those below it get no reply.
     Offer {
         to: ProcessId,
         slots: RingSlots,
@@ -87,7 +89,7 @@ pub enum Request {
         to: ProcessId,
         serial: u64,
     },
-    /// Rings the gateway's bell: it sleeps on sockets, and not on a futex.
+    /// Wakes the gateway, which sleeps on sockets and not on a futex.
     WakeGateway,
 }
 
@@ -97,9 +99,10 @@ pub enum Reply {
     Refused(String),
     Done,
     Cards(Vec<CardInfo>),
-    /// Carries what can outgrow a datagram.
+    /// Carries a file that holds a reply which could be too large for a datagram.
     InFile,
-    /// Carries the directory, the bells, the account, the faults, their scores, and any spool.
+    /// Carries the route table, the wakers, the process's counters, the fault table, the rules' counters
+    /// and, during a capture, the spool file.
     Attached {
         process: ProcessId,
         is_checked: bool,
@@ -128,7 +131,7 @@ impl Reply {
     }
 }
 
-/// The producer of a ring, by the hub's word.
+/// The producer of a ring, as the hub identifies it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origin {
     pub process: ProcessId,
@@ -136,7 +139,8 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// A process may speak only for itself and its own cards. The gateway has checked what it passes on.
+    /// Says whether the packet's source is this process and one of its cards. The gateway is trusted,
+    /// because it has checked what it forwards.
     #[inline]
     pub fn may_send(&self, routes: &RouteTable, RxPacket { header, packet_id, .. }: &RxPacket) -> bool {
         let card = CardId::within(header.source);
@@ -194,14 +198,14 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd, flags: RecvFlags) -> io::
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     if received.flags.contains(ReturnFlags::CTRUNC) {
-        // No room for all of them: the caller sees none.
+        // Some descriptors were dropped, so the caller gets none.
         fds.clear();
     }
     let message = postcard::from_bytes(&bytes[..received.bytes]);
     Ok((message.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?, fds))
 }
 
-/// Whether the same send may succeed once the receiver has caught up.
+/// Says whether the same send may succeed once the receiver has caught up.
 pub fn is_congestion(error: &io::Error) -> bool {
     use rustix::io::Errno;
     matches!(Errno::from_io_error(error), Some(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS))

@@ -1,4 +1,4 @@
-//! Making the fabric misbehave.
+//! Injects faults into the fabric.
 //!
 //! The hub keeps the rules, and publishes them as a `table`. Each process has an `injector`, which
 //! applies them to its own packets, requests and admin commands.

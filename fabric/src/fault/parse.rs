@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use az::SaturatingAs;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Operation, Status};
 use softefa_device_model::error::Errno;
@@ -14,7 +15,7 @@ use crate::topology::MAX_CARDS_PER_NODE;
 
 const MAX_LENGTH: usize = 256;
 const LONGEST_TIME: Duration = Duration::from_secs(86_400);
-/// All that correct EFA software must survive.
+/// `chaos` stands for the faults that correct EFA software must survive.
 const CHAOS: PathEffects = PathEffects {
     loss: 0.02,
     duplicate: 0.02,
@@ -31,7 +32,7 @@ const LIMITS: [(&str, Resource); 6] = [
     ("max-mr", Resource::Mr),
     ("max-pages", Resource::Page),
 ];
-/// Each key, in a rule that shows its use.
+/// Lists each key with a rule that shows its use.
 const EXAMPLES: [(&str, &str); 29] = [
     ("loss", "loss=5%"),
     ("duplicate", "duplicate=1%"),
@@ -75,7 +76,8 @@ impl FromStr for Rule {
         if text.len() > MAX_LENGTH {
             return Err(BadRule(format!("a rule has at most {MAX_LENGTH} bytes")));
         }
-        let (mut rule, mut keys) = (Self { text: text.trim().into(), ..Self::default() }, Vec::new());
+        let mut rule = Self { text: text.trim().into(), ..Self::default() };
+        let mut keys = Vec::new();
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
             let (key, value) =
                 part.split_once('=').map_or((part, None), |(key, value)| (key.trim(), Some(value.trim())));
@@ -104,11 +106,14 @@ impl FromStr for Rule {
     }
 }
 
+/// Refuses combinations of keys that have no meaning.
 fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
     let count = |wanted: &[&str]| keys.iter().filter(|key| wanted.contains(key)).count();
     let on_path = count(&["loss", "duplicate", "reorder", "delay", "jitter", "rate", "block", "chaos"]);
-    let standing = count(&LIMITS.map(|(key, _)| key)) + count(&["memlock"]);
-    let kinds = [on_path, count(&["status"]), count(&["admin", "fail", "stall"]), standing];
+    let limits = count(&LIMITS.map(|(key, _)| key)) + count(&["memlock"]);
+    let status = count(&["status"]);
+    let admin = count(&["admin", "fail", "stall"]);
+    let kinds = [on_path, status, admin, limits];
     let problems = [
         (
             kinds == [0; 4] && rule.timeout.is_none(),
@@ -119,7 +124,7 @@ fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
             "the path, a status, commands and limits each need a rule of their own",
         ),
         (
-            kinds[2] > 0 && (count(&["admin"]) == 0 || kinds[2] == 1),
+            admin > 0 && (count(&["admin"]) == 0 || admin == 1),
             "name a command and its fault, as in admin=create_qp,fail",
         ),
         (
@@ -127,11 +132,11 @@ fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
             "choose among node=, between=, and from= with to=",
         ),
         (
-            kinds[2] + standing > 0 && count(&["from", "to", "between", "op"]) > 0,
+            admin + limits > 0 && count(&["from", "to", "between", "op"]) > 0,
             "commands and limits take only node= and card=",
         ),
         (
-            kinds[..3] == [0; 3] && count(&["after", "for", "nth"]) > 0,
+            on_path + status + admin == 0 && count(&["after", "for", "nth"]) > 0,
             "limits and time-outs have no timing; use `softefa fault add` and `clear`",
         ),
         (
@@ -209,21 +214,23 @@ impl Rule {
             "stall" => self.admin().stall = time(value)?,
             "from" => self.from.node = Some(value.parse().ok()?),
             "to" => self.to.node = Some(value.parse().ok()?),
-            "node" => (self.from.node, self.both_ways) = (Some(value.parse().ok()?), true),
+            "node" => {
+                self.from.node = Some(value.parse().ok()?);
+                self.both_ways = true;
+            }
             "between" => {
                 let (one, other) = value.split_once(':')?;
-                (self.from.node, self.to.node, self.both_ways) =
-                    (Some(one.parse().ok()?), Some(other.parse().ok()?), true);
+                self.from.node = Some(one.parse().ok()?);
+                self.to.node = Some(other.parse().ok()?);
+                self.both_ways = true;
             }
             "card" => self.from.card = Some(value.parse().ok().filter(|&card| card < MAX_CARDS_PER_NODE)?),
             "op" => self.operation = Some(value.parse::<Operation>().ok()?),
             "after" => self.after = Some(interval(value)?),
             "for" => self.lasting = Some(interval(value)?),
             "nth" => {
-                (self.after, self.lasting) = (
-                    Some(Interval::Count(value.parse::<u64>().ok()?.checked_sub(1)?)),
-                    Some(Interval::Count(1)),
-                )
+                self.after = Some(Interval::Count(value.parse::<u64>().ok()?.checked_sub(1)?));
+                self.lasting = Some(Interval::Count(1));
             }
             _ => {
                 self.limits[LIMITS.iter().find(|(known, _)| *known == key)?.1 as usize] =
@@ -238,7 +245,7 @@ impl Rule {
     }
 }
 
-/// A number that is not negative, times its unit.
+/// Parses a non-negative number with a unit, and returns their product.
 fn quantity(text: &str, units: &[(&str, f64)]) -> Option<f64> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
     Some(number.parse::<f64>().ok()? * units.iter().find(|(known, _)| *known == unit.trim())?.1)
@@ -253,7 +260,7 @@ fn time(text: &str) -> Option<Duration> {
         text,
         &[("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9), ("min", 6e10)],
     )?;
-    Some(Duration::from_nanos(nanoseconds.round() as u64)).filter(|&time| time <= LONGEST_TIME)
+    Some(Duration::from_nanos(nanoseconds.round().saturating_as())).filter(|&time| time <= LONGEST_TIME)
 }
 
 /// The case matters, since a capital B would mean bytes.

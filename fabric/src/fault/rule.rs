@@ -12,17 +12,17 @@ use crate::topology::NodeName;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
-    /// As its user wrote it.
+    /// This is the rule as its user wrote it.
     pub text: String,
     pub(crate) path: PathEffects,
-    /// A `vendor_err`.
+    /// Requests in the rule's scope fail with this `vendor_err`.
     pub(crate) status: Option<u8>,
     pub(crate) admin: Option<AdminEffects>,
-    pub limits: [Option<u64>; Resource::COUNT],
+    pub(crate) limits: [Option<u64>; Resource::COUNT],
     pub(crate) memlock: bool,
     pub(crate) timeout: Option<Duration>,
 
-    pub from: End,
+    pub(crate) from: End,
     pub(crate) to: End,
     pub(crate) both_ways: bool,
     pub(crate) operation: Option<Operation>,
@@ -30,9 +30,9 @@ pub struct Rule {
     pub(crate) lasting: Option<Interval>,
 }
 
-/// The first three are probabilities.
+/// What a rule does to packets. `loss`, `duplicate` and `reorder` are probabilities.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct PathEffects {
+pub(crate) struct PathEffects {
     pub loss: f64,
     pub duplicate: f64,
     pub reorder: f64,
@@ -42,28 +42,29 @@ pub struct PathEffects {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct AdminEffects {
-    /// `None` for every command.
+pub(crate) struct AdminEffects {
+    /// `None` matches every command.
     pub opcode: Option<u8>,
     pub fail: Option<Errno>,
     pub stall: Duration,
 }
 
+/// The value of `after=` or `for=`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Interval {
+pub(crate) enum Interval {
     Count(u64),
     Time(Duration),
 }
 
-/// `None` is any.
+/// One end of a path. A field that is `None` matches any node or card.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct End {
+pub(crate) struct End {
     pub node: Option<NodeName>,
     pub card: Option<usize>,
 }
 
-/// A card: its node, and its position there.
-pub type CardName<'a> = (&'a NodeName, usize);
+/// Names a card by its node and its position there.
+pub(crate) type CardName<'a> = (&'a NodeName, usize);
 
 impl End {
     pub fn covers(&self, (node, card): CardName) -> bool {
@@ -72,20 +73,25 @@ impl End {
 }
 
 impl Rule {
-    pub fn covers_path(&self, from: CardName, to: CardName) -> bool {
+    pub(crate) fn covers_path(&self, from: CardName, to: CardName) -> bool {
         self.from.covers(from) && self.to.covers(to)
             || self.both_ways && self.from.covers(to) && self.to.covers(from)
     }
 
-    pub fn covers_operation(&self, operation: Operation) -> bool {
+    pub(crate) fn covers_operation(&self, operation: Operation) -> bool {
         self.operation.is_none_or(|it| it == operation)
     }
 
-    pub fn acts_on_packets(&self) -> bool {
+    /// Returns the limit that the rule sets on a card's use of `resource`.
+    pub(crate) fn limit(&self, card: CardName, resource: Resource) -> Option<u64> {
+        self.limits[resource as usize].filter(|_| self.from.covers(card))
+    }
+
+    pub(crate) fn acts_on_packets(&self) -> bool {
         self.path != PathEffects::default()
     }
 
-    /// Whether the seed matters to it.
+    /// Says whether the rule's effect depends on the seed.
     pub fn is_random(&self) -> bool {
         let PathEffects { loss, duplicate, reorder, jitter, .. } = self.path;
         [loss, duplicate].iter().any(|&chance| chance > 0.0 && chance < 1.0)
@@ -99,6 +105,6 @@ pub struct ListedRule {
     pub id: u64,
     pub rule: Rule,
     pub seed: u64,
-    /// The packets, requests or commands that it was in force for.
+    /// Counts the packets, requests or commands for which the rule was in force.
     pub matches: u64,
 }

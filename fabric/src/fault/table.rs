@@ -1,9 +1,12 @@
 //! What the hub publishes about faults, and the memory in which processes keep count.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
+use az::Az;
 use serde::{Deserialize, Serialize};
+use softefa_device_model::profile::Resource;
 use zerocopy::FromBytes;
 
 use super::rule::CardName;
@@ -22,51 +25,70 @@ pub struct Placement {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SecurityGroup {
     pub name: String,
-    /// The groups with which it allows all traffic, in and out.
+    /// The group allows all traffic to and from these groups.
     pub allows: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ActiveRule {
     pub id: u64,
-    /// Its place in [`RuleStats::matches`].
-    pub slot: usize,
+    /// This is the index of the rule's counter in [`RuleStats`].
+    pub stats_index: usize,
     pub seed: u64,
     pub added_at: u64,
-    /// It was added on another host.
+    /// Says whether the rule was added on another host.
     pub is_imported: bool,
     pub rule: Rule,
 }
 
+#[derive(Serialize, Deserialize)]
+struct TableCard {
+    node: NodeName,
+    position: usize,
+    placement: Placement,
+}
+
+/// The rules, and what a process must know of each card to apply them.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Table {
     pub rules: Vec<ActiveRule>,
-    /// By [`CardId`].
-    pub cards: Vec<(NodeName, usize, Placement)>,
+    /// A [`CardId`] indexes this.
+    cards: Vec<TableCard>,
 }
 
 impl Table {
-    pub fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
-        self.cards.get(card.index()).map(|(node, position, _)| (node, *position))
+    /// Enters a node's `cards`, which follow all others or replace those of a node that has gone.
+    pub fn set_node(&mut self, node: &NodeName, cards: Range<usize>, placement: &Placement) {
+        let replaced = cards.start..cards.end.min(self.cards.len());
+        let card = |position| TableCard { node: node.clone(), position, placement: placement.clone() };
+        self.cards.splice(replaced, (0..cards.len()).map(card));
+    }
+
+    /// Returns each rule that limits a card's use of `resource`, with its limit.
+    pub fn limits(&self, card: CardId, resource: Resource) -> impl Iterator<Item = (&ActiveRule, u64)> {
+        let card_name = self.card_name(card);
+        self.rules.iter().filter_map(move |it| Some((it, it.rule.limit(card_name?, resource)?)))
+    }
+
+    pub(super) fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
+        self.cards.get(card.index()).map(|it| (&it.node, it.position))
     }
 
     fn placement(&self, card: CardId) -> &Placement {
-        self.cards
-            .get(card.index())
-            .map_or(&Placement { zone: None, group: None }, |(.., placement)| placement)
+        self.cards.get(card.index()).map_or(&Placement { zone: None, group: None }, |it| &it.placement)
     }
 
-    pub fn has_groups(&self) -> bool {
-        self.cards.iter().any(|(.., placement)| placement.group.is_some())
+    pub(super) fn has_groups(&self) -> bool {
+        self.cards.iter().any(|it| it.placement.group.is_some())
     }
 
-    pub fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {
+    pub(super) fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {
         let [one, other] = cards.map(|card| self.placement(card).zone.as_ref());
         one.zip(other).is_none_or(|(one, other)| one == other)
     }
 
-    /// A card's packets to itself meet no group.
-    pub fn groups_allow(&self, cards: [CardId; 2]) -> bool {
+    /// Says whether the security groups let two cards talk. A card can always reach itself.
+    pub(super) fn groups_allow(&self, cards: [CardId; 2]) -> bool {
         let [one, other] = cards.map(|card| self.placement(card).group.as_ref());
         let allows = |own: Option<&SecurityGroup>, peer: Option<&SecurityGroup>| {
             own.is_none_or(|own| peer.is_some_and(|peer| own.allows.contains(&peer.name)))
@@ -89,21 +111,21 @@ impl Published {
         self.version.load(Relaxed)
     }
 
-    /// Says whether it fitted.
+    /// Publishes the table, and says whether it fitted.
     pub fn write(&self, table: &Table) -> bool {
         let Some(bytes) = postcard::to_stdvec(table).ok().filter(|bytes| bytes.len() <= MAX_BYTES) else {
             return false;
         };
         self.version.fetch_add(1, Relaxed);
         fence(Release);
-        self.length.store(bytes.len() as u32, Relaxed);
+        self.length.store(bytes.len().az(), Relaxed);
         self.bytes.iter().zip(bytes).for_each(|(to, byte)| to.store(byte, Relaxed));
         self.version.fetch_add(1, Release);
         true
     }
 
-    /// With its version. `None` while the hub is writing.
-    pub fn read(&self) -> Option<(u32, Table)> {
+    /// Returns the version and the table, or `None` while the hub is writing.
+    pub(super) fn read(&self) -> Option<(u32, Table)> {
         let version = Some(self.version.load(Acquire)).filter(|version| version % 2 == 0)?;
         let bytes: Vec<_> = self
             .bytes
@@ -112,15 +134,39 @@ impl Published {
             .map(|byte| byte.load(Relaxed))
             .collect();
         fence(Acquire);
-        (self.version() == version).then(|| Some((version, postcard::from_bytes(&bytes).ok()?)))?
+        if self.version() != version {
+            return None;
+        }
+        Some((version, postcard::from_bytes(&bytes).ok()?))
     }
 }
 
-/// Any process may write it.
+/// The state of the rules that all processes of a host share. Any of them may write it.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct RuleStats {
-    pub matches: [AtomicU64; MAX_RULES],
-    /// Under a `rate`: when each card will have sent, and received, all that it has taken on.
-    pub busy_until: [[AtomicU64; 2]; MAX_CARDS],
+    pub(super) matches: [AtomicU64; MAX_RULES],
+    pub(super) busy_until: [BusyUntil; MAX_CARDS],
+}
+
+/// The times at which a card under a `rate` rule will have sent and received all that it has queued.
+#[derive(FromBytes)]
+#[repr(C)]
+pub(super) struct BusyUntil {
+    pub tx: AtomicU64,
+    pub rx: AtomicU64,
+}
+
+impl RuleStats {
+    pub fn matches(&self, rule: &ActiveRule) -> u64 {
+        self.matches[rule.stats_index].load(Relaxed)
+    }
+
+    pub fn count_match(&self, rule: &ActiveRule) {
+        self.matches[rule.stats_index].fetch_add(1, Relaxed);
+    }
+
+    pub fn reset(&self, rule: &ActiveRule) {
+        self.matches[rule.stats_index].store(0, Relaxed);
+    }
 }

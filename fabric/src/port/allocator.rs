@@ -14,15 +14,15 @@ use crate::control::ClientError;
 use crate::control::protocol::{KEY_BLOCK, Reply, Request};
 use crate::topology::CardId;
 
-/// Free keys, the longest unused first.
-pub(crate) type KeyPool = VecDeque<Key>;
+/// Holds the free keys, with the longest unused first.
+pub(super) type KeyPool = VecDeque<Key>;
 
 /// A released key is not used again before this many others, so that a stale one fails.
 const KEY_QUARANTINE: usize = KEY_BLOCK as usize / 2;
 
 pub struct HubAllocator<'a> {
-    pub(crate) port: &'a mut Port,
-    pub(crate) card: usize,
+    pub(super) port: &'a mut Port,
+    pub(super) card: usize,
 }
 
 impl HubAllocator<'_> {
@@ -30,7 +30,7 @@ impl HubAllocator<'_> {
         self.port.cards[self.card].id
     }
 
-    /// Whether a rule asks for `RLIMIT_MEMLOCK` to hold.
+    /// Says whether a rule asks for `RLIMIT_MEMLOCK` to be enforced.
     pub fn enforces_memlock(&mut self) -> bool {
         self.port.injector.enforces_memlock(self.port.cards[self.card].id)
     }

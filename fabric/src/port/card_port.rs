@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
+use az::WrappingAs;
 use softefa_device_model::abi::{Gid, Operation, QpNumber, Status};
 use softefa_device_model::platform::{
     Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketPort, Route, SharedBytes, TxContext,
 };
 
 use super::Port;
+use super::peers::InFlight;
 use crate::topology::{CardId, ProcessId};
 
-/// A route is the process that takes the packets, and above that a *lane*, each with a ring of its own:
+/// The [`PacketPort`] of one card. Each [`Route`] has a ring of its own. Its low half is the process that
+/// takes the packets, and its high half is a *lane*, which is zero except in two cases:
 ///
 /// - Under faults a lane is two cards, so that packets held between them take no slots from others.
 /// - To another host it is two cards and a queue pair, so that a link never waits for one process.
@@ -19,11 +22,11 @@ pub(super) struct CardPort<'a> {
     pub card: usize,
 }
 
-const PROCESS_BITS: u32 = 32;
+const PROCESS_BITS: u32 = u32::BITS;
 const CARD_BITS: u32 = crate::topology::MAX_CARDS.ilog2();
 
 pub(super) fn process_of(route: Route) -> ProcessId {
-    ProcessId(route.0 as u32)
+    ProcessId(route.0.wrapping_as())
 }
 
 impl CardPort<'_> {
@@ -50,8 +53,8 @@ impl PacketPort for CardPort<'_> {
     }
 
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked> {
-        let link = self.port.outbound_for(route)?;
-        let payload = self.port.outbound[link].ring.next_payload();
+        let index = self.port.outbound_for(route)?;
+        let payload = self.port.outbound[index].ring.next_payload();
         self.port.is_congested = payload.is_none();
         payload.ok_or(Blocked::Full)
     }
@@ -65,23 +68,23 @@ impl PacketPort for CardPort<'_> {
         trailer: Option<&FaultTrailer>,
     ) {
         let [_, to] = self.ends(card);
-        let link = &mut self.port.outbound[self.port.latest_outbound];
-        link.ring.send(to, header, (self.card, context), trailer);
-        link.needs_kick = true;
+        let outbound = &mut self.port.outbound[self.port.latest_outbound];
+        outbound.ring.send(to, header, InFlight { card: self.card, context }, trailer);
+        outbound.needs_kick = true;
     }
 
-    /// A link can be cut at any time.
+    /// Packets to another host are always tracked, because a link can be cut at any time.
     fn has_faults(&self, card: Gid) -> bool {
         self.port.injector.has_faults() || self.port.routes.is_remote(card)
     }
 
     fn sender(&self) -> u32 {
-        self.port.waker.owner.0
+        self.port.process_id().0
     }
 
     fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction {
         let ends = self.ends(card);
-        self.port.injector.faults(ends, attempt)
+        self.port.injector.fault_action(ends, attempt)
     }
 
     fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status> {

@@ -11,7 +11,7 @@ pub(super) trait Cards {
     fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes);
 }
 
-/// The devices, and a function that gives the platform of each.
+/// The pair is the devices and a function that returns the platform of each.
 impl<P, D: Device<P>, F: Fn(usize) -> P> Cards for (&mut [D], F) {
     #[inline]
     fn respond(&mut self, card: usize, packet: &RxPacket) {

@@ -24,27 +24,28 @@ use crate::fault::Injector;
 use crate::ring::{RingSlots, Urgency, WakerHandle};
 use crate::telemetry::Telemetry;
 use crate::telemetry::capture::CaptureWriter;
-use crate::topology::{CardInfo, FabricDir, NodeName, NodeUse, ProcessId, RouteTable};
+use crate::topology::{CardInfo, FabricDir, Generation, NodeName, NodeUse, ProcessId, RouteTable};
 
 pub struct Port {
-    pub(crate) client: Client,
-    pub(crate) routes: Arc<Shared<RouteTable>>,
-    pub(crate) telemetry: Arc<Telemetry>,
+    client: Client,
+    routes: Arc<Shared<RouteTable>>,
+    telemetry: Arc<Telemetry>,
     is_checked: bool,
-    pub(crate) keys: KeyPool,
-    pub(crate) injector: Injector,
-    pub(crate) waker: WakerHandle,
-    pub(crate) cards: Vec<CardInfo>,
+    keys: KeyPool,
+    injector: Injector,
+    waker: WakerHandle,
+    cards: Vec<CardInfo>,
     ring_slots: RingSlots,
     outbound: Vec<Outbound>,
     outbound_by_route: FxHashMap<Route, usize>,
-    /// The one that was last asked for.
+    /// This is the index in `outbound` of the ring that was last asked for.
     latest_outbound: usize,
     inbound: Vec<Inbound>,
     is_congested: bool,
-    /// The counts of notices and departures that have been acted on.
-    seen: Option<[u32; 2]>,
-    complaint: Option<Nak>,
+    /// The port has acted on everything up to this generation. `None` forces another look.
+    seen: Option<Generation>,
+    /// Keeps the same error from being printed twice in a row.
+    last_reported: Option<Nak>,
 }
 
 impl Port {
@@ -58,17 +59,17 @@ impl Port {
         let cards = client.describe(node)?;
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
         let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
-        let (Reply::Attached { process: owner, is_checked }, mut fds) =
+        let (Reply::Attached { process: owner, is_checked }, fds) =
             client.call(&Request::Attach { node: node.clone(), node_use, program })?
         else {
             return Err(ClientError::Unexpected);
         };
-        let capture_writer =
-            fds.split_off(fds.len().min(5)).pop().map(|spool| CaptureWriter::start(PrivateFd::new(spool)?));
+        let mut fds = fds.into_iter();
+        let mut next_fd = || fds.next().ok_or_else(ClientError::no_descriptors);
+        let [routes, wakers, stats, faults, rule_stats] =
+            [next_fd()?, next_fd()?, next_fd()?, next_fd()?, next_fd()?];
+        let capture_writer = fds.next().map(|spool| CaptureWriter::start(PrivateFd::new(spool)?));
         let capture_writer = capture_writer.transpose().map_err(ClientError::Map)?;
-        let [routes, wakers, stats, faults, rule_stats] = &fds[..] else {
-            return Err(ClientError::no_descriptors());
-        };
         let routes: Arc<Shared<RouteTable>> =
             Arc::new(Shared::map(routes, Others::Read).map_err(ClientError::Map)?);
         let wakers = Arc::new(Shared::map(wakers, Others::Write).map_err(ClientError::Map)?);
@@ -88,7 +89,7 @@ impl Port {
                 Shared::map(rule_stats, Others::Write).map_err(ClientError::Map)?,
             ),
             seen: None,
-            complaint: None,
+            last_reported: None,
             latest_outbound: 0,
             routes,
             waker,
@@ -101,19 +102,23 @@ impl Port {
         })
     }
 
-    /// For a forked child: closes its copy of the hub's socket, so that the parent's end is noticed.
-    /// The mappings were not inherited, so they must not be unmapped.
+    /// Closes a forked child's copy of the hub's socket, so that the hub notices when the parent ends. The
+    /// child did not inherit the mappings, so it must not unmap them.
     pub fn abandon(self) {
         let Self { client, routes, telemetry, injector, waker, outbound, inbound, .. } = self;
         std::mem::forget((routes, telemetry, injector, waker, outbound, inbound));
         drop(client);
     }
 
+    pub fn process_id(&self) -> ProcessId {
+        self.waker.owner
+    }
+
     pub fn cards(&self) -> &[CardInfo] {
         &self.cards
     }
 
-    /// Whether someone asked for `--check` before this process attached.
+    /// Says whether `--check` was on when this process attached.
     pub fn is_checked(&self) -> bool {
         self.is_checked
     }
@@ -131,7 +136,7 @@ impl Port {
         HubAllocator { port: self, card }
     }
 
-    /// Call [`Port::kick`] when done with it.
+    /// Returns the port through which a card sends. Call [`Port::kick`] after using it.
     pub fn packet_port(&mut self, card: usize) -> impl PacketPort {
         self.injector.refresh();
         CardPort { port: self, card }
@@ -139,41 +144,44 @@ impl Port {
 
     /// Wakes the sleeping peers that have been sent something.
     pub fn kick(&mut self) {
-        for link in self.outbound.iter_mut().filter(|link| link.needs_kick) {
-            link.needs_kick = false;
-            kick_peer(&self.waker, &self.client, link.peer, Urgency::Ordinary);
+        for outbound in self.outbound.iter_mut().filter(|it| it.needs_kick) {
+            outbound.needs_kick = false;
+            kick_peer(&self.waker, &self.client, outbound.peer, Urgency::Ordinary);
         }
     }
 
-    /// Whether the last packet was turned away for want of a slot.
+    /// Says whether the last packet found its ring full.
     pub fn is_congested(&self) -> bool {
         self.is_congested
     }
 
-    /// Wakes the peers that owe an answer, even those whose program was recently seen polling.
+    /// Wakes the peers that owe an ACK, even those whose program was recently seen polling.
     pub fn kick_unacked_peers(&self) {
-        for link in
-            self.outbound.iter().filter(|link| link.ring.in_flight() > 0 && link.peer != ProcessId::GATEWAY)
+        for outbound in
+            self.outbound.iter().filter(|it| it.ring.in_flight() > 0 && it.peer != ProcessId::GATEWAY)
         {
-            self.waker.of(link.peer).wake(Urgency::Stalled);
+            self.waker.of(outbound.peer).wake(Urgency::Stalled);
         }
     }
 
-    /// Delivers the packets and answers that have come. Says whether there were any.
+    /// Delivers the packets and ACKs that have arrived, and says whether there were any.
     #[inline]
     pub fn receive<P>(&mut self, devices: &mut [impl Device<P>], platform_of: impl Fn(usize) -> P) -> bool {
         let devices = &mut (devices, platform_of);
-        let news = Some([self.routes.notices(self.waker.owner), self.routes.departures()]);
-        let mut progressed = std::mem::replace(&mut self.seen, news) != news && self.catch_up(devices);
-        for link in &mut self.inbound {
-            if link.serve(false, (&self.routes, &self.cards), devices) {
-                kick_peer(&self.waker, &self.client, link.origin.process, Urgency::Ordinary);
-                self.seen.take_if(|_| link.ring.is_closed());
+        let generation = Some(self.routes.generation(self.waker.owner));
+        let mut progressed =
+            std::mem::replace(&mut self.seen, generation) != generation && self.catch_up(devices);
+        for inbound in &mut self.inbound {
+            if inbound.serve(false, &self.routes, &self.cards, devices) {
+                kick_peer(&self.waker, &self.client, inbound.origin.process, Urgency::Ordinary);
+                if inbound.ring.is_closed() {
+                    self.seen = None;
+                }
                 progressed = true;
             }
         }
-        for link in self.outbound.iter_mut().filter(|link| link.ring.in_flight() > 0) {
-            progressed |= link.take_acks(devices);
+        for outbound in self.outbound.iter_mut().filter(|it| it.ring.in_flight() > 0) {
+            progressed |= outbound.take_acks(devices);
         }
         progressed
     }

@@ -19,29 +19,44 @@ use crate::topology::{CardInfo, ProcessId, RouteTable};
 /// Without the hub, nobody can tell a peer that is stopped from one that is dead.
 const TIMEOUT_WITHOUT_HUB: Duration = Duration::from_secs(5);
 
+/// A ring through which this process sends.
 pub(super) struct Outbound {
     pub peer: ProcessId,
     route: Route,
-    /// Each ticket with its card.
-    pub ring: Producer<(usize, TxContext)>,
-    /// Packets were sent, and the peer's bell has not been rung since.
+    pub ring: Producer<InFlight>,
+    /// Says whether packets have been sent since the peer was last kicked.
     pub needs_kick: bool,
     serial: u64,
-    /// The oldest packet in flight, and since when. Kept only once the hub is gone.
-    stalled: Option<(u32, Instant)>,
-    /// The answer to all that is still in flight.
+    /// This is kept only once the hub is gone.
+    stalled: Option<Stall>,
+    /// Once the ring has ended, every packet still in flight gets this NAK.
     end: Option<Nak>,
+}
+
+/// What the port keeps of a packet until its ACK arrives.
+#[derive(Clone, Copy, Default)]
+pub(super) struct InFlight {
+    pub card: usize,
+    pub context: TxContext,
+}
+
+/// The oldest packet in flight, and the time at which it was first seen to be that.
+#[derive(Clone, Copy)]
+struct Stall {
+    packet: u32,
+    since: Instant,
 }
 
 impl Outbound {
     #[inline]
     pub fn take_acks(&mut self, devices: &mut impl Cards) -> bool {
-        self.ring.take_acks(self.end, |(card, context), ack, slot| {
+        self.ring.take_acks(self.end, |InFlight { card, context }, ack, slot| {
             devices.on_ack(card, context, self.peer.checked_ack(ack), slot)
         })
     }
 }
 
+/// A ring through which a peer sends to this process.
 pub(super) struct Inbound {
     pub origin: Origin,
     pub ring: Consumer,
@@ -52,14 +67,16 @@ impl Inbound {
     pub fn serve(
         &mut self,
         peer_is_gone: bool,
-        (routes, cards): (&RouteTable, &[CardInfo]),
+        routes: &RouteTable,
+        cards: &[CardInfo],
         devices: &mut impl Cards,
     ) -> bool {
         self.ring.serve(peer_is_gone, |packet| {
             let card = packet.card.index().wrapping_sub(cards[0].id.index());
-            match card < cards.len() && self.origin.may_send(routes, packet) {
-                true => devices.respond(card, packet),
-                false => packet.ack(Err(Nak::Garbled)),
+            if card < cards.len() && self.origin.may_send(routes, packet) {
+                devices.respond(card, packet);
+            } else {
+                packet.ack(Err(Nak::Garbled));
             }
         })
     }
@@ -68,9 +85,9 @@ impl Inbound {
 impl Port {
     #[inline]
     pub(super) fn outbound_for(&mut self, route: Route) -> Result<usize, Blocked> {
-        if self.outbound.get(self.latest_outbound).is_none_or(|link| link.route != route) {
+        if self.outbound.get(self.latest_outbound).is_none_or(|it| it.route != route) {
             self.latest_outbound = match self.outbound_by_route.get(&route) {
-                Some(&link) => link,
+                Some(&index) => index,
                 None => self.connect(route)?,
             };
         }
@@ -84,11 +101,12 @@ impl Port {
             return Err(Blocked::Gone);
         }
         let slots = self.ring_slots.among(self.outbound.len());
-        let (ring, fd) = Producer::create(slots).map_err(|error| Blocked::Broken(self.lack_ring(&error)))?;
+        let (ring, fd) =
+            Producer::create(slots).map_err(|error| Blocked::Broken(self.report_no_ring(&error)))?;
         let serial = match self.client.offer(peer, slots, fd.as_fd()) {
             Ok(serial) => serial,
             Err(error) if protocol::is_congestion(&error) => return Err(Blocked::Full),
-            Err(error) => return Err(Blocked::Broken(self.lack_hub(&error))),
+            Err(error) => return Err(Blocked::Broken(self.report_hub_gone(&error))),
         };
         self.outbound_by_route.insert(route, self.outbound.len());
         self.outbound.push(Outbound {
@@ -103,71 +121,74 @@ impl Port {
         Ok(self.outbound.len() - 1)
     }
 
-    fn lack_ring(&mut self, cause: &io::Error) -> Nak {
-        self.complain(Nak::NoRing, format_args!("cannot share memory with a peer: {cause}"))
+    fn report_no_ring(&mut self, cause: &io::Error) -> Nak {
+        self.report(Nak::NoRing, format_args!("cannot share memory with a peer: {cause}"))
     }
 
-    fn lack_hub(&mut self, cause: &io::Error) -> Nak {
-        self.complain(Nak::HubGone, format_args!("lost the connection to the hub: {cause}"))
+    fn report_hub_gone(&mut self, cause: &io::Error) -> Nak {
+        self.report(Nak::HubGone, format_args!("lost the connection to the hub: {cause}"))
     }
 
-    fn complain(&mut self, nak: Nak, why: std::fmt::Arguments) -> Nak {
-        if self.complaint.replace(nak) != Some(nak) {
+    fn report(&mut self, nak: Nak, why: std::fmt::Arguments) -> Nak {
+        if self.last_reported.replace(nak) != Some(nak) {
             say(format_args!("{why}; requests fail with vendor_err {}", nak.status() as u8));
         }
         nak
     }
 
-    /// Acts on what the hub has said, and on the ends of rings.
+    /// Handles the hub's notices, and removes the rings that have ended.
     #[cold]
     pub(super) fn catch_up(&mut self, devices: &mut impl Cards) -> bool {
         while let Some(notice) = self.client.next_notice() {
             match notice {
                 Notice::Offer(offer) => match self.client.accept(&offer) {
                     Ok(ring) => self.inbound.push(Inbound { origin: offer.origin, ring }),
-                    Err(error) => drop(self.lack_ring(&error)),
+                    Err(error) => _ = self.report_no_ring(&error),
                 },
-                Notice::Declined(by, serial) => {
-                    let declined =
-                        self.outbound.iter_mut().filter(|link| (link.peer, link.serial) == (by, serial));
-                    declined.for_each(|link| link.end = Some(Nak::NoRing));
+                Notice::Declined { by, serial } => {
+                    for outbound in self.outbound.iter_mut().filter(|it| it.peer == by && it.serial == serial)
+                    {
+                        outbound.end = Some(Nak::NoRing);
+                    }
                 }
             }
         }
-        // What a dead peer sent is still delivered, and what it answered is still honoured.
+        // The packets and ACKs that a dead peer wrote are still delivered.
         let mut progressed = false;
-        let has_ended =
-            |link: &mut Inbound| link.ring.is_closed() || !self.routes.is_attached(link.origin.process);
-        for mut link in self.inbound.extract_if(.., has_ended) {
-            progressed |= link.serve(true, (&self.routes, &self.cards), devices);
+        let has_ended = |it: &mut Inbound| it.ring.is_closed() || !self.routes.is_attached(it.origin.process);
+        for mut inbound in self.inbound.extract_if(.., has_ended) {
+            progressed |= inbound.serve(true, &self.routes, &self.cards, devices);
         }
-        for link in self.outbound.iter_mut().filter(|link| !self.routes.is_attached(link.peer)) {
-            link.end = Some(Nak::ProcessGone);
+        for outbound in self.outbound.iter_mut().filter(|outbound| !self.routes.is_attached(outbound.peer)) {
+            outbound.end = Some(Nak::ProcessGone);
         }
-        for mut link in self.outbound.extract_if(.., |link| link.end.is_some()) {
-            progressed |= link.take_acks(devices);
+        for mut outbound in self.outbound.extract_if(.., |it| it.end.is_some()) {
+            progressed |= outbound.take_acks(devices);
         }
         self.outbound_by_route =
-            self.outbound.iter().enumerate().map(|(index, link)| (link.route, index)).collect();
+            self.outbound.iter().enumerate().map(|(index, outbound)| (outbound.route, index)).collect();
         progressed
     }
 
-    /// Call it a few times a second, so that no request waits for news that a dead hub will never send.
+    /// Fails the requests that wait for a notice which a dead hub will never send. Call it a few times a
+    /// second.
     pub fn watch_hub(&mut self) {
-        if self.outbound.iter().all(|link| link.ring.in_flight() == 0) {
+        if self.outbound.iter().all(|it| it.ring.in_flight() == 0) {
             return;
         }
         let Err(cause) = self.client.check_connection() else { return };
-        for link in &mut self.outbound {
-            let Some(awaited) = link.ring.awaited() else { continue };
-            link.stalled.take_if(|(number, _)| *number != awaited);
-            let (_, since) = *link.stalled.get_or_insert_with(|| (awaited, Instant::now()));
-            if link.peer == ProcessId::GATEWAY || since.elapsed() >= TIMEOUT_WITHOUT_HUB {
-                (link.end, self.seen) = (Some(Nak::HubGone), None);
+        for outbound in &mut self.outbound {
+            let Some(awaited) = outbound.ring.awaited() else { continue };
+            let stall = outbound.stalled.filter(|it| it.packet == awaited);
+            let stall = stall.unwrap_or_else(|| Stall { packet: awaited, since: Instant::now() });
+            outbound.stalled = Some(stall);
+            if outbound.peer == ProcessId::GATEWAY || stall.since.elapsed() >= TIMEOUT_WITHOUT_HUB {
+                outbound.end = Some(Nak::HubGone);
+                self.seen = None;
             }
         }
         if self.seen.is_none() {
-            self.lack_hub(&cause);
+            self.report_hub_gone(&cause);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The end that carries packets out, or passes them on to another host.
+//! The end of a ring that executes packets, or forwards them to another host.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -7,7 +7,9 @@ use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use softefa_device_model::platform::FaultAction;
 use softefa_os::atomic::Word;
 use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
@@ -16,12 +18,20 @@ use zerocopy::FromZeros;
 use super::slot::{Label, RxPacket, Slot};
 use super::{Ring, RingSlots};
 
+/// A packet that a fault rule delays. The order of the fields makes the earliest sort first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Held {
+    due: u64,
+    number: u32,
+    label: Label,
+}
+
 pub struct Consumer<R = Shared<Ring>> {
     ring: R,
     slots: RingSlots,
     received: u32,
-    /// When each is due, and its number. One ring's worth at most.
-    held: BinaryHeap<Reverse<(u64, u32, Label)>>,
+    /// This holds one ring's worth at most.
+    held: BinaryHeap<Reverse<Held>>,
     is_closed: bool,
 }
 
@@ -36,7 +46,7 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
         Self { ring, slots, received: 0, held: BinaryHeap::new(), is_closed: false }
     }
 
-    pub fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.is_closed
     }
 
@@ -46,21 +56,23 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
 
     /// Serves one ring's worth at most, so that a fast sender cannot keep the caller here.
     #[inline]
-    pub fn serve(&mut self, producer_is_gone: bool, mut serve: impl FnMut(&RxPacket)) -> bool {
+    pub(crate) fn serve(&mut self, producer_is_gone: bool, mut serve: impl FnMut(&RxPacket)) -> bool {
         let mut any = false;
         for _ in self.held.len()..self.slots.0 as usize {
-            let (number, slot) = (self.received, self.slot(self.received));
+            let number = self.received;
+            let slot = self.slot(number);
             // Fetches the start of the payload beside the mark, and not after it.
             std::hint::black_box(slot.payload[0].load(Relaxed));
             match slot.label(number) {
                 None => break,
                 Some(Label::CLOSED) => self.is_closed = true,
                 Some(label) if label.has(Label::HAS_TRAILER) => {
-                    self.held.push(Reverse((slot.due.load(Relaxed), number, label)))
+                    self.held.push(Reverse(Held { due: slot.due.load(Relaxed), number, label }))
                 }
                 Some(label) => serve(&slot.rx_packet(number, label)),
             }
-            (self.received, any) = (number.wrapping_add(1), true);
+            self.received = number.wrapping_add(1);
+            any = true;
         }
         any | (!self.held.is_empty() && self.serve_held(producer_is_gone, &mut serve))
     }
@@ -68,7 +80,7 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
     #[inline(never)]
     fn serve_held(&mut self, producer_is_gone: bool, serve: &mut dyn FnMut(&RxPacket)) -> bool {
         let mut any = false;
-        while let Some(&Reverse((due, number, label))) = self.held.peek()
+        while let Some(&Reverse(Held { due, number, label })) = self.held.peek()
             && (producer_is_gone || due <= now())
         {
             self.held.pop();
@@ -84,26 +96,23 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
     }
 }
 
-/// A packet that is taken as it comes, however far off it is due, and answered later.
+/// The gateway uses these. It takes each packet at once, even a delayed one, and acknowledges it later.
 impl Consumer {
-    /// With what is left of its fate.
-    pub fn peek(&self) -> Option<(RxPacket<'_>, softefa_device_model::platform::FaultAction)> {
+    /// Returns the next packet, with the faults that have yet to be applied to it.
+    pub fn peek(&self) -> Option<(RxPacket<'_>, FaultAction)> {
         let slot = self.slot(self.received);
         let label = slot.label(self.received)?;
         let due = if label.has(Label::HAS_TRAILER) { slot.due.load(Relaxed) } else { 0 };
-        let delay = std::time::Duration::from_nanos(due.saturating_sub(now()));
+        let delay = Duration::from_nanos(due.saturating_sub(now()));
         let is_repeated = label.has(Label::IS_REPEATED);
-        Some((
-            slot.rx_packet(self.received, label),
-            softefa_device_model::platform::FaultAction { delay, is_repeated, ..Default::default() },
-        ))
+        Some((slot.rx_packet(self.received, label), FaultAction { delay, is_repeated, ..Default::default() }))
     }
 
     pub fn advance(&mut self) {
         self.received = self.received.wrapping_add(1);
     }
 
-    /// Only its payload and its answer are of use.
+    /// Returns a packet that was passed earlier. Only its payload and [`RxPacket::ack`] are still valid.
     pub fn revisit(&self, number: u32) -> RxPacket<'_> {
         self.slot(number).rx_packet(number, Label(0))
     }

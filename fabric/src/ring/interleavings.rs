@@ -1,4 +1,4 @@
-//! loom runs the ring and the bell through every interleaving and reordering that the memory model allows.
+//! loom runs the ring and the waker through every interleaving and reordering that the memory model allows.
 
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ fn acks(producer: &mut Producer<u32, Memory>, end: Option<Nak>) -> Vec<Ack> {
 struct Payload(UnsafeCell<()>);
 
 // SAFETY: it holds nothing.
-#[allow(unsafe_code, reason = "shares loom's witness between threads")]
+#[allow(unsafe_code, reason = "shares loom's cell between threads")]
 unsafe impl Sync for Payload {}
 
 impl Payload {
@@ -73,7 +73,8 @@ fn a_slot_has_one_owner_at_a_time_and_each_packet_one_ack() {
             }
             served
         });
-        let (mut sent, mut acked) = (0, Vec::new());
+        let mut sent = 0;
+        let mut acked = Vec::new();
         for _ in 0..2 {
             while sent < PACKETS && producer.next_payload().is_some() {
                 payloads[sent as usize % 2].touch();
@@ -87,22 +88,22 @@ fn a_slot_has_one_owner_at_a_time_and_each_packet_one_ack() {
         }
         let served = responder.join().unwrap();
         producer.take_acks(None, |context, _, _| acked.push(context));
-        assert!(served.iter().copied().eq(0..served.len() as u32));
+        assert!(served.iter().copied().eq(0..u32::try_from(served.len()).unwrap()));
         assert_eq!(acked, served);
     });
 }
 
-/// `lie_down` is what the sleeper does before its last look for work.
+/// `prepare` is what the sleeper does before its last look for work.
 fn race_to_sleep(
     mut producer: Producer<u32, Memory>,
     mut consumer: Consumer<Memory>,
     urgency: Urgency,
-    lie_down: fn(&Waker<AtomicU32>),
+    prepare: fn(&Waker<AtomicU32>),
 ) {
     let waker = Arc::new(Waker::over(AtomicU32::new(0)));
-    let its_bell = waker.clone();
+    let its_waker = waker.clone();
     let sleeper = spawn(move || {
-        lie_down(&its_bell);
+        prepare(&its_waker);
         consumer.serve(false, |packet| packet.ack(Ok(())))
     });
     send(&mut producer, 0);
@@ -129,7 +130,7 @@ fn no_wake_up_is_lost() {
 /// Shows that the model can fail.
 #[test]
 #[should_panic(expected = "a packet waits for a sleeper")]
-fn an_ordinary_ring_does_not_end_a_deep_sleep() {
+fn an_ordinary_kick_does_not_wake_a_thread_that_waits_for_a_stall() {
     model(1, |from, to| {
         race_to_sleep(from, to, Urgency::Ordinary, |waker| waker.prepare_to_wait(WakeOn::Stall))
     });
@@ -139,11 +140,11 @@ fn an_ordinary_ring_does_not_end_a_deep_sleep() {
 fn a_requester_that_falls_asleep_misses_no_ack() {
     model(1, |mut producer, mut consumer| {
         let waker = Arc::new(Waker::over(AtomicU32::new(0)));
-        let its_bell = waker.clone();
+        let its_waker = waker.clone();
         send(&mut producer, 0);
         let responder = spawn(move || {
             assert!(consumer.serve(false, |packet| packet.ack(Ok(()))));
-            its_bell.claim_sleeper(Urgency::Ordinary)
+            its_waker.claim_sleeper(Urgency::Ordinary)
         });
         waker.prepare_to_wait(WakeOn::Any);
         let has_ack = !acks(&mut producer, None).is_empty();

@@ -1,13 +1,13 @@
-//! The ring that carries one process's packets to another, and their answers back.
+//! The ring that carries one process's packets to another, and their ACKs back.
 //!
-//! A slot goes round a cycle: the producer fills it and marks it sent, the consumer carries the
-//! packet out and marks it answered, and the producer takes the answer. The answer, and the data of
-//! a read, travel in the packet's own slot. So a consumer never waits for room, and two processes
-//! that flood each other cannot deadlock. Each side keeps its position to itself and publishes with
-//! one store, so a process may die at any instruction.
+//! A slot goes round a cycle: the producer fills it and marks it sent, the consumer executes the packet and
+//! marks it acknowledged, and the producer takes the ACK or NAK. That, and the data of a read, travel in the
+//! packet's own slot. So a consumer never waits for room, and two processes that flood each other cannot
+//! deadlock. Each side keeps its position to itself and publishes with one store, so a process may die at
+//! any instruction.
 //!
 //! A packet under fault rules has a trailer that says when it is due. The consumer holds it until
-//! then and serves later ones, so answers too are then taken out of order.
+//! then and serves later ones, so ACKs too are then taken out of order.
 
 mod consumer;
 #[cfg(test)]
@@ -19,6 +19,7 @@ mod waker;
 use std::str::FromStr;
 use std::sync::atomic::AtomicU32;
 
+use az::Az;
 use serde::{Deserialize, Serialize};
 
 pub use self::consumer::Consumer;
@@ -30,14 +31,14 @@ pub const MAX_SLOTS: usize = 64;
 
 pub type Ring<W = AtomicU32> = [slot::Slot<W>; MAX_SLOTS];
 
-/// How many packets may await their answers: a power of two.
+/// The number of packets that may be in flight in a ring. It is a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "u32")]
 pub struct RingSlots(u32);
 
 impl Default for RingSlots {
     fn default() -> Self {
-        Self(MAX_SLOTS as u32)
+        Self(MAX_SLOTS.az())
     }
 }
 
@@ -59,8 +60,9 @@ impl FromStr for RingSlots {
 }
 
 impl RingSlots {
-    /// For a process that has that many rings already. The number of rings grows with the square of a job's size.
-    pub fn among(self, rings: usize) -> Self {
+    /// Returns the size of the next ring of a process that already has that many. Later rings are smaller,
+    /// because their number grows with the square of a job's size.
+    pub(crate) fn among(self, rings: usize) -> Self {
         Self(self.0.min(match rings {
             ..8 => 64,
             8..24 => 16,
@@ -75,7 +77,6 @@ impl RingSlots {
 
 #[cfg(test)]
 mod tests {
-
     use softefa_device_model::abi::Key;
     use softefa_device_model::error::{AccessError, Nak};
     use softefa_device_model::platform::{Ack, Header};

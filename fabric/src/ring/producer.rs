@@ -1,9 +1,10 @@
-//! The end that sends packets and takes their answers.
+//! The end that sends packets and takes their ACKs.
 
 use std::io;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 
+use az::SaturatingAs;
 use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{Ack, FaultTrailer, Header, SharedBytes};
 use softefa_os::atomic::Word;
@@ -17,13 +18,13 @@ use crate::topology::CardId;
 #[derive(Clone, Copy, Default)]
 struct Pending<T> {
     context: T,
-    /// Zero if its answer may be taken at once.
+    /// This is zero if the ACK may be taken at once.
     ack_due: u64,
     has_trailer: bool,
     is_taken: bool,
 }
 
-/// `T` is what its owner keeps of each packet in flight.
+/// The sending end of a ring. `T` is what its owner keeps of each packet in flight.
 pub struct Producer<T, R = Shared<Ring>> {
     ring: R,
     slots: RingSlots,
@@ -48,8 +49,8 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         self.sent.wrapping_sub(self.acked)
     }
 
-    /// The number of the oldest packet in flight.
-    pub fn awaited(&self) -> Option<u32> {
+    /// Returns the number of the oldest packet in flight.
+    pub(crate) fn awaited(&self) -> Option<u32> {
         (self.in_flight() > 0).then_some(self.acked)
     }
 
@@ -63,16 +64,17 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         let index = self.slots.index(self.sent);
         let slot = &self.ring[index];
         slot.set_header(header);
-        let (mut label, mut ack_due) = (Label(to.0.into()), 0);
+        let mut label = Label(to.0.into());
+        let mut ack_due = 0;
         if let Some(FaultTrailer { packet_id, faults }) = trailer {
-            let due = now().saturating_add(faults.delay.as_nanos() as u64);
+            let due = now().saturating_add(faults.delay.as_nanos().saturating_as());
             slot.set_trailer(due, *packet_id);
             label.0 |= Label::HAS_TRAILER;
             if faults.is_repeated && packet_id.is_some() {
                 label.0 |= Label::IS_REPEATED;
             }
             if !faults.ack_delay.is_zero() {
-                ack_due = due.saturating_add(faults.ack_delay.as_nanos() as u64);
+                ack_due = due.saturating_add(faults.ack_delay.as_nanos().saturating_as());
             }
         }
         slot.publish(self.sent, label);
@@ -85,15 +87,18 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         self.ring[self.slots.index(self.sent)].publish(self.sent, Label::CLOSED);
     }
 
-    /// Hands over the answers that have come. If the ring has met its `end`, that is the answer to the rest.
+    /// Passes each ACK that has arrived to `take`, and says whether there was any. If the ring has ended,
+    /// the remaining packets get the NAK in `end`.
     #[inline]
     pub fn take_acks(&mut self, end: Option<Nak>, mut take: impl FnMut(T, Ack, &SharedBytes)) -> bool {
-        let (oldest, mut any) = (self.acked, false);
+        let oldest = self.acked;
+        let mut any = false;
         for number in (0..self.in_flight()).map(|later| oldest.wrapping_add(later)) {
             let index = self.slots.index(number);
-            let (slot, pending) = (&self.ring[index], &mut self.pending[index]);
+            let slot = &self.ring[index];
+            let pending = &mut self.pending[index];
             if !pending.is_taken {
-                // The news of a death is no packet, so no rule delays it.
+                // The NAK for a dead process is not a packet, so no rule delays it.
                 let is_due = |ack: &Ack| {
                     pending.ack_due == 0
                         || end.is_some()
@@ -105,7 +110,8 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
                     None if pending.has_trailer => continue,
                     None => break,
                 }
-                (pending.is_taken, any) = (true, true);
+                pending.is_taken = true;
+                any = true;
             }
             self.acked = self.acked.wrapping_add((number == self.acked).into());
         }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
+use az::WrappingAs;
 use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
 use softefa_device_model::profile::MAX_PAYLOAD;
@@ -12,14 +13,14 @@ use zerocopy::{FromBytes, transmute};
 use crate::topology::CardId;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
-/// Room for the longest encoded [`Nak`].
+/// This is room for the longest encoded [`Nak`].
 const NAK_BYTES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
     Sent = 1,
-    Accepted = 2,
-    Rejected = 3,
+    Ack = 2,
+    Nak = 3,
 }
 
 /// The packet's number is in the mark, so a slot never has to be cleared.
@@ -34,7 +35,7 @@ pub(super) struct Label(pub u32);
 impl Label {
     pub const HAS_TRAILER: u32 = 1 << 16;
     pub const IS_REPEATED: u32 = 1 << 17;
-    /// No packet, but the end of the ring.
+    /// Marks the end of the ring, and not a packet.
     pub const CLOSED: Self = Self(1 << 18);
 
     pub fn has(self, flag: u32) -> bool {
@@ -50,7 +51,7 @@ pub struct Slot<W = AtomicU32> {
     pub(super) header: [AtomicU64; HEADER_WORDS],
     pub(super) payload: [AtomicU8; MAX_PAYLOAD],
     pub(super) due: AtomicU64,
-    /// A [`PacketId`], unless its version is zero.
+    /// Holds a [`PacketId`], unless the version is zero.
     pub(super) packet_id: [AtomicU32; 3],
 }
 
@@ -72,13 +73,13 @@ impl<W: Word> Slot<W> {
         self.mark.store(mark(packet, Stage::Sent), Release);
     }
 
-    /// `None` until that packet is here.
+    /// Returns `None` until that packet has been sent.
     #[inline]
     pub(super) fn label(&self, packet: u32) -> Option<Label> {
         (self.mark.load(Acquire) == mark(packet, Stage::Sent)).then(|| Label(self.label.load(Relaxed)))
     }
 
-    /// `label` is what the slot had when it was first looked at.
+    /// Takes the `label` that was read earlier, because the sender could have changed it since.
     #[inline]
     pub(super) fn rx_packet(&self, number: u32, label: Label) -> RxPacket<'_> {
         let words: [u64; HEADER_WORDS] = std::array::from_fn(|i| self.header[i].load(Relaxed));
@@ -88,7 +89,7 @@ impl<W: Word> Slot<W> {
         RxPacket {
             header: transmute!(words),
             packet_id: packet_id.filter(|packet_id| packet_id.version != 0),
-            card: CardId(label.0 as u16),
+            card: CardId(label.0.wrapping_as()),
             number,
             mark: &self.mark,
             payload: &self.payload,
@@ -98,8 +99,8 @@ impl<W: Word> Slot<W> {
     pub(super) fn ack(&self, packet: u32) -> Option<Ack> {
         match self.mark.load(Acquire) {
             seen if seen == mark(packet, Stage::Sent) => None,
-            seen if seen == mark(packet, Stage::Accepted) => Some(Ok(())),
-            seen if seen == mark(packet, Stage::Rejected) => Some(Err(self.nak())),
+            seen if seen == mark(packet, Stage::Ack) => Some(Ok(())),
+            seen if seen == mark(packet, Stage::Nak) => Some(Err(self.nak())),
             _ => Some(Err(Nak::Garbled)),
         }
     }
@@ -110,9 +111,9 @@ impl<W: Word> Slot<W> {
     }
 }
 
-/// A packet that the consumer must answer.
+/// A packet that the consumer must acknowledge.
 pub struct RxPacket<'a> {
-    /// A copy, which the sender cannot change after it has been checked.
+    /// This is a copy, so the sender cannot change it after it has been checked.
     pub header: Header,
     pub packet_id: Option<PacketId>,
     pub card: CardId,
@@ -128,15 +129,15 @@ impl RxPacket<'_> {
 
     #[inline]
     pub fn ack(&self, ack: Ack) {
-        let stage = ack.map_or_else(|nak| self.reject(nak), |()| Stage::Accepted);
+        let stage = ack.map_or_else(|nak| self.write_nak(nak), |()| Stage::Ack);
         self.mark.store(mark(self.number, stage), Release);
     }
 
     #[cold]
-    fn reject(&self, nak: Nak) -> Stage {
+    fn write_nak(&self, nak: Nak) -> Stage {
         let mut buffer = [0; NAK_BYTES];
-        let bytes = postcard::to_slice(&nak, &mut buffer).expect("every rejection fits");
+        let bytes = postcard::to_slice(&nak, &mut buffer).expect("every NAK fits");
         self.payload.iter().zip(bytes).for_each(|(to, byte)| to.store(*byte, Relaxed));
-        Stage::Rejected
+        Stage::Nak
     }
 }

@@ -1,6 +1,6 @@
 //! How a process's background thread sleeps, and how peers wake it.
 //!
-//! Every sleep has a time limit, so a process that scribbles on a bell can only cause a delay.
+//! Every sleep has a timeout, so a process that scribbles on a waker can only cause a delay.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -12,14 +12,14 @@ use softefa_os::atomic::Word;
 use softefa_os::shm::Shared;
 use zerocopy::FromBytes;
 
-use crate::topology::{PROCESS_SLOTS, ProcessId};
+use crate::topology::{PROCESS_TABLE_SIZE, ProcessId};
 
 const AWAKE: u32 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum WakeOn {
-    /// Any packet or answer wakes the thread.
+    /// Any packet or ACK wakes the thread.
     Any = 1,
     /// The program's own threads are moving packets, so peers save themselves the system call.
     Stall = 2,
@@ -28,7 +28,7 @@ pub enum WakeOn {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
     Ordinary,
-    /// Ends a deep sleep as well.
+    /// Also wakes a thread that sleeps with [`WakeOn::Stall`].
     Stalled,
 }
 
@@ -38,22 +38,22 @@ pub struct Waker<W = AtomicU32> {
     sleep: W,
 }
 
-pub type Wakers = [Waker; PROCESS_SLOTS];
+pub type Wakers = [Waker; PROCESS_TABLE_SIZE];
 
 impl<W: Word> Waker<W> {
     #[cfg(test)]
-    pub fn over(sleep: W) -> Self {
+    pub(super) fn over(sleep: W) -> Self {
         Self { sleep }
     }
 
     /// Says whether the caller, who has published its work, must wake the sleeper. The fence pairs with
     /// that of [`Waker::prepare_to_wait`]: either the sleeper sees the work, or this sees the sleeper.
-    pub fn claim_sleeper(&self, urgency: Urgency) -> bool {
+    pub(crate) fn claim_sleeper(&self, urgency: Urgency) -> bool {
         self.sleep.fence(SeqCst);
         let sleep = self.sleep.load(Relaxed);
-        let audible =
+        let should_wake =
             sleep == WakeOn::Any as u32 || sleep == WakeOn::Stall as u32 && urgency == Urgency::Stalled;
-        audible && self.sleep.swap(AWAKE, Relaxed) != AWAKE
+        should_wake && self.sleep.swap(AWAKE, Relaxed) != AWAKE
     }
 
     pub fn prepare_to_wait(&self, sleep: WakeOn) {
@@ -66,7 +66,7 @@ impl<W: Word> Waker<W> {
         self.sleep.fence(SeqCst);
     }
 
-    /// Ends a sleep, and says whether someone rang.
+    /// Ends a sleep, and says whether a peer had already ended it.
     pub fn mark_awake(&self) -> bool {
         self.sleep.swap(AWAKE, Relaxed) == AWAKE
     }
@@ -80,19 +80,19 @@ impl Waker {
     }
 }
 
-/// A process's own bell, usable without its port.
+/// A process's own waker, usable without its port.
 #[derive(Clone)]
 pub struct WakerHandle {
     pub(crate) wakers: Arc<Shared<Wakers>>,
-    pub owner: ProcessId,
+    pub(crate) owner: ProcessId,
 }
 
 impl WakerHandle {
-    pub fn of(&self, process: ProcessId) -> &Waker {
-        &self.wakers[process.slot()]
+    pub(crate) fn of(&self, process: ProcessId) -> &Waker {
+        &self.wakers[process.index()]
     }
 
-    pub fn own(&self) -> &Waker {
+    fn own(&self) -> &Waker {
         self.of(self.owner)
     }
 
@@ -101,14 +101,16 @@ impl WakerHandle {
         self.own().prepare_to_wait(sleep);
     }
 
-    /// Says whether someone rang, as against the time running out.
-    pub fn wait(&self, sleep: WakeOn, limit: Duration) -> bool {
-        let limit = futex::Timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
-        let _ = futex::wait(&self.own().sleep, futex::Flags::empty(), sleep as u32, Some(&limit));
+    /// Sleeps, and returns true if the thread was woken and false if it timed out.
+    pub fn wait(&self, sleep: WakeOn, timeout: Duration) -> bool {
+        let timeout =
+            futex::Timespec { tv_sec: timeout.as_secs() as i64, tv_nsec: timeout.subsec_nanos().into() };
+        let _ = futex::wait(&self.own().sleep, futex::Flags::empty(), sleep as u32, Some(&timeout));
         self.own().mark_awake()
     }
 
-    /// Turns a deep sleep into a light one without ending it. Look for work afterwards.
+    /// Changes a sleep from [`WakeOn::Stall`] to [`WakeOn::Any`] without ending it. Look for work
+    /// afterwards.
     pub fn wake_on_any(&self) {
         self.own().wake_on_any();
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
+use az::{Az, WrappingAs};
 use crossbeam_queue::ArrayQueue;
 use softefa_device_model::abi::Gid;
 use softefa_device_model::platform::{Header, TxPacket};
@@ -18,7 +19,8 @@ const QUEUE_LENGTH: usize = 1 << 15;
 const WRITE_INTERVAL: Duration = Duration::from_millis(1);
 const BATCH: usize = 256;
 
-/// Captures are stored, and `packaging/softefa.lua` reads this: keep it, or raise its version.
+/// The header of a captured packet. Captures are stored, and `packaging/softefa.lua` reads them, so a change
+/// to this layout needs a new version.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Framing {
@@ -36,11 +38,11 @@ impl Framing {
     const IS_LOST: u8 = 1 << 1;
 }
 
-/// Its size divides a page, so a full disk cuts none in two.
+/// One packet in the spool file. Its size divides a page, so a full disk cuts no record in two.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Record {
-    /// Nanoseconds since 1970.
+    /// The time is in nanoseconds since 1970.
     pub time: u64,
     pub framing: Framing,
     payload: [u8; 168],
@@ -49,7 +51,7 @@ pub struct Record {
 const _: () = assert!(size_of::<Record>() == 256);
 
 impl Record {
-    /// The framing, and as much of the payload as was kept.
+    /// Returns the framing and as much of the payload as was kept.
     pub fn frame(&self) -> &[u8] {
         let Framing { flags, payload_length, .. } = self.framing;
         let kept =
@@ -71,7 +73,9 @@ impl Spool {
             batch.clear();
             batch.extend(std::iter::from_fn(|| self.queue.pop()).take(BATCH));
             // What is not written shows as the difference from the cards' counters.
-            let _ = self.file.get().map(|file| rustix::io::write(file, batch.as_bytes()));
+            if let Ok(file) = self.file.get() {
+                let _ = rustix::io::write(file, batch.as_bytes());
+            }
         }
     }
 }
@@ -108,11 +112,11 @@ impl CaptureWriter {
             flags: (u8::from(packet.is_response) * Framing::IS_RESPONSE)
                 | (u8::from(is_lost) * Framing::IS_LOST),
             reserved: 0,
-            payload_length: packet.length as u32,
+            payload_length: packet.length.az(),
             destination: packet.to,
             header: Header { source: own, ..*packet.header },
         };
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().wrapping_as();
         let payload =
             std::array::from_fn(|index| packet.payload.get(index).map_or(0, |byte| byte.load(Relaxed)));
         let _ = self.spool.queue.push(Record { time, framing, payload });

@@ -9,10 +9,10 @@ use softefa_device_model::profile::Resource;
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
-use super::findings::FindingLog;
-use super::resources::ResTrack;
-use super::snapshot::{CardSnapshot, DriverCounter, GpuCounter, STATUS_CODES, Volume};
-use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE};
+use super::findings::{Finding, FindingLog};
+use super::resources::{ResEntry, ResTrack};
+use super::snapshot::{CardSnapshot, DriverCounter, GpuCounter, STATUS_CODES};
+use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE, ProcessInfo};
 
 /// A count with one writer, which therefore needs no locked instruction.
 #[derive(FromBytes)]
@@ -33,24 +33,50 @@ impl Count {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct CardStats {
-    /// Granted and not in use. The hub takes it back when the card runs short, so limits are exact.
+    /// The hub has granted these amounts and they are not in use. It takes them back when the card runs
+    /// short, so limits are exact.
     credit: [AtomicU64; Resource::COUNT],
     depths: [AtomicU64; 2],
     port: [Count; Counter::COUNT],
     driver: [Count; DriverCounter::COUNT],
     gpu: [Count; GpuCounter::COUNT],
     errors: [Count; STATUS_CODES],
-    /// Operations and bytes, by requesting card.
-    served: [[[Count; 2]; Operation::COUNT]; MAX_CARDS],
+    /// This is indexed by requesting card, and then by operation.
+    served: [[VolumeCount; Operation::COUNT]; MAX_CARDS],
 }
 
 #[derive(FromBytes)]
 #[repr(C)]
+struct VolumeCount {
+    operations: Count,
+    bytes: Count,
+}
+
+/// The memory in which a process keeps its telemetry.
+#[derive(FromBytes)]
+#[repr(C)]
 pub struct ProcessStats {
-    /// In the order of the node's cards.
-    pub cards: [CardStats; MAX_CARDS_PER_NODE],
-    pub finding_log: FindingLog,
-    pub restrack: ResTrack,
+    cards: [CardStats; MAX_CARDS_PER_NODE],
+    pub(super) finding_log: FindingLog,
+    pub(super) restrack: ResTrack,
+}
+
+impl ProcessStats {
+    /// Returns the counters of the card at that position on the node.
+    #[inline]
+    pub fn card(&self, position: usize) -> &CardStats {
+        &self.cards[position]
+    }
+
+    /// Merges this process's findings into `findings`. `info` describes the process.
+    pub fn add_findings_to(&self, findings: &mut Vec<Finding>, info: &ProcessInfo) {
+        self.finding_log.add_to(findings, info);
+    }
+
+    /// Lists the process's objects, each with the position of its card.
+    pub fn resources(&self) -> impl Iterator<Item = (usize, ResEntry)> {
+        self.restrack.items()
+    }
 }
 
 impl CardStats {
@@ -70,12 +96,12 @@ impl CardStats {
         self.port[counter as usize].0.load(Relaxed)
     }
 
-    pub fn count_failure(&self, failure: &FailedWr) {
+    pub(super) fn count_failure(&self, failure: &FailedWr) {
         self.errors[failure.cause.status() as usize].add(1);
         tracing::info!("{failure}");
     }
 
-    /// Those of [`Card::depths`](softefa_device_model::card::Card::depths).
+    /// Stores the result of [`Card::depths`](softefa_device_model::card::Card::depths).
     pub fn set_depths(&self, depths: [u64; 2]) {
         self.depths.iter().zip(depths).for_each(|(to, depth)| to.store(depth, Relaxed));
     }
@@ -86,9 +112,9 @@ impl CardStats {
         }
     }
 
-    pub fn count_served(&self, requester: CardId, operation: Operation, length: u32) {
+    pub(super) fn count_served(&self, requester: CardId, operation: Operation, length: u32) {
         if let Some(served) = self.served.get(requester.index()) {
-            let [operations, bytes] = &served[operation as usize];
+            let VolumeCount { operations, bytes } = &served[operation as usize];
             operations.add(1);
             bytes.add(length.into());
         }
@@ -110,13 +136,11 @@ impl CardStats {
         counts.zip(totals).for_each(|(count, total)| count.add_to(total));
 
         for (requester, served) in (0..).map(CardId).zip(&self.served[..cards]) {
-            if served.iter().any(|[operations, _]| operations.0.load(Relaxed) != 0) {
+            if served.iter().any(|it| it.operations.0.load(Relaxed) != 0) {
                 let totals = snapshot.served.entry(requester).or_default();
-                for ([operations, bytes], Volume { operations: all, bytes: all_bytes }) in
-                    served.iter().zip(totals)
-                {
-                    operations.add_to(all);
-                    bytes.add_to(all_bytes);
+                for (count, total) in served.iter().zip(totals) {
+                    count.operations.add_to(&mut total.operations);
+                    count.bytes.add_to(&mut total.bytes);
                 }
             }
         }

@@ -1,9 +1,10 @@
-//! A process's findings. They are written where the hub can read them before the program hears of
-//! the error, so they survive its abort. All but the first of a group cost one count.
+//! A process's findings. They are written where the hub can read them before the program hears of the error,
+//! so they survive its abort. Only the first finding with each key is described; the rest are counted.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use az::SaturatingAs;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::{Gid, Key};
 use softefa_device_model::error::{FailedWr, FindingKind, Nak, Violation, WcError};
@@ -11,30 +12,30 @@ use zerocopy::FromBytes;
 
 use crate::topology::{NodeName, ProcessInfo};
 
-/// More than there are kinds, with the few topics that each has.
-pub const GROUPS: usize = 256;
-const NOTE_BYTES: usize = 2032;
-/// Of the processes that have left.
-const GROUPS_KEPT: usize = 4096;
+/// This is more than the number of kinds, with the few topics that each has.
+pub(super) const MAX_KEYS: usize = 256;
+const ENTRY_BYTES: usize = 2032;
+/// The hub keeps this many findings, and then drops the oldest.
+const MAX_MERGED: usize = 4096;
 
-/// Who wants to hear of a finding.
+/// Decides when a finding is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Relevance {
     Always,
     /// A stock library copes with it, in flow control or at teardown.
     OnFailure,
-    /// A probe for a feature, or a flush.
+    /// It comes from a probe for a feature, or from a flush.
     Routine,
-    /// The target's side of a requester's finding, which only lends its sites.
+    /// It is the target's side of a requester's finding, to which it only adds call sites.
     TargetSide,
 }
 
-/// Findings that are alike.
+/// Findings with the same key are counted together.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FindingKey<Topic> {
     pub kind: FindingKind,
     pub relevance: Relevance,
-    /// Such as the verb that was refused.
+    /// Tells apart findings of one kind, for example by the verb that was refused.
     pub topic: Topic,
 }
 
@@ -43,8 +44,8 @@ impl FindingKey<&'static str> {
         Self { kind, relevance: Relevance::Always, topic: "" }
     }
 
-    /// `is_stock` if a well-known library made the queue pair.
-    pub fn of_failure(failure: &FailedWr, is_stock: bool) -> Self {
+    /// `is_stock` says that a well-known library made the QP.
+    pub(super) fn of_failure(failure: &FailedWr, is_stock: bool) -> Self {
         use FindingKind::*;
         let relevance = match failure.cause.kind() {
             Flushed => Relevance::Routine,
@@ -56,21 +57,21 @@ impl FindingKey<&'static str> {
     }
 }
 
-/// The first of a group.
+/// Describes the first finding with a given key.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FindingDetail {
     pub message: String,
-    /// A position on the node.
+    /// This is the card's position on its node.
     pub card: usize,
     pub qp: Option<u16>,
     pub peer: Option<Gid>,
-    /// Of the region that it concerns. No two regions on a fabric have the same.
+    /// This is the key of the MR concerned. No two MRs on a fabric have the same.
     pub key: Option<Key>,
     pub sites: Vec<CallSite>,
 }
 
 impl FindingDetail {
-    pub fn of_failure(card: usize, failure: &FailedWr) -> Self {
+    pub(super) fn of_failure(card: usize, failure: &FailedWr) -> Self {
         let key = match failure.cause {
             WcError::Access(error) | WcError::Rejected(Nak::Access(error)) => Some(error.key()),
             _ => None,
@@ -85,7 +86,7 @@ impl FindingDetail {
         }
     }
 
-    pub fn of_violation(card: usize, violation: &Violation) -> Self {
+    pub(super) fn of_violation(card: usize, violation: &Violation) -> Self {
         Self { message: violation.to_string(), card, key: violation.key(), ..Self::default() }
     }
 }
@@ -94,7 +95,7 @@ impl FindingDetail {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallSite {
     pub call_kind: CallKind,
-    /// The innermost first.
+    /// The innermost frame comes first.
     pub frames: Vec<Frame>,
 }
 
@@ -111,7 +112,7 @@ pub struct Frame {
     pub module: String,
     /// Shows whether the path means the same file outside a container.
     pub inode: u64,
-    /// Within the call, as the module's own headers count.
+    /// This points into the call instruction, in the addresses that the module's ELF headers use.
     pub address: u64,
 }
 
@@ -120,23 +121,23 @@ pub struct Frame {
 struct Entry {
     count: AtomicU64,
     length: AtomicU64,
-    bytes: [AtomicU8; NOTE_BYTES],
+    bytes: [AtomicU8; ENTRY_BYTES],
 }
 
-/// Filled from its start.
+/// A table of findings in shared memory, which is filled from its start.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct FindingLog([Entry; GROUPS]);
+pub(super) struct FindingLog([Entry; MAX_KEYS]);
 
 impl FindingLog {
-    pub fn begin(&self, index: usize, group: &FindingKey<&str>, mut note: FindingDetail) {
-        let mut buffer = [0; NOTE_BYTES];
+    pub fn begin(&self, index: usize, key: &FindingKey<&str>, mut detail: FindingDetail) {
+        let mut buffer = [0; ENTRY_BYTES];
         let bytes = loop {
-            if let Ok(bytes) = postcard::to_slice(&(group, &note), &mut buffer) {
+            if let Ok(bytes) = postcard::to_slice(&(key, &detail), &mut buffer) {
                 break bytes;
             }
-            if note.sites.pop().is_none() {
-                note.message = note.message.chars().take(256).collect();
+            if detail.sites.pop().is_none() {
+                detail.message = detail.message.chars().take(256).collect();
             }
         };
         self.0[index].bytes.iter().zip(&*bytes).for_each(|(to, &byte)| to.store(byte, Relaxed));
@@ -147,18 +148,19 @@ impl FindingLog {
         self.0[index].count.fetch_add(1, Release);
     }
 
-    /// Adds what `info` has written to `findings`, and passes over what makes no sense.
+    /// Merges the log into `findings`. It skips corrupt entries, since the process could have written
+    /// anything.
     pub fn add_to(&self, findings: &mut Vec<Finding>, info: &ProcessInfo) {
         for entry in &self.0 {
             let count @ 1.. = entry.count.load(Acquire) else { return };
-            let bytes = entry.bytes.iter().take(entry.length.load(Relaxed) as usize);
+            let bytes = entry.bytes.iter().take(entry.length.load(Relaxed).saturating_as());
             let bytes: Vec<_> = bytes.map(|byte| byte.load(Relaxed)).collect();
             let Ok((group, note)) = postcard::from_bytes(&bytes) else { continue };
-            let (node, program, pid) = (info.node.clone(), info.program.clone(), info.pid);
+            let ProcessInfo { node, program, pid, .. } = info.clone();
             let mut new = Finding { group, node, program, pid, count, note };
             if let Some(alike) = findings.iter().position(|old| old.is_like(&new)) {
                 new.count = count.saturating_add(findings.remove(alike).count);
-            } else if findings.len() >= GROUPS_KEPT {
+            } else if findings.len() >= MAX_MERGED {
                 findings.remove(0);
             }
             findings.push(new);
@@ -166,7 +168,8 @@ impl FindingLog {
     }
 }
 
-/// A group, over all processes of one program on one node. The example is the latest process's.
+/// The findings with one key, over all processes of one program on one node. The details are those of the
+/// latest process.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub group: FindingKey<String>,

@@ -1,4 +1,4 @@
-//! What a process writes down about itself, usable beside its port.
+//! A process's counters, findings, objects and captured packets. They can be used without locking its port.
 
 pub mod capture;
 mod card;
@@ -18,17 +18,17 @@ use softefa_os::sync::locked;
 use self::capture::CaptureWriter;
 pub use self::card::{CardObserver, CardOwner};
 pub use self::counters::{CardStats, ProcessStats};
-use self::findings::GROUPS;
+use self::findings::MAX_KEYS;
 pub use self::findings::{CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, Relevance};
 pub use self::resources::{ResEntry, ResRow};
 pub use self::snapshot::{CardSnapshot, DriverCounter, GpuCounter, StatsSnapshot, Volume};
 use crate::topology::RouteTable;
 
 pub struct Telemetry {
-    pub(crate) stats: Shared<ProcessStats>,
+    stats: Shared<ProcessStats>,
     routes: Arc<Shared<RouteTable>>,
-    /// Each with its place in the journal.
-    groups: Mutex<FxHashMap<FindingKey<&'static str>, usize>>,
+    /// Maps each key to its entry in the finding log.
+    log_indexes: Mutex<FxHashMap<FindingKey<&'static str>, usize>>,
     /// These are the addresses of the node's cards.
     gids: Vec<Gid>,
     capture_writer: Option<CaptureWriter>,
@@ -41,47 +41,52 @@ impl Telemetry {
         gids: Vec<Gid>,
         capture_writer: Option<CaptureWriter>,
     ) -> Self {
-        Self { stats, routes, gids, groups: Mutex::default(), capture_writer }
+        Self { stats, routes, gids, log_indexes: Mutex::default(), capture_writer }
     }
 
     pub fn card(&self, card: usize) -> &CardStats {
-        &self.stats.cards[card]
+        self.stats.card(card)
     }
 
     #[inline]
-    pub fn count_served(&self, card: usize, requester: Gid, operation: Operation, length: u32) {
-        self.routes.card(requester).inspect(|&it| self.card(card).count_served(it, operation, length));
-    }
-
-    /// Counts a finding. Only the first of its group is described.
-    #[cold]
-    pub fn record(&self, group: FindingKey<&'static str>, describe: impl FnOnce() -> FindingDetail) {
-        let mut groups = locked(&self.groups);
-        let next = groups.len();
-        if next < GROUPS && !groups.contains_key(&group) {
-            self.stats.finding_log.begin(next, &group, describe());
-            groups.insert(group.clone(), next);
+    fn count_served(&self, card: usize, requester: Gid, operation: Operation, length: u32) {
+        if let Some(requester) = self.routes.card(requester) {
+            self.card(card).count_served(requester, operation, length);
         }
-        groups.get(&group).inspect(|&&index| self.stats.finding_log.count(index));
     }
 
-    /// `slot` is one of the lowest that are free, or the item's own.
-    pub fn list(&self, slot: usize, card: usize, item: ResEntry) {
-        self.stats.restrack.set(slot, Some((card, item)));
+    /// Counts a finding. It calls `describe` only for the first with that key.
+    #[cold]
+    pub fn record(&self, key: FindingKey<&'static str>, describe: impl FnOnce() -> FindingDetail) {
+        let mut log_indexes = locked(&self.log_indexes);
+        let next = log_indexes.len();
+        if next < MAX_KEYS && !log_indexes.contains_key(&key) {
+            self.stats.finding_log.begin(next, &key, describe());
+            log_indexes.insert(key.clone(), next);
+        }
+        if let Some(&index) = log_indexes.get(&key) {
+            self.stats.finding_log.count(index);
+        }
     }
 
-    pub fn unlist(&self, slot: usize) {
-        self.stats.restrack.set(slot, None);
+    /// Lists an object for `rdma resource`. `index` must be one of the lowest that are free, or the object's
+    /// own.
+    pub fn list(&self, index: usize, card: usize, item: ResEntry) {
+        self.stats.restrack.set(index, Some((card, item)));
+    }
+
+    pub fn unlist(&self, index: usize) {
+        self.stats.restrack.set(index, None);
     }
 
     #[inline]
-    pub fn capture(&self, card: usize, packet: &TxPacket) {
+    fn capture(&self, card: usize, packet: &TxPacket) {
         if let Some(writer) = &self.capture_writer {
             writer.push(self.gids[card], packet);
         }
     }
 
-    /// For a process that is about to exit.
+    /// Writes out the captured packets, for a process that is about to exit.
     pub fn finish_capture(&self) {
         if let Some(writer) = &self.capture_writer {
             writer.finish();

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::{CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber};
 use zerocopy::FromBytes;
 
-/// A process may have more, which are not listed.
-const SLOTS: usize = 1 << 16;
-const SLOT_BYTES: usize = 32;
+/// A process may have more objects than this, but the rest are not listed.
+const MAX_ENTRIES: usize = 1 << 16;
+const ENTRY_BYTES: usize = 32;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum ResEntry {
@@ -23,17 +23,17 @@ pub enum ResEntry {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ResRow {
-    /// A position on the node.
+    /// This is the card's position on its node.
     pub card: usize,
-    /// Tells processes apart, whose numbers for PDs and CQs are their own.
+    /// Tells processes apart, since each numbers its own PDs and CQs.
     pub owner: u32,
     pub pid: Option<u32>,
     pub item: ResEntry,
 }
 
-/// What a place holds. The lowest free one is used first, so the first `Unused` is the end.
+/// The content of one entry. The lowest free entry is used first, so the first `Unused` ends the table.
 #[derive(Serialize, Deserialize)]
-enum Slot {
+enum Stored {
     Unused,
     Free,
     Taken(usize, ResEntry),
@@ -41,24 +41,25 @@ enum Slot {
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct ResTrack([[AtomicU8; SLOT_BYTES]; SLOTS]);
+pub(super) struct ResTrack([[AtomicU8; ENTRY_BYTES]; MAX_ENTRIES]);
 
 impl ResTrack {
-    pub fn set(&self, slot: usize, item: Option<(usize, ResEntry)>) {
-        let (mut buffer, value) =
-            ([0; SLOT_BYTES], item.map_or(Slot::Free, |(card, item)| Slot::Taken(card, item)));
+    pub fn set(&self, index: usize, item: Option<(usize, ResEntry)>) {
+        let Some(entry) = self.0.get(index) else { return };
+        let value = item.map_or(Stored::Free, |(card, item)| Stored::Taken(card, item));
+        let mut buffer = [0; ENTRY_BYTES];
         let bytes = postcard::to_slice(&value, &mut buffer).expect("every item fits");
-        // The tag goes last.
-        for (to, &byte) in self.0.get(slot).into_iter().flat_map(|slot| slot.iter().zip(&*bytes).rev()) {
+        // The tag is stored last, because the hub may be reading.
+        for (to, &byte) in entry.iter().zip(&*bytes).rev() {
             to.store(byte, Relaxed);
         }
     }
 
     pub fn items(&self) -> impl Iterator<Item = (usize, ResEntry)> {
-        let slots =
-            self.0.iter().map(|slot| postcard::from_bytes(&slot.each_ref().map(|byte| byte.load(Relaxed))));
-        slots.take_while(|slot| !matches!(slot, Ok(Slot::Unused))).filter_map(|slot| match slot {
-            Ok(Slot::Taken(card, item)) => Some((card, item)),
+        let entries =
+            self.0.iter().map(|entry| postcard::from_bytes(&entry.each_ref().map(|byte| byte.load(Relaxed))));
+        entries.take_while(|entry| !matches!(entry, Ok(Stored::Unused))).filter_map(|entry| match entry {
+            Ok(Stored::Taken(card, item)) => Some((card, item)),
             _ => None,
         })
     }

@@ -1,4 +1,4 @@
-//! The sum of all accounts, card by card.
+//! The counters of all processes, summed for each card.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -26,25 +26,33 @@ impl AddAssign for Volume {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CardSnapshot {
     pub card: CardInfo,
-    /// How many were ever made.
+    /// Counts the QPs that were ever created.
     pub queue_pairs: u64,
-    /// Requests outstanding and receives posted, a moment ago.
+    /// These are the recent numbers of outstanding requests and of posted receives.
     pub depths: [u64; 2],
-    /// What took effect on this card, by requesting card and then by [`Operation`].
+    /// Counts what took effect on this card, by requesting card and then by [`Operation`].
     pub served: BTreeMap<CardId, [Volume; Operation::COUNT]>,
-    pub(crate) port: [u64; Counter::COUNT],
-    pub(crate) driver: [u64; DriverCounter::COUNT],
-    pub(crate) gpu: [u64; GpuCounter::COUNT],
-    pub(crate) errors: [u64; STATUS_CODES],
+    pub(super) port: [u64; Counter::COUNT],
+    pub(super) driver: [u64; DriverCounter::COUNT],
+    pub(super) gpu: [u64; GpuCounter::COUNT],
+    pub(super) errors: [u64; STATUS_CODES],
 }
 
-/// Indexed by [`CardId`].
+/// A [`CardId`] indexes this.
 pub type StatsSnapshot = Vec<CardSnapshot>;
 
 impl CardSnapshot {
     pub fn new(card: CardInfo) -> Self {
-        let (port, driver, gpu, errors) = Default::default();
-        Self { card, queue_pairs: 0, depths: [0; 2], served: BTreeMap::new(), port, driver, gpu, errors }
+        Self {
+            card,
+            queue_pairs: 0,
+            depths: [0; 2],
+            served: BTreeMap::new(),
+            port: [0; _],
+            driver: [0; _],
+            gpu: [0; _],
+            errors: [0; _],
+        }
     }
 
     pub fn counter(&self, counter: Counter) -> u64 {
@@ -63,7 +71,7 @@ impl CardSnapshot {
         DriverCounter::VARIANTS.iter().map(Into::into).zip(self.driver)
     }
 
-    /// The statuses of the error completions that occurred, and how often.
+    /// Returns each status with which a completion has failed, and its count.
     pub fn errors(&self) -> impl Iterator<Item = (Status, u64)> {
         let occurred = (0..).zip(self.errors).filter(|&(_, count)| count > 0);
         occurred.filter_map(|(code, count)| Some((Status::from_repr(code)?, count)))
@@ -96,9 +104,11 @@ impl CardSnapshot {
     }
 }
 
-pub const STATUS_CODES: usize = 32;
+/// Every [`Status`] is less than this.
+pub(super) const STATUS_CODES: usize = 32;
 
-/// What the driver counts, as against the card. Named as in sysfs.
+/// The counters that the driver keeps, as opposed to the card. They have the names of the device's
+/// `hw_counters` in sysfs (`EFA_DEFINE_DEVICE_STATS` in the driver's `efa_verbs.c`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount, strum::VariantArray, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum DriverCounter {
@@ -116,7 +126,7 @@ pub enum DriverCounter {
     MmapErr,
 }
 
-/// Bytes of GPU memory.
+/// Counts bytes of GPU memory.
 #[derive(Clone, Copy, strum::EnumCount)]
 pub enum GpuCounter {
     ReadByCard,

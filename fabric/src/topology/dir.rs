@@ -29,9 +29,10 @@ impl FabricDir {
         Self(path.into())
     }
 
-    /// The inverse of [`FabricDir::shim`].
+    /// Returns the fabric and the node for which [`FabricDir::shim`] gives this path.
     pub fn of_shim(path: &Path) -> Option<(Self, NodeName)> {
-        let (fabric, node) = (Self::new(path.ancestors().nth(3)?), path.file_stem()?.to_str()?.parse().ok()?);
+        let fabric = Self::new(path.ancestors().nth(3)?);
+        let node = path.file_stem()?.to_str()?.parse().ok()?;
         (fabric.shim(&node) == path).then_some((fabric, node))
     }
 

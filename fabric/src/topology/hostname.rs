@@ -16,7 +16,7 @@ pub const PROFILE: &str = "/etc/profile";
 pub const NETWORK: [u8; 2] = [127, 239];
 
 impl FabricDir {
-    /// No node has this name.
+    /// Returns the directory that maps addresses to nodes. Its name is not a valid node name.
     pub fn addresses(&self) -> PathBuf {
         self.nodes().join(".addresses")
     }

@@ -8,21 +8,22 @@ mod routes;
 use std::fmt;
 use std::str::FromStr;
 
+use az::WrappingAs;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::Gid;
 use softefa_device_model::profile::{Instance, PciAddress, Profile};
 
 pub use self::dir::FabricDir;
-pub use self::routes::{PROCESS_SLOTS, ProcessId, QP_SLOTS, RouteTable};
+pub use self::routes::{Generation, PROCESS_TABLE_SIZE, ProcessId, QP_TABLE_SIZE, RouteTable};
 
-/// On a whole fabric.
+/// A fabric has at most this many cards, over all its hosts.
 pub const MAX_CARDS: usize = 1024;
 pub const MAX_CARDS_PER_NODE: usize = Instance::MAX_CARDS;
-/// On one host, with a device open at the same time.
-pub const MAX_PROCESSES: usize = self::routes::PROCESS_SLOTS - 1;
+/// At most this many processes of one host can have a device open.
+pub const MAX_PROCESSES: usize = PROCESS_TABLE_SIZE - 1;
 pub const MAX_HOSTS: usize = 64;
 
-/// Safe to use as a file name and to print.
+/// A node's name, which is safe to print and to use as a file name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct NodeName(String);
@@ -78,9 +79,9 @@ pub struct NodeSpec {
 pub struct ProcessInfo {
     pub node: NodeName,
     pub node_use: NodeUse,
-    /// By its own word.
+    /// This is the name that the process gave for itself.
     pub program: String,
-    /// As the hub sees it, if it does.
+    /// This is the pid in the hub's namespace, if the process is visible there.
     pub pid: Option<u32>,
     pub uid: u32,
     pub queue_pairs: usize,
@@ -90,9 +91,9 @@ pub struct ProcessInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub address: String,
-    /// Whether this host was told to link with it.
+    /// Says whether this host was told to link with it.
     pub is_named: bool,
-    /// Why there is no link.
+    /// Says why there is no link.
     pub problem: Option<String>,
 }
 
@@ -109,7 +110,7 @@ impl fmt::Display for Peer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeUse {
     Shared,
-    /// For a guest. Libraries take whoever has their card's GID for a neighbour in `/dev/shm`.
+    /// A guest needs this, because libraries expect to reach any peer with their own GID through `/dev/shm`.
     Exclusive,
 }
 
@@ -124,7 +125,7 @@ impl CardId {
         self.0.into()
     }
 
-    /// The number that the card has on its own host.
+    /// Returns the number that the card has on its own host.
     pub fn within(gid: Gid) -> Self {
         Self(u16::from_be_bytes([gid.0[14], gid.0[15]]))
     }
@@ -141,10 +142,10 @@ impl HostId {
     }
 
     pub fn of(gid: Gid) -> Self {
-        Self(u128::from_be_bytes(gid.0) as u64 & !0xffff)
+        Self(u128::from_be_bytes(gid.0).wrapping_as::<u64>() & !0xffff)
     }
 
-    /// A link-local address made from a MAC, as on EC2.
+    /// Returns a link-local address that is made from a MAC, as on EC2.
     pub fn gid(self, card: CardId) -> Gid {
         Gid((0xfe80 << 112 | u128::from(self.0) | u128::from(card.0)).to_be_bytes())
     }
@@ -158,17 +159,17 @@ pub struct CardInfo {
     pub pci: PciAddress,
     pub instance: Option<String>,
     pub profile: Profile,
-    /// The address of its host, unless that is this one.
+    /// This is the address of the card's host, unless that is this host.
     pub host: Option<String>,
 }
 
 impl CardInfo {
-    /// As udev names it.
+    /// Returns the name that udev gives the device.
     pub fn device_name(&self) -> String {
         format!("rdmap{}s{}", self.pci.bus, self.pci.device)
     }
 
-    /// The low bytes of the MAC, then the PCI domain, bus and function.
+    /// Returns the GUID, which is the low bytes of the MAC and then the PCI domain, bus and function.
     pub fn node_guid(&self) -> u64 {
         let gid = self.gid.0;
         u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci.bus, 0])
