@@ -1,7 +1,7 @@
 //! WQEs, receive descriptors and doorbells, between two honest cards. Each request completes once,
 //! and no descriptor opens more memory than its key does.
 
-use softefa_device_model::abi::io::{CqDoorbell, Cqe, FastRegister, TxMetaDesc, TxWqe};
+use softefa_device_model::abi::io::{CqDoorbell, Cqe, FastMrRegReq, TxMetaDesc, TxWqe};
 use softefa_device_model::abi::{Access, Key, Operation, QpState};
 use softefa_device_model::objects::QpChange;
 use zerocopy::IntoBytes;
@@ -36,7 +36,7 @@ pub fn run(bytes: &[u8]) {
                 let mut wqe = sender.request(input, &receiver.regions);
                 input.damage(&mut wqe.meta);
                 input.damage(&mut wqe.data[..2]);
-                wqe.meta.request_id = (posted.len() as u16).into();
+                wqe.meta.req_id = (posted.len() as u16).into();
                 posted.push(wqe.meta);
                 sender.post(wqe);
             }
@@ -62,9 +62,9 @@ pub fn run(bytes: &[u8]) {
 
 fn check_completions(posted: &[TxMetaDesc], completions: &[Cqe]) {
     let mut counts = vec![0; posted.len()];
-    completions.iter().for_each(|cqe| counts[usize::from(cqe.request_id.get())] += 1);
+    completions.iter().for_each(|cqe| counts[usize::from(cqe.req_id.get())] += 1);
     for (meta, count) in posted.iter().zip(counts) {
-        let is_wanted = meta.ctrl2 & TxMetaDesc::CTRL2_COMPLETION_WANTED != 0;
+        let is_wanted = meta.ctrl2 & TxMetaDesc::COMP_REQ != 0;
         assert!(count == 1 || count == 0 && !is_wanted, "{count} completions of {meta:?}");
     }
 }
@@ -105,8 +105,8 @@ fn fast_request(Watched { node, .. }: &Watched, input: &mut Input, key: Key) -> 
     const GENERATION: u32 = 1 << 20;
     let mut page = || input.number(&[DATA.start, DATA.start + 0x1000, 0u64.wrapping_sub(0x1000)]);
     node.machine.put(PAGE_LIST, &[page(), page(), page()]);
-    let (list, pages) = input.pick(&[(FastRegister::HAS_LIST, PAGE_LIST), (0, DATA.start)]);
-    let request = FastRegister {
+    let (list, pages) = input.pick(&[(FastMrRegReq::DIRECT_PBL, PAGE_LIST), (0, DATA.start)]);
+    let request = FastMrRegReq {
         key: input.number(&[key.0, key.0, key.0 + GENERATION]).into(),
         permissions: input.number(&[Access::all().bits()]),
         flags: input.number(&[12, 13, 16]) | list,
@@ -116,7 +116,7 @@ fn fast_request(Watched { node, .. }: &Watched, input: &mut Input, key: Key) -> 
         pages: input.number(&[pages]).into(),
     };
     let mut wqe = node.request(Operation::Send, 0);
-    wqe.meta.ctrl1 |= input.pick(&[FastRegister::OPCODE, FastRegister::INVALIDATE_OPCODE]);
+    wqe.meta.ctrl1 |= input.pick(&[FAST_REG, FAST_INV]);
     request.write_to_prefix(wqe.data.as_mut_bytes()).expect("a WQE has room for it");
     input.damage(&mut wqe);
     wqe

@@ -3,7 +3,8 @@
 use super::id::Operation;
 
 bitflags::bitflags! {
-    /// Rights beyond local read, which every region has.
+    /// An MR's rights beyond local read, which every MR has. They are `EFA_ADMIN_REG_MR_CMD_*_ENABLE_MASK`,
+    /// and `EFA_IO_FAST_MR_REG_REQ_*_ENABLE_MASK` too.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Access: u8 {
         const LOCAL_WRITE = 1;
@@ -13,7 +14,7 @@ bitflags::bitflags! {
 }
 
 bitflags::bitflags! {
-    /// Numbered as in the admin commands.
+    /// The events that an event counter can count, `EFA_ADMIN_EVENT_COUNTER_ATTACH_QP_EVENTS_*_MASK`.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct QpEvents: u32 {
         const SEND = 1;

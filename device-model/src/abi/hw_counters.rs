@@ -1,6 +1,6 @@
 //! The port's hardware counters.
 
-/// Named as in sysfs. Byte counts cover payload only.
+/// A counter has the name that `efa_verbs.c` gives it in sysfs. Byte counts cover payload only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumCount, strum::VariantArray, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Counter {

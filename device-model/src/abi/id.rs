@@ -39,14 +39,14 @@ numbers! {
 }
 
 impl AhNumber {
-    /// In a receive completion: the receiver has no handle for the sender.
+    /// A receive's CQE has this AH if the receiver has none for the sender.
     pub const UNKNOWN: Self = Self(0xffff);
 }
 
 impl Key {
-    /// Descriptors keep an lkey in this many bits.
+    /// Descriptors keep an lkey in this many bits, those of `EFA_IO_TX_BUF_DESC_LKEY_MASK`.
     pub const BITS: u32 = 24;
-    /// How many deregistered keys are kept in mind, to explain a later use.
+    /// This many deregistered keys are remembered, so that a later use of one can be explained.
     pub const REMEMBERED: usize = 1024;
 
     pub(crate) fn from_descriptor(word: u32) -> Self {
@@ -79,6 +79,7 @@ impl fmt::Display for Gid {
     }
 }
 
+/// A QP's transport. The admin commands number it as `enum efa_admin_qp_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum Transport {
@@ -86,8 +87,19 @@ pub enum Transport {
     Srd,
 }
 
-/// Numbered as in the admin commands and in verbs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::FromRepr)]
+/// A QP's state, `enum efa_admin_qp_state`. Verbs' `enum ibv_qp_state` has the same numbers.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::FromRepr,
+    strum::VariantArray,
+)]
 #[strum(serialize_all = "UPPERCASE")]
 #[repr(u8)]
 pub enum QpState {
@@ -119,7 +131,8 @@ impl QpState {
     }
 }
 
-/// Numbered as in WQEs and CQEs.
+/// An operation that moves data: `EFA_IO_SEND`, `EFA_IO_RDMA_READ` or `EFA_IO_RDMA_WRITE` of `enum
+/// efa_io_send_op_type`.
 #[derive(
     Clone,
     Copy,

@@ -1,47 +1,72 @@
-//! The descriptors that software and the card exchange through the rings. All are little-endian.
+//! The descriptors that software and the card exchange through the rings, from `efa_io_defs.h`. All are
+//! little-endian. A structure's constant `X` is upstream's `EFA_IO_<STRUCTURE>_X_MASK`, and an `address`
+//! joins `buf_addr_lo` and `buf_addr_hi`.
 
+use az::Az;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+/// The size of `efa_io_tx_wqe`.
 pub const NARROW_WQE: u32 = 64;
+/// The size of rdma-core's `efa_io_tx_wqe_128`.
 pub const WIDE_WQE: u32 = 128;
+/// The room for inline data in a wide WQE, rdma-core's `EFA_IO_TX_DESC_INLINE_MAX_SIZE_128`.
 pub const MAX_INLINE: usize = 80;
-/// A UD payload lands this far into the receive buffer.
+/// A UD payload lands this far into the receive buffer, which leaves room for a `struct ibv_grh`.
 pub const GRH_SIZE: u32 = 40;
+/// A send has at most this many buffers, `EFA_IO_TX_DESC_NUM_BUFS`.
+pub const NUM_BUFS: u16 = 2;
+/// A read or write has this many local buffers, `EFA_IO_TX_DESC_NUM_RDMA_BUFS`.
+pub const NUM_RDMA_BUFS: u16 = 1;
 
-/// The head of a send WQE. Inline data, buffers, or a remote and a local buffer follow it.
+/// The operation `EFA_IO_FAST_REG` gives pages to a fast MR.
+pub const FAST_REG: u8 = 3;
+/// The operation `EFA_IO_FAST_INV` takes them away.
+pub const FAST_INV: u8 = 4;
+
+/// The header of a send WQE, `efa_io_tx_meta_desc`. It is followed by inline data, by local buffers, or by a
+/// remote and a local buffer.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct TxMetaDesc {
-    pub request_id: U16,
+    pub req_id: U16,
     pub ctrl1: u8,
     pub ctrl2: u8,
-    pub dest_qp: U16,
-    /// Bytes if inline, otherwise buffers.
+    pub dest_qp_num: U16,
+    /// This counts bytes if the data is inline, and otherwise buffers.
     pub length: U16,
-    pub immediate: U32,
+    pub immediate_data: U32,
     pub ah: U16,
-    pub reserved: [u8; 2],
+    pub ctrl3: u8,
+    pub reserved: u8,
     pub qkey: U32,
     pub reserved2: [u8; 6],
-    /// The rest of a 64-bit id.
-    pub request_id_high: [U16; 3],
+    /// These are the upper 48 bits of a 64-bit request id.
+    pub req_id_ex: [U16; 3],
 }
 
 impl TxMetaDesc {
-    pub const CTRL1_OPCODE: u8 = 0x0f;
-    pub const CTRL1_HAS_IMMEDIATE: u8 = 1 << 4;
-    pub const CTRL1_INLINE: u8 = 1 << 5;
-    pub const CTRL1_META_EXTENSION: u8 = 1 << 6;
-    pub const CTRL1_META: u8 = 1 << 7;
-    pub const CTRL2_FIRST_AND_LAST: u8 = 0b11 << 2;
-    pub const CTRL2_COMPLETION_WANTED: u8 = 1 << 4;
-    pub const CTRL2_RESERVED: u8 = 0b1110_0010;
-    /// The first of the `reserved` bytes, whose low bits are hints.
-    pub const CTRL3_RESERVED: u8 = 0b1111_1100;
+    // These are in `ctrl1`.
+    pub const OP_TYPE: u8 = 0x0f;
+    pub const HAS_IMM: u8 = 1 << 4;
+    pub const INLINE_MSG: u8 = 1 << 5;
+    pub const META_EXTENSION: u8 = 1 << 6;
+    pub const META_DESC: u8 = 1 << 7;
+
+    // These are in `ctrl2`.
+    pub const PHASE: u8 = 1;
+    pub const FIRST: u8 = 1 << 2;
+    pub const LAST: u8 = 1 << 3;
+    pub const FIRST_AND_LAST: u8 = Self::FIRST | Self::LAST;
+    pub const COMP_REQ: u8 = 1 << 4;
+    pub const CTRL2_RESERVED: u8 = !(Self::PHASE | Self::FIRST_AND_LAST | Self::COMP_REQ);
+
+    // These are in `ctrl3`.
+    pub const PROCESSING_HINTS: u8 = 0b11;
+    pub const CTRL3_RESERVED: u8 = !Self::PROCESSING_HINTS;
 }
 
-/// A local or remote buffer in a send WQE.
+/// A buffer in a send WQE: `efa_io_tx_buf_desc` with an lkey, or `efa_io_remote_mem_addr` with an rkey.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct TxBufDesc {
@@ -50,7 +75,7 @@ pub struct TxBufDesc {
     pub address: U64,
 }
 
-/// A send WQE at its widest.
+/// A wide send WQE. A narrow one, `efa_io_tx_wqe`, ends after two buffers.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct TxWqe {
@@ -58,37 +83,34 @@ pub struct TxWqe {
     pub data: [TxBufDesc; 6],
 }
 
-/// What follows the head of a WQE that gives pages to a fast region, or takes them away.
+/// The body of a [`FAST_REG`] WQE, `efa_io_fast_mr_reg_req`. That of a [`FAST_INV`] has only the `lkey`.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct FastRegister {
-    pub key: U32,
+pub struct FastMrRegReq {
+    pub lkey: U32,
     pub permissions: u8,
     pub flags: u8,
     pub reserved: [u8; 2],
     pub iova: U64,
-    pub length: U64,
-    /// The only page, or the address of a list.
-    pub pages: U64,
+    pub mr_length: U64,
+    /// This is the address of the only page, or of a list of pages.
+    pub pbl: U64,
 }
 
-impl FastRegister {
-    pub const OPCODE: u8 = 3;
-    /// Uses only `key`.
-    pub const INVALIDATE_OPCODE: u8 = 4;
-
-    pub const PAGE_SHIFT: u8 = 0x1f;
-    pub const HAS_LIST: u8 = 1 << 5;
+impl FastMrRegReq {
+    pub const PHYS_PAGE_SIZE_SHIFT: u8 = 0x1f;
+    /// This is `EFA_IO_FRWR_DIRECT_PBL`, shifted into the field `PBL_MODE`.
+    pub const DIRECT_PBL: u8 = 1 << 5;
 }
 
-/// One buffer of a receive.
+/// One buffer of a receive, `efa_io_rx_desc`.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct RxDesc {
     pub address: U64,
-    pub request_id: U16,
+    pub req_id: U16,
     pub length: U16,
-    pub lkey_and_flags: U32,
+    pub lkey_ctrl: U32,
 }
 
 impl RxDesc {
@@ -97,20 +119,21 @@ impl RxDesc {
     pub const LAST: u32 = 1 << 31;
 }
 
-/// A completion at its widest; a narrow one ends before `extension`. In that of a send, the three
-/// fields after `qp` hold the rest of a 64-bit id.
+/// A wide CQE, `efa_io_rx_cdesc_ex`. A narrow one, `efa_io_rx_cdesc`, ends before `extension`. The CQE of a
+/// send is `efa_io_tx_cdesc`, whose `req_id_ex` lies in the three fields after `qp_num`. The masks of `flags`
+/// are `EFA_IO_CDESC_COMMON_*_MASK`.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Cqe {
-    pub request_id: U16,
+    pub req_id: U16,
     pub status: u8,
     pub flags: u8,
-    pub qp: U16,
+    pub qp_num: U16,
     pub length: U16,
     pub ah: U16,
-    pub source_qp: U16,
-    pub immediate: U32,
-    /// The upper half of a write's length, or the GID of a sender without a handle.
+    pub src_qp_num: U16,
+    pub imm: U32,
+    /// This union holds the upper half of a write's length, or the GID of a sender that has no AH.
     pub extension: [u8; 16],
 }
 
@@ -119,28 +142,35 @@ impl Cqe {
     pub const WIDE: u32 = 32;
 
     pub const PHASE: u8 = 1;
+    // These two are `enum efa_io_queue_type`, shifted into the field `Q_TYPE`.
     pub const SEND_QUEUE: u8 = 1 << 1;
-    pub const RECEIVE_QUEUE: u8 = 2 << 1;
-    pub const HAS_IMMEDIATE: u8 = 1 << 3;
-    pub const OPCODE_SHIFT: u8 = 4;
+    pub const RECV_QUEUE: u8 = 2 << 1;
+    pub const HAS_IMM: u8 = 1 << 3;
+    pub const OP_TYPE: u8 = 0b111 << Self::OP_TYPE_SHIFT;
+    pub const OP_TYPE_SHIFT: u8 = 4;
     pub const UNSOLICITED: u8 = 1 << 7;
 }
 
-/// What software writes to a completion queue's doorbell.
+/// What software writes to a CQ's doorbell. The masks are `EFA_IO_REGS_CQ_DB_*_MASK` in rdma-core's
+/// `efa_io_regs_defs.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CqDoorbell(pub u32);
 
 impl CqDoorbell {
+    pub const CONSUMER_INDEX: u32 = 0xffff;
+    pub const CMD_SN: u32 = 0b11 << Self::CMD_SN_SHIFT;
     pub const ARM: u32 = 1 << 31;
-    pub const EVENTS_SHIFT: u32 = 29;
+    pub const CMD_SN_SHIFT: u32 = 29;
+    pub const CMD_SN_MODULUS: u8 = 4;
+    pub const RESERVED: u32 = !(Self::CONSUMER_INDEX | Self::CMD_SN | Self::ARM);
 
     pub fn consumed(self) -> u16 {
-        self.0 as u16
+        (self.0 & Self::CONSUMER_INDEX).az()
     }
 
-    /// Modulo four.
-    pub fn events_handled(self) -> u8 {
-        (self.0 >> Self::EVENTS_SHIFT) as u8 & 3
+    /// Returns the number of events that software has handled, modulo four.
+    pub fn cmd_sn(self) -> u8 {
+        ((self.0 & Self::CMD_SN) >> Self::CMD_SN_SHIFT).az()
     }
 
     pub fn arms(self) -> bool {

@@ -5,6 +5,7 @@ mod flags;
 mod hw_counters;
 mod id;
 pub mod io;
+pub mod regs;
 mod status;
 
 pub use self::flags::{Access, QpEvents};

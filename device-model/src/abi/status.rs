@@ -1,7 +1,7 @@
 //! The status of a completion.
 
-/// A completion's status, which programs see as `vendor_err`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
+/// A completion's status, `enum efa_io_comp_status` in `efa_io_defs.h`. Programs see it as `vendor_err`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr, strum::VariantArray)]
 #[repr(u8)]
 pub enum Status {
     #[strum(to_string = "success")]
@@ -9,33 +9,33 @@ pub enum Status {
     #[strum(to_string = "flushed")]
     Flushed = 1,
     #[strum(to_string = "malformed request")]
-    QpInternalError = 2,
+    LocalErrorQpInternalError = 2,
     #[strum(to_string = "unsupported operation")]
-    UnsupportedOperation = 3,
+    LocalErrorUnsupportedOp = 3,
     #[strum(to_string = "invalid address handle")]
-    InvalidAh = 4,
+    LocalErrorInvalidAh = 4,
     #[strum(to_string = "invalid lkey or local range")]
-    InvalidLkey = 5,
+    LocalErrorInvalidLkey = 5,
     #[strum(to_string = "message too long")]
-    LocalBadLength = 6,
+    LocalErrorBadLength = 6,
     #[strum(to_string = "invalid rkey or remote range")]
-    RemoteBadAddress = 7,
+    RemoteErrorBadAddress = 7,
     #[strum(to_string = "aborted by the peer")]
-    RemoteAbort = 8,
+    RemoteErrorAbort = 8,
     #[strum(to_string = "no such destination queue pair")]
-    BadDestQp = 9,
+    RemoteErrorBadDestQpn = 9,
     #[strum(to_string = "receiver not ready")]
-    Rnr = 10,
+    RemoteErrorRnr = 10,
     #[strum(to_string = "the peer's receive buffer is too short")]
-    RemoteBadLength = 11,
+    RemoteErrorBadLength = 11,
     #[strum(to_string = "bad response")]
-    BadResponse = 12,
+    RemoteErrorBadStatus = 12,
     #[strum(to_string = "the peer stopped answering")]
-    Unresponsive = 13,
+    LocalErrorUnrespRemote = 13,
     #[strum(to_string = "the target has no address handle for the sender")]
-    UnknownPeer = 14,
+    RemoteErrorUnknownPeer = 14,
     #[strum(to_string = "the peer never answered")]
-    Unreachable = 15,
+    LocalErrorUnreachRemote = 15,
     #[strum(to_string = "feature mismatch")]
-    FeatureMismatch = 18,
+    RemoteErrorFeatureMismatch = 18,
 }

@@ -1,10 +1,10 @@
 //! Which of many doorbells to look at, so that idle ones cost a busy one nothing.
 
-const WARM: usize = 4;
+const MAX_ACTIVE: usize = 4;
 /// Looks between two visits to a cold one.
-const PERIOD: usize = 4;
+const IDLE_SCAN_PERIOD: usize = 4;
 /// Looks for which one stays warm.
-const MEMORY: usize = 1 << 14;
+const ACTIVE_SCANS: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scan {
@@ -16,8 +16,14 @@ pub enum Scan {
 #[derive(Default)]
 pub struct ActiveSet {
     /// Each index with the look at which it had work.
-    warm: Vec<(usize, usize)>,
-    looks: usize,
+    active: Vec<Entry>,
+    scans: usize,
+}
+
+struct Entry {
+    index: usize,
+    /// The scan at which it last had work.
+    last: usize,
 }
 
 impl ActiveSet {
@@ -27,22 +33,25 @@ impl ActiveSet {
         if count <= 1 {
             return count == 1 && visit(0);
         }
-        self.looks = self.looks.wrapping_add(1);
-        let (looks, mut any) = (self.looks, false);
-        self.warm.retain_mut(|(index, last)| {
+        self.scans = self.scans.wrapping_add(1);
+        let scans = self.scans;
+        let mut any = false;
+        self.active.retain_mut(|Entry { index, last }| {
             if *index < count && visit(*index) {
-                (*last, any) = (looks, true);
+                *last = scans;
+                any = true;
             }
-            looks.wrapping_sub(*last) < MEMORY
+            scans.wrapping_sub(*last) < ACTIVE_SCANS
         });
-        let cold = match scan {
+        let others = match scan {
             Scan::All => 0..count,
-            Scan::Active if looks.is_multiple_of(PERIOD) => {
-                looks / PERIOD % count..looks / PERIOD % count + 1
+            Scan::Active if scans.is_multiple_of(IDLE_SCAN_PERIOD) => {
+                let next = scans / IDLE_SCAN_PERIOD % count;
+                next..next + 1
             }
             Scan::Active => return any,
         };
-        for index in cold.filter(|&index| visit(index)) {
+        for index in others.filter(|&index| visit(index)) {
             self.note(index);
             any = true;
         }
@@ -51,12 +60,12 @@ impl ActiveSet {
 
     /// It has had work. When many have, the others are found by a look at all.
     pub fn note(&mut self, index: usize) {
-        if self.warm.iter().all(|&(it, _)| it != index) {
-            if self.warm.len() == WARM {
-                self.warm.sort_unstable_by_key(|&(_, last)| self.looks.wrapping_sub(last));
-                self.warm.pop();
+        if self.active.iter().all(|entry| entry.index != index) {
+            if self.active.len() == MAX_ACTIVE {
+                self.active.sort_unstable_by_key(|entry| self.scans.wrapping_sub(entry.last));
+                self.active.pop();
             }
-            self.warm.push((index, self.looks));
+            self.active.push(Entry { index, last: self.scans });
         }
     }
 }
@@ -66,10 +75,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cold_index_is_found_in_time_and_then_at_every_look() {
-        let (mut active_set, mut visits) = (ActiveSet::default(), 0);
-        let mut look = || active_set.look(Scan::Active, 250, |index| (visits += 1, index == 199).1);
-        assert!((0..250 * PERIOD).any(|_| look()));
+    fn an_idle_index_is_found_in_time_and_then_at_every_scan() {
+        let mut active_set = ActiveSet::default();
+        let mut visits = 0;
+        let mut look = || {
+            active_set.look(Scan::Active, 250, |index| {
+                visits += 1;
+                index == 199
+            })
+        };
+        assert!((0..250 * IDLE_SCAN_PERIOD).any(|_| look()));
         assert!((0..1000).all(|_| look()));
         assert!(visits < 1500);
     }

@@ -12,6 +12,9 @@ use crate::objects::{
 use crate::platform::{Memory, Observer, Platform, ResourceAllocator};
 use crate::profile::Resource;
 
+/// The id of the interconnect through which the card reaches a GPU's memory.
+const PEER_INTERCONNECT: u8 = 1;
+
 /// Takes a region, its pages and a key that is `usable`, or nothing.
 pub(crate) fn claim_mr(
     allocator: &mut impl ResourceAllocator,
@@ -27,7 +30,9 @@ pub(crate) fn claim_mr(
                 key => break key,
             }
         };
-        passed_over.into_iter().for_each(|key| allocator.release_key(key));
+        for key in passed_over {
+            allocator.release_key(key);
+        }
         key.inspect_err(|_| allocator.give_back(Resource::Page, pages))
     });
     claimed.inspect_err(|_| allocator.give_back(Resource::Mr, 1))
@@ -36,7 +41,9 @@ pub(crate) fn claim_mr(
 impl Card {
     /// Destroys every object, without completions.
     pub fn reset(&mut self, allocator: &mut impl ResourceAllocator) {
-        self.qps.keys().for_each(|&qp| allocator.release_qp(qp));
+        for &qp in self.qps.keys() {
+            allocator.release_qp(qp);
+        }
         for key in self.fast_mrs.keys().chain(self.mrs.by_key.keys().copied()).collect::<Vec<_>>() {
             // A fast region that has pages is listed twice.
             let _ = self.remove_mr(allocator, key);
@@ -48,10 +55,12 @@ impl Card {
             (Resource::Ah, self.address_handles.count()),
             (Resource::EventCounter, self.event_counters.count()),
         ];
-        held.into_iter().for_each(|(resource, amount)| allocator.give_back(resource, amount as u64));
+        for (resource, amount) in held {
+            allocator.give_back(resource, amount as u64);
+        }
         // The requester stays, so that a late answer finds its ticket stale.
         let mut requester = std::mem::take(&mut self.requester);
-        requester.withdraw(|_| true);
+        requester.cancel(|_| true);
         *self = Self { requester, checker: self.checker.take(), ..Self::new(self.gid, self.profile.clone()) };
     }
 
@@ -91,7 +100,7 @@ impl Card {
         pd: PdNumber,
     ) -> Result<(), AdminError> {
         let in_use = self.qps.values().any(|qp| qp.config.pd == pd)
-            || self.mrs.by_key.values().any(|region| region.pd == pd)
+            || self.mrs.by_key.values().any(|mr| mr.pd == pd)
             || self.fast_mrs.any_in(pd)
             || self.address_handles.any_in(pd);
         require_unused(in_use, pd)?;
@@ -105,19 +114,20 @@ impl Card {
         allocator: &mut impl ResourceAllocator,
         command: &MrConfig,
     ) -> Result<Key, AdminError> {
-        let (access, has) = (command.access, self.profile.capabilities);
+        let access = command.access;
+        let has = self.profile.capabilities;
         require_object(self.pds.contains(&command.pd), command.pd)?;
         require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
         require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
-        let region = Mr::new(command).ok_or(AdminError::BadRegion)?;
-        let key = claim_mr(allocator, region.pages, |key| !self.fast_mrs.covers(key))?;
-        self.mrs.by_key.insert(key, region);
+        let mr = Mr::new(command).ok_or(AdminError::BadRegion)?;
+        let key = claim_mr(allocator, mr.pages, |key| !self.fast_mrs.covers(key))?;
+        self.mrs.by_key.insert(key, mr);
         Ok(key)
     }
 
     /// By which the card reaches a region. The host's memory is on none.
     pub fn interconnect(&self, memory: &impl Memory, key: Key) -> Option<u8> {
-        self.mrs.by_key.get(&key).filter(|region| memory.is_peer(region.start())).map(|_| 1)
+        self.mrs.by_key.get(&key).filter(|mr| memory.is_peer(mr.start())).map(|_| PEER_INTERCONNECT)
     }
 
     /// Succeeds with operations in flight. Their next packet finds the key gone.
@@ -130,7 +140,7 @@ impl Card {
         self.remove_mr(allocator, key)?;
         self.mrs.retire(platform, key);
         if self.checker.is_some() {
-            self.look_for_users_of(platform, key);
+            self.warn_if_in_use(platform, key);
         }
         Ok(())
     }
@@ -178,15 +188,17 @@ impl Card {
     ) -> Result<(), AdminError> {
         if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
             allocator.give_back(Resource::Ah, 1);
-            let orphans = self.requester.withdraw(|request| request.ah() == ah);
-            if let (Some(first), Some(_)) = (orphans.first(), &self.checker) {
+            let cancelled = self.requester.cancel(|request| request.ah() == ah);
+            if self.checker.is_some()
+                && let Some(first) = cancelled.first()
+            {
                 platform.observer().warn(Violation::EarlyAhDestruction {
                     ah,
                     qp: first.wqe_info.qp,
-                    requests: orphans.len(),
+                    requests: cancelled.len(),
                 });
             }
-            for request in orphans {
+            for request in cancelled {
                 self.complete_send(platform, request.wqe_info, Err(WcError::AhDestroyed(ah)));
             }
         }
@@ -291,7 +303,7 @@ impl Card {
             Some(QpState::Reset) => {
                 let fresh = QueuePair::new(platform.memory(), qp.config)?;
                 qp.event_counters = std::mem::replace(qp, fresh).event_counters;
-                self.requester.withdraw(|request| request.wqe_info.qp == number);
+                self.requester.cancel(|request| request.wqe_info.qp == number);
             }
             Some(QpState::Err) => self.enter_error_state(platform, number),
             Some(state) => qp.state = state,
@@ -318,7 +330,7 @@ impl Card {
         qp: QpNumber,
     ) -> Result<(), AdminError> {
         require_object(self.qps.swap_remove(&qp).is_some(), qp)?;
-        self.requester.withdraw(|request| request.wqe_info.qp == qp);
+        self.requester.cancel(|request| request.wqe_info.qp == qp);
         allocator.release_qp(qp);
         Ok(())
     }

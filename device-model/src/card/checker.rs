@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::hash::Hasher;
 use std::time::Duration;
 
+use az::Az;
 use rustc_hash::FxHasher;
 
 use super::Card;
@@ -14,7 +15,8 @@ use crate::objects::{LocalData, Request, WqeInfo, total_length};
 use crate::platform::{Observer, Platform, RequestId, shared_bytes};
 
 /// How many requests in flight, or posted receives, each new one is compared with.
-pub(crate) const NEIGHBOURS: usize = 16;
+pub(crate) const OVERLAP_WINDOW: usize = 16;
+const DIGEST_CHUNK: usize = 4096;
 
 pub(crate) struct Checker {
     hold: Duration,
@@ -29,8 +31,12 @@ impl Card {
     /// Starts the checks. A card may read a buffer at any time before its completion, so each
     /// request now waits for [`Card::release_held`], or for as long as `hold`.
     pub fn enable_checks(&mut self, hold: Duration, trusts_cq_doorbells: bool) {
-        let (held, recent_writes) = Default::default();
-        self.checker = Some(Checker { hold, held, recent_writes, trusts_cq_doorbells });
+        self.checker = Some(Checker {
+            hold,
+            held: VecDeque::new(),
+            recent_writes: VecDeque::new(),
+            trusts_cq_doorbells,
+        });
     }
 
     /// Software is about to wait for completions.
@@ -53,18 +59,19 @@ impl Card {
     pub(crate) fn inspect_and_hold(&mut self, platform: &impl Platform, id: RequestId, wqe: &TxWqe) {
         let digest = self.digest(platform, &self.requester.requests[id]);
         self.requester.requests[id].digest = digest;
-        let (requests, Some(checker)) = (&self.requester.requests, &mut self.checker) else { return };
+        let Some(checker) = &mut self.checker else { return };
+        let requests = &self.requester.requests;
         let request = &requests[id];
         if let Some(field) = reserved_field_in_use(wqe, request) {
             platform.observer().warn(Violation::ReservedBits { qp: request.wqe_info.qp, field });
         }
         if request.operation() == Operation::Write {
             let earlier = checker.recent_writes.iter().filter_map(|&id| requests.get(id));
-            let mut rivals = earlier.filter(|it| it.path.destination == request.path.destination);
-            if let Some(address) = rivals.find_map(|it| it.remote().overlap(request.remote())) {
+            let mut others = earlier.filter(|it| it.path.destination == request.path.destination);
+            if let Some(address) = others.find_map(|it| it.remote().overlap(request.remote())) {
                 platform.observer().warn(Violation::OverlappingWrites { qp: request.wqe_info.qp, address });
             }
-            checker.recent_writes.truncate(NEIGHBOURS - 1);
+            checker.recent_writes.truncate(OVERLAP_WINDOW - 1);
             checker.recent_writes.push_front(id);
         }
         checker.held.push_back((platform.now() + checker.hold, id));
@@ -73,11 +80,15 @@ impl Card {
     /// Of the bytes that a request takes from memory.
     fn digest(&self, platform: &impl Platform, request: &Request) -> Option<u64> {
         let LocalData::Buffers(list) = &request.work.local else { return None };
-        let length = (request.operation() != Operation::Read).then(|| total_length(list) as usize)?;
-        let (view, mut hasher) = (self.mrs.view(request.pd, Access::empty()), FxHasher::default());
-        let mut buffer = [0; 4096];
-        for offset in (0..length).step_by(buffer.len()) {
-            let part = &mut buffer[..4096.min(length - offset)];
+        if request.operation() == Operation::Read {
+            return None;
+        }
+        let length: usize = total_length(list).az();
+        let view = self.mrs.view(request.pd, Access::empty());
+        let mut hasher = FxHasher::default();
+        let mut buffer = [0; DIGEST_CHUNK];
+        for offset in (0..length).step_by(DIGEST_CHUNK) {
+            let part = &mut buffer[..DIGEST_CHUNK.min(length - offset)];
             view.peek(platform.memory(), list, offset as u32, shared_bytes(part)).ok()?;
             hasher.write(part);
         }
@@ -100,7 +111,7 @@ impl Card {
         }
     }
 
-    pub(crate) fn look_for_users_of(&self, platform: &impl Platform, key: Key) {
+    pub(crate) fn warn_if_in_use(&self, platform: &impl Platform, key: Key) {
         let uses_it = |request: &&Request| match &request.work.local {
             LocalData::Buffers(list) => list.iter().any(|sge| sge.length > 0 && sge.key == key),
             LocalData::Inline(_) => false,
@@ -117,7 +128,7 @@ impl Card {
 }
 
 fn reserved_field_in_use(wqe: &TxWqe, request: &Request) -> Option<&'static str> {
-    let TxMetaDesc { ctrl2, reserved: [ctrl3, reserved], reserved2, length, .. } = wqe.meta;
+    let TxMetaDesc { ctrl2, ctrl3, reserved, reserved2, length, .. } = wqe.meta;
     let buffers = match request.work.local {
         LocalData::Inline(_) => &[],
         _ => &wqe.data[usize::from(request.operation() != Operation::Send)..][..length.get().into()],

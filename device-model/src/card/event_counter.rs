@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::Card;
 use crate::abi::{CounterNumber, QpEvents, QpNumber, QpState, UarNumber};
 use crate::error::{AdminError, Violation, missing, require_object, require_support, require_unused};
-use crate::objects::Rotation;
+use crate::objects::{AttachedCounter, Rotation};
 use crate::platform::{Address, Memory, Observer, Platform, ResourceAllocator};
 use crate::profile::{Profile, Resource};
 
@@ -64,7 +64,7 @@ impl Card {
         counter: CounterNumber,
     ) -> Result<(), AdminError> {
         let mut attached = self.qps.values().flat_map(|qp| &qp.event_counters);
-        require_unused(attached.any(|&(it, _)| it == counter), counter)?;
+        require_unused(attached.any(|it| it.counter == counter), counter)?;
         require_object(self.event_counters.by_number.remove(&counter).is_some(), counter)?;
         allocator.give_back(Resource::EventCounter, 1);
         Ok(())
@@ -101,12 +101,12 @@ impl Card {
         if !matches!(qp.state, QpState::Reset | QpState::Init) {
             return Err(AdminError::WrongState(qp.state));
         }
-        if qp.event_counters.iter().any(|(_, counted)| counted.intersects(events)) {
+        if qp.event_counters.iter().any(|it| it.events.intersects(events)) {
             return Err(AdminError::Conflict("one of the events has a counter already"));
         }
-        match qp.event_counters.iter_mut().find(|(it, _)| *it == counter) {
-            Some((_, counted)) => *counted |= events,
-            None => qp.event_counters.push((counter, events)),
+        match qp.event_counters.iter_mut().find(|it| it.counter == counter) {
+            Some(attached) => attached.events |= events,
+            None => qp.event_counters.push(AttachedCounter { counter, events }),
         }
         Ok(())
     }
@@ -118,10 +118,10 @@ impl Card {
         events: QpEvents,
     ) -> Result<(), AdminError> {
         let attached = &mut self.qps.get_mut(&qp).ok_or_else(|| missing(qp))?.event_counters;
-        let index = attached.iter().position(|&(it, counted)| it == counter && counted.contains(events));
+        let index = attached.iter().position(|it| it.counter == counter && it.events.contains(events));
         let index = index.ok_or(AdminError::Conflict("the counter is not attached for those events"))?;
-        attached[index].1 -= events;
-        if attached[index].1.is_empty() {
+        attached[index].events -= events;
+        if attached[index].events.is_empty() {
             attached.swap_remove(index);
         }
         Ok(())
@@ -132,7 +132,9 @@ impl Card {
         if self.event_counters.by_number.is_empty() {
             return;
         }
-        if let Some(&(counter, _)) = self.qps[&qp].event_counters.iter().find(|(_, it)| it.contains(event)) {
+        if let Some(&AttachedCounter { counter, .. }) =
+            self.qps[&qp].event_counters.iter().find(|it| it.events.contains(event))
+        {
             let _ = self.change_counter(platform, counter, CounterChange::Add(1));
         }
     }

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Card;
 use super::admin::claim_mr;
-use crate::abi::io::{FastRegister, TxWqe};
+use crate::abi::io::{FAST_REG, FastMrRegReq, TxWqe};
 use crate::abi::{Access, Key, PdNumber};
 use crate::error::{AccessError, AdminError, PageListError, WcError, WqeError, require, require_object};
 use crate::objects::{Mr, MrConfig, PageList, PageSpan, WqeInfo, check_control_bits};
@@ -16,7 +16,7 @@ const GENERATION_SHIFT: u32 = 20;
 /// The list is read on the data path, so it must be short.
 const MAX_PAGES: u32 = 4096;
 
-fn stem(key: Key) -> u32 {
+fn key_index(key: Key) -> u32 {
     key.0 % (1 << GENERATION_SHIFT)
 }
 
@@ -34,15 +34,15 @@ pub(crate) struct FastMrTable(FxHashMap<u32, FastMr>);
 impl FastMrTable {
     /// Whether `key` is some generation of a fast region's.
     pub fn covers(&self, key: Key) -> bool {
-        self.0.contains_key(&stem(key))
+        self.0.contains_key(&key_index(key))
     }
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.0.values().map(|region| region.claimed)
+        self.0.values().map(|mr| mr.claimed)
     }
 
     pub fn any_in(&self, pd: PdNumber) -> bool {
-        self.0.values().any(|region| region.pd == pd)
+        self.0.values().any(|mr| mr.pd == pd)
     }
 }
 
@@ -56,19 +56,21 @@ impl Card {
         require_object(self.pds.contains(&pd), pd)?;
         require((1..=MAX_PAGES).contains(&max_pages), "number of pages", max_pages)?;
         let claimed = claim_mr(allocator, max_pages.into(), |key| {
-            let mut generations = (stem(key)..1 << Key::BITS).step_by(1 << GENERATION_SHIFT).map(Key);
+            let mut generations = (key_index(key)..1 << Key::BITS).step_by(1 << GENERATION_SHIFT).map(Key);
             !self.fast_mrs.covers(key) && !generations.any(|key| self.mrs.by_key.contains_key(&key))
         })?;
-        let region = FastMr { pd, claimed, max_pages: max_pages.into(), registered: None };
-        self.fast_mrs.0.insert(stem(claimed), region);
+        let mr = FastMr { pd, claimed, max_pages: max_pages.into(), registered: None };
+        self.fast_mrs.0.insert(key_index(claimed), mr);
         Ok(claimed)
     }
 
     /// Gives the key and the pages that it had claimed.
     pub(crate) fn remove_fast_mr(&mut self, key: Key) -> Option<(Key, u64)> {
-        let region = self.fast_mrs.0.remove(&stem(key))?;
-        region.registered.map(|key| self.mrs.by_key.remove(&key));
-        Some((region.claimed, region.max_pages))
+        let mr = self.fast_mrs.0.remove(&key_index(key))?;
+        if let Some(key) = mr.registered {
+            self.mrs.by_key.remove(&key);
+        }
+        Some((mr.claimed, mr.max_pages))
     }
 
     /// Takes effect when it is fetched, so later requests see it and earlier ones are not waited for.
@@ -80,34 +82,41 @@ impl Card {
     ) -> Result<(), WcError> {
         check_control_bits(&wqe.meta)?;
         let (request, _) =
-            FastRegister::read_from_prefix(wqe.data.as_bytes()).expect("a WQE has room for it");
-        let (key, pd) = (Key::from_descriptor(request.key.get()), self.qps[&wqe_info.qp].config.pd);
-        let fast = self.fast_mrs.0.get_mut(&stem(key)).ok_or(AccessError::UnknownKey(key))?;
+            FastMrRegReq::read_from_prefix(wqe.data.as_bytes()).expect("a WQE has room for it");
+        let key = Key::from_descriptor(request.lkey.get());
+        let pd = self.qps[&wqe_info.qp].config.pd;
+        let fast = self.fast_mrs.0.get_mut(&key_index(key)).ok_or(AccessError::UnknownKey(key))?;
         if fast.pd != pd {
             return Err(AccessError::ForeignKey(key).into());
         }
         match (wqe_info.opcode, fast.registered) {
-            (FastRegister::OPCODE, Some(old)) => return Err(AccessError::StillRegistered(old).into()),
-            (FastRegister::OPCODE, None) => {
+            (FAST_REG, Some(old)) => return Err(AccessError::StillRegistered(old).into()),
+            (FAST_REG, None) => {
                 self.mrs.by_key.insert(key, fast.read_pages(memory, &request).map_err(WqeError::from)?);
                 fast.registered = Some(key);
             }
             (_, Some(current)) if current != key => return Err(AccessError::UnknownKey(key).into()),
-            _ => drop(fast.registered.take().map(|key| self.mrs.by_key.remove(&key))),
+            (_, Some(_)) => {
+                self.mrs.by_key.remove(&key);
+                fast.registered = None;
+            }
+            (_, None) => {}
         }
         Ok(())
     }
 }
 
 impl FastMr {
-    fn read_pages(&self, memory: &impl Memory, request: &FastRegister) -> Result<Mr, PageListError> {
-        let (iova, page_shift, at) =
-            (request.iova.get(), request.flags & FastRegister::PAGE_SHIFT, request.pages.get());
-        let list = match request.flags & FastRegister::HAS_LIST {
-            0 => PageList::Inline(&[at]),
-            _ => PageList::Direct { at, room: self.max_pages },
+    fn read_pages(&self, memory: &impl Memory, request: &FastMrRegReq) -> Result<Mr, PageListError> {
+        let iova = request.iova.get();
+        let page_shift = request.flags & FastMrRegReq::PHYS_PAGE_SIZE_SHIFT;
+        let at = request.pbl.get();
+        let list = if request.flags & FastMrRegReq::DIRECT_PBL == 0 {
+            PageList::Inline(&[at])
+        } else {
+            PageList::Direct { at, room: self.max_pages }
         };
-        let extents = PageSpan::new(iova, request.length.get(), page_shift)?.extents(memory, list)?;
+        let extents = PageSpan::new(iova, request.mr_length.get(), page_shift)?.extents(memory, list)?;
         let access = Access::from_bits_truncate(request.permissions);
         Mr::new(&MrConfig { pd: self.pd, iova, extents, page_shift, access }).ok_or(PageListError::Range)
     }

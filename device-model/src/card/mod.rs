@@ -71,7 +71,7 @@ impl Card {
     pub fn step_within(&mut self, scan: Scan, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
         let mut active_set = std::mem::take(&mut self.active_set);
         let mut progressed = active_set.look(scan, self.qps.len(), |index| {
-            !self.qps[index].is_quiet(platform.memory()) && self.fetch_requests(platform, port, index)
+            !self.qps[index].is_idle(platform.memory()) && self.fetch_requests(platform, port, index)
         });
         self.active_set = active_set;
         progressed |= self.has_requests() && self.transmit(platform, port);
@@ -86,7 +86,7 @@ impl Card {
 
     /// Whether it may have work without any doorbell.
     pub fn has_requests(&self) -> bool {
-        !self.requester.requests.is_empty() || self.requester.unacked.await_retransmission()
+        !self.requester.requests.is_empty() || self.requester.unacked.has_timers()
     }
 
     /// The requests outstanding, and the descriptors of receives posted.
@@ -143,7 +143,7 @@ impl Card {
 
     pub(crate) fn enter_error_state(&mut self, platform: &impl Platform, qp: QpNumber) {
         self.qps[&qp].state = QpState::Err;
-        for request in self.requester.withdraw(|request| request.wqe_info.qp == qp) {
+        for request in self.requester.cancel(|request| request.wqe_info.qp == qp) {
             self.complete_send(platform, request.wqe_info, Err(WcError::QpInError));
         }
         self.flush_rings(platform, qp);
@@ -164,8 +164,7 @@ impl Card {
             else {
                 break;
             };
-            let cqe =
-                Cqe { request_id: receive.request_id.into(), flags: Cqe::RECEIVE_QUEUE, ..Cqe::default() };
+            let cqe = Cqe { req_id: receive.req_id.into(), flags: Cqe::RECV_QUEUE, ..Cqe::default() };
             self.count_event(platform, number, QpEvents::RECEIVE_ERROR);
             let failure =
                 FailedWr { qp: number, subject: WrKind::Receive, peer: None, cause: WcError::QpInError };
@@ -183,7 +182,7 @@ impl Card {
         mut cqe: Cqe,
         failure: Option<FailedWr>,
     ) {
-        cqe.qp = qp.0.into();
+        cqe.qp_num = qp.0.into();
         if let Some(mut failure) = failure {
             if let WcError::Access(error) = &mut failure.cause {
                 self.mrs.explain(platform, error);

@@ -7,12 +7,13 @@ use slotmap::SlotMap;
 
 use super::Card;
 use super::retransmit::UnackedPackets;
-use crate::abi::io::{FastRegister, TxWqe};
+use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
 use crate::objects::{LocalData, Path, QpConfig, Request, RnrQueue, RnrRetry, WorkRequest, WqeInfo};
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, TxContext,
+    TxPacket,
 };
 
 /// What became of a request's turn to send.
@@ -28,7 +29,7 @@ pub(crate) enum TxResult {
     RouteFull,
     Sent,
     /// It would have reached the far card, and been turned away there.
-    Refused(Nak),
+    Nak(Nak),
     Failed(WcError),
 }
 
@@ -62,16 +63,16 @@ impl Requester {
     }
 
     /// Removes the matching requests, oldest first.
-    pub fn withdraw(&mut self, matches: impl Fn(&Request) -> bool) -> Vec<Request> {
+    pub fn cancel(&mut self, matches: impl Fn(&Request) -> bool) -> Vec<Request> {
         let ids: Vec<_> =
             self.requests.iter().filter(|(_, request)| matches(request)).map(|(id, _)| id).collect();
-        let mut withdrawn: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
-        withdrawn.sort_by_key(|request| request.sequence);
+        let mut cancelled: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
+        cancelled.sort_by_key(|request| request.sequence);
         self.rnr.retain(|id| self.requests.contains_key(id));
         for flow in &mut self.flows {
             flow.ready.retain(|&id| self.requests.contains_key(id));
         }
-        withdrawn
+        cancelled
     }
 }
 
@@ -84,7 +85,7 @@ impl Card {
         wqe_info: WqeInfo,
         wqe: &TxWqe,
     ) {
-        if matches!(wqe_info.opcode, FastRegister::OPCODE | FastRegister::INVALIDATE_OPCODE) {
+        if matches!(wqe_info.opcode, FAST_REG | FAST_INV) {
             let outcome = self.change_fast_mr(platform.memory(), wqe_info, wqe);
             return self.complete_send(platform, wqe_info, outcome.map(|()| 0));
         }
@@ -92,9 +93,10 @@ impl Card {
             Ok(request) => {
                 self.requester.posted += 1;
                 let id = self.requester.requests.insert(request);
-                match self.checker {
-                    Some(_) => self.inspect_and_hold(platform, id, wqe),
-                    None => self.requester.make_ready(id),
+                if self.checker.is_some() {
+                    self.inspect_and_hold(platform, id, wqe);
+                } else {
+                    self.requester.make_ready(id);
                 }
             }
             Err(cause) => self.complete_send(platform, wqe_info, Err(cause)),
@@ -127,11 +129,11 @@ impl Card {
             path,
             number: None,
             destination_has_acked,
-            needs_closing: false,
+            needs_final_packet: false,
             sequence: self.requester.posted,
             bytes_sent: 0,
             packets_in_flight: 0,
-            any_acknowledged: false,
+            any_acked: false,
             rnr_retries: 0,
             digest: None,
         })
@@ -148,7 +150,7 @@ impl Card {
                 self.requester.make_ready(id);
             }
         }
-        let mut progressed = self.requester.unacked.await_retransmission() && self.retransmit(platform, port);
+        let mut progressed = self.requester.unacked.has_timers() && self.retransmit(platform, port);
         for flow in 0..self.requester.flows.len() {
             while let Some(id) = self.requester.flows[flow].ready.pop_front() {
                 match self.send_packet(platform, port, id) {
@@ -168,11 +170,12 @@ impl Card {
 
     fn send_packet(&mut self, platform: &impl Platform, port: &mut impl PacketPort, id: RequestId) -> Turn {
         let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAcks };
-        let (offset, length) = (request.bytes_sent, request.next_length(self.profile.mtu, self.mrs.order));
-        let context = TxContext { request: id, offset, length, tracked: None };
+        let offset = request.bytes_sent;
+        let length = request.next_length(self.profile.mtu, self.mrs.order);
+        let context = TxContext { request: id, offset, length, unacked: None };
         let has_faults = port.has_faults(request.path.destination);
         let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
-        request.needs_closing |=
+        request.needs_final_packet |=
             has_faults && is_last_of_many && !request.work.header.has(Header::HAS_IMMEDIATE);
         let result = if has_faults {
             self.send_tracked(platform, port, context)
@@ -185,7 +188,7 @@ impl Card {
             TxResult::RouteFull => return Turn::RouteFull,
             TxResult::Failed(cause) => return Turn::Ended(Err(cause)),
             _ if request.work.header.has(Header::DATAGRAM) => return Turn::Ended(Ok(())),
-            TxResult::Refused(nak) => {
+            TxResult::Nak(nak) => {
                 self.address_handles.note_ack(request.wqe_info.ah);
                 return Turn::Ended(Err(request.cause_of(nak)));
             }
@@ -209,26 +212,26 @@ impl Card {
         trailer: Option<&FaultTrailer>,
     ) -> TxResult {
         let request = &self.requester.requests[context.request];
-        let (work, carried) = (&request.work, request.carried(context));
-        let refused = |nak| {
-            request.count_dropped(platform, context);
-            TxResult::Refused(nak)
+        let work = &request.work;
+        let payload_length = request.payload_length(context);
+        let dropped = |nak| {
+            count_dropped(platform, request, context);
+            TxResult::Nak(nak)
         };
         let Some(route) = request.path.route else {
-            return refused(Nak::NoSuchQp(work.header.dest_qp));
+            return dropped(Nak::NoSuchQp(work.header.dest_qp));
         };
         let payload = match port.next_slot(route) {
-            Ok(slot) => &slot[..carried],
+            Ok(slot) => &slot[..payload_length],
             Err(Blocked::Full) => return TxResult::RouteFull,
-            Err(Blocked::Gone) => return refused(Nak::ProcessGone),
-            Err(Blocked::Broken(nak)) => return refused(nak),
+            Err(Blocked::Gone) => return dropped(Nak::ProcessGone),
+            Err(Blocked::Broken(nak)) => return dropped(nak),
         };
         match &work.local {
             LocalData::Inline(bytes) => {
-                payload
-                    .iter()
-                    .zip(&bytes[context.offset as usize..])
-                    .for_each(|(to, &byte)| to.store(byte, Relaxed));
+                for (to, &byte) in payload.iter().zip(&bytes[context.offset as usize..]) {
+                    to.store(byte, Relaxed);
+                }
             }
             LocalData::Buffers(list) => {
                 let view = self.mrs.view(request.pd, work.local_access());
@@ -238,7 +241,7 @@ impl Card {
             }
         }
         let header = request.header_of(context);
-        request.count(platform, &header, carried, payload);
+        count_sent(platform, request, &header, payload_length, payload);
         port.send(route, request.path.destination, &header, context, trailer);
         TxResult::Sent
     }
@@ -251,9 +254,7 @@ impl Card {
         ack: Ack,
         slot: &SharedBytes,
     ) {
-        let Some(ack) =
-            context.tracked.map_or(Some(ack), |tracked| self.on_tracked_ack(platform, tracked, ack))
-        else {
+        let Some(ack) = context.unacked.map_or(Some(ack), |id| self.on_tracked_ack(platform, id, ack)) else {
             return;
         };
         let id = context.request;
@@ -264,11 +265,11 @@ impl Card {
         let was_held_back = if request.bytes_left() > 0 {
             request.last_packet_must_wait(self.profile.mtu)
         } else {
-            request.needs_closing && context.length > 0
+            request.needs_final_packet && context.length > 0
         };
         request.packets_in_flight -= 1;
         match ack {
-            Ok(()) => request.any_acknowledged = true,
+            Ok(()) => request.any_acked = true,
             Err(Nak::ReceiverNotReady) => return self.receiver_not_ready(platform, context),
             Err(nak) => {
                 let cause = request.cause_of(nak);
@@ -301,7 +302,8 @@ impl Card {
         if !needs_receive || request.bytes_left() > 0 || request.packets_in_flight > 0 {
             return self.finish(platform, id, Err(Nak::Garbled.into()));
         }
-        let (allowed, used) = (self.qps[&request.wqe_info.qp].rnr_retry, request.rnr_retries);
+        let allowed = self.qps[&request.wqe_info.qp].rnr_retry;
+        let used = request.rnr_retries;
         request.bytes_sent = context.offset;
         request.rnr_retries = used.saturating_add(1);
         if allowed == RnrRetry::ENDLESS {
@@ -361,8 +363,24 @@ impl Card {
             let peer = self.address_handles.destination(pd, wqe_info.ah).map(|(card, _)| card);
             FailedWr { qp: wqe_info.qp, subject: wqe_info.subject(), peer, cause }
         });
-        if outcome.is_err() || wqe_info.success_wanted {
+        if outcome.is_err() || wqe_info.is_signaled {
             self.complete(platform, send_cq, wqe_info.qp, wqe_info.cqe(long_request_ids), failure);
         }
     }
+}
+
+/// Counts a packet that leaves the card, and that no other card will receive.
+pub(super) fn count_dropped(platform: &impl Platform, request: &Request, context: TxContext) {
+    count_sent(platform, request, &request.header_of(context), request.payload_length(context), &[]);
+}
+
+fn count_sent(
+    platform: &impl Platform,
+    request: &Request,
+    header: &Header,
+    length: usize,
+    payload: &SharedBytes,
+) {
+    let to = request.path.destination;
+    platform.observer().count_sent(&TxPacket { header, to, is_response: false, length, payload });
 }

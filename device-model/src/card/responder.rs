@@ -1,7 +1,9 @@
 //! The receiving side: carries out one packet at once.
 
+use az::{Az, WrappingAs};
+
 use super::Card;
-use super::checker::NEIGHBOURS;
+use super::checker::OVERLAP_WINDOW;
 use crate::abi::io::{Cqe, GRH_SIZE};
 use crate::abi::{Access, AhNumber, Counter, Operation, PdNumber, QpEvents, Transport};
 use crate::error::{FailedWr, Nak, WcError, WrKind};
@@ -30,7 +32,7 @@ impl Card {
         if header.opcode != Operation::Read as u16 {
             return Ok(());
         }
-        self.fetch(platform, &self.admit(header, slot)?)
+        self.read_payload(platform, &self.validate(header, slot)?)
     }
 
     pub(crate) fn execute_packet(
@@ -40,21 +42,22 @@ impl Card {
         slot: &SharedBytes,
         ack: impl FnOnce(Ack),
     ) {
-        let (mut verdict, delivery) = match self.admit(header, slot) {
+        let (mut result, delivery) = match self.validate(header, slot) {
             Ok(packet) => self.serve(platform, &packet),
             Err(nak) => (Err(nak), None),
         };
-        if let Err(nak) = &mut verdict {
+        if let Err(nak) = &mut result {
             if let Nak::Access(error) = nak {
                 self.mrs.explain(platform, error);
                 platform.observer().denied_access(*error);
             }
             platform.observer().count(Counter::RxDrops, 1);
         }
-        ack(verdict);
+        ack(result);
         if let Some(Delivery { cqe, error }) = delivery {
             let cq = self.qps[&header.dest_qp].config.receive_cq;
-            let (qp, peer) = (header.dest_qp, Some(header.source));
+            let qp = header.dest_qp;
+            let peer = Some(header.source);
             self.complete(
                 platform,
                 cq,
@@ -66,7 +69,7 @@ impl Card {
     }
 
     /// The header comes from another process, so nothing in it is trusted.
-    fn admit<'a>(&self, header: &'a Header, slot: &'a SharedBytes) -> Result<Packet<'a>, Nak> {
+    fn validate<'a>(&self, header: &'a Header, slot: &'a SharedBytes) -> Result<Packet<'a>, Nak> {
         let operation = header.operation().ok_or(Nak::Garbled)?;
         let payload = slot.get(..header.packet_length as usize).ok_or(Nak::Garbled)?;
         let packet_fits = match operation {
@@ -104,7 +107,7 @@ impl Card {
     }
 
     fn serve(&mut self, platform: &impl Platform, packet: &Packet) -> (Ack, Option<Delivery>) {
-        let (verdict, delivery) = match packet.operation {
+        let (result, delivery) = match packet.operation {
             Operation::Send => self.serve_send(platform, packet),
             Operation::Read => (self.serve_read(platform, packet), None),
             Operation::Write => match self.serve_write(platform, packet) {
@@ -112,19 +115,19 @@ impl Card {
                 Err(nak) => (Err(nak), None),
             },
         };
-        if verdict.is_ok() && packet.header.is_last_packet() {
+        if result.is_ok() && packet.header.is_last_packet() {
             platform.observer().served(packet.header.source, packet.operation, packet.header.total_length);
         }
         let event = match packet.operation {
             Operation::Send => delivery.as_ref().map(|it| QpEvents::of_receive(it.error.is_none())),
-            _ if verdict.is_err() || !packet.header.is_last_packet() => None,
+            _ if result.is_err() || !packet.header.is_last_packet() => None,
             Operation::Read => Some(QpEvents::REMOTE_READ),
             Operation::Write => Some(QpEvents::REMOTE_WRITE),
         };
         if let Some(event) = event {
             self.count_event(platform, packet.header.dest_qp, event);
         }
-        (verdict, delivery)
+        (result, delivery)
     }
 
     /// A receive that cannot take the message is used up, and both ends see an error.
@@ -144,32 +147,32 @@ impl Card {
             view.check(&buffers)?;
             Ok(view.scatter(platform.memory(), &buffers, skip, packet.payload)?)
         });
-        let verdict = placed.map_err(|cause| match cause {
+        let result = placed.map_err(|cause| match cause {
             WcError::ReceiveTooShort { capacity, .. } => Nak::ReceiveTooShort { length, capacity },
             _ => Nak::BadReceive,
         });
-        if verdict.is_ok() {
+        if result.is_ok() {
             platform.observer().count_received(packet.payload.len());
             platform.observer().count(Counter::RecvWrs, 1);
             platform.observer().count(Counter::RecvBytes, packet.payload.len() as u64);
         }
 
-        let mut cqe = receive_cqe(packet, receive.request_id, length);
+        let mut cqe = receive_cqe(packet, receive.req_id, length);
         let cq = self.qps[&packet.header.dest_qp].config.receive_cq;
         if packet.sender.is_none() && self.cqs[&cq].config.source_gid {
             cqe.extension = packet.header.source.0;
         }
-        (verdict, Some(Delivery { cqe, error: placed.err() }))
+        (result, Some(Delivery { cqe, error: placed.err() }))
     }
 
-    fn fetch(&self, platform: &impl Platform, packet: &Packet) -> Ack {
+    fn read_payload(&self, platform: &impl Platform, packet: &Packet) -> Ack {
         let view = self.mrs.view(packet.pd, Access::REMOTE_READ);
         view.gather(platform.memory(), &remote_range(packet), packet.header.packet_offset, packet.payload)
             .map_err(Nak::Access)
     }
 
     fn serve_read(&self, platform: &impl Platform, packet: &Packet) -> Ack {
-        self.fetch(platform, packet)?;
+        self.read_payload(platform, packet)?;
         platform.observer().count_received(0);
         let Packet { header, payload, .. } = *packet;
         platform.observer().count_sent(&TxPacket {
@@ -193,11 +196,12 @@ impl Card {
         let mut delivery = None;
         if header.has(Header::HAS_IMMEDIATE) && header.is_last_packet() {
             let mut cqe = receive_cqe(packet, 0, header.total_length);
-            cqe.extension[..2].copy_from_slice(&header.total_length.to_le_bytes()[2..]);
+            let length_hi: u16 = (header.total_length >> u16::BITS).az();
+            cqe.extension[..size_of::<u16>()].copy_from_slice(&length_hi.to_le_bytes());
             if header.has(Header::UNSOLICITED) {
                 cqe.flags |= Cqe::UNSOLICITED;
             } else {
-                cqe.request_id = self.next_receive(platform, packet)?.request_id.into();
+                cqe.req_id = self.next_receive(platform, packet)?.req_id.into();
                 platform.observer().count(Counter::RecvWrs, 1);
             }
             delivery = Some(Delivery { cqe, error: None });
@@ -210,7 +214,7 @@ impl Card {
     fn next_receive(&mut self, platform: &impl Platform, packet: &Packet) -> Result<Receive, Nak> {
         let qp = &mut self.qps[&packet.header.dest_qp];
         if self.checker.is_some() {
-            qp.inspect_next_receive(platform, packet.header.dest_qp, NEIGHBOURS);
+            qp.inspect_next_receive(platform, packet.header.dest_qp, OVERLAP_WINDOW);
         }
         qp.fetch_receive(platform, packet.header.dest_qp, self.profile.max_rq_sge)
             .ok_or(Nak::ReceiverNotReady)
@@ -221,18 +225,18 @@ fn remote_range(Packet { header, .. }: &Packet) -> [Sge; 1] {
     [Sge { key: header.rkey, address: header.remote_address, length: header.total_length }]
 }
 
-fn receive_cqe(packet: &Packet, request_id: u16, length: u32) -> Cqe {
+fn receive_cqe(packet: &Packet, req_id: u16, length: u32) -> Cqe {
     let mut cqe = Cqe {
-        request_id: request_id.into(),
-        flags: Cqe::RECEIVE_QUEUE | (packet.operation as u8) << Cqe::OPCODE_SHIFT,
-        length: (length as u16).into(),
+        req_id: req_id.into(),
+        flags: Cqe::RECV_QUEUE | (packet.operation as u8) << Cqe::OP_TYPE_SHIFT,
+        length: length.wrapping_as::<u16>().into(),
         ah: packet.sender.unwrap_or(AhNumber::UNKNOWN).0.into(),
-        source_qp: packet.header.source_qp.0.into(),
+        src_qp_num: packet.header.source_qp.0.into(),
         ..Cqe::default()
     };
     if packet.header.has(Header::HAS_IMMEDIATE) {
-        cqe.flags |= Cqe::HAS_IMMEDIATE;
-        cqe.immediate = packet.header.immediate.into();
+        cqe.flags |= Cqe::HAS_IMM;
+        cqe.imm = packet.header.immediate.into();
     }
     cqe
 }

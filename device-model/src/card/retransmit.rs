@@ -9,11 +9,12 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
+use az::{Az, WrappingAs};
 use rustc_hash::FxHashMap;
 use slotmap::{Key as _, SlotMap};
 
 use super::Card;
-use super::requester::TxResult;
+use super::requester::{TxResult, count_dropped};
 use crate::abi::{Counter, Gid, Operation, Status};
 use crate::error::{Nak, WcError};
 use crate::objects::Path;
@@ -41,42 +42,56 @@ struct UnackedPacket {
 #[derive(Default)]
 pub(crate) struct UnackedPackets {
     by_id: SlotMap<UnackedId, UnackedPacket>,
-    per_path: FxHashMap<Path, u32>,
+    count_by_path: FxHashMap<Path, u32>,
     timers: BinaryHeap<Reverse<(Duration, UnackedId)>>,
     /// How many requests have been numbered, for each destination.
-    numbered: FxHashMap<Gid, u64>,
+    last_request_number: FxHashMap<Gid, u64>,
 }
 
 impl UnackedPackets {
-    pub fn await_retransmission(&self) -> bool {
+    pub fn has_timers(&self) -> bool {
         !self.timers.is_empty()
     }
 
     fn remove(&mut self, id: UnackedId) -> Option<UnackedPacket> {
-        let tracked = self.by_id.remove(id)?;
-        match self.per_path.get_mut(&tracked.path) {
+        let packet = self.by_id.remove(id)?;
+        match self.count_by_path.get_mut(&packet.path) {
             Some(count @ 2..) => *count -= 1,
-            _ => drop(self.per_path.remove(&tracked.path)),
+            _ => {
+                self.count_by_path.remove(&packet.path);
+            }
         }
-        Some(tracked)
+        Some(packet)
     }
 
     fn note_loss(&mut self, now: Duration, id: UnackedId) {
-        let tracked = &mut self.by_id[id];
-        let back_off = (FIRST_BACK_OFF * (1 << tracked.losses.min(10))).min(LONGEST_BACK_OFF);
-        (tracked.losses, tracked.waited) = (tracked.losses + 1, tracked.waited + back_off);
+        let packet = &mut self.by_id[id];
+        let back_off = (FIRST_BACK_OFF * (1 << packet.losses.min(10))).min(LONGEST_BACK_OFF);
+        packet.losses += 1;
+        packet.waited += back_off;
         self.timers.push(Reverse((now + back_off, id)));
     }
 
     fn next_due(&mut self, now: Duration) -> Option<UnackedId> {
-        self.timers.peek().filter(|timer| timer.0.0 <= now)?;
-        self.timers.pop().map(|timer| timer.0.1)
+        let &Reverse((due, id)) = self.timers.peek()?;
+        if due > now {
+            return None;
+        }
+        self.timers.pop();
+        Some(id)
     }
 }
 
 /// The latest use of each sender's tags, and what it was answered.
 #[derive(Default)]
-pub(crate) struct AckCache(FxHashMap<(Gid, u16, u32), (PacketId, Ack)>);
+pub(crate) struct AckCache(FxHashMap<AckKey, (PacketId, Ack)>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct AckKey {
+    source: Gid,
+    sender: u16,
+    tag: u32,
+}
 
 impl Card {
     /// The first attempt at a piece. A datagram has no other.
@@ -87,19 +102,21 @@ impl Card {
         context: TxContext,
     ) -> TxResult {
         let request = &mut self.requester.requests[context.request];
-        let (unacked, path) = (&mut self.requester.unacked, request.path);
-        if unacked.per_path.get(&path) >= Some(&WINDOW) {
+        let unacked = &mut self.requester.unacked;
+        let path = request.path;
+        if unacked.count_by_path.get(&path) >= Some(&WINDOW) {
             return TxResult::RouteFull;
         }
-        request.number.get_or_insert_with(|| {
-            *unacked.numbered.entry(path.destination).and_modify(|last| *last += 1).or_default()
-        });
+        if request.number.is_none() {
+            let last = unacked.last_request_number.entry(path.destination);
+            request.number = Some(*last.and_modify(|last| *last += 1).or_default());
+        }
         if request.header().has(Header::DATAGRAM) {
             return self.attempt(platform, port, context);
         }
-        *unacked.per_path.entry(path).or_default() += 1;
+        *unacked.count_by_path.entry(path).or_default() += 1;
         let id = unacked.by_id.insert_with_key(|id| UnackedPacket {
-            context: TxContext { tracked: Some(id), ..context },
+            context: TxContext { unacked: Some(id), ..context },
             path,
             losses: 0,
             waited: Duration::ZERO,
@@ -123,37 +140,47 @@ impl Card {
         if request.path.route.is_some_and(|route| matches!(port.next_slot(route), Err(Blocked::Full))) {
             return TxResult::RouteFull;
         }
-        let tracked = context.tracked.map(|id| &mut self.requester.unacked.by_id[id]);
+        let packet = context.unacked.map(|id| &mut self.requester.unacked.by_id[id]);
         let attempt = Attempt {
             operation: request.operation(),
             request: request.number.unwrap_or(0),
             offset: context.offset,
             length: context.length,
-            retries: request.rnr_retries ^ tracked.as_ref().map_or(0, |tracked| tracked.losses << 16),
+            retries: request.rnr_retries ^ packet.as_ref().map_or(0, |packet| packet.losses << 16),
         };
-        let faults = port.faults(request.path.destination, &attempt);
-        tracked.into_iter().for_each(|tracked| tracked.ack_will_be_lost = faults.ack_is_lost);
-        if faults.is_lost {
-            request.count_dropped(platform, context);
+        let action = port.faults(request.path.destination, &attempt);
+        if let Some(packet) = packet {
+            packet.ack_will_be_lost = action.ack_is_lost;
+        }
+        if action.is_lost {
+            count_dropped(platform, request, context);
         } else {
-            let key = context.tracked.map(|id| id.data().as_ffi());
+            let key = context.unacked.map(|id| id.data().as_ffi());
             let packet_id = key.map(|key| PacketId {
                 sender: port.sender(),
-                tag: key as u32,
+                tag: key.wrapping_as(),
                 version: (key >> 32) as u32,
             });
-            match self.fill_and_send(platform, port, context, Some(&FaultTrailer { packet_id, faults })) {
-                TxResult::Refused(_) if faults.ack_is_lost => {}
+            match self.fill_and_send(
+                platform,
+                port,
+                context,
+                Some(&FaultTrailer { packet_id, faults: action }),
+            ) {
+                TxResult::Nak(_) if action.ack_is_lost => {}
                 result => return result,
             }
         }
-        context.tracked.inspect(|&id| self.requester.unacked.note_loss(platform.now(), id));
+        if let Some(id) = context.unacked {
+            self.requester.unacked.note_loss(platform.now(), id);
+        }
         TxResult::Sent
     }
 
     /// Says whether any piece was due.
     pub(crate) fn retransmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
-        let (now, mut any) = (platform.now(), false);
+        let now = platform.now();
+        let mut any = false;
         while let Some(id) = self.requester.unacked.next_due(now) {
             any = true;
             let UnackedPacket { context, path, waited, losses, .. } = self.requester.unacked.by_id[id];
@@ -162,8 +189,8 @@ impl Card {
             {
                 self.give_up_on(platform, context.request);
             }
-            let Some(carried) =
-                self.requester.requests.get(context.request).map(|request| request.carried(context))
+            let Some(payload_length) =
+                self.requester.requests.get(context.request).map(|request| request.payload_length(context))
             else {
                 self.requester.unacked.remove(id);
                 continue;
@@ -174,14 +201,14 @@ impl Card {
                     continue;
                 }
                 TxResult::Sent => {}
-                TxResult::Refused(nak) => self.handle_ack(platform, context, Err(nak), &[]),
+                TxResult::Nak(nak) => self.handle_ack(platform, context, Err(nak), &[]),
                 TxResult::Failed(cause) => {
                     self.requester.unacked.remove(id);
                     self.finish(platform, context.request, Err(cause));
                 }
             }
             platform.observer().count(Counter::RetransPkts, 1);
-            platform.observer().count(Counter::RetransBytes, carried as u64);
+            platform.observer().count(Counter::RetransBytes, payload_length as u64);
             // The first retransmission is a quick one, as after a gap in the acknowledgements.
             platform.observer().count(Counter::RetransTimeoutEvents, (losses == 2).into());
         }
@@ -194,7 +221,7 @@ impl Card {
         let cause =
             if self.address_handles.has_acked(ah) { WcError::Unresponsive } else { WcError::Unreachable };
         platform.observer().count(Counter::UnresponsiveRemoteEvents, 1);
-        for request in self.requester.withdraw(|request| request.ah() == ah) {
+        for request in self.requester.cancel(|request| request.ah() == ah) {
             self.complete_send(platform, request.wqe_info, Err(cause));
         }
     }
@@ -208,17 +235,18 @@ impl Card {
     ) -> Option<Ack> {
         let unacked = &mut self.requester.unacked;
         // The card that gave an earlier answer would remember it, whatever has become of the destination.
-        let is_gone = ack.is_err_and(|nak| nak.status() == Status::BadDestQp);
-        let (tracked, is_lost) = (unacked.by_id.get_mut(id)?, ack == Err(Nak::Lost));
-        if tracked.ack_will_be_lost || is_lost {
-            tracked.lost_ack = tracked.lost_ack.or(Some(ack).filter(|_| !is_gone && !is_lost));
+        let is_gone = ack.is_err_and(|nak| nak.status() == Status::RemoteErrorBadDestQpn);
+        let packet = unacked.by_id.get_mut(id)?;
+        let is_lost = ack == Err(Nak::Lost);
+        if packet.ack_will_be_lost || is_lost {
+            packet.lost_ack = packet.lost_ack.or(Some(ack).filter(|_| !is_gone && !is_lost));
             unacked.note_loss(platform.now(), id);
             return None;
         }
-        let tracked = unacked.remove(id)?;
+        let packet = unacked.remove(id)?;
         // The data of a read is lost with its answer.
-        let is_read = self.requester.requests.get(tracked.context.request)?.operation() == Operation::Read;
-        Some(tracked.lost_ack.filter(|_| is_gone && !is_read).unwrap_or(ack))
+        let is_read = self.requester.requests.get(packet.context.request)?.operation() == Operation::Read;
+        Some(packet.lost_ack.filter(|_| is_gone && !is_read).unwrap_or(ack))
     }
 
     /// [`Card::respond`], for a packet that may have been here before.
@@ -231,7 +259,11 @@ impl Card {
         ack: impl FnOnce(Ack),
     ) {
         // Senders that follow each other in one place on the fabric share entries, which bounds them.
-        let key = (header.source, (packet_id.sender % PacketId::SENDERS) as u16, packet_id.tag);
+        let key = AckKey {
+            source: header.source,
+            sender: (packet_id.sender % PacketId::SENDERS).az(),
+            tag: packet_id.tag,
+        };
         match self.acks.0.get(&key).filter(|(latest, _)| latest.sender == packet_id.sender) {
             Some(&(latest, given)) if latest == packet_id => {
                 ack(if given.is_ok() { self.read_again(platform, header, slot) } else { given });
@@ -242,9 +274,9 @@ impl Card {
             }
             _ => {
                 let mut given = Ok(());
-                self.execute_packet(platform, header, slot, |verdict| {
-                    given = verdict;
-                    ack(verdict);
+                self.execute_packet(platform, header, slot, |result| {
+                    given = result;
+                    ack(result);
                 });
                 self.acks.0.insert(key, (packet_id, given));
             }

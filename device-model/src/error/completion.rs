@@ -19,7 +19,10 @@ pub enum AccessError {
     ForeignKey(Key),
     #[error("{0} was registered without the right to do this")]
     Forbidden(Key),
-    #[error("{length} bytes at {address:#x} {} the {size} bytes at {iova:#x} that {key} covers", miss(*address, *length, *iova, *size))]
+    #[error(
+        "{length} bytes at {address:#x} {} the {size} bytes at {iova:#x} that {key} covers",
+        describe_miss(*address, *length, *iova, *size)
+    )]
     OutOfBounds { key: Key, address: u64, length: u32, iova: u64, size: u64 },
     #[error("the memory at {address:#x} was unmapped or protected after {key} was registered")]
     Unmapped { key: Key, address: u64 },
@@ -27,7 +30,7 @@ pub enum AccessError {
     StillRegistered(Key),
 }
 
-fn miss(address: u64, length: u32, iova: u64, size: u64) -> String {
+fn describe_miss(address: u64, length: u32, iova: u64, size: u64) -> String {
     match address.checked_sub(iova) {
         Some(offset) if offset <= size => {
             format!("run {} bytes past the end of", u64::from(length).saturating_sub(size - offset))
@@ -113,15 +116,15 @@ impl Nak {
             | Self::ProcessGone
             | Self::QpNotReceiving(_)
             | Self::WrongTransport(_)
-            | Self::WrongQkey(_) => Status::BadDestQp,
-            Self::ReceiverNotReady => Status::Rnr,
-            Self::ReceiveTooShort { .. } => Status::RemoteBadLength,
-            Self::BadReceive => Status::RemoteAbort,
-            Self::Access(_) => Status::RemoteBadAddress,
-            Self::UnknownPeer => Status::UnknownPeer,
-            Self::UnsolicitedMismatch => Status::FeatureMismatch,
-            Self::Garbled => Status::BadResponse,
-            Self::Lost | Self::HubGone | Self::NoRing => Status::Unresponsive,
+            | Self::WrongQkey(_) => Status::RemoteErrorBadDestQpn,
+            Self::ReceiverNotReady => Status::RemoteErrorRnr,
+            Self::ReceiveTooShort { .. } => Status::RemoteErrorBadLength,
+            Self::BadReceive => Status::RemoteErrorAbort,
+            Self::Access(_) => Status::RemoteErrorBadAddress,
+            Self::UnknownPeer => Status::RemoteErrorUnknownPeer,
+            Self::UnsolicitedMismatch => Status::RemoteErrorFeatureMismatch,
+            Self::Garbled => Status::RemoteErrorBadStatus,
+            Self::Lost | Self::HubGone | Self::NoRing => Status::LocalErrorUnrespRemote,
         }
     }
 }
@@ -160,15 +163,15 @@ impl WcError {
     pub fn status(self) -> Status {
         match self {
             Self::QpInError | Self::AhDestroyed(_) => Status::Flushed,
-            Self::Malformed(_) => Status::QpInternalError,
-            Self::UnsupportedOperation { .. } => Status::UnsupportedOperation,
-            Self::InvalidAh(_) => Status::InvalidAh,
-            Self::Access(_) => Status::InvalidLkey,
-            Self::TooLong { .. } | Self::ReceiveTooShort { .. } => Status::LocalBadLength,
+            Self::Malformed(_) => Status::LocalErrorQpInternalError,
+            Self::UnsupportedOperation { .. } => Status::LocalErrorUnsupportedOp,
+            Self::InvalidAh(_) => Status::LocalErrorInvalidAh,
+            Self::Access(_) => Status::LocalErrorInvalidLkey,
+            Self::TooLong { .. } | Self::ReceiveTooShort { .. } => Status::LocalErrorBadLength,
             Self::Rejected(nak) => nak.status(),
-            Self::Aborted(_) => Status::RemoteAbort,
-            Self::Unresponsive => Status::Unresponsive,
-            Self::Unreachable => Status::Unreachable,
+            Self::Aborted(_) => Status::RemoteErrorAbort,
+            Self::Unresponsive => Status::LocalErrorUnrespRemote,
+            Self::Unreachable => Status::LocalErrorUnreachRemote,
             Self::Injected(status) => status,
         }
     }

@@ -41,11 +41,13 @@ macro_rules! kinds {
 kinds! {
     Misuse {
         BufferChanged: "leave a buffer alone until its completion has been polled, or send it inline",
-        UnmappedMemory: "deregister memory before it is unmapped or freed; a cache of registrations must hear of that",
+        UnmappedMemory: "deregister memory before it is unmapped or freed; a cache of registrations must \
+            hear of that",
         EarlyDeregistration: "poll the completions of a region's requests before deregistering it",
         EarlyAhDestruction: "poll the completions of an address handle's requests before destroying it",
         CqOverflow: "poll more often, or make the CQ as deep as all that can complete on it",
-        DoorbellOverrun: "write the count of all entries ever posted, and post no more than the ring has room for",
+        DoorbellOverrun: "write the count of all entries ever posted, and post no more than the ring has \
+            room for",
         ReservedBits: "clear each descriptor before filling it in",
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
     }
@@ -54,7 +56,8 @@ kinds! {
         StaleKey: "keep a region registered until both ends are done with it",
         UnknownKey: "use the lkey of your own region, and the rkey that the target sent for this card",
         ForeignKey: "register the memory in the protection domain of the queue pair",
-        MissingRight: "register it with LOCAL_WRITE to receive or read into it, and REMOTE_READ or REMOTE_WRITE for peers",
+        MissingRight: "register it with LOCAL_WRITE to receive or read into it, and REMOTE_READ or \
+            REMOTE_WRITE for peers",
         InvalidAh: "make the address handle in the protection domain of the queue pair, and keep it",
         TooLong: "split a send at the MTU and RDMA at max_rdma_size",
         ReceiveTooShort: "post receives as large as the largest message, and 40 bytes more for UD",
@@ -74,7 +77,8 @@ kinds! {
         LimitReached: "reuse or destroy objects: all processes on a node share each card's limits",
         OutOfResources: "this is softefa's own need: raise `ulimit -n`, `-v` or `-f`, or free some memory",
         QueueFull: "poll for completions, and post again",
-        ObjectInUse: "destroy queue pairs first, then handles, regions and CQs, and the protection domain last",
+        ObjectInUse: "destroy queue pairs first, then handles, regions and CQs, and the protection \
+            domain last",
         BadTransition: "go to INIT with PKEY_INDEX, PORT and QKEY, then to RTR, then to RTS with SQ_PSN",
         UnknownDestination: "set is_global and the peer's GID, and keep both nodes in one availability zone",
         UnpinnableMemory: "register only mapped memory, and ask for LOCAL_WRITE only if it is writable",
@@ -166,7 +170,7 @@ impl Violation {
             Self::ReservedBits { .. } => FindingKind::ReservedBits,
             Self::OverlappingReceives { .. } => FindingKind::OverlappingReceives,
             Self::OverlappingWrites { .. } => FindingKind::OverlappingWrites,
-            Self::PassedOn(_, refusal) => refusal.kind(),
+            Self::PassedOn(_, error) => error.kind(),
             _ => FindingKind::DriverMistake,
         }
     }

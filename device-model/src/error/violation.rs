@@ -3,17 +3,20 @@
 use thiserror::Error;
 
 use super::admin::AdminError;
-use crate::abi::admin::{Opcode, Register};
+use crate::abi::admin::Opcode;
+use crate::abi::regs::Register;
 use crate::abi::{AhNumber, CqNumber, Key, QpNumber};
 
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
 pub enum Violation {
     #[error(
-        "the send doorbell of {qp} is past the ring: it announces {posted} requests, and there is room for {room}. The queue pair is now in ERR"
+        "the send doorbell of {qp} is past the ring: it announces {posted} requests, and there is room \
+         for {room}. The queue pair is now in ERR"
     )]
     SendDoorbell { qp: QpNumber, posted: u32, room: u32 },
     #[error(
-        "the receive doorbell of {qp} is past the ring: it announces {posted} descriptors, and there is room for {room}"
+        "the receive doorbell of {qp} is past the ring: it announces {posted} descriptors, and there is \
+         room for {room}"
     )]
     ReceiveDoorbell { qp: QpNumber, posted: u32, room: u32 },
     #[error(

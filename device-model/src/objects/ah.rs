@@ -33,7 +33,9 @@ impl AddressHandles {
     }
 
     pub fn note_ack(&mut self, ah: AhNumber) {
-        self.by_number.entry(ah).and_modify(|handle| handle.has_acked = true);
+        if let Some(handle) = self.by_number.get_mut(&ah) {
+            handle.has_acked = true;
+        }
     }
 
     pub fn find(&self, pd: PdNumber, card: Gid) -> Option<AhNumber> {

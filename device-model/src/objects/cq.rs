@@ -1,5 +1,6 @@
 //! A completion ring, and the events that software arms on it.
 
+use az::WrappingAs;
 use zerocopy::IntoBytes;
 
 use super::config::CqConfig;
@@ -9,14 +10,14 @@ use crate::error::Violation;
 use crate::platform::{DmaFault, Memory, Observer, Platform, publish};
 
 /// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
-const DOORBELL_SEEN: u32 = 0x1fff_0000;
+const DOORBELL_SEEN: u32 = CqDoorbell::RESERVED;
 
 pub(crate) struct CompletionQueue {
     number: CqNumber,
     pub config: CqConfig,
     produced: u32,
     /// `produced` at the last event.
-    announced: u32,
+    produced_at_event: u32,
     /// By software's last word, if it has said.
     consumed: Option<u16>,
     events_raised: u8,
@@ -32,7 +33,7 @@ impl CompletionQueue {
             number,
             config,
             produced: 0,
-            announced: 0,
+            produced_at_event: 0,
             consumed: None,
             events_raised: 0,
             armed: false,
@@ -46,12 +47,12 @@ impl CompletionQueue {
 
     /// Some software polls without ever ringing. Unless `is_trusted`, silence therefore proves nothing.
     pub fn is_full(&self, platform: &impl Platform, is_trusted: bool) -> bool {
-        let rung =
+        let doorbell =
             platform.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
         let consumed =
-            rung.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
+            doorbell.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
         consumed.is_some_and(|consumed| {
-            u32::from((self.produced as u16).wrapping_sub(consumed)) >= self.config.depth
+            u32::from(self.produced.wrapping_as::<u16>().wrapping_sub(consumed)) >= self.config.depth
         })
     }
 
@@ -79,18 +80,19 @@ impl CompletionQueue {
     /// is a hang and a spare event is harmless, so such a write arms too, unless software still has
     /// an event to wake it.
     pub fn sample_doorbell(&mut self, platform: &impl Platform) -> bool {
-        let Some(rung) = self.take_doorbell(platform) else { return false };
-        let may_hide_an_arm = !self.arms_are_trapped && rung.events_handled() == self.events_raised & 3;
-        if rung.arms() || may_hide_an_arm {
-            self.arm_at(platform, rung);
+        let Some(doorbell) = self.take_doorbell(platform) else { return false };
+        let may_hide_an_arm =
+            !self.arms_are_trapped && doorbell.cmd_sn() == self.events_raised % CqDoorbell::CMD_SN_MODULUS;
+        if doorbell.arms() || may_hide_an_arm {
+            self.arm_at(platform, doorbell);
         }
         true
     }
 
     /// Software has just armed the queue, whatever the doorbell holds by now.
     pub fn arm(&mut self, platform: &impl Platform) {
-        if let Some(rung) = self.take_doorbell(platform) {
-            self.arm_at(platform, rung);
+        if let Some(doorbell) = self.take_doorbell(platform) {
+            self.arm_at(platform, doorbell);
         }
     }
 
@@ -98,23 +100,26 @@ impl CompletionQueue {
         if platform.memory().load_word(self.config.doorbell).ok()? == DOORBELL_SEEN {
             return None;
         }
-        let rung = CqDoorbell(platform.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
-        self.consumed = Some(rung.consumed());
-        Some(rung)
+        let doorbell = CqDoorbell(platform.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
+        self.consumed = Some(doorbell.consumed());
+        Some(doorbell)
     }
 
     /// Unread entries raise the event at once, unless an earlier event stood for them: perftest arms
     /// before it polls, and takes every event for a new entry.
-    fn arm_at(&mut self, platform: &impl Platform, rung: CqDoorbell) {
+    fn arm_at(&mut self, platform: &impl Platform, doorbell: CqDoorbell) {
         self.armed = self.config.interrupts;
-        if self.armed && rung.consumed() != self.produced as u16 && self.announced != self.produced {
+        if self.armed
+            && doorbell.consumed() != self.produced.wrapping_as::<u16>()
+            && self.produced_at_event != self.produced
+        {
             self.raise_event(platform);
         }
     }
 
     fn raise_event(&mut self, platform: &impl Platform) {
         self.armed = false;
-        self.announced = self.produced;
+        self.produced_at_event = self.produced;
         self.events_raised = self.events_raised.wrapping_add(1);
         platform.interrupt(self.number);
     }

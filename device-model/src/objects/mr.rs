@@ -18,6 +18,15 @@ pub(crate) struct Sge {
     pub length: u32,
 }
 
+impl Sge {
+    /// The first address that both ranges have.
+    pub fn overlap(self, other: Self) -> Option<u64> {
+        let start = self.address.max(other.address);
+        let covers = |sge: Self| start - sge.address < sge.length.into();
+        (self.key == other.key && covers(self) && covers(other)).then_some(start)
+    }
+}
+
 pub(crate) fn total_length(list: &[Sge]) -> u64 {
     list.iter().map(|sge| u64::from(sge.length)).sum()
 }
@@ -34,17 +43,17 @@ pub(crate) struct Mr {
 
 impl Mr {
     /// `None` if the region is empty or wraps around the address space.
-    pub fn new(command: &MrConfig) -> Option<Self> {
+    pub fn new(config: &MrConfig) -> Option<Self> {
         let mut size = 0u64;
-        let mut extents = Vec::with_capacity(command.extents.len());
-        for &extent in command.extents.iter().filter(|extent| extent.length > 0) {
+        let mut extents = Vec::with_capacity(config.extents.len());
+        for &extent in config.extents.iter().filter(|extent| extent.length > 0) {
             extents.push((size, extent));
             size = size.checked_add(extent.length)?;
         }
-        let last = command.iova.checked_add(size.checked_sub(1)?)?;
-        let page = |address: u64| address.checked_shr(command.page_shift.into());
-        let pages = (page(last)? - page(command.iova)?).checked_add(1)?;
-        Some(Self { pd: command.pd, pages, iova: command.iova, size, access: command.access, extents })
+        let last = config.iova.checked_add(size.checked_sub(1)?)?;
+        let page = |address: u64| address.checked_shr(config.page_shift.into());
+        let pages = (page(last)? - page(config.iova)?).checked_add(1)?;
+        Some(Self { pd: config.pd, pages, iova: config.iova, size, access: config.access, extents })
     }
 
     pub fn start(&self) -> Address {
@@ -67,7 +76,8 @@ impl Mr {
             if rest.is_empty() {
                 break;
             }
-            (offset, bytes) = (offset + run.len() as u64, rest);
+            offset += run.len() as u64;
+            bytes = rest;
         }
         Ok(())
     }
@@ -121,30 +131,24 @@ impl MrTable {
 }
 
 impl View<'_> {
-    fn region(&self, Sge { key, address, length }: Sge) -> Result<&Mr, AccessError> {
-        let region = self.mrs.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
-        if region.pd != self.pd {
+    fn mr(&self, Sge { key, address, length }: Sge) -> Result<&Mr, AccessError> {
+        let mr = self.mrs.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
+        if mr.pd != self.pd {
             return Err(AccessError::ForeignKey(key));
         }
-        if !region.access.contains(self.access) {
+        if !mr.access.contains(self.access) {
             return Err(AccessError::Forbidden(key));
         }
-        let end = address.checked_sub(region.iova).and_then(|offset| offset.checked_add(length.into()));
-        if end.is_none_or(|end| end > region.size) {
-            return Err(AccessError::OutOfBounds {
-                key,
-                address,
-                length,
-                iova: region.iova,
-                size: region.size,
-            });
+        let end = address.checked_sub(mr.iova).and_then(|offset| offset.checked_add(length.into()));
+        if end.is_none_or(|end| end > mr.size) {
+            return Err(AccessError::OutOfBounds { key, address, length, iova: mr.iova, size: mr.size });
         }
-        Ok(region)
+        Ok(mr)
     }
 
     /// An empty buffer touches no memory, so its key is not looked at.
     pub fn check(&self, list: &[Sge]) -> Result<(), AccessError> {
-        list.iter().filter(|sge| sge.length > 0).try_for_each(|&sge| self.region(sge).map(drop))
+        list.iter().filter(|sge| sge.length > 0).try_for_each(|&sge| self.mr(sge).map(drop))
     }
 
     /// Fills `into` from `list`, starting `skip` bytes into the list.
@@ -156,7 +160,9 @@ impl View<'_> {
         into: &SharedBytes,
     ) -> Result<(), AccessError> {
         self.transfer(list, skip, into, |key, at, run| {
-            memory.read(at, run).map(|()| memory.note_use(key, at, run.len(), Direction::FromMemory))
+            memory.read(at, run)?;
+            memory.note_use(key, at, run.len(), Direction::FromMemory);
+            Ok(())
         })
     }
 
@@ -181,8 +187,13 @@ impl View<'_> {
     ) -> Result<(), AccessError> {
         let BlockOrder(in_order) = self.mrs.order;
         self.transfer(list, skip, from, |key, at, run| {
-            let written = if in_order { memory.write_in_order(at, run) } else { memory.write(at, run) };
-            written.map(|()| memory.note_use(key, at, run.len(), Direction::ToMemory))
+            if in_order {
+                memory.write_in_order(at, run)?;
+            } else {
+                memory.write(at, run)?;
+            }
+            memory.note_use(key, at, run.len(), Direction::ToMemory);
+            Ok(())
         })
     }
 
@@ -199,22 +210,12 @@ impl View<'_> {
             let part;
             (part, bytes) = bytes.split_at(bytes.len().min((sge.length - within) as usize));
             if !part.is_empty() {
-                let region = self.region(sge)?;
+                let mr = self.mr(sge)?;
                 let address = sge.address + u64::from(within);
-                region
-                    .for_each_run(address, part, |at, run| copy(sge.key, at, run))
+                mr.for_each_run(address, part, |at, run| copy(sge.key, at, run))
                     .map_err(|DmaFault| AccessError::Unmapped { key: sge.key, address })?;
             }
         }
         Ok(())
-    }
-}
-
-impl Sge {
-    /// The first address that both ranges have.
-    pub(crate) fn overlap(self, other: Self) -> Option<u64> {
-        let start = self.address.max(other.address);
-        let covers = |sge: Self| start - sge.address < sge.length.into();
-        (self.key == other.key && covers(self) && covers(other)).then_some(start)
     }
 }

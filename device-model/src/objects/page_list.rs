@@ -2,10 +2,12 @@
 
 use zerocopy::IntoBytes;
 
-use crate::abi::admin::{Chunk, ControlBuffer, PAGES_PER_LIST_PAGE};
+use crate::abi::admin::{Chunk, CtrlBuffInfo, PAGES_PER_LIST_PAGE};
 use crate::error::PageListError;
 use crate::platform::{Address, DmaFault, Extent, Memory, read_value, shared_bytes};
 use crate::profile::Profile;
+
+const ADDRESS_SIZE: u64 = size_of::<u64>() as u64;
 
 pub(crate) enum PageList<'a> {
     Inline(&'a [u64]),
@@ -53,7 +55,8 @@ impl PageSpan {
             }
             let start = Address::host(page + self.offset);
             let length = self.length.min(self.page_size - self.offset);
-            (self.offset, self.length) = (0, self.length - length);
+            self.offset = 0;
+            self.length -= length;
             match extents.last_mut() {
                 Some(last) if last.start.plus(last.length) == start => last.length += length,
                 _ => extents.push(Extent { start, length }),
@@ -87,16 +90,16 @@ impl PageList<'_> {
             }
             Self::Direct { at, room } => {
                 require_room(room)?;
-                batches.try_for_each(|(done, left)| take_batch(at.wrapping_add(done * 8), left))
+                batches.try_for_each(|(done, left)| take_batch(at.wrapping_add(done * ADDRESS_SIZE), left))
             }
             Self::Chained { first_chunk: mut chunk } => {
                 for (index, (_, left)) in batches.enumerate() {
                     let within = (index % Chunk::POINTERS) as u64;
                     if within == 0 && index > 0 {
                         let link = Address::host(chunk).plus(std::mem::offset_of!(Chunk, next) as u64);
-                        chunk = read_value::<ControlBuffer>(memory, link).map_err(unmapped(chunk))?.address;
+                        chunk = read_value::<CtrlBuffInfo>(memory, link).map_err(unmapped(chunk))?.address;
                     }
-                    let pointer = read_value(memory, Address::host(chunk).plus(within * 8));
+                    let pointer = read_value(memory, Address::host(chunk).plus(within * ADDRESS_SIZE));
                     take_batch(pointer.map_err(unmapped(chunk))?, left)?;
                 }
                 Ok(())

@@ -1,5 +1,6 @@
 //! A queue pair: its state, and the two rings from which the card fetches work.
 
+use az::WrappingAs;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::config::{QpConfig, WorkQueue};
@@ -21,9 +22,9 @@ struct Consumer {
 }
 
 impl Consumer {
-    fn rung_but_not_fetched(&self, memory: &impl Memory) -> u32 {
-        let rung = memory.load_word(self.ring.doorbell).map_or(self.fetched, |word| word as u16);
-        rung.wrapping_sub(self.fetched).into()
+    fn pending(&self, memory: &impl Memory) -> u32 {
+        let doorbell = memory.load_word(self.ring.doorbell).map_or(self.fetched, |word| word.wrapping_as());
+        doorbell.wrapping_sub(self.fetched).into()
     }
 
     fn entry(&self, ahead: u16) -> Address {
@@ -44,16 +45,22 @@ impl Consumer {
     }
 }
 
-fn buffer_of(descriptor: &RxDesc) -> Sge {
-    let key = Key::from_descriptor(descriptor.lkey_and_flags.get());
+fn sge_of(descriptor: &RxDesc) -> Sge {
+    let key = Key::from_descriptor(descriptor.lkey_ctrl.get());
     Sge { key, address: descriptor.address.get(), length: descriptor.length.get().into() }
 }
 
 /// A posted receive.
 pub(crate) struct Receive {
-    pub request_id: u16,
+    pub req_id: u16,
     /// Unused ones are empty.
     pub buffers: Result<[Sge; MAX_RECEIVE_BUFFERS], WqeError>,
+}
+
+/// An event counter, and the events of one QP that it counts.
+pub(crate) struct AttachedCounter {
+    pub counter: CounterNumber,
+    pub events: QpEvents,
 }
 
 pub(crate) struct QueuePair {
@@ -64,7 +71,7 @@ pub(crate) struct QueuePair {
     pub rnr_retry: RnrRetry,
     /// Requests fetched and not yet completed.
     pub outstanding: u32,
-    pub event_counters: Vec<(CounterNumber, QpEvents)>,
+    pub event_counters: Vec<AttachedCounter>,
     requests_fetched: u64,
     send: Consumer,
     receive: Consumer,
@@ -76,13 +83,13 @@ impl QueuePair {
         let mut receive = Consumer { ring: config.receive_ring, fetched: 0 };
         send.restart(memory)?;
         receive.restart(memory)?;
-        let (state, rnr_retry) = (QpState::Reset, RnrRetry::ENDLESS);
+
         Ok(Self {
             config,
-            state,
+            state: QpState::Reset,
             qkey: 0,
             sq_psn: 0,
-            rnr_retry,
+            rnr_retry: RnrRetry::ENDLESS,
             outstanding: 0,
             requests_fetched: 0,
             event_counters: Vec::new(),
@@ -92,20 +99,21 @@ impl QueuePair {
     }
 
     #[inline]
-    pub fn is_quiet(&self, memory: &impl Memory) -> bool {
-        self.state != QpState::Err && self.send.rung_but_not_fetched(memory) == 0
+    pub fn is_idle(&self, memory: &impl Memory) -> bool {
+        self.state != QpState::Err && self.send.pending(memory) == 0
     }
 
     /// How many send WQEs wait to be fetched.
     pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Violation> {
-        let (posted, room) =
-            (self.send.rung_but_not_fetched(memory), self.send.ring.entries - self.outstanding);
+        let posted = self.send.pending(memory);
+        let room = self.send.ring.entries - self.outstanding;
         if posted > room { Err(Violation::SendDoorbell { qp, posted, room }) } else { Ok(posted) }
     }
 
     /// Copies the next WQE out: any completion lets software reuse the oldest slot.
     pub fn fetch_send(&mut self, memory: &impl Memory, qp: QpNumber) -> (WqeInfo, Result<TxWqe, DmaFault>) {
-        (self.outstanding, self.requests_fetched) = (self.outstanding + 1, self.requests_fetched + 1);
+        self.outstanding += 1;
+        self.requests_fetched += 1;
         let mut wqe = TxWqe::new_zeroed();
         let bytes = &mut wqe.as_mut_bytes()[..self.send.ring.entry_size as usize];
         let read = memory.read(self.send.advance(), shared_bytes(bytes));
@@ -114,23 +122,19 @@ impl QueuePair {
 
     /// In descriptors.
     pub fn receives_posted(&self, memory: &impl Memory) -> u32 {
-        self.receive.rung_but_not_fetched(memory).min(self.receive.ring.entries)
+        self.receive.pending(memory).min(self.receive.ring.entries)
     }
 
-    pub fn inspect_next_receive(&self, platform: &impl Platform, qp: QpNumber, neighbours: usize) {
-        let posted = (0..self.receives_posted(platform.memory()) as u16).take(1 + neighbours);
+    pub fn inspect_next_receive(&self, platform: &impl Platform, qp: QpNumber, window: usize) {
+        let posted = (0..self.receives_posted(platform.memory()) as u16).take(1 + window);
         let mut descriptors = posted
             .filter_map(|ahead| read_value::<RxDesc>(platform.memory(), self.receive.entry(ahead)).ok());
         let Some(next) = descriptors.next() else { return };
-        if next.lkey_and_flags.get() & RxDesc::RESERVED != 0 {
+        if next.lkey_ctrl.get() & RxDesc::RESERVED != 0 {
             platform.observer().warn(Violation::ReservedBits { qp, field: "lkey of a receive" });
         }
-        if let Some(address) = descriptors.find_map(|later| buffer_of(&later).overlap(buffer_of(&next))) {
-            platform.observer().warn(Violation::OverlappingReceives {
-                qp,
-                address,
-                key: buffer_of(&next).key,
-            });
+        if let Some(address) = descriptors.find_map(|later| sge_of(&later).overlap(sge_of(&next))) {
+            platform.observer().warn(Violation::OverlappingReceives { qp, address, key: sge_of(&next).key });
         }
     }
 
@@ -141,8 +145,9 @@ impl QueuePair {
         qp: QpNumber,
         max_buffers: u16,
     ) -> Option<Receive> {
-        let (memory, room) = (platform.memory(), self.receive.ring.entries);
-        let posted = self.receive.rung_but_not_fetched(memory);
+        let memory = platform.memory();
+        let room = self.receive.ring.entries;
+        let posted = self.receive.pending(memory);
         if posted > room {
             platform.observer().warn(Violation::ReceiveDoorbell { qp, posted, room });
         }
@@ -151,25 +156,25 @@ impl QueuePair {
         }
         let limit = max_buffers.min(MAX_RECEIVE_BUFFERS as u16);
         let mut buffers = [Sge::default(); MAX_RECEIVE_BUFFERS];
-        let mut request_id = 0;
+        let mut req_id = 0;
         for count in 1..=posted as u16 {
             let Ok(descriptor) = read_value::<RxDesc>(memory, self.receive.advance()) else {
-                return Some(Receive { request_id, buffers: Err(WqeError::Unreadable) });
+                return Some(Receive { req_id, buffers: Err(WqeError::Unreadable) });
             };
             // Libraries disagree on the `first` bit, and agree that the first descriptor has the id.
             if count == 1 {
-                request_id = descriptor.request_id.get();
+                req_id = descriptor.req_id.get();
             }
-            let word = descriptor.lkey_and_flags.get();
+            let word = descriptor.lkey_ctrl.get();
             if let Some(buffer) = buffers.get_mut(usize::from(count) - 1) {
-                *buffer = buffer_of(&descriptor);
+                *buffer = sge_of(&descriptor);
             }
             if word & RxDesc::LAST != 0 {
                 let buffers =
                     if count > limit { Err(WqeError::BufferCount { count, limit }) } else { Ok(buffers) };
-                return Some(Receive { request_id, buffers });
+                return Some(Receive { req_id, buffers });
             }
         }
-        Some(Receive { request_id, buffers: Err(WqeError::Unterminated) })
+        Some(Receive { req_id, buffers: Err(WqeError::Unterminated) })
     }
 }

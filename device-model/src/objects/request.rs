@@ -5,7 +5,7 @@ use super::rnr::QpFlow;
 use super::wqe::{LocalData, WorkRequest, WqeInfo};
 use crate::abi::{AhNumber, Gid, Operation, PdNumber, Status};
 use crate::error::{Nak, WcError};
-use crate::platform::{Header, Observer, Platform, Route, SharedBytes, TxContext, TxPacket};
+use crate::platform::{Header, Route, TxContext};
 
 /// Packets that wait for one path never delay another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,10 +26,10 @@ pub(crate) struct Request {
     pub sequence: u64,
     pub bytes_sent: u32,
     pub packets_in_flight: u32,
-    pub any_acknowledged: bool,
+    pub any_acked: bool,
     pub destination_has_acked: bool,
     /// Its pieces may land in any order, so an empty one tells the target that all have.
-    pub needs_closing: bool,
+    pub needs_final_packet: bool,
     pub rnr_retries: u32,
     /// Of its buffers when it was posted, under scrutiny.
     pub digest: Option<u64>,
@@ -54,7 +54,7 @@ impl Request {
     }
 
     pub fn header_of(&self, context: TxContext) -> Header {
-        let unfinished = if self.needs_closing && context.length > 0 { Header::UNFINISHED } else { 0 };
+        let unfinished = if self.needs_final_packet && context.length > 0 { Header::UNFINISHED } else { 0 };
         let whole = self.work.header;
         Header {
             packet_offset: context.offset,
@@ -64,23 +64,8 @@ impl Request {
         }
     }
 
-    /// For a packet that leaves the card, and that no other will take in.
-    pub fn count_dropped(&self, platform: &impl Platform, context: TxContext) {
-        self.count(platform, &self.header_of(context), self.carried(context), &[]);
-    }
-
-    pub fn count(&self, platform: &impl Platform, header: &Header, length: usize, payload: &SharedBytes) {
-        platform.observer().count_sent(&TxPacket {
-            header,
-            to: self.path.destination,
-            is_response: false,
-            length,
-            payload,
-        });
-    }
-
     /// The bytes that travel with the packet, and not with its answer.
-    pub fn carried(&self, context: TxContext) -> usize {
+    pub fn payload_length(&self, context: TxContext) -> usize {
         if self.work.operation == Operation::Read { 0 } else { context.length as usize }
     }
 
@@ -89,11 +74,11 @@ impl Request {
         if self.bytes_left() <= mtu || !keeps_blocks {
             return self.bytes_left().min(mtu);
         }
-        let landing = match &self.work.local {
+        let target = match &self.work.local {
             LocalData::Buffers(list) if self.work.operation == Operation::Read => list[0].address,
             _ => self.work.header.remote_address,
         };
-        mtu - (landing.wrapping_add(u64::from(self.bytes_sent + mtu)) % BlockOrder::BLOCK) as u32
+        mtu - (target.wrapping_add(u64::from(self.bytes_sent + mtu)) % BlockOrder::BLOCK) as u32
     }
 
     pub fn bytes_left(&self) -> u32 {
@@ -106,7 +91,7 @@ impl Request {
     }
 
     pub fn cause_of(&self, nak: Nak) -> WcError {
-        if self.any_acknowledged && nak.status() == Status::BadDestQp {
+        if self.any_acked && nak.status() == Status::RemoteErrorBadDestQpn {
             WcError::Aborted(nak)
         } else {
             nak.into()
@@ -114,6 +99,10 @@ impl Request {
     }
 
     pub fn qp_flow(&self) -> QpFlow {
-        QpFlow { source: self.wqe_info.qp, destination: (self.path.destination, self.work.header.dest_qp) }
+        QpFlow {
+            source: self.wqe_info.qp,
+            destination: self.path.destination,
+            dest_qp: self.work.header.dest_qp,
+        }
     }
 }

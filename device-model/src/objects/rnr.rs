@@ -22,7 +22,8 @@ impl RnrRetry {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct QpFlow {
     pub source: QpNumber,
-    pub destination: (Gid, QpNumber),
+    pub destination: Gid,
+    pub dest_qp: QpNumber,
 }
 
 enum Due {

@@ -5,7 +5,7 @@ use zerocopy::little_endian::U16;
 
 use super::config::QpConfig;
 use super::mr::{Sge, total_length};
-use crate::abi::io::{Cqe, MAX_INLINE, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
+use crate::abi::io::{Cqe, MAX_INLINE, NUM_BUFS, NUM_RDMA_BUFS, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use crate::abi::{Access, AhNumber, Gid, Key, Operation, QpNumber, Transport};
 use crate::error::{WcError, WqeError, WrKind};
 use crate::platform::Header;
@@ -15,7 +15,7 @@ use crate::profile::Profile;
 pub(crate) enum LocalData {
     Inline([u8; MAX_INLINE]),
     /// An unused buffer is empty.
-    Buffers([Sge; 2]),
+    Buffers([Sge; NUM_BUFS as usize]),
 }
 
 /// What a completion must echo, known even for a malformed WQE.
@@ -23,9 +23,9 @@ pub(crate) enum LocalData {
 pub(crate) struct WqeInfo {
     pub qp: QpNumber,
     pub opcode: u8,
-    request_id: u16,
-    request_id_high: [U16; 3],
-    pub success_wanted: bool,
+    req_id: u16,
+    req_id_ex: [U16; 3],
+    pub is_signaled: bool,
     /// This and the rest are for the account of a failure.
     pub ordinal: u64,
     pub length: u32,
@@ -35,22 +35,22 @@ pub(crate) struct WqeInfo {
 
 impl WqeInfo {
     pub fn of(qp: QpNumber, ordinal: u64, TxWqe { meta, data }: &TxWqe) -> Self {
-        let is_send = meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE == Operation::Send as u8;
+        let is_send = meta.ctrl1 & TxMetaDesc::OP_TYPE == Operation::Send as u8;
         let length = match meta.length.get() {
-            bytes if bytes == 0 || meta.ctrl1 & TxMetaDesc::CTRL1_INLINE != 0 => bytes.into(),
-            2 if is_send => data[0].length.get().saturating_add(data[1].length.get()),
+            bytes if bytes == 0 || meta.ctrl1 & TxMetaDesc::INLINE_MSG != 0 => bytes.into(),
+            NUM_BUFS if is_send => data[0].length.get().saturating_add(data[1].length.get()),
             _ => data[usize::from(!is_send)].length.get(),
         };
         Self {
             ordinal,
             length,
             ah: AhNumber(meta.ah.get()),
-            to: QpNumber(meta.dest_qp.get()),
+            to: QpNumber(meta.dest_qp_num.get()),
             qp,
-            opcode: meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE,
-            request_id: meta.request_id.get(),
-            request_id_high: meta.request_id_high,
-            success_wanted: meta.ctrl2 & TxMetaDesc::CTRL2_COMPLETION_WANTED != 0,
+            opcode: meta.ctrl1 & TxMetaDesc::OP_TYPE,
+            req_id: meta.req_id.get(),
+            req_id_ex: meta.req_id_ex,
+            is_signaled: meta.ctrl2 & TxMetaDesc::COMP_REQ != 0,
         }
     }
 
@@ -60,9 +60,9 @@ impl WqeInfo {
     }
 
     pub fn cqe(self, long_ids: bool) -> Cqe {
-        let flags = Cqe::SEND_QUEUE | (self.opcode & 7) << Cqe::OPCODE_SHIFT;
-        let [length, ah, source_qp] = if long_ids { self.request_id_high } else { Default::default() };
-        Cqe { request_id: self.request_id.into(), flags, length, ah, source_qp, ..Cqe::default() }
+        let flags = Cqe::SEND_QUEUE | (self.opcode << Cqe::OP_TYPE_SHIFT) & Cqe::OP_TYPE;
+        let [length, ah, src_qp_num] = if long_ids { self.req_id_ex } else { Default::default() };
+        Cqe { req_id: self.req_id.into(), flags, length, ah, src_qp_num, ..Cqe::default() }
     }
 }
 
@@ -86,7 +86,7 @@ impl WorkRequest {
             Operation::Send => (TxBufDesc::default(), &wqe.data[..]),
             Operation::Read | Operation::Write => (wqe.data[0], &wqe.data[1..]),
         };
-        let (local, length) = if meta.ctrl1 & TxMetaDesc::CTRL1_INLINE != 0 {
+        let (local, length) = if meta.ctrl1 & TxMetaDesc::INLINE_MSG != 0 {
             let limit = match (qp.send_ring.entry_size, operation) {
                 (WIDE_WQE, _) => profile.max_inline_wide,
                 (_, Operation::Send) => profile.max_inline,
@@ -94,7 +94,7 @@ impl WorkRequest {
             };
             decode_inline(data, meta.length.get(), limit)?
         } else {
-            let limit = if operation == Operation::Send { profile.max_sq_sge } else { 1 };
+            let limit = if operation == Operation::Send { profile.max_sq_sge } else { NUM_RDMA_BUFS };
             decode_buffers(data, meta.length.get(), limit)?
         };
         let limit = if operation == Operation::Send { profile.mtu } else { profile.max_rdma_size };
@@ -106,13 +106,13 @@ impl WorkRequest {
         let header = Header {
             source,
             source_qp,
-            dest_qp: QpNumber(meta.dest_qp.get()),
+            dest_qp: QpNumber(meta.dest_qp_num.get()),
             qkey: meta.qkey.get(),
             opcode: operation as u16,
             flags: flag(qp.transport == Transport::Ud, Header::DATAGRAM)
-                | flag(meta.ctrl1 & TxMetaDesc::CTRL1_HAS_IMMEDIATE != 0, Header::HAS_IMMEDIATE)
+                | flag(meta.ctrl1 & TxMetaDesc::HAS_IMM != 0, Header::HAS_IMMEDIATE)
                 | flag(qp.unsolicited_write_recv, Header::UNSOLICITED),
-            immediate: meta.immediate.get(),
+            immediate: meta.immediate_data.get(),
             rkey: Key(remote.key.get()),
             remote_address: remote.address.get(),
             total_length: length as u32,
@@ -130,8 +130,8 @@ impl WorkRequest {
 /// The phase bit is ignored: a reset leaves software's phase as it was, so only the doorbell counts.
 pub(crate) fn check_control_bits(meta: &TxMetaDesc) -> Result<(), WqeError> {
     let TxMetaDesc { ctrl1, ctrl2, .. } = *meta;
-    if ctrl1 & (TxMetaDesc::CTRL1_META | TxMetaDesc::CTRL1_META_EXTENSION) != TxMetaDesc::CTRL1_META
-        || ctrl2 & TxMetaDesc::CTRL2_FIRST_AND_LAST != TxMetaDesc::CTRL2_FIRST_AND_LAST
+    if ctrl1 & (TxMetaDesc::META_DESC | TxMetaDesc::META_EXTENSION) != TxMetaDesc::META_DESC
+        || ctrl2 & TxMetaDesc::FIRST_AND_LAST != TxMetaDesc::FIRST_AND_LAST
     {
         return Err(WqeError::ControlBits { ctrl1, ctrl2 });
     }
@@ -145,7 +145,7 @@ fn decode_operation(
 ) -> Result<Operation, WcError> {
     check_control_bits(meta)?;
     let ctrl1 = meta.ctrl1;
-    let opcode = ctrl1 & TxMetaDesc::CTRL1_OPCODE;
+    let opcode = ctrl1 & TxMetaDesc::OP_TYPE;
     let operation = Operation::from_repr(opcode)
         .filter(|operation| match operation {
             Operation::Send => true,
@@ -153,9 +153,7 @@ fn decode_operation(
             Operation::Write => transport == Transport::Srd && profile.capabilities.rdma_write,
         })
         .ok_or(WcError::UnsupportedOperation { opcode, transport })?;
-    if operation == Operation::Read
-        && ctrl1 & (TxMetaDesc::CTRL1_INLINE | TxMetaDesc::CTRL1_HAS_IMMEDIATE) != 0
-    {
+    if operation == Operation::Read && ctrl1 & (TxMetaDesc::INLINE_MSG | TxMetaDesc::HAS_IMM) != 0 {
         return Err(WqeError::ReadWithData.into());
     }
     Ok(operation)
@@ -172,8 +170,8 @@ fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalDa
 }
 
 fn decode_buffers(data: &[TxBufDesc], count: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
-    let mut list = [Sge::default(); 2];
-    let limit = limit.min(list.len() as u16);
+    let mut list = [Sge::default(); NUM_BUFS as usize];
+    let limit = limit.min(NUM_BUFS);
     if count > limit {
         return Err(WqeError::BufferCount { count, limit });
     }

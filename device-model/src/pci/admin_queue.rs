@@ -7,42 +7,50 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::commands::Command;
 use super::events::Producer;
 use super::{Bus, PciDevice};
-use crate::abi::admin;
 use crate::abi::admin::{
-    AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, LONG_COMMAND, Opcode, SHORT_COMMAND,
+    AQ_ENTRY_SIZE, AQ_ENTRY_V2_SIZE, AcqEntry, AdminApi, AdminStatus, AqCommonDesc, CHECKSUM_OFFSET, Opcode,
 };
+use crate::abi::{admin, regs};
 use crate::error::{AdminError, Errno, Violation};
 use crate::platform::{Address, Memory, Observer, ResourceAllocator, shared_bytes};
 
-struct Commands {
+struct SubmissionQueue {
     base: u64,
     depth: u16,
     entry_size: usize,
     fetched: u16,
-    rung: u16,
-    /// For the next command: when it may run, and how it must fail.
-    held: Option<(Duration, Option<Errno>)>,
+    producer_index: u16,
+    /// What the fault rules do to the next command, once they have been asked.
+    fault: Option<PendingFault>,
+}
+
+#[derive(Clone, Copy)]
+struct PendingFault {
+    runs_at: Duration,
+    injected: Option<Errno>,
 }
 
 #[derive(Default)]
 pub(super) struct AdminQueue {
-    commands: Option<Commands>,
+    commands: Option<SubmissionQueue>,
     completions: Option<Producer>,
 }
 
 impl AdminQueue {
-    /// An older driver sends short commands whatever the card announces, so `caps` picks the format.
+    /// Sets up the admin queue, and returns whether `caps` is valid. An older driver sends short commands
+    /// whatever the card announces, so `caps` picks the format.
     pub fn set_commands(&mut self, base: u64, caps: u32, api: AdminApi) -> bool {
-        let (depth, entry_size) = (caps as u16, caps as usize >> 16);
+        let depth: u16 = regs::AQ_CAPS_AQ_DEPTH.get(caps);
+        let entry_size: usize = regs::AQ_CAPS_AQ_ENTRY_SIZE.get(caps);
         let known =
-            entry_size == SHORT_COMMAND || entry_size == LONG_COMMAND && api >= AdminApi::LongCommands;
-        self.commands = (known && depth.is_power_of_two()).then_some(Commands {
+            entry_size == AQ_ENTRY_SIZE || entry_size == AQ_ENTRY_V2_SIZE && api >= AdminApi::LongCommands;
+        self.commands = (known && depth.is_power_of_two()).then_some(SubmissionQueue {
             base,
             depth,
             entry_size,
             fetched: 0,
-            rung: 0,
-            held: None,
+            producer_index: 0,
+            fault: None,
         });
         self.commands.is_some()
     }
@@ -52,63 +60,65 @@ impl AdminQueue {
         self.completions.is_some()
     }
 
-    pub fn ring(&mut self, count: u16) -> Result<(), Violation> {
+    pub fn write_doorbell(&mut self, count: u16) -> Result<(), Violation> {
         let ring =
             self.commands.as_mut().filter(|_| self.completions.is_some()).ok_or(Violation::NoAdminQueue)?;
         let posted = count.wrapping_sub(ring.fetched);
         if posted > ring.depth {
             return Err(Violation::AdminDoorbell { posted, room: ring.depth });
         }
-        ring.rung = count;
+        ring.producer_index = count;
         Ok(())
     }
 }
 
 impl PciDevice {
-    /// Carries out the next admin command, and says whether there was one. One at a time, because a
-    /// long page list takes long to read.
+    /// Executes the next admin command, and returns whether there was one. It takes only one at a time,
+    /// because a long page list takes long to read.
     pub fn run_command(&mut self, bus: &impl Bus, allocator: &mut impl ResourceAllocator) -> bool {
-        let Some(ring) = self.admin.commands.as_mut().filter(|ring| ring.fetched != ring.rung) else {
+        let Some(ring) = self.admin.commands.as_mut().filter(|ring| ring.fetched != ring.producer_index)
+        else {
             return false;
         };
         let slot =
             Address::host(ring.base).plus(u64::from(ring.fetched % ring.depth) * ring.entry_size as u64);
         let phase = ring.fetched & ring.depth == 0;
-        let entry = &mut [0; LONG_COMMAND][..ring.entry_size];
+        let entry = &mut [0; AQ_ENTRY_V2_SIZE][..ring.entry_size];
         let read = bus.memory().read(slot, shared_bytes(entry));
-        let (head, _) = CommandHead::read_from_prefix(entry).expect("an entry has a head");
-        let (runs_at, injected) = *ring.held.get_or_insert_with(|| {
+        let (header, _) = AqCommonDesc::read_from_prefix(entry).expect("an entry has a header");
+        let PendingFault { runs_at, injected } = *ring.fault.get_or_insert_with(|| {
             let admin_fault =
-                Opcode::from_repr(head.opcode).map(|it| allocator.admin_fault(it)).unwrap_or_default();
-            (bus.now() + admin_fault.stall, admin_fault.fail)
+                Opcode::from_repr(header.opcode).map(|it| allocator.admin_fault(it)).unwrap_or_default();
+            PendingFault { runs_at: bus.now() + admin_fault.stall, injected: admin_fault.fail }
         });
         if bus.now() < runs_at {
             return false;
         }
-        (ring.fetched, ring.held) = (ring.fetched.wrapping_add(1), None);
+        ring.fetched = ring.fetched.wrapping_add(1);
+        ring.fault = None;
         if read.is_err() {
             bus.observer().warn(Violation::Unmapped { what: "the admin queue", address: ring.base });
             return true;
         }
 
-        let mut completion = Completion { id: head.id & CommandHead::ID, ..Default::default() };
-        let outcome = unframe(entry, head, phase).and_then(|command| {
-            injected
-                .map_or_else(
-                    || self.execute(bus, allocator, &command),
-                    |errno| Err(AdminError::Injected(errno)),
-                )
-                .map_err(|refusal| Violation::Refused(command.opcode, refusal))
+        let mut completion =
+            AcqEntry { command: header.command_id & AqCommonDesc::COMMAND_ID, ..Default::default() };
+        let outcome = parse_entry(entry, header, phase).and_then(|command| {
+            let result = match injected {
+                Some(errno) => Err(AdminError::Injected(errno)),
+                None => self.execute(bus, allocator, &command),
+            };
+            result.map_err(|error| Violation::Refused(command.opcode, error))
         });
         match outcome {
-            Ok(response) => completion.response = response.0,
+            Ok(response) => completion.response_specific_data = response.0,
             Err(violation) => {
                 completion.status = status_of(&violation) as u8;
                 bus.observer().warn(classify(violation));
             }
         }
         if let Some(ring) = &mut self.admin.completions {
-            completion.phase = ring.phase().into();
+            completion.flags = ring.phase().into();
             if self.api >= AdminApi::CheckedCompletions {
                 completion.checksum = admin::checksum(completion.as_bytes());
             }
@@ -119,17 +129,17 @@ impl PciDevice {
     }
 }
 
-fn unframe(entry: &[u8], head: CommandHead, phase: bool) -> Result<Command<'_>, Violation> {
-    if (head.flags & CommandHead::PHASE != 0) != phase {
+fn parse_entry(entry: &[u8], header: AqCommonDesc, phase: bool) -> Result<Command<'_>, Violation> {
+    if (header.flags & AqCommonDesc::PHASE != 0) != phase {
         return Err(Violation::StaleCommand);
     }
-    let (given, computed) =
-        (u16::from_le_bytes([entry[CHECKSUM_AT], entry[CHECKSUM_AT + 1]]), admin::checksum(entry));
-    if entry.len() == LONG_COMMAND && given != computed {
+    let given = u16::from_le_bytes([entry[CHECKSUM_OFFSET], entry[CHECKSUM_OFFSET + 1]]);
+    let computed = admin::checksum(entry);
+    if entry.len() == AQ_ENTRY_V2_SIZE && given != computed {
         return Err(Violation::Checksum { given, computed });
     }
-    let opcode = Opcode::from_repr(head.opcode).ok_or(Violation::UnknownOpcode(head.opcode))?;
-    Ok(Command { opcode, flags: head.flags, payload: &entry[admin::payload_at(entry.len())..] })
+    let opcode = Opcode::from_repr(header.opcode).ok_or(Violation::UnknownOpcode(header.opcode))?;
+    Ok(Command { opcode, flags: header.flags, payload: &entry[admin::payload_offset(entry.len())..] })
 }
 
 fn status_of(violation: &Violation) -> AdminStatus {
@@ -148,15 +158,14 @@ fn status_of(violation: &Violation) -> AdminStatus {
     }
 }
 
-/// A correct driver passes some refusals on from its callers.
+/// Separates the driver's own mistakes from errors that a correct driver meets on behalf of its callers.
 fn classify(violation: Violation) -> Violation {
     use AdminError::*;
     match violation {
         Violation::Refused(
             opcode,
-            refusal
-            @ (Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)),
-        ) => Violation::PassedOn(opcode, refusal),
+            error @ (Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)),
+        ) => Violation::PassedOn(opcode, error),
         violation => violation,
     }
 }

@@ -21,11 +21,11 @@ pub const DOORBELLS: Backing = Backing::Buffer(BufferId(DOORBELL_BAR));
 const PAGE: u64 = 4096;
 const CACHE_LINE: u64 = 64;
 
-/// Which queue has each place.
+/// Records which queue owns each slot of a BAR.
 pub(super) struct BarSlots<T>(Vec<Option<T>>);
 
 impl<T: Copy + PartialEq> BarSlots<T> {
-    pub fn vacancy(&self, resource: Resource) -> Result<usize, AdminError> {
+    pub fn find_free(&self, resource: Resource) -> Result<usize, AdminError> {
         self.0.iter().position(Option::is_none).ok_or(AdminError::Exhausted(resource))
     }
 
@@ -33,8 +33,12 @@ impl<T: Copy + PartialEq> BarSlots<T> {
         self.0[slot] = Some(queue);
     }
 
-    pub fn vacate(&mut self, queue: T) {
-        self.0.iter_mut().filter(|slot| **slot == Some(queue)).for_each(|slot| *slot = None);
+    pub fn release(&mut self, queue: T) {
+        for slot in &mut self.0 {
+            if *slot == Some(queue) {
+                *slot = None;
+            }
+        }
     }
 }
 
@@ -61,7 +65,7 @@ impl Bars {
         2 * self.shared_doorbell_bytes()
     }
 
-    /// The first part of the doorbell BAR, which the card samples.
+    /// Returns the size of the first part of the doorbell BAR, which is plain memory that the card samples.
     pub fn shared_doorbell_bytes(&self) -> u64 {
         ((self.qps.0.len() + self.cqs.0.len()) as u64 * PAGE).next_power_of_two()
     }
@@ -70,9 +74,12 @@ impl Bars {
         slot as u64 * self.ring_size
     }
 
-    /// For sends, and for receives.
-    pub(super) fn qp_doorbells(&self, slot: usize) -> [u64; 2] {
-        [0, CACHE_LINE].map(|offset| slot as u64 * PAGE + offset)
+    pub(super) fn sq_doorbell(&self, slot: usize) -> u64 {
+        slot as u64 * PAGE
+    }
+
+    pub(super) fn rq_doorbell(&self, slot: usize) -> u64 {
+        self.sq_doorbell(slot) + CACHE_LINE
     }
 
     pub(super) fn cq_doorbell(&self, slot: usize, has_events: bool) -> u64 {

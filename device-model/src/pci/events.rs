@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
+use az::WrappingAs;
 use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::{Bus, VECTORS};
-use crate::abi::admin::{Event, KEEP_ALIVE_GROUP, Notification};
-use crate::abi::{CqNumber, EqNumber, admin};
+use crate::abi::admin::{AenqEntry, AenqGroup, Eqe};
+use crate::abi::{CqNumber, EqNumber, admin, regs};
 use crate::error::{AdminError, Violation, require, require_object};
 use crate::platform::{Address, Observer, publish};
 use crate::profile::Profile;
 
-/// Deeper than there are CQs, because its doorbell has no consumer index.
+/// An EQ may be deeper than there are CQs, because its doorbell has no consumer index.
 pub(super) const MAX_EQ_DEPTH: u32 = 2048;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -34,13 +35,16 @@ impl Producer {
         })
     }
 
-    /// From the register that describes an admin completion or notification queue.
+    /// Decodes `ACQ_CAPS` or `AENQ_CAPS`, whose queues have entries of the same size.
     pub fn from_caps(base: u64, caps: u32) -> Option<Self> {
-        let [_, _, entry_size, vector] = caps.to_le_bytes();
-        Self::new(base, caps as u16, vector).filter(|_| entry_size == 64)
+        let entry_size: usize = regs::ACQ_CAPS_ACQ_ENTRY_SIZE.get(caps);
+        if entry_size != size_of::<admin::AcqEntry>() {
+            return None;
+        }
+        Self::new(base, regs::ACQ_CAPS_ACQ_DEPTH.get(caps), regs::ACQ_CAPS_ACQ_MSIX_VECTOR.get(caps))
     }
 
-    /// Of the next entry.
+    /// Returns the phase bit of the next entry.
     pub fn phase(&self) -> bool {
         self.produced & self.depth == 0
     }
@@ -65,27 +69,32 @@ pub(super) struct Aenq {
 
 impl Aenq {
     pub fn set_ring(&mut self, ring: Option<Producer>) -> bool {
-        (self.ring, self.consumed) = (ring, 0);
+        self.ring = ring;
+        self.consumed = 0;
         self.ring.is_some()
     }
 
-    /// Writes one if it is due, and gives the vector to interrupt on.
+    /// Writes a keep-alive if one is due, and returns the vector to interrupt on.
     pub fn keep_alive(&mut self, bus: &impl Bus) -> Option<u8> {
-        let ring = self.ring.as_mut().filter(|_| self.enabled_groups & 1 << KEEP_ALIVE_GROUP != 0)?;
+        let ring = self.ring.as_mut().filter(|_| self.enabled_groups & AenqGroup::KeepAlive.bit() != 0)?;
         let now = bus.now();
         let is_full = ring.produced.wrapping_sub(self.consumed) >= ring.depth;
         if is_full || self.last_keep_alive.is_some_and(|last| now < last + KEEP_ALIVE_INTERVAL) {
             return None;
         }
         self.last_keep_alive = Some(now);
-        let (phase, timestamp) = (ring.phase().into(), now.as_micros() as u64);
-        let mut entry = Notification { group: KEEP_ALIVE_GROUP, phase, timestamp, ..Default::default() };
+        let mut entry = AenqEntry {
+            group: AenqGroup::KeepAlive as u16,
+            flags: ring.phase().into(),
+            timestamp: now.as_micros().wrapping_as(),
+            ..Default::default()
+        };
         tracing::debug!("keep-alive");
         ring.push(
             bus,
             "the notification queue",
             entry.as_mut_bytes(),
-            std::mem::offset_of!(Notification, phase),
+            std::mem::offset_of!(AenqEntry, flags),
         );
         Some(ring.vector)
     }
@@ -95,7 +104,7 @@ impl Aenq {
 enum EqState {
     /// The driver's handler is running, or has yet to arm the queue at all.
     Busy,
-    /// And it may have missed an entry.
+    /// The queue is busy, and has an entry that the handler may have missed.
     BusyWithPending,
     Armed,
 }
@@ -120,16 +129,17 @@ pub(super) struct EventQueues {
 }
 
 impl EventQueues {
-    pub fn create(&mut self, command: admin::CreateEq) -> Result<EqNumber, AdminError> {
-        let admin::CreateEq { depth, vector, entry_words, ring, events } = command;
+    pub fn create(&mut self, command: admin::CreateEqCmd) -> Result<EqNumber, AdminError> {
+        let admin::CreateEqCmd { depth, msix_vec: vector, caps: entry_words, ba, event_bitmask, .. } =
+            command;
         require(
-            usize::from(entry_words) * 4 == size_of::<Event>(),
+            usize::from(entry_words) * usize::from(admin::WORD_SIZE) == size_of::<Eqe>(),
             "EQ entry size in words",
             entry_words.into(),
         )?;
-        require(events == 1, "mask of events", events)?;
+        require(event_bitmask == admin::CreateEqCmd::COMPLETION_EVENTS, "mask of events", event_bitmask)?;
         require(u16::from(vector) < VECTORS, "MSI-X vector", vector.into())?;
-        let ring = Producer::new(ring, depth, vector).filter(|_| u32::from(depth) <= MAX_EQ_DEPTH);
+        let ring = Producer::new(ba, depth, vector).filter(|_| u32::from(depth) <= MAX_EQ_DEPTH);
         let ring = ring.ok_or(AdminError::OutOfRange { what: "EQ depth", value: depth.into() })?;
         let free = (0..Profile::MAX_EQ).map(EqNumber).find(|number| !self.queues.contains_key(number));
         let number = free.ok_or(AdminError::Conflict("all event queues are in use"))?;
@@ -141,7 +151,7 @@ impl EventQueues {
         require_object(self.queues.contains_key(&eq), eq)
     }
 
-    /// Succeeds while CQs use it: at shutdown, the driver does not wait for programs to end.
+    /// Destroys an EQ even if CQs use it, because at shutdown the driver does not wait for programs to end.
     pub fn destroy(&mut self, eq: EqNumber) -> Result<(), AdminError> {
         self.routes.retain(|_, route| *route != eq);
         require_object(self.queues.remove(&eq).is_some(), eq)
@@ -160,7 +170,7 @@ impl EventQueues {
         else {
             return;
         };
-        let mut entry = Event { phase: queue.ring.phase().into(), cq, ..Default::default() };
+        let mut entry = Eqe { common: queue.ring.phase().into(), cqn: cq, ..Default::default() };
         tracing::debug!("event of {cq} in {eq}");
         queue.ring.push(bus, "an event queue", entry.as_mut_bytes(), 0);
         if std::mem::replace(&mut queue.state, EqState::BusyWithPending) == EqState::Armed {

@@ -6,64 +6,66 @@ use super::commands::{Response, respond};
 use super::events::MAX_EQ_DEPTH;
 use super::registers::DMA_ADDRESS_BITS;
 use super::{Bus, PciDevice};
-use crate::abi::admin::{Feature, FeatureCommand, NOTIFICATION_GROUPS};
-use crate::abi::{Counter, QpEvents, admin};
+use crate::abi::admin::{AenqGroup, Feature, FeatureCmd, ResponseData, StatsScope, StatsType};
+use crate::abi::{QpEvents, admin, io};
 use crate::error::{AdminError, require, require_support};
 use crate::platform::{Address, read_value};
 use crate::profile::Profile;
 
-fn feature_of(command: FeatureCommand) -> Result<Feature, AdminError> {
-    let feature = Feature::from_repr(command.feature).ok_or(AdminError::Unsupported("such a feature"))?;
+fn feature_of(command: FeatureCmd) -> Result<Feature, AdminError> {
+    let feature = Feature::from_repr(command.feature_id).ok_or(AdminError::Unsupported("such a feature"))?;
     tracing::debug!("feature {feature:?}");
     Ok(feature)
 }
 
 impl PciDevice {
-    pub(super) fn get_feature(&self, command: FeatureCommand) -> Result<Response, AdminError> {
+    pub(super) fn get_feature(&self, command: FeatureCmd) -> Result<Response, AdminError> {
         let profile = self.card.profile();
         Ok(match feature_of(command)? {
-            Feature::DeviceAttributes => respond(self.device_attributes()),
-            Feature::QueueAttributes => respond(queue_attributes(profile)),
-            Feature::MoreQueueAttributes => {
-                let mut attributes = admin::MoreQueueAttributes {
-                    max_inline_wide: profile.max_inline_wide,
+            Feature::DeviceAttr => respond(self.device_attributes()),
+            Feature::QueueAttr1 => respond(queue_attributes(profile)),
+            Feature::QueueAttr2 => {
+                let mut attributes = admin::FeatureQueueAttrDesc2 {
+                    inline_buf_size_ex: profile.max_inline_wide,
                     ..Default::default()
                 };
                 if profile.capabilities.event_counters {
-                    attributes.counter_events = QpEvents::all().bits();
-                    attributes.max_counters = profile.max_event_counters;
-                    attributes.max_count = Profile::MAX_COUNT;
+                    attributes.supported_event_counter_qp_events = QpEvents::all().bits();
+                    attributes.max_event_counters = profile.max_event_counters;
+                    attributes.event_counter_max_val = Profile::MAX_COUNT;
                 }
                 respond(attributes)
             }
-            Feature::NetworkAttributes => {
-                respond(admin::NetworkAttributes { gid: self.card.gid, mtu: profile.mtu })
+            Feature::NetworkAttr => {
+                respond(admin::FeatureNetworkAttrDesc { addr: self.card.gid, mtu: profile.mtu })
             }
-            Feature::Aenq => {
-                respond(admin::Groups { supported: NOTIFICATION_GROUPS, enabled: self.aenq.enabled_groups })
-            }
-            Feature::EventQueueAttributes => respond(admin::EventQueueAttributes {
-                max_eq: Profile::MAX_EQ.into(),
-                max_depth: MAX_EQ_DEPTH,
-                events: 1,
+            Feature::AenqConfig => respond(admin::FeatureAenqDesc {
+                supported_groups: AenqGroup::ALL,
+                enabled_groups: self.aenq.enabled_groups,
             }),
-            // Zeros keep the driver's own time limits.
-            Feature::Hints => respond(()),
+            Feature::EventQueueAttr => respond(admin::EventQueueAttrDesc {
+                max_eq: Profile::MAX_EQ.into(),
+                max_eq_depth: MAX_EQ_DEPTH,
+                event_bitmask: admin::CreateEqCmd::COMPLETION_EVENTS,
+            }),
+            // Hints of zero tell the driver to keep its own timeouts.
+            Feature::HwHints => respond(()),
             Feature::HostInfo => {
                 return Err(AdminError::Unsupported("a way to read the host's own information"));
             }
         })
     }
 
-    pub(super) fn set_feature(&mut self, bus: &impl Bus, command: FeatureCommand) -> Result<(), AdminError> {
+    pub(super) fn set_feature(&mut self, bus: &impl Bus, command: FeatureCmd) -> Result<(), AdminError> {
         match feature_of(command)? {
-            Feature::Aenq => {
-                let groups = command.groups.enabled;
-                require(groups & !NOTIFICATION_GROUPS == 0, "set of notification groups", groups)?;
+            Feature::AenqConfig => {
+                let groups = command.aenq.enabled_groups;
+                require(groups & !AenqGroup::ALL == 0, "set of notification groups", groups)?;
                 self.aenq.enabled_groups = groups;
             }
             Feature::HostInfo => {
-                let release: [u8; 128] = read_value(bus.memory(), Address::host(command.buffer.address))?;
+                let release: [u8; admin::OS_DIST_STR_SIZE] =
+                    read_value(bus.memory(), Address::host(command.control_buffer.address))?;
                 let release = release.split(|&byte| byte == 0).next().unwrap_or_default();
                 tracing::debug!("the host runs {}", release.escape_ascii());
             }
@@ -72,29 +74,31 @@ impl PciDevice {
         Ok(())
     }
 
-    fn device_attributes(&self) -> admin::DeviceAttributes {
+    fn device_attributes(&self) -> admin::FeatureDeviceAttrDesc {
+        use admin::FeatureDeviceAttrDesc as Attr;
+
         let profile = self.card.profile();
         let has = profile.capabilities;
         let capabilities = [
-            (0, has.rdma_read),
-            (1, has.rnr_retry),
-            (2, has.ordered_blocks),
-            (3, has.rdma_write),
-            (4, has.unsolicited_write_recv),
-            (5, has.event_counters),
-            (10, has.long_request_ids),
+            (Attr::RDMA_READ, has.rdma_read),
+            (Attr::RNR_RETRY, has.rnr_retry),
+            (Attr::DATA_POLLING_128, has.ordered_blocks),
+            (Attr::RDMA_WRITE, has.rdma_write),
+            (Attr::UNSOLICITED_WRITE_RECV, has.unsolicited_write_recv),
+            (Attr::EVENT_COUNTERS, has.event_counters),
+            (Attr::SQ_64_BIT_REQ_ID, has.long_request_ids),
         ];
-        admin::DeviceAttributes {
-            features: Feature::VARIANTS.iter().map(|&feature| 1 << feature as u8).sum(),
-            page_sizes: Profile::PAGE_SIZES,
-            admin_api: 1,
-            doorbell_bar: admin::DOORBELL_BAR as u16,
-            physical_address_bits: DMA_ADDRESS_BITS,
-            virtual_address_bits: 64,
-            capabilities: capabilities.into_iter().map(|(bit, set)| u32::from(set) << bit).sum(),
+        admin::FeatureDeviceAttrDesc {
+            supported_features: Feature::VARIANTS.iter().map(|&feature| 1 << feature as u8).sum(),
+            page_size_cap: Profile::PAGE_SIZES,
+            admin_api_version: 1,
+            db_bar: admin::DOORBELL_BAR as u16,
+            phys_addr_width: DMA_ADDRESS_BITS,
+            virt_addr_width: 64,
+            device_caps: capabilities.into_iter().filter_map(|(bit, is_set)| is_set.then_some(bit)).sum(),
             max_rdma_size: profile.max_rdma_size,
             guid: self.guid.to_be_bytes(),
-            link_gbps: profile.link_gbps,
+            max_link_speed_gbps: profile.link_gbps,
             ..Default::default()
         }
     }
@@ -102,48 +106,37 @@ impl PciDevice {
     pub(super) fn get_statistics(
         &self,
         bus: &impl Bus,
-        command: admin::GetStats,
+        command: admin::AqGetStatsCmd,
     ) -> Result<Response, AdminError> {
-        use Counter::*;
-        require_support(command.scope != 0, false, "statistics of one queue")?;
-        let counters: &[_] = match command.kind {
-            0 => &[TxBytes, TxPkts, RxBytes, RxPkts, RxDrops],
-            1 => &[SendBytes, SendWrs, RecvBytes, RecvWrs],
-            2 => &[RdmaReadWrs, RdmaReadBytes, RdmaReadWrErr, RdmaReadRespBytes],
-            3 => &[RdmaWriteWrs, RdmaWriteBytes, RdmaWriteWrErr, RdmaWriteRecvBytes],
-            4 => &[
-                RetransBytes,
-                RetransPkts,
-                RetransTimeoutEvents,
-                UnresponsiveRemoteEvents,
-                ImpairedRemoteConnEvents,
-            ],
-            _ => return Err(AdminError::Unsupported("such statistics")),
-        };
-        Ok(respond(std::array::from_fn::<_, 5, _>(|index| {
-            counters.get(index).map_or(0, |&counter| bus.total(counter))
-        })))
+        require_support(command.scope != StatsScope::All as u8, false, "statistics of one queue")?;
+        let stats_type =
+            StatsType::from_repr(command.r#type).ok_or(AdminError::Unsupported("such statistics"))?;
+        let mut values = ResponseData::default();
+        for (value, &counter) in values.iter_mut().zip(stats_type.counters()) {
+            *value = bus.total(counter);
+        }
+        Ok(respond(values))
     }
 }
 
-fn queue_attributes(profile: &Profile) -> admin::QueueAttributes {
-    admin::QueueAttributes {
+fn queue_attributes(profile: &Profile) -> admin::FeatureQueueAttrDesc1 {
+    admin::FeatureQueueAttrDesc1 {
         max_qp: profile.max_qp,
         max_sq_depth: profile.max_sq_depth,
-        max_inline: profile.max_inline.into(),
+        inline_buf_size: profile.max_inline.into(),
         max_rq_depth: profile.max_rq_depth,
         max_cq: profile.max_cq,
         max_cq_depth: profile.max_cq_depth,
         sub_cqs_per_cq: 1,
         min_sq_depth: 0,
-        max_sq_sge: profile.max_sq_sge,
-        max_rq_sge: profile.max_rq_sge,
+        max_wr_send_sges: profile.max_sq_sge,
+        max_wr_recv_sges: profile.max_rq_sge,
         max_mr: profile.max_mr,
         max_mr_pages: profile.max_mr_pages.try_into().unwrap_or(u32::MAX),
         max_pd: profile.max_pd,
         max_ah: profile.max_ah,
         max_llq_size: profile.max_llq_size,
-        max_rdma_sge: 1,
+        max_wr_rdma_sges: io::NUM_RDMA_BUFS,
         max_tx_batch: 0,
     }
 }

@@ -25,22 +25,23 @@ use crate::platform::{
 };
 use crate::profile::Profile;
 
-/// The admin queue's, and one for each event queue.
+/// The number of MSI-X vectors: the admin queue has one, and so has each event queue.
 pub const VECTORS: u16 = Profile::MAX_EQ + 1;
 
 /// The machine that a [`PciDevice`] is plugged into.
 pub trait Bus {
-    /// This memory must have [`SEND_RINGS`] and [`DOORBELLS`].
+    /// Returns the machine's memory, which must include [`SEND_RINGS`] and [`DOORBELLS`].
     fn memory(&self) -> &impl Memory;
     /// Returns the time since any fixed moment.
     fn now(&self) -> Duration;
     fn observer(&self) -> impl Observer;
     /// Sends an MSI-X message.
     fn signal(&self, vector: u8);
-    /// The sum of what [`Observer::count`] was given.
+    /// Returns the sum of what [`Observer::count`] was given for `counter`.
     fn total(&self, counter: Counter) -> u64;
 }
 
+/// A card behind its PCI front end.
 pub struct PciDevice {
     card: Card,
     guid: u64,
@@ -49,26 +50,25 @@ pub struct PciDevice {
     registers: Registers,
     admin: AdminQueue,
     aenq: Aenq,
-    /// The card raises events while it is borrowed itself.
+    /// This is a cell because the card raises events while it is itself borrowed.
     events: RefCell<EventQueues>,
 }
 
 impl PciDevice {
     pub fn new(gid: Gid, guid: u64, profile: Profile, api: AdminApi) -> Self {
-        let (registers, admin, aenq, events) = Default::default();
         Self {
             bars: Bars::new(&profile),
             card: Card::new(gid, profile),
             guid,
             api,
-            registers,
-            admin,
-            aenq,
-            events,
+            registers: Registers::default(),
+            admin: AdminQueue::default(),
+            aenq: Aenq::default(),
+            events: RefCell::default(),
         }
     }
 
-    /// [`Card::enable_checks`]. Nothing tells when a guest polls, so the hold is short.
+    /// Calls [`Card::enable_checks`]. Nothing tells when a guest polls, so requests are held only briefly.
     pub fn enable_checks(&mut self) {
         self.card.enable_checks(Duration::from_micros(100), false);
     }
@@ -81,19 +81,22 @@ impl PciDevice {
         &self.bars
     }
 
-    /// Whether a doorbell that nobody reports could mean work.
+    /// Returns whether there is a QP, whose doorbell a guest could write without a trap.
     pub fn has_queue_pairs(&self) -> bool {
         !self.card.qps.is_empty()
     }
 
-    /// As at power-on. No DMA follows.
+    /// Returns the device to its state at power-on. No DMA follows.
     pub fn reset(&mut self, allocator: &mut impl ResourceAllocator) {
         self.card.reset(allocator);
         self.bars = Bars::new(self.card.profile());
-        (self.registers, self.admin, self.aenq, self.events) = Default::default();
+        self.registers = Registers::default();
+        self.admin = AdminQueue::default();
+        self.aenq = Aenq::default();
+        self.events = RefCell::default();
     }
 
-    /// [`Card::step`], and the keep-alives.
+    /// Sends a keep-alive if one is due, and calls [`Card::step`].
     pub fn step(&mut self, bus: &impl Bus, port: &mut impl PacketPort) -> bool {
         if let Some(vector) = self.aenq.keep_alive(bus) {
             self.registers.interrupt(bus, vector);
@@ -101,7 +104,8 @@ impl PciDevice {
         self.card.step(&EqPlatform { bus, events: &self.events }, port)
     }
 
-    /// A store to the doorbell BAR. Those beyond [`Bars::shared_doorbell_bytes`] must come here.
+    /// Handles a store to the doorbell BAR. Every store beyond [`Bars::shared_doorbell_bytes`] must come
+    /// here.
     pub fn write_doorbell(&mut self, bus: &impl Bus, offset: u64, value: u32) {
         let stored = bus.memory().store_word(Address { backing: DOORBELLS, offset }, value);
         if stored.is_ok() && offset >= self.bars.shared_doorbell_bytes() && CqDoorbell(value).arms() {

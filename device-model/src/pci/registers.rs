@@ -1,25 +1,28 @@
 //! The register BAR. A driver only writes it: a read is a request, which the card answers by DMA.
 
+use az::WrappingAs;
 use zerocopy::IntoBytes;
 
 use super::events::Producer;
 use super::{Bus, PciDevice};
-use crate::abi::admin::{Register, RegisterReading};
-use crate::abi::{EqNumber, admin};
+use crate::abi::EqNumber;
+use crate::abi::admin::MmioReadResp;
+use crate::abi::regs::{self, Register};
 use crate::error::Violation;
 use crate::platform::{Address, Observer, ResourceAllocator, publish};
 
 pub(super) const DMA_ADDRESS_BITS: u8 = 48;
-const CONTROLLER_VERSION: u32 = 1;
-/// Contiguous queues, a second to reset, and the driver's own time limit for commands.
-const CAPS: u32 = 1 | 10 << 1 | (DMA_ADDRESS_BITS as u32) << 8;
+/// The controller is version 0.0.1, the least that `efa_com_validate_version` accepts.
+const CONTROLLER_SUBMINOR_VERSION: u8 = 1;
+/// A reset may take one second.
+const RESET_TIMEOUT: u8 = 10;
 const WORDS: usize = Register::EqDb as usize / 4 + 1;
 
 #[derive(Default)]
 pub(super) struct Registers {
     written: [u32; WORDS],
-    /// The vectors, as bits, whose interrupt waits for the mask to clear.
-    withheld: u64,
+    /// This has a bit for each vector whose interrupt waits for the mask to clear.
+    pending: u64,
 }
 
 impl Registers {
@@ -31,16 +34,16 @@ impl Registers {
         u64::from(self.get(high)) << 32 | u64::from(self.get(low))
     }
 
-    /// For the admin and notification queues, which one bit masks.
+    /// Raises an interrupt of the ACQ or the AENQ, both of which `INTR_MASK` masks.
     pub fn interrupt(&mut self, bus: &impl Bus, vector: u8) {
-        self.withheld |= 1 << vector;
+        self.pending |= 1 << vector;
         self.release_interrupts(bus);
     }
 
     fn release_interrupts(&mut self, bus: &impl Bus) {
-        while self.get(Register::IntrMask) & 1 == 0 && self.withheld != 0 {
-            let vector = self.withheld.trailing_zeros() as u8;
-            self.withheld &= !(1 << vector);
+        while self.get(Register::IntrMask) & regs::INTR_MASK_EN == 0 && self.pending != 0 {
+            let vector = self.pending.trailing_zeros() as u8;
+            self.pending &= !(1 << vector);
             tracing::debug!("interrupt {vector}, for the admin queues");
             bus.signal(vector);
         }
@@ -55,21 +58,28 @@ impl PciDevice {
     pub fn read_register(&self, offset: u64) -> u32 {
         let Some(register) = register_at(offset) else { return 0 };
         let value = match register {
-            Register::Version => self.api as u32,
-            Register::ControllerVersion => CONTROLLER_VERSION,
-            Register::Caps => CAPS,
-            // The driver waits to see the reset begin, and then ends it.
-            Register::DevSts if self.registers.get(Register::DevCtl) & admin::DEV_CTL_RESET != 0 => {
-                admin::DEV_STS_READY | admin::DEV_STS_RESET_IN_PROGRESS
+            Register::Version => regs::VERSION_MINOR_VERSION.with(self.api as u8),
+            Register::ControllerVersion => {
+                regs::CONTROLLER_VERSION_SUBMINOR_VERSION.with(CONTROLLER_SUBMINOR_VERSION)
             }
-            Register::DevSts => admin::DEV_STS_READY,
+            // The timeout for admin commands is left zero, so the driver uses its own.
+            Register::Caps => {
+                regs::CAPS_CONTIGUOUS_QUEUE_REQUIRED
+                    | regs::CAPS_RESET_TIMEOUT.with(RESET_TIMEOUT)
+                    | regs::CAPS_DMA_ADDR_WIDTH.with(DMA_ADDRESS_BITS)
+            }
+            // The driver waits to see the reset begin, and then ends it.
+            Register::DevSts if self.registers.get(Register::DevCtl) & regs::DEV_CTL_DEV_RESET != 0 => {
+                regs::DEV_STS_READY | regs::DEV_STS_RESET_IN_PROGRESS
+            }
+            Register::DevSts => regs::DEV_STS_READY,
             register => self.registers.get(register),
         };
         tracing::debug!("read {register}: {value:#x}");
         value
     }
 
-    /// Call [`PciDevice::run_command`] afterwards.
+    /// Handles a write to a register. The caller must call [`PciDevice::run_command`] afterwards.
     pub fn write_register(
         &mut self,
         bus: &impl Bus,
@@ -84,7 +94,7 @@ impl PciDevice {
             return bus.observer().warn(Violation::UnwritableRegister(offset));
         };
         tracing::debug!("write {register}: {value:#x}");
-        if register == DevCtl && value & admin::DEV_CTL_RESET != 0 {
+        if register == DevCtl && value & regs::DEV_CTL_DEV_RESET != 0 {
             self.reset(allocator);
         }
         self.registers.written[register as usize / 4] = value;
@@ -98,32 +108,39 @@ impl PciDevice {
                 shape(self.admin.set_completions(Producer::from_caps(base(AcqBaseLo, AcqBaseHi), value)))
             }
             AenqCaps => shape(self.aenq.set_ring(Producer::from_caps(base(AenqBaseLo, AenqBaseHi), value))),
-            AqProdDb => self.admin.ring(value as u16),
+            AqProdDb => self.admin.write_doorbell(value.wrapping_as()),
             AenqConsDb => {
-                self.aenq.consumed = value as u16;
+                self.aenq.consumed = value.wrapping_as();
                 Ok(())
             }
             IntrMask => {
                 self.registers.release_interrupts(bus);
                 Ok(())
             }
-            EqDb if value & admin::EQ_DB_ARM != 0 => self.events.get_mut().arm(bus, EqNumber(value as u16)),
-            MmioRegRead => self.answer_read(bus, value),
+            EqDb if value & regs::EQ_DB_ARM != 0 => {
+                self.events.get_mut().arm(bus, EqNumber(regs::EQ_DB_EQN.get(value)))
+            }
+            MmioRegRead => self.respond_to_read(bus, value),
             _ => Ok(()),
         };
-        done.unwrap_or_else(|violation| bus.observer().warn(violation));
+        if let Err(violation) = done {
+            bus.observer().warn(violation);
+        }
     }
 
-    fn answer_read(&self, bus: &impl Bus, request: u32) -> Result<(), Violation> {
-        let (offset, address) =
-            ((request >> 16) as u16, self.registers.address(Register::MmioRespLo, Register::MmioRespHi));
-        let mut reading =
-            RegisterReading { sequence: request as u16, offset, value: self.read_register(offset.into()) };
+    fn respond_to_read(&self, bus: &impl Bus, request: u32) -> Result<(), Violation> {
+        let address = self.registers.address(Register::MmioRespLo, Register::MmioRespHi);
+        let reg_off: u16 = regs::MMIO_REG_READ_REG_OFF.get(request);
+        let mut response = MmioReadResp {
+            req_id: regs::MMIO_REG_READ_REQ_ID.get(request),
+            reg_off,
+            reg_val: self.read_register(reg_off.into()),
+        };
         // A reset clears the address, and page zero is somebody's memory.
-        let written =
-            (address != 0).then(|| publish(bus.memory(), Address::host(address), reading.as_mut_bytes(), 0));
-        written
-            .and_then(Result::ok)
-            .ok_or(Violation::Unmapped { what: "the answer to a register read", address })
+        if address == 0 || publish(bus.memory(), Address::host(address), response.as_mut_bytes(), 0).is_err()
+        {
+            return Err(Violation::Unmapped { what: "the answer to a register read", address });
+        }
+        Ok(())
     }
 }

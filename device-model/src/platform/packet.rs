@@ -28,11 +28,11 @@ pub struct Header {
 }
 
 impl Header {
-    pub(crate) const DATAGRAM: u16 = 1;
-    pub(crate) const HAS_IMMEDIATE: u16 = 1 << 1;
-    pub(crate) const UNSOLICITED: u16 = 1 << 2;
+    pub const DATAGRAM: u16 = 1;
+    pub const HAS_IMMEDIATE: u16 = 1 << 1;
+    pub const UNSOLICITED: u16 = 1 << 2;
     /// It reaches the end of the range, but an empty piece follows once all have landed.
-    pub(crate) const UNFINISHED: u16 = 1 << 3;
+    pub const UNFINISHED: u16 = 1 << 3;
 
     pub fn operation(&self) -> Option<Operation> {
         Operation::from_repr(self.opcode.try_into().ok()?)
@@ -58,7 +58,7 @@ pub struct TxContext {
     pub(crate) offset: u32,
     pub(crate) length: u32,
     /// If it may have to be sent again.
-    pub(crate) tracked: Option<UnackedId>,
+    pub(crate) unacked: Option<UnackedId>,
 }
 
 /// Lets a responder know a packet that it has seen before.

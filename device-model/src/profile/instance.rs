@@ -100,9 +100,16 @@ pub struct Instance {
 
 impl Default for Instance {
     fn default() -> Self {
-        let (name, seen, groups, card, gpu) = Default::default();
         let card_pcie = PcieLink { generation: 4, lanes: 16 };
-        Self { name, seen, latency_us: 15, card_pcie, groups, card, gpu }
+        Self {
+            name: None,
+            seen: Vec::new(),
+            latency_us: 15,
+            card_pcie,
+            groups: Vec::new(),
+            card: Profile::default(),
+            gpu: None,
+        }
     }
 }
 
@@ -140,7 +147,8 @@ impl Instance {
 
     /// Says what softefa cannot emulate in it.
     pub fn check(&self) -> Result<(), String> {
-        let (card, most) = (&self.card, Profile::default());
+        let card = &self.card;
+        let most = Profile::default();
         let links = [Some(self.card_pcie), self.gpu.as_ref().map(|gpu| gpu.pcie)];
         let links = links.into_iter().flatten().flat_map(|it| {
             [

@@ -372,9 +372,9 @@ impl Node {
     /// A request between the starts of the two nodes' [`DATA`], whose id is its number.
     pub fn request(&self, operation: Operation, length: u32) -> TxWqe {
         let meta = TxMetaDesc {
-            request_id: (self.sends as u16).into(),
-            ctrl1: TxMetaDesc::CTRL1_META | operation as u8,
-            ctrl2: TxMetaDesc::CTRL2_FIRST_AND_LAST | TxMetaDesc::CTRL2_COMPLETION_WANTED,
+            req_id: (self.sends as u16).into(),
+            ctrl1: TxMetaDesc::META_DESC | operation as u8,
+            ctrl2: TxMetaDesc::FIRST_AND_LAST | TxMetaDesc::COMP_REQ,
             dest_qp: self.qp.0.into(),
             length: 1.into(),
             ah: self.ah.0.into(),
@@ -399,9 +399,9 @@ impl Node {
     pub fn post_receive(&mut self, length: u16) {
         self.post_descriptor(RxDesc {
             address: DATA.start.into(),
-            request_id: (self.receives as u16).into(),
+            req_id: (self.receives as u16).into(),
             length: length.into(),
-            lkey_and_flags: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
+            lkey_ctrl: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
         });
     }
 

@@ -30,7 +30,7 @@ fn doorbells_and_phases_wrap() {
         a.send(1);
         a.deliver(&mut b, 0);
         let ids: Vec<_> =
-            a.poll().iter().chain(&b.poll()).map(|cqe| (cqe.request_id.get(), cqe.status)).collect();
+            a.poll().iter().chain(&b.poll()).map(|cqe| (cqe.req_id.get(), cqe.status)).collect();
         assert_eq!(ids, [(message as u16, 0); 2]);
     }
 }
@@ -42,7 +42,7 @@ fn a_small_message_overtakes_a_large_write() {
     a.post(a.request(Operation::Write, 16 * MTU));
     a.send(8);
     a.drain(&mut b);
-    assert_eq!(a.poll().iter().map(|cqe| cqe.request_id.get()).collect::<Vec<_>>(), [1, 0]);
+    assert_eq!(a.poll().iter().map(|cqe| cqe.req_id.get()).collect::<Vec<_>>(), [1, 0]);
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn rnr_is_retried_as_often_as_asked_and_only_as_time_passes() {
         assert_eq!(a.machine.counter(Counter::TxPkts), attempts);
         a.wait(100);
     }
-    assert_eq!(a.statuses(), [Status::Rnr]);
+    assert_eq!(a.statuses(), [Status::RemoteErrorRnr]);
 }
 
 #[test]
@@ -78,12 +78,13 @@ fn a_peer_that_goes_gives_9_before_an_operation_and_8_during_one() {
     a.step();
     a.send(8);
     a.step();
-    assert_eq!(a.statuses(), [Status::RemoteAbort, Status::BadDestQp]);
+    assert_eq!(a.statuses(), [Status::RemoteErrorAbort, Status::RemoteErrorBadDestQpn]);
 }
 
 #[test]
 fn deregistering_either_end_stops_an_operation_in_flight() {
-    for (at_target, status) in [(false, Status::InvalidLkey), (true, Status::RemoteBadAddress)] {
+    for (at_target, status) in [(false, Status::LocalErrorInvalidLkey), (true, Status::RemoteErrorBadAddress)]
+    {
         let (mut a, mut b) = pair();
         a.post(a.request(Operation::Read, 16 * MTU));
         a.deliver(&mut b, 0);

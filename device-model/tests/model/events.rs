@@ -29,7 +29,7 @@ fn an_arm_fires_at_once_for_an_unread_entry_that_no_event_stood_for() {
     let (mut a, mut b) = pair();
     complete_one(&mut a, &mut b);
     ring(&mut a, CqDoorbell::ARM);
-    ring(&mut a, CqDoorbell::ARM | 1 << CqDoorbell::EVENTS_SHIFT);
+    ring(&mut a, CqDoorbell::ARM | 1 << CqDoorbell::CMD_SN_SHIFT);
     assert_eq!(a.machine.events.get(), 1);
 }
 

@@ -29,7 +29,9 @@ fn run_for(milliseconds: u64, a: &mut Node, b: &mut Node) {
 #[test]
 fn a_silent_peer_gives_15_until_it_has_acked_and_then_13() {
     let (mut a, mut b) = pair();
-    for (fates, status) in [(500, Status::Unreachable), (50, Status::Ok), (500, Status::Unresponsive)] {
+    for (fates, status) in
+        [(500, Status::LocalErrorUnreachRemote), (50, Status::Ok), (500, Status::LocalErrorUnrespRemote)]
+    {
         a.cable.fates = Some(vec![LOST; fates]);
         a.post(a.request(Operation::Write, 8));
         run_for(2500, &mut a, &mut b);
@@ -138,22 +140,22 @@ proptest! {
             let length = if operation == Operation::Send { length.min(MTU) } else { length };
             let (mut wqe, needs_receive) = (a.request(operation, length), kind % 3 == 0);
             wqe.data.iter_mut().for_each(|buffer| buffer.address = area(id, 0).start.into());
-            wqe.meta.ctrl1 |= if needs_receive { TxMetaDesc::CTRL1_HAS_IMMEDIATE } else { 0 };
-            wqe.meta.immediate = (id as u32).into();
+            wqe.meta.ctrl1 |= if needs_receive { TxMetaDesc::HAS_IMM } else { 0 };
+            wqe.meta.immediate_data = (id as u32).into();
             a.post(wqe);
             (operation, needs_receive, if operation == Operation::Read { &b } else { &a }.machine.get(area(id, length)))
         }).collect();
 
         let (mut completed, mut received) = (Vec::new(), Vec::new());
         let mut look = |a: &mut Node, b: &mut Node| {
-            for id in b.poll().iter().map(|cqe| cqe.immediate.get() as usize) {
+            for id in b.poll().iter().map(|cqe| cqe.imm.get() as usize) {
                 let (operation, _, bytes) = &requests[id];
                 let start = if *operation == Operation::Send { DATA.start } else { area(id, 0).start };
                 assert_eq!(&b.machine.get(start..start + bytes.len() as u64), bytes);
                 received.push(id);
             }
             for cqe in a.poll() {
-                let (id, status) = (usize::from(cqe.request_id.get()), cqe.status);
+                let (id, status) = (usize::from(cqe.req_id.get()), cqe.status);
                 let (operation, _, bytes) = &requests[id];
                 if status == 0 && *operation != Operation::Send {
                     let (target, area) = (if *operation == Operation::Read { &*a } else { &*b }, area(id, bytes.len() as u32));

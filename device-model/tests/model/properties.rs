@@ -46,7 +46,7 @@ proptest! {
         }
 
         let mut wqe = a.request(Operation::Write, length as u32);
-        wqe.meta.ctrl1 |= TxMetaDesc::CTRL1_HAS_IMMEDIATE;
+        wqe.meta.ctrl1 |= TxMetaDesc::HAS_IMM;
         (wqe.data[0].key, wqe.data[0].address) = (key.0.into(), (DATA.start + offset).into());
         b.post_receive(0);
         a.post(wqe);
@@ -56,7 +56,7 @@ proptest! {
         }
         prop_assert_eq!(contents(&b), expected);
         prop_assert_eq!(received.len(), usize::from(fits));
-        prop_assert_eq!(a.statuses(), [if fits { Status::Ok } else { Status::RemoteBadAddress }]);
+        prop_assert_eq!(a.statuses(), [if fits { Status::Ok } else { Status::RemoteErrorBadAddress }]);
     }
 
     #[test]
@@ -98,11 +98,11 @@ proptest! {
         for (operation, length, flips) in requests {
             let mut wqe = a.request(operation, if operation == Operation::Send { length % MTU } else { length });
             damage(&mut wqe.as_mut_bytes()[..64], &flips);
-            wqe.meta.ctrl2 |= TxMetaDesc::CTRL2_COMPLETION_WANTED;
+            wqe.meta.ctrl2 |= TxMetaDesc::COMP_REQ;
             b.post_receive(MTU as u16);
             a.post(wqe);
             a.drain(&mut b);
-            prop_assert_eq!(Vec::from_iter(a.poll().iter().map(|cqe| cqe.request_id)), [wqe.meta.request_id]);
+            prop_assert_eq!(Vec::from_iter(a.poll().iter().map(|cqe| cqe.req_id)), [wqe.meta.req_id]);
         }
         prop_assert_eq!([&a, &b].map(unregistered_bytes), before);
     }

@@ -1,6 +1,6 @@
 //! The arguments of each admin command, which mostly name objects that exist.
 
-use softefa_device_model::abi::admin::{Chunk, CommandHead, ControlBuffer, Opcode, PAGES_PER_LIST_PAGE};
+use softefa_device_model::abi::admin::{Chunk, AqCommonDesc, CtrlBuffInfo, Opcode, PAGES_PER_LIST_PAGE};
 use softefa_device_model::abi::{AhNumber, EqNumber, PdNumber, UarNumber, admin};
 use zerocopy::IntoBytes;
 
@@ -60,29 +60,29 @@ impl Objects {
             DeregMr => one_of(input, &self.keys).as_bytes().into(),
             ModifyQp => self.modify_qp(input).as_bytes().into(),
             CreateAh => {
-                admin::CreateAh { destination: bench::gid(input.number(&[2, 3])), pd }.as_bytes().into()
+                admin::CreateAhCmd { destination: bench::gid(input.number(&[2, 3])), pd }.as_bytes().into()
             }
-            DestroyAh => admin::DestroyAh { ah: AhNumber(small(input)), pd }.as_bytes().into(),
+            DestroyAh => admin::DestroyAhCmd { ah: AhNumber(small(input)), pd }.as_bytes().into(),
             AllocMr => {
-                admin::AllocMr { pd, reserved: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
+                admin::AllocMrCmd { pd, reserved: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
             }
             CreateEq => create_eq(input).as_bytes().into(),
             GetFeature | SetFeature => feature(input).as_bytes().into(),
             GetStats => {
                 let (kind, scope) = (input.number(&[0, 1, 2, 3, 4]), input.number(&[0]));
-                admin::GetStats { kind, scope, ..Default::default() }.as_bytes().into()
+                admin::AqGetStatsCmd { kind, scope, ..Default::default() }.as_bytes().into()
             }
             CreateEventCounter => {
                 let (uar, address) = (UarNumber(number), input.number(&BUFFERS));
-                admin::CreateCounter { uar, reserved: 0, address }.as_bytes().into()
+                admin::CreateEventCounterCmd { uar, reserved: 0, address }.as_bytes().into()
             }
             ModifyEventCounter => {
                 let (operation, value) = (input.number(&[0, 1]), input.number(&[1, u64::MAX]));
-                admin::ModifyCounter { counter, operation, value, ..Default::default() }.as_bytes().into()
+                admin::ModifyEventCounterCmd { counter, operation, value, ..Default::default() }.as_bytes().into()
             }
             AttachEventCounter | DetachEventCounter => {
                 let (qp_handle, events) = (one_of(input, &self.qps), input.number(&[0x3ff, 2, 8]));
-                admin::AttachCounter { counter, qp_handle, events, ..Default::default() }.as_bytes().into()
+                admin::AttachDetachEventCounterCmd { counter, qp_handle, events, ..Default::default() }.as_bytes().into()
             }
             AllocPd | DeallocPd | AllocUar | DeallocUar | DestroyCq | DestroyEq | DestroyEventCounter
             | Service => number.as_bytes().into(),
@@ -90,9 +90,9 @@ impl Objects {
         (0, bytes)
     }
 
-    fn modify_qp(&self, input: &mut Input) -> admin::ModifyQp {
-        admin::ModifyQp {
-            mask: input.number(&[admin::ModifyQp::STATE, 0x3f]),
+    fn modify_qp(&self, input: &mut Input) -> admin::ModifyQpCmd {
+        admin::ModifyQpCmd {
+            mask: input.number(&[admin::ModifyQpCmd::QP_STATE, 0x3f]),
             handle: one_of(input, &self.qps),
             state: input.number(&[self.state + 1, 0, 1, 2, 3, 4, 6]),
             rnr_retry: input.number(&[7]),
@@ -101,12 +101,12 @@ impl Objects {
     }
 }
 
-fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQp {
+fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQpCmd {
     let send_depth = input.number(&[4u32, 32, 0]);
-    admin::CreateQp {
+    admin::CreateQpCmd {
         pd,
-        transport: input.number(&[admin::CreateQp::SRD, admin::CreateQp::UD]),
-        flags: input.number(&[0, admin::CreateQp::UNSOLICITED_WRITE_RECV, admin::CreateQp::LONG_REQUEST_IDS]),
+        transport: input.number(&[admin::CreateQpCmd::SRD, admin::CreateQpCmd::UD]),
+        flags: input.number(&[0, admin::CreateQpCmd::UNSOLICITED_WRITE_RECV, admin::CreateQpCmd::SQ_64_BIT_REQ_ID]),
         receive_ring: input.number(&BUFFERS),
         send_cq: small(input).into(),
         receive_cq: input.number(&[0, 0, 1]),
@@ -118,11 +118,11 @@ fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQp {
     }
 }
 
-fn create_cq(input: &mut Input) -> admin::CreateCq {
-    use admin::CreateCq as Cq;
+fn create_cq(input: &mut Input) -> admin::CreateCqCmd {
+    use admin::CreateCqCmd as Cq;
     Cq {
-        mode: input.number(&[Cq::MODE_INTERRUPTS, 0]),
-        format: input.number(&[8 | Cq::FORMAT_SOURCE_GID | Cq::FORMAT_LONG_REQUEST_IDS, 4, 8]),
+        mode: input.number(&[Cq::INTERRUPT_MODE_ENABLED, 0]),
+        format: input.number(&[8 | Cq::SET_SRC_ADDR | Cq::SQ_COMP_64_BIT_REQ_ID, 4, 8]),
         depth: input.number(&[4, 1, 32_768]),
         eq: EqNumber(small(input)),
         ring: input.number(&BUFFERS),
@@ -132,8 +132,8 @@ fn create_cq(input: &mut Input) -> admin::CreateCq {
     }
 }
 
-fn create_eq(input: &mut Input) -> admin::CreateEq {
-    admin::CreateEq {
+fn create_eq(input: &mut Input) -> admin::CreateEqCmd {
+    admin::CreateEqCmd {
         depth: input.number(&[4, 2048]),
         vector: input.number(&[1, 32]),
         entry_words: input.number(&[4]),
@@ -142,35 +142,35 @@ fn create_eq(input: &mut Input) -> admin::CreateEq {
     }
 }
 
-fn feature(input: &mut Input) -> admin::FeatureCommand {
-    admin::FeatureCommand {
-        buffer: ControlBuffer { length: 128, address: input.number(&BUFFERS) },
+fn feature(input: &mut Input) -> admin::FeatureCmd {
+    admin::FeatureCmd {
+        buffer: CtrlBuffInfo { length: 128, address: input.number(&BUFFERS) },
         feature: input.number(&[1, 2, 3, 4, 5, 6, 7, 9]),
-        groups: admin::Groups { supported: 0, enabled: input.number(&[admin::NOTIFICATION_GROUPS]) },
+        groups: admin::FeatureAenqDesc { supported: 0, enabled: input.number(&[admin::NOTIFICATION_GROUPS]) },
         ..Default::default()
     }
 }
 
 /// Its pages are inline, in one list, or in a chain of lists.
 fn register_mr(pd: PdNumber, machine: &Machine, input: &mut Input) -> (u8, Vec<u8>) {
-    const CHAINED: u8 = CommandHead::HAS_BUFFER | CommandHead::BUFFER_IS_CHAINED;
-    let (form, at) = input.pick(&[(0, 0), (CommandHead::HAS_BUFFER, PAGE_LIST), (CHAINED, CHUNK)]);
+    const CHAINED: u8 = AqCommonDesc::CTRL_DATA | AqCommonDesc::CTRL_DATA_INDIRECT;
+    let (form, at) = input.pick(&[(0, 0), (AqCommonDesc::CTRL_DATA, PAGE_LIST), (CHAINED, CHUNK)]);
     let (first, stride) = (input.number(&[0, PAGE, LAST_PAGE]), input.number(&[PAGE, 0, 1 << 21]));
     let page = |index: usize| first.wrapping_add(stride.wrapping_mul(index as u64));
     let mut pages = std::array::from_fn(page);
     if form != 0 {
         machine.put(PAGE_LIST, &std::array::from_fn::<_, { 2 * PAGES_PER_LIST_PAGE }, _>(page));
-        let next = ControlBuffer { length: size_of::<Chunk>() as u32, address: input.number(&[CHUNK]) };
+        let next = CtrlBuffInfo { length: size_of::<Chunk>() as u32, address: input.number(&[CHUNK]) };
         machine.put(CHUNK, &Chunk { list_pages: [input.number(&[PAGE_LIST]); Chunk::POINTERS], next });
         let list =
-            ControlBuffer { length: input.number(&[2 * PAGE as u32, 8]), address: input.number(&[at]) };
+            CtrlBuffInfo { length: input.number(&[2 * PAGE as u32, 8]), address: input.number(&[at]) };
         list.write_to_prefix(pages.as_mut_bytes()).expect("it is shorter");
     }
-    let command = admin::RegMr {
+    let command = admin::RegMrCmd {
         pd,
         pages,
         length: input.number(&[1, 4 * PAGE, 5 * PAGE, 513 * PAGE, PAGES_OF_TWO_CHUNKS * PAGE]),
-        flags: input.number(&[12, 12, 21, admin::RegMr::PHYSICAL]),
+        flags: input.number(&[12, 12, 21, admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN]),
         permissions: input.number(&[7, 0]),
         iova: input.number(&[0, 0, PAGE - 1, LAST_PAGE]),
         ..Default::default()

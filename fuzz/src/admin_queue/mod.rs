@@ -6,7 +6,7 @@ mod arguments;
 use std::time::Duration;
 
 use softefa_device_model::abi::admin::{
-    AdminApi, AdminStatus, CommandHead, Completion, LONG_COMMAND, Opcode, Register, SHORT_COMMAND,
+    AdminApi, AdminStatus, AqCommonDesc, AcqEntry, AQ_ENTRY_V2_SIZE, Opcode, Register, AQ_ENTRY_SIZE,
 };
 use softefa_device_model::abi::io::CqDoorbell;
 use softefa_device_model::abi::{Counter, admin};
@@ -89,7 +89,7 @@ pub fn run(bytes: &[u8]) {
         guest.step();
     }
 
-    guest.write(Register::DevCtl, admin::DEV_CTL_RESET);
+    guest.write(Register::DevCtl, regs::DEV_CTL_DEV_RESET);
     assert!(guest.supply.taken.values().all(|&amount| amount == 0), "kept {:?}", guest.supply.taken);
     guest.machine.transfers.take();
     guest.step();
@@ -99,10 +99,10 @@ pub fn run(bytes: &[u8]) {
 impl Guest {
     fn new(input: &mut Input) -> Self {
         let (api, entry_size) = input.pick(&[
-            (AdminApi::LongCommands, LONG_COMMAND),
-            (AdminApi::LongCommands, SHORT_COMMAND),
-            (AdminApi::CheckedCompletions, SHORT_COMMAND),
-            (AdminApi::Plain, SHORT_COMMAND),
+            (AdminApi::LongCommands, AQ_ENTRY_V2_SIZE),
+            (AdminApi::LongCommands, AQ_ENTRY_SIZE),
+            (AdminApi::CheckedCompletions, AQ_ENTRY_SIZE),
+            (AdminApi::Plain, AQ_ENTRY_SIZE),
         ]);
         let profile =
             Profile { max_qp: 4, max_cq: 4, max_pd: 4, max_ah: 4, max_llq_size: 4096, ..Profile::default() };
@@ -132,7 +132,7 @@ impl Guest {
     fn probe(&mut self, input: &mut Input) {
         let produced = u32::from(DEPTH) | 64 << 16;
         for (register, value) in [
-            (Register::DevCtl, admin::DEV_CTL_RESET),
+            (Register::DevCtl, regs::DEV_CTL_DEV_RESET),
             (Register::DevCtl, 0),
             (Register::MmioRespLo, REGISTER_READING),
             (Register::AqBaseLo, COMMANDS),
@@ -169,15 +169,15 @@ impl Guest {
     fn command(&mut self, opcode: Opcode, input: &mut Input) -> Option<AdminStatus> {
         let (flags, arguments) = self.objects.arguments(opcode, &self.machine, input);
         let (slot, phase) = (u64::from(self.submitted % DEPTH), u8::from(self.submitted & DEPTH == 0));
-        let head = CommandHead { id: self.submitted, opcode: opcode as u8, flags: flags | phase };
-        let entry = &mut [0; LONG_COMMAND][..self.entry_size];
+        let head = AqCommonDesc { id: self.submitted, opcode: opcode as u8, flags: flags | phase };
+        let entry = &mut [0; AQ_ENTRY_V2_SIZE][..self.entry_size];
         head.write_to_prefix(entry).unwrap();
-        arguments.write_to_prefix(&mut entry[admin::payload_at(self.entry_size)..]).unwrap();
+        arguments.write_to_prefix(&mut entry[admin::payload_offset(self.entry_size)..]).unwrap();
         input.damage(&mut entry[2..]);
-        if self.entry_size == LONG_COMMAND {
+        if self.entry_size == AQ_ENTRY_V2_SIZE {
             input
                 .number(&[admin::checksum(entry)])
-                .write_to_prefix(&mut entry[admin::CHECKSUM_AT..])
+                .write_to_prefix(&mut entry[admin::CHECKSUM_OFFSET..])
                 .unwrap();
         }
         self.machine.put(u64::from(COMMANDS) + slot * self.entry_size as u64, entry);
@@ -189,8 +189,8 @@ impl Guest {
         }
 
         let at = u64::from(COMPLETIONS) + slot * 64;
-        let completion = Completion::read_from_bytes(&self.machine.get(at..at + 64)).unwrap();
-        assert_eq!((completion.id, completion.phase), (head.id & CommandHead::ID, phase));
+        let completion = AcqEntry::read_from_bytes(&self.machine.get(at..at + 64)).unwrap();
+        assert_eq!((completion.id, completion.phase), (head.id & AqCommonDesc::COMMAND_ID, phase));
         let checksum = if self.api == AdminApi::Plain { 0 } else { admin::checksum(completion.as_bytes()) };
         assert_eq!({ completion.checksum }, checksum);
         let status = AdminStatus::from_repr(completion.status).unwrap();
@@ -214,7 +214,7 @@ impl Guest {
         let register = 4 * input.below(Register::EqDb as usize / 4 + 1) as u64;
         let offset = input.number(&[register]);
         let value =
-            input.number(&[0, 1, 0x40_0002, 0x80_0002, 0x2040_0002, admin::EQ_DB_ARM, COMMANDS, u32::MAX]);
+            input.number(&[0, 1, 0x40_0002, 0x80_0002, 0x2040_0002, regs::EQ_DB_ARM, COMMANDS, u32::MAX]);
         let before = self.function.read_register(offset);
         self.function.write_register(&self.machine, &mut self.supply, offset, value);
         if offset <= Register::Caps as u64 {
@@ -230,7 +230,7 @@ impl Guest {
         let offset = input.number(&[0, 64, 4096, trapped, trapped + 4096]);
         self.function.write_doorbell(&self.machine, offset, input.number(&[1, 2, CqDoorbell::ARM]));
         if input.any() {
-            self.write(Register::EqDb, admin::EQ_DB_ARM);
+            self.write(Register::EqDb, regs::EQ_DB_ARM);
         }
     }
 

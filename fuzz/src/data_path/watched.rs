@@ -66,10 +66,10 @@ impl Watched {
         let first = if operation == Operation::Send { &self.regions } else { peer };
         wqe.data[..2].copy_from_slice(&[first.buffer(input, length), self.regions.buffer(input, length)]);
         if input.one_in(4) {
-            wqe.meta.ctrl1 |= TxMetaDesc::CTRL1_HAS_IMMEDIATE;
+            wqe.meta.ctrl1 |= TxMetaDesc::HAS_IMM;
         }
         if input.one_in(6) {
-            wqe.meta.ctrl1 |= TxMetaDesc::CTRL1_INLINE;
+            wqe.meta.ctrl1 |= TxMetaDesc::INLINE_MSG;
             wqe.meta.length = (length as u16).into();
         } else {
             wqe.meta.length = input.number(&[1u16, 1, 1, 2, 0]).into();
@@ -78,7 +78,7 @@ impl Watched {
     }
 
     pub fn post(&mut self, wqe: TxWqe) {
-        let (direction, buffers) = match Operation::from_repr(wqe.meta.ctrl1 & TxMetaDesc::CTRL1_OPCODE) {
+        let (direction, buffers) = match Operation::from_repr(wqe.meta.ctrl1 & TxMetaDesc::OP_TYPE) {
             Some(Operation::Send) => (Direction::FromMemory, &wqe.data[..2]),
             Some(Operation::Write) => (Direction::FromMemory, &wqe.data[1..2]),
             Some(Operation::Read) => (Direction::ToMemory, &wqe.data[1..2]),
@@ -93,9 +93,9 @@ impl Watched {
         let TxBufDesc { key, address, .. } = self.regions.buffer(input, length.into());
         let flags = if input.one_in(4) { 0 } else { RxDesc::FIRST | RxDesc::LAST };
         let mut descriptor =
-            RxDesc { address, request_id: 0.into(), length: length.into(), lkey_and_flags: key | flags };
+            RxDesc { address, req_id: 0.into(), length: length.into(), lkey_ctrl: key | flags };
         input.damage(&mut descriptor);
-        let RxDesc { address, length, lkey_and_flags: key, .. } = descriptor;
+        let RxDesc { address, length, lkey_ctrl: key, .. } = descriptor;
         self.receive_buffers.push(local(TxBufDesc { length: length.into(), key, address }));
         self.node.post_descriptor(descriptor);
     }

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use softefa_device_model::abi::admin;
 use softefa_device_model::abi::admin::{
-    AdminApi, AdminStatus, CHECKSUM_AT, CommandHead, Completion, Feature, FeatureCommand, LONG_COMMAND,
-    Opcode, REGISTER_BAR, Register, RegisterReading, SHORT_COMMAND,
+    AdminApi, AdminStatus, CHECKSUM_OFFSET, AqCommonDesc, AcqEntry, Feature, FeatureCmd, AQ_ENTRY_V2_SIZE,
+    Opcode, REGISTER_BAR, Register, MmioReadResp, AQ_ENTRY_SIZE,
 };
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -14,7 +14,7 @@ use crate::Platform;
 /// Short, so that the phase bit soon turns.
 pub const DEPTH: u16 = 8;
 pub const ADMIN_VECTOR: u8 = 0;
-const ENTRY: u32 = size_of::<Completion>() as u32;
+const ENTRY: u32 = size_of::<AcqEntry>() as u32;
 
 pub struct Driver<'a> {
     pub platform: &'a Platform,
@@ -33,7 +33,7 @@ impl<'a> Driver<'a> {
     pub fn start(platform: &'a Platform) -> Result<Self> {
         const MEMORY_AND_BUS_MASTER: u16 = 0b110;
         platform.function.write(VFIO_PCI_CONFIG_REGION_INDEX, 4, MEMORY_AND_BUS_MASTER.as_bytes());
-        platform.function.write(REGISTER_BAR, Register::DevCtl as u64, admin::DEV_CTL_RESET.as_bytes());
+        platform.function.write(REGISTER_BAR, Register::DevCtl as u64, regs::DEV_CTL_DEV_RESET.as_bytes());
         platform.free_all_pages();
         let [readings, commands, completions, notifications] = std::array::from_fn(|_| platform.page());
         let mut driver =
@@ -42,11 +42,11 @@ impl<'a> Driver<'a> {
         // The reset has made the card forget where it answers.
         driver.write_address([Register::MmioRespLo, Register::MmioRespHi], readings);
         ensure!(
-            driver.read(Register::DevSts)? & admin::DEV_STS_RESET_IN_PROGRESS != 0,
+            driver.read(Register::DevSts)? & regs::DEV_STS_RESET_IN_PROGRESS != 0,
             "the reset did not begin"
         );
         driver.write(Register::DevCtl, 0);
-        ensure!(driver.read(Register::DevSts)? == admin::DEV_STS_READY, "the reset did not end");
+        ensure!(driver.read(Register::DevSts)? == regs::DEV_STS_READY, "the reset did not end");
         driver.api = driver.read(Register::Version)? & 0xff;
 
         let filled_by_card = u32::from(ADMIN_VECTOR) << 24 | ENTRY << 16 | u32::from(DEPTH);
@@ -72,12 +72,12 @@ impl<'a> Driver<'a> {
     pub fn read(&mut self, register: Register) -> Result<u32> {
         self.reads += 1;
         self.write(Register::MmioRegRead, (register as u32) << 16 | u32::from(self.reads));
-        let is_answer = |reading: RegisterReading| { reading.sequence } == self.reads;
+        let is_answer = |reading: MmioReadResp| { reading.sequence } == self.reads;
         Ok(self.platform.await_entry("register's value", self.readings, is_answer)?.value)
     }
 
     fn command_size(&self) -> usize {
-        if self.api >= AdminApi::LongCommands as u32 { LONG_COMMAND } else { SHORT_COMMAND }
+        if self.api >= AdminApi::LongCommands as u32 { AQ_ENTRY_V2_SIZE } else { AQ_ENTRY_SIZE }
     }
 
     fn phase(&self) -> u8 {
@@ -87,19 +87,19 @@ impl<'a> Driver<'a> {
     /// The next entry of the admin queue.
     pub fn frame(&self, opcode: u8, flags: u8, arguments: &[u8]) -> Vec<u8> {
         let mut entry = vec![0; self.command_size()];
-        let head = CommandHead { id: self.submitted & CommandHead::ID, opcode, flags: flags | self.phase() };
-        entry[..size_of::<CommandHead>()].copy_from_slice(head.as_bytes());
-        entry[admin::payload_at(self.command_size())..][..arguments.len()].copy_from_slice(arguments);
-        if entry.len() == LONG_COMMAND {
+        let head = AqCommonDesc { id: self.submitted & AqCommonDesc::COMMAND_ID, opcode, flags: flags | self.phase() };
+        entry[..size_of::<AqCommonDesc>()].copy_from_slice(head.as_bytes());
+        entry[admin::payload_offset(self.command_size())..][..arguments.len()].copy_from_slice(arguments);
+        if entry.len() == AQ_ENTRY_V2_SIZE {
             let checksum = admin::checksum(&entry);
-            entry[CHECKSUM_AT..][..2].copy_from_slice(checksum.as_bytes());
+            entry[CHECKSUM_OFFSET..][..2].copy_from_slice(checksum.as_bytes());
         }
         entry
     }
 
     pub fn submit(&mut self, entry: &[u8]) -> Result<(AdminStatus, [u64; 7])> {
         let (slot, id, phase) =
-            (u64::from(self.submitted % DEPTH), self.submitted & CommandHead::ID, self.phase());
+            (u64::from(self.submitted % DEPTH), self.submitted & AqCommonDesc::COMMAND_ID, self.phase());
         self.platform.store(self.commands + slot * entry.len() as u64, entry);
         self.submitted = self.submitted.wrapping_add(1);
         self.write(Register::AqProdDb, self.submitted.into());
@@ -107,7 +107,7 @@ impl<'a> Driver<'a> {
         self.platform.await_interrupt(ADMIN_VECTOR)?;
         let at = self.completions + slot * u64::from(ENTRY);
         let completion =
-            self.platform.await_entry("admin completion", at, |it: Completion| it.phase & 1 == phase)?;
+            self.platform.await_entry("admin completion", at, |it: AcqEntry| it.phase & 1 == phase)?;
         ensure!({ completion.id } == id, "the completion is for another command");
         let is_checked = self.api >= AdminApi::CheckedCompletions as u32;
         let checksum = if is_checked { admin::checksum(completion.as_bytes()) } else { 0 };
@@ -145,6 +145,6 @@ impl<'a> Driver<'a> {
     }
 
     pub fn feature<T: FromBytes>(&mut self, feature: Feature) -> Result<T> {
-        self.command(Opcode::GetFeature, FeatureCommand { feature: feature as u8, ..Default::default() })
+        self.command(Opcode::GetFeature, FeatureCmd { feature: feature as u8, ..Default::default() })
     }
 }

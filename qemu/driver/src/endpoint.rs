@@ -1,7 +1,7 @@
 //! An SRD queue pair that talks to itself, with all that it needs.
 
 use anyhow::Result;
-use softefa_device_model::abi::admin::{DOORBELL_BAR, Feature, Keys, Opcode, RING_BAR, Register};
+use softefa_device_model::abi::admin::{DOORBELL_BAR, Feature, RegMrResp, Opcode, RING_BAR, Register};
 use softefa_device_model::abi::io::{CqDoorbell, Cqe, NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
 use softefa_device_model::abi::{Access, AhNumber, EqNumber, Key, PdNumber, QpState, UarNumber, admin};
 use zerocopy::IntoBytes;
@@ -17,8 +17,8 @@ pub struct Endpoint<'a> {
     platform: &'a Platform,
     pub uar: UarNumber,
     pub pd: PdNumber,
-    pub cq: admin::CqCreated,
-    pub qp: admin::QpCreated,
+    pub cq: admin::CreateCqResp,
+    pub qp: admin::CreateQpResp,
     /// Covers all of the driver's memory, by the card's addresses.
     pub key: Key,
     pub events: u64,
@@ -36,14 +36,14 @@ impl<'a> Endpoint<'a> {
         let platform = driver.platform;
         let [events, completions, receives] = std::array::from_fn(|_| platform.page());
         let (uar, pd) = (driver.command(Opcode::AllocUar, ())?, driver.command(Opcode::AllocPd, ())?);
-        let destination = driver.feature::<admin::NetworkAttributes>(Feature::NetworkAttributes)?.gid;
-        let ah = driver.command(Opcode::CreateAh, admin::CreateAh { destination, pd })?;
-        let (flags, permissions) = (admin::RegMr::PHYSICAL, Access::all().bits());
+        let destination = driver.feature::<admin::FeatureNetworkAttrDesc>(Feature::NetworkAttr)?.gid;
+        let ah = driver.command(Opcode::CreateAh, admin::CreateAhCmd { destination, pd })?;
+        let (flags, permissions) = (admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN, Access::all().bits());
         let all_memory =
-            admin::RegMr { pd, iova: DMA_BASE, length: DMA_BYTES, flags, permissions, ..Default::default() };
-        let key = driver.command::<Keys>(Opcode::RegMr, all_memory)?.lkey;
+            admin::RegMrCmd { pd, iova: DMA_BASE, length: DMA_BYTES, flags, permissions, ..Default::default() };
+        let key = driver.command::<RegMrResp>(Opcode::RegMr, all_memory)?.lkey;
 
-        let eq = admin::CreateEq {
+        let eq = admin::CreateEqCmd {
             depth: DEPTH as u16,
             vector: EVENT_VECTOR,
             entry_words: 4,
@@ -51,10 +51,10 @@ impl<'a> Endpoint<'a> {
             events: 1,
         };
         let eq: EqNumber = driver.command(Opcode::CreateEq, eq)?;
-        driver.write(Register::EqDb, admin::EQ_DB_ARM | u32::from(eq.0));
-        let cq = admin::CreateCq {
-            mode: admin::CreateCq::MODE_INTERRUPTS,
-            format: (Cqe::WIDE / 4) as u8 | admin::CreateCq::FORMAT_LONG_REQUEST_IDS,
+        driver.write(Register::EqDb, regs::EQ_DB_ARM | u32::from(eq.0));
+        let cq = admin::CreateCqCmd {
+            mode: admin::CreateCqCmd::INTERRUPT_MODE_ENABLED,
+            format: (Cqe::WIDE / 4) as u8 | admin::CreateCqCmd::SQ_COMP_64_BIT_REQ_ID,
             depth: DEPTH as u16,
             eq,
             ring: completions,
@@ -62,12 +62,12 @@ impl<'a> Endpoint<'a> {
             uar,
             ..Default::default()
         };
-        let cq: admin::CqCreated = driver.command(Opcode::CreateCq, cq)?;
-        let qp = admin::CreateQp {
+        let cq: admin::CreateCqResp = driver.command(Opcode::CreateCq, cq)?;
+        let qp = admin::CreateQpCmd {
             pd,
             uar,
-            transport: admin::CreateQp::SRD,
-            flags: admin::CreateQp::LONG_REQUEST_IDS,
+            transport: admin::CreateQpCmd::SRD,
+            flags: admin::CreateQpCmd::SQ_64_BIT_REQ_ID,
             send_cq: cq.number.0.into(),
             receive_cq: cq.number.0.into(),
             send_depth: DEPTH,
@@ -97,8 +97,8 @@ impl<'a> Endpoint<'a> {
 
     pub fn make_ready(self, driver: &mut Driver) -> Result<Self> {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            let mask = admin::ModifyQp::STATE | admin::ModifyQp::QKEY;
-            let change = admin::ModifyQp {
+            let mask = admin::ModifyQpCmd::QP_STATE | admin::ModifyQpCmd::QKEY;
+            let change = admin::ModifyQpCmd {
                 mask,
                 handle: self.qp.handle,
                 state: state as u32,
@@ -118,9 +118,9 @@ impl<'a> Endpoint<'a> {
     pub fn post_receive(&mut self, page: u64) {
         let descriptor = RxDesc {
             address: page.into(),
-            request_id: 0.into(),
+            req_id: 0.into(),
             length: (PAGE as u16).into(),
-            lkey_and_flags: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
+            lkey_ctrl: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
         };
         self.platform.store(
             self.receives + u64::from(self.received % DEPTH) * size_of_val(&descriptor) as u64,
@@ -132,13 +132,13 @@ impl<'a> Endpoint<'a> {
 
     /// The send ring is in the card's own memory. `data` is what follows a WQE's head.
     pub fn post(&mut self, opcode: u8, id: u64, data: &[u8]) {
-        let [request_id, request_id_high @ ..] = [0, 16, 32, 48].map(|shift| ((id >> shift) as u16).into());
+        let [req_id, req_id_ex @ ..] = [0, 16, 32, 48].map(|shift| ((id >> shift) as u16).into());
         let meta = TxMetaDesc {
-            request_id,
-            request_id_high,
-            ctrl1: TxMetaDesc::CTRL1_META | opcode,
-            ctrl2: TxMetaDesc::CTRL2_FIRST_AND_LAST
-                | TxMetaDesc::CTRL2_COMPLETION_WANTED
+            req_id,
+            req_id_ex,
+            ctrl1: TxMetaDesc::META_DESC | opcode,
+            ctrl2: TxMetaDesc::FIRST_AND_LAST
+                | TxMetaDesc::COMP_REQ
                 | u8::from(self.sent & DEPTH != 0),
             dest_qp: self.qp.number.0.into(),
             length: 1.into(),

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use softefa_device_model::abi::admin::{
-    AdminApi, AdminStatus, Chunk, CommandHead, ControlBuffer, Feature, Keys, Opcode, PAGES_PER_LIST_PAGE,
+    AdminApi, AdminStatus, Chunk, AqCommonDesc, CtrlBuffInfo, Feature, RegMrResp, Opcode, PAGES_PER_LIST_PAGE,
     Register,
 };
-use softefa_device_model::abi::io::FastRegister;
+use softefa_device_model::abi::io::FastMrRegReq;
 use softefa_device_model::abi::{Access, Key, Operation, QpEvents, QpState, Status, admin};
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 use zerocopy::IntoBytes;
@@ -80,7 +80,7 @@ fn page_with(platform: &Platform, contents: &[u8]) -> u64 {
 fn message(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let sent = |driver: &mut Driver| {
-        driver.command::<[u64; 2]>(Opcode::GetStats, admin::GetStats { kind: 1, ..Default::default() })
+        driver.command::<[u64; 2]>(Opcode::GetStats, admin::AqGetStatsCmd { kind: 1, ..Default::default() })
     };
     let ([bytes, requests], rounds) = (sent(driver)?, u64::from(DEPTH) + 1);
     for round in 0..rounds {
@@ -92,7 +92,7 @@ fn message(driver: &mut Driver) -> Result<()> {
             (receive.status, send.status, receive.length.get(), platform.load::<u64>(to)),
             (0, 0, 8, round)
         );
-        expect!([send.request_id, send.length, send.ah, send.source_qp].as_bytes().to_vec(), id.as_bytes());
+        expect!([send.req_id, send.length, send.ah, send.source_qp].as_bytes().to_vec(), id.as_bytes());
     }
     expect!(sent(driver)?, [bytes + 8 * rounds, requests + rounds]);
     Ok(())
@@ -106,37 +106,37 @@ fn event(driver: &mut Driver) -> Result<()> {
     endpoint.arm();
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
     platform.await_interrupt(EVENT_VECTOR)?;
-    let event: admin::Event = platform.load(endpoint.events);
+    let event: admin::Eqe = platform.load(endpoint.events);
     expect!((event.phase, event.cq), (1, endpoint.cq.number));
     Ok(())
 }
 
 fn keep_alive(driver: &mut Driver) -> Result<()> {
     expect!(driver.platform.load::<u64>(driver.notifications), 0);
-    let groups = admin::Groups { supported: 0, enabled: 1 << admin::KEEP_ALIVE_GROUP };
-    let command = admin::FeatureCommand { feature: Feature::Aenq as u8, groups, ..Default::default() };
+    let groups = admin::FeatureAenqDesc { supported: 0, enabled: 1 << admin::KEEP_ALIVE_GROUP };
+    let command = admin::FeatureCmd { feature: Feature::AenqConfig as u8, groups, ..Default::default() };
     driver.command::<()>(Opcode::SetFeature, command)?;
     let first = driver.platform.await_entry(
         "keep-alive",
         driver.notifications,
-        |it: admin::Notification| { it.phase } == 1,
+        |it: admin::AenqEntry| { it.phase } == 1,
     )?;
     expect!(first.group, admin::KEEP_ALIVE_GROUP);
     Ok(())
 }
 
-fn region(endpoint: &Endpoint, page_count: u64, list: &[u8]) -> admin::RegMr {
+fn region(endpoint: &Endpoint, page_count: u64, list: &[u8]) -> admin::RegMrCmd {
     let mut pages = [0; 4];
     pages.as_mut_bytes()[..list.len()].copy_from_slice(list);
     let (length, flags, permissions) = (page_count * PAGE, PAGE.ilog2() as u8, Access::REMOTE_READ.bits());
-    admin::RegMr { pd: endpoint.pd, pages, length, flags, permissions, iova: IOVA, ..Default::default() }
+    admin::RegMrCmd { pd: endpoint.pd, pages, length, flags, permissions, iova: IOVA, ..Default::default() }
 }
 
-const DIRECT: u8 = CommandHead::HAS_BUFFER;
-const CHAINED: u8 = DIRECT | CommandHead::BUFFER_IS_CHAINED;
+const DIRECT: u8 = AqCommonDesc::CTRL_DATA;
+const CHAINED: u8 = DIRECT | AqCommonDesc::CTRL_DATA_INDIRECT;
 
 fn buffer(address: u64, length: usize) -> Vec<u8> {
-    ControlBuffer { length: length as u32, address }.as_bytes().into()
+    CtrlBuffInfo { length: length as u32, address }.as_bytes().into()
 }
 
 /// In each region all pages but the last are one and the same.
@@ -145,8 +145,8 @@ fn page_lists(driver: &mut Driver) -> Result<()> {
     let (filler, last) = (page_with(platform, 1u64.as_bytes()), page_with(platform, WORD.as_bytes()));
     let direct = page_with(platform, [filler, filler, filler, filler, last].as_bytes());
     let fillers = page_with(platform, [filler; PAGES_PER_LIST_PAGE].as_bytes());
-    let next = ControlBuffer {
-        length: 8 + size_of::<ControlBuffer>() as u32,
+    let next = CtrlBuffInfo {
+        length: 8 + size_of::<CtrlBuffInfo>() as u32,
         address: page_with(platform, direct.as_bytes()),
     };
     let chunk = page_with(platform, Chunk { list_pages: [fillers; Chunk::POINTERS], next }.as_bytes());
@@ -155,11 +155,11 @@ fn page_lists(driver: &mut Driver) -> Result<()> {
         (DIRECT, 5, buffer(direct, 40)),
         (CHAINED, (Chunk::POINTERS * PAGES_PER_LIST_PAGE) as u64 + 5, buffer(chunk, size_of::<Chunk>())),
     ] {
-        let key = driver.command_with::<Keys>(Opcode::RegMr, flags, region(&endpoint, pages, &list))?.rkey;
+        let key = driver.command_with::<RegMrResp>(Opcode::RegMr, flags, region(&endpoint, pages, &list))?.rkey;
         let mut word_of = |page| fetch(platform, &mut endpoint, key, IOVA + page * PAGE);
         expect!(
             [word_of(pages - 2)?, word_of(pages - 1)?, word_of(pages)?],
-            [Ok(1), Ok(WORD), Err(Status::RemoteBadAddress)]
+            [Ok(1), Ok(WORD), Err(Status::RemoteErrorBadAddress)]
         );
     }
     Ok(())
@@ -182,8 +182,8 @@ fn bad_page_lists(driver: &mut Driver) -> Result<()> {
         );
     }
     // The pages themselves are not touched until a request needs them.
-    let key = driver.command::<Keys>(Opcode::RegMr, region(&endpoint, 1, UNMAPPED.as_bytes()))?.rkey;
-    expect!(fetch(platform, &mut endpoint, key, IOVA)?, Err(Status::RemoteBadAddress));
+    let key = driver.command::<RegMrResp>(Opcode::RegMr, region(&endpoint, 1, UNMAPPED.as_bytes()))?.rkey;
+    expect!(fetch(platform, &mut endpoint, key, IOVA)?, Err(Status::RemoteErrorBadAddress));
     Ok(())
 }
 
@@ -202,7 +202,7 @@ fn malformed_commands(driver: &mut Driver) -> Result<()> {
     expect!(driver.attempt(Opcode::DestroyCq, 0, endpoint.cq.number)?.0, AdminStatus::ResourceBusy);
     expect!(driver.attempt(Opcode::DeallocPd, 0, endpoint.pd)?.0, AdminStatus::ResourceBusy);
     expect!(driver.attempt(Opcode::DestroyQp, 0, endpoint.qp.number)?.0, AdminStatus::IllegalParameter);
-    let feature = admin::FeatureCommand { feature: 99, ..Default::default() };
+    let feature = admin::FeatureCmd { feature: 99, ..Default::default() };
     expect!(driver.attempt(Opcode::GetFeature, 0, feature)?.0, AdminStatus::UnsupportedOpcode);
     // The card ignores a doorbell past the ring, and takes the next true one.
     driver.write(Register::AqProdDb, 1000);
@@ -212,23 +212,23 @@ fn malformed_commands(driver: &mut Driver) -> Result<()> {
 fn fast_regions(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let first = driver
-        .command::<Keys>(Opcode::AllocMr, admin::AllocMr { pd: endpoint.pd, max_pages: 2, reserved: 0 })?
+        .command::<RegMrResp>(Opcode::AllocMr, admin::AllocMrCmd { pd: endpoint.pd, max_pages: 2, reserved: 0 })?
         .rkey;
     let list = page_with(platform, [platform.page(), page_with(platform, WORD.as_bytes())].as_bytes());
     for key in [first, Key(first.0 ^ 1 << 20)] {
-        let request = FastRegister {
+        let request = FastMrRegReq {
             key: key.0.into(),
             permissions: Access::REMOTE_READ.bits(),
-            flags: FastRegister::HAS_LIST | PAGE.ilog2() as u8,
+            flags: FastMrRegReq::DIRECT_PBL | PAGE.ilog2() as u8,
             iova: IOVA.into(),
             length: (2 * PAGE).into(),
             pages: list.into(),
             ..Default::default()
         };
         for (opcode, outcome, word) in [
-            (FastRegister::OPCODE, Status::Ok, Ok(WORD)),
-            (FastRegister::OPCODE, Status::InvalidLkey, Ok(WORD)),
-            (FastRegister::INVALIDATE_OPCODE, Status::Ok, Err(Status::RemoteBadAddress)),
+            (FAST_REG, Status::Ok, Ok(WORD)),
+            (FAST_REG, Status::LocalErrorInvalidLkey, Ok(WORD)),
+            (FAST_INV, Status::Ok, Err(Status::RemoteErrorBadAddress)),
         ] {
             endpoint.post(opcode, 0, request.as_bytes());
             expect!(
@@ -245,15 +245,15 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
     let (address, key) = (platform.page(), endpoint.key);
     let counter = driver.command(
         Opcode::CreateEventCounter,
-        admin::CreateCounter { uar: endpoint.uar, address, reserved: 0 },
+        admin::CreateEventCounterCmd { uar: endpoint.uar, address, reserved: 0 },
     )?;
     let events = (QpEvents::READ | QpEvents::REMOTE_READ).bits();
     let attachment =
-        admin::AttachCounter { counter, qp_handle: endpoint.qp.handle, events, ..Default::default() };
+        admin::AttachDetachEventCounterCmd { counter, qp_handle: endpoint.qp.handle, events, ..Default::default() };
     driver.command::<()>(Opcode::AttachEventCounter, attachment)?;
     driver.command::<()>(
         Opcode::ModifyEventCounter,
-        admin::ModifyCounter { counter, value: 1 << 30, ..Default::default() },
+        admin::ModifyEventCounterCmd { counter, value: 1 << 30, ..Default::default() },
     )?;
     let mut endpoint = endpoint.make_ready(driver)?;
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
@@ -267,7 +267,7 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
 fn doorbell_past_the_ring(driver: &mut Driver) -> Result<()> {
     let endpoint = ready(driver)?;
     endpoint.ring(endpoint.qp.send_doorbell, DEPTH + 1);
-    let state = driver.command::<admin::QpQueried>(Opcode::QueryQp, endpoint.qp.handle)?.state;
+    let state = driver.command::<admin::QueryQpResp>(Opcode::QueryQp, endpoint.qp.handle)?.state;
     expect!(state, QpState::Err as u32);
     Ok(())
 }
