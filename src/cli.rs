@@ -66,7 +66,7 @@ pub enum Command {
 pub enum Parsed {
     Command(Box<Command>),
     /// Help or the version was asked for, and printed.
-    Answered,
+    Printed,
 }
 
 pub fn parse() -> Result<Parsed> {
@@ -78,7 +78,7 @@ pub fn parse() -> Result<Parsed> {
     match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
             let _ = error.print();
-            Ok(Parsed::Answered)
+            Ok(Parsed::Printed)
         }
         ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => bail!(NO_COMMAND),
         ErrorKind::MissingRequiredArgument if on_one_line(&error).contains("<COMMAND>") => bail!(NO_COMMAND),
@@ -86,7 +86,7 @@ pub fn parse() -> Result<Parsed> {
     }
 }
 
-/// clap's cause and suggestion, without its usage text.
+/// Returns clap's cause and suggestion, without its usage text.
 fn on_one_line(error: &clap::Error) -> String {
     let text = error.to_string();
     let lines = text

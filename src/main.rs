@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use softefa_os::panic;
 use softefa_os::stderr::say;
 use softefa_qemu::init;
 
@@ -22,6 +23,7 @@ use crate::commands::{
     attach, doctor, fault, instances, manual, pair, run, serve, status, top, vfio_user, vm,
 };
 use crate::report::capture;
+use crate::session::{panics, variables};
 use crate::stand_ins::{nvidia, ssh};
 
 fn dispatch() -> Result<u8> {
@@ -51,12 +53,22 @@ fn dispatch() -> Result<u8> {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::TryLibrary { subject, library } => Ok(doctor::trial::run(subject, &library)),
         Command::WriteManual { share } => manual::write(&Command::command(), &share),
-        Command::LaunchGuest { directory } => vm::launcher(&directory),
+        Command::LaunchGuest { directory } => vm::launch_guest(&directory),
     }
 }
 
 fn main() -> ExitCode {
-    ExitCode::from(dispatch().unwrap_or_else(|error| {
+    panic::install_hook();
+    panic::set_cleanup(|| {
+        attach::stop_docker_if_waiting();
+        panics::clean_up();
+    });
+    if let Some(scratch) = variables::enclosing_run() {
+        panics::set_enclosing_run(scratch);
+    }
+    let result = dispatch();
+    panic::halt_if_ending();
+    ExitCode::from(result.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
         attach::stop_docker_if_waiting();
         exit::FAILED

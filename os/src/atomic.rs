@@ -1,4 +1,4 @@
-//! The atomic word on which rings and bells rest, as a trait, so that loom can check that very code.
+//! The atomic word that rings and wakers use. It is a trait so that loom can check the code that ships.
 
 use std::sync::atomic::Ordering;
 
@@ -6,7 +6,7 @@ pub trait Word {
     fn load(&self, order: Ordering) -> u32;
     fn store(&self, value: u32, order: Ordering);
     fn swap(&self, value: u32, order: Ordering) -> u32;
-    /// Unordered.
+    /// Stores `value` if the word holds `expected`, with relaxed ordering.
     fn replace_if(&self, expected: u32, value: u32);
     fn fence(&self, order: Ordering);
 }

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-/// An open file, whichever descriptors refer to it.
+/// Identifies an open file, whichever descriptor refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileId {
     device: u64,

@@ -3,6 +3,7 @@
 //! Most of them run inside other people's programs. They therefore make raw system calls, which do not
 //! re-enter the symbols that the shim interposes.
 
+mod abi;
 pub mod atomic;
 pub mod clock;
 pub mod file_id;

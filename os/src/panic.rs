@@ -11,6 +11,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 
@@ -22,6 +24,7 @@ pub const EXIT_STATUS: u8 = 125;
 type Cleanup = Box<dyn Fn() + Send + Sync>;
 
 static CLEANUP: OnceLock<Cleanup> = OnceLock::new();
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// Names the crate whose panics [`catch_from`] is waiting for.
@@ -46,12 +49,20 @@ pub fn catch_from<T>(dependency: &'static str, work: impl FnOnce() -> T) -> Opti
     result.ok()
 }
 
+/// Never returns if another thread has panicked, so that the hook alone decides how the process ends.
+pub fn halt_if_ending() {
+    while IS_ENDING.load(SeqCst) {
+        std::thread::park();
+    }
+}
+
 fn on_panic(info: &PanicHookInfo) {
     let location = info.location().map_or(String::new(), ToString::to_string);
     // Cargo unpacks a dependency into a folder that is named after it and its version.
     if EXPECTED_FROM.get().is_some_and(|name| location.contains(&format!("/{name}-"))) {
         return;
     }
+    IS_ENDING.store(true, SeqCst);
     let payload = info.payload();
     let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(|it| &**it));
     say(format_args!(

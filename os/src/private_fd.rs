@@ -15,12 +15,12 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 
 use crate::pid::own_pid;
 
-/// Above the numbers that programs choose for themselves, or expect to get next.
-const OUT_OF_THE_WAY: RawFd = 256;
-const PAST_STDERR: RawFd = 3;
+/// This is above the numbers that programs choose for themselves, or expect to get next.
+const PREFERRED_MINIMUM: RawFd = 256;
+const FALLBACK_MINIMUM: RawFd = 3;
 
 struct Entry {
-    /// The process that it speaks for, or zero if it is free. A child of `vfork` shares this table.
+    /// This is the owning process, or zero if the entry is free. A child of `vfork` shares the table.
     owner: AtomicI32,
     number: AtomicI32,
     file: AtomicU64,
@@ -37,7 +37,7 @@ fn identify(fd: BorrowedFd) -> Result<u64, Errno> {
 }
 
 fn duplicate(fd: BorrowedFd) -> Result<OwnedFd, Errno> {
-    fcntl_dupfd_cloexec(fd, OUT_OF_THE_WAY).or_else(|_| fcntl_dupfd_cloexec(fd, PAST_STDERR))
+    fcntl_dupfd_cloexec(fd, PREFERRED_MINIMUM).or_else(|_| fcntl_dupfd_cloexec(fd, FALLBACK_MINIMUM))
 }
 
 impl Entry {
@@ -53,7 +53,8 @@ pub struct PrivateFd(&'static Entry);
 
 impl PrivateFd {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
-        let (file, pid) = (identify(fd.as_fd())?, own_pid());
+        let file = identify(fd.as_fd())?;
+        let pid = own_pid();
         let claim = |entry: &Entry| entry.owner.compare_exchange(0, pid, SeqCst, SeqCst).is_ok();
         let index = ENTRIES.iter().position(claim).ok_or(Errno::MFILE)?;
         END.fetch_max(index + 1, SeqCst);
@@ -72,8 +73,10 @@ impl Drop for PrivateFd {
         let is_open = self.0.get().is_some();
         let number = self.0.number.swap(RawFd::MAX, SeqCst);
         self.0.owner.store(0, SeqCst);
-        // SAFETY: it is still the file that `new` was given, and nothing else owns it.
-        drop(is_open.then(|| unsafe { OwnedFd::from_raw_fd(number) }));
+        if is_open {
+            // SAFETY: it is still the file that `new` was given, and nothing else owns it.
+            drop(unsafe { OwnedFd::from_raw_fd(number) });
+        }
     }
 }
 
@@ -86,12 +89,12 @@ pub fn is_private(number: RawFd) -> bool {
     entries_among(|it| it == number).next().is_some()
 }
 
-/// The lowest from `first` on.
+/// Returns the lowest private descriptor that is at least `first`.
 pub fn next_private(first: u32) -> Option<u32> {
     entries_among(|it| it as u32 >= first).map(|it| it.number.load(SeqCst) as u32).min()
 }
 
-/// Moves to another number. The old one stays open, for the caller to replace.
+/// Moves a private descriptor to another number. The old one stays open, for the caller to replace.
 pub fn relocate(number: RawFd) {
     for entry in entries_among(|it| it == number) {
         if let Some(Ok(moved)) = entry.get().map(duplicate) {

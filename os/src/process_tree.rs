@@ -4,14 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use az::WrappingAs;
 use rustix::process::{Pid, WaitStatus};
 
-/// As a shell gives it.
+use crate::abi::TCP_LISTEN;
+
+/// Returns the exit status as a shell gives it: 128 plus the number of any fatal signal.
 pub fn shell_status(status: WaitStatus) -> u8 {
-    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(0) as u8
+    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(0).wrapping_as()
 }
 
-/// Those that are still running, without `root` itself.
+/// Returns the descendants of `root` that have not been reaped, without `root` itself.
 pub fn descendants(root: Pid) -> Vec<Pid> {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
@@ -31,14 +34,13 @@ pub fn descendants(root: Pid) -> Vec<Pid> {
 
 fn parent_of(pid: Pid) -> Option<Pid> {
     let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
-    // The name before it may hold any bytes, parentheses too.
+    // The process's name comes before the parent's id, and may hold any bytes, parentheses too.
     let after_name = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?).into_owned();
     Pid::from_raw(after_name.split_whitespace().nth(1)?.parse().ok()?)
 }
 
-/// An address at which one of `processes` accepts TCP connections.
+/// Returns an address at which one of `processes` accepts TCP connections.
 pub fn listening_address(processes: &[Pid]) -> Option<IpAddr> {
-    const LISTEN: &str = "0A";
     let descriptors =
         processes.iter().filter_map(|pid| fs::read_dir(format!("/proc/{}/fd", pid.as_raw_nonzero())).ok());
     let sockets: HashSet<_> =
@@ -47,7 +49,10 @@ pub fn listening_address(processes: &[Pid]) -> Option<IpAddr> {
         ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default());
     tables.iter().flat_map(|table| table.lines()).find_map(|line| {
         let fields: Vec<_> = line.split_whitespace().collect();
-        let [_, local, _, LISTEN, _, _, _, _, _, inode, ..] = fields[..] else { return None };
+        let [_, local, _, state, _, _, _, _, _, inode, ..] = fields[..] else { return None };
+        if u8::from_str_radix(state, 16) != Ok(TCP_LISTEN) {
+            return None;
+        }
         sockets.contains(std::path::Path::new(&format!("socket:[{inode}]"))).then(|| reachable(local))?
     })
 }

@@ -19,7 +19,7 @@ pub struct Shared<T> {
     value: PhantomData<T>,
 }
 
-/// What the processes that receive the descriptor may do.
+/// Says what the processes that receive the descriptor may do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Others {
     Read,
@@ -27,7 +27,7 @@ pub enum Others {
 }
 
 impl<T: FromBytes + Sync> Shared<T> {
-    /// Starts as zeros, and takes memory only for the pages that are touched.
+    /// The value starts as zeros, and takes memory only for the pages that are touched.
     pub fn create(name: &str, others: Others) -> io::Result<(Self, OwnedFd)> {
         let fd = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         set_file_size(&fd, size_of::<T>() as u64)?;
@@ -47,7 +47,8 @@ impl<T: FromBytes + Sync> Shared<T> {
                 "not a sealed memfd of the expected size",
             ));
         }
-        let (mut options, fd) = (MmapOptions::new(), fd.as_fd().as_raw_fd());
+        let fd = fd.as_fd().as_raw_fd();
+        let mut options = MmapOptions::new();
         options.len(size_of::<T>());
         let mapping = match access {
             Others::Read => options.map_raw_read_only(fd)?,
@@ -70,7 +71,7 @@ impl<T: FromBytes + Sync> Deref for Shared<T> {
     }
 }
 
-/// Past `ulimit -f`, which holds for memory too, the kernel would kill the program.
+/// Fails past `ulimit -f`, which applies to a memfd too. `ftruncate` would kill the program with SIGXFSZ.
 pub fn set_file_size(fd: impl AsFd, size: u64) -> rustix::io::Result<()> {
     let is_allowed = getrlimit(Resource::Fsize).current.is_none_or(|limit| size <= limit);
     if is_allowed { rustix::fs::ftruncate(fd, size) } else { Err(rustix::io::Errno::FBIG) }

@@ -25,7 +25,7 @@ pub struct DockerArgs {
     pub node: NodeName,
 
     #[command(flatten)]
-    pub spec: NodeSpecOptions,
+    pub node_spec: NodeSpecOptions,
 }
 
 #[derive(Args)]
@@ -35,7 +35,7 @@ pub struct Cdi {
     pub node: Vec<NodeName>,
 
     #[command(flatten)]
-    pub spec: NodeSpecOptions,
+    pub node_spec: NodeSpecOptions,
 
     #[command(flatten)]
     pub fabric: FabricOption,
@@ -52,30 +52,38 @@ pub struct Env {
 }
 
 /// `softefa serve &` may be the line before.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// After a failure. `docker run $(softefa docker-args)` must fail too, and not run without cards.
+/// Makes `docker run $(softefa docker-args)` fail after we have failed, so that nothing runs without cards.
 pub fn stop_docker_if_waiting() {
     if std::env::args_os().nth(1).is_some_and(|command| command == "docker-args") {
-        let _ = writeln!(io::stdout(), "--softefa-docker-args-failed");
+        // The panic hook calls this too, so it must not lock stdout.
+        let _ = rustix::io::write(io::stdout(), b"--softefa-docker-args-failed\n");
     }
 }
 
 fn connect(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
-    fabric_dir::connect(&fabric.path(), PATIENCE)
+    fabric_dir::connect(&fabric.path(), CONNECT_TIMEOUT)
 }
 
-fn admit(client: &mut Client, node: &NodeName, spec: &NodeSpecOptions) -> Result<()> {
+fn prepare_node(client: &mut Client, node: &NodeName, spec: &NodeSpecOptions) -> Result<()> {
     client
-        .make_node(node, spec.get())
+        .make_node(node, spec.to_spec())
         .and_then(|_| client.provide_shim(node))
         .with_context(|| format!("cannot make {node}"))
 }
 
-/// From the host's path to the container's. Mounting what is inside the fabric's directory passes
-/// its permissions by, for this container alone.
-fn mounts(fabric: &FabricDir, node: &NodeName) -> [(PathBuf, PathBuf); 2] {
-    [(fabric.inner(), in_container().inner()), (preload_list(fabric, node), "/etc/ld.so.preload".into())]
+struct Mount {
+    on_host: PathBuf,
+    in_container: PathBuf,
+}
+
+/// Mounting what is inside the fabric's directory bypasses its permissions, for this container alone.
+fn mounts(fabric: &FabricDir, node: &NodeName) -> [Mount; 2] {
+    [
+        Mount { on_host: fabric.inner(), in_container: in_container().inner() },
+        Mount { on_host: preload_list(fabric, node), in_container: "/etc/ld.so.preload".into() },
+    ]
 }
 
 pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
@@ -87,9 +95,9 @@ pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
         "a shell or Docker would misread {}; use a path without spaces, commas or wildcards",
         path.display()
     );
-    admit(&mut client, &arguments.node, &arguments.spec)?;
-    let option = |(from, to): (PathBuf, PathBuf)| {
-        format!("--mount=type=bind,src={},dst={},readonly", from.display(), to.display())
+    prepare_node(&mut client, &arguments.node, &arguments.node_spec)?;
+    let option = |Mount { on_host, in_container }| {
+        format!("--mount=type=bind,src={},dst={},readonly", on_host.display(), in_container.display())
     };
     writeln!(io::stdout(), "{}", mounts(&fabric, &arguments.node).map(option).join(" "))?;
     Ok(0)
@@ -108,21 +116,23 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
             .snapshot()?
             .into_iter()
             .filter(|it| it.card.host.is_none())
-            .map(|snapshot| snapshot.card.node)
+            .map(|it| it.card.node)
             .collect();
     }
     if nodes.is_empty() {
         nodes = [0, 1].map(NodeName::numbered).into();
     }
     let mut devices = Vec::new();
-    for (index, node) in nodes.iter().enumerate().filter(|(index, node)| !nodes[..*index].contains(node)) {
+    for (index, node) in nodes.iter().enumerate() {
+        if nodes[..index].contains(node) {
+            continue;
+        }
         ensure!(
             node.as_str().ends_with(char::is_alphanumeric),
-            "a CDI device's name ends in a letter or digit, unlike {}",
-            nodes[index]
+            "a CDI device's name ends in a letter or digit, unlike {node}"
         );
-        admit(&mut client, node, &arguments.spec)?;
-        let mount = |(from, to)| json!({ "hostPath": from, "containerPath": to, "options": ["ro", "bind"] });
+        prepare_node(&mut client, node, &arguments.node_spec)?;
+        let mount = |Mount { on_host: from, in_container: to }| json!({ "hostPath": from, "containerPath": to, "options": ["ro", "bind"] });
         devices
             .push(json!({ "name": node, "containerEdits": { "mounts": mounts(&fabric, node).map(mount) } }));
     }
@@ -142,7 +152,7 @@ pub fn env(Env { json, target }: &Env) -> Result<u8> {
         "LD_PRELOAD cannot name {}; use a path without spaces or colons",
         path.display()
     );
-    admit(&mut client, &target.node, &target.spec)?;
+    prepare_node(&mut client, &target.node, &target.node_spec)?;
     let variables = variables::attaching(&fabric.shim(&target.node), &fabric, NodeChoice::On(&target.node));
     let variables = variables.iter().map(|(name, value)| (name, value.to_string_lossy()));
     let text = if *json {

@@ -43,7 +43,8 @@ pub enum Fault {
 
 pub fn run(command: &Fault) -> Result<u8> {
     let (Fault::Add { fabric, .. } | Fault::List { fabric, .. } | Fault::Clear { fabric, .. }) = command;
-    let ((_, mut client), mut out) = (fabric_dir::connect(&fabric.path(), Duration::ZERO)?, io::stdout());
+    let (_, mut client) = fabric_dir::connect(&fabric.path(), Duration::ZERO)?;
+    let mut out = io::stdout();
     match command {
         Fault::Add { rule, seed, .. } => {
             let seed = seed.unwrap_or_else(new_seed);
@@ -54,7 +55,8 @@ pub fn run(command: &Fault) -> Result<u8> {
         Fault::List { json, .. } => {
             let rules: Vec<RuleReport> = client.rules()?.into_iter().map(Into::into).collect();
             if *json {
-                return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&rules)?).map(|()| 0)?);
+                writeln!(out, "{}", serde_json::to_string_pretty(&rules)?)?;
+                return Ok(0);
             }
             for RuleReport { id, rule, seed, matches } in rules {
                 let seed = seed.map_or(String::new(), |seed| format!("  seed {seed}"));

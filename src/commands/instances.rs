@@ -24,7 +24,8 @@ pub fn run(arguments: &Instances) -> Result<u8> {
     writeln!(out, "{:18}{:16}{:8}{:13}GPUs", "type", "cards", "PCI id", "RDMA")?;
     for (name, _) in KNOWN {
         let instance = find(name, "".as_ref())?;
-        let (card, has) = (&instance.card, instance.card.capabilities);
+        let card = &instance.card;
+        let has = card.capabilities;
         let cards = format!("{} x {} Gbps", instance.cards().count(), card.link_gbps);
         let rdma = ["none", "read", "read, write"][usize::from(has.rdma_read) + usize::from(has.rdma_write)];
         let gpus = instance.gpu.as_ref().map_or("none".into(), |gpu| {
@@ -40,7 +41,7 @@ pub fn run(arguments: &Instances) -> Result<u8> {
     Ok(0)
 }
 
-/// As a profile, with every figure marked.
+/// Writes a profile, and marks each figure as seen or assumed.
 fn write_table(out: &mut impl Write, prefix: &str, table: &Table, seen: &[String]) -> io::Result<()> {
     let is_section = |key: &str, value: &Value| value.is_table() && !key.ends_with("pcie");
     for (key, value) in table.iter().filter(|(key, value)| !is_section(key, value)) {
@@ -61,7 +62,9 @@ fn write_table(out: &mut impl Write, prefix: &str, table: &Table, seen: &[String
     }
     for (key, value) in table.iter().filter(|(key, value)| is_section(key, value)) {
         writeln!(out, "\n[{prefix}{key}]")?;
-        value.as_table().map_or(Ok(()), |inner| write_table(out, &format!("{prefix}{key}."), inner, seen))?;
+        if let Some(inner) = value.as_table() {
+            write_table(out, &format!("{prefix}{key}."), inner, seen)?;
+        }
     }
     Ok(())
 }
@@ -73,7 +76,8 @@ mod tests {
     #[test]
     fn each_type_is_valid_and_its_listing_reads_back_the_same() {
         for (name, _) in KNOWN {
-            let (instance, mut listing) = (argument(name).unwrap(), Vec::new());
+            let instance = argument(name).unwrap();
+            let mut listing = Vec::new();
             assert_eq!((instance.check(), instance.name.as_deref()), (Ok(()), Some(name)));
             write_table(&mut listing, "", &Table::try_from(&instance).unwrap(), &instance.seen).unwrap();
             let listing = String::from_utf8(listing).unwrap();

@@ -49,17 +49,19 @@ pub struct Pair {
     pub common: RunOptions,
 
     /// The program and its arguments
-    #[arg(value_name = "COMMAND", required_unless_present_any = ["server", "client"], trailing_var_arg = true)]
+    #[arg(value_name = "COMMAND", trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["server", "client"])]
     pub words: Vec<OsString>,
 
     #[command(flatten)]
     pub guest: GuestOptions,
 }
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(10);
-/// For a process, and for a guest.
-const SLOW_TO_LISTEN: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(60)];
-/// How long one side may go on after the other has failed, to print its own account of it.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The user gets a hint if a server takes longer than this to listen.
+const PROCESS_HINT_DELAY: Duration = Duration::from_secs(10);
+const GUEST_HINT_DELAY: Duration = Duration::from_secs(60);
+/// One side may go on this long after the other has failed, to print its own error.
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 pub fn run(arguments: &Pair) -> Result<u8> {
@@ -102,7 +104,7 @@ fn in_shell(line: &str) -> Vec<OsString> {
     ["sh", "-c", line].map(Into::into).into()
 }
 
-/// Gives the client. Here and below, the error is the exit status of the first thing to fail.
+/// Returns the client. Here and below, the error is the exit status of the first thing to fail.
 fn start_processes(
     session: &mut Session,
     arguments: &Pair,
@@ -110,7 +112,7 @@ fn start_processes(
 ) -> Result<Pid, u8> {
     warn_if_closed_to_the_shim(&arguments.server_words()[0]);
     session.spawn(session.command(&arguments.server_words(), NodeChoice::On(server)).stdin(Stdio::null()))?;
-    let address = await_listening(session, SLOW_TO_LISTEN[0], || {
+    let address = await_listening(session, PROCESS_HINT_DELAY, || {
         listening_address(&descendants(rustix::process::getpid()))
     })?;
     session.spawn(&mut session.command(&arguments.client_words(address), NodeChoice::On(client)))
@@ -132,12 +134,10 @@ fn prepare_guests(
 fn start_guests(session: &mut Session, [mut server, mut client]: [Guest; 2]) -> Result<Pid, u8> {
     session.spawn(server.launcher.stdin(Stdio::null()))?;
     let client = session.spawn(&mut client.launcher)?;
-    await_listening(session, SLOW_TO_LISTEN[1], || {
-        launcher::is_listening(&server.directory).then_some(client)
-    })
+    await_listening(session, GUEST_HINT_DELAY, || launcher::is_listening(&server.directory).then_some(client))
 }
 
-/// The end of `last` is that of both.
+/// Waits for both sides, or only until `last` has ended.
 fn await_both(session: &mut Session, last: Option<Pid>) -> Result<(), u8> {
     for others in [1, 0] {
         match session.next_exit(None)? {
@@ -154,13 +154,18 @@ fn await_both(session: &mut Session, last: Option<Pid>) -> Result<(), u8> {
     Ok(())
 }
 
-fn await_listening<T>(session: &mut Session, slow: Duration, look: impl Fn() -> Option<T>) -> Result<T, u8> {
-    let mut hint_at = Some(Instant::now() + slow);
+fn await_listening<T>(
+    session: &mut Session,
+    hint_delay: Duration,
+    look: impl Fn() -> Option<T>,
+) -> Result<T, u8> {
+    let mut hint_at = Some(Instant::now() + hint_delay);
     loop {
-        if let Some((_, status)) = session.next_exit(Some(LOOK_INTERVAL))? {
+        if let Some((_, status)) = session.next_exit(Some(POLL_INTERVAL))? {
             if !session.was_interrupted() {
                 say(format_args!(
-                    "the server ended with status {status} before it listened on a TCP port, so no client was started"
+                    "the server ended with status {status} before it listened on a TCP port, \
+                     so no client was started"
                 ));
             }
             return Err(if status == 0 { exit::FAILED } else { status });
@@ -168,7 +173,8 @@ fn await_listening<T>(session: &mut Session, slow: Duration, look: impl Fn() -> 
         if let Some(found) = look() {
             return Ok(found);
         }
-        if hint_at.take_if(|at| *at <= Instant::now()).is_some() {
+        if hint_at.is_some_and(|at| at <= Instant::now()) {
+            hint_at = None;
             say("still waiting for the server to listen on a TCP port");
         }
     }

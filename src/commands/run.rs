@@ -1,4 +1,4 @@
-//! `softefa run`: one command on one node, or a launcher whose ranks are dealt over several.
+//! `softefa run`: one command on one node, or a launcher whose ranks are spread over several.
 
 use anyhow::Result;
 use clap::Args;
@@ -24,13 +24,13 @@ pub struct Run {
 }
 
 pub fn run(arguments: &Run) -> Result<u8> {
-    let (placement, node) = match (&arguments.node, arguments.common.hub_config.count) {
+    let (node_choice, node) = match (&arguments.node, arguments.common.hub.node_count) {
         (Some(node), _) => (NodeChoice::On(node), Some(node.clone())),
-        (None, Some(nodes)) => (NodeChoice::Dealt(nodes), None),
+        (None, Some(nodes)) => (NodeChoice::ByRank(nodes), None),
         (None, None) => (NodeChoice::Inherited, Some(Settings::from_environment()?.node)),
     };
     let mut session = Session::start(&arguments.common, node.as_slice())?;
     warn_if_closed_to_the_shim(&arguments.command.words[0]);
-    let status = session.run_to_end(&mut session.command(&arguments.command.words, placement));
+    let status = session.run_to_end(&mut session.command(&arguments.command.words, node_choice));
     session.finish(status)
 }

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use nix::libc::{S_IXGRP, S_IXOTH};
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
 use softefa_hub::{Hub, HubError, HubFiles};
@@ -26,7 +27,7 @@ pub struct Serve {
     pub fabric: FabricOption,
 
     #[command(flatten)]
-    pub hub_config: HubOptions,
+    pub hub: HubOptions,
     #[command(flatten)]
     pub instruments: InstrumentOptions,
     #[command(flatten)]
@@ -36,35 +37,39 @@ pub struct Serve {
 pub fn run(arguments: &Serve) -> Result<u8> {
     let mut supervisor = Supervisor::new(None)?;
     environment::start_logging()?;
-    let mut hub_config = arguments.hub_config.load()?;
-    hub_config.nodes.extend(arguments.hub_config.numbered().map(|node| (node, Default::default())));
-    hub_config.rules.extend(arguments.hub_config.faults.rules(&hub_config)?);
-
-    hub_config.links = arguments.links.open()?;
+    let mut config = arguments.hub.load()?;
+    config.nodes.extend(arguments.hub.numbered_nodes().map(|node| (node, Default::default())));
+    config.rules.extend(arguments.hub.faults.rules(&config)?);
+    config.links = arguments.links.open()?;
 
     let directory = OwnedFabricDir::make(&arguments.fabric.path())?;
     let path = directory.fabric.path();
-    let _hub =
-        match Hub::start(&directory.fabric, HubFiles::for_containers(&directory.fabric, SHIM), &hub_config) {
-            Err(HubError::Taken(_)) => {
-                bail!("another hub serves {}; stop it, or choose another --fabric", path.display())
-            }
-            hub => hub?,
-        };
+    let _hub = match Hub::start(&directory.fabric, HubFiles::for_containers(&directory.fabric, SHIM), &config)
+    {
+        Err(HubError::Taken(_)) => {
+            bail!("another hub serves {}; stop it, or choose another --fabric", path.display())
+        }
+        hub => hub?,
+    };
     let mut client = Client::connect(&directory.fabric)?;
     client.hold()?;
     let mut instruments = Instruments::start(&arguments.instruments, &mut client)?;
     let audience = match path.metadata()?.mode() {
-        mode if mode & 0o001 != 0 => " to every user who can reach it",
-        mode if mode & 0o010 != 0 => " to its group",
+        mode if mode & S_IXOTH != 0 => " to every user who can reach it",
+        mode if mode & S_IXGRP != 0 => " to its group",
         _ => "",
     };
     say(format_args!("serving {}{audience}", path.display()));
     while supervisor.wait(None) != Event::Interrupted {}
-    let (findings, snapshot) = (client.findings()?, client.snapshot()?);
-    let mut findings = findings::reports(&findings, &snapshot, &mut Symbols::default(), |_| true);
+    let findings = client.findings()?;
+    let stats = client.snapshot()?;
+    let mut findings = findings::reports(&findings, &stats, &mut Symbols::default(), |_| true);
     instruments.mark_allowed(&mut findings);
     findings::lines(&findings, false).into_iter().for_each(say);
-    instruments.write_capture(&snapshot)?;
-    Ok(if instruments.passes(&findings) { 0 } else { exit::FAILED })
+    instruments.write_capture(&stats)?;
+    if let Some(reason) = instruments.reason_to_fail(&findings) {
+        say(reason);
+        return Ok(exit::FAILED);
+    }
+    Ok(0)
 }

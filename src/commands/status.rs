@@ -36,7 +36,7 @@ pub struct Status {
 #[derive(Serialize)]
 struct FabricStatus {
     format_version: u32,
-    peers: Vec<Host>,
+    peers: Vec<PeerStatus>,
     nodes: Vec<Node>,
     cards: Vec<Card>,
     traffic: Vec<Traffic>,
@@ -45,7 +45,7 @@ struct FabricStatus {
 }
 
 #[derive(Serialize)]
-struct Host {
+struct PeerStatus {
     address: String,
     linked: bool,
     problem: Option<String>,
@@ -97,14 +97,15 @@ pub fn run(arguments: &Status) -> Result<u8> {
     let link_lines: Vec<_> = peers.iter().map(|peer| printable(&peer.to_string())).collect();
     let peers = peers
         .into_iter()
-        .map(|Peer { address, problem, .. }| Host { address, linked: problem.is_none(), problem })
+        .map(|Peer { address, problem, .. }| PeerStatus { address, linked: problem.is_none(), problem })
         .collect();
-    let (findings, processes, snapshot) = (client.findings()?, client.processes()?, client.snapshot()?);
-    let findings = findings::reports(&findings, &snapshot, &mut Symbols::default(), |_| true);
-    let Report { cards, traffic, gpu_memory, .. } = Report::new(&snapshot, |_| true);
-    let nodes = snapshot
-        .chunk_by(|one, next| one.card.node == next.card.node)
-        .map(|cards| Node::new(cards, &processes));
+    let findings = client.findings()?;
+    let processes = client.processes()?;
+    let stats = client.snapshot()?;
+    let findings = findings::reports(&findings, &stats, &mut Symbols::default(), |_| true);
+    let Report { cards, traffic, gpu_memory, .. } = Report::new(&stats, |_| true);
+    let nodes =
+        stats.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &processes));
     let status = FabricStatus {
         format_version: 1,
         peers,
@@ -125,7 +126,10 @@ pub fn run(arguments: &Status) -> Result<u8> {
 
 impl FabricStatus {
     fn lines(&self) -> Vec<String> {
-        let mut lines = Vec::from_iter(self.nodes.is_empty().then(|| "no nodes yet".into()));
+        let mut lines = Vec::new();
+        if self.nodes.is_empty() {
+            lines.push("no nodes yet".into());
+        }
         for node in &self.nodes {
             lines.push(format!(
                 "{}{}{}",
@@ -140,8 +144,8 @@ impl FabricStatus {
                 lines.push(format!("  {}  {}{counters}", card.device, card.gid));
             }
             for Process { name, pid, uid, guest, queue_pairs } in &node.processes {
-                let (kind, pid) =
-                    (if *guest { "guest" } else { "process" }, pid.map_or("?".into(), |pid| pid.to_string()));
+                let kind = if *guest { "guest" } else { "process" };
+                let pid = pid.map_or("?".into(), |pid| pid.to_string());
                 lines.push(format!(
                     "  {kind} {pid}  {}  uid {uid}  {}",
                     printable(name),

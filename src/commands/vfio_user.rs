@@ -13,6 +13,9 @@ use crate::options::{AdminApiOption, RunOptions};
 use crate::session::Session;
 use crate::session::variables::quoted;
 
+/// This is the size of `sun_path` in `struct sockaddr_un`, which is `UNIX_PATH_MAX` in `linux/un.h`.
+const SUN_PATH_SIZE: usize = 108;
+
 #[derive(Args)]
 pub struct VfioUser {
     /// Where to listen; give it once for each card
@@ -32,14 +35,17 @@ pub struct VfioUser {
 
 pub fn run(arguments: &VfioUser) -> Result<u8> {
     let mut common = arguments.common.clone();
-    let cards = &mut common.hub_config.spec.cards;
+    let cards = &mut common.hub.node_spec.cards;
     *cards = cards.or(arguments.socket.len().try_into().ok());
     let mut session = Session::start(&common, std::slice::from_ref(&arguments.node))?;
     let server =
         Server::start(session.fabric(), &arguments.node, arguments.api.admin_api, &arguments.socket)?;
     // QEMU may run in another directory, but a socket's path must be short.
     let findable = |socket: &PathBuf| {
-        path::absolute(socket).ok().filter(|it| it.as_os_str().len() < 108).unwrap_or(socket.clone())
+        path::absolute(socket)
+            .ok()
+            .filter(|it| it.as_os_str().len() < SUN_PATH_SIZE)
+            .unwrap_or(socket.clone())
     };
     let options = qemu_options("2G", &arguments.socket.iter().map(findable).collect::<Vec<_>>());
     if !common.quiet {

@@ -1,4 +1,4 @@
-//! `softefa vm`, and what `pair --vm` shares with it: each guest is a monitor process.
+//! `softefa vm`, and what `pair --vm` shares with it: each guest has a launcher process.
 
 use std::ffi::OsString;
 use std::fs;
@@ -14,7 +14,7 @@ use softefa_qemu::launcher::{Accelerator, Ending, Role, Spec};
 use softefa_qemu::{KernelChoice, launcher};
 
 use crate::options::{AdminApiOption, RunOptions, UserCommand};
-use crate::session::{Session, cannot_run};
+use crate::session::{Session, cannot_run, panics};
 
 #[derive(Args)]
 pub struct Vm {
@@ -74,7 +74,8 @@ pub struct GuestOptions {
     iommu: bool,
 
     /// The number of virtual CPUs
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=255))]
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=255))]
     cpus: u16,
 
     /// The guest's memory, such as 512M or 4G
@@ -82,7 +83,8 @@ pub struct GuestOptions {
     memory: u32,
 
     /// [default: kvm if a trial boot works]
-    #[arg(long, value_name = "kvm|tcg", value_parser = |text: &str| text.parse::<Accelerator>().or(Err("give kvm or tcg")))]
+    #[arg(long, value_name = "kvm|tcg")]
+    #[arg(value_parser = |text: &str| text.parse::<Accelerator>().or(Err("give kvm or tcg")))]
     accel: Option<Accelerator>,
 
     #[command(flatten)]
@@ -155,7 +157,7 @@ impl GuestOptions {
         };
         let directory = session.scratch().join(format!("guest-{node}"));
         spec.store(&directory)?;
-        // This file itself, even if it has been replaced since.
+        // This path names our own program, even if its file has been replaced since.
         let mut launcher = Command::new("/proc/self/exe");
         launcher.arg("launch-guest").arg(&directory).env_remove("LD_PRELOAD");
         Ok(Guest { launcher, directory })
@@ -174,7 +176,11 @@ pub fn run(arguments: &Vm) -> Result<u8> {
     session.finish(status)
 }
 
-pub fn launcher(directory: &Path) -> Result<u8> {
+/// Runs in the launcher process. `directory` is the guest's, within the run's scratch directory.
+pub fn launch_guest(directory: &Path) -> Result<u8> {
+    if let Some(scratch) = directory.parent() {
+        panics::set_enclosing_run(scratch.into());
+    }
     let spec = Spec::load(directory)?;
     Ok(match launcher::run(&spec, directory)? {
         Ending::Exited(status) => status,

@@ -16,7 +16,7 @@ use super::{HubOptions, instances, toml_file};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Config {
+struct ConfigFile {
     #[serde(default)]
     node: Vec<NodeEntry>,
     #[serde(default)]
@@ -45,17 +45,15 @@ struct SecurityGroupEntry {
 }
 
 impl HubOptions {
-    /// The file's plan with the options' seed and equipment. The options' rules are not in it.
+    /// Returns the file's configuration, with the options' seed and node type but without their rules.
     pub fn load(&self) -> Result<HubConfig> {
-        let hub_config = self
-            .config
-            .as_deref()
-            .map_or_else(|| Ok(HubConfig { seed: new_seed(), ..HubConfig::default() }), load)?;
-        Ok(HubConfig {
-            seed: self.faults.seed.unwrap_or(hub_config.seed),
-            default_spec: self.spec.get(),
-            ..hub_config
-        })
+        let mut config = match &self.config {
+            Some(path) => load(path)?,
+            None => HubConfig { seed: new_seed(), ..HubConfig::default() },
+        };
+        config.seed = self.faults.seed.unwrap_or(config.seed);
+        config.default_spec = self.node_spec.to_spec();
+        Ok(config)
     }
 }
 
@@ -65,30 +63,27 @@ fn load(path: &Path) -> Result<HubConfig> {
 
 /// The paths of profiles start from `directory`.
 fn parse(text: &str, directory: &Path) -> Result<HubConfig, ParseError> {
-    let config: Config = toml_file::parse(text)?;
-    let mut hub_config = HubConfig { seed: config.seed.unwrap_or_else(new_seed), ..HubConfig::default() };
-    if let Some(excess) = config.faults.get(MAX_RULES) {
-        return Err(ParseError(excess.span().start, format!("a fabric has room for {MAX_RULES} rules")));
+    let file: ConfigFile = toml_file::parse(text)?;
+    let mut config = HubConfig { seed: file.seed.unwrap_or_else(new_seed), ..HubConfig::default() };
+    if let Some(excess) = file.faults.get(MAX_RULES) {
+        return Err(ParseError::at(excess, format!("a fabric has room for {MAX_RULES} rules")));
     }
-    for text in &config.faults {
-        hub_config.rules.push(
-            text.get_ref()
-                .parse()
-                .map_err(|error: BadRule| ParseError(text.span().start, error.to_string()))?,
-        );
+    for text in &file.faults {
+        config
+            .rules
+            .push(text.get_ref().parse().map_err(|error: BadRule| ParseError::at(text, error.to_string()))?);
     }
 
-    let names: Vec<_> = config.security_group.iter().map(|group| &**group.name.get_ref()).collect();
+    let names: Vec<_> = file.security_group.iter().map(|group| &**group.name.get_ref()).collect();
     let group_named = |name: &Spanned<String>| {
-        let unknown =
-            || ParseError(name.span().start, unknown_word("security group", name.get_ref(), &names));
+        let unknown = || ParseError::at(name, unknown_word("security group", name.get_ref(), &names));
         names.iter().position(|it| it == name.get_ref()).ok_or_else(unknown)
     };
     let mut groups = Vec::new();
-    for (index, SecurityGroupEntry { name, allow }) in config.security_group.iter().enumerate() {
+    for (index, SecurityGroupEntry { name, allow }) in file.security_group.iter().enumerate() {
         if index == MAX_CARDS || group_named(name)? != index {
-            return Err(ParseError(
-                name.span().start,
+            return Err(ParseError::at(
+                name,
                 format!("security groups need different names, and may be up to {MAX_CARDS}"),
             ));
         }
@@ -97,32 +92,27 @@ fn parse(text: &str, directory: &Path) -> Result<HubConfig, ParseError> {
             .push(SecurityGroup { name: name.get_ref().clone(), allows: allows.collect::<Result<_, _>>()? });
     }
 
-    for NodeEntry { name, instance, cards, zone, security_group } in config.node {
-        if hub_config.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
-            return Err(ParseError(name.span().start, format!("there is a node {} already", name.get_ref())));
+    for NodeEntry { name, instance, cards, zone, security_group } in file.node {
+        if config.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
+            return Err(ParseError::at(&name, format!("there is a node {} already", name.get_ref())));
         }
         if let Some(cards) =
             cards.as_ref().filter(|cards| !(1..=MAX_CARDS_PER_NODE).contains(cards.get_ref()))
         {
-            return Err(ParseError(
-                cards.span().start,
-                format!("a node has 1 to {MAX_CARDS_PER_NODE} cards"),
-            ));
+            return Err(ParseError::at(cards, format!("a node has 1 to {MAX_CARDS_PER_NODE} cards")));
         }
-        if hub_config.nodes.len() == MAX_CARDS {
-            return Err(ParseError(name.span().start, format!("a fabric has room for {MAX_CARDS} cards")));
+        if config.nodes.len() == MAX_CARDS {
+            return Err(ParseError::at(&name, format!("a fabric has room for {MAX_CARDS} cards")));
         }
         let instance = instance.map(|word| {
             instances::find(word.get_ref(), directory)
-                .map_err(|error| ParseError(word.span().start, format!("{error:#}")))
+                .map_err(|error| ParseError::at(&word, format!("{error:#}")))
         });
         let instance = instance.transpose()?.map(Box::new);
         let zone = zone.map(|zone| zone.trim().to_lowercase());
         let group = security_group.as_ref().map(group_named).transpose()?.map(|index| groups[index].clone());
-        hub_config.placements.push((name.get_ref().clone(), Placement { zone, group }));
-        hub_config
-            .nodes
-            .push((name.into_inner(), NodeSpec { instance, cards: cards.map(Spanned::into_inner) }));
+        config.placements.push((name.get_ref().clone(), Placement { zone, group }));
+        config.nodes.push((name.into_inner(), NodeSpec { instance, cards: cards.map(Spanned::into_inner) }));
     }
-    Ok(hub_config)
+    Ok(config)
 }

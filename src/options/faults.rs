@@ -28,31 +28,36 @@ pub struct FaultOptions {
 }
 
 impl FaultOptions {
-    pub fn rules(&self, hub_config: &HubConfig) -> Result<Vec<Rule>> {
-        let presets = self
-            .chaos
-            .then(|| "chaos".into())
-            .into_iter()
-            .chain(self.realistic.then(|| realistic(hub_config)).into_iter().flatten());
-        presets.map(|text| Ok(text.parse()?)).chain(self.fault.iter().cloned().map(Ok)).collect()
+    pub fn rules(&self, config: &HubConfig) -> Result<Vec<Rule>> {
+        let mut rules = Vec::new();
+        if self.chaos {
+            rules.push("chaos".parse()?);
+        }
+        if self.realistic {
+            for text in realistic(config) {
+                rules.push(text.parse()?);
+            }
+        }
+        rules.extend_from_slice(&self.fault);
+        Ok(rules)
     }
 }
 
-/// One rule for all, unless the config file gives its nodes different figures.
-fn realistic(hub_config: &HubConfig) -> Vec<String> {
+/// Returns one rule for all nodes, unless the config file gives its nodes different figures.
+fn realistic(config: &HubConfig) -> Vec<String> {
     let effects = |spec: &NodeSpec| {
-        let instance = spec.instance.as_deref().or(hub_config.default_spec.instance.as_deref());
+        let instance = spec.instance.as_deref().or(config.default_spec.instance.as_deref());
         let Instance { latency_us, card, .. } = instance.cloned().unwrap_or_default();
         format!("delay={latency_us}us,rate={}Gbps", card.link_gbps)
     };
-    let common = effects(hub_config.nodes.first().map_or(&hub_config.default_spec, |(_, it)| it));
-    if hub_config.nodes.iter().all(|(_, it)| effects(it) == common) {
+    let common = effects(config.nodes.first().map_or(&config.default_spec, |(_, it)| it));
+    if config.nodes.iter().all(|(_, it)| effects(it) == common) {
         return vec![common];
     }
-    hub_config.nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
+    config.nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
 }
 
-/// Short enough to type again.
+/// Returns a random seed that is short enough to type again.
 pub fn new_seed() -> u64 {
     RandomState::new().hash_one(()) % 1_000_000
 }

@@ -28,7 +28,7 @@ pub fn find(word: &str, directory: &Path) -> Result<Instance> {
         bail!(unknown_word("instance type", word, &KNOWN.map(|(name, _)| name)));
     }
     let parse = |text: &str| match text.trim() {
-        "" => Err(toml_file::ParseError(0, "the profile is empty".into())),
+        "" => Err(toml_file::ParseError { offset: 0, message: "the profile is empty".into() }),
         _ => toml_file::parse::<Instance>(text),
     };
     let mut instance = toml_file::load(&path, parse)?.with_cards(None);

@@ -9,14 +9,16 @@ use softefa_fabric::topology::MAX_HOSTS;
 use softefa_hub::{Links, SharedKey};
 
 #[derive(Args)]
-#[command(next_help_heading = "Several hosts", group(ArgGroup::new("links").multiple(true).requires("key_file")))]
+#[command(next_help_heading = "Several hosts")]
+#[command(group(ArgGroup::new("links").multiple(true).requires("key_file")))]
 pub struct LinkOptions {
     /// Accept links from other hosts on this HOST:PORT
     #[arg(long, value_name = "ADDR", value_parser = address, group = "links")]
     listen: Option<String>,
 
     /// Link with the hosts that listen there; this host's own address may be among them
-    #[arg(long, value_name = "ADDR", value_parser = address, group = "links", num_args = 1.., value_delimiter = ',')]
+    #[arg(long, value_name = "ADDR", value_parser = address, group = "links")]
+    #[arg(num_args = 1.., value_delimiter = ',')]
     peer: Vec<String>,
 
     /// The secret that all hosts share, such as from `head -c 32 /dev/urandom | base64`
@@ -33,9 +35,10 @@ fn address(text: &str) -> Result<String, &'static str> {
             && !is_bare_ipv6
             && port.parse().is_ok_and(|port: u16| port > 0)
     });
-    is_valid
-        .then(|| text.into())
-        .ok_or("give a host and a port, such as 10.0.0.1:7471, gpu1:7471 or [::]:7471")
+    if !is_valid {
+        return Err("give a host and a port, such as 10.0.0.1:7471, gpu1:7471 or [::]:7471");
+    }
+    Ok(text.into())
 }
 
 impl LinkOptions {

@@ -40,12 +40,13 @@ pub struct NodeSpecOptions {
     pub instance: Option<Instance>,
 
     /// The number of cards of new nodes [default: that of the instance type]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
     pub cards: Option<u8>,
 }
 
 impl NodeSpecOptions {
-    pub fn get(&self) -> NodeSpec {
+    pub fn to_spec(&self) -> NodeSpec {
         NodeSpec { instance: self.instance.clone().map(Box::new), cards: self.cards.map(Into::into) }
     }
 }
@@ -53,23 +54,25 @@ impl NodeSpecOptions {
 #[derive(Args, Clone, Default)]
 pub struct HubOptions {
     /// Make node0 to node<N-1>; a run makes them look like hosts, and deals a launcher's ranks over them
-    #[arg(long = "nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
-    pub count: Option<u32>,
+    #[arg(long = "nodes", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_CARDS as i64))]
+    pub node_count: Option<u32>,
 
     /// Take nodes, security groups and faults from this file
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
     #[command(flatten)]
-    pub spec: NodeSpecOptions,
+    pub node_spec: NodeSpecOptions,
 
     #[command(flatten)]
     pub faults: FaultOptions,
 }
 
 impl HubOptions {
-    pub fn numbered(&self) -> impl Iterator<Item = NodeName> {
-        (0..self.count.unwrap_or(0)).map(NodeName::numbered)
+    /// Returns the nodes that `--nodes` asks for.
+    pub fn numbered_nodes(&self) -> impl Iterator<Item = NodeName> {
+        (0..self.node_count.unwrap_or(0)).map(NodeName::numbered)
     }
 }
 
@@ -91,7 +94,7 @@ pub struct UserCommand {
 #[derive(Args, Clone, Default)]
 pub struct RunOptions {
     #[command(flatten)]
-    pub hub_config: HubOptions,
+    pub hub: HubOptions,
 
     #[command(flatten)]
     pub instruments: InstrumentOptions,

@@ -7,11 +7,21 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use softefa_os::spelling::unknown_word;
+use toml::Spanned;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// An error, and the byte at which it is.
-pub struct ParseError(pub usize, pub String);
+pub struct ParseError {
+    /// The mistake begins at this byte of the file.
+    pub offset: usize,
+    pub message: String,
+}
+
+impl ParseError {
+    pub fn at<T>(value: &Spanned<T>, message: String) -> Self {
+        Self { offset: value.span().start, message }
+    }
+}
 
 pub fn load<T>(path: &Path, interpret: impl FnOnce(&str) -> Result<T, ParseError>) -> Result<T> {
     let mut bytes = Vec::new();
@@ -19,15 +29,17 @@ pub fn load<T>(path: &Path, interpret: impl FnOnce(&str) -> Result<T, ParseError
     let length = read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(length as u64 <= MAX_BYTES, "{} is larger than the limit of 1 MiB", path.display());
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    interpret(&text).map_err(|ParseError(at, message)| {
-        let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
+    interpret(&text).map_err(|ParseError { offset, message }| {
+        let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         anyhow!("{}, line {line}: {message}", path.display())
     })
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, ParseError> {
-    toml::from_str(text)
-        .map_err(|error| ParseError(error.span().map_or(0, |span| span.start), explain(error.message())))
+    toml::from_str(text).map_err(|error| ParseError {
+        offset: error.span().map_or(0, |span| span.start),
+        message: explain(error.message()),
+    })
 }
 
 /// serde names the unknown key and then the known ones, each in backquotes.

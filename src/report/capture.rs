@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use az::Az;
 use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
@@ -44,13 +45,15 @@ impl Capture {
         self.spool.as_fd()
     }
 
-    /// Gives how many of the packets `sent` it has.
+    /// Writes the capture, and returns how many of the `sent` packets it holds.
     pub fn finish(self, sent: u64) -> Result<u64> {
         let Self { output, mut spool } = self;
         spool.rewind()?;
-        let (mut reader, mut record, mut order) = (BufReader::new(&spool), Record::new_zeroed(), Vec::new());
+        let mut reader = BufReader::new(&spool);
+        let mut record = Record::new_zeroed();
+        let mut order = Vec::new();
         while reader.read_exact(record.as_mut_bytes()).is_ok() {
-            order.push((record.time, (order.len() * size_of::<Record>()) as u64));
+            order.push(IndexEntry { time: record.time, offset: (order.len() * size_of::<Record>()) as u64 });
         }
         order.sort_unstable();
         output.write(|file| write(file, &spool, &order, sent.saturating_sub(order.len() as u64)))?;
@@ -58,24 +61,32 @@ impl Capture {
     }
 }
 
-/// `order` has each record's time and offset.
-fn write(file: impl Write, spool: &File, order: &[(u64, u64)], dropped: u64) -> Result<()> {
+/// Locates a record in the spool. Entries sort by time.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct IndexEntry {
+    time: u64,
+    offset: u64,
+}
+
+fn write(file: impl Write, spool: &File, order: &[IndexEntry], dropped: u64) -> Result<()> {
+    /// `if_tsresol` is a negative power of ten.
     const NANOSECONDS: u8 = 9;
-    let (mut writer, mut record) = (PcapNgWriter::new(file)?, Record::new_zeroed());
+    let mut writer = PcapNgWriter::new(file)?;
+    let mut record = Record::new_zeroed();
     writer.write_pcapng_block(InterfaceDescriptionBlock {
         linktype: DataLink::USER0,
-        snaplen: size_of::<Record>() as u32,
+        snaplen: size_of::<Record>().az(),
         options: vec![
             InterfaceDescriptionOption::IfName("softefa".into()),
             InterfaceDescriptionOption::IfTsResol(NANOSECONDS),
         ],
     })?;
-    for &(time, offset) in order {
+    for &IndexEntry { time, offset } in order {
         spool.read_exact_at(record.as_mut_bytes(), offset)?;
         writer.write_pcapng_block(EnhancedPacketBlock {
             interface_id: 0,
             timestamp: Duration::from_nanos(time),
-            original_len: record.framing.payload_length.saturating_add(size_of::<Framing>() as u32),
+            original_len: record.framing.payload_length.saturating_add(size_of::<Framing>().az()),
             data: record.frame().into(),
             options: Vec::new(),
         })?;

@@ -49,21 +49,21 @@ pub fn subtract(findings: &mut Vec<Finding>, earlier: &[Finding]) {
     });
 }
 
-/// Those that are `of_interest`, the gravest first.
+/// Returns the findings that are `of_interest`, the gravest first.
 pub fn reports(
     findings: &[Finding],
-    snapshot: &[CardSnapshot],
+    stats: &[CardSnapshot],
     symbols: &mut Symbols,
     of_interest: impl Fn(&Finding) -> bool,
 ) -> Vec<FindingReport> {
-    let cards = || snapshot.iter().map(|it| &it.card);
+    let cards = || stats.iter().map(|it| &it.card);
     let is_target_side = |it: &&Finding| it.group.relevance == Relevance::TargetSide;
     let report = |finding @ Finding { group, note, .. }: &Finding| {
-        let witness = findings
+        let target_side = findings
             .iter()
             .filter(is_target_side)
             .find(|it| it.note.key == note.key && note.sites.is_empty());
-        let Finding { node, note: with_sites, .. } = witness.unwrap_or(finding);
+        let Finding { node, note: with_sites, .. } = target_side.unwrap_or(finding);
         // Reading a library's symbols takes longer than a short run.
         let sites = with_sites.sites.iter().filter(|site| !site.frames.is_empty()).map(|site| SiteReport {
             what: site.call_kind.to_string(),
@@ -104,7 +104,7 @@ pub fn reports(
     reports
 }
 
-/// The findings worth a look, with those that are alike on several nodes side by side.
+/// Returns the findings to show, in groups of those that are alike.
 pub fn shown(reports: &[FindingReport], has_failed: bool) -> Vec<&[FindingReport]> {
     let least = if has_failed { Relevance::OnFailure } else { Relevance::Always };
     let alike = reports.chunk_by(|one, next| {

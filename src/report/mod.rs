@@ -10,7 +10,7 @@ pub mod text;
 use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
-use softefa_device_model::abi::Operation;
+use softefa_device_model::abi::{Operation, Status};
 use softefa_fabric::fault::ListedRule;
 use softefa_fabric::telemetry::{CardSnapshot, GpuCounter, Volume};
 use softefa_fabric::topology::{CardInfo, NodeName};
@@ -46,7 +46,7 @@ pub struct ErrorCount {
     pub completions: u64,
 }
 
-/// In bytes.
+/// Counts the bytes of a node's GPU memory that have moved.
 #[derive(Serialize)]
 pub struct GpuMemory {
     pub node: NodeName,
@@ -56,7 +56,7 @@ pub struct GpuMemory {
 }
 
 impl GpuMemory {
-    /// `None` if none has moved.
+    /// Returns `None` if no byte has moved.
     fn new(cards: &[CardSnapshot]) -> Option<Self> {
         let totals @ [read_by_cards, written_by_cards, nvlink] =
             [GpuCounter::ReadByCard, GpuCounter::WrittenByCard, GpuCounter::Nvlink]
@@ -70,7 +70,7 @@ impl GpuMemory {
     }
 }
 
-/// The operations of the node `from` that took effect on the node `to`.
+/// Counts the operations of the node `from` that took effect on the node `to`.
 #[derive(Serialize)]
 pub struct Traffic {
     pub from: NodeName,
@@ -82,13 +82,12 @@ pub struct Traffic {
 
 impl Report {
     /// Covers the cards that are `of_interest`, and the traffic to and from them.
-    pub fn new(snapshot: &[CardSnapshot], of_interest: impl Fn(&CardInfo) -> bool) -> Self {
-        let first_cards: HashMap<_, _> =
-            snapshot.iter().rev().map(|snapshot| (&snapshot.card.node, snapshot.card.id)).collect();
+    pub fn new(stats: &[CardSnapshot], of_interest: impl Fn(&CardInfo) -> bool) -> Self {
+        let first_cards: HashMap<_, _> = stats.iter().rev().map(|it| (&it.card.node, it.card.id)).collect();
         let mut traffic = BTreeMap::new();
-        for to in snapshot {
+        for to in stats {
             for (from, volumes) in
-                to.served.iter().map(|(from, volumes)| (&snapshot[from.index()].card, volumes))
+                to.served.iter().map(|(from, volumes)| (&stats[from.index()].card, volumes))
             {
                 if of_interest(from) || of_interest(&to.card) {
                     let nodes = [from, &to.card].map(|card| first_cards[&card.node]);
@@ -104,7 +103,7 @@ impl Report {
             }
         }
         // A card's counters are kept on its own host.
-        let cards = snapshot
+        let cards = stats
             .iter()
             .filter(|it| of_interest(&it.card) && it.card.host.is_none())
             .map(Card::new)
@@ -114,7 +113,7 @@ impl Report {
             exit_status: 0,
             cards,
             traffic: traffic.into_values().collect(),
-            gpu_memory: snapshot
+            gpu_memory: stats
                 .chunk_by(|one, next| one.card.node == next.card.node)
                 .filter(|cards| of_interest(&cards[0].card))
                 .filter_map(GpuMemory::new)
@@ -131,35 +130,35 @@ impl Traffic {
     }
 
     fn between(from: &CardInfo, to: &CardInfo) -> Self {
-        let (send, read, write) = Default::default();
-        Self { from: from.node.clone(), to: to.node.clone(), send, read, write }
+        let none = Volume::default();
+        Self { from: from.node.clone(), to: to.node.clone(), send: none, read: none, write: none }
     }
 }
 
 impl Card {
-    fn new(snapshot: &CardSnapshot) -> Self {
-        let error = |(status, completions): (softefa_device_model::abi::Status, _)| ErrorCount {
+    fn new(stats: &CardSnapshot) -> Self {
+        let error = |(status, completions): (Status, _)| ErrorCount {
             vendor_err: status as u8,
             meaning: status.to_string(),
             completions,
         };
         Self {
-            node: snapshot.card.node.clone(),
-            device: snapshot.card.device_name(),
-            gid: snapshot.card.gid.to_string(),
-            queue_pairs_created: snapshot.queue_pairs,
-            counters: snapshot.port_counters().chain(snapshot.driver_counters()).collect(),
-            errors: snapshot.errors().map(error).collect(),
+            node: stats.card.node.clone(),
+            device: stats.card.device_name(),
+            gid: stats.card.gid.to_string(),
+            queue_pairs_created: stats.queue_pairs,
+            counters: stats.port_counters().chain(stats.driver_counters()).collect(),
+            errors: stats.errors().map(error).collect(),
         }
     }
 }
 
-/// In `--report` and `fault list --json`: add fields, and change none.
+/// This appears in `--report` and `fault list --json`: add fields, and change none.
 #[derive(Serialize)]
 pub struct RuleReport {
     pub id: u64,
     pub rule: String,
-    /// `None` if the rule makes no random choice.
+    /// This is `None` if the rule makes no random choice.
     pub seed: Option<u64>,
     pub matches: u64,
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use softefa_os::file_id::FileId;
 
-/// Opened before the run, so that a bad path costs no run. What it held stays until there is
+/// The file is opened before the run, so that a bad path costs no run. What it held stays until there is
 /// something new.
 pub struct OutputFile {
     path: PathBuf,

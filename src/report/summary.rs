@@ -16,7 +16,9 @@ pub fn lines(report: &Report, has_failed: bool) -> Vec<String> {
     lines.extend(findings::lines(&report.findings, has_failed || report.traffic.is_empty()));
     let retransmitted =
         report.cards.iter().map(|card| card.counters["retrans_pkts"]).fold(0, u64::saturating_add);
-    lines.extend((retransmitted > 0).then(|| format!("{} sent again", counted(retransmitted, "packet"))));
+    if retransmitted > 0 {
+        lines.push(format!("{} sent again", counted(retransmitted, "packet")));
+    }
     let unmatched = report.faults.iter().filter(|fault| fault.matches == 0);
     lines.extend(unmatched.map(|fault| format!("the rule `{}` never matched", fault.rule)));
 
@@ -37,7 +39,7 @@ pub fn lines(report: &Report, has_failed: bool) -> Vec<String> {
     lines
 }
 
-/// For a run that has failed.
+/// Tells how to repeat a run that has failed, if a rule made random choices.
 pub fn seed_line(report: &Report) -> Option<String> {
     Some(format!(
         "--seed {} makes the same random choices again",
@@ -53,18 +55,22 @@ pub fn traffic_lines(traffic: &[Traffic]) -> Vec<String> {
 }
 
 pub fn gpu_line(nodes: &[GpuMemory]) -> Option<String> {
+    if nodes.is_empty() {
+        return None;
+    }
     let total = |of: fn(&GpuMemory) -> u64| size(nodes.iter().map(of).fold(0, u64::saturating_add));
-    let (read, written, nvlink) =
-        (total(|it| it.read_by_cards), total(|it| it.written_by_cards), total(|it| it.nvlink));
-    nodes
-        .first()
-        .map(|_| format!("GPU memory: cards read {read} and wrote {written}; {nvlink} went over NVLink"))
+    let read = total(|it| it.read_by_cards);
+    let written = total(|it| it.written_by_cards);
+    let nvlink = total(|it| it.nvlink);
+    Some(format!("GPU memory: cards read {read} and wrote {written}; {nvlink} went over NVLink"))
 }
 
 fn volumes(traffic: &[Traffic]) -> String {
     let total = |noun, of: fn(&Traffic) -> Volume| {
         let mut sum = Volume::default();
-        traffic.iter().for_each(|pair| sum += of(pair));
+        for pair in traffic {
+            sum += of(pair);
+        }
         (sum.operations > 0).then(|| format!("{} ({})", counted(sum.operations, noun), size(sum.bytes)))
     };
     let totals = [total("send", |it| it.send), total("read", |it| it.read), total("write", |it| it.write)];

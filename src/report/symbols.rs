@@ -36,11 +36,11 @@ impl fmt::Display for SourceLocation {
 pub struct Symbols(HashMap<(String, u64), Option<Loader>>);
 
 impl Symbols {
-    /// More than one where functions were inlined, the innermost first.
+    /// Returns several locations where functions were inlined, the innermost first.
     pub fn locations(
         &mut self,
         Frame { module, inode, address }: &Frame,
-        is_worth_names: bool,
+        wants_names: bool,
     ) -> Vec<SourceLocation> {
         let bare = SourceLocation {
             module: module.clone(),
@@ -54,7 +54,7 @@ impl Symbols {
             (file.is_file() && file.ino() == *inode).then(|| Loader::new(module).ok())?
         };
         let loader =
-            is_worth_names.then(|| self.0.entry((module.clone(), *inode)).or_insert_with(load).as_ref());
+            wants_names.then(|| self.0.entry((module.clone(), *inode)).or_insert_with(load).as_ref());
         let Some(loader) = loader.flatten() else { return vec![bare] };
         let mut locations = Vec::new();
         if let Ok(mut frames) = loader.find_frames(*address) {
@@ -77,10 +77,9 @@ impl Symbols {
             let symbol =
                 loader.find_symbol(*address).filter(|_| loader.get_section_range(b".symtab").is_some());
             let function = symbol.map(|name| addr2line::demangle_auto(name.into(), None).into_owned());
-            locations.extend(
-                Some(SourceLocation { function, ..bare })
-                    .filter(|it| it.function.as_deref() != Some("_start")),
-            );
+            if function.as_deref() != Some("_start") {
+                locations.push(SourceLocation { function, ..bare });
+            }
         }
         locations
     }

@@ -14,6 +14,7 @@ use softefa_hub::{Hub, HubConfig, HubError, HubFiles};
 use super::scratch::SHIM;
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+const JOIN_ATTEMPTS: u32 = 200;
 
 /// Dropping it removes a directory that it made, unless someone has put something in it.
 pub struct OwnedFabricDir {
@@ -41,10 +42,10 @@ impl OwnedFabricDir {
     }
 
     /// Several runs may start on one directory at once, or as its hub stops. Its lock picks the host.
-    pub fn join_or_host(&self, hub_config: &HubConfig) -> Result<(Client, Option<Hub>)> {
+    pub fn join_or_host(&self, config: &HubConfig) -> Result<(Client, Option<Hub>)> {
         let join = || Client::connect(&self.fabric).and_then(|mut client| client.hold().map(|()| client));
-        for attempts_left in (0..200).rev() {
-            match Hub::start(&self.fabric, HubFiles::for_a_run(&self.fabric, SHIM), hub_config) {
+        for attempts_left in (0..JOIN_ATTEMPTS).rev() {
+            match Hub::start(&self.fabric, HubFiles::for_a_run(&self.fabric, SHIM), config) {
                 Ok(hub) => return Ok((join()?, Some(hub))),
                 Err(HubError::Taken(_)) => {}
                 // Its permissions may let us join, and no more.
@@ -74,8 +75,8 @@ impl Drop for OwnedFabricDir {
     }
 }
 
-/// Gives a hub that was started a moment ago the time to come up.
-pub fn connect(path: &Path, patience: Duration) -> Result<(FabricDir, Client)> {
+/// Connects to the hub, and gives one that was started a moment ago `timeout` to come up.
+pub fn connect(path: &Path, timeout: Duration) -> Result<(FabricDir, Client)> {
     let started = Instant::now();
     loop {
         match Client::connect(&FabricDir::new(path)) {
@@ -83,7 +84,7 @@ pub fn connect(path: &Path, patience: Duration) -> Result<(FabricDir, Client)> {
             Err(ClientError::Connect { cause, .. }) if cause.kind() == ErrorKind::PermissionDenied => {
                 bail!("the permissions of {} do not let you join its fabric", path.display())
             }
-            Err(ClientError::Connect { .. }) if started.elapsed() < patience => {
+            Err(ClientError::Connect { .. }) if started.elapsed() < timeout => {
                 std::thread::sleep(RETRY_INTERVAL)
             }
             Err(error @ ClientError::Connect { .. }) => bail!("{error}; start one with `softefa serve`"),

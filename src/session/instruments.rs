@@ -18,10 +18,12 @@ pub struct Instruments<'a> {
 }
 
 impl<'a> Instruments<'a> {
-    /// `client` holds the hub.
+    /// Turns the instruments on. `client` must be one that keeps the hub alive.
     pub fn start(options: &'a InstrumentOptions, client: &mut Client) -> Result<Self> {
         let capture = options.capture.as_deref().map(Capture::prepare).transpose()?;
-        capture.iter().try_for_each(|capture| client.capture(capture.spool()))?;
+        if let Some(capture) = &capture {
+            client.capture(capture.spool())?;
+        }
         if options.check {
             client.check()?;
         }
@@ -29,25 +31,27 @@ impl<'a> Instruments<'a> {
     }
 
     pub fn mark_allowed(&self, findings: &mut [FindingReport]) {
-        findings.iter_mut().for_each(|finding| finding.allowed = self.options.allow.contains(&finding.kind));
+        for finding in findings {
+            finding.allowed = self.options.allow.contains(&finding.kind);
+        }
     }
 
-    /// Says so, if the findings fail the run.
-    pub fn passes(&self, findings: &[FindingReport]) -> bool {
+    /// Returns the line to print if `--check` fails the run.
+    pub fn reason_to_fail(&self, findings: &[FindingReport]) -> Option<String> {
         let failing =
             findings.iter().filter(|it| self.options.check && it.severity == Severity::Misuse && !it.allowed);
         let mut kinds: Vec<_> = failing.map(|it| it.kind.to_string()).collect();
         kinds.dedup();
-        if !kinds.is_empty() {
-            say(format_args!("--check fails the run; `--allow {}` would let it pass", kinds.join(",")));
+        if kinds.is_empty() {
+            return None;
         }
-        kinds.is_empty()
+        Some(format!("--check fails the run; `--allow {}` would let it pass", kinds.join(",")))
     }
 
-    /// `snapshot` covers the whole fabric, since the start.
-    pub fn write_capture(&mut self, snapshot: &[CardSnapshot]) -> Result<()> {
+    /// `stats` covers the whole fabric, since the start.
+    pub fn write_capture(&mut self, stats: &[CardSnapshot]) -> Result<()> {
         let Some(capture) = self.capture.take() else { return Ok(()) };
-        let sent = snapshot.iter().map(|card| card.counter(Counter::TxPkts)).fold(0, u64::saturating_add);
+        let sent = stats.iter().map(|card| card.counter(Counter::TxPkts)).fold(0, u64::saturating_add);
         let kept = capture.finish(sent)?;
         if kept < sent {
             say(format_args!("the capture lacks {} of {}", sent - kept, counted(sent, "packet")));

@@ -1,7 +1,8 @@
-//! What the commands share: a fabric to run on, and the accounts at the end.
+//! What the commands share: a fabric to run on, and the report at the end.
 
 pub mod fabric_dir;
 pub mod instruments;
+pub mod panics;
 pub mod program;
 pub mod scratch;
 pub mod supervisor;
@@ -14,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Pid;
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
@@ -22,6 +23,7 @@ use softefa_fabric::environment::Settings;
 use softefa_fabric::telemetry::{Finding, StatsSnapshot};
 use softefa_fabric::topology::{CardInfo, FabricDir, NodeName};
 use softefa_hub::Hub;
+use softefa_os::panic::PanicFifo;
 use softefa_os::stderr::say;
 
 use self::fabric_dir::OwnedFabricDir;
@@ -40,17 +42,18 @@ use crate::stand_ins::{nvidia, ssh};
 pub struct Session<'a> {
     options: &'a RunOptions,
     supervisor: Supervisor,
+    /// It keeps the hub alive, and so [`Session::finish`] drops it before it waits for the hub.
     client: Option<Client>,
-    /// `None` if the fabric is someone else's.
+    /// This is `None` if the fabric is someone else's.
     hub: Option<Hub>,
     directory: OwnedFabricDir,
     scratch: Scratch,
     report_file: Option<OutputFile>,
     instruments: Instruments<'a>,
     nodes: Vec<NodeName>,
-    /// The ids of those that this run added.
-    rules: Vec<u64>,
-    at_start: StatsSnapshot,
+    /// Lists the fault rules that this run added.
+    rule_ids: Vec<u64>,
+    stats_at_start: StatsSnapshot,
     findings_at_start: Vec<Finding>,
     interrupted: bool,
 }
@@ -58,32 +61,34 @@ pub struct Session<'a> {
 impl<'a> Session<'a> {
     /// Joins or hosts the fabric, and makes `nodes` and those that the options ask for.
     pub fn start(options: &'a RunOptions, nodes: &[NodeName]) -> Result<Self> {
-        let supervisor = Supervisor::new(options.timeout)?;
+        let mut supervisor = Supervisor::new(options.timeout)?;
         environment::start_logging()?;
         // The shim would find the same fault, but later and in every process.
         Settings::from_environment()?;
         let report_file =
             options.report.as_deref().map(|path| OutputFile::prepare(path, "--report")).transpose()?;
-        let hub_config = options.hub_config.load()?;
+        let config = options.hub.load()?;
         let scratch = Scratch::create()?;
+        supervisor.watch_for_panics(PanicFifo::create(scratch.path()).context("cannot make a FIFO")?);
 
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
         let path = given.map_or_else(|| scratch.path().join("fabric"), PathBuf::from);
         let directory = OwnedFabricDir::make(&path)?;
-        let (mut client, hub) = directory.join_or_host(&hub_config)?;
+        let (mut client, hub) = directory.join_or_host(&config)?;
         ensure!(
-            hub.is_some() || options.hub_config.config.is_none(),
+            hub.is_some() || options.hub.config.is_none(),
             "{} has its hub already; give --config to that, or use --fabric= for a new one",
             path.display()
         );
-        if options.hub_config.count.is_some() {
+        if options.hub.node_count.is_some() {
             scratch.stand_in_for(ssh::NAME)?;
         }
 
-        let nodes: Vec<_> = options.hub_config.numbered().chain(nodes.iter().cloned()).collect();
-        for node in nodes.iter().filter(|node| hub_config.nodes.iter().all(|(planned, _)| planned != *node)) {
+        let nodes: Vec<_> = options.hub.numbered_nodes().chain(nodes.iter().cloned()).collect();
+        for node in nodes.iter().filter(|node| config.nodes.iter().all(|(configured, _)| configured != *node))
+        {
             client
-                .make_node(node, hub_config.default_spec.clone())
+                .make_node(node, config.default_spec.clone())
                 .with_context(|| format!("cannot make {node}"))?;
         }
         if options.gpus {
@@ -98,27 +103,27 @@ impl<'a> Session<'a> {
             scratch.stand_in_for(nvidia::SMI)?;
             nvidia::install_libraries(&scratch.libraries())?;
         }
-        let rules = options
-            .hub_config
+        let rule_ids = options
+            .hub
             .faults
-            .rules(&hub_config)?
+            .rules(&config)?
             .into_iter()
-            .map(|rule| client.add_rule(rule, hub_config.seed))
+            .map(|rule| client.add_rule(rule, config.seed))
             .collect::<Result<_, _>>()?;
         let instruments = Instruments::start(&options.instruments, &mut client)?;
-        let (at_start, findings_at_start) = (client.snapshot()?, client.findings()?);
-        let client = Some(client);
+        let stats_at_start = client.snapshot()?;
+        let findings_at_start = client.findings()?;
         Ok(Self {
             options,
             supervisor,
-            client,
+            client: Some(client),
             hub,
             directory,
             scratch,
             report_file,
             nodes,
-            rules,
-            at_start,
+            rule_ids,
+            stats_at_start,
             findings_at_start,
             instruments,
             interrupted: false,
@@ -133,38 +138,45 @@ impl<'a> Session<'a> {
         &self.directory.fabric
     }
 
-    /// A directory that ends with the run.
+    /// Returns a directory that is removed when the run ends.
     pub fn scratch(&self) -> &Path {
         self.scratch.path()
     }
 
-    pub fn cards_of(&mut self, node: &NodeName) -> Result<Vec<CardInfo>> {
-        Ok(self.client.as_mut().expect("only `finish` takes it").describe(node)?)
+    fn client(&mut self) -> &mut Client {
+        self.client.as_mut().expect("only `finish` drops it")
     }
 
-    /// How many of them programs get.
+    pub fn cards_of(&mut self, node: &NodeName) -> Result<Vec<CardInfo>> {
+        Ok(self.client().describe(node)?)
+    }
+
+    /// Returns how many GPUs the node's programs get.
     pub fn gpus_of(&mut self, node: &NodeName) -> Result<usize> {
-        let instance = self.client.as_mut().expect("only `finish` takes it").instance(node)?;
+        let instance = self.client().instance(node)?;
         Ok(if self.options.gpus { instance.gpus().count() } else { 0 })
     }
 
-    /// The user's command, ready to run with the cards.
-    pub fn command(&self, words: &[OsString], placement: NodeChoice) -> Command {
+    /// Returns the user's command, ready to run with the cards.
+    pub fn command(&self, words: &[OsString], node_choice: NodeChoice) -> Command {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), placement));
-        let has_hosts = self.options.hub_config.count.is_some();
-        command.envs(has_hosts.then(|| (environment::HOSTS, self.scratch.programs())));
-        command.envs(
-            (has_hosts || self.options.gpus).then(|| variables::in_front("PATH", &self.scratch.programs())),
-        );
-        command.envs(
-            self.options.gpus.then(|| variables::in_front("LD_LIBRARY_PATH", &self.scratch.libraries())),
-        );
+        command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), node_choice));
+        let has_hosts = self.options.hub.node_count.is_some();
+        if has_hosts {
+            command.env(environment::HOSTS, self.scratch.programs());
+        }
+        if has_hosts || self.options.gpus {
+            command.env("PATH", variables::prepended("PATH", &self.scratch.programs()));
+        }
+        if self.options.gpus {
+            command
+                .env("LD_LIBRARY_PATH", variables::prepended("LD_LIBRARY_PATH", &self.scratch.libraries()));
+        }
         command
     }
 
-    /// On failure, says why and gives the exit status for it.
+    /// On failure, says why and returns the exit status for it.
     pub fn spawn(&mut self, command: &mut Command) -> Result<Pid, u8> {
         if self.options.no_shm {
             command.env("FI_EFA_ENABLE_SHM_TRANSFER", "0");
@@ -173,19 +185,24 @@ impl<'a> Session<'a> {
         spawned.map_err(|error| cannot_run(command.get_program(), &error, "install it, or give its path"))
     }
 
-    /// Gives the exit status.
+    /// Returns the exit status.
     pub fn run_to_end(&mut self, command: &mut Command) -> u8 {
-        let ended = self.spawn(command).and_then(|_| self.next_exit(None));
-        ended.map_or_else(|ours| ours, |exit| exit.map_or(0, |(_, status)| status))
+        match self.spawn(command).and_then(|_| self.next_exit(None)) {
+            Ok(Some((_, status))) | Err(status) => status,
+            Ok(None) => unreachable!("the wait has no timeout"),
+        }
     }
 
-    /// For a server, to which a signal is the normal end. Gives the exit status.
+    /// Waits for a signal, which is the normal end of a server, and returns the exit status.
     pub fn await_interruption(&mut self) -> u8 {
-        if self.supervisor.wait(None) == Event::TimedOut {
-            return self.time_out();
+        match self.supervisor.wait(None) {
+            Event::TimedOut => self.time_out(),
+            Event::Panicked => exit::FAILED,
+            _ => {
+                self.interrupted = true;
+                0
+            }
         }
-        self.interrupted = true;
-        0
     }
 
     fn time_out(&self) -> u8 {
@@ -193,14 +210,15 @@ impl<'a> Session<'a> {
         exit::TIMED_OUT
     }
 
-    /// The next command to end, and its status; `None` after `patience`.
-    /// When the run's time is up, says so and gives the exit status for it.
-    pub fn next_exit(&mut self, patience: Option<Duration>) -> Result<Option<(Pid, u8)>, u8> {
+    /// Returns the next command to end and its status, or `None` after `timeout`.
+    /// If the run must end, because its time is up or a process has panicked, the error is its exit status.
+    pub fn next_exit(&mut self, timeout: Option<Duration>) -> Result<Option<(Pid, u8)>, u8> {
         loop {
-            match self.supervisor.wait(patience) {
+            match self.supervisor.wait(timeout) {
                 Event::Exited(pid, status) => return Ok(Some((pid, status))),
                 Event::Nothing => return Ok(None),
                 Event::Interrupted => self.interrupted = true,
+                Event::Panicked => return Err(exit::FAILED),
                 Event::TimedOut => return Err(self.time_out()),
             }
         }
@@ -210,60 +228,98 @@ impl<'a> Session<'a> {
         self.interrupted
     }
 
-    /// Of the whole fabric, and the report on this run's part of it.
-    fn collect_report(&mut self) -> Result<(StatsSnapshot, Report)> {
-        let mut client = self.client.take().expect("only this takes it");
-        let (mut findings, mut snapshot) = (client.findings()?, client.snapshot()?);
-        let rules =
-            client.rules()?.into_iter().filter(|rule| self.hub.is_some() || self.rules.contains(&rule.id));
-        snapshot.iter_mut().zip(&self.at_start).for_each(|(now, then)| now.subtract(then));
+    /// Fails if a process of the run has panicked. The run that encloses this one, if any, fails too.
+    pub fn check_for_panic(&self) -> Result<()> {
+        if self.supervisor.has_seen_panic() {
+            panics::tell_enclosing_run();
+            // The process has said more, but its stderr may lead nowhere.
+            bail!("a bug in softefa ended one of the run's processes, so the run fails");
+        }
+        Ok(())
+    }
+
+    /// Ends what is left of the run, reports, and returns softefa's exit status.
+    pub fn finish(mut self, command_status: u8) -> Result<u8> {
+        self.supervisor.end_all();
+        let panicked = self.check_for_panic();
+        self.supervisor.stop_watching_for_panics();
+        let status = if panicked.is_ok() { command_status } else { exit::FAILED };
+
+        let (report, stats) = self.collect_report(status).context("cannot read the counters")?;
+        self.client = None;
+        self.print_report(&report, status);
+        let reported = self.write_report(&report);
+        let captured = self.instruments.write_capture(&stats);
+        if self.hub.is_some() {
+            self.serve_other_runs();
+            scratch::remove_shm_files(&stats.iter().map(|it| it.card.gid.to_string()).collect::<Vec<_>>());
+        }
+        panicked.and(reported).and(captured).map(|()| report.exit_status)
+    }
+
+    /// Returns the report on this run's part of the fabric, and what the whole fabric has counted meanwhile.
+    /// It prints nothing. `status` is the exit status before `--check` and `--require-traffic` apply.
+    fn collect_report(&mut self, status: u8) -> Result<(Report, StatsSnapshot)> {
+        let mut findings = self.client().findings()?;
+        let mut stats = self.client().snapshot()?;
+        let mut rules = self.client().rules()?;
         findings::subtract(&mut findings, &self.findings_at_start);
-        // A run on someone else's fabric speaks for its own nodes, and for those that it made.
+        for (now, then) in stats.iter_mut().zip(&self.stats_at_start) {
+            now.subtract(then);
+        }
+        rules.retain(|rule| self.hub.is_some() || self.rule_ids.contains(&rule.id));
+        // A run on someone else's fabric reports on its own nodes, and on those that it made.
         let is_ours = |node: &NodeName| {
             self.hub.is_some()
                 || self.nodes.contains(node)
-                || self.at_start.iter().all(|it| it.card.node != *node)
+                || self.stats_at_start.iter().all(|it| it.card.node != *node)
         };
         let mut findings =
-            findings::reports(&findings, &snapshot, &mut Symbols::default(), |it| is_ours(&it.node));
+            findings::reports(&findings, &stats, &mut Symbols::default(), |it| is_ours(&it.node));
         self.instruments.mark_allowed(&mut findings);
-        let report = Report {
-            faults: rules.map(Into::into).collect(),
+        let mut report = Report {
+            exit_status: status,
+            faults: rules.into_iter().map(Into::into).collect(),
             findings,
-            ..Report::new(&snapshot, |card| card.host.is_none() && is_ours(&card.node))
+            ..Report::new(&stats, |card| card.host.is_none() && is_ours(&card.node))
         };
-        Ok((snapshot, report))
+        if status == 0 && self.reason_to_fail(&report).is_some() {
+            report.exit_status = exit::FAILED;
+        }
+        Ok((report, stats))
     }
 
-    /// Ends what is left of the run, reports, and gives softefa's exit status.
-    pub fn finish(mut self, mut status: u8) -> Result<u8> {
-        self.supervisor.end_all();
-        let (snapshot, mut report) = self.collect_report().context("cannot read the counters")?;
+    /// Says why the run fails even if its commands have succeeded.
+    fn reason_to_fail(&self, report: &Report) -> Option<String> {
+        if let Some(reason) = self.instruments.reason_to_fail(&report.findings) {
+            Some(reason)
+        } else if self.options.require_traffic && report.traffic.is_empty() {
+            Some("no card carried data, so --require-traffic fails the run".into())
+        } else {
+            None
+        }
+    }
+
+    /// `status` is the one from which the report was collected.
+    fn print_report(&self, report: &Report, status: u8) {
         if !self.options.quiet {
-            summary::lines(&report, status != 0).into_iter().for_each(say);
+            summary::lines(report, status != 0).into_iter().for_each(say);
         }
-        if status == 0 && !self.instruments.passes(&report.findings) {
-            status = exit::FAILED;
+        if status == 0
+            && let Some(reason) = self.reason_to_fail(report)
+        {
+            say(reason);
         }
-        if self.options.require_traffic && report.traffic.is_empty() && status == 0 {
-            say("no card carried data, so --require-traffic fails the run");
-            status = exit::FAILED;
+        if report.exit_status != 0
+            && let Some(line) = summary::seed_line(report)
+        {
+            say(line);
         }
-        if status != 0 {
-            summary::seed_line(&report).into_iter().for_each(say);
-        }
-        report.exit_status = status;
-        let reported = self.report_file.take().map_or(Ok(()), |file| {
-            file.write(|out| Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?))
-        });
-        let captured = self.instruments.write_capture(&snapshot);
-        if self.hub.is_some() {
-            self.serve_other_runs();
-            scratch::remove_shm_files(
-                &snapshot.iter().map(|snapshot| snapshot.card.gid.to_string()).collect::<Vec<_>>(),
-            );
-        }
-        reported.and(captured).map(|()| status)
+    }
+
+    fn write_report(&mut self, report: &Report) -> Result<()> {
+        let Some(file) = self.report_file.take() else { return Ok(()) };
+        file.write(|out| Ok(writeln!(out, "{}", serde_json::to_string_pretty(report)?)?))
     }
 
     /// Runs that have joined this one's fabric still need its hub.
@@ -290,7 +346,7 @@ impl Drop for Session<'_> {
     }
 }
 
-/// Says why, and gives the exit status for it.
+/// Says why a program could not be started, and returns the exit status for that.
 pub fn cannot_run(program: &OsStr, error: &io::Error, if_missing: &str) -> u8 {
     if error.kind() == io::ErrorKind::NotFound {
         say(format_args!("cannot run {}: not found; {if_missing}", program.display()));

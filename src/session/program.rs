@@ -6,10 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use az::Az;
 use elf::ElfStream;
 use elf::abi::{EM_X86_64, PT_INTERP};
 use elf::endian::AnyEndian;
 use elf::file::Class;
+use nix::libc::{PATH_MAX, S_ISGID, S_ISUID};
 use rustix::process::{getgid, getuid};
 use softefa_os::stderr::say;
 
@@ -26,12 +28,12 @@ pub enum Obstacle {
 }
 
 pub struct Program {
-    /// For a script, its interpreter.
+    /// For a script, this is its interpreter.
     pub path: PathBuf,
     pub loader: Result<PathBuf, Obstacle>,
 }
 
-/// As `execvp` would find it.
+/// Finds a program as `execvp` would.
 pub fn find_on_path(name: &OsStr) -> Option<PathBuf> {
     let is_program =
         |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
@@ -42,7 +44,7 @@ pub fn find_on_path(name: &OsStr) -> Option<PathBuf> {
 }
 
 impl Program {
-    /// `None` if it is missing, unreadable or of an unknown kind.
+    /// Returns `None` if the program is missing, unreadable or of an unknown kind.
     pub fn inspect(name: &OsStr) -> Option<Self> {
         let path = std::iter::successors(find_on_path(name), |path| interpreter_of(path)).take(5).last()?;
         let loader = if gains_privileges(&path) { Err(Obstacle::Privileged) } else { loader_of(&path)? };
@@ -69,8 +71,8 @@ fn interpreter_of(script: &Path) -> Option<PathBuf> {
 fn gains_privileges(path: &Path) -> bool {
     let Ok(file) = path.metadata() else { return false };
     let has_capabilities = rustix::fs::getxattr(path, "security.capability", &mut [0u8; 64]).is_ok();
-    file.mode() & 0o4000 != 0 && file.uid() != getuid().as_raw()
-        || file.mode() & 0o2000 != 0 && file.gid() != getgid().as_raw()
+    file.mode() & S_ISUID != 0 && file.uid() != getuid().as_raw()
+        || file.mode() & S_ISGID != 0 && file.gid() != getgid().as_raw()
         || has_capabilities && !getuid().is_root()
 }
 
@@ -87,13 +89,13 @@ fn loader_of(path: &Path) -> Option<Result<PathBuf, Obstacle>> {
             .filter(|name| !name.as_bytes().starts_with(b"ld-linux"))
             .map(|_| Err(Obstacle::Static));
     };
-    let mut name = vec![0; segment.p_filesz.clamp(1, 4096) as usize - 1];
+    let mut name = vec![0; segment.p_filesz.clamp(1, PATH_MAX as u64).az::<usize>() - 1];
     file.read_exact_at(&mut name, segment.p_offset).ok()?;
     let loader = PathBuf::from(OsStr::from_bytes(&name));
     Some(if loader.to_string_lossy().contains("musl") { Err(Obstacle::Musl) } else { Ok(loader) })
 }
 
-/// For `run` and `pair`.
+/// Warns if the shim cannot be preloaded into the program.
 pub fn warn_if_closed_to_the_shim(name: &OsStr) {
     if let Some(Program { path, loader: Err(obstacle) }) = Program::inspect(name) {
         say(format_args!("warning: only its children can see the cards: {} {obstacle}", path.display()));

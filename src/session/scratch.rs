@@ -16,7 +16,7 @@ const PREFIX: &str = "softefa-run-";
 
 pub struct Scratch {
     directory: TempDir,
-    /// Locked, to show that the run is alive.
+    /// The file is locked, to show that the run is alive.
     _shim: File,
 }
 
@@ -63,7 +63,7 @@ impl Scratch {
         self.directory.path()
     }
 
-    /// For the start of `PATH`.
+    /// Returns the directory of the stand-ins, which goes at the start of `PATH`.
     pub fn programs(&self) -> PathBuf {
         self.path().join("bin")
     }

@@ -1,23 +1,28 @@
 //! Starts the commands, passes signals on, and sees to it that no process outlives the run.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::libc::SI_KERNEL;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
+use softefa_os::panic::{self, PanicFifo};
 use softefa_os::process_tree::{descendants, shell_status};
 use softefa_os::stderr::say;
 
-/// How long a process has between SIGTERM and SIGKILL.
+/// A process has this long between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 const ENDING: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
 const OTHERS_FORWARDED: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
+
+/// The panic hook cannot reach the supervisor, so this is a copy of its first list.
+static INHERITED: OnceLock<InheritedProcesses> = OnceLock::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Event {
@@ -25,6 +30,9 @@ pub enum Event {
     Exited(Pid, u8),
     /// A signal that asks for the end has been passed on.
     Interrupted,
+    /// A process of the run has reported a panic.
+    Panicked,
+    /// The time limit of the whole run is over.
     TimedOut,
     /// The time that the caller was willing to wait is over.
     Nothing,
@@ -32,12 +40,13 @@ pub enum Event {
 
 pub struct Supervisor {
     signals: SignalFd,
-    /// What the commands inherit.
-    original: (SigSet, Rlimit),
+    /// The commands inherit this mask and this limit, and not ours.
+    original_mask: SigSet,
+    original_file_limit: Rlimit,
     deadline: Option<Instant>,
     running: Vec<Pid>,
-    /// The children of a shell that has replaced itself with softefa.
-    bystanders: Vec<Pid>,
+    inherited: InheritedProcesses,
+    panics: Option<PanicFifo>,
 }
 
 impl Supervisor {
@@ -56,12 +65,33 @@ impl Supervisor {
         let files = process::getrlimit(Resource::Nofile);
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
-        let bystanders = if has_children() { descendants(process::getpid()) } else { Vec::new() };
-        Ok(Self { signals, original: (mask, files), deadline, running: Vec::new(), bystanders })
+        let inherited = InheritedProcesses::now();
+        let _ = INHERITED.set(inherited.clone());
+        Ok(Self {
+            signals,
+            original_mask: mask,
+            original_file_limit: files,
+            deadline,
+            running: Vec::new(),
+            inherited,
+            panics: None,
+        })
+    }
+
+    pub fn watch_for_panics(&mut self, fifo: PanicFifo) {
+        self.panics = Some(fifo);
+    }
+
+    pub fn stop_watching_for_panics(&mut self) {
+        self.panics = None;
+    }
+
+    pub fn has_seen_panic(&self) -> bool {
+        self.panics.as_ref().is_some_and(PanicFifo::has_report)
     }
 
     pub fn spawn(&mut self, command: &mut Command) -> io::Result<Pid> {
-        let (mask, files) = self.original;
+        let Self { original_mask: mask, original_file_limit: files, .. } = *self;
         let restore = move || {
             process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
             process::setrlimit(Resource::Nofile, files)?;
@@ -74,12 +104,18 @@ impl Supervisor {
         Ok(pid)
     }
 
-    /// Waits for the next event, or as long as `patience`.
-    pub fn wait(&mut self, patience: Option<Duration>) -> Event {
-        let give_up = patience.map(|patience| Instant::now() + patience);
+    /// Waits for the next event, but no longer than `timeout`.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Event {
+        let give_up = timeout.map(|timeout| Instant::now() + timeout);
         loop {
             // Signals first: the terminal's reaches the command too, which may be dead of it by now.
-            if let Some(event) = self.forward_signals().or_else(|| self.reap()) {
+            let event = self.forward_signals().or_else(|| self.reap());
+            // These come after the reaping, since a panic is known before the exits that it causes.
+            panic::halt_if_ending();
+            if self.has_seen_panic() {
+                return Event::Panicked;
+            }
+            if let Some(event) = event {
                 return event;
             }
             let now = Instant::now();
@@ -93,15 +129,19 @@ impl Supervisor {
         }
     }
 
-    /// Until a signal is pending, at the most.
+    /// Sleeps until a signal is pending, a panic is reported, or `limit` has passed.
     fn sleep(&self, limit: Option<Duration>) {
         let limit = limit.and_then(|limit| limit.try_into().ok());
-        let _ = rustix::event::poll(&mut [PollFd::new(&self.signals.as_fd(), PollFlags::IN)], limit.as_ref());
+        let mut fds = vec![PollFd::new(&self.signals, PollFlags::IN)];
+        if let Some(panics) = &self.panics {
+            fds.push(PollFd::new(panics, PollFlags::IN));
+        }
+        let _ = rustix::event::poll(&mut fds, limit.as_ref());
     }
 
     fn reap(&mut self) -> Option<Event> {
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-            self.bystanders.retain(|&it| it != pid);
+            self.inherited.0.retain(|&it| it != pid);
             if self.running.contains(&pid) {
                 self.running.retain(|&running| running != pid);
                 return Some(Event::Exited(pid, shell_status(status)));
@@ -111,13 +151,12 @@ impl Supervisor {
     }
 
     fn forward_signals(&mut self) -> Option<Event> {
-        const SENT_BY_KERNEL: i32 = 0x80;
         let mut event = None;
         while let Ok(Some(info)) = self.signals.read_signal() {
             let signal = Signal::try_from(info.ssi_signo as i32).unwrap_or(Signal::SIGCHLD);
             // The terminal sends these two to the whole process group, and twice means "at once" to many.
             let from_keyboard =
-                info.ssi_code == SENT_BY_KERNEL && matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
+                info.ssi_code == SI_KERNEL && matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
             if signal != Signal::SIGCHLD && !from_keyboard {
                 send(&self.running, signal);
             }
@@ -128,43 +167,62 @@ impl Supervisor {
         event
     }
 
-    fn own_processes(&self) -> Vec<Pid> {
-        let others: Vec<_> =
-            self.bystanders.iter().flat_map(|&it| descendants(it).into_iter().chain([it])).collect();
-        descendants(process::getpid()).into_iter().filter(|it| !others.contains(it)).collect()
+    /// Ends every process of the run, and returns when all are gone.
+    pub fn end_all(&mut self) {
+        self.inherited.end_all_others();
+        self.running.clear();
+    }
+}
+
+/// Does what [`Supervisor::end_all`] does, from any thread, if this process has had a supervisor.
+pub fn end_all_after_panic() {
+    if let Some(inherited) = INHERITED.get() {
+        inherited.end_all_others();
+    }
+}
+
+/// Lists the descendants of a shell that has replaced itself with softefa. They are no part of the run.
+#[derive(Clone)]
+struct InheritedProcesses(Vec<Pid>);
+
+impl InheritedProcesses {
+    fn now() -> Self {
+        let has_children = process::wait(WaitOptions::NOHANG).is_ok();
+        Self(if has_children { descendants(process::getpid()) } else { Vec::new() })
     }
 
-    /// Ends every descendant, and returns when all are gone.
-    pub fn end_all(&mut self) {
+    /// Returns our descendants, without the inherited ones and theirs.
+    fn others(&self) -> Vec<Pid> {
+        let spared: Vec<_> = self.0.iter().flat_map(|&it| descendants(it).into_iter().chain([it])).collect();
+        descendants(process::getpid()).into_iter().filter(|it| !spared.contains(it)).collect()
+    }
+
+    fn end_all_others(&self) {
         let kill_at = Instant::now() + GRACE;
-        let mut asked = false;
+        let mut has_sent_sigterm = false;
         // `wait` fails once there is no child, and as subreaper we then have no descendant at all.
         while let Ok(reaped) = process::wait(WaitOptions::NOHANG) {
             if reaped.is_some() {
                 continue;
             }
-            if !self.bystanders.is_empty() && self.own_processes().is_empty() {
+            if !self.0.is_empty() && self.others().is_empty() {
                 break;
             }
             let overdue = Instant::now().saturating_duration_since(kill_at);
             if overdue > GRACE {
-                // Stuck in the kernel, or no longer ours to signal.
+                // They are stuck in the kernel, or no longer ours to signal.
                 return say("some processes could not be ended");
             } else if !overdue.is_zero() {
-                send(&self.own_processes(), Signal::SIGKILL);
-            } else if !std::mem::replace(&mut asked, true) {
-                let all = self.own_processes();
+                send(&self.others(), Signal::SIGKILL);
+            } else if !has_sent_sigterm {
+                has_sent_sigterm = true;
+                let all = self.others();
                 send(&all, Signal::SIGTERM);
                 send(&all, Signal::SIGCONT);
             }
             std::thread::sleep(Duration::from_millis(5));
         }
-        self.running.clear();
     }
-}
-
-fn has_children() -> bool {
-    process::wait(WaitOptions::NOHANG).is_ok()
 }
 
 fn send(processes: &[Pid], signal: Signal) {

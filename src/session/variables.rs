@@ -3,18 +3,18 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use softefa_fabric::environment;
 use softefa_fabric::topology::{FabricDir, NodeName};
 
-use super::scratch::{is_separator, is_shim};
+use super::scratch::{is_scratch, is_separator, is_shim};
 
 /// The shim says the same to ASan, but a program may have defaults of its own.
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";
 
-/// An empty value is as good as none.
-pub fn attaching(shim: &Path, fabric: &FabricDir, placement: NodeChoice) -> Vec<(&'static str, OsString)> {
+/// Returns the variables to set. An empty value is as good as none.
+pub fn attaching(shim: &Path, fabric: &FabricDir, node_choice: NodeChoice) -> Vec<(&'static str, OsString)> {
     let mut asan = env::var_os("ASAN_OPTIONS").unwrap_or_default();
     if !asan.to_string_lossy().contains(ASAN_BEHIND_THE_SHIM) {
         asan = [ASAN_BEHIND_THE_SHIM.into(), asan].join(OsStr::new(":"));
@@ -24,33 +24,45 @@ pub fn attaching(shim: &Path, fabric: &FabricDir, placement: NodeChoice) -> Vec<
         ("ASAN_OPTIONS", asan),
         (environment::FABRIC, fabric.path().into()),
     ];
-    let (node, nodes) = match placement {
+    let (node, nodes) = match node_choice {
         NodeChoice::On(node) => (node.to_string(), String::new()),
-        NodeChoice::Dealt(nodes) => (String::new(), nodes.to_string()),
+        NodeChoice::ByRank(nodes) => (String::new(), nodes.to_string()),
         NodeChoice::Inherited => return variables,
     };
     variables.extend([(environment::NODE, node.into()), (environment::NODES, nodes.into())]);
     variables
 }
 
-/// The user's own list with the shim after it, since some libraries insist on being first.
+/// Returns the user's own list with the shim after it, since some libraries insist on being first.
 fn ld_preload(shim: &Path) -> OsString {
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
-    let entries = inherited.as_bytes().split(is_separator).map(|entry| Path::new(OsStr::from_bytes(entry)));
     // An enclosing run's shim gives way: two in one process would each claim the device.
-    let others = entries.filter(|entry| {
+    let others = preload_entries(&inherited).filter(|entry| {
         entry.file_name().is_some() && !is_shim(entry) && FabricDir::of_shim(entry).is_none()
     });
     others.chain([shim]).map(Path::as_os_str).collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
-/// A list of directories, with one more at its start.
-pub fn in_front(name: &'static str, directory: &Path) -> (&'static str, OsString) {
-    let rest = env::var_os(name).filter(|rest| !rest.is_empty());
-    (name, [directory.into()].into_iter().chain(rest).collect::<Vec<OsString>>().join(OsStr::new(":")))
+/// Returns the scratch directory of the run whose shim this process has inherited.
+pub fn enclosing_run() -> Option<PathBuf> {
+    let inherited = env::var_os("LD_PRELOAD")?;
+    preload_entries(&inherited)
+        .filter_map(Path::parent)
+        .find(|directory| is_scratch(directory))
+        .map(Into::into)
 }
 
-/// For a shell.
+fn preload_entries(list: &OsStr) -> impl Iterator<Item = &Path> {
+    list.as_bytes().split(is_separator).map(|entry| Path::new(OsStr::from_bytes(entry)))
+}
+
+/// Returns the list of directories in the variable `name`, with one more at its start.
+pub fn prepended(name: &str, directory: &Path) -> OsString {
+    let rest = env::var_os(name).filter(|rest| !rest.is_empty());
+    [directory.into()].into_iter().chain(rest).collect::<Vec<OsString>>().join(OsStr::new(":"))
+}
+
+/// Quotes a word for a shell, if it needs that.
 pub fn quoted(word: &str) -> String {
     if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,=/".contains(c)) {
         word.into()
@@ -59,11 +71,11 @@ pub fn quoted(word: &str) -> String {
     }
 }
 
-/// Where a command runs.
+/// Says on which node a command runs.
 pub enum NodeChoice<'a> {
     On(&'a NodeName),
-    /// By its rank over this many nodes, or on `node0` if it has none.
-    Dealt(u32),
-    /// As in the enclosing run.
+    /// A process runs on the node whose number is its rank modulo this, or on `node0` if it has no rank.
+    ByRank(u32),
+    /// The choice of the enclosing run holds.
     Inherited,
 }

@@ -1,4 +1,4 @@
-//! `--gpus`: the stand-ins for NVIDIA's libraries, and for `nvidia-smi`, which is this program under that name.
+//! `--gpus`: the stand-ins for NVIDIA's libraries, and for `nvidia-smi`, which is this program by that name.
 
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
@@ -49,7 +49,8 @@ struct Smi {
 }
 
 pub fn run_smi() -> Result<u8> {
-    let (smi, mut out) = (Smi::parse_from(env::args_os()), io::stdout());
+    let smi = Smi::parse_from(env::args_os());
+    let mut out = io::stdout();
     let gpus = NodeGpus::current().map_err(|error| anyhow!("there is no GPU: {error}"))?;
     let mut chosen: Vec<_> = smi
         .id
@@ -60,9 +61,9 @@ pub fn run_smi() -> Result<u8> {
         chosen = (0..gpus.addresses.len()).collect();
     }
     if smi.list_gpus || smi.query_gpu.is_empty() {
-        chosen.iter().try_for_each(|&it| {
-            writeln!(out, "GPU {it}: {} (UUID: {})", gpus.model.name, gpus.uuid_text(it))
-        })?;
+        for position in chosen {
+            writeln!(out, "GPU {position}: {} (UUID: {})", gpus.model.name, gpus.uuid_text(position))?;
+        }
         return Ok(0);
     }
     let [has_header, has_units] =
@@ -76,8 +77,12 @@ pub fn run_smi() -> Result<u8> {
             .join(", "))
     };
     let rows: Vec<_> = chosen.iter().map(row).collect::<Result<_>>()?;
-    let header = has_header.then(|| fields.join(", ").replace(MEMORY_FIELD, "memory.total [MiB]"));
-    header.iter().chain(&rows).try_for_each(|line| writeln!(out, "{line}"))?;
+    if has_header {
+        writeln!(out, "{}", fields.join(", ").replace(MEMORY_FIELD, "memory.total [MiB]"))?;
+    }
+    for row in rows {
+        writeln!(out, "{row}")?;
+    }
     Ok(0)
 }
 

@@ -13,9 +13,9 @@ use softefa_fabric::topology::NodeName;
 use softefa_os::stderr::say;
 
 pub const NAME: &str = "ssh";
-/// OpenSSH's options that take a value.
+/// These options of OpenSSH take a value.
 const WITH_VALUE: &[u8] = b"BbcDEeFIiJLlmOoPpQRSWw";
-/// As ssh's own failures.
+/// OpenSSH exits with this status when it fails itself.
 const FAILED: u8 = 255;
 
 #[derive(Debug, Default, PartialEq)]
@@ -27,7 +27,8 @@ struct Request<'a> {
 
 /// Options may come on either side of the destination.
 fn parse(mut words: &[OsString]) -> Option<Request<'_>> {
-    let (mut request, mut options_ended) = (Request::default(), false);
+    let mut request = Request::default();
+    let mut options_ended = false;
     while let [word, rest @ ..] = words {
         match word.as_bytes() {
             b"--" if !options_ended => options_ended = true,
@@ -80,7 +81,7 @@ pub fn run() -> u8 {
     FAILED
 }
 
-/// As sshd does it, except that the caller's variables stay.
+/// Makes the command as sshd would, except that the caller's variables stay.
 fn on_node(node: &NodeName, request: &Request) -> Command {
     let is_usable =
         |shell: &PathBuf| shell.exists() && !shell.ends_with("nologin") && !shell.ends_with("false");

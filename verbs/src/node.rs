@@ -16,32 +16,34 @@ use softefa_os::stderr::say;
 pub struct Node {
     pub(crate) fabric: FabricDir,
     pub(crate) settings: Settings,
-    /// Holds the node's `sys` and `dev`.
+    /// This directory holds the node's `sys` and `dev`.
     pub root: PathBuf,
     pub cards: Vec<CardInfo>,
 }
 
 impl Node {
-    /// Asks the hub on first use. `None` outside a fabric, and after saying why it cannot be reached.
+    /// Asks the hub on first use. Returns `None` outside a fabric, or after saying why the hub is unreachable.
     pub fn current() -> Option<&'static Self> {
         static NODE: OnceLock<Option<Node>> = OnceLock::new();
         static HAS_SAID: AtomicBool = AtomicBool::new(false);
         if let Some(node) = NODE.get() {
             return node.as_ref();
         }
-        let found = Self::look_up().inspect_err(|error| {
-            (!HAS_SAID.swap(true, Relaxed))
-                .then(|| say(format_args!("this process has no EFA card: {error}")));
-        });
+        let found = Self::look_up();
+        if let Err(error) = &found
+            && !HAS_SAID.swap(true, Relaxed)
+        {
+            say(format_args!("this process has no EFA card: {error}"));
+        }
         match found {
-            // It may have a descriptor to spare next time.
+            // The process may have a descriptor to spare next time.
             Err(error) if error.downcast_ref().and_then(ClientError::shortage).is_some() => None,
             found => NODE.get_or_init(|| found.unwrap_or(None)).as_ref(),
         }
     }
 
     fn look_up() -> Result<Option<Self>, Box<dyn std::error::Error>> {
-        // In a container no variable is set, and the name of this library says it all.
+        // In a container no variable is set, and the path of this library names the fabric and the node.
         let settings = match own_path().and_then(FabricDir::of_shim) {
             Some((fabric, node)) => Settings::with_defaults(Some(fabric), node)?,
             None => Settings::from_environment()?,
@@ -52,7 +54,7 @@ impl Node {
         Ok(Some(Self { root: fabric.node_root(&settings.node), fabric, settings, cards }))
     }
 
-    /// Whether the threads that post and poll should move packets too.
+    /// Says whether the threads that post and poll should move packets too.
     pub fn callers_make_progress(&self) -> bool {
         self.settings.progress == Progress::Callers
     }
@@ -66,7 +68,7 @@ impl Node {
     }
 }
 
-/// As it was given to the loader.
+/// Returns the path of this library, as it was given to the loader.
 #[allow(unsafe_code, reason = "asks the loader about this library")]
 fn own_path() -> Option<&'static Path> {
     // SAFETY: `dladdr` fills in the structure, whose name lasts as long as the library.

@@ -1,6 +1,6 @@
 //! Copies that turn a page fault into an error, as the kernel's `copy_from_user` does.
 //!
-//! The routines are in one file for each processor. [`signal`] has the handler that makes them return.
+//! There is one file of routines for each architecture. [`signal`] has the handler that makes them return.
 
 #![allow(unsafe_code, reason = "copies to addresses that a program chose, and handles SIGSEGV")]
 

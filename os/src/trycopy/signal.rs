@@ -13,11 +13,11 @@ use super::x86_64::resume_after_fault;
 use crate::pid::own_pid;
 
 unsafe extern "C" {
-    /// libc's own name for `sigaction`, which the shim does not interpose.
+    /// This is libc's own name for `sigaction`, which the shim does not interpose.
     fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
 }
 
-/// The program's action. Its mask is not here: ours is installed with the same one.
+/// Holds the program's action, except for its mask, with which our own handler is installed.
 struct Chained {
     handler: AtomicUsize,
     flags: AtomicI32,
@@ -25,7 +25,7 @@ struct Chained {
 
 static CHAINED: [Chained; 2] =
     [const { Chained { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
-/// The process that `CHAINED` speaks for. A child of `vfork` shares the memory but not the actions.
+/// `CHAINED` is valid in this process alone. A child of `vfork` shares the memory but not the actions.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 
 static ON_PROGRAM_FAULT: OnceLock<fn(u64)> = OnceLock::new();
@@ -34,7 +34,7 @@ fn chained(signal: c_int) -> &'static Chained {
     &CHAINED[usize::from(signal == SIGBUS)]
 }
 
-/// An action with an empty mask.
+/// Returns an action with an empty mask.
 pub fn action(handler: libc::sighandler_t, flags: c_int) -> libc::sigaction {
     // SAFETY: all zeros is a valid action, with an empty mask.
     libc::sigaction { sa_sigaction: handler, sa_flags: flags, ..unsafe { mem::zeroed() } }
@@ -47,7 +47,8 @@ fn kernel_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigactio
     old
 }
 
-/// `on_program_fault` is called, in the handler, with the address of each fault that is not a copy's.
+/// Installs the handler. It calls `on_program_fault`, which must be safe in a signal handler, with the
+/// address of each fault that is not in a guarded copy.
 pub fn install(on_program_fault: fn(u64)) {
     let _ = ON_PROGRAM_FAULT.set(on_program_fault);
     OWNER.store(own_pid(), Relaxed);
@@ -61,21 +62,23 @@ pub fn adopt_after_fork() {
     OWNER.store(own_pid(), Relaxed);
 }
 
-/// Whether changes to the action for `signal` must go through [`swap_action`].
+/// Says whether changes to the action for `signal` must go through [`swap_action`].
 pub fn is_guarded(signal: c_int) -> bool {
     matches!(signal, SIGSEGV | SIGBUS) && OWNER.load(Relaxed) == own_pid()
 }
 
-/// `sigaction`, as the program sees it.
+/// Does what `sigaction` does, as the program sees it.
 ///
 /// # Safety
 ///
 /// The handler in `new` must be `SIG_DFL`, `SIG_IGN`, or a function that can handle the signal.
 pub unsafe fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
-    let (chained, ours) = (chained(signal), on_fault as *const () as usize);
+    let chained = chained(signal);
+    let ours = on_fault as *const () as usize;
     let mut old = kernel_action(signal, None);
     if old.sa_sigaction == ours {
-        (old.sa_sigaction, old.sa_flags) = (chained.handler.load(Relaxed), chained.flags.load(Relaxed));
+        old.sa_sigaction = chained.handler.load(Relaxed);
+        old.sa_flags = chained.flags.load(Relaxed);
     }
     if let Some(new) = new {
         chained.handler.store(new.sa_sigaction, Relaxed);
@@ -90,8 +93,10 @@ pub unsafe fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc:
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes a valid `info` and context to an SA_SIGINFO handler.
-    let (was_sent, interrupted) = unsafe { ((*info).si_code <= 0, &mut *context.cast()) };
+    // SAFETY: the kernel passes a valid `info` to an SA_SIGINFO handler.
+    let was_sent = unsafe { (*info).si_code } <= libc::SI_USER;
+    // SAFETY: it passes a valid context too.
+    let interrupted = unsafe { &mut *context.cast() };
     if !was_sent && resume_after_fault(interrupted) {
         return;
     }

@@ -1,4 +1,4 @@
-//! All that the shim knows of x86-64: accesses that survive a page fault, and a word to Valgrind.
+//! All that softefa knows of x86-64: accesses that survive a page fault, and Valgrind's client requests.
 //!
 //! Hardware pins pages and we cannot, so any DMA may meet one.
 
@@ -8,6 +8,7 @@ compile_error!("softefa runs on x86-64 only");
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::PageFault;
+use crate::abi::{MAKE_MEM_DEFINED_IF_ADDRESSABLE, RUNNING_ON_VALGRIND};
 
 // None of these touches the stack, so a fault anywhere in them can resume at the last label.
 std::arch::global_asm!(
@@ -91,7 +92,11 @@ unsafe extern "C" {
 /// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
 pub unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
-    unsafe { softefa_copy(to, from, length) }.then(|| mark_defined(to, length)).ok_or(PageFault)
+    if !unsafe { softefa_copy(to, from, length) } {
+        return Err(PageFault);
+    }
+    mark_defined(to, length);
+    Ok(())
 }
 
 /// # Safety
@@ -99,29 +104,34 @@ pub unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<()
 /// As for [`try_copy`].
 pub unsafe fn try_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
     // SAFETY: as for a copy.
-    unsafe { softefa_copy_in_order(to, from, length) }.then(|| mark_defined(to, length)).ok_or(PageFault)
+    if !unsafe { softefa_copy_in_order(to, from, length) } {
+        return Err(PageFault);
+    }
+    mark_defined(to, length);
+    Ok(())
 }
 
-/// Without Valgrind these instructions change nothing, and the answer is zero.
+/// Makes a client request, as `VALGRIND_DO_CLIENT_REQUEST_EXPR` in `valgrind.h` does. Without Valgrind
+/// these instructions change nothing, and the result is zero.
 fn ask_valgrind(request: usize, [first, second]: [usize; 2]) -> usize {
-    let (block, mut answer) = ([request, first, second, 0, 0, 0], 0);
+    let block = [request, first, second, 0, 0, 0];
+    let mut result = 0;
     // SAFETY: the rotations add up to two whole turns.
     unsafe {
         std::arch::asm!(
             "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
-            in("rax") &block, inout("rdx") answer, options(nostack),
+            in("rax") &block, inout("rdx") result, options(nostack),
         );
     }
-    answer
+    result
 }
 
 pub fn is_under_valgrind() -> bool {
-    ask_valgrind(0x1001, [0, 0]) != 0
+    ask_valgrind(RUNNING_ON_VALGRIND, [0, 0]) != 0
 }
 
 /// Memcheck follows a copy, and would carry undefined padding across the card.
 fn mark_defined(start: *mut u8, length: usize) {
-    const MAKE_MEM_DEFINED_IF_ADDRESSABLE: usize = 0x4d43_000b;
     ask_valgrind(MAKE_MEM_DEFINED_IF_ADDRESSABLE, [start as usize, length]);
 }
 
@@ -130,13 +140,15 @@ fn mark_defined(start: *mut u8, length: usize) {
 pub fn keep_thread_out_of_leak_reports() {
     #[used]
     static TABLE: AtomicUsize = AtomicUsize::new(0);
+    /// This is the size of glibc's `dtv_t`, in `sysdeps/generic/dl-dtv.h`.
+    const DTV_ENTRY_SIZE: usize = 16;
     let second_entry: usize;
-    // SAFETY: it reads a word of the thread's control block.
+    // SAFETY: it only reads `dtv` in the thread's control block, glibc's `tcbhead_t`.
     unsafe { std::arch::asm!("mov {}, fs:[8]", out(reg) second_entry, options(nostack, readonly)) };
-    TABLE.store(second_entry.wrapping_sub(16), Ordering::Relaxed);
+    TABLE.store(second_entry.wrapping_sub(DTV_ENTRY_SIZE), Ordering::Relaxed);
 }
 
-/// One store, after all earlier ones.
+/// Makes one store, which becomes visible after all earlier ones.
 ///
 /// # Safety
 ///

@@ -68,7 +68,10 @@ pub fn run(arguments: &Doctor) -> Result<u8> {
     }));
     let options = RunOptions { timeout: Some(Duration::from_secs(120)), ..RunOptions::default() };
     match Session::start(&options, &[NodeName::numbered(0)]) {
-        Ok(mut session) => verdicts.extend(try_libraries(&mut session, &libraries)?),
+        Ok(mut session) => {
+            verdicts.extend(try_libraries(&mut session, &libraries)?);
+            session.check_for_panic()?;
+        }
         Err(error) => verdicts.push((Grade::Problem, format!("{error:#}"))),
     }
     verdicts.extend(open_mpi_settings(&libraries).into_iter().chain(real_cards()));
@@ -78,7 +81,7 @@ pub fn run(arguments: &Doctor) -> Result<u8> {
     Ok(verdicts.iter().any(|(grade, _)| *grade == Grade::Problem).into())
 }
 
-/// Those that a program is linked with.
+/// Lists the libraries that a program is linked with.
 #[derive(Default)]
 struct Libraries(Vec<PathBuf>);
 
@@ -117,10 +120,11 @@ fn try_libraries(session: &mut Session, linked: &Libraries) -> Result<Vec<Verdic
         trial.env("FI_PROVIDER", "efa").stdin(Stdio::null()).stdout(Stdio::null());
         (TrialResult::from_repr(session.run_to_end(&mut trial)), library.display().to_string())
     };
-    let (verbs, fabric) = (ask(Subject::Libibverbs), ask(Subject::Libfabric));
-    let judge = |(finding, library): &(_, String), if_absent: Verdict, if_blind: &str| match finding {
+    let verbs = ask(Subject::Libibverbs);
+    let fabric = ask(Subject::Libfabric);
+    let judge = |(result, library): &(_, String), if_absent: Verdict, if_no_card: &str| match result {
         Some(TrialResult::Card) => (Grade::Ok, format!("{library} finds the card")),
-        Some(TrialResult::NoCard) => (Grade::Problem, format!("{library} {if_blind}")),
+        Some(TrialResult::NoCard) => (Grade::Problem, format!("{library} {if_no_card}")),
         Some(TrialResult::NoLibrary) => if_absent,
         None => (
             Grade::Problem,
@@ -128,7 +132,7 @@ fn try_libraries(session: &mut Session, linked: &Libraries) -> Result<Vec<Verdic
         ),
     };
     const INSTALL: &str = "install rdma-core with its providers, such as the package ibverbs-providers";
-    let why_blind = if verbs.0 == Some(TrialResult::Card) {
+    let why_no_card = if verbs.0 == Some(TrialResult::Card) {
         "was built without its efa provider; install one that has it, or configure yours with --enable-efa"
     } else {
         "cannot find the card until libibverbs does"
@@ -139,7 +143,7 @@ fn try_libraries(session: &mut Session, linked: &Libraries) -> Result<Vec<Verdic
             (Grade::Problem, format!("libibverbs is missing; {INSTALL}")),
             &format!("has no efa provider; {INSTALL}"),
         ),
-        judge(&fabric, (Grade::Warning, "libfabric is missing; MPI and NCCL need it".into()), why_blind),
+        judge(&fabric, (Grade::Warning, "libfabric is missing; MPI and NCCL need it".into()), why_no_card),
     ])
 }
 
@@ -150,17 +154,18 @@ fn open_mpi_settings(linked: &Libraries) -> Option<Verdict> {
         .ancestors()
         .find(|path| path.ends_with("bin") || path.ends_with("lib") || path.ends_with("lib64"))?
         .parent()?;
-    let (value, place) = open_mpi::exclusion(prefix)?;
+    let (value, source) = open_mpi::exclusion(prefix)?;
     let grade = if linked.find("libmpi").is_some() { Grade::Problem } else { Grade::Warning };
     Some((
         grade,
         format!(
-            "Open MPI will not use the card, since {place} sets mtl to {value}; give mpirun `--mca pml cm --mca mtl ofi`"
+            "Open MPI will not use the card, since {source} sets mtl to {value}; \
+             give mpirun `--mca pml cm --mca mtl ofi`"
         ),
     ))
 }
 
-/// By raw system calls, which an enclosing run's shim does not redirect.
+/// Looks for real cards with raw system calls, which an enclosing run's shim does not redirect.
 fn real_cards() -> Option<Verdict> {
     let directory =
         rustix::fs::open("/sys/class/infiniband", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;

@@ -5,13 +5,14 @@ use std::{env, fs};
 
 const VARIABLE: &str = "OMPI_MCA_mtl";
 
-/// The setting that excludes OFI, and where it is made. `prefix` is where Open MPI is installed.
+/// Returns the setting that excludes OFI, and where it is made. `prefix` is where Open MPI is installed.
 pub fn exclusion(prefix: &Path) -> Option<(String, String)> {
     let user = env::home_dir().map(|home| home.join(".openmpi/mca-params.conf"));
+    let mut system = vec![prefix.join("etc/openmpi-mca-params.conf")];
     // Debian moves the system's file.
-    let system = [prefix.join("etc/openmpi-mca-params.conf")]
-        .into_iter()
-        .chain((prefix == "/usr").then(|| "/etc/openmpi/openmpi-mca-params.conf".into()));
+    if prefix == "/usr" {
+        system.push("/etc/openmpi/openmpi-mca-params.conf".into());
+    }
     let in_file =
         |path: PathBuf| Some((setting_in(&fs::read_to_string(&path).ok()?)?, path.display().to_string()));
     let in_variable = env::var(VARIABLE).ok().map(|value| (value, VARIABLE.into()));

@@ -14,7 +14,7 @@ pub enum Subject {
     Libfabric,
 }
 
-/// The child's exit status.
+/// The child exits with one of these.
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub enum TrialResult {
@@ -22,6 +22,9 @@ pub enum TrialResult {
     NoCard = 10,
     NoLibrary = 11,
 }
+
+/// This is `FI_VERSION(1, 9)` in `rdma/fabric.h`.
+const FI_VERSION_1_9: u32 = 1 << 16 | 9;
 
 type Pointer = *const c_void;
 
@@ -42,10 +45,14 @@ pub fn run(subject: Subject, library: &OsStr) -> u8 {
                 .get::<unsafe extern "C" fn(u32, Pointer, Pointer, u64, Pointer, &mut Pointer) -> c_int>(
                     b"fi_getinfo",
                 )
-                .map(|get_info| get_info(1 << 16 | 9, null(), null(), 0, null(), &mut null()) == 0),
+                .map(|get_info| get_info(FI_VERSION_1_9, null(), null(), 0, null(), &mut null()) == 0),
         }
     };
     std::mem::forget(library);
-    found.map_or(TrialResult::NoLibrary, |found| if found { TrialResult::Card } else { TrialResult::NoCard })
-        as u8
+    let result = match found {
+        Ok(true) => TrialResult::Card,
+        Ok(false) => TrialResult::NoCard,
+        Err(_) => TrialResult::NoLibrary,
+    };
+    result as u8
 }

@@ -27,12 +27,12 @@ pub struct Top {
 }
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Between two looks for a signal.
+/// Signals are looked for this often.
 const TICK: Duration = Duration::from_millis(100);
 
 struct Sample {
     totals: StatsSnapshot,
-    /// What happened in the last `seconds`.
+    /// This is what happened in the last `seconds`.
     recent: StatsSnapshot,
     seconds: f64,
     taken: Instant,
@@ -42,13 +42,14 @@ struct Sample {
 
 impl Sample {
     fn take(client: &mut Client, symbols: &mut Symbols, earlier: Option<&Self>) -> Result<Self> {
-        let (findings, processes, totals, taken) =
-            (client.findings()?, client.processes()?, client.snapshot()?, Instant::now());
+        let findings = client.findings()?;
+        let processes = client.processes()?;
+        let totals = client.snapshot()?;
+        let taken = Instant::now();
         let mut recent = totals.clone();
-        recent
-            .iter_mut()
-            .zip(earlier.map_or(&totals, |it| &it.totals))
-            .for_each(|(now, then)| now.subtract(then));
+        for (now, then) in recent.iter_mut().zip(earlier.map_or(&totals, |it| &it.totals)) {
+            now.subtract(then);
+        }
         let seconds = earlier.map_or(INTERVAL, |it| taken - it.taken).as_secs_f64();
         let findings = findings::reports(&findings, &totals, symbols, |_| true);
         Ok(Self { totals, recent, seconds, taken, processes, findings })
@@ -71,7 +72,8 @@ fn watch(
     signals: &mut Supervisor,
     title: &str,
 ) -> Result<()> {
-    let (mut symbols, mut first_row) = (Symbols::default(), 0usize);
+    let mut symbols = Symbols::default();
+    let mut first_row = 0usize;
     let mut sample = Sample::take(client, &mut symbols, None)?;
     while signals.wait(Some(Duration::ZERO)) != supervisor::Event::Interrupted {
         if sample.taken.elapsed() >= INTERVAL {
@@ -79,7 +81,9 @@ fn watch(
         }
         first_row = first_row.min(sample.totals.len().saturating_sub(1));
         terminal.draw(|frame| view::draw(frame, title, &sample, first_row))?;
-        if let Some(Event::Key(key)) = event::poll(TICK)?.then(event::read).transpose()? {
+        if event::poll(TICK)?
+            && let Event::Key(key) = event::read()?
+        {
             match key.code {
                 KeyCode::Char('q') | KeyCode::Esc => break,
                 KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => break,

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use az::{Az, SaturatingAs};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Color, Stylize};
@@ -19,7 +20,7 @@ use crate::report::{Report, Traffic, findings};
 pub fn draw(frame: &mut Frame, fabric: &str, sample: &Sample, first_row: usize) {
     let Report { mut traffic, .. } = Report::new(&sample.recent, |_| true);
     traffic.sort_by_key(|pair| Reverse(pair.bytes()));
-    let rows = |count: usize| Constraint::Max(count.min(100) as u16 + 3);
+    let rows = |count: usize| Constraint::Max(count.min(100).az::<u16>() + 3);
     let [title, top, middle, bottom] = Layout::vertical([
         Constraint::Length(1),
         rows(sample.totals.len()),
@@ -39,7 +40,7 @@ fn number(text: impl ToString) -> Cell<'static> {
 }
 
 fn per_second(sample: &Sample, amount: u64) -> u64 {
-    (amount as f64 / sample.seconds) as u64
+    (amount as f64 / sample.seconds).saturating_as()
 }
 
 /// A column is a heading and a width. Those after the first two hold numbers, but for one without a width.
@@ -60,6 +61,7 @@ fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
         let processes = sample.processes.iter().filter(|it| it.node == total.card.node);
         let programs: Vec<_> = processes.map(|it| printable(&it.program)).collect();
         let errors = total.errors().map(|(_, count)| count).fold(0, u64::saturating_add);
+        let [sends, receives] = total.depths;
         let alarming = |count: u64, color| number(count).fg(if count > 0 { color } else { Color::Reset });
         Row::new([
             total.card.node.to_string().into(),
@@ -67,8 +69,8 @@ fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
             number(size(rate(Counter::TxBytes))),
             number(size(rate(Counter::RxBytes))),
             number(rate(Counter::TxPkts)),
-            number(total.depths[0]),
-            number(total.depths[1]),
+            number(sends),
+            number(receives),
             alarming(rate(Counter::RetransPkts), Color::Yellow),
             alarming(errors, Color::Red),
             format!(" {}", programs.join(" ")).into(),
@@ -105,7 +107,7 @@ fn pairs<'a>(sample: &Sample, traffic: &[Traffic]) -> Table<'a> {
             [pair.send, pair.read, pair.write].map(|it| number(per_second(sample, it.operations)));
         let bytes = number(size(per_second(sample, pair.bytes())));
         let share = pair.bytes() as f64 / traffic[0].bytes().max(1) as f64;
-        let bar = format!(" {}", "■".repeat((share * 30.0).ceil() as usize)).green();
+        let bar = format!(" {}", "■".repeat((share * 30.0).ceil().saturating_as())).green();
         Row::new([
             pair.from.to_string().into(),
             pair.to.to_string().into(),

@@ -21,40 +21,46 @@ thread_local! {
 
 pub(crate) struct Diagnostics {
     telemetry: Arc<Telemetry>,
-    regions: FxHashMap<Key, Vec<(CallKind, Backtrace)>>,
-    /// Those of `regions` that are gone, the oldest first.
+    /// Records where each MR was registered and deregistered.
+    mr_calls: FxHashMap<Key, Vec<(CallKind, Backtrace)>>,
+    /// Lists the keys in `mr_calls` whose MRs are gone, the oldest first.
     deregistered: VecDeque<Key>,
-    /// By card: those that a well-known library made.
+    /// Holds the card and number of each QP that a well-known library made.
     stock_qps: FxHashSet<(usize, QpNumber)>,
 }
 
 impl Diagnostics {
     pub fn new(telemetry: Arc<Telemetry>) -> Self {
-        let (regions, deregistered, stock_qps) = Default::default();
-        Self { telemetry, regions, deregistered, stock_qps }
+        Self {
+            telemetry,
+            mr_calls: FxHashMap::default(),
+            deregistered: VecDeque::new(),
+            stock_qps: FxHashSet::default(),
+        }
     }
 
     pub fn registered(&mut self, key: Key) {
-        self.regions.insert(key, vec![(CallKind::Registered, Backtrace::here())]);
+        self.mr_calls.insert(key, vec![(CallKind::Registered, Backtrace::here())]);
     }
 
     pub fn deregistering(&mut self, key: Key) {
-        self.regions.entry(key).or_default().push((CallKind::Deregistered, Backtrace::here()));
+        self.mr_calls.entry(key).or_default().push((CallKind::Deregistered, Backtrace::here()));
         self.deregistered.push_back(key);
         if self.deregistered.len() > Key::REMEMBERED
             && let Some(oldest) = self.deregistered.pop_front()
             // The key may be in use again.
-            && self.regions.get(&oldest).is_some_and(|calls| calls.len() > 1)
+            && self.mr_calls.get(&oldest).is_some_and(|calls| calls.len() > 1)
         {
-            self.regions.remove(&oldest);
+            self.mr_calls.remove(&oldest);
         }
     }
 
     pub fn made_qp(&mut self, card: usize, qp: QpNumber) {
-        match Backtrace::here().is_from_stock_library() {
-            true => self.stock_qps.insert((card, qp)),
-            false => self.stock_qps.remove(&(card, qp)),
-        };
+        if Backtrace::here().is_from_stock_library() {
+            self.stock_qps.insert((card, qp));
+        } else {
+            self.stock_qps.remove(&(card, qp));
+        }
     }
 
     pub fn refused(&self, card: usize, verb: &'static str, error: &Error) {
@@ -67,10 +73,10 @@ impl Diagnostics {
                 | FindingKind::UnpinnableMemory
                 | FindingKind::QueueFull
         );
-        // libibverbs itself tries the newest methods first.
         let relevance = match error {
+            // libibverbs itself tries the newest methods first.
             Error::UnknownToAbi(_) => Relevance::Routine,
-            // So it learns whether there are ioctls at all. No verb is behind that.
+            // That is how libibverbs learns whether there are ioctls at all. No verb is behind it.
             Error::ShortBuffers => return,
             _ if may_be_probe && Backtrace::here().is_from_stock_library() => Relevance::Routine,
             Error::QueueFull => Relevance::OnFailure,
@@ -98,16 +104,18 @@ impl CardOwner for Diagnostics {
 
     fn record(
         &self,
-        group: FindingKey<&'static str>,
+        key: FindingKey<&'static str>,
         is_in_call: bool,
         describe: impl FnOnce() -> FindingDetail,
     ) {
-        self.telemetry.record(group, || {
-            let mut note = describe();
-            let calls = note.key.and_then(|key| self.regions.get(&key)).into_iter().flatten();
-            note.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
-            note.sites.extend(is_in_call.then(|| Backtrace::here().site(CallKind::Called)));
-            note
+        self.telemetry.record(key, || {
+            let mut detail = describe();
+            let calls = detail.key.and_then(|key| self.mr_calls.get(&key)).into_iter().flatten();
+            detail.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
+            if is_in_call {
+                detail.sites.push(Backtrace::here().site(CallKind::Called));
+            }
+            detail
         });
     }
 }

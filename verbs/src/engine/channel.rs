@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use az::Az;
 use rustc_hash::FxHashMap;
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::PipeFlags;
@@ -15,13 +16,13 @@ use crate::error::Step;
 
 /// An event is the eight bytes that the library gave when it made the CQ.
 pub(crate) struct Channel {
-    /// Opened anew for both directions: it never blocks or raises SIGPIPE, and the program's own
+    /// The pipe is reopened for both directions, so it never blocks or raises SIGPIPE, and the program's own
     /// O_NONBLOCK stays the program's.
     pipe: PrivateFd,
 }
 
 impl Channel {
-    /// Also returns the program's end.
+    /// Returns the channel and the program's end of the pipe.
     pub fn create() -> Result<(Self, OwnedFd), Error> {
         let (reader, _) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC).step("make a completion channel")?;
         let path = format!("/proc/thread-self/fd/{}", reader.as_raw_fd());
@@ -35,7 +36,7 @@ impl Channel {
         self.pipe.get().is_ok_and(|pipe| rustix::io::write(pipe, &cookie.to_ne_bytes()).is_ok())
     }
 
-    /// Removes the unread events of a CQ that is going, and says how many there were.
+    /// Removes the unread events of a CQ that is being destroyed, and says how many there were.
     pub fn withdraw(&self, cookie: u64) -> u32 {
         let mut unread = Vec::new();
         let mut event = [0; 8];
@@ -46,7 +47,7 @@ impl Channel {
         for other in unread {
             self.post(other);
         }
-        withdrawn as u32
+        withdrawn.az()
     }
 }
 

@@ -25,30 +25,32 @@ use self::channel::Channel;
 use crate::Error;
 use crate::diagnostics::Diagnostics;
 use crate::diagnostics::backtrace::is_within_libfabric;
-use crate::memory::{ProcessMemory, check_headroom};
+use crate::memory::remaps::StaleUse;
+use crate::memory::{GpuMr, ProcessMemory, check_headroom};
 use crate::node::Node;
 
-/// How long `--check` holds a request whose program does not poll.
+/// `--check` holds a request this long if its program does not poll.
 const HOLD_UNTIL_POLL: Duration = Duration::from_millis(20);
 const HOLD_WITHOUT_HOOKS: Duration = Duration::from_micros(100);
+const STALL_POLL_INTERVAL: Duration = Duration::from_micros(100);
 
-/// Where a CQ's events go.
+/// Says where a CQ's events go.
 pub(crate) struct EventSink {
     pub channel: Arc<Channel>,
     pub cookie: u64,
     pub posted: Cell<u32>,
 }
 
-/// What the cards are plugged into.
+/// Holds what the cards use of the process.
 pub(crate) struct ProcessPlatform {
     pub memory: ProcessMemory,
     pub sinks: FxHashMap<(usize, CqNumber), EventSink>,
-    /// What `RLIMIT_MEMLOCK` would count.
+    /// This is what `RLIMIT_MEMLOCK` would count.
     pub locked_bytes: u64,
     pub diagnostics: Diagnostics,
     pub telemetry: Arc<Telemetry>,
-    /// Those in use in the inventory.
-    slots: Slab<()>,
+    /// Allocates the slots of the table behind `rdma resource`.
+    restrack_slots: Slab<()>,
     started: Instant,
 }
 
@@ -57,35 +59,37 @@ pub(crate) struct Engine {
     pub cards: Vec<Card>,
     pub platform: ProcessPlatform,
     active_set: ActiveSet,
-    /// A bit for each card that may have requests outstanding.
+    /// This has a bit for each card that may have requests outstanding.
     waiting: u32,
 }
 
 impl Engine {
     pub fn attach(node: &Node) -> Result<Self, Error> {
-        let (fabric, settings) = (&node.fabric, &node.settings);
+        let Node { fabric, settings, .. } = node;
         let port = Port::attach(fabric, &settings.node, NodeUse::Shared, settings.ring_slots)?;
         let mut cards: Vec<_> =
             port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         if port.is_checked() {
             let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
             // Some versions of libfabric read CQs themselves, and never ring their doorbells.
-            cards.iter_mut().for_each(|card| card.enable_checks(hold, !is_within_libfabric()));
+            let rings_cq_doorbells = !is_within_libfabric();
+            for card in &mut cards {
+                card.enable_checks(hold, rings_cq_doorbells);
+            }
         }
-        let (memory, sinks, slots) = Default::default();
         let platform = ProcessPlatform {
-            memory,
-            sinks,
+            memory: ProcessMemory::default(),
+            sinks: FxHashMap::default(),
             locked_bytes: 0,
             diagnostics: Diagnostics::new(port.telemetry()),
             telemetry: port.telemetry(),
-            slots,
+            restrack_slots: Slab::new(),
             started: Instant::now(),
         };
         Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
     }
 
-    /// For a forked child, which did not inherit the mappings and so must not unmap them.
+    /// Drops the engine in a forked child, which did not inherit the mappings and must not unmap them.
     pub fn abandon(self) {
         let ProcessPlatform { memory, telemetry, diagnostics, .. } = self.platform;
         std::mem::forget((memory, telemetry, diagnostics, self.cards));
@@ -107,17 +111,15 @@ impl Engine {
             *waiting |= u32::from(stepped) << index;
             stepped
         });
-        // More cards can have requests than are warm.
+        // A card outside the active set may have requests too.
         let mut others = if cards.len() > 1 { *waiting } else { 0 };
         while others != 0 {
             let index = others.trailing_zeros() as usize;
             others &= others - 1;
-            match cards[index].has_requests() {
-                true => {
-                    progressed |=
-                        cards[index].transmit(&platform.for_card(index), &mut port.packet_port(index))
-                }
-                false => *waiting &= !(1 << index),
+            if cards[index].has_requests() {
+                progressed |= cards[index].transmit(&platform.for_card(index), &mut port.packet_port(index));
+            } else {
+                *waiting &= !(1 << index);
             }
         }
         if progressed {
@@ -126,16 +128,16 @@ impl Engine {
         progressed
     }
 
-    /// Takes in packets and answers.
+    /// Takes in packets and ACKs.
     #[inline]
     pub fn receive(&mut self) -> bool {
         let received = self.port.receive(&mut self.cards, |card| self.platform.for_card(card));
-        // Answers may have freed slots.
+        // ACKs may have freed slots in a ring.
         if received && self.has_requests() {
             self.send(Scan::Active);
         }
-        if let Some((card, key, address)) = self.platform.memory.remaps.stale_use.take() {
-            self.report_stale_use(card, key, address);
+        if let Some(stale_use) = self.platform.memory.remaps.stale_use.take() {
+            self.report_stale_use(stale_use);
         }
         received
     }
@@ -145,17 +147,19 @@ impl Engine {
     }
 
     #[cold]
-    fn report_stale_use(&self, card: usize, key: Key, address: u64) {
+    fn report_stale_use(&self, StaleUse { card, key, address }: StaleUse) {
         let message = || {
             format!(
-                "the memory at {address:#x} was mapped anew after {key} was registered, so a real card would have used the old pages"
+                "the memory at {address:#x} was mapped anew after {key} was registered, \
+                 so a real card would have used the old pages"
             )
         };
-        let note = || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
-        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, note);
+        let detail =
+            || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
+        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, detail);
     }
 
-    /// The program now waits for its requests.
+    /// Releases the requests that `--check` holds back, because the program now waits for them.
     pub fn release_held(&mut self) {
         if self.port.is_checked() {
             self.cards.iter_mut().for_each(Card::release_held);
@@ -165,7 +169,7 @@ impl Engine {
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
         self.platform.diagnostics.registered(key);
         if self.platform.memory.is_peer(start) {
-            self.platform.memory.gpu_regions.insert(key, (self.port.telemetry(), card));
+            self.platform.memory.gpu_mrs.insert(key, GpuMr { telemetry: self.port.telemetry(), card });
         } else if self.port.is_checked() && start.backing == Backing::Host {
             self.platform.memory.remaps.add(card, key, start.offset..start.offset + length);
         }
@@ -173,18 +177,22 @@ impl Engine {
 
     pub fn deregistered(&mut self, key: Key, extent: Extent) {
         self.platform.memory.remaps.remove(key, extent.start.offset);
-        self.platform.memory.gpu_regions.remove(&key);
+        self.platform.memory.gpu_mrs.remove(&key);
     }
 
-    /// The program is done with a device, and `census` lists the objects that are left on it.
-    pub fn look_for_leaks(&self, card: usize, census: impl FnOnce() -> String) {
-        if let Some(census) = self.port.is_checked().then(census).filter(|it| !it.is_empty()) {
-            let note = || FindingDetail {
-                message: format!("left at the end: {census}"),
+    /// Reports the objects that `list_objects` finds on a device with which the program is done.
+    pub fn look_for_leaks(&self, card: usize, list_objects: impl FnOnce() -> String) {
+        if !self.port.is_checked() {
+            return;
+        }
+        let objects = list_objects();
+        if !objects.is_empty() {
+            let detail = || FindingDetail {
+                message: format!("left at the end: {objects}"),
                 card,
                 ..FindingDetail::default()
             };
-            self.platform.diagnostics.record(FindingKey::of(FindingKind::LeakedObjects), false, note);
+            self.platform.diagnostics.record(FindingKey::of(FindingKind::LeakedObjects), false, detail);
         }
     }
 
@@ -198,7 +206,7 @@ impl Engine {
         !self.platform.sinks.is_empty() && self.cards.iter().any(Card::has_armed_cq)
     }
 
-    /// The CQ with a channel that the library knows as `cookie`.
+    /// Finds the CQ with a channel that the library knows as `cookie`.
     pub fn find_cq(&mut self, cookie: u64) -> Option<(&mut Card, CardPlatform<'_>, CqNumber)> {
         let (&(card, cq), _) = self.platform.sinks.iter().find(|(_, sink)| sink.cookie == cookie)?;
         Some((&mut self.cards[card], self.platform.for_card(card), cq))
@@ -232,10 +240,12 @@ impl Engine {
             check_headroom()?;
         }
         let AdminFault { stall, fail } = self.port.allocator(card).admin_fault(opcode);
-        // A card that is slow to answer goes on moving packets.
+        // A card that is slow to complete a command goes on moving packets.
         let stalled_at = Instant::now();
         while stalled_at.elapsed() < stall {
-            (!self.step()).then(|| std::thread::sleep(Duration::from_micros(100)));
+            if !self.step() {
+                std::thread::sleep(STALL_POLL_INTERVAL);
+            }
         }
         let result = match fail {
             Some(errno) => Err(AdminError::Injected(errno)),
@@ -247,29 +257,32 @@ impl Engine {
         stats.count_driver(DriverCounter::SubmittedCmds);
         stats.count_driver(DriverCounter::CompletedCmds);
         // The kernel finds an object busy before it sends any command.
-        if result.as_ref().is_err_and(|refusal| !matches!(refusal, AdminError::InUse(_))) {
+        if result.as_ref().is_err_and(|error| !matches!(error, AdminError::InUse(_))) {
             stats.count_driver(DriverCounter::CmdsErr);
         }
         Ok(result?)
     }
 }
 
-/// The machine, as one card sees it.
+/// This is the process, as one card sees it.
 pub(crate) struct CardPlatform<'a> {
     platform: &'a ProcessPlatform,
     card: usize,
 }
 
 impl ProcessPlatform {
-    /// Gives its place in the inventory.
-    pub fn list(&mut self, card: usize, item: Option<ResEntry>) -> usize {
-        let slot = self.slots.insert(());
-        item.map_or_else(|| self.telemetry.unlist(slot), |item| self.telemetry.list(slot, card, item));
+    /// Takes a slot in the table behind `rdma resource`, and returns it.
+    pub fn list(&mut self, card: usize, entry: Option<ResEntry>) -> usize {
+        let slot = self.restrack_slots.insert(());
+        match entry {
+            Some(entry) => self.telemetry.list(slot, card, entry),
+            None => self.telemetry.unlist(slot),
+        }
         slot
     }
 
     pub fn unlist(&mut self, slot: usize) {
-        self.slots.remove(slot);
+        self.restrack_slots.remove(slot);
         self.telemetry.unlist(slot);
     }
 

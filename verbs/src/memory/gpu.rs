@@ -10,7 +10,7 @@ pub(crate) const GPU_PAGE_SIZE: u64 = 64 << 10;
 pub struct Arena {
     pub start: u64,
     pub length: u64,
-    /// Whether the instance type has GPUDirect.
+    /// This is set if the instance type has GPUDirect.
     pub is_reachable: bool,
 }
 
@@ -20,7 +20,7 @@ pub(crate) fn arena_with(address: u64) -> Option<&'static Arena> {
     ARENA.get().filter(|arena| address.wrapping_sub(arena.start) < arena.length)
 }
 
-/// Where a card reaches `address`, if that is a GPU's.
+/// Returns where a card reaches `address`, if that is in GPU memory.
 pub(crate) fn window_of(address: u64) -> Result<Option<u64>, Error> {
     match arena_with(address) {
         Some(Arena { is_reachable: false, .. }) => {

@@ -2,15 +2,17 @@
 
 #![allow(unsafe_code, reason = "DMA goes to addresses that the program chose")]
 
+mod abi;
 pub mod gpu;
 pub(crate) mod pinning;
-mod remaps;
+pub(crate) mod remaps;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use az::Az;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -23,14 +25,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::Error;
 use crate::error::Step;
 
-/// Like the kernel's `copy_from_user`. A device must be open, so that faults are caught.
+/// Does what the kernel's `copy_from_user` does. A device must be open, so that faults are caught.
 pub(crate) fn copy_from_program(address: u64, into: &mut [u8]) -> Result<(), Error> {
     // SAFETY: `into` is ours to write, and the source is only read.
     unsafe { try_copy(into.as_mut_ptr(), address as *const u8, into.len()) }
         .map_err(|_| Error::Fault(address))
 }
 
-/// Like the kernel's `copy_to_user`. A device must be open, so that faults are caught.
+/// Does what the kernel's `copy_to_user` does. A device must be open, so that faults are caught.
 ///
 /// # Safety
 ///
@@ -59,16 +61,21 @@ pub(crate) fn check_headroom() -> Result<(), Error> {
         libc::free(block);
         !block.is_null()
     };
-    has_room.then_some(()).ok_or(rustix::io::Errno::NOMEM).step("make another object")
+    if has_room { Ok(()) } else { Err(rustix::io::Errno::NOMEM).step("make another object") }
 }
 
-/// The process's address space, and the files that the card has mapped for itself.
+/// Gives the cards the process's address space, and the files that they have mapped for themselves.
 #[derive(Default)]
 pub(crate) struct ProcessMemory {
     buffers: Slab<MmapRaw>,
     pub remaps: remaps::RemapDetector,
-    /// Where the bytes of each region of GPU memory are counted.
-    pub gpu_regions: FxHashMap<Key, (Arc<Telemetry>, usize)>,
+    pub gpu_mrs: FxHashMap<Key, GpuMr>,
+}
+
+/// Says where the bytes that cross an MR in GPU memory are counted.
+pub(crate) struct GpuMr {
+    pub telemetry: Arc<Telemetry>,
+    pub card: usize,
 }
 
 impl ProcessMemory {
@@ -79,12 +86,13 @@ impl ProcessMemory {
         length: u64,
         writable: bool,
     ) -> Result<BufferId, Error> {
-        let (mut options, fd) = (MmapOptions::new(), file.as_fd().as_raw_fd());
-        options.offset(offset).len(length as usize);
+        let fd = file.as_fd().as_raw_fd();
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(length.az());
         let mapping = if writable { options.map_raw(fd) } else { options.map_raw_read_only(fd) };
         let mapping = mapping.step("map memory for the card")?;
         mapping.advise(Advice::DontFork).step("keep the card's memory from children")?;
-        Ok(BufferId(self.buffers.insert(mapping) as u32))
+        Ok(BufferId(self.buffers.insert(mapping).az()))
     }
 
     pub fn unmap(&mut self, buffer: BufferId) {
@@ -94,12 +102,12 @@ impl ProcessMemory {
     fn resolve(&self, address: Address, length: usize) -> Result<*mut u8, DmaFault> {
         let Backing::Buffer(buffer) = address.backing else { return Ok(address.offset as *mut u8) };
         let mapping = self.buffers.get(buffer.0 as usize).ok_or(DmaFault)?;
-        let offset = address.offset as usize;
+        let offset: usize = address.offset.az();
         let in_bounds = offset.checked_add(length).is_some_and(|end| end <= mapping.len());
         if in_bounds { Ok(mapping.as_mut_ptr().wrapping_add(offset)) } else { Err(DmaFault) }
     }
 
-    /// Doorbells are all in the device file.
+    /// Returns a doorbell. All of them are in the device file.
     fn word(&self, address: Address) -> Result<&AtomicU32, DmaFault> {
         let word = self.resolve(address, 4)?.cast::<u32>();
         if address.backing == Backing::Host || !word.is_aligned() {
@@ -132,8 +140,8 @@ impl Memory for ProcessMemory {
 
     fn note_use(&self, key: Key, at: Address, length: usize, direction: Direction) {
         self.remaps.note_use(key, at.offset, length);
-        if !self.gpu_regions.is_empty()
-            && let Some((telemetry, card)) = self.gpu_regions.get(&key)
+        if !self.gpu_mrs.is_empty()
+            && let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&key)
         {
             telemetry.card(*card).count_gpu(direction.into(), length as u64);
         }

@@ -7,11 +7,12 @@ use std::os::fd::AsRawFd;
 
 use softefa_os::trycopy::is_under_valgrind;
 
+use super::abi::{
+    PROCMAP_QUERY, PROCMAP_QUERY_VMA_READABLE as READABLE, PROCMAP_QUERY_VMA_WRITABLE as WRITABLE,
+    ProcmapQuery,
+};
 use crate::error::Step;
 use crate::{Error, PAGE_SIZE};
-
-const READABLE: u64 = 1;
-const WRITABLE: u64 = 2;
 
 pub(super) struct Mapping {
     pub range: Range<u64>,
@@ -19,7 +20,7 @@ pub(super) struct Mapping {
     page_size: u64,
 }
 
-/// Gives the size of its smallest page, where the kernel tells.
+/// Checks that all of `range` has the right, and returns its smallest page size if the kernel tells.
 pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<u64, Error> {
     let (right, needed) = if writable { (WRITABLE, "writable") } else { (READABLE, "readable") };
     let mappings = mappings_of(range.clone()).step("read the list of mappings")?;
@@ -35,7 +36,7 @@ fn first_gap(mappings: &[Mapping], range: Range<u64>, right: u64) -> Option<u64>
     (reached < range.end).then_some(reached)
 }
 
-/// The parts of `range` that are mapped, up to the first that is not.
+/// Returns the parts of `range` that are mapped, up to the first that is not.
 pub(super) fn mappings_of(range: Range<u64>) -> io::Result<Vec<Mapping>> {
     let maps = File::open("/proc/thread-self/maps")?;
     // Valgrind would complain of an ioctl that it does not know.
@@ -43,31 +44,21 @@ pub(super) fn mappings_of(range: Range<u64>) -> io::Result<Vec<Mapping>> {
     queried.map_or_else(|| by_text(&maps, range), Ok)
 }
 
-/// The head of the kernel's `procmap_query`, which accepts any length.
-#[derive(Default)]
-#[repr(C)]
-struct Query {
-    size: u64,
-    flags: u64,
-    address: u64,
-    start: u64,
-    end: u64,
-    rights: u64,
-    page_size: u64,
-}
-
-/// Needs Linux 6.11, and does not slow as mappings multiply.
+/// This needs Linux 6.11, and does not slow as mappings multiply.
 fn by_query(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
-    const PROCMAP_QUERY: u64 = 0xc068_6611;
     let mut found = Vec::new();
     while !range.is_empty() {
-        let mut query = Query { size: size_of::<Query>() as u64, address: range.start, ..Query::default() };
+        let mut query = ProcmapQuery {
+            size: size_of::<ProcmapQuery>() as u64,
+            query_addr: range.start,
+            ..ProcmapQuery::default()
+        };
         // SAFETY: the kernel reads and writes no more of `query` than its `size`.
         if unsafe { libc::syscall(libc::SYS_ioctl, maps.as_raw_fd(), PROCMAP_QUERY, &mut query) } != 0 {
             let error = io::Error::last_os_error();
             return if error.kind() == io::ErrorKind::NotFound { Ok(found) } else { Err(error) };
         }
-        let Query { end, rights, page_size, .. } = query;
+        let ProcmapQuery { vma_end: end, vma_flags: rights, vma_page_size: page_size, .. } = query;
         found.push(Mapping { range: range.start..end.min(range.end), rights, page_size });
         range.start = end;
     }

@@ -10,33 +10,39 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use softefa_device_model::abi::Key;
 
+use super::abi::MPOL_F_ADDR;
 use super::pinning::mappings_of;
 use crate::PAGE_SIZE;
 
-/// Each can split a mapping in three, and a process may have only 65530.
-const MAX_REGIONS: usize = 8192;
+/// Each MR can split a mapping in three, and a process may have only 65530 mappings by default.
+const MAX_MRS: usize = 8192;
 
-struct Watched {
+struct MarkedMr {
     card: usize,
     /// It was found unmarked before another registration marked it again.
     is_stale: bool,
 }
 
+/// Describes a DMA that hardware would have made to other pages.
+pub(crate) struct StaleUse {
+    pub card: usize,
+    pub key: Key,
+    pub address: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct RemapDetector {
-    by_key: FxHashMap<Key, Watched>,
-    /// From a start and a key to the end.
+    by_key: FxHashMap<Key, MarkedMr>,
+    /// Maps the start and the key of each MR to its end.
     ranges: BTreeMap<(u64, u32), u64>,
     longest: u64,
-    /// The card, the key and the address of a DMA that hardware would have made to other pages.
-    pub stale_use: Cell<Option<(usize, Key, u64)>>,
+    pub stale_use: Cell<Option<StaleUse>>,
 }
 
 fn is_marked(address: u64) -> bool {
-    const OF_ADDRESS: usize = 2;
     let mut policy = libc::MPOL_DEFAULT;
     // SAFETY: the kernel writes only `policy`.
-    unsafe { libc::syscall(libc::SYS_get_mempolicy, &mut policy, 0usize, 0usize, address, OF_ADDRESS) };
+    unsafe { libc::syscall(libc::SYS_get_mempolicy, &mut policy, 0usize, 0usize, address, MPOL_F_ADDR) };
     policy != libc::MPOL_DEFAULT
 }
 
@@ -53,13 +59,15 @@ impl RemapDetector {
         let pages = range.start - range.start % PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
         let neighbours = self.ranges.range((pages.start.saturating_sub(self.longest), 0)..(pages.end, 0));
         for (&(start, other), _) in neighbours.filter(|(_, end)| **end > pages.start) {
-            if !is_marked(start.max(pages.start)) {
-                self.by_key.entry(Key(other)).and_modify(|it| it.is_stale = true);
+            if !is_marked(start.max(pages.start))
+                && let Some(mr) = self.by_key.get_mut(&Key(other))
+            {
+                mr.is_stale = true;
             }
         }
         // A policy of the program's own is as good a mark, and must stay.
-        if self.by_key.len() < MAX_REGIONS && mark_where_bare(pages) {
-            self.by_key.insert(key, Watched { card, is_stale: false });
+        if self.by_key.len() < MAX_MRS && mark_where_unmarked(pages) {
+            self.by_key.insert(key, MarkedMr { card, is_stale: false });
             self.ranges.insert((range.start, key.0), range.end);
             self.longest = self.longest.max(range.end - range.start);
         }
@@ -73,14 +81,14 @@ impl RemapDetector {
     #[inline]
     pub fn note_use(&self, key: Key, address: u64, length: usize) {
         if !self.by_key.is_empty()
-            && let Some(Watched { card, is_stale }) = self.by_key.get(&key)
+            && let Some(MarkedMr { card, is_stale }) = self.by_key.get(&key)
             && (*is_stale || !is_marked(address) || !is_marked(address + length as u64 - 1))
         {
-            self.stale_use.set(Some((*card, key, address)));
+            self.stale_use.set(Some(StaleUse { card: *card, key, address }));
         }
     }
 }
 
-fn mark_where_bare(pages: Range<u64>) -> bool {
+fn mark_where_unmarked(pages: Range<u64>) -> bool {
     mappings_of(pages).is_ok_and(|all| all.into_iter().all(|it| is_marked(it.range.start) || mark(it.range)))
 }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "registers fork and exit handlers")]
 
+mod cpu_access;
 pub mod gpu;
 pub mod progress;
 
@@ -11,10 +12,11 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, Once, TryLockError};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use softefa_os::file_id::FileId;
+use softefa_os::sync::locked;
 use softefa_os::trycopy::signal;
 
 use self::progress::Background;
@@ -32,7 +34,7 @@ pub(crate) struct Attachment {
     pub engine: Engine,
     contexts: FxHashMap<FileId, Context>,
     background: Background,
-    /// It outlasts the last device.
+    /// If this is set, the attachment outlasts the last device.
     is_lasting: bool,
 }
 
@@ -44,14 +46,15 @@ pub(crate) struct ProcessState {
 
 static STATE: Mutex<ProcessState> =
     Mutex::new(ProcessState { attachment: None, channels: Channels::with_hasher(FxBuildHasher) });
-/// Threads that wait for the lock. Pollers stand aside for them, since the lock is not fair.
+/// Counts the threads that wait for the lock. Pollers stand aside for them, since the lock is not fair.
 static WAITING: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// A signal handler that calls `exit` or a verb must not wait for the call that it interrupted.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
-    /// Without a destructor: glibc aborts if it has no memory to register one.
-    static HELD_ACROSS_FORK: ManuallyDrop<Cell<Option<Locked>>> = const { ManuallyDrop::new(Cell::new(None)) };
+    /// It has no destructor, because glibc aborts if it has no memory to register one.
+    static HELD_ACROSS_FORK: ManuallyDrop<Cell<Option<Locked>>> =
+        const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 struct Inside;
@@ -89,12 +92,12 @@ impl DerefMut for Locked {
 
 impl ProcessState {
     pub fn lock() -> Result<Locked, Error> {
-        if let Some(locked) = Self::try_lock() {
-            return Ok(locked);
+        if let Some(state) = Self::try_lock() {
+            return Ok(state);
         }
         let inside = Inside::enter().ok_or(Error::Reentered)?;
         WAITING.fetch_add(1, Relaxed);
-        let state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = locked(&STATE);
         WAITING.fetch_sub(1, Relaxed);
         Ok(Locked { state, _inside: inside })
     }
@@ -103,7 +106,7 @@ impl ProcessState {
         let inside = Inside::enter().filter(|_| WAITING.load(Relaxed) == 0)?;
         let state = match STATE.try_lock() {
             Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::Poisoned(_)) => unreachable!("a panic ends the process"),
             Err(TryLockError::WouldBlock) => return None,
         };
         Some(Locked { state, _inside: inside })
@@ -112,16 +115,15 @@ impl ProcessState {
     pub fn engine(&mut self) -> Option<&mut Engine> {
         self.attachment.as_mut().map(|attachment| &mut attachment.engine)
     }
-}
 
-impl ProcessState {
     fn attach(&mut self, node: &Node) -> Result<&mut Attachment, Error> {
         match &mut self.attachment {
             Some(attachment) => Ok(attachment),
             vacant => {
-                signal::install(gpu::explain_fault);
+                signal::install(cpu_access::on_fault);
                 let engine = Engine::attach(node)?;
                 let background = Background::start(engine.port.waker().clone())?;
+                cpu_access::set_has_recorder(true);
                 Ok(vacant.insert(Attachment {
                     engine,
                     contexts: FxHashMap::default(),
@@ -133,7 +135,12 @@ impl ProcessState {
     }
 }
 
-/// Not under the lock, which the handlers take while libc holds its own.
+/// Runs `act` under the lock. Returns `None` if the process is not attached, or this thread has the lock.
+fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+    ProcessState::lock().ok()?.engine().map(act)
+}
+
+/// Registers the fork and exit handlers before it locks, because they take our lock inside libc's own.
 fn lock_with_handlers() -> Result<Locked, Error> {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers are plain functions of a library that is never unloaded.
@@ -144,7 +151,7 @@ fn lock_with_handlers() -> Result<Locked, Error> {
     ProcessState::lock()
 }
 
-pub(crate) fn stay_attached(node: &Node) -> Result<(), Error> {
+fn stay_attached(node: &Node) -> Result<(), Error> {
     lock_with_handlers()?.attach(node).map(|attachment| attachment.is_lasting = true)
 }
 
@@ -176,20 +183,16 @@ pub unsafe fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
     unsafe { uverbs::serve(&mut Driver { engine, context, file: fd }, &mut state.channels, argument) }
 }
 
-/// Whether this thread's calls have been refused since it last asked.
+/// Says whether this thread's calls have been refused since it last asked.
 pub fn has_refused() -> bool {
     HAS_REFUSED.take()
 }
 
 pub fn refused_by_library(verb: &'static str, error: &Error) {
-    if let Ok(mut state) = ProcessState::lock()
-        && let Some(engine) = state.engine()
-    {
-        engine.platform.diagnostics.refused(0, verb, error);
-    }
+    with_engine(|engine| engine.platform.diagnostics.refused(0, verb, error));
 }
 
-/// The program is closing its last descriptor of a device or a channel.
+/// Destroys what a device or a channel holds, when the program closes its last descriptor of it.
 pub fn release(fd: BorrowedFd) {
     let (Ok(file), Ok(mut state)) = (FileId::of(fd), ProcessState::lock()) else { return };
     state.channels.remove(&file);
@@ -203,15 +206,16 @@ pub fn release(fd: BorrowedFd) {
     if let Some(attachment) =
         state.attachment.take_if(|attachment| attachment.contexts.is_empty() && !attachment.is_lasting)
     {
+        cpu_access::set_has_recorder(false);
         drop(state);
         attachment.background.stop();
     }
 }
 
-/// The program is about to put a file of its own at a number that is [private](softefa_os::private_fd).
+/// Moves a [private descriptor](softefa_os::private_fd) whose number the program is about to take.
 pub fn relocate(number: RawFd) {
     // No other thread is about to use the old number while this is held.
-    let _kernel = ProcessState::lock();
+    let _state = ProcessState::lock();
     softefa_os::private_fd::relocate(number);
 }
 
@@ -242,7 +246,9 @@ extern "C" fn before_exit() {
     {
         engine.release_held();
         engine.step();
-        contexts.values().for_each(|context| engine.look_for_leaks(context.card, || context.census()));
+        for context in contexts.values() {
+            engine.look_for_leaks(context.card, || context.census());
+        }
         engine.platform.telemetry.finish_capture();
     }
 }

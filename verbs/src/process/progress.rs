@@ -17,27 +17,30 @@ use softefa_os::scheduling::ask_for_quick_wakeups;
 use softefa_os::thread::RawThread;
 use softefa_os::trycopy::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
-use super::ProcessState;
+use super::{ProcessState, cpu_access, with_engine};
 use crate::Error;
 use crate::engine::Engine;
 use crate::engine::channel::USES_EVENTS;
 use crate::error::Step;
 
-/// While callers are active, or requests are outstanding.
+/// The background thread sleeps no longer than this while callers are active or requests are outstanding.
 const LONG_SLEEP: Duration = Duration::from_millis(1);
 /// No doorbell goes unnoticed for much longer than this.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
-/// A sleep is this part of the time for which nothing has happened.
-const IDLE_SHARE: u32 = 4;
-/// How long the background thread stays awake for a program that sleeps until an event.
+/// A sleep lasts for the time since the last progress, divided by this.
+const IDLE_DIVISOR: u32 = 4;
+/// The background thread stays awake this long for a program that sleeps until an event.
 const LINGER: Duration = Duration::from_micros(100);
 const DEPTHS_INTERVAL: Duration = Duration::from_millis(200);
-/// Empty polls after which a caller suspects that its peer is not running.
+/// After this many empty polls, a caller suspects that its peer is not running.
 const POLLS_BEFORE_STALL: u32 = 400;
-/// Empty polls between two yields, from then on.
+/// From then on, it yields once in this many empty polls.
 const YIELD_INTERVAL: u32 = 16;
-const CROWDED_YIELD_INTERVAL: u32 = 4;
+const CONTENDED_YIELD_INTERVAL: u32 = 4;
+/// A core counts as contended from this value of `CONTENTION` on.
+const CONTENDED: u8 = 4;
+const MAX_CONTENTION: u8 = 32;
 /// A yield that takes longer has let another program run.
 const REAL_YIELD: Duration = Duration::from_micros(3);
 
@@ -49,7 +52,7 @@ static AWAITS_EVENT: AtomicBool = AtomicBool::new(false);
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
     /// Grows while yields find other work on this core. Spinning would then only hold that up.
-    static CROWDING: Cell<u8> = const { Cell::new(0) };
+    static CONTENTION: Cell<u8> = const { Cell::new(0) };
 }
 
 fn noting_arms(engine: &mut Engine, work: impl FnOnce(&mut Engine) -> bool) -> bool {
@@ -83,21 +86,21 @@ fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
     }
 }
 
-/// The caller has rung a doorbell.
+/// Steps the engine after the caller has rung a doorbell.
 pub fn after_post() {
-    // Without answers, a program that only posts would fill the ring.
+    // A program that only posts would fill the ring, unless it took in ACKs too.
     as_caller(|engine| {
         (engine.send(Scan::Active) || engine.send(Scan::All))
             | (engine.port.is_congested() && engine.receive())
     });
 }
 
-/// The caller may have rung one.
+/// Steps the engine after a poll, which may have rung a doorbell.
 pub fn after_poll() {
     as_caller(|engine| engine.send(Scan::Active));
 }
 
-/// The caller is about to look for completions. If it reports the CQ's arms through [`arm`], it
+/// Steps the engine before the caller looks for completions. A caller that arms the CQ through [`arm`]
 /// passes the CQ's cookie.
 pub fn before_poll(cookie: Option<u64>) {
     // Were the CQ not marked before its poll, the poll's doorbell would be taken for an arm.
@@ -116,27 +119,31 @@ pub fn before_poll(cookie: Option<u64>) {
     if noting_arms(engine, |engine| engine.send(Scan::Active) | engine.receive()) {
         return EMPTY_POLLS.set(0);
     }
-    let (empty_polls, is_crowded) = (EMPTY_POLLS.get().wrapping_add(1), CROWDING.get() >= 4);
+    let empty_polls = EMPTY_POLLS.get().wrapping_add(1);
     EMPTY_POLLS.set(empty_polls);
     if empty_polls.is_multiple_of(POLLS_BEFORE_STALL) {
         engine.port.kick_unacked_peers();
     }
     drop(state);
-    let (patience, interval) =
-        if is_crowded { (0, CROWDED_YIELD_INTERVAL) } else { (POLLS_BEFORE_STALL, YIELD_INTERVAL) };
-    if empty_polls >= patience && empty_polls.is_multiple_of(interval) {
-        give_way();
+    let should_yield = if CONTENTION.get() >= CONTENDED {
+        empty_polls.is_multiple_of(CONTENDED_YIELD_INTERVAL)
+    } else {
+        empty_polls >= POLLS_BEFORE_STALL && empty_polls.is_multiple_of(YIELD_INTERVAL)
+    };
+    if should_yield {
+        yield_core();
     }
 }
 
 #[cold]
-fn give_way() {
-    let (started, crowding) = (Instant::now(), CROWDING.get());
+fn yield_core() {
+    let started = Instant::now();
+    let contention = CONTENTION.get();
     thread::yield_now();
-    CROWDING.set(if started.elapsed() > REAL_YIELD {
-        (crowding + 2).min(32)
+    CONTENTION.set(if started.elapsed() > REAL_YIELD {
+        (contention + 2).min(MAX_CONTENTION)
     } else {
-        crowding.saturating_sub(1)
+        contention.saturating_sub(1)
     });
 }
 
@@ -154,16 +161,14 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
     }
 }
 
-/// The caller is about to wait inside a library, where it cannot step.
+/// Hands over to the background thread, because the caller is about to wait inside a library.
 pub fn before_wait() {
-    if let Ok(mut state) = ProcessState::lock()
-        && let Some(engine) = state.engine()
-    {
+    with_engine(|engine| {
         engine.release_held();
         step(engine);
         CALLED.store(false, Relaxed);
         engine.port.waker().wake();
-    }
+    });
 }
 
 pub(crate) struct Background {
@@ -175,8 +180,11 @@ pub(crate) struct Background {
 impl Background {
     pub fn start(waker: WakerHandle) -> Result<Self, Error> {
         let stopping = Arc::new(AtomicBool::new(false));
-        let (its_waker, its_stopping) = (waker.clone(), stopping.clone());
-        let thread = RawThread::spawn(c"softefa", move || run(&its_waker, &its_stopping));
+        let thread = RawThread::spawn(c"softefa", {
+            let waker = waker.clone();
+            let stopping = stopping.clone();
+            move || run(&waker, &stopping)
+        });
         Ok(Self { thread: thread.step("start the background thread")?, waker, stopping })
     }
 
@@ -193,8 +201,11 @@ fn run(waker: &WakerHandle, stopping: &AtomicBool) {
     if !is_under_valgrind() {
         ask_for_quick_wakeups();
     }
-    let (mut rung, mut last_progress, mut depths_published) = (false, Instant::now(), Instant::now());
+    let mut was_woken = false;
+    let mut last_progress = Instant::now();
+    let mut depths_published = Instant::now();
     while !stopping.load(Relaxed) {
+        record_cpu_access();
         if depths_published.elapsed() >= DEPTHS_INTERVAL {
             with_engine(|engine| {
                 engine.publish_depths();
@@ -207,13 +218,16 @@ fn run(waker: &WakerHandle, stopping: &AtomicBool) {
             last_progress = Instant::now();
             waker.prepare_to_wait(WakeOn::Stall);
             if !AWAITS_EVENT.load(Relaxed) {
-                rung.then(|| with_engine(step));
-                rung = waker.wait(WakeOn::Stall, LONG_SLEEP);
+                if was_woken {
+                    with_engine(step);
+                }
+                was_woken = waker.wait(WakeOn::Stall, LONG_SLEEP);
                 continue;
             }
         }
         // The program is not using its core, and a wake-up would cost more than the wait.
         while AWAITS_EVENT.load(Relaxed) && last_progress.elapsed() < LINGER {
+            record_cpu_access();
             if with_engine(step) == Some(true) {
                 last_progress = Instant::now();
             }
@@ -231,11 +245,14 @@ fn run(waker: &WakerHandle, stopping: &AtomicBool) {
             continue;
         }
         let longest = if has_requests { LONG_SLEEP } else { LONGEST_SLEEP };
-        rung = waker.wait(WakeOn::Any, (last_progress.elapsed() / IDLE_SHARE).clamp(SHORTEST_SLEEP, longest));
+        was_woken =
+            waker.wait(WakeOn::Any, (last_progress.elapsed() / IDLE_DIVISOR).clamp(SHORTEST_SLEEP, longest));
     }
 }
 
-/// `None` once the last device has been closed.
-fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
-    ProcessState::lock().ok()?.engine().map(act)
+/// A signal handler may be waiting for this. It need not wake the thread, which never sleeps for long.
+fn record_cpu_access() {
+    if cpu_access::is_pending() {
+        with_engine(|engine| cpu_access::record(&engine.platform.diagnostics));
+    }
 }
