@@ -1,30 +1,64 @@
-//! Defining a function of the C interface.
+//! How a function of the C interface is exported, and the pointers that it takes.
 
 use std::ffi::{c_char, c_int};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
 
-use crate::status::{Error, Result};
+use az::WrappingAs;
+use softefa_os::panic::{self, PanicFifo};
 
-/// Exports the body under each of the names. Only C calls these, and it keeps NVIDIA's contract.
+use crate::abi::{NvmlError, SUCCESS};
+use crate::status::{Error, LAST_ERROR, Result, require};
+use crate::this_library;
+
+/// Exports each function under its own name and its `#[aliases]`, with its result as a status code.
+///
+/// Only C calls these functions, and it keeps NVIDIA's contract. A function may omit trailing arguments
+/// that it ignores. Invoke the macro with parentheses, because rustfmt skips what is in braces.
 macro_rules! api {
-    ($(fn [$($name:ident),+] $arguments:tt $body:block)*) => { $($(api!(@one $name $arguments $body);)+)* };
-    (@one $name:ident ($($argument:ident: $type:ty),*) $body:block) => {
+    ($(
+        $(#[doc = $doc:literal])*
+        $(#[aliases($($alias:ident),+ $(,)?)])?
+        fn $name:ident $arguments:tt -> $result:ty $body:block
+    )*) => {$(
+        api!(@export $name $arguments -> $result $body);
+        $($(api!(@export $alias $arguments -> $result $body);)+)?
+    )*};
+    (@export $name:ident ($($argument:ident: $type:ty),* $(,)?) -> $result:ty $body:block) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> std::ffi::c_int {
-            $crate::api::call(stringify!($name), || $body)
+            let body = || -> $result { $body };
+            $crate::api::call(stringify!($name), body)
         }
     };
 }
 
-/// The runtime starts by itself, and remembers its last error.
+/// Runs the body of an exported function, whose name says which of the three libraries it belongs to.
 pub fn call(name: &str, body: impl FnOnce() -> Result) -> c_int {
+    install_panic_hook();
+    // Unlike the driver, the runtime initializes itself and remembers its last error.
     let is_runtime = name.starts_with("cuda");
-    let run = || if is_runtime { crate::context::start_runtime().and_then(|()| body()) } else { body() };
-    let Err(error) = catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(Error::Unknown)) else { return 0 };
+    let result = if is_runtime { crate::context::start_runtime().and_then(|()| body()) } else { body() };
+    let Err(error) = result else { return SUCCESS };
     if is_runtime {
-        crate::status::LAST_ERROR.set(error as c_int);
+        LAST_ERROR.set(error as c_int);
     }
-    if name.starts_with("nvml") { error.in_nvml() } else { error as c_int }
+    if name.starts_with("nvml") { NvmlError::from(error) as c_int } else { error as c_int }
+}
+
+/// This library has its own copy of `std`, which the shim's hook does not cover.
+fn install_panic_hook() {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        panic::install_hook();
+        if let Some(directory) = this_library::run_directory() {
+            panic::set_cleanup(move || PanicFifo::report(directory));
+        }
+    });
+}
+
+/// Returns `text` as a C array of characters, which zeros fill up.
+pub fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
 /// An argument that is null, or points to the place for a result.
@@ -37,38 +71,40 @@ impl<T> Out<T> {
     }
 
     pub fn set(self, value: T) -> Result {
+        require(!self.is_null())?;
         // SAFETY: the caller gave it as the place for a `T`.
-        (!self.is_null()).then(|| unsafe { self.0.write_unaligned(value) }).ok_or(Error::InvalidValue)
+        unsafe { self.0.write_unaligned(value) };
+        Ok(())
     }
 
-    /// For a result that the caller may not want.
-    pub fn offer(self, value: T) {
+    /// Stores a result for which the caller may pass null.
+    pub fn set_optional(self, value: T) {
         let _ = self.set(value);
     }
 
-    /// Nothing is made if it could not be handed over.
+    /// Calls `make` only if the result can be stored, so that nothing leaks.
     pub fn set_with(self, make: impl FnOnce() -> Result<T>) -> Result {
         if self.is_null() { Err(Error::InvalidValue) } else { self.set(make()?) }
     }
 }
 
 impl Out<()> {
-    /// For a result whose type depends on another argument.
+    /// Gives a type to a result whose type depends on another argument.
     pub fn cast<T>(self) -> Out<T> {
         Out(self.0.cast())
     }
 }
 
 impl Out<c_char> {
-    /// Cuts it to fit `room` bytes.
-    pub fn set_text(self, room: c_int, text: &str) -> Result {
-        let kept =
-            usize::try_from(room).ok().and_then(|room| room.checked_sub(1)).ok_or(Error::InvalidValue)?;
-        let bytes = text.bytes().take(kept).chain([0]);
-        (0..)
-            .zip(bytes)
-            .filter(|_| !self.is_null())
-            .try_for_each(|(at, byte)| Out(self.0.wrapping_add(at)).set(byte as c_char))
+    /// Stores a C string, truncated to fit `capacity` bytes.
+    pub fn set_text(self, capacity: c_int, text: &str) -> Result {
+        let Ok(capacity @ 1..) = usize::try_from(capacity) else { return Err(Error::InvalidValue) };
+        if !self.is_null() {
+            for (index, byte) in text.bytes().take(capacity - 1).chain([0]).enumerate() {
+                Out(self.0.wrapping_add(index)).set(byte.wrapping_as())?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -78,8 +114,9 @@ pub struct In<T>(*const T);
 
 impl<T> In<T> {
     pub fn get(&self, index: usize) -> Result<T> {
-        // SAFETY: the caller gave that many. What they hold is plain data, or pointers.
-        (!self.0.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() }).ok_or(Error::InvalidValue)
+        require(!self.0.is_null())?;
+        // SAFETY: the caller gave that many values, which are plain data or pointers.
+        Ok(unsafe { self.0.add(index).read_unaligned() })
     }
 }
 

@@ -4,32 +4,36 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
+use az::Az;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::status::{Error, Result};
 
+pub const HOST_PAGE: u64 = 4 << 10;
+/// GPU memory is allocated in these pages.
 pub const PAGE: u64 = 64 << 10;
+/// This is the granularity of the virtual-memory calls.
 pub const LARGE_PAGE: u64 = 2 << 20;
 const UNUSED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 pub struct Arena {
     pub start: u64,
     pub length: u64,
-    /// From the start of each reservation to its end.
+    /// This maps the start of each reservation to its end.
     reserved: BTreeMap<u64, u64>,
     /// Addresses are handed out in rotation, so that a stale one stays invalid for long.
     next: u64,
 }
 
 impl Arena {
-    /// Valgrind and `ulimit -v` allow less.
+    /// Reserves as many addresses as it can, because Valgrind and `ulimit -v` allow fewer than the most.
     pub fn new() -> Result<Self> {
         let reserve = |length: u64| {
             // SAFETY: it takes addresses that nothing has.
             let start = unsafe {
                 mmap_anonymous(
                     std::ptr::null_mut(),
-                    (2 * length + LARGE_PAGE) as usize,
+                    (2 * length + LARGE_PAGE).az(),
                     ProtFlags::empty(),
                     UNUSED,
                 )
@@ -72,12 +76,12 @@ impl Arena {
         self.reserved.range(..=start).next_back().is_some_and(|(_, &end)| length <= end.saturating_sub(start))
     }
 
-    /// The range is reserved. Memory that is the host's is open to the CPU as well.
+    /// Maps a reserved range into the window. Host memory is mapped at its own address too.
     pub fn map(&self, start: u64, length: u64, file: impl AsFd, offset: u64, is_on_host: bool) -> Result {
         let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         for at in [self.window(start)].into_iter().chain(is_on_host.then_some(start)) {
             // SAFETY: the range is the arena's own, and no reference leads into it.
-            unsafe { mmap(at as _, length as usize, rights, flags, &file, offset) }?;
+            unsafe { mmap(at as _, length.az(), rights, flags, &file, offset) }?;
         }
         Ok(())
     }
@@ -85,9 +89,8 @@ impl Arena {
     pub fn unmap(&self, start: u64, length: u64) {
         for at in [start, self.window(start)] {
             // SAFETY: as for mapping it.
-            let _ = unsafe {
-                mmap_anonymous(at as _, length as usize, ProtFlags::empty(), UNUSED | MapFlags::FIXED)
-            };
+            let _ =
+                unsafe { mmap_anonymous(at as _, length.az(), ProtFlags::empty(), UNUSED | MapFlags::FIXED) };
         }
     }
 }

@@ -10,9 +10,12 @@ use softefa_os::sync::locked;
 use crate::api::Out;
 use crate::device::{self, Device};
 use crate::memory;
-use crate::status::{Error, Result, require};
+use crate::status::{Error, Result, require, require_or};
 
-/// A serial number, which is 1 for a primary context, above the device. Zero is none.
+const DEVICE_BITS: u32 = 8;
+const PRIMARY_SERIAL: usize = 1;
+
+/// A `CUcontext`. Its low bits are the position of its device, and the rest are a serial number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct Context(usize);
@@ -20,12 +23,17 @@ pub struct Context(usize);
 struct Contexts {
     last_serial: usize,
     created: BTreeSet<Context>,
-    /// From a context to the peer that it may reach.
-    peers: BTreeSet<[Context; 2]>,
+    peers: BTreeSet<PeerAccess>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct PeerAccess {
+    from: Context,
+    to: Context,
 }
 
 static CONTEXTS: Mutex<Contexts> =
-    Mutex::new(Contexts { last_serial: 1, created: BTreeSet::new(), peers: BTreeSet::new() });
+    Mutex::new(Contexts { last_serial: PRIMARY_SERIAL, created: BTreeSet::new(), peers: BTreeSet::new() });
 
 thread_local! {
     static STACK: RefCell<Vec<Context>> = const { RefCell::new(Vec::new()) };
@@ -34,21 +42,25 @@ thread_local! {
 impl Context {
     pub const NONE: Self = Self(0);
 
+    fn new(serial: usize, device: Device) -> Self {
+        Self(serial << DEVICE_BITS | device.0)
+    }
+
     pub fn primary(device: Device) -> Self {
-        Self(1 << 8 | device.0)
+        Self::new(PRIMARY_SERIAL, device)
     }
 
     pub fn current() -> Result<Self> {
-        Device::of(0)?;
+        device::initialized()?;
         on_top().checked()
     }
 
     pub fn device(self) -> Device {
-        Device(self.0 & 0xff)
+        Device(self.0 & ((1 << DEVICE_BITS) - 1))
     }
 
     pub fn checked(self) -> Result<Self> {
-        let is_primary = self.0 >> 8 == 1 && self.device().ordinal().is_ok();
+        let is_primary = self.0 >> DEVICE_BITS == PRIMARY_SERIAL && self.device().ordinal().is_ok();
         if is_primary || locked(&CONTEXTS).created.contains(&self) {
             Ok(self)
         } else {
@@ -79,92 +91,134 @@ pub fn start_runtime() -> Result {
 }
 
 fn create(ordinal: c_int) -> Result<Context> {
-    let (device, mut contexts) = (Device::of(ordinal)?, locked(&CONTEXTS));
+    let device = Device::of(ordinal)?;
+    let mut contexts = locked(&CONTEXTS);
     contexts.last_serial += 1;
-    let context = Context(contexts.last_serial << 8 | device.0);
+    let context = Context::new(contexts.last_serial, device);
     contexts.created.insert(context);
     context.push();
     Ok(context)
 }
 
 fn enable_peer(peer: Context, flags: c_uint) -> Result {
-    let pair = [Context::current()?, peer.checked()?];
+    let access = PeerAccess { from: Context::current()?, to: peer.checked()? };
     require(flags == 0)?;
-    if pair[0].device() == peer.device() {
+    if access.from.device() == peer.device() {
         return Err(Error::InvalidDevice);
     }
-    locked(&CONTEXTS).peers.insert(pair).then_some(()).ok_or(Error::PeerAlreadyEnabled)
+    require_or(locked(&CONTEXTS).peers.insert(access), Error::PeerAlreadyEnabled)
 }
 
 fn disable_peer(peer: Context) -> Result {
-    let pair = [Context::current()?, peer];
-    locked(&CONTEXTS).peers.remove(&pair).then_some(()).ok_or(Error::PeerNotEnabled)
+    let access = PeerAccess { from: Context::current()?, to: peer };
+    require_or(locked(&CONTEXTS).peers.remove(&access), Error::PeerNotEnabled)
 }
 
-api! {
-    fn [cuCtxCreate_v2](context: Out<Context>, _flags: c_uint, device: c_int) {
+api!(
+    fn cuCtxCreate_v2(context: Out<Context>, _flags: c_uint, device: c_int) -> Result {
         context.set_with(|| create(device))
     }
-    fn [cuCtxCreate_v3](context: Out<Context>, _affinities: usize, _count: c_int, _flags: c_uint, device: c_int) {
+
+    fn cuCtxCreate_v3(
+        context: Out<Context>,
+        _affinities: usize,
+        _count: c_int,
+        _flags: c_uint,
+        device: c_int,
+    ) -> Result {
         context.set_with(|| create(device))
     }
-    fn [cuCtxCreate_v4](context: Out<Context>, _parameters: usize, _flags: c_uint, device: c_int) {
+
+    fn cuCtxCreate_v4(context: Out<Context>, _parameters: usize, _flags: c_uint, device: c_int) -> Result {
         context.set_with(|| create(device))
     }
-    fn [cuCtxDestroy, cuCtxDestroy_v2](context: Context) {
-        locked(&CONTEXTS).created.remove(&context).then_some(()).ok_or(Error::InvalidContext)?;
-        (on_top() == context).then(pop);
+
+    #[aliases(cuCtxDestroy_v2)]
+    fn cuCtxDestroy(context: Context) -> Result {
+        require_or(locked(&CONTEXTS).created.remove(&context), Error::InvalidContext)?;
+        if on_top() == context {
+            pop();
+        }
         memory::with(|memory| memory.free_all_of(context))
     }
-    fn [cuDevicePrimaryCtxRetain](context: Out<Context>, device: c_int) {
+
+    fn cuDevicePrimaryCtxRetain(context: Out<Context>, device: c_int) -> Result {
         context.set(Context::primary(Device::of(device)?))
     }
-    fn [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2](device: c_int) {
+
+    #[aliases(cuDevicePrimaryCtxRelease_v2)]
+    fn cuDevicePrimaryCtxRelease(device: c_int) -> Result {
         Device::of(device).map(drop)
     }
-    fn [cuDevicePrimaryCtxGetState](device: c_int, flags: Out<c_uint>, is_active: Out<c_int>) {
+
+    fn cuDevicePrimaryCtxGetState(device: c_int, flags: Out<c_uint>, is_active: Out<c_int>) -> Result {
         Device::of(device).and(flags.set(0)).and(is_active.set(1))
     }
-    fn [cuCtxGetCurrent](context: Out<Context>) {
-        context.set(Device::of(0).map(|_| on_top())?)
+
+    fn cuCtxGetCurrent(context: Out<Context>) -> Result {
+        device::initialized()?;
+        context.set(on_top())
     }
-    fn [cuCtxSetCurrent](context: Context) {
-        let new = Some(context).filter(|&it| it != Context::NONE).map(Context::checked).transpose()?;
+
+    fn cuCtxSetCurrent(context: Context) -> Result {
+        let new = if context == Context::NONE { None } else { Some(context.checked()?) };
         pop();
-        new.into_iter().for_each(Context::push);
+        if let Some(new) = new {
+            new.push();
+        }
         Ok(())
     }
-    fn [cuCtxPushCurrent, cuCtxPushCurrent_v2](context: Context) {
+
+    #[aliases(cuCtxPushCurrent_v2)]
+    fn cuCtxPushCurrent(context: Context) -> Result {
         context.checked().map(Context::push)
     }
-    fn [cuCtxPopCurrent, cuCtxPopCurrent_v2](context: Out<Context>) {
-        pop().map(|popped| context.offer(popped)).ok_or(Error::InvalidContext)
+
+    #[aliases(cuCtxPopCurrent_v2)]
+    fn cuCtxPopCurrent(context: Out<Context>) -> Result {
+        context.set_optional(pop().ok_or(Error::InvalidContext)?);
+        Ok(())
     }
-    fn [cuCtxGetDevice, cudaGetDevice](device: Out<c_int>) {
+
+    #[aliases(cudaGetDevice)]
+    fn cuCtxGetDevice(device: Out<c_int>) -> Result {
         device.set(Context::current()?.device().ordinal()?)
     }
-    fn [cuCtxGetDevice_v2](device: Out<c_int>, context: Context) {
-        device.set(if context == Context::NONE { Context::current() } else { context.checked() }?.device().ordinal()?)
+
+    fn cuCtxGetDevice_v2(device: Out<c_int>, context: Context) -> Result {
+        let context = if context == Context::NONE { Context::current()? } else { context.checked()? };
+        device.set(context.device().ordinal()?)
     }
-    fn [cudaSetDevice](device: c_int) {
-        Device::of(device).inspect(|_| _ = pop()).map(|device| Context::primary(device).push())
+
+    fn cudaSetDevice(device: c_int) -> Result {
+        let context = Context::primary(Device::of(device)?);
+        pop();
+        context.push();
+        Ok(())
     }
-    fn [cudaDeviceReset]() {
+
+    fn cudaDeviceReset() -> Result {
         Context::current().and_then(|context| memory::with(|memory| memory.free_all_of(context)))
     }
-    fn [cuCtxSynchronize, cudaDeviceSynchronize, cuFlushGPUDirectRDMAWrites, cudaDeviceFlushGPUDirectRDMAWrites]() {
+
+    #[aliases(cudaDeviceSynchronize, cuFlushGPUDirectRDMAWrites, cudaDeviceFlushGPUDirectRDMAWrites)]
+    fn cuCtxSynchronize() -> Result {
         Context::current().map(drop)
     }
-    fn [cuCtxEnablePeerAccess](peer: Context, flags: c_uint) {
+
+    fn cuCtxEnablePeerAccess(peer: Context, flags: c_uint) -> Result {
         enable_peer(peer, flags)
     }
-    fn [cudaDeviceEnablePeerAccess](peer: c_int, flags: c_uint) {
+
+    fn cudaDeviceEnablePeerAccess(peer: c_int, flags: c_uint) -> Result {
         enable_peer(Context::primary(Device::of(peer)?), flags)
     }
-    fn [cuCtxDisablePeerAccess](peer: Context) {
+
+    fn cuCtxDisablePeerAccess(peer: Context) -> Result {
         disable_peer(peer)
     }
-    fn [cudaDeviceDisablePeerAccess](peer: c_int) {
+
+    fn cudaDeviceDisablePeerAccess(peer: c_int) -> Result {
         disable_peer(Context::primary(Device::of(peer)?))
     }
-}
+);

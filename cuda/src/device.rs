@@ -1,19 +1,26 @@
 //! The node's GPUs, and what they say about themselves.
 
 use std::ffi::{c_char, c_int, c_uint};
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use az::Az;
 use softefa_device_model::profile::PciAddress;
 use softefa_fabric::gpus::{CUDA_VERSION, NodeGpus};
 use softefa_os::stderr::say;
+use zerocopy::FromZeros;
 
-use crate::api::{In, Out};
+use crate::abi::{CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, DeviceAttribute, DeviceProp, Uuid};
+use crate::api::{In, Out, padded};
 use crate::memory;
 use crate::status::{Error, Result, require};
 
 const RUNTIME_VERSION: c_int = 12_090;
+/// A number in this range that is no [`DeviceAttribute`] is a feature that the stand-in lacks.
+const VALID_ATTRIBUTES: Range<c_int> = 1..200;
+
 static IS_INITIALIZED: AtomicBool = AtomicBool::new(false);
 
 pub fn node() -> Result<&'static NodeGpus> {
@@ -24,7 +31,7 @@ pub fn node() -> Result<&'static NodeGpus> {
     GPUS.get_or_init(find).as_ref().ok_or(Error::NoDevice)
 }
 
-/// From CUDA's ordinals to positions on the node.
+/// Returns the position on the node of each GPU that CUDA sees, by its ordinal.
 fn visible() -> Result<&'static [usize]> {
     static VISIBLE: OnceLock<Vec<usize>> = OnceLock::new();
     let node = node()?;
@@ -43,122 +50,130 @@ pub fn initialize() -> Result {
     Ok(())
 }
 
-fn initialized() -> Result<&'static [usize]> {
+/// Returns the visible GPUs, of which there is at least one, once `cuInit` has succeeded.
+pub fn initialized() -> Result<&'static [usize]> {
     if IS_INITIALIZED.load(Acquire) { visible() } else { Err(Error::NotInitialized) }
 }
 
-/// A position on the node.
+/// A GPU, by its position on the node. `CUDA_VISIBLE_DEVICES` may give it another ordinal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Device(pub usize);
 
 impl Device {
     pub fn of(ordinal: c_int) -> Result<Self> {
-        initialized()?.get(ordinal as usize).map(|&position| Self(position)).ok_or(Error::InvalidDevice)
+        let visible = initialized()?;
+        let position = usize::try_from(ordinal).ok().and_then(|index| visible.get(index));
+        position.copied().map(Self).ok_or(Error::InvalidDevice)
     }
 
     pub fn ordinal(self) -> Result<c_int> {
-        initialized()?.iter().position(|&it| it == self.0).map(|it| it as c_int).ok_or(Error::InvalidDevice)
+        initialized()?.iter().position(|&it| it == self.0).map(Az::az).ok_or(Error::InvalidDevice)
     }
 
     fn address(self) -> Result<PciAddress> {
         Ok(node()?.addresses[self.0])
     }
 
-    /// Numbered as in `CUdevice_attribute`. What is not listed, the stand-in lacks.
-    fn attribute(self, attribute: c_int) -> Result<c_int> {
-        let (model, address) = (&node()?.model, self.address()?);
-        require((1..200).contains(&attribute))?;
+    fn attribute(self, attribute: DeviceAttribute) -> Result<c_int> {
+        use DeviceAttribute::*;
+        let model = &node()?.model;
+        let [major, minor] = model.compute_capability;
         Ok(match attribute {
-            WARP_SIZE => 32,
-            PCI_BUS => address.bus.into(),
-            PCI_DEVICE => address.device.into(),
-            MAJOR => model.compute_capability[0].into(),
-            MINOR => model.compute_capability[1].into(),
-            MAPS_HOST_MEMORY
-            | UNIFIED_ADDRESSING
-            | REGISTERS_HOST_MEMORY
-            | VIRTUAL_MEMORY
-            | EXPORTS_DESCRIPTORS => 1,
-            GPUDIRECT_WITH_VIRTUAL_MEMORY | GPUDIRECT | GPUDIRECT_FLUSH | DMA_BUF => model.gpudirect.into(),
-            _ => 0,
+            WarpSize => 32,
+            PciBusId => self.address()?.bus.into(),
+            PciDeviceId => self.address()?.device.into(),
+            ComputeCapabilityMajor => major.into(),
+            ComputeCapabilityMinor => minor.into(),
+            CanMapHostMemory
+            | UnifiedAddressing
+            | HostRegisterSupported
+            | VirtualMemoryManagementSupported
+            | HandleTypePosixFileDescriptorSupported => true.into(),
+            GpuDirectRdmaWithCudaVmmSupported | GpuDirectRdmaSupported | DmaBufSupported => {
+                model.gpudirect.into()
+            }
+            GpuDirectRdmaFlushWritesOptions if model.gpudirect => CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST,
+            GpuDirectRdmaFlushWritesOptions => 0,
         })
     }
 
-    /// The `cudaDeviceProp` of CUDA 12.
-    fn properties(self) -> Result<[u8; 1032]> {
-        let (node, mut bytes) = (node()?, [0; 1032]);
-        let mut put = |at: usize, value: &[u8]| bytes[at..][..value.len()].copy_from_slice(value);
-        put(0, node.model.name.as_bytes());
-        put(256, &node.uuid(self.0));
-        put(288, &node.memory().to_ne_bytes());
-        for (at, attribute) in [
-            (308, WARP_SIZE),
-            (360, MAJOR),
-            (364, MINOR),
-            (400, MAPS_HOST_MEMORY),
-            (584, PCI_BUS),
-            (588, PCI_DEVICE),
-            (604, UNIFIED_ADDRESSING),
-        ] {
-            put(at, &self.attribute(attribute)?.to_ne_bytes());
-        }
-        Ok(bytes)
+    fn properties(self) -> Result<DeviceProp> {
+        let node = node()?;
+        let mut properties = DeviceProp::new_zeroed();
+        properties.name = padded(&node.model.name);
+        properties.uuid = node.uuid(self.0);
+        properties.total_global_mem = node.memory();
+        properties.warp_size = self.attribute(DeviceAttribute::WarpSize)?;
+        properties.major = self.attribute(DeviceAttribute::ComputeCapabilityMajor)?;
+        properties.minor = self.attribute(DeviceAttribute::ComputeCapabilityMinor)?;
+        properties.can_map_host_memory = self.attribute(DeviceAttribute::CanMapHostMemory)?;
+        properties.pci_bus_id = self.attribute(DeviceAttribute::PciBusId)?;
+        properties.pci_device_id = self.attribute(DeviceAttribute::PciDeviceId)?;
+        properties.unified_addressing = self.attribute(DeviceAttribute::UnifiedAddressing)?;
+        Ok(properties)
     }
 }
 
-const WARP_SIZE: c_int = 10;
-const MAPS_HOST_MEMORY: c_int = 19;
-const PCI_BUS: c_int = 33;
-const PCI_DEVICE: c_int = 34;
-const UNIFIED_ADDRESSING: c_int = 41;
-const MAJOR: c_int = 75;
-const MINOR: c_int = 76;
-const REGISTERS_HOST_MEMORY: c_int = 99;
-const VIRTUAL_MEMORY: c_int = 102;
-const EXPORTS_DESCRIPTORS: c_int = 103;
-const GPUDIRECT_WITH_VIRTUAL_MEMORY: c_int = 110;
-const GPUDIRECT: c_int = 116;
-const GPUDIRECT_FLUSH: c_int = 117;
-const DMA_BUF: c_int = 124;
-
-api! {
-    fn [cuInit](flags: c_uint) {
+api!(
+    fn cuInit(flags: c_uint) -> Result {
         require(flags == 0).and_then(|()| initialize())
     }
-    fn [cuDriverGetVersion, cudaDriverGetVersion](version: Out<c_int>) {
+
+    #[aliases(cudaDriverGetVersion)]
+    fn cuDriverGetVersion(version: Out<c_int>) -> Result {
         version.set(CUDA_VERSION)
     }
-    fn [cudaRuntimeGetVersion](version: Out<c_int>) {
+
+    fn cudaRuntimeGetVersion(version: Out<c_int>) -> Result {
         version.set(RUNTIME_VERSION)
     }
-    fn [cuDeviceGetCount, cudaGetDeviceCount](count: Out<c_int>) {
-        count.set(initialized()?.len() as c_int)
+
+    #[aliases(cudaGetDeviceCount)]
+    fn cuDeviceGetCount(count: Out<c_int>) -> Result {
+        count.set(initialized()?.len().az())
     }
-    fn [cuDeviceGet](device: Out<c_int>, ordinal: c_int) {
-        device.set(Device::of(ordinal).map(|_| ordinal)?)
+
+    fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) -> Result {
+        Device::of(ordinal)?;
+        device.set(ordinal)
     }
-    fn [cuDeviceGetName](name: Out<c_char>, room: c_int, device: c_int) {
-        name.set_text(room, &Device::of(device).and(node())?.model.name)
+
+    fn cuDeviceGetName(name: Out<c_char>, capacity: c_int, device: c_int) -> Result {
+        name.set_text(capacity, &Device::of(device).and(node())?.model.name)
     }
-    fn [cuDeviceGetUuid, cuDeviceGetUuid_v2](uuid: Out<[u8; 16]>, device: c_int) {
+
+    #[aliases(cuDeviceGetUuid_v2)]
+    fn cuDeviceGetUuid(uuid: Out<Uuid>, device: c_int) -> Result {
         uuid.set(node()?.uuid(Device::of(device)?.0))
     }
-    fn [cuDeviceTotalMem_v2](bytes: Out<u64>, device: c_int) {
+
+    fn cuDeviceTotalMem_v2(bytes: Out<u64>, device: c_int) -> Result {
         bytes.set(Device::of(device).and(node())?.memory())
     }
-    fn [cuDeviceGetAttribute, cudaDeviceGetAttribute](value: Out<c_int>, attribute: c_int, device: c_int) {
-        value.set(Device::of(device)?.attribute(attribute)?)
+
+    #[aliases(cudaDeviceGetAttribute)]
+    fn cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, device: c_int) -> Result {
+        let device = Device::of(device)?;
+        require(VALID_ATTRIBUTES.contains(&attribute))?;
+        value.set(DeviceAttribute::from_repr(attribute).map_or(Ok(0), |known| device.attribute(known))?)
     }
-    fn [cudaGetDeviceProperties_v2](properties: Out<[u8; 1032]>, device: c_int) {
+
+    fn cudaGetDeviceProperties_v2(properties: Out<DeviceProp>, device: c_int) -> Result {
         properties.set(Device::of(device)?.properties()?)
     }
-    fn [cuDeviceGetPCIBusId, cudaDeviceGetPCIBusId](id: Out<c_char>, room: c_int, device: c_int) {
-        id.set_text(room, &Device::of(device)?.address()?.to_string().to_uppercase())
+
+    #[aliases(cudaDeviceGetPCIBusId)]
+    fn cuDeviceGetPCIBusId(id: Out<c_char>, capacity: c_int, device: c_int) -> Result {
+        id.set_text(capacity, &Device::of(device)?.address()?.to_string().to_uppercase())
     }
-    fn [cuDeviceGetByPCIBusId, cudaDeviceGetByPCIBusId](device: Out<c_int>, id: In<u8>) {
+
+    #[aliases(cudaDeviceGetByPCIBusId)]
+    fn cuDeviceGetByPCIBusId(device: Out<c_int>, id: In<u8>) -> Result {
         device.set(Device(node()?.find(&id.text()?).ok_or(Error::InvalidDevice)?).ordinal()?)
     }
-    fn [cuDeviceCanAccessPeer, cudaDeviceCanAccessPeer](can: Out<c_int>, device: c_int, peer: c_int) {
+
+    #[aliases(cudaDeviceCanAccessPeer)]
+    fn cuDeviceCanAccessPeer(can: Out<c_int>, device: c_int, peer: c_int) -> Result {
         can.set((Device::of(device)? != Device::of(peer)?).into())
     }
-}
+);

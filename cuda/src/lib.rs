@@ -7,6 +7,7 @@
 #[macro_use]
 mod api;
 
+mod abi;
 mod arena;
 mod context;
 mod device;
@@ -18,5 +19,6 @@ mod sharing;
 mod shim;
 mod status;
 mod stream;
+mod this_library;
 mod transfer;
 mod virtual_memory;

@@ -5,22 +5,23 @@ use std::ffi::c_uint;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
+use az::Az;
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use softefa_os::sync::locked;
 
 use crate::api::Out;
-use crate::arena::{Arena, PAGE};
+use crate::arena::{Arena, HOST_PAGE, PAGE};
 use crate::context::Context;
 use crate::device::{self, Device};
 use crate::shim;
-use crate::status::{Error, Result, require};
+use crate::status::{Error, Result, require, require_or};
 
 /// A part of some process's file of GPU memory.
 pub struct Pages {
     pub file: Arc<OwnedFd>,
     pub offset: u64,
     pub length: u64,
-    /// `None` for the host's memory.
+    /// This is `None` for host memory.
     pub device: Option<Device>,
     pub is_imported: bool,
 }
@@ -41,10 +42,10 @@ impl Drop for Pages {
 #[derive(Clone)]
 pub struct Mapping {
     pub start: u64,
-    /// As it was asked for.
+    /// This is the length that the program asked for, which may end within a page.
     pub length: u64,
     pub pages: Arc<Pages>,
-    /// `NONE` if the program has mapped it itself.
+    /// This is `NONE` for a mapping that the program made with `cuMemMap`.
     pub context: Context,
     pub id: u64,
 }
@@ -52,19 +53,20 @@ pub struct Mapping {
 /// Host memory that CUDA knows of.
 pub struct Pinned {
     pub length: u64,
+    /// The stand-in allocated it, whereas the program only registers other memory.
     is_ours: bool,
 }
 
 pub struct Memory {
     pub arena: Arena,
-    /// Holds all that this process allocates, so that it takes one descriptor.
+    /// This file holds all that this process allocates, so that it takes one descriptor.
     file: Arc<OwnedFd>,
     file_length: u64,
     allocated: Vec<Weak<Pages>>,
     mappings: BTreeMap<u64, Mapping>,
     last_id: u64,
     pinned: BTreeMap<u64, Pinned>,
-    /// Those of the virtual-memory calls. Each entry is one reference.
+    /// Each entry is one reference that the program holds to a `CUmemGenericAllocationHandle`.
     pub handles: Vec<Arc<Pages>>,
 }
 
@@ -73,11 +75,19 @@ static MEMORY: Mutex<Option<Memory>> = Mutex::new(None);
 pub fn initialize(is_reachable: bool) -> Result {
     let mut memory = locked(&MEMORY);
     if memory.is_none() {
-        let (arena, file) =
-            (Arena::new()?, rustix::fs::memfd_create("softefa-gpu", MemfdFlags::CLOEXEC)?.into());
-        shim::announce_arena(arena.start, arena.length, is_reachable).then_some(()).ok_or(Error::NoDevice)?;
-        let (file_length, allocated, mappings, last_id, pinned, handles) = Default::default();
-        *memory = Some(Memory { arena, file, file_length, allocated, mappings, last_id, pinned, handles });
+        let arena = Arena::new()?;
+        let file = rustix::fs::memfd_create("softefa-gpu", MemfdFlags::CLOEXEC)?.into();
+        require_or(shim::register_arena(arena.start, arena.length, is_reachable), Error::NoDevice)?;
+        *memory = Some(Memory {
+            arena,
+            file,
+            file_length: 0,
+            allocated: Vec::new(),
+            mappings: BTreeMap::new(),
+            last_id: 0,
+            pinned: BTreeMap::new(),
+            handles: Vec::new(),
+        });
     }
     Ok(())
 }
@@ -87,7 +97,7 @@ pub fn with<T>(work: impl FnOnce(&mut Memory) -> Result<T>) -> Result<T> {
 }
 
 impl Memory {
-    pub fn free_on(&mut self, device: Option<Device>) -> Result<u64> {
+    pub fn free_bytes_on(&mut self, device: Option<Device>) -> Result<u64> {
         self.allocated.retain(|pages| pages.strong_count() > 0);
         let used = self
             .allocated
@@ -100,7 +110,7 @@ impl Memory {
 
     pub fn allocate(&mut self, device: Option<Device>, length: u64) -> Result<Arc<Pages>> {
         require(length > 0)?;
-        let free = self.free_on(device)?;
+        let free = self.free_bytes_on(device)?;
         let length =
             length.checked_next_multiple_of(PAGE).filter(|&it| it <= free).ok_or(Error::OutOfMemory)?;
         rustix::fs::ftruncate(&*self.file, self.file_length + length)?;
@@ -132,7 +142,11 @@ impl Memory {
 
     pub fn map_anywhere(&mut self, length: u64, pages: Arc<Pages>, context: Context) -> Result<u64> {
         let start = self.arena.reserve(pages.length, PAGE)?;
-        self.map(start, length, pages, context).inspect_err(|_| _ = self.arena.release(start)).map(|()| start)
+        if let Err(error) = self.map(start, length, pages, context) {
+            let _ = self.arena.release(start);
+            return Err(error);
+        }
+        Ok(start)
     }
 
     pub fn unmap(&mut self, start: u64) -> Result<Mapping> {
@@ -157,10 +171,10 @@ impl Memory {
             .values()
             .filter(|it| it.context == context)
             .map(|it| (it.start, it.pages.is_imported));
-        owned
-            .collect::<Vec<_>>()
-            .into_iter()
-            .try_for_each(|(start, is_imported)| self.free(start, is_imported))
+        for (start, is_imported) in owned.collect::<Vec<_>>() {
+            self.free(start, is_imported)?;
+        }
+        Ok(())
     }
 
     pub fn find(&self, address: u64) -> Result<&Mapping> {
@@ -168,19 +182,19 @@ impl Memory {
         below.filter(|it| address - it.start < it.length).ok_or(Error::InvalidValue)
     }
 
-    /// The first of the mappings that together cover the range.
+    /// Returns the first of the mappings that together cover the range.
     pub fn find_range(&self, start: u64, length: u64) -> Result<&Mapping> {
-        let (first, end) = (self.find(start)?, start.checked_add(length).ok_or(Error::InvalidValue)?);
+        let first = self.find(start)?;
+        let end = start.checked_add(length).ok_or(Error::InvalidValue)?;
         let mut last = first;
         while last.start + last.length < end {
-            last = self
-                .find(last.start + last.length)
-                .and_then(|next| require(next.context == Context::NONE).map(|()| next))?;
+            last = self.find(last.start + last.length)?;
+            require(last.context == Context::NONE)?;
         }
         Ok(first)
     }
 
-    /// With its start.
+    /// Returns the pinned range that contains `address`, and its start.
     pub fn find_pinned(&self, address: u64) -> Option<(u64, &Pinned)> {
         self.pinned
             .range(..=address)
@@ -218,42 +232,61 @@ fn allocate(length: u64) -> Result<u64> {
     })
 }
 
-api! {
-    fn [cuMemAlloc_v2, cuMemAllocAsync](address: Out<u64>, length: u64) {
+api!(
+    #[aliases(cuMemAllocAsync)]
+    fn cuMemAlloc_v2(address: Out<u64>, length: u64) -> Result {
         address.set_with(|| allocate(length))
     }
-    fn [cudaMalloc, cudaMallocAsync](address: Out<u64>, length: u64) {
+
+    #[aliases(cudaMallocAsync)]
+    fn cudaMalloc(address: Out<u64>, length: u64) -> Result {
         address.set_with(|| if length == 0 { Ok(0) } else { allocate(length) })
     }
-    fn [cuMemFree_v2, cuMemFreeAsync, cudaFree, cudaFreeAsync](address: u64) {
+
+    #[aliases(cuMemFreeAsync, cudaFree, cudaFreeAsync)]
+    fn cuMemFree_v2(address: u64) -> Result {
         if address == 0 { Ok(()) } else { with(|memory| memory.free(address, false)) }
     }
-    fn [cuMemGetInfo_v2, cudaMemGetInfo](free: Out<u64>, total: Out<u64>) {
+
+    #[aliases(cudaMemGetInfo)]
+    fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Result {
         let device = Context::current()?.device();
-        free.offer(with(|memory| memory.free_on(Some(device)))?);
-        device::node().map(|node| total.offer(node.memory()))
+        free.set_optional(with(|memory| memory.free_bytes_on(Some(device)))?);
+        total.set_optional(device::node()?.memory());
+        Ok(())
     }
-    fn [cuMemAllocHost_v2, cuMemHostAlloc, cudaMallocHost, cudaHostAlloc](address: Out<u64>, length: u64) {
+
+    #[aliases(cuMemHostAlloc, cudaMallocHost, cudaHostAlloc)]
+    fn cuMemAllocHost_v2(address: Out<u64>, length: u64) -> Result {
         address.set_with(|| {
             Context::current()?;
             // SAFETY: it only allocates.
-            let start = Some(unsafe { libc::memalign(4096, length as usize) } as u64).filter(|&it| it != 0).ok_or(Error::OutOfMemory)?;
+            let start = unsafe { libc::memalign(HOST_PAGE.az(), length.az()) } as u64;
+            require_or(start != 0, Error::OutOfMemory)?;
             with(|memory| memory.pin(start, length.max(1), true)).map(|()| start)
         })
     }
-    fn [cuMemFreeHost, cudaFreeHost](address: u64) {
+
+    #[aliases(cudaFreeHost)]
+    fn cuMemFreeHost(address: u64) -> Result {
         require(address == 0 || with(|memory| Ok(memory.unpin(address, true)))?.is_some())?;
         // SAFETY: it is null, or was allocated above and has just been forgotten.
         unsafe { libc::free(address as _) };
         Ok(())
     }
-    fn [cuMemHostRegister_v2, cudaHostRegister](address: u64, length: u64, _flags: c_uint) {
+
+    #[aliases(cudaHostRegister)]
+    fn cuMemHostRegister_v2(address: u64, length: u64, _flags: c_uint) -> Result {
         Context::current().and_then(|_| with(|memory| memory.pin(address, length, false)))
     }
-    fn [cuMemHostUnregister, cudaHostUnregister](address: u64) {
+
+    #[aliases(cudaHostUnregister)]
+    fn cuMemHostUnregister(address: u64) -> Result {
         with(|memory| memory.unpin(address, false).map(drop).ok_or(Error::NotRegistered))
     }
-    fn [cuMemHostGetDevicePointer_v2, cudaHostGetDevicePointer](on_device: Out<u64>, address: u64) {
+
+    #[aliases(cudaHostGetDevicePointer)]
+    fn cuMemHostGetDevicePointer_v2(on_device: Out<u64>, address: u64) -> Result {
         with(|memory| require(memory.find_pinned(address).is_some())).and_then(|()| on_device.set(address))
     }
-}
+);

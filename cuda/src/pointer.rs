@@ -2,20 +2,18 @@
 
 use std::ffi::{c_int, c_uint};
 
+use crate::abi::{CU_DEVICE_INVALID, MemoryType, PointerAttribute, PointerAttributes};
 use crate::api::{In, Out};
 use crate::context::Context;
 use crate::device::{self, Device};
-use crate::memory;
+use crate::memory::{self, Mapping};
 use crate::status::{Error, Result, require};
 
-const HOST: c_int = 1;
-const DEVICE: c_int = 2;
-const NO_ORDINAL: c_int = -2;
-
+/// An address, and the allocation that contains it.
 #[derive(Clone, Copy)]
-struct Facts {
-    /// `HOST`, `DEVICE`, or zero for memory that CUDA does not know.
-    kind: c_int,
+struct PointerInfo {
+    address: u64,
+    memory_type: MemoryType,
     context: Context,
     ordinal: c_int,
     start: u64,
@@ -23,102 +21,117 @@ struct Facts {
     id: u64,
 }
 
-fn facts(address: u64) -> Result<Facts> {
-    let unknown = Facts { kind: 0, context: Context::NONE, ordinal: NO_ORDINAL, start: 0, length: 0, id: 0 };
-    memory::with(|memory| {
-        if let Ok(&memory::Mapping { start, length, ref pages, context, id }) = memory.find(address) {
-            let ordinal = pages.device.map_or(Ok(0), Device::ordinal).unwrap_or(NO_ORDINAL);
-            return Ok(Facts {
-                kind: if pages.device.is_some() { DEVICE } else { HOST },
-                context,
-                ordinal,
-                start,
-                length,
-                id,
-            });
+impl PointerInfo {
+    fn of(address: u64) -> Result<Self> {
+        let unregistered = Self {
+            address,
+            memory_type: MemoryType::Unregistered,
+            context: Context::NONE,
+            ordinal: CU_DEVICE_INVALID,
+            start: 0,
+            length: 0,
+            id: 0,
+        };
+        memory::with(|memory| {
+            if let Ok(&Mapping { start, length, ref pages, context, id }) = memory.find(address) {
+                let memory_type = if pages.device.is_some() { MemoryType::Device } else { MemoryType::Host };
+                let ordinal = pages.device.map_or(Ok(0), Device::ordinal).unwrap_or(CU_DEVICE_INVALID);
+                Ok(Self { address, memory_type, context, ordinal, start, length, id })
+            } else if let Some((start, pinned)) = memory.find_pinned(address) {
+                Ok(Self {
+                    memory_type: MemoryType::Host,
+                    ordinal: 0,
+                    start,
+                    length: pinned.length,
+                    ..unregistered
+                })
+            } else {
+                Ok(unregistered)
+            }
+        })
+    }
+
+    fn of_registered(address: u64) -> Result<Self> {
+        let info = Self::of(address)?;
+        require(info.is_registered())?;
+        Ok(info)
+    }
+
+    fn is_registered(self) -> bool {
+        self.memory_type != MemoryType::Unregistered
+    }
+
+    fn is_on_device(self) -> bool {
+        self.memory_type == MemoryType::Device
+    }
+
+    fn device_pointer(self) -> u64 {
+        if self.is_registered() { self.address } else { 0 }
+    }
+
+    fn host_pointer(self) -> u64 {
+        if self.is_on_device() { 0 } else { self.address }
+    }
+
+    fn write_attribute(self, attribute: c_int, value: Out<()>) -> Result {
+        use PointerAttribute as Attribute;
+        let flag = c_int::from;
+        match Attribute::from_repr(attribute).ok_or(Error::InvalidValue)? {
+            Attribute::Context => value.cast().set(self.context),
+            Attribute::MemoryType => value.cast().set(self.memory_type),
+            Attribute::DevicePointer => value.cast().set(self.device_pointer()),
+            Attribute::HostPointer => value.cast().set(self.host_pointer()),
+            Attribute::SyncMemops | Attribute::Mapped => value.cast().set(flag(self.is_registered())),
+            Attribute::BufferId => value.cast().set(self.id),
+            Attribute::IsManaged => value.cast().set(flag(false)),
+            Attribute::DeviceOrdinal => value.cast().set(self.ordinal),
+            Attribute::IsLegacyCudaIpcCapable => value.cast().set(flag(self.context != Context::NONE)),
+            Attribute::RangeStartAddr => value.cast().set(self.start),
+            Attribute::RangeSize => value.cast().set(self.length),
+            Attribute::IsGpuDirectRdmaCapable => {
+                value.cast().set(flag(self.is_on_device() && device::node()?.model.gpudirect))
+            }
         }
-        Ok(memory.find_pinned(address).map_or(unknown, |(start, it)| Facts {
-            kind: HOST,
-            ordinal: 0,
-            start,
-            length: it.length,
-            ..unknown
-        }))
-    })
+    }
 }
 
-/// Numbered as in `CUpointer_attribute`.
-#[derive(strum::FromRepr)]
-#[repr(i32)]
-enum Attribute {
-    Context = 1,
-    MemoryType = 2,
-    DevicePointer = 3,
-    HostPointer = 4,
-    SyncMemops = 6,
-    BufferId = 7,
-    IsManaged = 8,
-    DeviceOrdinal = 9,
-    IsIpcCapable = 10,
-    RangeStart = 11,
-    RangeSize = 12,
-    IsMapped = 13,
-    IsGpuDirectCapable = 15,
-}
+api!(
+    fn cuPointerGetAttribute(value: Out<()>, attribute: c_int, address: u64) -> Result {
+        PointerInfo::of_registered(address)?.write_attribute(attribute, value)
+    }
 
-fn answer(facts: Facts, address: u64, attribute: c_int, value: Out<()>) -> Result {
-    let address_if = |condition: bool| if condition { address } else { 0 };
-    let flag = c_int::from;
-    match Attribute::from_repr(attribute).ok_or(Error::InvalidValue)? {
-        Attribute::Context => value.cast().set(facts.context),
-        Attribute::MemoryType => value.cast().set(facts.kind),
-        Attribute::DevicePointer => value.cast().set(address_if(facts.kind != 0)),
-        Attribute::HostPointer => value.cast().set(address_if(facts.kind != DEVICE)),
-        Attribute::SyncMemops | Attribute::IsMapped => value.cast().set(flag(facts.kind != 0)),
-        Attribute::BufferId => value.cast().set(facts.id),
-        Attribute::IsManaged => value.cast().set(flag(false)),
-        Attribute::DeviceOrdinal => value.cast().set(facts.ordinal),
-        Attribute::IsIpcCapable => value.cast().set(flag(facts.context != Context::NONE)),
-        Attribute::RangeStart => value.cast().set(facts.start),
-        Attribute::RangeSize => value.cast().set(facts.length),
-        Attribute::IsGpuDirectCapable => {
-            value.cast().set(flag(facts.kind == DEVICE && device::node()?.model.gpudirect))
+    fn cuPointerGetAttributes(
+        count: c_uint,
+        attributes: In<c_int>,
+        values: In<Out<()>>,
+        address: u64,
+    ) -> Result {
+        let info = PointerInfo::of(address)?;
+        for index in 0..count as usize {
+            info.write_attribute(attributes.get(index)?, values.get(index)?)?;
         }
-    }
-}
-
-fn known(address: u64) -> Result<Facts> {
-    facts(address).and_then(|facts| require(facts.kind != 0).map(|()| facts))
-}
-
-#[repr(C)]
-struct RuntimeAttributes {
-    kind: c_int,
-    ordinal: c_int,
-    on_device: u64,
-    on_host: u64,
-}
-
-api! {
-    fn [cuPointerGetAttribute](value: Out<()>, attribute: c_int, address: u64) {
-        answer(known(address)?, address, attribute, value)
-    }
-    fn [cuPointerGetAttributes](count: c_uint, attributes: In<c_int>, values: In<Out<()>>, address: u64) {
-        let facts = facts(address)?;
-        (0..count as usize).try_for_each(|index| answer(facts, address, attributes.get(index)?, values.get(index)?))
-    }
-    fn [cuPointerSetAttribute](_value: usize, attribute: c_int, address: u64) {
-        known(address).and(require(attribute == Attribute::SyncMemops as c_int))
-    }
-    fn [cudaPointerGetAttributes](attributes: Out<RuntimeAttributes>, address: u64) {
-        let Facts { kind, ordinal, .. } = facts(address)?;
-        let [on_device, on_host] = [kind != 0, kind != DEVICE].map(|has| if has { address } else { 0 });
-        attributes.set(RuntimeAttributes { kind, ordinal, on_device, on_host })
-    }
-    fn [cuMemGetAddressRange_v2](start: Out<u64>, length: Out<u64>, address: u64) {
-        let facts = known(address).or(Err(Error::NotFound))?;
-        start.offer(facts.start);
-        length.offer(facts.length);
         Ok(())
     }
-}
+
+    fn cuPointerSetAttribute(_value: usize, attribute: c_int, address: u64) -> Result {
+        PointerInfo::of_registered(address)?;
+        require(attribute == PointerAttribute::SyncMemops as c_int)
+    }
+
+    fn cudaPointerGetAttributes(attributes: Out<PointerAttributes>, address: u64) -> Result {
+        let info = PointerInfo::of(address)?;
+        attributes.set(PointerAttributes {
+            r#type: info.memory_type,
+            device: info.ordinal,
+            device_pointer: info.device_pointer(),
+            host_pointer: info.host_pointer(),
+        })
+    }
+
+    fn cuMemGetAddressRange_v2(start: Out<u64>, length: Out<u64>, address: u64) -> Result {
+        let info = PointerInfo::of_registered(address).or(Err(Error::NotFound))?;
+        start.set_optional(info.start);
+        length.set_optional(info.length);
+        Ok(())
+    }
+);

@@ -1,14 +1,18 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
  * Makes the BAR of each ivshmem device a GPU's memory, as /dev/softefa_gpuN.
- * read and write copy, as cudaMemcpy would; an ioctl gives a dma-buf of it all; there is no mmap.
+ * read() and write() copy, as cudaMemcpy would, and an ioctl exports all of it as a dma-buf.
+ * There is no mmap(), because the CPU may not touch GPU memory.
  */
 #include <linux/dma-buf.h>
 #include <linux/miscdevice.h>
 #include <linux/module.h>
 #include <linux/pci.h>
 
+/* These two are from QEMU's specification of ivshmem. */
+#define IVSHMEM_DEVICE_ID 0x1110
 #define MEMORY_BAR 2
+
 #define EXPORT_DMA_BUF _IO(0xef, 0)
 
 struct gpu {
@@ -38,7 +42,8 @@ static struct sg_table *map(struct dma_buf_attachment *card, enum dma_data_direc
 		return ERR_PTR(-ENOMEM);
 	}
 	sg_dma_len(table->sgl) = size_of(gpu);
-	sg_dma_address(table->sgl) = dma_map_resource(card->dev, pci_resource_start(gpu->pci, MEMORY_BAR), size_of(gpu), direction, 0);
+	sg_dma_address(table->sgl) = dma_map_resource(card->dev, pci_resource_start(gpu->pci, MEMORY_BAR),
+						      size_of(gpu), direction, 0);
 	if (dma_mapping_error(card->dev, sg_dma_address(table->sgl))) {
 		sg_free_table(table);
 		kfree(table);
@@ -58,7 +63,9 @@ static void release(struct dma_buf *buffer)
 {
 }
 
-static const struct dma_buf_ops buffer_operations = { .map_dma_buf = map, .unmap_dma_buf = unmap, .release = release };
+static const struct dma_buf_ops buffer_operations = {
+	.map_dma_buf = map, .unmap_dma_buf = unmap, .release = release,
+};
 
 static long control(struct file *file, unsigned int command, unsigned long argument)
 {
@@ -108,7 +115,8 @@ static int probe(struct pci_dev *pci, const struct pci_device_id *id)
 	if (!gpu || pcim_enable_device(pci))
 		return -ENODEV;
 	gpu->pci = pci;
-	gpu->memory = devm_memremap(&pci->dev, pci_resource_start(pci, MEMORY_BAR), size_of(gpu), MEMREMAP_WB);
+	gpu->memory = devm_memremap(&pci->dev, pci_resource_start(pci, MEMORY_BAR), size_of(gpu),
+				    MEMREMAP_WB);
 	if (IS_ERR(gpu->memory))
 		return PTR_ERR(gpu->memory);
 	gpu->node.name = devm_kasprintf(&pci->dev, GFP_KERNEL, "softefa_gpu%d", count++);
@@ -118,10 +126,15 @@ static int probe(struct pci_dev *pci, const struct pci_device_id *id)
 	return gpu->node.name ? misc_register(&gpu->node) : -ENOMEM;
 }
 
-static const struct pci_device_id ivshmem[] = { { PCI_DEVICE(PCI_VENDOR_ID_REDHAT_QUMRANET, 0x1110) }, {} };
+static const struct pci_device_id ivshmem[] = {
+	{ PCI_DEVICE(PCI_VENDOR_ID_REDHAT_QUMRANET, IVSHMEM_DEVICE_ID) },
+	{},
+};
 
-/* It cannot be unbound or unloaded, so an exported buffer never outlives its device. */
-static struct pci_driver driver = { .name = KBUILD_MODNAME, .id_table = ivshmem, .probe = probe, .driver.suppress_bind_attrs = true };
+/* The driver cannot be unbound or unloaded, so an exported buffer never outlives its device. */
+static struct pci_driver driver = {
+	.name = KBUILD_MODNAME, .id_table = ivshmem, .probe = probe, .driver.suppress_bind_attrs = true,
+};
 
 static int __init start(void)
 {

@@ -1,4 +1,4 @@
-//! What the monitor and the guest's init tell each other, over a virtio serial port.
+//! What the launcher and the guest's init tell each other, over a virtio serial port.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -8,14 +8,14 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The first process. The name tells softefa that it is one.
+/// This is the guest's first process. By this name softefa knows that it is that process.
 pub const INIT: &str = "/softefa-guest-init";
-/// In the initramfs, as are the modules.
+/// The initramfs has the [`Job`] in this file.
 pub const JOB: &str = "/job";
 pub const ROOT_TAG: &str = "root";
 pub const MODULES_TAG: &str = "modules";
 pub const CHUNK: usize = 32 << 10;
-/// A guest cannot make the monitor hold more than this.
+/// A guest cannot make the launcher hold more than this.
 const LONGEST_FRAME: u64 = 2 * CHUNK as u64;
 
 pub fn share_tag(index: usize) -> String {
@@ -30,25 +30,33 @@ pub fn module_path(name: &str) -> PathBuf {
 pub struct Job {
     pub command: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
-    /// The first is the working directory.
+    /// The first share is the working directory.
     pub shares: Vec<OsString>,
     pub has_modules_directory: bool,
-    /// In the order of loading.
+    /// The modules are in the order of loading.
     pub modules: Vec<JobModule>,
     pub hostname: String,
     pub address: Ipv4Addr,
     pub hosts: Vec<(Ipv4Addr, String)>,
     pub has_outside_network: bool,
-    /// Which of stdin, stdout and stderr are a terminal.
-    pub terminals: [bool; 3],
-    pub rows_and_columns: (u16, u16),
+    pub terminal: Terminal,
     pub reports_listening: bool,
+}
+
+/// The size of the host's terminal, and which of the standard streams are connected to it.
+#[derive(Serialize, Deserialize)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
+    pub is_stdin: bool,
+    pub is_stdout: bool,
+    pub is_stderr: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct JobModule {
     pub name: String,
-    /// The file in the modules directory that it stands in for, so that `modprobe` loads it again.
+    /// The module replaces this file of the modules directory, so that `modprobe` loads it again.
     pub replaces: Option<String>,
 }
 
@@ -61,10 +69,10 @@ pub enum Stream {
 #[derive(Serialize, Deserialize)]
 pub enum ToGuest {
     Start,
-    /// One for each [`FromGuest::WantsInput`]. An empty one is the end.
+    /// The launcher sends one for each [`FromGuest::WantsInput`]. An empty one is the end of the input.
     Input(Vec<u8>),
     Signal(i32),
-    /// Nobody reads it any more.
+    /// The stream has lost its reader on the host.
     Close(Stream),
     PowerOff,
 }

@@ -1,6 +1,6 @@
 //! The card for QEMU guests.
 //!
-//! [`server`] is the PCI function. The rest makes a guest feel like a child process: a [`launcher`]
+//! [`server`] presents the cards as PCI functions. The rest makes a guest feel like a child process: a [`launcher`]
 //! on the host boots it from a cached `image`, and talks to its [`init`] over a `channel`.
 
 mod channel;

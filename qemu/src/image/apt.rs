@@ -10,13 +10,13 @@ use anyhow::{Context, Result, ensure};
 use softefa_os::stderr::say;
 use tempfile::TempDir;
 
-use super::{last_words, output_of};
+use super::{last_lines, output_of};
 
 pub const STABLE: &str = "trixie";
 pub const BACKPORTS: &str = "trixie-backports";
 const MIRROR: &str = "SOFTEFA_DEBIAN_MIRROR";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-/// How the host reaches its mirror. Its hooks and sources are left out.
+/// These settings of the host's apt say how it reaches its mirror. Its hooks and sources are left out.
 const INHERITED: [&str; 4] = ["Acquire::http", "Acquire::Check-", "Acquire::Force", "Acquire::Retries"];
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 
@@ -31,16 +31,17 @@ impl Apt {
             Path::new(KEYRING).exists(),
             "install debian-archive-keyring, which verifies the guests' packages"
         );
-        let (apt, mirror) = (Self(tempfile::tempdir_in(parent)?), mirror()?);
+        let apt = Self(tempfile::tempdir_in(parent)?);
+        let mirror = mirror()?;
         let home = apt
             .0
             .path()
             .to_str()
             .filter(|home| !home.contains('"'))
             .context("apt cannot use the cache's path")?;
-        ["empty", "lists/partial", "archives/partial"]
-            .into_iter()
-            .try_for_each(|name| fs::create_dir_all(apt.file(name)))?;
+        for name in ["empty", "lists/partial", "archives/partial"] {
+            fs::create_dir_all(apt.file(name))?;
+        }
         fs::write(apt.file("status"), "")?;
         let source = |suite| format!("deb [signed-by={KEYRING}] {mirror} {suite} main\n");
         fs::write(apt.file("sources.list"), [STABLE, BACKPORTS].map(source).concat())?;
@@ -94,19 +95,19 @@ impl Apt {
         ensure!(
             child.wait()?.success(),
             "{}",
-            last_words(&fs::read(self.file("errors"))?).unwrap_or_default()
+            last_lines(&fs::read(self.file("errors"))?).unwrap_or_default()
         );
         Ok(())
     }
 
-    /// A field of the package's description, such as `Version`.
+    /// Returns a field of the package's description, such as `Version`.
     pub fn field(&self, package: &str, name: &str) -> Result<String> {
         let text = String::from_utf8(output_of(self.command("apt-cache").args(["show", package]))?)?;
         let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
         Ok(value.with_context(|| format!("the mirror has no {package}"))?.into())
     }
 
-    /// The packages, and all that they depend on.
+    /// Unpacks the packages, and all that they depend on.
     pub fn unpack_with_dependencies(&self, suite: &str, packages: &[&str], into: &Path) -> Result<()> {
         self.fetch(&[&["install", "--download-only", "--target-release", suite], packages].concat())?;
         self.unpack_downloads(into)
@@ -130,7 +131,7 @@ impl Apt {
     }
 }
 
-/// The host's first source that has a Debian release, as against its security updates.
+/// Returns the host's first source that has a Debian release, and not just its security updates.
 fn mirror() -> Result<String> {
     if let Some(mirror) = env::var(MIRROR).ok().filter(|mirror| !mirror.is_empty()) {
         ensure!(!mirror.contains(char::is_whitespace), "{MIRROR} must be one URL");

@@ -39,7 +39,10 @@ impl Cache {
             let draft = self.0.join("draft");
             let _ = fs::remove_dir_all(&draft);
             fs::create_dir(&draft).with_context(unusable)?;
-            fill(&draft).inspect_err(|_| drop(fs::remove_dir_all(&draft)))?;
+            if let Err(error) = fill(&draft) {
+                let _ = fs::remove_dir_all(&draft);
+                return Err(error);
+            }
             fs::rename(&draft, &entry)?;
         }
         Ok(entry)

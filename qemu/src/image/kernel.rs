@@ -14,28 +14,38 @@ use super::apt::{Apt, BACKPORTS, STABLE};
 use super::toolchain::{self, build_modules};
 use super::{Cache, Root, output_of, word_after};
 
+/// This is `ELFMAG` in `elf.h`.
 const ELF: &[u8] = b"\x7fELF";
+
+// A bzImage starts with `struct boot_params` (`asm/bootparam.h`), whose `hdr` has fields at these offsets.
+const SETUP_SECTS: usize = 0x1f1;
+const JUMP: usize = 0x200;
+const HEADER: usize = 0x202;
+const KERNEL_VERSION: usize = 0x20e;
+const PAYLOAD_OFFSET: usize = 0x248;
+const PAYLOAD_LENGTH: usize = 0x24c;
+const SECTOR_BYTES: usize = 512;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum KernelChoice {
     Latest,
-    /// 6.12, which Debian 13 came with.
+    /// This is Linux 6.12, which Debian 13 came with.
     Stable,
     File(OsString),
 }
 
 pub struct Kernel {
     pub image: PathBuf,
-    /// Has a `modules.dep`.
+    /// This directory has a `modules.dep`.
     pub modules: Option<PathBuf>,
     pub headers: Option<Headers>,
 }
 
 /// What modules are built against.
 pub enum Headers {
-    /// Unpacked under `usr`, for the compiler in the guests' root.
+    /// Debian's headers are unpacked under `usr`, for the compiler in the guests' root.
     Debian { usr: PathBuf, release: String },
-    /// For the host's compiler.
+    /// The user's build tree is for the host's compiler.
     Own(PathBuf),
 }
 
@@ -55,12 +65,14 @@ impl Kernel {
     }
 
     fn debian(entry: &Path) -> Result<Self> {
-        let (usr, release) = (entry.join("usr"), fs::read_to_string(entry.join("release"))?);
+        let usr = entry.join("usr");
+        let release = fs::read_to_string(entry.join("release"))?;
         let modules = Some(usr.join("lib/modules").join(&release));
         Ok(Self { image: entry.join("vmlinux"), modules, headers: Some(Headers::Debian { usr, release }) })
     }
 
-    /// Its modules may be installed beside it or above it, in the guest's root, or on the host.
+    /// Opens the user's kernel. Its modules may be installed beside it or above it, in the guest's root, or
+    /// on the host.
     fn own(image: &Path, guest_root: &Path) -> Result<Self> {
         let bytes = fs::read(image)?;
         let release = release_of(&bytes).context("it is neither a bzImage nor a vmlinux")?;
@@ -91,22 +103,23 @@ fn release_of(image: &[u8]) -> Option<&str> {
             .filter_map(|at| word_after(&image[at..], "version "));
         return banners.find(|release| release.starts_with(|c: char| c.is_ascii_digit()));
     }
-    let pointer = u16::from_le_bytes(*image.get(0x20e..)?.first_chunk()?);
-    word_after(image.get(0x200 + usize::from(pointer)..)?, "").filter(|_| image[0x202..].starts_with(b"HdrS"))
+    let pointer = u16::from_le_bytes(*image.get(KERNEL_VERSION..)?.first_chunk()?);
+    word_after(image.get(JUMP + usize::from(pointer)..)?, "").filter(|_| image[HEADER..].starts_with(b"HdrS"))
 }
 
-/// The compressed vmlinux in a bzImage, without the length that ends it.
+/// Returns the compressed vmlinux in a bzImage, without the length that ends it.
 fn payload_of(image: &[u8]) -> Option<&[u8]> {
     let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
-    let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?;
-    image.get(start..start + word(0x24c)?.checked_sub(4)?)
+    let start = (usize::from(*image.get(SETUP_SECTS)?) + 1) * SECTOR_BYTES + word(PAYLOAD_OFFSET)?;
+    image.get(start..start + word(PAYLOAD_LENGTH)?.checked_sub(4)?)
 }
 
 fn prepare(suite: &str, draft: &Path, tools: &Root) -> Result<()> {
     say("preparing a kernel, with efa.ko built from its source");
     let apt = Apt::new(draft)?;
     let meta = format!("linux-image-amd64/{suite}");
-    let (depends, version) = (apt.field(&meta, "Depends")?, apt.field(&meta, "Version")?);
+    let depends = apt.field(&meta, "Depends")?;
+    let version = apt.field(&meta, "Version")?;
     let release = depends.split([' ', ',']).find_map(|name| name.strip_prefix("linux-image-"));
     let release = release.context("the mirror's kernel is packaged in an unknown way")?;
     let abi = release.trim_end_matches("-amd64");
@@ -138,14 +151,15 @@ fn prepare(suite: &str, draft: &Path, tools: &Root) -> Result<()> {
     fs::remove_file(packed)?;
 
     say(format_args!("  building efa.ko for {release}"));
-    let (archive, source) = (draft.join(format!("usr/src/linux-source-{series}.tar.xz")), draft.join("efa"));
+    let archive = draft.join(format!("usr/src/linux-source-{series}.tar.xz"));
+    let source = draft.join("efa");
     extract_directory(tools, &archive, &format!("linux-source-{series}/drivers/infiniband/hw/efa"), &source)?;
     fs::remove_file(archive)?;
     toolchain::adapt_headers(&draft.join("usr"), release)?;
-    let workshop = tempfile::tempdir()?;
-    output_of(Command::new("cp").arg("-rT").args([&source, workshop.path()]))?;
+    let build_dir = tempfile::tempdir()?;
+    output_of(Command::new("cp").arg("-rT").args([&source, build_dir.path()]))?;
     fs::create_dir(modules.join("updates"))?;
-    for module in build_modules(&Kernel::debian(draft)?, tools, workshop.path())? {
+    for module in build_modules(&Kernel::debian(draft)?, tools, build_dir.path())? {
         fs::copy(module, modules.join("updates/efa.ko"))?;
     }
     output_of(tools.command("usr/sbin/depmod").arg("--basedir").arg(draft.join("usr")).arg(release)).map(drop)

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 
 use super::{Kernel, Root, word_after};
 
-/// Any that the kernel has no file for may be built in.
+/// Every guest needs these modules. One for which the kernel has no file may be built in.
 const NEEDED: [&str; 7] =
     ["virtio_pci", "virtio_console", "virtiofs", "overlay", "virtio_net", "ib_uverbs", "efa"];
 
 pub struct Module {
     pub name: String,
     pub bytes: Vec<u8>,
-    /// Within the kernel's modules directory.
+    /// The module replaces this file of the kernel's modules directory.
     pub replaces: Option<String>,
 }
 
@@ -57,12 +57,14 @@ pub fn in_order_of_loading(kernel: &Kernel, tools: &Root, own: &[PathBuf]) -> Re
     let wanted: Vec<_> =
         NEEDED.map(String::from).into_iter().chain(own.iter().map(|module| module.name.clone())).collect();
     let own = own.into_iter().map(|module| (module.name.clone(), module)).collect();
-    let mut plan = HubConfig { tools, directory, installed, own, seen: HashSet::new(), ordered: Vec::new() };
-    wanted.into_iter().try_for_each(|name| plan.add(name))?;
-    Ok(plan.ordered)
+    let mut order = LoadOrder { tools, directory, installed, own, seen: HashSet::new(), ordered: Vec::new() };
+    for name in wanted {
+        order.add(name)?;
+    }
+    Ok(order.ordered)
 }
 
-struct HubConfig<'a> {
+struct LoadOrder<'a> {
     tools: &'a Root,
     directory: PathBuf,
     installed: HashMap<String, &'a str>,
@@ -71,7 +73,7 @@ struct HubConfig<'a> {
     ordered: Vec<Module>,
 }
 
-impl HubConfig<'_> {
+impl LoadOrder<'_> {
     fn add(&mut self, name: String) -> Result<()> {
         if !self.seen.insert(name.clone()) {
             return Ok(());
@@ -81,7 +83,9 @@ impl HubConfig<'_> {
             (None, Some(file)) => Module::read(&self.directory.join(file), self.tools)?,
             (None, None) => return Ok(()),
         };
-        module.dependencies().into_iter().try_for_each(|name| self.add(name))?;
+        for dependency in module.dependencies() {
+            self.add(dependency)?;
+        }
         self.ordered.push(module);
         Ok(())
     }

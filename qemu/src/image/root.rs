@@ -15,7 +15,7 @@ use super::{Cache, output_of};
 const PACKAGES: &str = "?essential busybox iproute2 kmod mawk netbase pciutils procps \
     ibverbs-providers ibverbs-utils libfabric-bin libibverbs-dev librdmacm-dev perftest python3-pyverbs \
     gcc libc6-dev libdw1t64 libelf1t64 make virtiofsd xz-utils zstd";
-/// What the packages' scripts would have made, or a full init brings.
+/// The packages' scripts or a full init system would have made these links.
 const LINKS: [(&str, &str); 7] = [
     ("usr/bin/awk", "mawk"),
     ("usr/bin/cc", "gcc"),
@@ -42,7 +42,9 @@ impl Root {
     }
 
     fn configure(&self) -> Result<()> {
-        LINKS.into_iter().try_for_each(|(link, target)| symlink(target, self.0.join(link)))?;
+        for (link, target) in LINKS {
+            symlink(target, self.0.join(link))?;
+        }
         for name in ["passwd", "group"] {
             fs::copy(
                 self.0.join(format!("usr/share/base-passwd/{name}.master")),
@@ -71,7 +73,7 @@ impl Root {
         command
     }
 
-    /// Gives the contents of a file that xz or zstd has packed.
+    /// Returns the contents of a file that xz or zstd has packed.
     pub fn decompress(&self, file: &Path) -> Result<Vec<u8>> {
         let tool = if file.extension() == Some(OsStr::new("xz")) { "usr/bin/xz" } else { "usr/bin/zstd" };
         output_of(self.command(tool).arg("-dc").arg(file))

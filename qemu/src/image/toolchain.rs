@@ -17,7 +17,7 @@ use super::{Kernel, Root};
 const TARGET: &str = "x86_64-linux-gnu";
 const BINUTILS: [&str; 8] = ["ar", "as", "ld", "nm", "objcopy", "objdump", "readelf", "strip"];
 
-/// A script that runs `program` with the libraries of the root that the build names.
+/// Writes a script that runs `program` with the libraries of the root that the build names.
 fn write_wrapper(path: &Path, program: &str) -> io::Result<()> {
     let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
     fs::write(
@@ -49,7 +49,9 @@ pub fn adapt_headers(usr: &Path, release: &str) -> Result<()> {
 
 fn wrap_programs(directory: &Path) -> io::Result<()> {
     for entry in fs::read_dir(directory)?.collect::<Result<Vec<_>, _>>()? {
-        let (path, kind, mut magic) = (entry.path(), entry.file_type()?, [0; 4]);
+        let path = entry.path();
+        let kind = entry.file_type()?;
+        let mut magic = [0; 4];
         if kind.is_dir() {
             wrap_programs(&path)?;
         } else if kind.is_file() && fs::File::open(&path)?.read(&mut magic)? > 0 && magic == *b"\x7fELF" {
@@ -61,13 +63,14 @@ fn wrap_programs(directory: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Builds in `source` itself, as `make M=` does, and gives the modules in kbuild's order.
+/// Builds in `source` itself, as `make M=` does, and returns the modules in kbuild's order.
 pub fn build_modules(kernel: &Kernel, tools: &Root, source: &Path) -> Result<Vec<PathBuf>> {
     let (mut make, headers) =
         match kernel.headers.as_ref().context("the kernel's build directory was not found")? {
             Headers::Own(tree) => (Command::new("make"), tree.clone()),
             Headers::Debian { usr, release } => {
-                let (toolchain, path) = (usr.join("toolchain"), env::var_os("PATH").unwrap_or_default());
+                let toolchain = usr.join("toolchain");
+                let path = env::var_os("PATH").unwrap_or_default();
                 let mut make = Command::new(toolchain.join("make"));
                 make.env("PATH", env::join_paths([toolchain].into_iter().chain(env::split_paths(&path)))?);
                 make.env("TOOLS", tools.path()).env("HEADERS", usr).args([

@@ -1,4 +1,4 @@
-//! Runs the user's command in the guest, with its streams and signals tied to the monitor's.
+//! Runs the user's command in the guest, with its streams and signals tied to the launcher's.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -22,32 +22,34 @@ use softefa_os::process_tree::{descendants, listening_address, shell_status};
 
 use super::{Launcher, shut_down};
 use crate::channel;
-use crate::channel::{CHUNK, FromGuest, Job, Stream, ToGuest};
+use crate::channel::{CHUNK, FromGuest, Job, Stream, Terminal, ToGuest};
 
-/// How long the processes that the command leaves have between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
+/// The processes that the command leaves have this long between SIGTERM and SIGKILL.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// This is Ctrl-D.
 const END_OF_TERMINAL_INPUT: u8 = 4;
 
-/// By [`Stream`].
+/// This says, for each [`Stream`], whether it has lost its reader on the host.
 static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
 
-/// Returns once the monitor knows how the command ended.
+/// Returns once the launcher knows how the command ended.
 pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
     // These are how `reboot`, `halt` and `poweroff` ask init.
     let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]);
     awaited.thread_block()?;
-    let mut orders = channel::messages(port);
-    launcher.tell(&FromGuest::Ready);
-    orders.find(|order| matches!(order, ToGuest::Start));
+    let mut messages = channel::messages(port);
+    launcher.send(&FromGuest::Ready);
+    messages.find(|message| matches!(message, ToGuest::Start));
 
     let (streams, [stdin, stdout, stderr]) = Streams::open(job, launcher)?;
     let child = spawn(job, stdin, stdout, stderr);
-    let (pid, its_monitor) = (child.as_ref().ok().copied(), launcher.clone());
-    thread::spawn(move || obey(orders, pid, &streams.input, streams.terminal, &its_monitor));
+    let pid = child.as_ref().ok().copied();
+    let its_launcher = launcher.clone();
+    thread::spawn(move || handle_messages(messages, pid, &streams.input, streams.terminal, &its_launcher));
     let pid = match child {
         Ok(pid) => pid,
         Err(error) => {
-            launcher.tell(&FromGuest::CannotRun { errno: error.raw_os_error().unwrap_or(libc::EINVAL) });
+            launcher.send(&FromGuest::CannotRun { errno: error.raw_os_error().unwrap_or(libc::EINVAL) });
             return Ok(());
         }
     };
@@ -57,17 +59,19 @@ pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
             while listening_address(&descendants(process::getpid())).is_none() {
                 thread::sleep(Duration::from_millis(100));
             }
-            launcher.tell(&FromGuest::Listening);
+            launcher.send(&FromGuest::Listening);
         });
     }
 
     let ending = await_ending(pid, &awaited)?;
     if end_all_processes() {
-        streams.pumps.into_iter().for_each(|pump| drop(pump.join()));
+        for pump in streams.pumps {
+            pump.join().expect("copying the output does not panic");
+        }
     }
     rustix::fs::sync();
     match ending {
-        Ending::Exited(status) => launcher.tell(&FromGuest::Exited(status)),
+        Ending::Exited(status) => launcher.send(&FromGuest::Exited(status)),
         Ending::ShutDown(how) => shut_down(how),
     }
     Ok(())
@@ -76,7 +80,7 @@ pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
 fn spawn(job: &Job, stdin: Stdio, stdout: Stdio, stderr: Stdio) -> io::Result<Pid> {
     let mut command = Command::new(&job.command[0]);
     command.args(&job.command[1..]).env_clear().envs(job.environment.iter().cloned());
-    let has_terminal = job.terminals[0];
+    let has_terminal = job.terminal.is_stdin;
     let start_session = move || {
         process::setsid()?;
         if has_terminal {
@@ -111,29 +115,32 @@ fn await_ending(command: Pid, awaited: &SigSet) -> Result<Ending> {
     }
 }
 
-/// Says whether all are gone. One may be stuck in a driver.
+/// Says whether all the processes have gone. One may be stuck in a driver.
 fn end_all_processes() -> bool {
     [Signal::SIGTERM, Signal::SIGKILL].into_iter().any(|signal| {
-        let (_, asked) = (kill(Pid::from_raw(-1), signal), Instant::now());
+        let _ = kill(Pid::from_raw(-1), signal);
+        let asked = Instant::now();
         while let Ok(reaped) = process::wait(WaitOptions::NOHANG) {
-            if asked.elapsed() > GRACE {
+            if asked.elapsed() > GRACE_PERIOD {
                 return false;
             }
-            reaped.is_none().then(|| thread::sleep(Duration::from_millis(5)));
+            if reaped.is_none() {
+                thread::sleep(Duration::from_millis(5));
+            }
         }
         true
     })
 }
 
-fn obey(
-    orders: impl Iterator<Item = ToGuest>,
+fn handle_messages(
+    messages: impl Iterator<Item = ToGuest>,
     command: Option<Pid>,
     input: &mpsc::Sender<Vec<u8>>,
     terminal: Option<OwnedFd>,
     launcher: &Launcher,
 ) {
-    for order in orders {
-        match order {
+    for message in messages {
+        match message {
             ToGuest::Input(bytes) => drop(input.send(bytes)),
             ToGuest::Close(stream) => CLOSED[stream as usize].store(true, Relaxed),
             ToGuest::PowerOff => shut_down(RebootCommand::PowerOff),
@@ -149,7 +156,7 @@ fn obey(
                         signal,
                     );
                 }
-                launcher.tell(&FromGuest::Signalled);
+                launcher.send(&FromGuest::Signalled);
             }
             ToGuest::Start => {}
         }
@@ -165,34 +172,41 @@ struct Streams {
 
 impl Streams {
     fn open(job: &Job, launcher: &Launcher) -> Result<(Self, [Stdio; 3])> {
-        let terminal = job.terminals.contains(&true).then(|| open_terminal(job)).transpose()?;
+        let has_terminal = job.terminal.is_stdin || job.terminal.is_stdout || job.terminal.is_stderr;
+        let terminal = if has_terminal { Some(open_terminal(job)?) } else { None };
         let mut pumps = Vec::new();
         let mut pump = |from: OwnedFd, stream| {
             let launcher = launcher.clone();
             pumps.push(thread::spawn(move || pump_output(from.into(), stream, &launcher)));
         };
         if let Some((ours, _)) = &terminal {
-            pump(ours.try_clone()?, if job.terminals[1] { Stream::Stdout } else { Stream::Stderr });
+            pump(ours.try_clone()?, if job.terminal.is_stdout { Stream::Stdout } else { Stream::Stderr });
         }
         let mut output = |stream, is_terminal| match terminal.as_ref().filter(|_| is_terminal) {
             Some((_, theirs)) => theirs.try_clone().map(Stdio::from),
-            None => io::pipe().map(|(ours, theirs)| (pump(ours.into(), stream), theirs.into()).1),
+            None => {
+                let (ours, theirs) = io::pipe()?;
+                pump(ours.into(), stream);
+                Ok(theirs.into())
+            }
         };
-        let (stdout, stderr) =
-            (output(Stream::Stdout, job.terminals[1])?, output(Stream::Stderr, job.terminals[2])?);
-        let (stdin, feed): (OwnedFd, OwnedFd) = match terminal.as_ref().filter(|_| job.terminals[0]) {
+        let stdout = output(Stream::Stdout, job.terminal.is_stdout)?;
+        let stderr = output(Stream::Stderr, job.terminal.is_stderr)?;
+        let (stdin, feed): (OwnedFd, OwnedFd) = match terminal.as_ref().filter(|_| job.terminal.is_stdin) {
             Some((ours, theirs)) => (theirs.try_clone()?, ours.try_clone()?),
             None => io::pipe().map(|(theirs, ours)| (theirs.into(), ours.into()))?,
         };
-        let ((input, chunks), launcher) = (mpsc::channel(), launcher.clone());
+        let (input, chunks) = mpsc::channel();
+        let launcher = launcher.clone();
         thread::spawn(move || pump_input(&chunks, feed.into(), &launcher));
         Ok((Self { input, terminal: terminal.map(|(ours, _)| ours), pumps }, [stdin.into(), stdout, stderr]))
     }
 }
 
-/// Our end, and the command's. The host's own terminal echoes, edits lines and ends them.
+/// Returns our end of a new terminal, and the command's. It neither echoes nor translates line ends,
+/// because the host's terminal does both.
 fn open_terminal(job: &Job) -> Result<(OwnedFd, OwnedFd)> {
-    let (ws_row, ws_col) = job.rows_and_columns;
+    let Terminal { rows: ws_row, columns: ws_col, .. } = job.terminal;
     let pair = openpty(&Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
     let mut modes = termios::tcgetattr(&pair.slave)?;
     modes.local_modes -= LocalModes::ECHO;
@@ -207,13 +221,13 @@ fn pump_output(mut from: File, stream: Stream, launcher: &Launcher) {
     while let Ok(length @ 1..) = from.read(&mut buffer)
         && !CLOSED[stream as usize].load(Relaxed)
     {
-        launcher.tell(&FromGuest::Output(stream, buffer[..length].to_vec()));
+        launcher.send(&FromGuest::Output(stream, buffer[..length].to_vec()));
     }
 }
 
 fn pump_input(chunks: &mpsc::Receiver<Vec<u8>>, mut to: File, launcher: &Launcher) -> io::Result<()> {
     loop {
-        launcher.tell(&FromGuest::WantsInput);
+        launcher.send(&FromGuest::WantsInput);
         match chunks.recv() {
             Ok(bytes) if !bytes.is_empty() => to.write_all(&bytes)?,
             Ok(_) if termios::isatty(&to) => to.write_all(&[END_OF_TERMINAL_INPUT])?,

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use parking_lot::Mutex;
 use rustix::system::{RebootCommand, reboot};
 
@@ -19,7 +19,7 @@ pub fn is_this_process() -> bool {
     std::process::id() == 1 && std::env::args_os().next().is_some_and(|name| name == channel::INIT)
 }
 
-/// A failure before the monitor can be told goes to the console, and the kernel then panics.
+/// A failure before the channel is open goes to the console, and the kernel then panics.
 pub fn run() -> Result<()> {
     let job: Job = postcard::from_bytes(&fs::read(channel::JOB)?)?;
     system::mount_kernel_filesystems()?;
@@ -31,7 +31,7 @@ pub fn run() -> Result<()> {
     let launcher = Launcher(Arc::new(Mutex::new(port.try_clone()?)));
     let prepared = loaded.and_then(|()| system::enter_root(&job)).and_then(|()| network::configure(&job));
     if let Err(error) = prepared.and_then(|()| command::run(&job, port, &launcher)) {
-        launcher.tell(&FromGuest::Failed(format!("{error:#}")));
+        launcher.send(&FromGuest::Failed(format!("{error:#}")));
     }
     loop {
         std::thread::park();
@@ -48,15 +48,21 @@ fn open_port() -> Result<File> {
             .ok()
     };
     // The driver adds its ports in the background.
-    let mut attempts = (0..3000).map(|_| open().ok_or_else(|| std::thread::sleep(Duration::from_millis(10))));
-    attempts.find_map(Result::ok).context("the kernel needs CONFIG_VIRTIO_PCI and CONFIG_VIRTIO_CONSOLE")
+    for _ in 0..3000 {
+        if let Some(port) = open() {
+            return Ok(port);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    bail!("the kernel needs CONFIG_VIRTIO_PCI and CONFIG_VIRTIO_CONSOLE")
 }
 
+/// The sending side of the channel to the launcher.
 #[derive(Clone)]
 struct Launcher(Arc<Mutex<File>>);
 
 impl Launcher {
-    fn tell(&self, message: &FromGuest) {
+    fn send(&self, message: &FromGuest) {
         let _ = channel::send(&*self.0.lock(), message);
     }
 }

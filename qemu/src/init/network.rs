@@ -9,11 +9,12 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use az::Az;
 use nix::errno::Errno;
 
 use crate::channel::Job;
 
-/// What QEMU's own network stack gives a guest.
+// QEMU's user-mode network gives a guest these addresses.
 const OUTSIDE_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
@@ -21,12 +22,14 @@ const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 pub fn configure(job: &Job) -> Result<()> {
     rustix::system::sethostname(job.hostname.as_bytes())?;
     let mut hosts = String::from("127.0.0.1 localhost\n");
-    job.hosts.iter().try_for_each(|(address, name)| writeln!(hosts, "{address} {name}"))?;
+    for (address, name) in &job.hosts {
+        writeln!(hosts, "{address} {name}")?;
+    }
     replace_in_etc("hosts", &hosts)?;
 
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     bring_up(&socket, "lo", Ipv4Addr::LOCALHOST, 8)?;
-    // One guest can do without its link.
+    // A lone guest can do without the Ethernet between guests.
     if Path::new("/sys/class/net/eth0").exists() || job.hosts.len() > 1 {
         bring_up(&socket, "eth0", job.address, 16)?;
     }
@@ -38,7 +41,7 @@ pub fn configure(job: &Job) -> Result<()> {
     Ok(())
 }
 
-/// The old one may be a dangling link.
+/// Removes the old file first, because it may be a dangling link.
 fn replace_in_etc(name: &str, text: &str) -> io::Result<()> {
     let path = Path::new("/etc").join(name);
     let _ = fs::remove_file(&path);
@@ -47,8 +50,9 @@ fn replace_in_etc(name: &str, text: &str) -> io::Result<()> {
 
 fn socket_address(address: Ipv4Addr) -> libc::sockaddr {
     let mut sa_data = [0; 14];
+    // In a `sockaddr_in`, the address follows the two bytes of the port.
     sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as libc::c_char));
-    libc::sockaddr { sa_family: libc::AF_INET as u16, sa_data }
+    libc::sockaddr { sa_family: libc::AF_INET.az(), sa_data }
 }
 
 fn bring_up(socket: &UdpSocket, interface: &str, address: Ipv4Addr, prefix: u32) -> Result<()> {
@@ -58,7 +62,7 @@ fn bring_up(socket: &UdpSocket, interface: &str, address: Ipv4Addr, prefix: u32)
     for (request, ifr_ifru) in [
         (libc::SIOCSIFADDR, Argument { ifru_addr: socket_address(address) }),
         (libc::SIOCSIFNETMASK, Argument { ifru_netmask: socket_address((!0 << (32 - prefix)).into()) }),
-        (libc::SIOCSIFFLAGS, Argument { ifru_flags: libc::IFF_UP as i16 }),
+        (libc::SIOCSIFFLAGS, Argument { ifru_flags: libc::IFF_UP.az() }),
     ] {
         // SAFETY: each of these requests reads one `ifreq`.
         let result = unsafe { libc::ioctl(socket.as_raw_fd(), request, &libc::ifreq { ifr_name, ifr_ifru }) };
@@ -71,8 +75,9 @@ fn bring_up(socket: &UdpSocket, interface: &str, address: Ipv4Addr, prefix: u32)
 fn add_default_route(socket: &UdpSocket) -> nix::Result<libc::c_int> {
     // SAFETY: it consists of integers, and a pointer that may be null.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-    [route.rt_dst, route.rt_genmask, route.rt_gateway] =
-        [Ipv4Addr::UNSPECIFIED, Ipv4Addr::UNSPECIFIED, GATEWAY].map(socket_address);
+    route.rt_dst = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_genmask = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_gateway = socket_address(GATEWAY);
     route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
     // SAFETY: the request reads one `rtentry`.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &route) })

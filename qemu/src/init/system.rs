@@ -14,12 +14,13 @@ use crate::channel;
 use crate::channel::Job;
 
 const NEW_ROOT: &str = "/new";
-/// Where the working directory goes if its own path is taken by the system.
-const ELSEWHERE: &str = "/host";
+/// The working directory is mounted here if the guest's system uses its own path.
+const FALLBACK_DIRECTORY: &str = "/host";
 const KERNEL_FILESYSTEMS: [(&str, &str); 3] = [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
 
 fn mount(kind: &str, source: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {
-    let (target, options) = (target.as_ref(), CString::new(options)?);
+    let target = target.as_ref();
+    let options = CString::new(options)?;
     let mounted = fs::create_dir_all(target)
         .and_then(|()| Ok(mount::mount(source, target, kind, MountFlags::empty(), &*options)?));
     mounted.with_context(|| format!("cannot mount {kind} on {}; is it in the kernel?", target.display()))
@@ -47,18 +48,20 @@ pub fn load_module(name: &str) -> Result<()> {
     })
 }
 
-/// The root is the host's directory under a layer of memory, so a guest changes nothing in it.
+/// The root is the host's directory under a tmpfs overlay, so a guest changes nothing in it.
 pub fn enter_root(job: &Job) -> Result<()> {
     mount("virtiofs", channel::ROOT_TAG, "/lower", "")?;
     mount("tmpfs", "tmpfs", "/changes", "mode=755")?;
-    ["/changes/upper", "/changes/work"].into_iter().try_for_each(fs::create_dir)?;
+    fs::create_dir("/changes/upper")?;
+    fs::create_dir("/changes/work")?;
     mount("overlay", "overlay", NEW_ROOT, "lowerdir=/lower,upperdir=/changes/upper,workdir=/changes/work")?;
     let inside = |path: &str| PathBuf::from(format!("{NEW_ROOT}{path}"));
 
     if job.has_modules_directory {
         let directory = inside("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy());
         mount("virtiofs", channel::MODULES_TAG, "/modules", "")?;
-        ["/changes/modules", "/changes/modules-work"].into_iter().try_for_each(fs::create_dir)?;
+        fs::create_dir("/changes/modules")?;
+        fs::create_dir("/changes/modules-work")?;
         mount(
             "overlay",
             "overlay",
@@ -78,13 +81,15 @@ pub fn enter_root(job: &Job) -> Result<()> {
     std::env::set_current_dir(NEW_ROOT)?;
     mount::mount_move(".", "/")?;
     std::os::unix::fs::chroot(".")?;
-    furnish()?;
+    prepare_root()?;
     mount_shares(job)
 }
 
-fn furnish() -> Result<()> {
+fn prepare_root() -> Result<()> {
     mount("devpts", "devpts", "/dev/pts", "")?;
-    ["/dev/shm", "/tmp", "/run"].into_iter().try_for_each(|target| mount("tmpfs", "tmpfs", target, ""))?;
+    for target in ["/dev/shm", "/tmp", "/run"] {
+        mount("tmpfs", "tmpfs", target, "")?;
+    }
     // A kernel may lack these.
     for (kind, target) in [("debugfs", "/sys/kernel/debug"), ("tracefs", "/sys/kernel/tracing")] {
         let _ = mount(kind, kind, target, "");
@@ -92,7 +97,7 @@ fn furnish() -> Result<()> {
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
-    // As the EFA installer sets it.
+    // The EFA installer lifts this limit too.
     Ok(setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None })?)
 }
 
@@ -100,12 +105,12 @@ fn mount_shares(job: &Job) -> Result<()> {
     let mut targets: Vec<_> = job.shares.iter().map(Path::new).collect();
     let holds_files = |path: &Path| fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());
     if holds_files(targets[0]) || targets[0].starts_with("/proc") || targets[0].starts_with("/sys") {
-        targets[0] = Path::new(ELSEWHERE);
+        targets[0] = Path::new(FALLBACK_DIRECTORY);
     }
     let mut parents_first: Vec<_> = targets.iter().zip(0..).collect();
     parents_first.sort();
-    parents_first
-        .into_iter()
-        .try_for_each(|(target, index)| mount("virtiofs", &channel::share_tag(index), target, ""))?;
+    for (target, index) in parents_first {
+        mount("virtiofs", &channel::share_tag(index), target, "")?;
+    }
     Ok(std::env::set_current_dir(targets[0])?)
 }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::image::{Cache, Kernel, Qemu};
 
-/// Slower than this, KVM is no better than emulation.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// If a boot takes longer than this, KVM is no better than emulation.
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Serialize, Deserialize, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -22,15 +22,13 @@ pub enum Accelerator {
 }
 
 impl Accelerator {
-    /// The verdict holds until the host boots again.
+    /// Chooses by a trial boot, whose result is cached until the host boots again.
     pub(super) fn best(cache: &Cache, qemu: &Qemu, kernel: &Kernel) -> Self {
         if File::options().read(true).write(true).open("/dev/kvm").is_err() {
             return Self::Tcg;
         }
-        let (file, boot) = (
-            cache.path().join("accelerator"),
-            fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
-        );
+        let file = cache.path().join("accelerator");
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let known = fs::read_to_string(&file).ok().and_then(|text| text.strip_prefix(&boot)?.parse().ok());
         known.unwrap_or_else(|| {
             let best = if boots_under_kvm(qemu, kernel).unwrap_or(false) { Self::Kvm } else { Self::Tcg };
@@ -49,7 +47,7 @@ fn boots_under_kvm(qemu: &Qemu, kernel: &Kernel) -> io::Result<bool> {
         "-accel kvm -machine q35 -cpu max -smp 2 -m 512 -nodefaults -display none -serial stdio".split(' '),
     );
     command.arg("-kernel").arg(&kernel.image).args(["-append", "console=ttyS0 quiet"]);
-    let mut trial = super::machine::Helper::spawn(
+    let mut trial = super::vm::ChildProcess::spawn(
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer),
     )?;
     drop(command);
@@ -59,7 +57,7 @@ fn boots_under_kvm(qemu: &Qemu, kernel: &Kernel) -> io::Result<bool> {
         let last = lines.find(|line| line.contains("Kernel panic") || line.contains("KVM internal error"));
         sender.send(last.is_some_and(|line| line.contains("Unable to mount root")))
     });
-    let works = verdict.recv_timeout(PATIENCE).unwrap_or(false);
-    trial.end();
+    let works = verdict.recv_timeout(TRIAL_TIMEOUT).unwrap_or(false);
+    trial.kill();
     Ok(works)
 }

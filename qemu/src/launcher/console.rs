@@ -4,18 +4,18 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 
 const KEPT_LINES: usize = 500;
-/// How the kernel begins a WARN, a BUG, an oops, or a report of lockdep or a sanitizer.
+/// With these the kernel begins a WARN, a BUG, an oops, or a report of lockdep or a sanitizer.
 const REPORTS: [&str; 6] =
     ["WARNING:", "BUG:", "kernel BUG at", "Oops", "UBSAN:", "INFO: trying to register non-static key"];
 
 #[derive(Default)]
 pub struct Console {
     recent: VecDeque<String>,
-    /// From the start of the first one, which is the one that counts.
+    /// These are the lines from the start of the kernel's first report, which may have caused the rest.
     report: Vec<String>,
-    /// The kernel's reason.
+    /// This is the reason that the kernel gave for its panic.
     pub panic: Option<String>,
-    /// It has printed all that it will about its panic.
+    /// The kernel has printed all that it will about its panic.
     pub has_halted: bool,
 }
 

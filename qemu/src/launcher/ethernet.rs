@@ -1,7 +1,7 @@
 //! The Ethernet between a fabric's guests, on which tests exchange their addresses.
 //!
 //! Each QEMU receives frames at a socket in the fabric's directory, and sends them to its own
-//! monitor, which passes them on by their destination.
+//! launcher, which passes them on by their destination.
 
 use std::net::Ipv4Addr;
 use std::os::unix::fs::symlink;
@@ -10,19 +10,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, thread};
 
+use az::Az;
 use softefa_fabric::topology::{CardInfo, FabricDir};
 
-/// A link to the fabric's directory of sockets, whose own path may be too long for one.
-const STATIONS: &str = "stations";
+/// This is a symbolic link to the fabric's directory of sockets, whose own path may be too long for a socket's.
+const NIC_SOCKETS: &str = "stations";
 const SWITCH: &str = "switch";
 const MAC_PREFIX: [u8; 4] = [0x02, 0xef, 0xa0, 0x00];
 
+/// The number from which a guest's MAC address, IP address and socket follow.
 #[derive(Clone, Copy)]
 pub struct NicAddress(u16);
 
 impl NicAddress {
     pub fn of(card: &CardInfo) -> Self {
-        Self(card.id.index() as u16 + 1)
+        Self(card.id.index().az::<u16>() + 1)
     }
 
     pub fn address(self) -> Ipv4Addr {
@@ -31,7 +33,7 @@ impl NicAddress {
     }
 
     fn socket(self) -> PathBuf {
-        Path::new(STATIONS).join(self.0.to_string())
+        Path::new(NIC_SOCKETS).join(self.0.to_string())
     }
 }
 
@@ -39,8 +41,9 @@ pub struct Ethernet(NicAddress);
 
 impl Ethernet {
     pub fn join(fabric: &FabricDir, first_card: &CardInfo) -> io::Result<Self> {
-        symlink(fabric.guest_links(), STATIONS)?;
-        let (nic, switch) = (NicAddress::of(first_card), UnixDatagram::bind(SWITCH)?);
+        symlink(fabric.guest_links(), NIC_SOCKETS)?;
+        let nic = NicAddress::of(first_card);
+        let switch = UnixDatagram::bind(SWITCH)?;
         // A guest that has stopped loses frames, and holds up nobody for long.
         switch.set_write_timeout(Some(Duration::from_millis(20)))?;
         thread::spawn(move || forward(&switch, nic));
@@ -73,7 +76,7 @@ fn forward(switch: &UnixDatagram, own: NicAddress) {
         let destinations = match frame.strip_prefix(&MAC_PREFIX).and_then(<[u8]>::first_chunk) {
             Some(&number) => vec![NicAddress(u16::from_be_bytes(number)).socket()],
             None => {
-                fs::read_dir(STATIONS).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+                fs::read_dir(NIC_SOCKETS).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
             }
         };
         for destination in destinations.into_iter().filter(|destination| *destination != own.socket()) {

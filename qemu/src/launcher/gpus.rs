@@ -6,22 +6,23 @@ use std::{fs, io};
 
 use rustix::fs::MemfdFlags;
 
-/// By this name the server tells a GPU's memory from the guest's.
-pub const MEMORY_NAME: &str = "softefa-gpu";
-/// Of each GPU. A card behind an IOMMU maps all of it for each region.
+use crate::server::GPU_MEMORY_NAME;
+
+/// Each GPU has this much memory. A card behind an IOMMU maps all of it for each MR.
 const MEMORY_BYTES: u64 = 256 << 20;
 
-/// Writes it into the current directory, and gives its place.
+/// Writes the module's source under the current directory, and returns its folder.
 pub fn module_source() -> io::Result<PathBuf> {
     let directory = std::path::absolute("gpu-module")?;
     fs::create_dir(&directory)?;
     fs::write(directory.join("softefa_gpu.c"), include_str!("../../guest-gpu/softefa_gpu.c"))?;
-    fs::write(directory.join("Kbuild"), "obj-m := softefa_gpu.o\n").map(|()| directory)
+    fs::write(directory.join("Kbuild"), "obj-m := softefa_gpu.o\n")?;
+    Ok(directory)
 }
 
-/// QEMU's options for a GPU, and the descriptor that it must inherit.
+/// Returns QEMU's options for a GPU, and the descriptor that QEMU must inherit.
 pub fn device(index: usize) -> io::Result<([String; 4], OwnedFd)> {
-    let memory = rustix::fs::memfd_create(MEMORY_NAME, MemfdFlags::CLOEXEC)?;
+    let memory = rustix::fs::memfd_create(GPU_MEMORY_NAME, MemfdFlags::CLOEXEC)?;
     rustix::fs::ftruncate(&memory, MEMORY_BYTES)?;
     let backend = format!(
         "memory-backend-file,id=gpu{index},mem-path=/proc/self/fd/{},size={MEMORY_BYTES},share=on",

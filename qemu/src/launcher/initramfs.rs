@@ -12,7 +12,7 @@ use crate::channel::Job;
 use crate::image::modules::Module;
 
 pub const FILE: &str = "initramfs";
-/// In it, for `LD_LIBRARY_PATH`.
+/// This folder of the initramfs has init's libraries, and is its `LD_LIBRARY_PATH`.
 pub const LIBRARIES: &str = "/libraries";
 
 pub fn write(job: &Job, modules: &[Module]) -> Result<()> {
@@ -32,7 +32,9 @@ pub fn write(job: &Job, modules: &[Module]) -> Result<()> {
         }
     }
     archive.add(channel::JOB.as_ref(), &postcard::to_stdvec(job)?)?;
-    modules.iter().try_for_each(|module| archive.add(&channel::module_path(&module.name), &module.bytes))?;
+    for module in modules {
+        archive.add(&channel::module_path(&module.name), &module.bytes)?;
+    }
     Ok(cpio::newc::trailer(archive.0)?.flush()?)
 }
 
@@ -43,10 +45,13 @@ impl Archive {
         let mut name = PathBuf::new();
         for part in path.strip_prefix("/")? {
             name.push(part);
-            let (mode, bytes) =
-                if name == path.strip_prefix("/")? { (0o100_755, bytes) } else { (0o040_755, &[][..]) };
+            let (kind, bytes) = if name == path.strip_prefix("/")? {
+                (libc::S_IFREG, bytes)
+            } else {
+                (libc::S_IFDIR, &[][..])
+            };
             let mut entry = cpio::NewcBuilder::new(&name.to_string_lossy())
-                .mode(mode)
+                .mode(kind | 0o755)
                 .write(&mut self.0, bytes.len().try_into()?);
             entry.write_all(bytes)?;
             entry.finish()?;

@@ -3,21 +3,21 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
+use rustix::termios::tcgetwinsize;
 use softefa_fabric::topology::CardInfo;
 
 use super::{Role, Spec, address_of};
-use crate::channel::{Job, JobModule};
+use crate::channel::{Job, JobModule, Terminal};
 use crate::image::Kernel;
 use crate::image::modules::Module;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// These describe the host.
-const LEFT_BEHIND: [&str; 10] =
+/// These variables describe the host, so the guest does not inherit them.
+const HOST_VARIABLES: [&str; 10] =
     ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TMPDIR", "PWD", "OLDPWD", "HOSTNAME"];
-const PREFIXES_LEFT_BEHIND: [&str; 3] = ["SOFTEFA_", "XDG_", "LC_"];
+const HOST_PREFIXES: [&str; 3] = ["SOFTEFA_", "XDG_", "LC_"];
 
 pub fn describe(
     spec: &Spec,
@@ -26,9 +26,6 @@ pub fn describe(
     kernel: &Kernel,
     modules: &[Module],
 ) -> Job {
-    let streams = (io::stdin(), io::stdout(), io::stderr());
-    let streams = [streams.0.as_fd(), streams.1.as_fd(), streams.2.as_fd()];
-    let size = streams.iter().find_map(|stream| rustix::termios::tcgetwinsize(stream).ok());
     let nodes = everyone.chunk_by(|card, next| card.node == next.node).map(|cards| &cards[0]);
     Job {
         command: spec.command.clone(),
@@ -43,16 +40,27 @@ pub fn describe(
         address: address_of(first_card),
         hosts: nodes.map(|card| (address_of(card), card.node.to_string())).collect(),
         has_outside_network: spec.outside_network,
-        terminals: streams.map(|stream| stream.is_terminal()),
-        rows_and_columns: size.map_or((24, 80), |size| (size.ws_row, size.ws_col)),
+        terminal: terminal(),
         reports_listening: spec.role == Role::Server,
     }
 }
 
+fn terminal() -> Terminal {
+    let size = tcgetwinsize(io::stdin())
+        .or_else(|_| tcgetwinsize(io::stdout()))
+        .or_else(|_| tcgetwinsize(io::stderr()));
+    Terminal {
+        rows: size.map_or(24, |size| size.ws_row),
+        columns: size.map_or(80, |size| size.ws_col),
+        is_stdin: io::stdin().is_terminal(),
+        is_stdout: io::stdout().is_terminal(),
+        is_stderr: io::stderr().is_terminal(),
+    }
+}
+
 fn environment(spec: &Spec) -> Vec<(OsString, OsString)> {
-    let is_kept = |name: &str| {
-        !LEFT_BEHIND.contains(&name) && !PREFIXES_LEFT_BEHIND.iter().any(|it| name.starts_with(it))
-    };
+    let is_kept =
+        |name: &str| !HOST_VARIABLES.contains(&name) && !HOST_PREFIXES.iter().any(|it| name.starts_with(it));
     let is_shared =
         |directory: &PathBuf| spec.shares.iter().any(|share| share != "/" && directory.starts_with(share));
     let host_path = env::var_os("PATH").unwrap_or_default();

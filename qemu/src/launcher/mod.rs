@@ -6,11 +6,11 @@
 mod accelerator;
 mod console;
 mod ethernet;
-pub(crate) mod gpus;
+mod event_loop;
+mod gpus;
 mod initramfs;
 mod job;
-mod machine;
-mod watch;
+mod vm;
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
@@ -25,14 +25,14 @@ use softefa_fabric::topology::{CardInfo, FabricDir, NodeName};
 use softefa_os::stderr::say;
 
 pub use self::accelerator::Accelerator;
-use self::machine::Machine;
-use self::watch::Watch;
+use self::event_loop::EventLoop;
+use self::vm::VmConfig;
 use crate::image::{Cache, Kernel, Qemu, Root};
 use crate::server::{AdminApi, Server};
 use crate::{KernelChoice, image};
 
 const SPEC: &str = "spec";
-/// Made once the command listens on a TCP port.
+/// The launcher makes this file once the command listens on a TCP port.
 const LISTENING: &str = "listening";
 
 /// A guest, as its user asked for it. Paths are absolute.
@@ -47,7 +47,7 @@ pub struct Spec {
     pub append: Vec<String>,
     pub modules: Vec<OsString>,
     pub module_sources: Vec<OsString>,
-    /// The first is the working directory.
+    /// The first share is the working directory.
     pub shares: Vec<OsString>,
     pub accelerator: Option<Accelerator>,
     pub cpus: u16,
@@ -64,7 +64,7 @@ pub struct Spec {
 pub enum Role {
     Alone,
     Server,
-    /// Boots at once, and starts the command when the guest in that directory listens.
+    /// The guest boots at once, and starts the command when the guest in that directory listens.
     ClientOf(OsString),
 }
 
@@ -74,7 +74,7 @@ pub enum Ending {
 }
 
 impl Spec {
-    /// Makes the directory that a monitor works in.
+    /// Makes the directory that a launcher works in.
     pub fn store(&self, directory: &Path) -> Result<()> {
         fs::create_dir(directory)?;
         Ok(fs::write(directory.join(SPEC), postcard::to_stdvec(self)?)?)
@@ -89,12 +89,12 @@ pub fn is_listening(directory: &Path) -> bool {
     directory.join(LISTENING).exists()
 }
 
-/// On the link between guests, for the node whose first card this is.
+/// Returns the address, on the Ethernet between guests, of the node whose first card this is.
 pub fn address_of(card: &CardInfo) -> Ipv4Addr {
     ethernet::NicAddress::of(card).address()
 }
 
-/// Becomes the monitor. It works inside `directory`, where sockets have short names.
+/// Becomes the launcher. It works inside `directory`, where sockets have short names.
 pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     environment::start_logging()?;
     let cache = Cache::locate()?;
@@ -105,7 +105,7 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let qemu = Qemu::find(&cache)?;
     let accelerator = spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, &qemu, &kernel));
     let mut own_modules: Vec<_> = spec.modules.iter().map(PathBuf::from).collect();
-    let gpu_module = (spec.gpus > 0).then(gpus::module_source).transpose()?.map(OsString::from);
+    let gpu_module = if spec.gpus > 0 { Some(OsString::from(gpus::module_source()?)) } else { None };
     for source in spec.module_sources.iter().chain(&gpu_module) {
         let built = image::build_modules(&kernel, &tools, source.as_ref());
         own_modules.extend(built.with_context(|| format!("cannot build {}", source.display()))?);
@@ -120,27 +120,29 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
         .context("cannot make the initramfs")?;
     drop(modules);
 
-    let watch = Watch::new(spec, accelerator)?;
+    let event_loop = EventLoop::new(spec, accelerator)?;
     let sockets: Vec<_> = (0..cards.len()).map(|card| PathBuf::from(format!("card{card}"))).collect();
     let server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
     if spec.gpus > 0 {
         server.expect_gpus();
     }
-    let link = ethernet::Ethernet::join(&fabric, cards[0]).context("cannot join the link between guests")?;
-    let machine = Machine {
+    let ethernet =
+        ethernet::Ethernet::join(&fabric, cards[0]).context("cannot join the link between guests")?;
+    let config = VmConfig {
         spec,
         qemu: &qemu,
         kernel: &kernel,
         tools: &tools,
         root,
         accelerator,
-        link: &link,
+        ethernet: &ethernet,
         cards: &sockets,
     };
-    let running = machine.start()?;
+    let running = config.start()?;
     if spec.gdb {
-        let (socket, image) = (directory.join(machine::GDB), kernel.image.display());
+        let socket = directory.join(vm::GDB);
+        let image = kernel.image.display();
         say(format_args!("{} waits for: gdb {image} -ex 'target remote {}'", spec.node, socket.display()));
     }
-    watch.until_the_end(running)
+    event_loop.run(running)
 }

@@ -1,34 +1,36 @@
-//! A guest's cards on the fabric, and the thread that keeps them moving.
+//! A guest's cards on the fabric, and the thread that polls them.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use softefa_device_model::abi::admin::AdminApi;
+use softefa_device_model::profile::PcieLink;
 use softefa_fabric::port::Port;
 use softefa_fabric::ring::WakeOn;
 use softefa_os::scheduling::ask_for_quick_wakeups;
 
-use super::slot::Slot;
+use super::card::GuestCard;
 
-const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// Only keep-alives are due then.
-const NAP_WITHOUT_QUEUES: Duration = Duration::from_millis(100);
-/// A nap is this part of the time for which nothing has happened.
-const IDLE_SHARE: u32 = 8;
+const MIN_SLEEP: Duration = Duration::from_micros(10);
+const MAX_SLEEP: Duration = Duration::from_millis(1);
+/// Without QPs, only keep-alives are due.
+const SLEEP_WITHOUT_QPS: Duration = Duration::from_millis(100);
+/// A sleep lasts for the idle time so far, divided by this.
+const IDLE_DIVISOR: u32 = 8;
 
 pub struct GuestCards {
     pub port: Port,
-    pub slots: Vec<Slot>,
+    pub cards: Vec<GuestCard>,
     pub stopping: bool,
 }
 
 impl GuestCards {
-    pub fn new(port: Port, api: AdminApi) -> io::Result<Self> {
-        let slots =
-            (0..port.cards().len()).map(|card| Slot::new(&port, card, api)).collect::<Result<_, _>>()?;
-        Ok(Self { port, slots, stopping: false })
+    pub fn new(port: Port, link: PcieLink, api: AdminApi) -> io::Result<Self> {
+        let cards = (0..port.cards().len())
+            .map(|index| GuestCard::new(&port, index, link, api))
+            .collect::<Result<_, _>>()?;
+        Ok(Self { port, cards, stopping: false })
     }
 
     pub fn stop(&mut self) {
@@ -40,45 +42,48 @@ impl GuestCards {
     /// commands, as they do on a bus: a request that was posted before its QP was changed is seen.
     pub fn step(&mut self) -> bool {
         let mut progressed = false;
-        for (card, slot) in self.slots.iter_mut().enumerate() {
-            let _card = slot.span.enter();
-            if slot.bus.memory.is_bus_master {
-                progressed |= slot.device.step(&slot.bus, &mut self.port.packet_port(card));
+        for (index, card) in self.cards.iter_mut().enumerate() {
+            let _span = card.span.enter();
+            if card.bus.memory.is_bus_master {
+                progressed |= card.device.step(&card.bus, &mut self.port.packet_port(index));
             }
-            progressed |= slot.device.run_command(&slot.bus, &mut self.port.allocator(card));
+            progressed |= card.device.run_command(&card.bus, &mut self.port.allocator(index));
         }
         self.port.kick();
-        self.port.receive(&mut self.slots, |_| ()) || progressed
+        self.port.receive(&mut self.cards, |_| ()) || progressed
     }
 }
 
-/// The guest rings doorbells without a trap, so they must be sampled. This thread naps and never
+/// The guest rings doorbells without a trap, so they must be sampled. This thread sleeps and never
 /// spins: with the vCPUs spinning too, it would wait milliseconds for a core.
-pub fn poll(node: &Mutex<GuestCards>) {
+pub fn poll(guest: &Mutex<GuestCards>) {
     ask_for_quick_wakeups();
-    let mut node = node.lock();
-    let (waker, mut last_progress) = (node.port.waker().clone(), Instant::now());
+    let mut guest = guest.lock();
+    let waker = guest.port.waker().clone();
+    let mut last_progress = Instant::now();
     let mut depths_published = Instant::now();
-    while !node.stopping {
+    while !guest.stopping {
         waker.prepare_to_wait(WakeOn::Any);
-        if depths_published.elapsed() >= NAP_WITHOUT_QUEUES {
-            node.slots.iter().for_each(Slot::publish_depths);
-            node.port.watch_hub();
+        if depths_published.elapsed() >= SLEEP_WITHOUT_QPS {
+            for card in &guest.cards {
+                card.publish_depths();
+            }
+            guest.port.watch_hub();
             depths_published = Instant::now();
         }
-        if node.step() {
+        if guest.step() {
             last_progress = Instant::now();
-            MutexGuard::bump(&mut node);
+            MutexGuard::bump(&mut guest);
             continue;
         }
-        let nap = if node.slots.iter().any(|slot| slot.device.has_queue_pairs()) {
-            (last_progress.elapsed() / IDLE_SHARE).clamp(SHORTEST_NAP, LONGEST_NAP)
+        let timeout = if guest.cards.iter().any(|card| card.device.has_queue_pairs()) {
+            (last_progress.elapsed() / IDLE_DIVISOR).clamp(MIN_SLEEP, MAX_SLEEP)
         } else {
-            NAP_WITHOUT_QUEUES
+            SLEEP_WITHOUT_QPS
         };
-        if nap == LONGEST_NAP {
-            node.port.kick_unacked_peers();
+        if timeout == MAX_SLEEP {
+            guest.port.kick_unacked_peers();
         }
-        MutexGuard::unlocked(&mut node, || waker.wait(WakeOn::Any, nap));
+        MutexGuard::unlocked(&mut guest, || waker.wait(WakeOn::Any, timeout));
     }
 }

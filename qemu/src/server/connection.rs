@@ -4,50 +4,52 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use az::Az;
 use parking_lot::Mutex;
 use softefa_device_model::abi::admin::{DOORBELL_BAR, REGISTER_BAR, RING_BAR};
 use softefa_device_model::pci::VECTORS;
 use softefa_fabric::port::HubAllocator;
+use softefa_os::panic::catch_from;
 use softefa_os::stderr::say;
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion, SparseArea};
 
+use super::card::GuestCard;
 use super::cards::GuestCards;
 use super::config_space;
-use super::slot::Slot;
+use super::memory::CardMemory;
 
-/// Serves one QEMU after another. Each finds the card as new.
-pub fn serve(listener: UnixListener, node: &Mutex<GuestCards>, card: usize) {
-    let (regions, span) = {
-        let slot = &node.lock().slots[card];
-        ((0..=VFIO_PCI_CONFIG_REGION_INDEX).map(|index| region(slot, index)).collect(), slot.span.clone())
-    };
-    let _card = span.enter();
+/// Serves one QEMU after another. The card is reset after each.
+pub fn serve(listener: UnixListener, guest: &Mutex<GuestCards>, index: usize) {
+    let regions =
+        (0..=VFIO_PCI_CONFIG_REGION_INDEX).map(|number| region(&guest.lock().cards[index], number)).collect();
+    let span = guest.lock().cards[index].span.clone();
+    let _span = span.enter();
     let server = vfio_user::Server::from_owned_fd(listener.into(), true, interrupts(), regions);
-    let mut connection = Connection { node, card };
-    while !node.lock().stopping {
+    let mut connection = Connection { guest, index };
+    while !guest.lock().stopping {
         // The crate panics at a malformed greeting.
-        if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| server.run(&mut connection))) {
+        if let Some(Err(error)) = catch_from("vfio_user", || server.run(&mut connection)) {
             tracing::debug!("the connection ended: {error}");
             std::thread::sleep(Duration::from_millis(10));
         }
-        connection.with_slot(|slot, allocator| {
-            slot.reset(allocator);
-            slot.bus.memory.unmap(0, u64::MAX);
-            slot.bus.interrupts = Default::default();
+        connection.with_card(|card, allocator| {
+            card.reset(allocator);
+            card.bus.memory.unmap(0, u64::MAX);
+            card.bus.interrupts = Default::default();
         });
     }
 }
 
-fn region(slot: &Slot, index: u32) -> ServerRegion {
-    let (rings, doorbells) = (&slot.bus.memory.rings, &slot.bus.memory.doorbells);
+/// Describes a VFIO region. QEMU maps its shared part into the guest, and traps accesses to the rest.
+fn region(card: &GuestCard, index: u32) -> ServerRegion {
+    let CardMemory { rings, doorbells, .. } = &card.bus.memory;
     let (size, shared) = match index {
         REGISTER_BAR => (config_space::REGISTER_BAR_BYTES, None),
         RING_BAR => (rings.size(), Some((rings, rings.size()))),
-        DOORBELL_BAR => (doorbells.size(), Some((doorbells, slot.device.bars().shared_doorbell_bytes()))),
+        DOORBELL_BAR => (doorbells.size(), Some((doorbells, card.device.bars().shared_doorbell_bytes()))),
         VFIO_PCI_CONFIG_REGION_INDEX => (config_space::SIZE as u64, None),
         _ => (0, None),
     };
@@ -55,7 +57,7 @@ fn region(slot: &Slot, index: u32) -> ServerRegion {
     let flags = flags | shared.map_or(0, |_| VFIO_REGION_INFO_FLAG_MMAP);
     ServerRegion {
         region_info: vfio_region_info {
-            argsz: size_of::<vfio_region_info>() as u32,
+            argsz: size_of::<vfio_region_info>().az(),
             flags,
             index,
             size,
@@ -77,46 +79,46 @@ fn interrupts() -> Vec<IrqInfo> {
 }
 
 struct Connection<'a> {
-    node: &'a Mutex<GuestCards>,
-    card: usize,
+    guest: &'a Mutex<GuestCards>,
+    index: usize,
 }
 
 impl Connection<'_> {
-    fn with_slot<T>(&self, act: impl FnOnce(&mut Slot, &mut HubAllocator) -> T) -> T {
-        let GuestCards { port, slots, .. } = &mut *self.node.lock();
-        act(&mut slots[self.card], &mut port.allocator(self.card))
+    fn with_card<T>(&self, work: impl FnOnce(&mut GuestCard, &mut HubAllocator) -> T) -> T {
+        let GuestCards { port, cards, .. } = &mut *self.guest.lock();
+        work(&mut cards[self.index], &mut port.allocator(self.index))
     }
 }
 
 /// As on a bus, no access fails.
 impl ServerBackend for Connection<'_> {
     fn region_read(&mut self, region: u32, offset: u64, data: &mut [u8]) -> io::Result<()> {
-        self.with_slot(|slot, _| slot.read(region, offset, data));
+        self.with_card(|card, _| card.read(region, offset, data));
         Ok(())
     }
 
     fn region_write(&mut self, region: u32, offset: u64, data: &[u8]) -> io::Result<()> {
-        self.with_slot(|slot, allocator| slot.write(allocator, region, offset, data));
-        // One step here answers the usual lone command at once. The poller takes any others.
-        let mut node = self.node.lock();
-        if node.step() {
-            node.port.waker().wake();
+        self.with_card(|card, allocator| card.write(allocator, region, offset, data));
+        // One step here executes the usual lone command at once. The poller takes any others.
+        let mut guest = self.guest.lock();
+        if guest.step() {
+            guest.port.waker().wake();
         }
         Ok(())
     }
 
     fn dma_map(
         &mut self,
-        rights: DmaMapFlags,
+        flags: DmaMapFlags,
         offset: u64,
         address: u64,
         size: u64,
         file: Option<File>,
     ) -> io::Result<()> {
-        tracing::trace!("map {size:#x} bytes at {address:#x}, {rights:?}");
+        tracing::trace!("map {size:#x} bytes at {address:#x}, {flags:?}");
         // ROM and other devices' registers come without a descriptor, and stay out of reach.
         let Some(file) = file else { return Ok(()) };
-        self.with_slot(|slot, _| slot.bus.memory.map(address, size, &file, offset, rights))
+        self.with_card(|card, _| card.bus.memory.map(address, size, &file, offset, flags))
             .inspect_err(|error| say(format_args!("cannot map the guest's memory at {address:#x}: {error}")))
     }
 
@@ -124,12 +126,12 @@ impl ServerBackend for Connection<'_> {
         tracing::trace!("unmap {size:#x} bytes at {address:#x}");
         let (address, size) =
             if flags.contains(DmaUnmapFlags::UNMAP_ALL) { (0, u64::MAX) } else { (address, size) };
-        self.with_slot(|slot, _| slot.bus.memory.unmap(address, size));
+        self.with_card(|card, _| card.bus.memory.unmap(address, size));
         Ok(())
     }
 
     fn reset(&mut self) -> io::Result<()> {
-        self.with_slot(Slot::reset);
+        self.with_card(GuestCard::reset);
         Ok(())
     }
 
@@ -144,7 +146,7 @@ impl ServerBackend for Connection<'_> {
         if index == VFIO_PCI_MSIX_IRQ_INDEX && flags & VFIO_IRQ_SET_ACTION_TRIGGER != 0 {
             // A count of zero disables all.
             let (first, count) = if count == 0 { (0, VECTORS.into()) } else { (first, count) };
-            self.with_slot(|slot, _| slot.bus.interrupts.assign(first, count, triggers));
+            self.with_card(|card, _| card.bus.interrupts.assign(first, count, triggers));
         }
         Ok(())
     }

@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::Write;
 
+use az::Az;
 use softefa_device_model::pci::VECTORS;
 
 pub struct Interrupts {
     triggers: [Option<File>; VECTORS as usize],
-    /// The vectors, as bits, that were signalled while they had no eventfd.
+    /// This has a bit for each vector that was signalled while it had no eventfd.
     pending: Cell<u64>,
 }
 
@@ -30,19 +31,19 @@ impl Interrupts {
         self.pending.get()
     }
 
-    pub fn forget_pending(&self) {
+    pub fn clear_pending(&self) {
         self.pending.set(0);
     }
 
-    /// Those of the vectors for which `triggers` is too short lose their eventfd.
+    /// Gives `count` vectors their eventfds. Those for which `triggers` is too short lose theirs.
     pub fn assign(&mut self, first: u32, count: u32, triggers: Vec<File>) {
         let mut triggers = triggers.into_iter();
-        self.triggers
-            .iter_mut()
-            .skip(first as usize)
-            .take(count as usize)
-            .for_each(|it| *it = triggers.next());
+        for trigger in self.triggers.iter_mut().skip(first as usize).take(count as usize) {
+            *trigger = triggers.next();
+        }
         let pending = self.pending.take();
-        (0..VECTORS as u8).filter(|vector| pending & 1 << vector != 0).for_each(|vector| self.signal(vector));
+        for vector in (0..VECTORS.az::<u8>()).filter(|vector| pending & 1 << vector != 0) {
+            self.signal(vector);
+        }
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
+use az::Az;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
@@ -20,8 +21,8 @@ use softefa_device_model::platform::{Address, Backing, Direction, DmaFault, Memo
 use softefa_fabric::telemetry::Telemetry;
 use vfio_user::DmaMapFlags as Rights;
 
-use crate::launcher::gpus;
-
+/// The memfd of a GPU has this name, by which the server tells it from the guest's RAM.
+pub const GPU_MEMORY_NAME: &str = "softefa-gpu";
 /// Behind an IOMMU each page is a window, and the guest decides how many there are.
 const MAX_WINDOWS: usize = 8 << 20;
 
@@ -64,15 +65,28 @@ struct Window {
     is_gpu: bool,
 }
 
+/// Where a card counts the bytes that it moves to and from GPU memory.
+pub struct GpuCounters {
+    pub telemetry: Arc<Telemetry>,
+    pub card: usize,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct MappingKey {
+    device: u64,
+    inode: u64,
+    writable: bool,
+}
+
 pub struct CardMemory {
     pub rings: BarMemory,
     pub doorbells: BarMemory,
     pub is_bus_master: bool,
-    /// The ledger and the card, if the guest has GPUs.
-    pub gpu_account: Option<(Arc<Telemetry>, usize)>,
+    /// This is `None` unless the guest has GPUs.
+    pub gpu_counters: Option<GpuCounters>,
     windows: BTreeMap<u64, Window>,
-    /// Each file is mapped once and whole, by its device, inode and whether it is written.
-    mappings: FxHashMap<(u64, u64, bool), Weak<MmapRaw>>,
+    /// Each file is mapped whole, at most once for reading and once for writing.
+    mappings: FxHashMap<MappingKey, Weak<MmapRaw>>,
 }
 
 impl CardMemory {
@@ -81,7 +95,7 @@ impl CardMemory {
             rings: BarMemory::new("softefa-send-rings", bars.ring_bytes())?,
             doorbells: BarMemory::new("softefa-doorbells", bars.doorbell_bytes())?,
             is_bus_master: false,
-            gpu_account: None,
+            gpu_counters: None,
             windows: BTreeMap::new(),
             mappings: FxHashMap::default(),
         })
@@ -104,22 +118,23 @@ impl CardMemory {
         offset: u64,
         rights: Rights,
     ) -> io::Result<()> {
-        let (found, writable) = (file.metadata()?, rights.contains(Rights::WRITE));
+        let metadata = file.metadata()?;
+        let writable = rights.contains(Rights::WRITE);
         if address.checked_add(length).is_none()
-            || offset.checked_add(length).is_none_or(|end| end > found.len())
+            || offset.checked_add(length).is_none_or(|end| end > metadata.len())
         {
             return Err(io::Error::other("the range is not within its file"));
         }
         if self.windows.len() >= MAX_WINDOWS {
             return Err(io::Error::other(format!("a card has room for {MAX_WINDOWS} mappings")));
         }
-        let key = (found.dev(), found.ino(), writable);
+        let key = MappingKey { device: metadata.dev(), inode: metadata.ino(), writable };
         let known = self.mappings.get(&key).and_then(Weak::upgrade);
-        let mapping = match known.filter(|mapping| mapping.len() as u64 >= found.len()) {
+        let mapping = match known.filter(|mapping| mapping.len() as u64 >= metadata.len()) {
             Some(mapping) => mapping,
             None => {
                 let mut options = MmapOptions::new();
-                options.len(found.len() as usize);
+                options.len(metadata.len().az());
                 let mapping =
                     Arc::new(if writable { options.map_raw(file) } else { options.map_raw_read_only(file) }?);
                 mapping.advise(Advice::DontDump)?;
@@ -129,8 +144,8 @@ impl CardMemory {
             }
         };
         let name = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let is_gpu = self.gpu_account.is_some()
-            && name.is_ok_and(|name| name.to_string_lossy().contains(gpus::MEMORY_NAME));
+        let is_gpu = self.gpu_counters.is_some()
+            && name.is_ok_and(|name| name.to_string_lossy().contains(GPU_MEMORY_NAME));
         self.unmap(address, length);
         self.windows.insert(address, Window { length, mapping, offset, rights, is_gpu });
         Ok(())
@@ -158,7 +173,7 @@ impl CardMemory {
         }
     }
 
-    /// The byte at `at`, and how many follow it in the same mapping, itself included.
+    /// Returns a pointer to `at`, and the number of bytes from there to the end of its window or BAR.
     fn resolve(&self, at: Address, needed: Rights) -> Result<(*mut u8, usize), DmaFault> {
         let (mapping, offset, end) = match at.backing {
             Backing::Host if self.is_bus_master => {
@@ -174,11 +189,11 @@ impl CardMemory {
         if offset >= end {
             return Err(DmaFault);
         }
-        Ok((mapping.as_mut_ptr().wrapping_add(offset as usize), (end - offset) as usize))
+        Ok((mapping.as_mut_ptr().wrapping_add(offset.az()), (end - offset).az()))
     }
 
-    /// Gives `copy` the card's pointer, the other side's, and the length of each piece.
-    fn pieces(
+    /// Calls `copy` for each contiguous chunk, with the card's pointer, the other side's, and the length.
+    fn for_each_chunk(
         &self,
         mut at: Address,
         mut other: &SharedBytes,
@@ -187,9 +202,10 @@ impl CardMemory {
     ) -> Result<(), DmaFault> {
         while !other.is_empty() {
             let (pointer, room) = self.resolve(at, needed)?;
-            let (piece, rest) = other.split_at(room.min(other.len()));
-            copy(pointer, piece.as_ptr().cast_mut().cast(), piece.len());
-            (at, other) = (at.plus(piece.len() as u64), rest);
+            let (chunk, rest) = other.split_at(room.min(other.len()));
+            copy(pointer, chunk.as_ptr().cast_mut().cast(), chunk.len());
+            at = at.plus(chunk.len() as u64);
+            other = rest;
         }
         Ok(())
     }
@@ -216,24 +232,29 @@ impl Memory for CardMemory {
     }
 
     fn note_use(&self, _: Key, at: Address, length: usize, direction: Direction) {
-        if let Some((telemetry, card)) = self.gpu_account.as_ref().filter(|_| self.is_peer(at)) {
+        if let Some(GpuCounters { telemetry, card }) = self.gpu_counters.as_ref().filter(|_| self.is_peer(at))
+        {
             telemetry.card(*card).count_gpu(direction.into(), length as u64);
         }
     }
 
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
-        // SAFETY: both pieces have that length, and `into` consists of atomics, so it may be written.
-        self.pieces(from, into, Rights::READ, |ours, other, length| unsafe { other.copy_from(ours, length) })
+        // SAFETY: both chunks have that length, and `into` consists of atomics, so it may be written.
+        self.for_each_chunk(from, into, Rights::READ, |ours, other, length| unsafe {
+            other.copy_from(ours, length)
+        })
     }
 
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
-        // SAFETY: both pieces have that length, and a window with this right has a writable mapping.
-        self.pieces(to, from, Rights::WRITE, |ours, other, length| unsafe { ours.copy_from(other, length) })
+        // SAFETY: both chunks have that length, and a window with this right has a writable mapping.
+        self.for_each_chunk(to, from, Rights::WRITE, |ours, other, length| unsafe {
+            ours.copy_from(other, length)
+        })
     }
 
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: as for a write, and only aligned words are stored as such.
-        self.pieces(to, from, Rights::WRITE, |ours, other, length| unsafe {
+        self.for_each_chunk(to, from, Rights::WRITE, |ours, other, length| unsafe {
             let mut done = 0;
             while done < length {
                 let (to, from) = (ours.add(done), other.add(done));
@@ -253,7 +274,8 @@ impl Memory for CardMemory {
     }
 
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
-        self.word(at, Rights::WRITE).map(|word| word.store(value, Release))
+        self.word(at, Rights::WRITE)?.store(value, Release);
+        Ok(())
     }
 
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault> {

@@ -1,4 +1,4 @@
-//! Tells the user of a driver's mistakes, without letting a guest flood the terminal.
+//! Tells the user of a driver's violations, without letting a guest flood the terminal.
 
 use std::cell::RefCell;
 use std::mem::{Discriminant, discriminant};

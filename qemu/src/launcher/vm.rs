@@ -20,73 +20,86 @@ use crate::image::{Kernel, Qemu, Root};
 use crate::server::qemu_options;
 
 pub const GDB: &str = "gdb";
-const HELPERS_LOG: &str = "helpers.log";
-/// The console shows warnings and worse. After a panic the kernel halts, for the monitor to see.
+const CHILDREN_LOG: &str = "helpers.log";
+/// The console shows warnings and worse. After a panic the kernel halts, for the launcher to see.
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 loglevel=5 panic=0 mitigations=off no_timer_check printk.devkmsg=on";
 
-/// A process that ends with the monitor, and is deaf to the terminal's signals.
-pub struct Helper(Child);
+/// A process that ends with the launcher, and that the terminal's signals do not reach.
+pub struct ChildProcess(Child);
 
-impl Helper {
+impl ChildProcess {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         Self::spawn_with(command, &[])
     }
 
-    /// It inherits `descriptors` under their own numbers.
+    /// The child inherits `descriptors` under their own numbers.
     fn spawn_with(command: &mut Command, descriptors: &[OwnedFd]) -> io::Result<Self> {
-        descriptors.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?;
-        let tie = || {
+        for fd in descriptors {
+            fcntl_setfd(fd, FdFlags::empty())?;
+        }
+        let before_exec = || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
             Ok(SigSet::empty().thread_set_mask()?)
         };
         // SAFETY: the closure only makes system calls, which is safe after a fork.
         #[allow(unsafe_code, reason = "runs between fork and exec")]
-        unsafe { command.process_group(0).pre_exec(tie) }.spawn().map(Self)
+        unsafe { command.process_group(0).pre_exec(before_exec) }.spawn().map(Self)
     }
 
-    pub fn end(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
+    pub fn kill(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
-impl Drop for Helper {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
-        self.end();
+        self.kill();
     }
 }
 
-pub struct Machine<'a> {
+pub struct VmConfig<'a> {
     pub spec: &'a Spec,
     pub qemu: &'a Qemu,
     pub kernel: &'a Kernel,
     pub tools: &'a Root,
     pub root: &'a Path,
     pub accelerator: Accelerator,
-    pub link: &'a Ethernet,
+    pub ethernet: &'a Ethernet,
     pub cards: &'a [PathBuf],
 }
 
-pub struct Running {
-    /// QEMU comes first, and so ends first.
-    pub helpers: Vec<Helper>,
-    /// Ends when QEMU does.
-    pub console: PipeReader,
-    pub channel: UnixStream,
-    /// QEMU's machine protocol.
-    pub control: UnixStream,
+/// A directory that the guest mounts through virtiofs.
+struct Share<'a> {
+    tag: String,
+    directory: &'a Path,
+    writable: bool,
 }
 
-pub fn helpers_last_words() -> String {
-    let log = String::from_utf8_lossy(&fs::read(HELPERS_LOG).unwrap_or_default()).into_owned();
+pub struct RunningVm {
+    /// QEMU comes first, and so ends first.
+    pub children: Vec<ChildProcess>,
+    /// The pipe reaches its end when QEMU ends.
+    pub console: PipeReader,
+    pub channel: UnixStream,
+    /// This socket carries the QEMU Machine Protocol.
+    pub qmp: UnixStream,
+}
+
+/// Returns the first errors that QEMU and the file servers have printed.
+pub fn children_errors() -> String {
+    let log = String::from_utf8_lossy(&fs::read(CHILDREN_LOG).unwrap_or_default()).into_owned();
     log.lines().filter(|line| !line.contains("warning:")).take(5).collect::<Vec<_>>().join("; ")
 }
 
-impl Machine<'_> {
-    pub fn start(&self) -> Result<Running> {
-        let (spec, log) = (self.spec, File::options().append(true).create(true).open(HELPERS_LOG)?);
+impl VmConfig<'_> {
+    pub fn start(&self) -> Result<RunningVm> {
+        let spec = self.spec;
+        let log = File::options().append(true).create(true).open(CHILDREN_LOG)?;
         let mut qemu = self.qemu.command();
-        qemu.args("-nodefaults -no-user-config -display none -machine q35,sata=off,smbus=off -cpu max -serial stdio".split(' '));
+        qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
+        qemu.args(["-machine", "q35,sata=off,smbus=off", "-cpu", "max", "-serial", "stdio"]);
         qemu.args(["-accel", &self.accelerator.to_string(), "-smp", &spec.cpus.to_string()]);
         qemu.arg("-kernel").arg(&self.kernel.image).args([
             "-initrd",
@@ -107,30 +120,31 @@ impl Machine<'_> {
             qemu.args(["-S", "-gdb", &format!("unix:{GDB},server=on,wait=off")]);
         }
 
-        let mut helpers = Vec::new();
-        for (tag, directory, writable) in self.shares() {
-            helpers
+        let mut children = Vec::new();
+        for Share { tag, directory, writable } in self.shares() {
+            children
                 .push(self.serve_files(&tag, directory, writable, &log).context("cannot start virtiofsd")?);
             qemu.args(["-chardev", &format!("socket,id={tag},path={tag}")]);
             qemu.args(["-device", &format!("vhost-user-fs-pci,chardev={tag},tag={tag}")]);
         }
-        qemu.args(["-netdev", &format!("{},id=link", self.link.qemu_backend())]);
-        qemu.args(["-device", &format!("virtio-net-pci,netdev=link,romfile=,mac={}", self.link.mac())]);
+        qemu.args(["-netdev", &format!("{},id=link", self.ethernet.qemu_backend())]);
+        qemu.args(["-device", &format!("virtio-net-pci,netdev=link,romfile=,mac={}", self.ethernet.mac())]);
         if spec.outside_network {
             qemu.args(["-netdev", "user,id=outside", "-device", "virtio-net-pci,netdev=outside,romfile="]);
         }
-        let ((channel, its_channel), (control, its_control)) = (UnixStream::pair()?, UnixStream::pair()?);
+        let (channel, its_channel) = UnixStream::pair()?;
+        let (qmp, its_qmp) = UnixStream::pair()?;
         qemu.args(["-chardev", &format!("socket,id=channel,fd={}", its_channel.as_raw_fd())]);
         qemu.args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=channel"]);
         qemu.args([
             "-chardev",
-            &format!("socket,id=control,fd={}", its_control.as_raw_fd()),
+            &format!("socket,id=control,fd={}", its_qmp.as_raw_fd()),
             "-qmp",
             "chardev:control",
         ]);
         qemu.args(qemu_options(&format!("{}M", spec.memory_mib), self.cards));
 
-        let mut inherited = vec![its_channel.into(), its_control.into()];
+        let mut inherited = vec![its_channel.into(), its_qmp.into()];
         for (options, memory) in (0..spec.gpus).map(super::gpus::device).collect::<Result<Vec<_>, _>>()? {
             qemu.args(options);
             inherited.push(memory);
@@ -138,33 +152,42 @@ impl Machine<'_> {
         let (console, its_console) = io::pipe()?;
         qemu.stdin(Stdio::null()).stdout(its_console).stderr(log);
         tracing::debug!("{qemu:?}");
-        helpers.insert(0, Helper::spawn_with(&mut qemu, &inherited).context("cannot start QEMU")?);
-        Ok(Running { helpers, console, channel, control })
+        children.insert(0, ChildProcess::spawn_with(&mut qemu, &inherited).context("cannot start QEMU")?);
+        Ok(RunningVm { children, console, channel, qmp })
     }
 
     fn kernel_options(&self) -> String {
         let init = format!("rdinit={} LD_LIBRARY_PATH={}", channel::INIT, initramfs::LIBRARIES);
-        let optional = [(self.spec.iommu, "intel_iommu=on"), (self.spec.gdb, "nokaslr")];
-        let options = [KERNEL_OPTIONS, &init]
-            .into_iter()
-            .chain(optional.into_iter().filter_map(|(on, option)| on.then_some(option)));
-        options.chain(self.spec.append.iter().map(String::as_str)).collect::<Vec<_>>().join(" ")
+        let mut options = vec![KERNEL_OPTIONS, &init];
+        if self.spec.iommu {
+            options.push("intel_iommu=on");
+        }
+        if self.spec.gdb {
+            options.push("nokaslr");
+        }
+        options.extend(self.spec.append.iter().map(String::as_str));
+        options.join(" ")
     }
 
-    fn shares(&self) -> impl Iterator<Item = (String, &Path, bool)> {
-        let system =
-            [(channel::ROOT_TAG, Some(self.root)), (channel::MODULES_TAG, self.kernel.modules.as_deref())];
-        let users = self
-            .spec
-            .shares
-            .iter()
-            .enumerate()
-            .map(|(index, path)| (channel::share_tag(index), Path::new(path), true));
-        system.into_iter().filter_map(|(tag, directory)| Some((tag.into(), directory?, false))).chain(users)
+    fn shares(&self) -> Vec<Share<'_>> {
+        let mut shares = vec![Share { tag: channel::ROOT_TAG.into(), directory: self.root, writable: false }];
+        if let Some(directory) = &self.kernel.modules {
+            shares.push(Share { tag: channel::MODULES_TAG.into(), directory, writable: false });
+        }
+        for (index, path) in self.spec.shares.iter().enumerate() {
+            shares.push(Share { tag: channel::share_tag(index), directory: Path::new(path), writable: true });
+        }
+        shares
     }
 
     /// The guest's root user is the host's user, who needs no privilege.
-    fn serve_files(&self, socket: &str, directory: &Path, writable: bool, log: &File) -> io::Result<Helper> {
+    fn serve_files(
+        &self,
+        socket: &str,
+        directory: &Path,
+        writable: bool,
+        log: &File,
+    ) -> io::Result<ChildProcess> {
         let listener = OwnedFd::from(UnixListener::bind(socket)?);
         let mut server = self.tools.command("usr/libexec/virtiofsd");
         server.args(["--fd", &listener.as_raw_fd().to_string(), "--shared-dir"]).arg(directory);
@@ -178,7 +201,7 @@ impl Machine<'_> {
         } else {
             ["--cache=always", "--readonly"]
         });
-        Helper::spawn_with(
+        ChildProcess::spawn_with(
             server.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?),
             &[listener],
         )

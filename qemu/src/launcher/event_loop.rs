@@ -1,8 +1,8 @@
-//! The monitor's loop: follows a running guest, and decides how it ended.
+//! The launcher's event loop, which follows a running guest and decides how it ended.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread;
@@ -13,16 +13,17 @@ use nix::sys::signal::{SigSet, Signal};
 use softefa_os::stderr::say;
 
 use super::console::Console;
-use super::machine::{Running, helpers_last_words};
+use super::vm::{RunningVm, children_errors};
 use super::{Accelerator, Ending, LISTENING, Role, Spec, is_listening};
 use crate::channel;
 use crate::channel::{CHUNK, FromGuest, Stream, ToGuest};
 
-const ENDING: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
-/// How long a guest has to confirm a signal, or to finish printing its panic.
-const TO_ANSWER: Duration = Duration::from_secs(3);
-const TO_POWER_OFF: Duration = Duration::from_secs(30);
+const TERMINATING_SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
+/// A guest has this long to confirm a signal, or to finish printing its panic.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(20);
+const MAX_RESETS: u8 = 4;
 const LONGEST_LINE: u64 = 4096;
 
 enum Event {
@@ -37,113 +38,117 @@ enum Phase {
     Booting {
         resets: u8,
     },
-    /// For a client, until its server listens.
+    /// A client stays in this phase until its server listens.
     Ready,
     Running,
-    /// The console may yet have something to say.
+    /// The command has ended, but the kernel may still report something on the console.
     PoweringOff(Result<Ending>),
 }
 
-pub struct Watch<'a> {
+pub struct EventLoop<'a> {
     spec: &'a Spec,
-    events: (SyncSender<Event>, Receiver<Event>),
+    sender: SyncSender<Event>,
+    events: Receiver<Event>,
     console: Console,
     phase: Phase,
-    /// The last signal that asked for the end.
+    /// This is the last signal that asked for the end.
     interrupted_by: Option<Signal>,
-    give_up_at: Option<Instant>,
+    deadline: Option<Instant>,
     may_boot_again: bool,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> EventLoop<'a> {
     /// Call it before any thread starts, so that all have the signals blocked.
     pub fn new(spec: &'a Spec, accelerator: Accelerator) -> Result<Self> {
-        let forwarded = SigSet::from_iter(ENDING.into_iter().chain([Signal::SIGUSR1, Signal::SIGUSR2]));
+        let forwarded =
+            SigSet::from_iter(TERMINATING_SIGNALS.into_iter().chain([Signal::SIGUSR1, Signal::SIGUSR2]));
         forwarded.thread_block()?;
-        let watch = Self {
+        let (sender, events) = mpsc::sync_channel(64);
+        let event_loop = Self {
             spec,
-            events: mpsc::sync_channel(64),
+            sender,
+            events,
             console: Console::default(),
             phase: Phase::Booting { resets: 0 },
             interrupted_by: None,
-            give_up_at: None,
+            deadline: None,
             may_boot_again: matches!(accelerator, Accelerator::Tcg),
         };
-        watch.relay(std::iter::from_fn(move || forwarded.wait().ok().map(Event::Signal)));
-        Ok(watch)
+        event_loop.relay(std::iter::from_fn(move || forwarded.wait().ok().map(Event::Signal)));
+        Ok(event_loop)
     }
 
+    /// Starts a thread that feeds `events` into the loop.
     fn relay(&self, mut events: impl Iterator<Item = Event> + Send + 'static) {
-        let sender = self.events.0.clone();
+        let sender = self.sender.clone();
         thread::spawn(move || events.try_for_each(|event| sender.send(event)).is_ok());
     }
 
-    pub fn until_the_end(
-        mut self,
-        Running { helpers, console, channel, mut control }: Running,
-    ) -> Result<Ending> {
-        let _ = control.write_all(br#"{"execute": "qmp_capabilities"}"#);
+    pub fn run(mut self, RunningVm { children, console, channel, mut qmp }: RunningVm) -> Result<Ending> {
+        let _ = qmp.write_all(br#"{"execute": "qmp_capabilities"}"#);
         self.relay(
-            lines(control.try_clone()?)
+            lines(qmp.try_clone()?)
                 .filter(|line| String::from_utf8_lossy(line).contains(r#""RESET""#))
                 .map(|_| Event::Reset),
         );
         self.relay(lines(console).map(Event::Console).chain([Event::QemuEnded]));
-        let guest = Guest::connect(channel, &self)?;
-        let followed = self.follow(&guest, &control);
-        drop(helpers);
+        let init = InitChannel::connect(channel, &self)?;
+        let followed = self.follow(&init, &qmp);
+        drop(children);
         followed.and_then(|()| self.verdict()).map_err(|error| error.context(self.spec.node.clone()))
     }
 
-    fn follow(&mut self, guest: &Guest, control: &UnixStream) -> Result<()> {
-        while !self.console.has_halted && self.give_up_at.is_none_or(|at| Instant::now() < at) {
-            match self.events.1.recv_timeout(TICK) {
-                Ok(Event::Message(message)) => self.hear(message, guest)?,
+    fn follow(&mut self, init: &InitChannel, qmp: &UnixStream) -> Result<()> {
+        while !self.console.has_halted && self.deadline.is_none_or(|at| Instant::now() < at) {
+            match self.events.recv_timeout(TICK) {
+                Ok(Event::Message(message)) => self.on_message(message, init)?,
                 Ok(Event::Console(line)) => self.console.record(&line),
-                Ok(Event::Reset) => self.note_reset()?,
-                Ok(Event::Signal(signal)) => self.pass_on(signal, guest),
+                Ok(Event::Reset) => self.on_reset()?,
+                Ok(Event::Signal(signal)) => self.on_signal(signal, init),
                 Ok(Event::QemuEnded) if matches!(self.phase, Phase::PoweringOff(_)) => break,
                 // Whoever ended QEMU may be ending us too.
-                Ok(Event::QemuEnded) => self.give_up_at = Some(Instant::now() + 10 * TICK),
+                Ok(Event::QemuEnded) => self.deadline = Some(Instant::now() + 10 * TICK),
                 Err(_) => {}
             }
-            if self.console.has_halted && self.has_met_stale_code() {
-                self.boot_again(control)?;
+            if self.console.has_halted && self.hit_stale_breakpoint() {
+                self.boot_again(qmp)?;
             } else if self.console.panic.is_some() {
-                let patience = if self.has_met_stale_code() { TO_POWER_OFF } else { TO_ANSWER };
-                self.give_up_at.get_or_insert(Instant::now() + patience);
+                let timeout = if self.hit_stale_breakpoint() { POWER_OFF_TIMEOUT } else { REPLY_TIMEOUT };
+                self.deadline.get_or_insert(Instant::now() + timeout);
             }
             let awaits_server =
                 matches!(&self.spec.role, Role::ClientOf(server) if !is_listening(server.as_ref()));
             if matches!(self.phase, Phase::Ready) && !awaits_server {
-                guest.tell(ToGuest::Start);
+                init.send(ToGuest::Start);
                 self.phase = Phase::Running;
             }
         }
         Ok(())
     }
 
-    /// Linux patches its own code through a breakpoint. Under TCG a CPU can still meet that once it has gone.
-    fn has_met_stale_code(&self) -> bool {
+    /// Linux patches its own code through a breakpoint. Under TCG a CPU can still hit one that has gone.
+    fn hit_stale_breakpoint(&self) -> bool {
         self.may_boot_again
             && matches!(self.phase, Phase::Booting { .. })
             && self.console.first_report().is_some_and(|report| report.starts_with("Oops: int3"))
     }
 
-    fn boot_again(&mut self, mut control: &UnixStream) -> io::Result<()> {
+    fn boot_again(&mut self, mut qmp: &UnixStream) -> io::Result<()> {
         say(format_args!(
             "{}: booting again, since the kernel met a stray breakpoint under TCG",
             self.spec.node
         ));
-        (self.console, self.phase) = (Console::default(), Phase::Booting { resets: 0 });
-        (self.may_boot_again, self.give_up_at) = (false, None);
-        control.write_all(br#"{"execute": "system_reset"}"#)
+        self.console = Console::default();
+        self.phase = Phase::Booting { resets: 0 };
+        self.may_boot_again = false;
+        self.deadline = None;
+        qmp.write_all(br#"{"execute": "system_reset"}"#)
     }
 
-    fn note_reset(&mut self) -> Result<()> {
-        // A reboot takes two, since the firmware makes one of its own.
+    fn on_reset(&mut self) -> Result<()> {
+        // A reboot takes two resets, since the firmware makes one of its own.
         self.phase = match self.phase {
-            Phase::Booting { resets: 4 } => {
+            Phase::Booting { resets: MAX_RESETS } => {
                 self.console.show();
                 bail!("the guest keeps resetting itself while it boots");
             }
@@ -153,10 +158,10 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    fn hear(&mut self, message: FromGuest, guest: &Guest) -> Result<()> {
+    fn on_message(&mut self, message: FromGuest, init: &InitChannel) -> Result<()> {
         let mut end = |ending| {
-            guest.tell(ToGuest::PowerOff);
-            self.give_up_at = Some(Instant::now() + TO_POWER_OFF);
+            init.send(ToGuest::PowerOff);
+            self.deadline = Some(Instant::now() + POWER_OFF_TIMEOUT);
             self.phase = Phase::PoweringOff(ending);
         };
         match message {
@@ -164,25 +169,25 @@ impl<'a> Watch<'a> {
             FromGuest::CannotRun { errno } => end(Ok(Ending::CannotRun(io::Error::from_raw_os_error(errno)))),
             FromGuest::Failed(reason) => {
                 self.phase = Phase::PoweringOff(Err(anyhow!(reason)));
-                self.give_up_at = Some(Instant::now() + 10 * TICK);
+                self.deadline = Some(Instant::now() + 10 * TICK);
             }
             FromGuest::Ready => self.phase = Phase::Ready,
             FromGuest::Listening => drop(File::create(LISTENING)?),
-            FromGuest::Signalled if matches!(self.phase, Phase::Running) => self.give_up_at = None,
+            FromGuest::Signalled if matches!(self.phase, Phase::Running) => self.deadline = None,
             _ => {}
         }
         Ok(())
     }
 
-    fn pass_on(&mut self, signal: Signal, guest: &Guest) {
+    fn on_signal(&mut self, signal: Signal, init: &InitChannel) {
         let is_running = matches!(self.phase, Phase::Running);
         if is_running {
-            guest.tell(ToGuest::Signal(signal as i32));
+            init.send(ToGuest::Signal(signal as i32));
         }
-        if ENDING.contains(&signal) {
+        if TERMINATING_SIGNALS.contains(&signal) {
             self.interrupted_by = Some(signal);
-            let limit = Instant::now() + if is_running { TO_ANSWER } else { Duration::ZERO };
-            self.give_up_at = Some(self.give_up_at.map_or(limit, |earlier| earlier.min(limit)));
+            let limit = Instant::now() + if is_running { REPLY_TIMEOUT } else { Duration::ZERO };
+            self.deadline = Some(self.deadline.map_or(limit, |earlier| earlier.min(limit)));
         }
     }
 
@@ -194,11 +199,11 @@ impl<'a> Watch<'a> {
         let ending = match (std::mem::replace(&mut self.phase, Phase::Ready), self.interrupted_by) {
             (Phase::PoweringOff(ending), _) => ending,
             (_, Some(signal)) => Ok(Ending::Exited(128 + signal as u8)),
-            (_, None) => match helpers_last_words() {
-                words if words.is_empty() => {
+            (_, None) => match children_errors() {
+                errors if errors.is_empty() => {
                     Err(anyhow!("the guest was switched off before the command ended"))
                 }
-                words => Err(anyhow!("QEMU ended: {words}")),
+                errors => Err(anyhow!("QEMU ended: {errors}")),
             },
         };
         let ending = ending.inspect_err(|_| self.console.show())?;
@@ -228,43 +233,55 @@ fn lines(from: impl Read) -> impl Iterator<Item = Vec<u8>> {
 /// The channel to the guest's init. The command's streams have threads of their own, so that a
 /// slow reader or a hung guest never delays a signal.
 #[derive(Clone)]
-struct Guest(Sender<ToGuest>);
+struct InitChannel(Sender<ToGuest>);
 
-impl Guest {
-    fn connect(port: UnixStream, watch: &Watch) -> io::Result<Self> {
-        let ((sender, orders), writer) = (mpsc::channel(), port.try_clone()?);
-        thread::spawn(move || orders.iter().try_for_each(|order| channel::send(&writer, &order)));
-        let ((wanted, wishes), guest) = (mpsc::sync_channel(1), Self(sender));
-        let (feeder, closer) = (guest.clone(), guest.clone());
-        let [stdin, stdout, stderr] = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
-            .map(|fd| fd.try_clone_to_owned());
-        let (stdin, mut outputs) =
-            (File::from(stdin?), [Some(File::from(stdout?)), Some(File::from(stderr?))]);
-        thread::spawn(move || wishes.iter().for_each(|()| feeder.tell(ToGuest::Input(read_input(&stdin)))));
-        watch.relay(channel::messages(port).filter_map(move |message| match message {
-            FromGuest::WantsInput => wanted.try_send(()).ok().and(None),
-            FromGuest::Output(stream, bytes) => {
-                closer.write_output(&mut outputs[stream as usize], stream, &bytes);
-                None
+impl InitChannel {
+    fn connect(port: UnixStream, event_loop: &EventLoop) -> io::Result<Self> {
+        let (sender, outgoing) = mpsc::channel();
+        let init = Self(sender);
+        let writer = port.try_clone()?;
+        thread::spawn(move || outgoing.iter().try_for_each(|message| channel::send(&writer, &message)));
+
+        let duplicate = |fd: BorrowedFd| fd.try_clone_to_owned().map(File::from);
+        let stdin = duplicate(io::stdin().as_fd())?;
+        let mut stdout = Some(duplicate(io::stdout().as_fd())?);
+        let mut stderr = Some(duplicate(io::stderr().as_fd())?);
+        let (request_input, input_requests) = mpsc::sync_channel(1);
+        let for_input = init.clone();
+        thread::spawn(move || {
+            for () in input_requests {
+                for_input.send(ToGuest::Input(read_input(&stdin)));
             }
-            message => Some(Event::Message(message)),
+        });
+        let for_output = init.clone();
+        event_loop.relay(channel::messages(port).filter_map(move |message| {
+            match message {
+                FromGuest::WantsInput => _ = request_input.try_send(()),
+                FromGuest::Output(stream, bytes) => {
+                    let file = if stream == Stream::Stdout { &mut stdout } else { &mut stderr };
+                    for_output.write_output(file, stream, &bytes);
+                }
+                message => return Some(Event::Message(message)),
+            }
+            None
         }));
-        Ok(guest)
+        Ok(init)
     }
 
-    fn tell(&self, order: ToGuest) {
-        let _ = self.0.send(order);
+    fn send(&self, message: ToGuest) {
+        let _ = self.0.send(message);
     }
 
     fn write_output(&self, to: &mut Option<File>, stream: Stream, bytes: &[u8]) {
-        if to.take_if(|file| write_patiently(file, bytes).is_err()).is_some() {
-            self.tell(ToGuest::Close(stream));
+        if to.as_ref().is_some_and(|file| write_blocking(file, bytes).is_err()) {
+            *to = None;
+            self.send(ToGuest::Close(stream));
         }
     }
 }
 
-/// Another process may have made the file non-blocking.
-fn write_patiently(mut to: &File, mut bytes: &[u8]) -> io::Result<()> {
+/// Writes all the bytes, even if another process has made the file non-blocking.
+fn write_blocking(mut to: &File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match to.write(bytes) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => thread::sleep(TICK),
@@ -274,7 +291,8 @@ fn write_patiently(mut to: &File, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Empty at the end. In a background job it waits for the terminal, where a plain read would stop us.
+/// Returns no bytes at the end of the input. In a background job it waits for the terminal, where a plain
+/// read would stop the process.
 fn read_input(mut stdin: &File) -> Vec<u8> {
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let mut buffer = vec![0; CHUNK];

@@ -1,9 +1,10 @@
-//! One card in its PCI slot: routes the guest's accesses, and is the bus that the card sees.
+//! One card of a guest. This routes the guest's accesses to the device, and gives the device its bus.
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use az::WrappingAs;
 use softefa_device_model::abi::admin::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
 use softefa_device_model::abi::{Counter, QpNumber};
 use softefa_device_model::card::Device;
@@ -12,28 +13,28 @@ use softefa_device_model::pci::{Bus, PciDevice, SEND_RINGS};
 use softefa_device_model::platform::{
     Ack, Address, Header, Memory, Observer, PacketId, SharedBytes, TxContext, shared_bytes,
 };
-use softefa_device_model::profile::Profile;
+use softefa_device_model::profile::PcieLink;
 use softefa_fabric::port::{HubAllocator, Port};
 use softefa_fabric::telemetry::{CardObserver, CardOwner, CardStats, FindingDetail, FindingKey, Telemetry};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 
-use super::config_space::{ConfigSpace, MSIX_PENDING, MSIX_TABLE};
+use super::config_space::{ConfigSpace, MSIX_PBA, MSIX_TABLE};
 use super::interrupts::Interrupts;
 use super::memory::CardMemory;
 use super::warnings::Warnings;
 
-pub struct Slot {
+pub struct GuestCard {
     pub device: PciDevice,
     pub bus: PciBus,
-    /// Names the card in the log.
+    /// The span names the card in the log.
     pub span: Span,
     config: ConfigSpace,
-    profile: Profile,
+    config_at_reset: ConfigSpace,
 }
 
-impl Slot {
-    pub fn new(port: &Port, card: usize, api: AdminApi) -> io::Result<Self> {
+impl GuestCard {
+    pub fn new(port: &Port, card: usize, link: PcieLink, api: AdminApi) -> io::Result<Self> {
         let info = &port.cards()[card];
         let mut device = PciDevice::new(info.gid, info.node_guid(), info.profile.clone(), api);
         if port.is_checked() {
@@ -53,30 +54,25 @@ impl Slot {
             card,
             started: Instant::now(),
         };
-        Ok(Self {
-            config: ConfigSpace::new(&info.profile, device.bars()),
-            profile: info.profile.clone(),
-            device,
-            bus,
-            span,
-        })
+        let config = ConfigSpace::new(&info.profile, link, device.bars());
+        Ok(Self { config_at_reset: config.clone(), config, device, bus, span })
     }
 
     pub fn publish_depths(&self) {
         self.bus.stats().set_depths(self.device.card().depths(&self.bus.memory));
     }
 
-    /// A machine's reset and a function-level one are alike.
+    /// Resets the card, whether for a reset of the machine or for a function-level reset.
     pub fn reset(&mut self, allocator: &mut HubAllocator) {
         tracing::debug!("reset");
         self.device.reset(allocator);
-        self.config = ConfigSpace::new(&self.profile, self.device.bars());
+        self.config = self.config_at_reset.clone();
         self.bus.memory.is_bus_master = false;
         self.bus.memory.clear_bars();
-        self.bus.interrupts.forget_pending();
+        self.bus.interrupts.clear_pending();
     }
 
-    /// Where there is nothing, `into` stays as it is.
+    /// Reads from a VFIO region. Where the region has nothing, `into` stays as it is.
     pub fn read(&self, region: u32, offset: u64, into: &mut [u8]) {
         match region {
             CONFIG => {
@@ -85,8 +81,8 @@ impl Slot {
             }
             REGISTER_BAR => {
                 for (at, word) in (offset..u64::MAX).step_by(4).zip(into.chunks_mut(4)) {
-                    let value = match at.checked_sub(MSIX_PENDING.into()) {
-                        Some(byte @ ..8) => (self.bus.interrupts.pending() >> (8 * byte)) as u32,
+                    let value = match at.checked_sub(MSIX_PBA.into()) {
+                        Some(byte @ ..8) => (self.bus.interrupts.pending() >> (8 * byte)).wrapping_as(),
                         _ => self.device.read_register(at),
                     };
                     word.copy_from_slice(&value.to_le_bytes()[..word.len()]);
@@ -110,26 +106,31 @@ impl Slot {
                 }
                 self.bus.memory.is_bus_master = self.config.is_bus_master();
             }
-            RING_BAR => drop(
-                self.bus
-                    .memory
-                    .write(Address { backing: SEND_RINGS, offset }, shared_bytes(&mut data.to_vec())),
-            ),
+            RING_BAR => {
+                let to = Address { backing: SEND_RINGS, offset };
+                let _ = self.bus.memory.write(to, shared_bytes(&mut data.to_vec()));
+            }
             REGISTER_BAR if offset >= MSIX_TABLE.into() => {}
             _ if !rest.is_empty() || !offset.is_multiple_of(4) => {
                 self.bus.observer().warn(Violation::PartialWord { bar: region, offset, length: data.len() })
             }
             REGISTER_BAR => {
-                words.for_each(|(at, value)| self.device.write_register(&self.bus, allocator, at, value))
+                for (at, value) in words {
+                    self.device.write_register(&self.bus, allocator, at, value);
+                }
             }
-            DOORBELL_BAR => words.for_each(|(at, value)| self.device.write_doorbell(&self.bus, at, value)),
+            DOORBELL_BAR => {
+                for (at, value) in words {
+                    self.device.write_doorbell(&self.bus, at, value);
+                }
+            }
             _ => {}
         }
     }
 }
 
-/// A slot has its own bus, so it needs no platform from its caller.
-impl Device<()> for Slot {
+/// A guest's card has its own bus, so it needs no platform from its caller.
+impl Device<()> for GuestCard {
     fn respond(
         &mut self,
         (): &(),
@@ -138,12 +139,12 @@ impl Device<()> for Slot {
         payload: &SharedBytes,
         ack: impl FnOnce(Ack),
     ) {
-        let _card = self.span.enter();
+        let _span = self.span.enter();
         self.device.respond(&self.bus, header, packet_id, payload, ack);
     }
 
     fn on_ack(&mut self, (): &(), context: TxContext, ack: Ack, payload: &SharedBytes) {
-        let _card = self.span.enter();
+        let _span = self.span.enter();
         self.device.on_ack(&self.bus, context, ack, payload);
     }
 }
@@ -190,7 +191,7 @@ impl CardOwner for PciBus {
         &self.telemetry
     }
 
-    /// Nothing tells who made a guest's QP.
+    /// The server cannot tell which library made a guest's QP.
     fn is_stock_qp(&self, _: usize, _: QpNumber) -> bool {
         true
     }
