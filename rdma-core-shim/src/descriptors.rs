@@ -1,24 +1,25 @@
-//! Which of the program's descriptors are ours.
+//! Records which of the program's descriptors are ours.
 //!
 //! Every `close`, `fstat` and `recv` asks, in signal handlers too, so the table takes no lock. An
 //! entry holds its file's inode, since a descriptor can be closed or replaced behind our back.
 
 use std::ffi::{c_int, c_uint};
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 
+use az::WrappingAs;
 use softefa_os::file_id::FileId;
 use softefa_os::pid::own_pid;
 use softefa_os::private_fd;
 use softefa_verbs::process;
 
-use crate::interpose::ffi_guard;
+use crate::ffi::ffi_guard;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Netlink,
-    /// Of completion events, or of asynchronous ones.
+    /// The descriptor delivers completion events or asynchronous events.
     Channel,
     Device {
         card: u8,
@@ -27,12 +28,12 @@ pub enum Kind {
 
 #[derive(Clone, Copy)]
 struct Entry<'a> {
-    /// The inode above the kind; zero if the descriptor is not ours.
+    /// This holds what [`encode`] returns, or zero if the descriptor is not ours.
     file: &'a AtomicU64,
     opener: &'a AtomicI32,
 }
 
-/// Linux's default ceiling on descriptors. Only the pages that are written take memory.
+/// This is Linux's default limit on descriptors. Only the pages that are written take memory.
 const MAX_DESCRIPTORS: usize = 1 << 20;
 static FILES: [AtomicU64; MAX_DESCRIPTORS] = [const { AtomicU64::new(0) }; MAX_DESCRIPTORS];
 static OPENERS: [AtomicI32; MAX_DESCRIPTORS] = [const { AtomicI32::new(0) }; MAX_DESCRIPTORS];
@@ -46,13 +47,19 @@ pub fn borrow<'a>(fd: c_int) -> Option<BorrowedFd<'a>> {
     (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
+const CODE_NONE: u8 = 0;
+const CODE_NETLINK: u8 = 1;
+const CODE_CHANNEL: u8 = 2;
+const CODE_FIRST_DEVICE: u8 = 3;
+
+/// Packs the inode and a byte for the kind into one word, so that they change together.
 fn encode(file: FileId, kind: Kind) -> u64 {
-    file.inode << 8
-        | match kind {
-            Kind::Netlink => 1,
-            Kind::Channel => 2,
-            Kind::Device { card } => 3 + u64::from(card),
-        }
+    let code = match kind {
+        Kind::Netlink => CODE_NETLINK,
+        Kind::Channel => CODE_CHANNEL,
+        Kind::Device { card } => CODE_FIRST_DEVICE + card,
+    };
+    file.inode << u8::BITS | u64::from(code)
 }
 
 fn record(fd: c_int, kind: Kind) {
@@ -71,17 +78,17 @@ pub fn hand_over(fd: OwnedFd, kind: Kind) -> c_int {
 
 pub fn kind_of(fd: c_int) -> Option<Kind> {
     let encoded = entry(fd)?.file.load(Relaxed);
-    let kind = match encoded as u8 {
-        0 => return None,
-        1 => Kind::Netlink,
-        2 => Kind::Channel,
-        device => Kind::Device { card: device - 3 },
+    let kind = match encoded.wrapping_as::<u8>() {
+        CODE_NONE => return None,
+        CODE_NETLINK => Kind::Netlink,
+        CODE_CHANNEL => Kind::Channel,
+        device => Kind::Device { card: device - CODE_FIRST_DEVICE },
     };
     (encode(FileId::of(borrow(fd)?).ok()?, kind) == encoded).then_some(kind)
 }
 
-/// What the link at `path` in `/proc` would hold in place of `target`, were the kernel's driver real.
-pub fn kernels_name(path: &[u8], target: &[u8]) -> Option<Vec<u8>> {
+/// Returns what the link at `path` in `/proc` would hold in place of `target` with a real driver.
+pub fn real_link_target(path: &[u8], target: &[u8]) -> Option<Vec<u8>> {
     if let Some(number) = target.strip_prefix(b"/memfd:uverbs") {
         return Some([b"/dev/infiniband/uverbs", number.strip_suffix(b" (deleted)")?].concat());
     }
@@ -92,14 +99,13 @@ pub fn kernels_name(path: &[u8], target: &[u8]) -> Option<Vec<u8>> {
     is_ours.then(|| b"anon_inode:[infinibandevent]".into())
 }
 
-/// Whether another process opened it. Without a system call, given the caller's own id.
+/// Says whether another process opened `fd`. The caller passes its own id, which saves a system call.
 pub fn is_inherited(fd: c_int, own_pid: i32) -> bool {
     entry(fd).is_some_and(|entry| entry.opener.load(Relaxed) != own_pid)
 }
 
-/// Another descriptor of the same file.
+/// Finds another descriptor of the same file.
 fn duplicate_of(fd: BorrowedFd) -> Option<c_int> {
-    use std::os::fd::AsRawFd;
     let file = FileId::of(fd).ok()?;
     let numbers = std::fs::read_dir("/proc/thread-self/fd")
         .ok()?
@@ -108,8 +114,8 @@ fn duplicate_of(fd: BorrowedFd) -> Option<c_int> {
     others.find(|&other| borrow(other).is_some_and(|other| FileId::of(other) == Ok(file)))
 }
 
-/// The program is about to close or replace `fd`.
-fn closing(fd: c_int) {
+/// Releases what `fd` stands for, because the program is about to close or replace it.
+fn before_close(fd: c_int) {
     // A child of `vfork` shares this memory, and must leave its parent's devices alone.
     let Some(kind) = kind_of(fd).filter(|_| !is_inherited(fd, own_pid())) else { return };
     let (Some(entry), Some(fd)) = (entry(fd), borrow(fd)) else { return };
@@ -118,52 +124,61 @@ fn closing(fd: c_int) {
         Kind::Netlink => {}
         Kind::Channel => process::release(fd),
         Kind::Device { .. } => match duplicate_of(fd) {
-            Some(survivor) => record(survivor, kind),
+            Some(duplicate) => record(duplicate, kind),
             None => process::release(fd),
         },
     });
 }
 
-/// Calls `close` for each part of the range between the descriptors that softefa keeps.
-fn close_around_kept(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
-    while let Some(kept) = private_fd::next_private(first).filter(|&kept| kept <= last) {
-        if kept > first && close(first, kept - 1) != 0 {
+/// Calls `close` for each part of the range between the descriptors that are private to softefa.
+fn close_around_private(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
+    while let Some(private) = private_fd::next_private(first).filter(|&private| private <= last) {
+        if private > first && close(first, private - 1) != 0 {
             return -1;
-        } else if kept == last {
+        } else if private == last {
             return 0;
         }
-        first = kept + 1;
+        first = private + 1;
     }
     close(first, last)
 }
 
-interpose! {
-    fn [close](fd: c_int) -> c_int, next {
-        closing(fd);
-        if private_fd::is_private(fd) { 0 } else { next(fd) }
+interpose!(
+    unsafe fn close(next: _, fd: c_int) -> c_int {
+        before_close(fd);
+        // SAFETY: the arguments are the caller's own.
+        if private_fd::is_private(fd) { 0 } else { unsafe { next(fd) } }
     }
 
-    fn [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, next {
-        close_around_kept(first, last, |first, last| next(first, last, flags))
+    unsafe fn close_range(next: _, first: c_uint, last: c_uint, flags: c_int) -> c_int {
+        // SAFETY: each part lies within the range that the caller gives up.
+        close_around_private(first, last, |first, last| unsafe { next(first, last, flags) })
     }
 
-    fn [closefrom](first: c_int) -> (), next {
-        close_around_kept(first.max(0) as c_uint, c_uint::MAX, |first, last| {
-            match last {
-                c_uint::MAX => next(first as c_int),
-                _ => (first..=last).for_each(|fd| _ = close(fd as c_int)),
+    unsafe fn closefrom(next: _, first: c_int) {
+        close_around_private(first.max(0).cast_unsigned(), c_uint::MAX, |first, last| {
+            if last == c_uint::MAX {
+                // SAFETY: the caller gives up these descriptors.
+                unsafe { next(first.cast_signed()) };
+            } else {
+                for fd in first..=last {
+                    // SAFETY: the caller gives up this descriptor.
+                    unsafe { close(fd.cast_signed()) };
+                }
             }
             0
         });
     }
 
-    fn [dup2, dup3](from: c_int, to: c_int, flags: c_int) -> c_int, next {
+    #[aliases(dup3)]
+    unsafe fn dup2(next: _, from: c_int, to: c_int, flags: c_int) -> c_int {
         let is_replaced = || from != to && borrow(from).is_some_and(|from| FileId::of(from).is_ok());
         if kind_of(to).is_some() && is_replaced() {
-            closing(to);
+            before_close(to);
         } else if private_fd::is_private(to) && is_replaced() {
             ffi_guard(|| process::relocate(to));
         }
-        next(from, to, flags)
+        // SAFETY: the arguments are the caller's own.
+        unsafe { next(from, to, flags) }
     }
-}
+);

@@ -1,7 +1,7 @@
-//! The shim's own memory.
+//! Allocates the shim's own memory.
 //!
-//! Rust aborts when an allocation fails, so there is a reserve for when `malloc` does. It lasts, because
-//! verbs that make objects are refused by then.
+//! Rust aborts when an allocation fails, so there is a reserve for when `malloc` does. The reserve is
+//! enough, because verbs that create objects are refused by then.
 //!
 //! Memcheck calls a hash table "possibly lost", because the only pointer to it points inside it. So
 //! under Valgrind the shim does not use `malloc`.
@@ -16,10 +16,12 @@ use softefa_os::sync::locked;
 use softefa_os::trycopy::is_under_valgrind;
 
 /// Only the pages that are written take memory.
-#[repr(align(4096))]
-struct Reserve([AtomicU8; 16 << 20]);
+const RESERVE_SIZE: usize = 16 << 20;
 
-static RESERVE: Reserve = Reserve([const { AtomicU8::new(0) }; 16 << 20]);
+#[repr(align(4096))]
+struct Reserve([AtomicU8; RESERVE_SIZE]);
+
+static RESERVE: Reserve = Reserve([const { AtomicU8::new(0) }; RESERVE_SIZE]);
 static RESERVE_HEAP: Mutex<Dlmalloc<WholeReserve>> =
     Mutex::new(Dlmalloc::new_with_allocator(WholeReserve { is_taken: AtomicBool::new(false) }));
 
@@ -30,9 +32,10 @@ struct WholeReserve {
 // SAFETY: it hands out the reserve once, and never takes it back.
 unsafe impl dlmalloc::Allocator for WholeReserve {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        match size <= RESERVE.0.len() && !self.is_taken.swap(true, Relaxed) {
-            true => (RESERVE.0.as_ptr().cast_mut().cast(), RESERVE.0.len(), 0),
-            false => (std::ptr::null_mut(), 0, 0),
+        if size <= RESERVE_SIZE && !self.is_taken.swap(true, Relaxed) {
+            (RESERVE.0.as_ptr().cast_mut().cast(), RESERVE_SIZE, 0)
+        } else {
+            (std::ptr::null_mut(), 0, 0)
         }
     }
 
@@ -77,20 +80,19 @@ fn allocator() -> &'static dyn GlobalAlloc {
 // SAFETY: a block goes back to the allocator that it came from, and each keeps the contract.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: as the caller promises.
-        unsafe {
-            let block = allocator().alloc(layout);
-            if block.is_null() { reserve().malloc(layout.size(), layout.align()) } else { block }
-        }
+        // SAFETY: the caller promises that the layout is not empty.
+        let block = unsafe { allocator().alloc(layout) };
+        // SAFETY: the size and alignment are those of a valid layout.
+        if block.is_null() { unsafe { reserve().malloc(layout.size(), layout.align()) } } else { block }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: as the caller promises.
-        unsafe {
-            match RESERVE.0.as_ptr_range().contains(&block.cast_const().cast()) {
-                true => reserve().free(block, layout.size(), layout.align()),
-                false => allocator().dealloc(block, layout),
-            }
+        if RESERVE.0.as_ptr_range().contains(&block.cast_const().cast()) {
+            // SAFETY: the block came from the reserve, with this layout.
+            unsafe { reserve().free(block, layout.size(), layout.align()) }
+        } else {
+            // SAFETY: the block came from the allocator, with this layout.
+            unsafe { allocator().dealloc(block, layout) }
         }
     }
 }

@@ -1,118 +1,154 @@
-//! Defining a libc function, and finding the one that it hides.
+//! Defines a libc function, and finds the definition that ours hides.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicPtr;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use rustix::io::Errno;
 use softefa_os::stderr::say;
-use softefa_verbs::Error;
 
-/// The next definition of a symbol: libc's, or that of another preloaded library.
+use crate::ffi::set_errno;
+
+/// The next definition of a symbol, which is libc's or that of another preloaded library.
 pub struct Next {
-    /// Both end in NUL. The version is empty unless `dlsym` would find a wrong one, or none.
     name: &'static str,
+    /// This is empty unless `dlsym` would find a wrong version, or none.
     version: &'static str,
     address: AtomicPtr<c_void>,
+    is_reported: AtomicBool,
 }
 
 impl Next {
+    /// Both strings must end in NUL.
     pub const fn new(name: &'static str, version: &'static str) -> Self {
-        Self { name, version, address: AtomicPtr::new(std::ptr::null_mut()) }
+        assert!(matches!((name.as_bytes(), version.as_bytes()), ([.., 0], [.., 0])));
+        Self { name, version, address: AtomicPtr::new(null_mut()), is_reported: AtomicBool::new(false) }
     }
 
+    /// Returns null if no later library defines the symbol.
     pub fn address(&self) -> *mut c_void {
         let mut address = self.address.load(Relaxed);
         if address.is_null() {
-            let (name, version) = (self.name.as_ptr().cast(), self.version.as_ptr().cast());
-            // SAFETY: both strings end in NUL.
-            unsafe {
-                if self.version.len() > 1 {
-                    address = libc::dlvsym(libc::RTLD_NEXT, name, version);
-                }
-                if address.is_null() {
-                    address = libc::dlsym(libc::RTLD_NEXT, name);
-                }
-            }
+            address = self.look_up();
             self.address.store(address, Relaxed);
         }
         address
     }
+
+    #[cold]
+    fn look_up(&self) -> *mut c_void {
+        let name = self.name.as_ptr().cast();
+        if self.version != "\0" {
+            // SAFETY: both strings end in NUL.
+            let address = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, self.version.as_ptr().cast()) };
+            if !address.is_null() {
+                return address;
+            }
+        }
+        // SAFETY: the name ends in NUL.
+        unsafe { libc::dlsym(libc::RTLD_NEXT, name) }
+    }
+
+    /// Sets errno for a call that has no definition to go to, and says so the first time.
+    #[cold]
+    pub fn report_missing(&self) {
+        if !self.is_reported.swap(true, Relaxed) {
+            let name = self.name.trim_end_matches('\0');
+            say(format_args!("{name} fails with ENOSYS, because no library after softefa's defines it"));
+        }
+        set_errno(libc::ENOSYS);
+    }
 }
 
-/// Exports a function under each of the names, with the hidden definition in scope as `$next`.
+/// A type that libc functions return, with the value by which most of them report a failure.
+pub trait ReturnType {
+    const FAILURE: Self;
+}
+
+impl ReturnType for () {
+    const FAILURE: Self = ();
+}
+
+impl ReturnType for c_int {
+    const FAILURE: Self = -1;
+}
+
+impl ReturnType for libc::ssize_t {
+    const FAILURE: Self = -1;
+}
+
+impl ReturnType for libc::sighandler_t {
+    const FAILURE: Self = libc::SIG_ERR;
+}
+
+impl<T> ReturnType for *mut T {
+    const FAILURE: Self = null_mut();
+}
+
+/// Exports each function under its own name. Its safety contract is that of libc's function.
 ///
-/// A variadic function is declared with the arguments that we look at, which the x86-64 calling
-/// convention allows. The ABI is `C-unwind` because a cancelled thread unwinds through these frames.
+/// The first parameter, `next: _`, is not part of the exported signature. It is the hidden definition, or
+/// a function that fails with ENOSYS if there is none. These attributes are optional, in this order:
+///
+/// - `#[version = "GLIBC_2.3"]` picks a version of the hidden definition.
+/// - `#[aliases(name, name = "GLIBC_2.3")]` exports the same body under more names, each with its own `next`.
+/// - `#[fails_with(value)]` is for a function that does not fail with [`ReturnType::FAILURE`].
+///
+/// A function is declared with all the arguments that any of its names takes, variadic ones included, which
+/// the x86-64 calling convention allows. The ABI is `C-unwind` because a cancelled thread unwinds through
+/// these frames. Call the macro with parentheses, since rustfmt skips what is in braces.
 macro_rules! interpose {
-    ($(fn [$($name:ident $(@ $version:literal)?),+] $arguments:tt -> $result:ty, $next:ident $body:block)*) => {
-        $($(interpose!(@one $name [$($version)?] $arguments $result, $next $body);)+)*
+    ($(
+        $(#[doc = $doc:literal])*
+        $(#[version = $version:literal])?
+        $(#[aliases($($alias:ident $(= $alias_version:literal)?),+ $(,)?)])?
+        $(#[fails_with($failure:expr)])?
+        unsafe fn $name:ident $parameters:tt $(-> $result:ty)? $body:block
+    )*) => {$(
+        interpose!(
+            @each [$name [$($version)?] $($($alias [$($alias_version)?])+)?]
+            { $parameters [$($result)?] [$($failure)?] $body }
+        );
+    )*};
+    (@each [$($name:ident $version:tt)+] $function:tt) => {
+        $(interpose!(@one $name $version $function);)+
     };
-    (@one $name:ident [$($version:literal)?] ($($argument:ident: $type:ty),*) $result:ty, $next:ident $body:block) => {
+    (@failure) => { $crate::interpose::ReturnType::FAILURE };
+    (@failure $failure:expr) => { $failure };
+    (@one $name:ident [$($version:literal)?] {
+        ($next:ident: _, $($argument:ident: $type:ty),+ $(,)?) [$($result:ty)?] [$($failure:expr)?]
+        $body:block
+    }) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+        unsafe extern "C-unwind" fn $name($($argument: $type),+) $(-> $result)? {
+            type Hidden = unsafe extern "C-unwind" fn($($type),+) $(-> $result)?;
             static NEXT: $crate::interpose::Next =
                 $crate::interpose::Next::new(concat!(stringify!($name), "\0"), concat!($($version,)? "\0"));
-            // Looked up at load time: later, `dlsym` could deadlock in a signal handler or beside `dlopen`.
-            #[used]
-            #[unsafe(link_section = ".init_array")]
-            static LOOK_UP: extern "C" fn() = {
-                extern "C" fn look_up() {
-                    NEXT.address();
-                }
-                look_up
-            };
-            type Hidden = unsafe extern "C-unwind" fn($($type),*) -> $result;
-            // SAFETY: the hidden definition has this signature, and the caller keeps its contract.
-            unsafe {
-                let $next = std::mem::transmute::<*mut std::ffi::c_void, Hidden>(NEXT.address());
-                $body
+            // After loading, `dlsym` could deadlock in a signal handler or beside `dlopen`.
+            on_load!(NEXT.address());
+            extern "C-unwind" fn missing($(_: $type),+) $(-> $result)? {
+                NEXT.report_missing();
+                interpose!(@failure $($failure)?)
             }
+            let address = NEXT.address();
+            // SAFETY: the address is null, or that of a function with this signature.
+            let hidden = unsafe { std::mem::transmute::<*mut std::ffi::c_void, Option<Hidden>>(address) };
+            let $next = hidden.unwrap_or(missing);
+            $body
         }
     };
 }
 
-pub fn errno() -> c_int {
-    // SAFETY: every thread has an errno.
-    unsafe { *libc::__errno_location() }
-}
-
-pub fn set_errno(value: c_int) {
-    // SAFETY: every thread has an errno.
-    unsafe { *libc::__errno_location() = value };
-}
-
-pub fn fail(errno: Errno) -> c_int {
-    set_errno(errno.raw_os_error());
-    -1
-}
-
-/// Runs our own code, leaving errno as it was and stopping any panic.
-pub fn ffi_guard<T>(work: impl FnOnce() -> T) -> Option<T> {
-    let before = errno();
-    let result = catch_unwind(AssertUnwindSafe(work)).ok();
-    set_errno(before);
-    result
-}
-
-/// Runs our own code as a system call, with the result that libc would give.
-pub fn system_call(work: impl FnOnce() -> Result<c_int, Error>) -> c_int {
-    let explained = || {
-        work().map_err(|error| {
-            if error.is_ours() {
-                say(&error);
+/// Evaluates an expression when the library is loaded.
+macro_rules! on_load {
+    ($work:expr) => {
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static CONSTRUCTOR: extern "C" fn() = {
+            extern "C" fn constructor() {
+                $work;
             }
-            error.errno()
-        })
+            constructor
+        };
     };
-    ffi_guard(explained).unwrap_or(Err(Errno::IO)).unwrap_or_else(fail)
-}
-
-/// # Safety
-///
-/// `text` is null or ends in NUL.
-pub unsafe fn bytes<'a>(text: *const std::ffi::c_char) -> &'a [u8] {
-    // SAFETY: as the caller promises.
-    if text.is_null() { &[] } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
 }

@@ -1,7 +1,7 @@
 //! The preloaded library: interposed C symbols, and nothing else.
 //!
-//! It is a guest in other people's processes. It does nothing until an RDMA path is touched, writes
-//! nothing to stdout, and lets no panic into C. It must never export `mmap`, `munmap` or `madvise`:
+//! It runs in other people's processes, so it does nothing until an RDMA path is touched, writes nothing
+//! to stdout, and lets no panic into C. It must never export `mmap`, `munmap` or `madvise`, because
 //! the memory hooks of Open MPI and libfabric would patch those in place of libc's.
 
 #![allow(unsafe_code, reason = "every function here is called from C, or calls it")]
@@ -9,20 +9,23 @@
 #[macro_use]
 mod interpose;
 
+mod abi;
 mod descriptors;
 mod device;
+mod ffi;
 mod gpu;
 mod heap;
 mod hosts;
 mod libfabric;
 mod libibverbs;
 mod netlink;
+mod panics;
 mod paths;
 mod refusals;
 mod signals;
 mod trampoline;
 
-/// ASan refuses to start behind another library, lest that hide `malloc` from it. This one does not.
+/// ASan refuses to start after another library, which might hide `malloc` from it. This library does not.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
     c"verify_asan_link_order=0".as_ptr()

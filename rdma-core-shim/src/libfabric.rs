@@ -2,119 +2,181 @@
 //!
 //! From 2.3, libfabric's efa provider writes the rings itself and calls nothing in libibverbs. So
 //! `fi_fabric` is interposed, and each object below an efa fabric gets copies of its tables of
-//! operations, with hooks in them. Every table starts with its size in bytes.
+//! operations, with hooks in them.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_char, c_int, c_void};
-use std::mem::transmute;
+use std::ffi::{CString, c_int, c_void};
+use std::mem::{offset_of, transmute};
 use std::sync::Mutex;
 
+use softefa_os::stderr::say;
 use softefa_os::sync::locked;
 use softefa_verbs::node::Node;
 use softefa_verbs::process::progress;
 
-use crate::interpose::{bytes, ffi_guard};
-use crate::trampoline::{Call, Hook, wrap};
+use crate::abi::libfabric::{
+    FI_CLASS_CNTR, FI_CLASS_CQ, FI_ENABLE, FiFabricAttr, FiOps, FiOpsCntr, FiOpsCq, FiOpsDomain, FiOpsFabric,
+    FiOpsMsg, FiOpsRma, Fid, FidCntr, FidCq, FidDomain, FidEp, FidFabric, version,
+};
+use crate::ffi::{bytes, ffi_guard};
+use crate::trampoline::{Call, Hook, as_int, wrap};
 
-/// A table of an object, by its word in the object, and the hooks by their word in the table.
-type Table = (usize, &'static [(usize, Hook)]);
+const FIRST_WITH_DIRECT_PATH: u32 = version(2, 3);
 
-/// `domain`, `trywait` and `domain2`.
-const FABRIC: &[Table] = &[(3, &[(1, open_domain), (5, wait), (6, open_domain)])];
-/// `endpoint` and `endpoint2`.
-const DOMAIN: &[Table] = &[(3, &[(3, open_endpoint), (11, open_endpoint)])];
-/// `bind` and `control`.
-const NEW_ENDPOINT: &[Table] = &[(2, &[(2, bind), (3, control)])];
-const SENDS: &[(usize, Hook)] = &[(4, post), (5, post), (6, post), (7, post), (8, post), (9, post)];
-const READS: &[(usize, Hook)] = &[(1, post), (2, post), (3, post)];
-/// The tables for messages, RMA and tagged messages have their sends and writes in the same places.
-const ENABLED_ENDPOINT: &[Table] = &[(5, SENDS), (6, SENDS), (6, READS), (7, SENDS)];
-/// `read`, `readfrom`, `sread` and `sreadfrom`.
-const CQ: &[Table] = &[(3, &[(1, poll), (2, poll), (4, wait), (5, wait)])];
-/// `read` and `wait`.
-const COUNTER: &[Table] = &[(3, &[(1, poll), (5, wait)])];
+/// Each hook comes with the offset of its function in a table of operations.
+type Hooks = &'static [(usize, Hook)];
 
-const CLASS_CQ: usize = 14;
-const CLASS_COUNTER: usize = 15;
-const ENABLE: c_int = 6;
-const FIRST_WITH_DIRECT_PATH: u32 = 2 << 16 | 3;
-
-/// Our copy of each of libfabric's tables, which are static and so few. A copy stands for itself.
-static COPIES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
-/// The objects bound to each endpoint that is not yet enabled.
-static BOUND: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
-
-/// # Safety
-///
-/// `object` is a live libfabric object of the class that `tables` describes.
-unsafe fn wrap_object(object: usize, tables: &[Table]) {
-    let mut copies = locked(&COPIES);
-    for &(word, hooks) in tables {
-        // SAFETY: as the caller promises. A table has as many bytes as its first word says.
-        unsafe {
-            let table = (object as *mut *mut usize).add(word);
-            let Some(words) = (*table).as_ref().map(|size| size / size_of::<usize>()) else { continue };
-            let copy = *copies.entry(*table as usize).or_insert_with(|| {
-                std::slice::from_raw_parts(*table, words).to_vec().leak().as_mut_ptr() as usize
-            });
-            copies.insert(copy, copy);
-            for &(entry, hook) in hooks.iter().filter(|(entry, _)| *entry < words) {
-                wrap((copy as *mut usize).add(entry), hook);
-            }
-            *table = copy as *mut usize;
-        }
-    }
+/// A table of operations to wrap.
+struct Table {
+    /// The object points to the table from this offset.
+    pointer: usize,
+    hooks: Hooks,
 }
 
-/// Proceeds with a call whose third argument receives a new object, and wraps that.
-unsafe fn open(call: Call, tables: &[Table]) -> (isize, Option<usize>) {
-    let result = call.proceed();
-    // SAFETY: on success the argument points to the new object.
-    let object = (result as c_int == 0).then(|| unsafe {
-        let object = *(call.arguments[2] as *const usize);
-        wrap_object(object, tables);
-        object
+const FABRIC: Table = Table {
+    pointer: offset_of!(FidFabric, ops),
+    hooks: &[
+        (offset_of!(FiOpsFabric, domain), open_domain),
+        (offset_of!(FiOpsFabric, domain2), open_domain),
+        (offset_of!(FiOpsFabric, trywait), wait),
+    ],
+};
+const DOMAIN: Table = Table {
+    pointer: offset_of!(FidDomain, ops),
+    hooks: &[
+        (offset_of!(FiOpsDomain, endpoint), open_endpoint),
+        (offset_of!(FiOpsDomain, endpoint2), open_endpoint),
+    ],
+};
+const NEW_ENDPOINT: Table = Table {
+    pointer: offset_of!(FidEp, fid.ops),
+    hooks: &[(offset_of!(FiOps, bind), bind), (offset_of!(FiOps, control), control)],
+};
+const ENABLED_ENDPOINT: [Table; 3] = [
+    Table { pointer: offset_of!(FidEp, msg), hooks: SENDS },
+    Table { pointer: offset_of!(FidEp, tagged), hooks: SENDS },
+    Table { pointer: offset_of!(FidEp, rma), hooks: READS_AND_WRITES },
+];
+const SENDS: Hooks = &[
+    (offset_of!(FiOpsMsg, send), post),
+    (offset_of!(FiOpsMsg, sendv), post),
+    (offset_of!(FiOpsMsg, sendmsg), post),
+    (offset_of!(FiOpsMsg, inject), post),
+    (offset_of!(FiOpsMsg, senddata), post),
+    (offset_of!(FiOpsMsg, injectdata), post),
+];
+const READS_AND_WRITES: Hooks = &[
+    (offset_of!(FiOpsRma, read), post),
+    (offset_of!(FiOpsRma, readv), post),
+    (offset_of!(FiOpsRma, readmsg), post),
+    (offset_of!(FiOpsRma, write), post),
+    (offset_of!(FiOpsRma, writev), post),
+    (offset_of!(FiOpsRma, writemsg), post),
+    (offset_of!(FiOpsRma, inject), post),
+    (offset_of!(FiOpsRma, writedata), post),
+    (offset_of!(FiOpsRma, injectdata), post),
+];
+const CQ: Table = Table {
+    pointer: offset_of!(FidCq, ops),
+    hooks: &[
+        (offset_of!(FiOpsCq, read), poll),
+        (offset_of!(FiOpsCq, readfrom), poll),
+        (offset_of!(FiOpsCq, sread), wait),
+        (offset_of!(FiOpsCq, sreadfrom), wait),
+    ],
+};
+const COUNTER: Table = Table {
+    pointer: offset_of!(FidCntr, ops),
+    hooks: &[(offset_of!(FiOpsCntr, read), poll), (offset_of!(FiOpsCntr, wait), wait)],
+};
+
+/// This maps each of libfabric's tables, which are static and so few, to our copy. A copy maps to itself.
+static COPIES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+/// This maps each endpoint that is not yet enabled to the objects that are bound to it.
+static BOUND: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
+
+/// Points `object` to a copy of one of its tables, with our hooks in it.
+///
+/// # Safety
+///
+/// `object` is a live libfabric object of the class that `table` describes.
+unsafe fn wrap_table(object: usize, table: &Table) {
+    let mut copies = locked(&COPIES);
+    let pointer = (object + table.pointer) as *mut *const usize;
+    // SAFETY: an object of this class has the pointer there.
+    let original = unsafe { pointer.read() };
+    // SAFETY: every table starts with its size in bytes.
+    let Some(&size) = (unsafe { original.as_ref() }) else { return };
+    let copy = *copies.entry(original as usize).or_insert_with(|| {
+        // SAFETY: the table is that long.
+        let words = unsafe { std::slice::from_raw_parts(original, size / size_of::<usize>()) };
+        words.to_vec().leak().as_mut_ptr() as usize
     });
-    (result, object)
+    copies.insert(copy, copy);
+    for &(offset, hook) in table.hooks {
+        if offset + size_of::<usize>() <= size {
+            // SAFETY: the slot is within the copy, and the hook is for its function.
+            unsafe { wrap((copy + offset) as *mut usize, hook) };
+        }
+    }
+    // SAFETY: the copy is never freed, and does all that the original does.
+    unsafe { pointer.write(copy as *const usize) };
 }
 
 unsafe fn open_domain(call: Call) -> isize {
-    // SAFETY: the call makes a domain.
-    unsafe { open(call, DOMAIN) }.0
+    let [_fabric, _info, domain, ..] = *call.arguments;
+    let result = call.proceed();
+    if as_int(result) == 0 {
+        // SAFETY: the call has stored a new domain there.
+        unsafe { wrap_table(*(domain as *const usize), &DOMAIN) };
+    }
+    result
 }
 
 unsafe fn open_endpoint(call: Call) -> isize {
-    // SAFETY: the call makes an endpoint.
-    let (result, endpoint) = unsafe { open(call, NEW_ENDPOINT) };
-    // An earlier one at this address may have been closed before it was enabled.
-    endpoint.map(|endpoint| locked(&BOUND).remove(&endpoint));
+    let [_domain, _info, endpoint, ..] = *call.arguments;
+    let result = call.proceed();
+    if as_int(result) == 0 {
+        // SAFETY: the call has stored a new endpoint there.
+        let endpoint = unsafe { *(endpoint as *const usize) };
+        // SAFETY: the program cannot have closed it yet.
+        unsafe { wrap_table(endpoint, &NEW_ENDPOINT) };
+        // An earlier endpoint at this address may have been closed before it was enabled.
+        locked(&BOUND).remove(&endpoint);
+    }
     result
 }
 
 fn bind(call: Call) -> isize {
+    let [endpoint, object, ..] = *call.arguments;
     let result = call.proceed();
-    if result as c_int == 0 {
-        locked(&BOUND).entry(call.arguments[0]).or_default().push(call.arguments[1]);
+    if as_int(result) == 0 {
+        locked(&BOUND).entry(endpoint).or_default().push(object);
     }
     result
 }
 
 /// Enabling may replace the tables of an endpoint and of its CQs, so they are wrapped only then.
 unsafe fn control(call: Call) -> isize {
-    let ([endpoint, command, ..], result) = (*call.arguments, call.proceed());
-    if command as c_int == ENABLE && result as c_int == 0 {
-        let bound = locked(&BOUND).remove(&endpoint).unwrap_or_default();
-        // SAFETY: an object cannot be closed while an endpoint is bound to it, and starts with its class.
-        unsafe {
-            wrap_object(endpoint, ENABLED_ENDPOINT);
-            for object in bound {
-                match *(object as *const usize) {
-                    CLASS_CQ => wrap_object(object, CQ),
-                    CLASS_COUNTER => wrap_object(object, COUNTER),
-                    _ => {}
-                }
-            }
-        }
+    let [endpoint, command, ..] = *call.arguments;
+    let result = call.proceed();
+    if as_int(command) != FI_ENABLE || as_int(result) != 0 {
+        return result;
+    }
+    for table in &ENABLED_ENDPOINT {
+        // SAFETY: the program has just enabled this endpoint.
+        unsafe { wrap_table(endpoint, table) };
+    }
+    let bound = locked(&BOUND).remove(&endpoint).unwrap_or_default();
+    for object in bound {
+        // SAFETY: an object cannot be closed while an endpoint is bound to it.
+        let table = match unsafe { (*(object as *const Fid)).fclass } {
+            FI_CLASS_CQ => &CQ,
+            FI_CLASS_CNTR => &COUNTER,
+            _ => continue,
+        };
+        // SAFETY: the object is live, and of that class.
+        unsafe { wrap_table(object, table) };
     }
     result
 }
@@ -125,7 +187,7 @@ fn post(call: Call) -> isize {
     result
 }
 
-/// libfabric posts from inside a read, as its protocols advance.
+/// Steps afterwards too, because libfabric posts from inside a read as its protocols advance.
 fn poll(call: Call) -> isize {
     ffi_guard(|| progress::before_poll(None));
     let result = call.proceed();
@@ -138,57 +200,80 @@ fn wait(call: Call) -> isize {
     call.proceed()
 }
 
-#[repr(C)]
-struct FabricAttributes {
-    fabric: *mut c_void,
-    name: *const c_char,
-    provider: *const c_char,
+type FiFabric = unsafe extern "C-unwind" fn(*const FiFabricAttr, *mut *mut FidFabric, *mut c_void) -> c_int;
+type FiVersion = unsafe extern "C" fn() -> u32;
+
+/// The functions of the real libfabric that the shim calls.
+struct Library {
+    fi_fabric: FiFabric,
+    fi_version: FiVersion,
 }
 
-type Open = unsafe extern "C-unwind" fn(*const FabricAttributes, *mut usize, *mut c_void) -> c_int;
-type Version = unsafe extern "C" fn() -> u32;
-
-/// `RTLD_NEXT` misses a library that was loaded privately, as Python and Open MPI load theirs.
-fn find_libfabric() -> Option<(Open, Version)> {
-    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `paths` is the vector below.
-        let (path, paths) = unsafe { (bytes((*info).dlpi_name), &mut *paths.cast::<Vec<CString>>()) };
-        if path.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"libfabric")) {
-            paths.extend(CString::new(path));
-        }
-        0
-    }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the names end in NUL, and libfabric's two functions have these signatures.
-    unsafe {
-        libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast());
-        let loaded =
-            paths.iter().map(|path| libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD));
-        loaded.filter(|library| !library.is_null()).chain([libc::RTLD_NEXT]).find_map(|library| {
-            let open = transmute::<*mut c_void, Option<Open>>(libc::dlsym(library, c"fi_fabric".as_ptr()));
-            open.zip(transmute::<*mut c_void, Option<Version>>(libc::dlsym(library, c"fi_version".as_ptr())))
+impl Library {
+    /// Looks among the loaded libraries first, because `RTLD_NEXT` misses one that was loaded privately,
+    /// as Python and Open MPI load theirs.
+    fn find() -> Option<Self> {
+        let handles = loaded_libfabrics().into_iter().map(|path| {
+            // SAFETY: the path is a C string, and nothing new is loaded.
+            unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+        });
+        handles.filter(|handle| !handle.is_null()).chain([libc::RTLD_NEXT]).find_map(|handle| {
+            // SAFETY: the handle is valid, and these are the signatures in `rdma/fabric.h`.
+            unsafe {
+                let fi_fabric = libc::dlsym(handle, c"fi_fabric".as_ptr());
+                let fi_version = libc::dlsym(handle, c"fi_version".as_ptr());
+                Some(Self {
+                    fi_fabric: transmute::<*mut c_void, Option<FiFabric>>(fi_fabric)?,
+                    fi_version: transmute::<*mut c_void, Option<FiVersion>>(fi_version)?,
+                })
+            }
         })
     }
 }
 
+/// Returns the paths of the loaded libraries whose names start with `libfabric`.
+fn loaded_libfabrics() -> Vec<CString> {
+    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid entry.
+        let path = unsafe { bytes((*info).dlpi_name) };
+        if path.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"libfabric")) {
+            // SAFETY: `paths` is the vector below.
+            unsafe { &mut *paths.cast::<Vec<CString>>() }.extend(CString::new(path));
+        }
+        0
+    }
+    let mut paths = Vec::<CString>::new();
+    // SAFETY: the callback takes this vector.
+    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut paths).cast()) };
+    paths
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn fi_fabric(
-    attributes: *const FabricAttributes,
-    fabric: *mut usize,
+    attributes: *const FiFabricAttr,
+    fabric: *mut *mut FidFabric,
     context: *mut c_void,
 ) -> c_int {
-    let Some((open, version)) = ffi_guard(find_libfabric).flatten() else { return -libc::ENOSYS };
-    // SAFETY: the program keeps the contract of `fi_fabric`, which on success has made a fabric.
-    unsafe {
-        let result = open(attributes, fabric, context);
-        // The shm and rxm providers compare their tables with their own, so only efa is wrapped.
-        if result == 0
-            && bytes((*attributes).provider).eq_ignore_ascii_case(b"efa")
-            && version() >= FIRST_WITH_DIRECT_PATH
-            && Node::current().is_some_and(Node::callers_make_progress)
-        {
-            wrap_object(*fabric, FABRIC);
-        }
-        result
+    let Some(library) = ffi_guard(Library::find) else {
+        say("fi_fabric fails with FI_ENOSYS, because no libfabric is loaded");
+        return -libc::ENOSYS;
+    };
+    // SAFETY: the arguments are the caller's own.
+    let result = unsafe { (library.fi_fabric)(attributes, fabric, context) };
+    if result != 0 {
+        return result;
     }
+    // SAFETY: libfabric has accepted the attributes, so they name a provider.
+    let provider = unsafe { bytes((*attributes).prov_name) };
+    // SAFETY: `fi_version` has no precondition.
+    let has_direct_path = unsafe { (library.fi_version)() } >= FIRST_WITH_DIRECT_PATH;
+    // The shm and rxm providers compare their tables with their own, so only efa is wrapped.
+    if provider.eq_ignore_ascii_case(b"efa")
+        && has_direct_path
+        && Node::current().is_some_and(Node::callers_make_progress)
+    {
+        // SAFETY: the call has stored a new fabric there.
+        unsafe { wrap_table(*fabric as usize, &FABRIC) };
+    }
+    0
 }

@@ -1,4 +1,4 @@
-//! Leads the paths of RDMA devices into the node's own files.
+//! Redirects the paths of RDMA devices to the node's own files.
 
 use std::ffi::{CString, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -10,15 +10,15 @@ use softefa_verbs::discovery::hostname::NodeIdentity;
 use softefa_verbs::discovery::paths::{Claim, may_be_counter};
 use softefa_verbs::node::Node;
 
-use crate::descriptors::kernels_name;
+use crate::descriptors::real_link_target;
 use crate::device::{self, Status, card_of, patch_stat};
-use crate::interpose::{bytes, ffi_guard};
+use crate::ffi::{bytes, ffi_guard};
 
 type Path = *const c_char;
 
 struct Redirect {
     path: CString,
-    /// Of the node's root, with which the path starts.
+    /// The path starts with the node's root, which is this long.
     root_length: usize,
     card: Option<usize>,
 }
@@ -29,12 +29,12 @@ impl Redirect {
         if !is_ours || !path.windows(3).any(|it| it == b"/..") {
             return Self::of_plain(path);
         }
-        let plain = ffi_guard(|| without_parents(path))??;
+        let plain = ffi_guard(|| without_parents(path))?;
         Self::of_plain(&plain)
             .or_else(|| Some(Self { path: CString::new(plain).ok()?, root_length: 0, card: None }))
     }
 
-    /// For a path without `..`.
+    /// Takes a path without `..`.
     fn of_plain(path: &[u8]) -> Option<Self> {
         let under = |root: &std::path::Path, card| {
             let root = root.as_os_str().as_bytes();
@@ -42,19 +42,19 @@ impl Redirect {
         };
         let exists = |redirect: &Self| raw_lstat(&redirect.path).is_ok();
         if NodeIdentity::has_own_version_of(path) {
-            return ffi_guard(|| under(&NodeIdentity::current()?.root(), None).filter(exists))?;
+            return ffi_guard(|| under(&NodeIdentity::current()?.root(), None).filter(exists));
         }
         let claim = Claim::on(path)?;
         ffi_guard(|| match claim {
             Claim::Shared => under(&Node::current()?.root, None).filter(exists),
             Claim::Ours => under(&Node::current()?.root, None),
             Claim::Device(card) => under(&Node::current()?.root, Some(card)),
-        })?
+        })
     }
 }
 
-/// `..` leads to the parent of what the links before it resolve to, which may be across the border
-/// between the node's files and the host's.
+/// Resolves each `..`, which leads to the parent of what the links before it resolve to. That may cross
+/// from the node's files to the host's, or back.
 fn without_parents(path: &[u8]) -> Option<Vec<u8>> {
     let mut plain = PathBuf::new();
     for part in std::path::Path::new(OsStr::from_bytes(path)).components() {
@@ -70,8 +70,12 @@ fn without_parents(path: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Calls `next` with the path that the program should reach.
+///
+/// # Safety
+///
+/// `path` is null or a C string.
 unsafe fn redirected<T>(path: Path, next: impl FnOnce(Path) -> T) -> T {
-    // SAFETY: the program passed a C string.
+    // SAFETY: the caller promises a C string.
     let redirect = Redirect::of(unsafe { bytes(path) });
     next(redirect.as_ref().map_or(path, |redirect| redirect.path.as_ptr()))
 }
@@ -79,12 +83,21 @@ unsafe fn redirected<T>(path: Path, next: impl FnOnce(Path) -> T) -> T {
 /// A counter's file is brought up to date whenever it is opened.
 fn refresh_if_counter(path: &[u8]) {
     if may_be_counter(path) {
-        ffi_guard(|| Node::current().map(Node::refresh_counters));
+        ffi_guard(|| {
+            if let Some(node) = Node::current() {
+                node.refresh_counters();
+            }
+        });
     }
 }
 
+/// Opens a card itself, and any other path with `next`.
+///
+/// # Safety
+///
+/// `path` is null or a C string.
 unsafe fn open_with(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) -> c_int {
-    // SAFETY: the program passed a C string.
+    // SAFETY: the caller promises a C string.
     let name = unsafe { bytes(path) };
     refresh_if_counter(name);
     match Redirect::of(name) {
@@ -96,128 +109,215 @@ unsafe fn open_with(path: Path, flags: c_int, next: impl FnOnce(Path) -> c_int) 
     }
 }
 
-/// An empty path stands for `directory` itself.
+/// Calls `next`, and shows a card as a device. An empty path stands for `directory` itself.
+///
+/// # Safety
+///
+/// `path` is null or a C string, and `next` fills in `status` when it succeeds.
 unsafe fn stat_with(
     directory: c_int,
     path: Path,
     status: *mut impl Status,
     next: impl FnOnce(Path) -> c_int,
 ) -> c_int {
-    // SAFETY: the program passed a C string, and `next` fills `status`.
-    unsafe {
-        match Redirect::of(bytes(path)) {
-            Some(redirect) => patch_stat(next(redirect.path.as_ptr()), status, redirect.card),
-            None if bytes(path).is_empty() => patch_stat(next(path), status, card_of(directory)),
-            None => next(path),
-        }
-    }
+    // SAFETY: the caller promises a C string.
+    let name = unsafe { bytes(path) };
+    let (result, card) = match Redirect::of(name) {
+        Some(redirect) => (next(redirect.path.as_ptr()), redirect.card),
+        None if name.is_empty() => (next(path), card_of(directory)),
+        None => return next(path),
+    };
+    // SAFETY: `next` has filled in `status` if it succeeded.
+    unsafe { patch_stat(result, status, card) }
 }
 
-/// Takes the node's root off the resolved path again.
+/// Resolves a path with `next`, and takes the node's root off the result.
+///
+/// # Safety
+///
+/// `path` is null or a C string, and `next` returns null or a writable C string.
 unsafe fn realpath_with(path: Path, next: impl FnOnce(Path) -> *mut c_char) -> *mut c_char {
-    // SAFETY: the program passed a C string, and `next` returns null or one that we may shorten.
-    unsafe {
-        let Some(redirect) = Redirect::of(bytes(path)) else { return next(path) };
-        let resolved = next(redirect.path.as_ptr());
-        let root = &redirect.path.as_bytes()[..redirect.root_length];
-        if let Some(length) = bytes(resolved).strip_prefix(root).map(<[u8]>::len) {
-            resolved.copy_from(resolved.add(root.len()), length + 1);
-        }
-        resolved
-    }
-}
-
-/// Corrects what `readlink` found, if that was one of our descriptors in `/proc`.
-unsafe fn rename_descriptor(path: Path, into: *mut c_char, room: size_t, found: ssize_t) -> ssize_t {
-    // SAFETY: the call has succeeded, so the path is a C string, and `into` has that many bytes.
-    unsafe {
-        let target = (found > 0).then(|| std::slice::from_raw_parts(into.cast(), found as usize));
-        let Some(name) = target.and_then(|target| kernels_name(bytes(path), target)) else { return found };
-        // Programs rely on a buffer of zeros staying so beyond the name.
-        into.write_bytes(0, found as usize);
-        into.copy_from(name.as_ptr().cast(), name.len().min(room));
-        name.len().min(room) as ssize_t
-    }
-}
-
-interpose! {
-    fn [open, open64, __open_2, __open64_2](path: Path, flags: c_int, mode: mode_t) -> c_int, next {
-        open_with(path, flags, |path| next(path, flags, mode))
-    }
-
-    fn [openat, openat64, __openat_2, __openat64_2](at: c_int, path: Path, flags: c_int, mode: mode_t) -> c_int, next {
-        open_with(path, flags, |path| next(at, path, flags, mode))
-    }
-
-    fn [fopen, fopen64](path: Path, mode: Path) -> *mut libc::FILE, next {
-        refresh_if_counter(bytes(path));
-        redirected(path, |path| next(path, mode))
-    }
-
-    fn [opendir](path: Path) -> *mut libc::DIR, next {
-        redirected(path, |path| next(path))
-    }
-
-    fn [scandir, scandir64](path: Path, list: *mut c_void, filter: *mut c_void, order: *mut c_void) -> c_int, next {
-        redirected(path, |path| next(path, list, filter, order))
-    }
-
-    fn [chdir](path: Path) -> c_int, next {
-        redirected(path, |path| next(path))
-    }
-
-    fn [stat, stat64, lstat, lstat64](path: Path, status: *mut libc::stat) -> c_int, next {
-        stat_with(libc::AT_FDCWD, path, status, |path| next(path, status))
-    }
-
-    fn [fstatat, fstatat64](at: c_int, path: Path, status: *mut libc::stat, flags: c_int) -> c_int, next {
-        stat_with(at, path, status, |path| next(at, path, status, flags))
-    }
-
-    fn [statx](at: c_int, path: Path, flags: c_int, mask: c_uint, status: *mut libc::statx) -> c_int, next {
-        stat_with(at, path, status, |path| next(at, path, flags, mask, status))
-    }
-
-    // Programs built against a glibc before 2.33, such as conda-forge's, call these.
-    fn [__xstat @ "GLIBC_2.2.5", __xstat64 @ "GLIBC_2.2.5", __lxstat @ "GLIBC_2.2.5", __lxstat64 @ "GLIBC_2.2.5"]
-        (abi: c_int, path: Path, status: *mut libc::stat) -> c_int, next
+    // SAFETY: the caller promises a C string.
+    let Some(redirect) = Redirect::of(unsafe { bytes(path) }) else { return next(path) };
+    let resolved = next(redirect.path.as_ptr());
+    let root = &redirect.path.as_bytes()[..redirect.root_length];
+    // SAFETY: `next` has returned null or a C string.
+    if let Some(length) = unsafe { bytes(resolved) }.strip_prefix(root).map(<[u8]>::len)
+        && !resolved.is_null()
     {
-        stat_with(libc::AT_FDCWD, path, status, |path| next(abi, path, status))
+        // SAFETY: the rest of the string and its NUL move towards its start.
+        unsafe { resolved.copy_from(resolved.add(root.len()), length + 1) };
     }
-
-    fn [__fxstatat @ "GLIBC_2.4", __fxstatat64 @ "GLIBC_2.4"]
-        (abi: c_int, at: c_int, path: Path, status: *mut libc::stat, flags: c_int) -> c_int, next
-    {
-        stat_with(at, path, status, |path| next(abi, at, path, status, flags))
-    }
-
-    fn [access, eaccess, euidaccess](path: Path, mode: c_int) -> c_int, next {
-        redirected(path, |path| next(path, mode))
-    }
-
-    fn [faccessat](at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int, next {
-        redirected(path, |path| next(at, path, mode, flags))
-    }
-
-    // The last argument is that of the checking variant.
-    fn [readlink, __readlink_chk](path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t, next {
-        rename_descriptor(path, into, length, redirected(path, |path| next(path, into, length, room)))
-    }
-
-    fn [readlinkat, __readlinkat_chk](at: c_int, path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t, next {
-        rename_descriptor(path, into, length, redirected(path, |path| next(at, path, into, length, room)))
-    }
-
-    fn [realpath @ "GLIBC_2.3", __realpath_chk, canonicalize_file_name](path: Path, into: *mut c_char, room: size_t) -> *mut c_char, next {
-        realpath_with(path, |path| next(path, into, room))
-    }
-
-    // `ls -l` asks for these, and reports a missing path as an error.
-    fn [getxattr, lgetxattr](path: Path, name: Path, into: *mut c_void, length: size_t) -> ssize_t, next {
-        redirected(path, |path| next(path, name, into, length))
-    }
-
-    fn [listxattr, llistxattr](path: Path, into: *mut c_char, length: size_t) -> ssize_t, next {
-        redirected(path, |path| next(path, into, length))
-    }
+    resolved
 }
+
+/// Corrects what `readlink` found if `path` is one of our descriptors in `/proc`, and returns its length.
+///
+/// # Safety
+///
+/// `found` is the result of `readlink(path, into, room)`.
+unsafe fn patch_link(path: Path, into: *mut c_char, room: size_t, found: ssize_t) -> ssize_t {
+    let Ok(length @ 1..) = usize::try_from(found) else { return found };
+    // SAFETY: the call has succeeded, so the path is a C string, and `into` holds that many bytes.
+    let (path, target) = unsafe { (bytes(path), std::slice::from_raw_parts(into.cast(), length)) };
+    let Some(mut target) = real_link_target(path, target) else { return found };
+    target.truncate(room);
+    // Programs rely on a buffer of zeros staying so beyond the name.
+    // SAFETY: neither length is more than `room`.
+    unsafe {
+        into.write_bytes(0, length);
+        into.copy_from(target.as_ptr().cast(), target.len());
+    }
+    target.len().cast_signed()
+}
+
+interpose!(
+    #[aliases(open64, __open_2, __open64_2)]
+    unsafe fn open(next: _, path: Path, flags: c_int, mode: mode_t) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { open_with(path, flags, |path| next(path, flags, mode)) }
+    }
+
+    #[aliases(openat64, __openat_2, __openat64_2)]
+    unsafe fn openat(next: _, at: c_int, path: Path, flags: c_int, mode: mode_t) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { open_with(path, flags, |path| next(at, path, flags, mode)) }
+    }
+
+    #[aliases(fopen64)]
+    unsafe fn fopen(next: _, path: Path, mode: *const c_char) -> *mut libc::FILE {
+        // SAFETY: the path is a C string.
+        refresh_if_counter(unsafe { bytes(path) });
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, mode)) }
+    }
+
+    unsafe fn opendir(next: _, path: Path) -> *mut libc::DIR {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path)) }
+    }
+
+    #[aliases(scandir64)]
+    unsafe fn scandir(
+        next: _,
+        path: Path,
+        list: *mut c_void,
+        filter: *mut c_void,
+        order: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, list, filter, order)) }
+    }
+
+    unsafe fn chdir(next: _, path: Path) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path)) }
+    }
+
+    #[aliases(stat64, lstat, lstat64)]
+    unsafe fn stat(next: _, path: Path, status: *mut libc::stat) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { stat_with(libc::AT_FDCWD, path, status, |path| next(path, status)) }
+    }
+
+    #[aliases(fstatat64)]
+    unsafe fn fstatat(next: _, at: c_int, path: Path, status: *mut libc::stat, flags: c_int) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { stat_with(at, path, status, |path| next(at, path, status, flags)) }
+    }
+
+    unsafe fn statx(
+        next: _,
+        at: c_int,
+        path: Path,
+        flags: c_int,
+        mask: c_uint,
+        status: *mut libc::statx,
+    ) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { stat_with(at, path, status, |path| next(at, path, flags, mask, status)) }
+    }
+
+    /// Programs that were built against a glibc before 2.33, such as conda-forge's, call this for `stat`.
+    #[version = "GLIBC_2.2.5"]
+    #[aliases(__xstat64 = "GLIBC_2.2.5", __lxstat = "GLIBC_2.2.5", __lxstat64 = "GLIBC_2.2.5")]
+    unsafe fn __xstat(next: _, abi: c_int, path: Path, status: *mut libc::stat) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { stat_with(libc::AT_FDCWD, path, status, |path| next(abi, path, status)) }
+    }
+
+    #[version = "GLIBC_2.4"]
+    #[aliases(__fxstatat64 = "GLIBC_2.4")]
+    unsafe fn __fxstatat(
+        next: _,
+        abi: c_int,
+        at: c_int,
+        path: Path,
+        status: *mut libc::stat,
+        flags: c_int,
+    ) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { stat_with(at, path, status, |path| next(abi, at, path, status, flags)) }
+    }
+
+    #[aliases(eaccess, euidaccess)]
+    unsafe fn access(next: _, path: Path, mode: c_int) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, mode)) }
+    }
+
+    unsafe fn faccessat(next: _, at: c_int, path: Path, mode: c_int, flags: c_int) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(at, path, mode, flags)) }
+    }
+
+    /// The last argument belongs to the variant that `_FORTIFY_SOURCE` calls.
+    #[aliases(__readlink_chk)]
+    unsafe fn readlink(next: _, path: Path, into: *mut c_char, length: size_t, room: size_t) -> ssize_t {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        let found = unsafe { redirected(path, |path| next(path, into, length, room)) };
+        // SAFETY: that call has put `found` bytes in the buffer.
+        unsafe { patch_link(path, into, length, found) }
+    }
+
+    #[aliases(__readlinkat_chk)]
+    unsafe fn readlinkat(
+        next: _,
+        at: c_int,
+        path: Path,
+        into: *mut c_char,
+        length: size_t,
+        room: size_t,
+    ) -> ssize_t {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        let found = unsafe { redirected(path, |path| next(at, path, into, length, room)) };
+        // SAFETY: that call has put `found` bytes in the buffer.
+        unsafe { patch_link(path, into, length, found) }
+    }
+
+    #[version = "GLIBC_2.3"]
+    #[aliases(__realpath_chk, canonicalize_file_name)]
+    unsafe fn realpath(next: _, path: Path, into: *mut c_char, room: size_t) -> *mut c_char {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { realpath_with(path, |path| next(path, into, room)) }
+    }
+
+    /// `ls -l` asks for extended attributes, and reports a missing path as an error.
+    #[aliases(lgetxattr)]
+    unsafe fn getxattr(
+        next: _,
+        path: Path,
+        name: *const c_char,
+        into: *mut c_void,
+        length: size_t,
+    ) -> ssize_t {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, name, into, length)) }
+    }
+
+    #[aliases(llistxattr)]
+    unsafe fn listxattr(next: _, path: Path, into: *mut c_char, length: size_t) -> ssize_t {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, into, length)) }
+    }
+);

@@ -1,50 +1,63 @@
 //! Explains the verbs that libibverbs and libefa refuse without asking the kernel.
+//!
+//! Three of the hooks go into libibverbs' private table of operations, because no public hook sees the same
+//! calls. `ibv_create_qp`, `ibv_create_srq` and `ibv_attach_mcast` call through that table alone, and fail
+//! before any system call. Interposing those symbols would miss a libibverbs that is linked statically, and
+//! a program that looks them up with `dlvsym` on its own handle.
+//!
+//! The table has no fixed layout, so it is searched for the functions of which the public context keeps a
+//! copy. A slot is wrapped only if it is the only match. If none is, only the explanation is lost.
+
+use std::ffi::c_int;
 
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::process::has_refused;
 use softefa_verbs::{Error, process};
 
-use crate::interpose::{errno, ffi_guard};
-use crate::trampoline::{Call, Hook, wrap};
+use crate::abi::libibverbs::{
+    IBV_QPT_RAW_PACKET, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_XRC_RECV, IBV_QPT_XRC_SEND, ibv_context,
+    ibv_qp_init_attr, verbs_context,
+};
+use crate::ffi::{errno, ffi_guard};
+use crate::trampoline::{Call, Hook, as_int, wrap};
 
-/// From an `ibv_context`. Those below it are in the `verbs_context` that ends in it.
-const ALLOC_MW: isize = 64;
-const OLD_CREATE_SRQ: isize = 136;
-const OLD_CREATE_QP: isize = 176;
-const OLD_ATTACH_MCAST: isize = 240;
-const CREATE_SRQ_EX: isize = -40;
-const CREATE_QP_EX: isize = -56;
-const PRIVATE: isize = -112;
-/// The private structure is longer (80 words in rdma-core 44), but its operations that create come first.
+/// `struct verbs_ex_private`, in libibverbs' `ibverbs.h`, is longer than this (80 words in rdma-core 44).
+/// Its operations are in alphabetical order, so those that attach and create lie within these words.
 const PRIVATE_WORDS: usize = 64;
-/// In both kinds of `ibv_qp_init_attr`.
-const QP_TYPE: u64 = 52;
 
 /// # Safety
 ///
 /// `context` is the library's context of one of our devices.
 pub unsafe fn wrap_context(context: usize) {
-    let slot = |offset| context.wrapping_add_signed(offset) as *mut usize;
-    let read = |slot: *mut usize| read_from_program::<usize>(slot as u64).ok().filter(|&word| word != 0);
-    let public: [(_, Hook); _] =
-        [(ALLOC_MW, alloc_mw), (CREATE_SRQ_EX, create_srq), (CREATE_QP_EX, create_qp)];
-    let private: [(_, Hook); _] =
-        [(OLD_CREATE_SRQ, create_srq), (OLD_CREATE_QP, create_qp), (OLD_ATTACH_MCAST, attach_mcast)];
-    // The private table has no fixed layout, but the context keeps a copy of its older entries.
-    let private = private.into_iter().filter_map(|(copy, hook)| {
-        let (table, function) = (read(slot(PRIVATE))? as *mut usize, read(slot(copy))?);
-        let words = (0..PRIVATE_WORDS).map(|word| table.wrapping_add(word));
-        let mut matches = words.filter(|&word| read(word) == Some(function));
-        Some((matches.next().filter(|_| matches.next().is_none())?, hook))
-    });
-    for (slot, hook) in public.map(|(offset, hook)| (slot(offset), hook)).into_iter().chain(private) {
-        // SAFETY: each hook is for the function in its slot, and only passes its arguments on.
-        unsafe { wrap(slot, hook) };
+    let slots: [(Option<usize>, Hook); _] = [
+        (Some(context + ibv_context::ALLOC_MW), alloc_mw),
+        (context.checked_add_signed(verbs_context::CREATE_SRQ_EX), create_srq),
+        (context.checked_add_signed(verbs_context::CREATE_QP_EX), create_qp),
+        (private_slot(context, ibv_context::COMPAT_CREATE_SRQ), create_srq),
+        (private_slot(context, ibv_context::COMPAT_CREATE_QP), create_qp),
+        (private_slot(context, ibv_context::COMPAT_ATTACH_MCAST), attach_mcast),
+    ];
+    for (slot, hook) in slots {
+        if let Some(slot) = slot {
+            // SAFETY: each hook is for the function in its slot, and only passes its arguments on.
+            unsafe { wrap(slot as *mut usize, hook) };
+        }
     }
 }
 
-/// For a verb that gives a null pointer and sets errno.
+/// Finds the private slot of the function that the context has a copy of at the offset `copy`.
+fn private_slot(context: usize, copy: usize) -> Option<usize> {
+    let read = |address: usize| read_from_program::<usize>(address as u64).ok().filter(|&word| word != 0);
+    let table = read(context.checked_add_signed(verbs_context::PRIV)?)?;
+    let function = read(context + copy)?;
+    let slots = (0..PRIVATE_WORDS).map(|word| table.wrapping_add(word * size_of::<usize>()));
+    let mut matches = slots.filter(|&slot| read(slot) == Some(function));
+    matches.next().filter(|_| matches.next().is_none())
+}
+
+/// Runs a verb that fails with a null pointer and errno, and explains a failure that we have not caused.
 fn create(call: Call, verb: &'static str, explain: impl FnOnce() -> Error) -> isize {
+    // Asking clears any earlier refusal.
     has_refused();
     let result = call.proceed();
     if result == 0 && !has_refused() {
@@ -54,8 +67,12 @@ fn create(call: Call, verb: &'static str, explain: impl FnOnce() -> Error) -> is
 }
 
 fn create_qp(call: Call) -> isize {
-    create(call, "create_qp", || match read_from_program::<u32>(call.arguments[1] as u64 + QP_TYPE) {
-        Ok(kind @ (2 | 3 | 8..=10)) => Error::Transport(kind),
+    let [_, attributes, ..] = *call.arguments;
+    let qp_type = attributes.wrapping_add(ibv_qp_init_attr::QP_TYPE) as u64;
+    create(call, "create_qp", || match read_from_program(qp_type) {
+        Ok(kind @ (IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV)) => {
+            Error::Transport(kind)
+        }
         _ => Error::Library(
             errno(),
             "libefa takes only UD here, within the card's limits; SRD needs efadv_create_qp_ex",
@@ -76,17 +93,25 @@ fn attach_mcast(call: Call) -> isize {
     call.proceed()
 }
 
-/// Passes on the result of a post.
+/// Runs a verb that posts, and explains its failure.
 #[inline]
-pub fn posted(verb: &'static str, result: isize) -> isize {
-    let error = match result as i32 {
-        0 => return result,
+pub fn post(verb: &'static str, call: Call) -> isize {
+    let result = call.proceed();
+    if as_int(result) != 0 {
+        explain_post(verb, as_int(result));
+    }
+    result
+}
+
+#[cold]
+fn explain_post(verb: &'static str, errno: c_int) {
+    let error = match errno {
         libc::ENOMEM => Error::QueueFull,
-        errno => Error::Library(
+        _ => Error::Library(
             errno,
-            "libefa takes only the operations, buffers and inline bytes that the queue pair was made for, from RTS",
+            "libefa takes only the operations, buffers and inline bytes that the queue pair was made for, \
+             from RTS",
         ),
     };
     ffi_guard(|| process::refused_by_library(verb, &error));
-    result
 }

@@ -13,26 +13,46 @@ unsafe fn swap_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> si
     unsafe { swap_action(signal, Some(&action(handler, flags))) }.sa_sigaction
 }
 
-interpose! {
-    fn [sigaction](number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int, next {
+interpose!(
+    unsafe fn sigaction(
+        next: _,
+        number: c_int,
+        new: *const libc::sigaction,
+        old: *mut libc::sigaction,
+    ) -> c_int {
+        if !is_guarded(number) {
+            // SAFETY: the arguments are the caller's own.
+            return unsafe { next(number, new, old) };
+        }
+        // SAFETY: `new` is null or an action, whose handler the caller vouches for.
+        let replaced = unsafe { swap_action(number, new.as_ref()) };
+        if !old.is_null() {
+            // SAFETY: the caller has made room for an action there.
+            unsafe { old.write(replaced) };
+        }
+        0
+    }
+
+    #[aliases(bsd_signal)]
+    unsafe fn signal(next: _, number: c_int, handler: sighandler_t) -> sighandler_t {
         if is_guarded(number) {
-            let replaced = swap_action(number, new.as_ref());
-            if !old.is_null() {
-                old.write(replaced);
-            }
-            0
+            // SAFETY: the caller vouches for the handler.
+            unsafe { swap_handler(number, handler, libc::SA_RESTART) }
         } else {
-            next(number, new, old)
+            // SAFETY: the arguments are the caller's own.
+            unsafe { next(number, handler) }
         }
     }
 
-    fn [signal, bsd_signal](number: c_int, handler: sighandler_t) -> sighandler_t, next {
-        if is_guarded(number) { swap_handler(number, handler, libc::SA_RESTART) } else { next(number, handler) }
+    /// A program that is compiled as strict ISO C calls this for `signal`.
+    #[aliases(sysv_signal)]
+    unsafe fn __sysv_signal(next: _, number: c_int, handler: sighandler_t) -> sighandler_t {
+        if is_guarded(number) {
+            // SAFETY: the caller vouches for the handler.
+            unsafe { swap_handler(number, handler, libc::SA_RESETHAND | libc::SA_NODEFER) }
+        } else {
+            // SAFETY: the arguments are the caller's own.
+            unsafe { next(number, handler) }
+        }
     }
-
-    // What `signal` means to a program compiled as strict ISO C.
-    fn [__sysv_signal, sysv_signal](number: c_int, handler: sighandler_t) -> sighandler_t, next {
-        let once = libc::SA_RESETHAND | libc::SA_NODEFER;
-        if is_guarded(number) { swap_handler(number, handler, once) } else { next(number, handler) }
-    }
-}
+);
