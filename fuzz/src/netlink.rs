@@ -1,5 +1,6 @@
 //! Requests on the RDMA netlink socket. Whatever they are, libmnl must be able to read the replies.
 
+use az::Az;
 use softefa_device_model::abi::{CqNumber, Gid, Key, PdNumber, QpNumber, QpState, Transport, UarNumber};
 use softefa_device_model::profile::{PciAddress, Profile};
 use softefa_fabric::telemetry::{ResEntry, ResRow};
@@ -9,22 +10,39 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::input::Input;
 
-const HEADER: usize = 16;
+const HEADER: usize = size_of::<nlmsghdr>();
 const LONGEST_DATAGRAM: usize = 4096;
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const NLDEV: u16 = 5 << 10;
-const COMMANDS: [u16; 13] = [1, 5, 6, 9, 10, 11, 12, 13, 14, 15, 17, 22, 23];
-/// A request: alone, with an acknowledgement, and as a dump.
-const FLAGS: [u16; 3] = [1, 5, 0x305];
-const DEVICE_INDEX: u16 = 1;
-const CHARDEV_TYPE: u16 = 69;
-/// The port, the ids of objects, and what a statistic is about.
-const OTHER_FIELDS: [u16; 8] = [CHARDEV_TYPE, 3, 21, 60, 61, 62, 64, 75];
+const COMMANDS: [u16; 13] = [
+    RDMA_NLDEV_CMD_GET,
+    RDMA_NLDEV_CMD_PORT_GET,
+    RDMA_NLDEV_CMD_SYS_GET,
+    RDMA_NLDEV_CMD_RES_GET,
+    RDMA_NLDEV_CMD_RES_QP_GET,
+    RDMA_NLDEV_CMD_RES_CM_ID_GET,
+    RDMA_NLDEV_CMD_RES_CQ_GET,
+    RDMA_NLDEV_CMD_RES_MR_GET,
+    RDMA_NLDEV_CMD_RES_PD_GET,
+    RDMA_NLDEV_CMD_GET_CHARDEV,
+    RDMA_NLDEV_CMD_STAT_GET,
+    RDMA_NLDEV_CMD_RES_CTX_GET,
+    RDMA_NLDEV_CMD_RES_SRQ_GET,
+];
+const FLAGS: [u16; 3] = [NLM_F_REQUEST, NLM_F_REQUEST | NLM_F_ACK, NLM_F_REQUEST | NLM_F_ACK | NLM_F_DUMP];
+/// A request may have these beside the index of its device.
+const OTHER_ATTRIBUTES: [u16; 8] = [
+    RDMA_NLDEV_ATTR_CHARDEV_TYPE,
+    RDMA_NLDEV_ATTR_PORT_INDEX,
+    RDMA_NLDEV_ATTR_RES_LQPN,
+    RDMA_NLDEV_ATTR_RES_PDN,
+    RDMA_NLDEV_ATTR_RES_CQN,
+    RDMA_NLDEV_ATTR_RES_MRN,
+    RDMA_NLDEV_ATTR_RES_CTXN,
+    RDMA_NLDEV_ATTR_STAT_RES,
+];
 
 struct Node {
     cards: Vec<CardInfo>,
-    /// `None` if the hub is gone.
+    /// This is `None` if the hub is gone.
     restrack: Option<Vec<ResRow>>,
 }
 
@@ -47,7 +65,7 @@ pub fn run(bytes: &[u8]) {
     let node = Node {
         cards: (0..input.pick(&[2, 1, 0, 32])).map(card).collect(),
         restrack: (!input.one_in(8))
-            .then(|| (0..input.pick(&[1, 0, 4, 60])).flat_map(|_| listings(&mut input)).collect()),
+            .then(|| (0..input.pick(&[1, 0, 4, 60])).flat_map(|_| resources(&mut input)).collect()),
     };
     let requests: Vec<_> = (0..=input.below(4)).flat_map(|_| request(&mut input)).collect();
     for datagram in [answer(&node, bytes), answer(&node, &requests)].concat() {
@@ -68,11 +86,14 @@ fn card(number: u8) -> CardInfo {
     }
 }
 
-/// One object of each kind. Other processes report these, so their numbers can be anything.
-fn listings(input: &mut Input) -> [ResRow; 6] {
-    let (card, owner, number) = (input.below(2), input.number(&[1u32, 2]), input.number(&[0u16, 1]));
+/// Returns one object of each kind. Other processes report these, so their numbers can be anything.
+fn resources(input: &mut Input) -> [ResRow; 6] {
+    let card = input.below(2);
+    let owner = input.number(&[1u32, 2]);
+    let number = input.number(&[0u16, 1]);
     let (uar, pd, cq) = (UarNumber(number), PdNumber(number), CqNumber(number));
-    let (transport, state) = (input.pick(&[Transport::Srd, Transport::Ud]), QpState::Rts);
+    let transport = input.pick(&[Transport::Srd, Transport::Ud]);
+    let state = QpState::Rts;
     [
         ResEntry::Context(uar),
         ResEntry::Pd { number: pd, uar },
@@ -85,44 +106,49 @@ fn listings(input: &mut Input) -> [ResRow; 6] {
 }
 
 fn request(input: &mut Input) -> Vec<u8> {
-    let mut fields = field(input, DEVICE_INDEX);
+    let mut attributes = attribute(input, RDMA_NLDEV_ATTR_DEV_INDEX);
     for _ in 0..input.below(3) {
-        let kind = input.number(&OTHER_FIELDS);
-        fields.extend(field(input, kind));
+        let nla_type = input.number(&OTHER_ATTRIBUTES);
+        attributes.extend(attribute(input, nla_type));
     }
-    let length = input.number(&[(HEADER + fields.len()) as u32]);
-    let kind_and_flags = [input.number(&COMMANDS.map(|it| NLDEV | it)), input.number(&FLAGS)];
-    let mut request = [length.as_bytes(), kind_and_flags.as_bytes(), &[0; 8], &fields].concat();
+    let header = nlmsghdr {
+        nlmsg_len: input.number(&[(HEADER + attributes.len()).az()]),
+        nlmsg_type: input.number(&COMMANDS.map(|command| NLDEV_TYPE_BASE + command)),
+        nlmsg_flags: input.number(&FLAGS),
+        ..Default::default()
+    };
+    let mut request = [header.as_bytes(), &attributes].concat();
     input.damage(&mut request[..]);
     request
 }
 
-fn field(input: &mut Input, kind: u16) -> Vec<u8> {
+fn attribute(input: &mut Input, nla_type: u16) -> Vec<u8> {
     let number = input.number(&[0u32, 1]);
-    let value = if kind == CHARDEV_TYPE { b"uverbs\0" } else { number.as_bytes() };
-    let mut field = [[input.number(&[4 + value.len() as u16]), kind].as_bytes(), value].concat();
-    field.resize(field.len().next_multiple_of(4), 0);
-    field
+    let value = if nla_type == RDMA_NLDEV_ATTR_CHARDEV_TYPE { b"uverbs\0" } else { number.as_bytes() };
+    let nla_len = input.number(&[(size_of::<nlattr>() + value.len()).az()]);
+    let mut attribute = [nlattr { nla_len, nla_type }.as_bytes(), value].concat();
+    attribute.resize(attribute.len().next_multiple_of(NLA_ALIGNTO), 0);
+    attribute
 }
 
 fn check_messages(mut datagram: &[u8]) {
     while !datagram.is_empty() {
-        let (length, rest) = u32::read_from_prefix(datagram).unwrap();
-        let (kind, _) = u16::read_from_prefix(rest).unwrap();
+        let (header, _) = nlmsghdr::read_from_prefix(datagram).unwrap();
+        let length = header.nlmsg_len;
         let body = &datagram[HEADER..length as usize];
-        match kind {
-            ERROR => assert!(body.len() == 4 + HEADER && i32::read_from_prefix(body).unwrap().0 <= 0),
-            DONE => assert_eq!(body, [0; 4]),
-            _ => check_fields(body),
+        match header.nlmsg_type {
+            NLMSG_ERROR => assert!(nlmsgerr::read_from_bytes(body).unwrap().error <= 0),
+            NLMSG_DONE => assert_eq!(body, [0; 4]),
+            _ => check_attributes(body),
         }
         datagram = &datagram[length as usize..];
     }
 }
 
-fn check_fields(mut fields: &[u8]) {
-    while !fields.is_empty() {
-        let length = usize::from(u16::read_from_prefix(fields).unwrap().0).next_multiple_of(4);
-        assert!((4..=fields.len()).contains(&length));
-        fields = &fields[length..];
+fn check_attributes(mut attributes: &[u8]) {
+    while !attributes.is_empty() {
+        let length = usize::from(u16::read_from_prefix(attributes).unwrap().0).next_multiple_of(NLA_ALIGNTO);
+        assert!((size_of::<nlattr>()..=attributes.len()).contains(&length));
+        attributes = &attributes[length..];
     }
 }

@@ -8,7 +8,7 @@ use softefa_device_model::error;
 use softefa_device_model::error::{AdminError, FindingKind};
 use softefa_fabric::control::ClientError;
 
-use crate::abi::AttributeMask;
+use crate::abi::ib_verbs::AttributeMask;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -51,7 +51,7 @@ pub enum Error {
     WrongKind { handle: u64, wanted: &'static str },
     #[error("descriptor {fd} is not {wanted}")]
     BadDescriptor { fd: i64, wanted: &'static str },
-    #[error("{from} to {to} {}", AttributeMask::complaint(*missing, *excess))]
+    #[error("{from} to {to} {}", describe_mask_error(*missing, *excess))]
     QpAttributes { from: QpState, to: QpState, missing: AttributeMask, excess: AttributeMask },
     #[error("qkey {0:#x} has its top bit set, which needs CAP_NET_RAW")]
     PrivilegedQkey(u32),
@@ -65,18 +65,27 @@ pub enum Error {
     Transport(u32),
     #[error("the queue is full")]
     QueueFull,
-    /// With the errno that it gave.
+    /// The library refused a call without asking the kernel, and gave this errno.
     #[error("{1}")]
     Library(i32, &'static str),
 }
 
 fn transport_name(qp_type: u32) -> &'static str {
-    match qp_type {
-        2 => "RC",
-        3 => "UC",
-        8 => "raw Ethernet",
+    match u8::try_from(qp_type) {
+        Ok(IB_UVERBS_QPT_RC) => "RC",
+        Ok(IB_UVERBS_QPT_UC) => "UC",
+        Ok(IB_UVERBS_QPT_RAW_PACKET) => "raw Ethernet",
         _ => "XRC",
     }
+}
+
+/// Names the attributes as libibverbs does, since those are the names in the program.
+fn describe_mask_error(missing: AttributeMask, excess: AttributeMask) -> String {
+    let parts = [("lacks", missing), ("may not have", excess)].into_iter().filter(|(_, mask)| !mask.is_empty());
+    let names = |mask: AttributeMask| {
+        mask.iter_names().map(|(name, _)| format!("IBV_QP_{name}")).collect::<Vec<_>>().join(" | ")
+    };
+    parts.map(|(verb, mask)| format!("{verb} {}", names(mask))).collect::<Vec<_>>().join(" and ")
 }
 
 impl Error {
@@ -114,7 +123,7 @@ impl Error {
 
     pub(crate) fn kind(&self) -> FindingKind {
         match self {
-            Self::Card(refusal) => refusal.kind(),
+            Self::Card(error) => error.kind(),
             Self::QueueFull => FindingKind::QueueFull,
             Self::QpAttributes { .. } => FindingKind::BadTransition,
             Self::Unpinnable { .. } => FindingKind::UnpinnableMemory,
@@ -125,12 +134,13 @@ impl Error {
         }
     }
 
-    /// A failure of the emulator, which real hardware would not have had, and the user must hear of.
+    /// Returns whether softefa itself failed, where real hardware would not have. The user must be told.
     pub fn is_ours(&self) -> bool {
         matches!(self, Self::Card(AdminError::FabricDown(_)) | Self::Fabric(_) | Self::System { .. })
     }
 }
 
+/// Refuses the call with `EINVAL` unless `valid` holds.
 pub(crate) fn require(valid: bool, what: &'static str, value: impl Into<u64>) -> Result<(), Error> {
     if valid { Ok(()) } else { Err(Error::Invalid { what, value: value.into() }) }
 }

@@ -1,32 +1,52 @@
 //! What the kernel says of an EFA device and its port, in sysfs, netlink and uverbs alike.
 
+use az::Az;
 use softefa_device_model::profile::Profile;
 
-pub const NODE_TYPE_UNSPECIFIED: u8 = 7;
+/// A card has one port, which has this number.
+pub const PORT: u8 = 1;
 
-pub const PORT_ACTIVE: u8 = 4;
+/// `rdma/ib_user_verbs.h` defines the version of the core's ABI.
+pub const IB_USER_VERBS_ABI_VERSION: u64 = 6;
+/// `rdma/efa-abi.h` defines the version of the driver's ABI.
+pub const EFA_UVERBS_ABI_VERSION: u64 = 1;
+/// `rdma/rdma_netlink.h` defines the node types.
+pub const RDMA_NODE_UNSPECIFIED: u8 = 7;
 
-pub const LINK_UP: u8 = 5;
+// The kernel's own `rdma/ib_verbs.h` defines these.
+pub const IB_PORT_ACTIVE: u8 = 4;
+pub const IB_PORT_PHYS_STATE_LINK_UP: u8 = 5;
+pub const IB_WIDTH_4X: u8 = 2;
+pub const IB_WIDTH_8X: u8 = 4;
+pub const IB_WIDTH_12X: u8 = 8;
+pub const IB_SPEED_FDR10: u8 = 8;
+pub const IB_SPEED_EDR: u8 = 32;
+pub const IB_SPEED_HDR: u8 = 64;
 
-/// The major and minor number of `uverbs<card>`.
+// The kernel's `uverbs_main.c` defines these.
+const IB_UVERBS_MAJOR: u32 = 231;
+const IB_UVERBS_BASE_MINOR: u32 = 192;
+
+/// Returns the major and minor number of `uverbs<card>`.
 pub fn device_number(card: usize) -> (u32, u32) {
-    (231, 192 + card as u32)
+    (IB_UVERBS_MAJOR, IB_UVERBS_BASE_MINOR + card.az::<u32>())
 }
 
 /// A link's rate, as the InfiniBand width and speed that the driver reports for it.
 pub struct PortRate {
     pub width: u8,
     pub speed: u8,
+    /// The file `rate` in sysfs holds this text.
     pub text: &'static str,
 }
 
 impl PortRate {
     pub fn of(profile: &Profile) -> Self {
         match profile.link_gbps {
-            400.. => Self { width: 4, speed: 64, text: "400 Gb/sec (8X HDR)" },
-            200.. => Self { width: 2, speed: 64, text: "200 Gb/sec (4X HDR)" },
-            120.. => Self { width: 8, speed: 8, text: "120 Gb/sec (12X FDR10)" },
-            _ => Self { width: 2, speed: 32, text: "100 Gb/sec (4X EDR)" },
+            400.. => Self { width: IB_WIDTH_8X, speed: IB_SPEED_HDR, text: "400 Gb/sec (8X HDR)" },
+            200.. => Self { width: IB_WIDTH_4X, speed: IB_SPEED_HDR, text: "200 Gb/sec (4X HDR)" },
+            120.. => Self { width: IB_WIDTH_12X, speed: IB_SPEED_FDR10, text: "120 Gb/sec (12X FDR10)" },
+            _ => Self { width: IB_WIDTH_4X, speed: IB_SPEED_EDR, text: "100 Gb/sec (4X EDR)" },
         }
     }
 }

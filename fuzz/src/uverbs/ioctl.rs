@@ -3,20 +3,20 @@
 //! No pointer that is written through, and no descriptor, comes from the fuzzer's bytes: they would
 //! let a call overwrite the fuzzer itself, or the hub's files.
 
+use std::mem::offset_of;
 use std::os::fd::{AsRawFd, RawFd};
 
+use az::{Az, WrappingAs};
 use zerocopy::IntoBytes;
 
 use super::program::{Process, REQUEST_BYTES};
 use crate::input::Input;
 
-const EFA_DRIVER_ID: u32 = 17;
-const MANDATORY: u16 = 1;
+/// No object, method or attribute has this id.
 const UNKNOWN: u16 = 0x7fff;
-const HEADER_BYTES: usize = 24;
 const INPUTS_AT: usize = REQUEST_BYTES / 2;
 
-/// The numbers are the likely values, of which the first is valid.
+/// One field of an input. The numbers are its likely values, of which the first is valid.
 #[derive(Clone, Copy)]
 pub enum Field<'a> {
     U8(&'a [u8]),
@@ -32,21 +32,30 @@ pub enum Field<'a> {
 pub struct Ioctl<'a, 'b> {
     pub input: &'a mut Input<'b>,
     process: &'a Process,
-    /// Those that earlier calls have made.
+    /// Earlier calls have made these event descriptors.
     channels: &'a [RawFd],
-    object_and_method: [u16; 2],
-    attributes: Vec<Vec<u8>>,
+    object_id: u16,
+    method_id: u16,
+    attributes: Vec<ib_uverbs_attr>,
     inputs: Vec<u8>,
 }
 
 impl<'a, 'b> Ioctl<'a, 'b> {
     pub fn new(input: &'a mut Input<'b>, process: &'a Process, channels: &'a [RawFd]) -> Self {
-        let (attributes, inputs) = Default::default();
-        Self { input, process, channels, object_and_method: [0; 2], attributes, inputs }
+        Self {
+            input,
+            process,
+            channels,
+            object_id: 0,
+            method_id: 0,
+            attributes: Vec::new(),
+            inputs: Vec::new(),
+        }
     }
 
     pub fn method(&mut self, object: u16, method: u16) -> &mut Self {
-        self.object_and_method = [object, method];
+        self.object_id = object;
+        self.method_id = method;
         self
     }
 
@@ -60,7 +69,7 @@ impl<'a, 'b> Ioctl<'a, 'b> {
         self.attribute(id, 0, fd as u64)
     }
 
-    /// Left out if the program has made none.
+    /// Adds nothing if the program has made no such channel.
     pub fn channel(&mut self, id: u16, position: usize) -> &mut Self {
         let Some(&channel) = self.channels.get(position) else { return self };
         let fd = self.descriptor(channel);
@@ -86,40 +95,49 @@ impl<'a, 'b> Ioctl<'a, 'b> {
         self.attribute(id, length, data)
     }
 
-    /// The first part of the arena, which replaces all of the last call.
+    /// Returns the first part of the arena, which replaces all of the last call.
     pub fn finish(&mut self) -> Vec<u8> {
-        let count = self.attributes.len() as u16;
-        let mut sizes = [HEADER_BYTES as u16 + 16 * count, count];
-        let (mut rest, [mut object, mut method]) = ([0, 0, EFA_DRIVER_ID, 0], self.object_and_method);
+        let mut header = ib_uverbs_ioctl_hdr {
+            length: (size_of::<ib_uverbs_ioctl_hdr>() + self.attributes.as_bytes().len()).az(),
+            object_id: self.object_id,
+            method_id: self.method_id,
+            num_attrs: self.attributes.len().az(),
+            driver_id: RDMA_DRIVER_EFA,
+            ..Default::default()
+        };
         match self.input.below(64) {
-            60 => self.input.damage(&mut sizes),
-            61 => self.input.damage(&mut rest),
-            62 => object = UNKNOWN,
-            63 => method = UNKNOWN,
+            60 => {
+                let mut sizes = [header.length, header.num_attrs];
+                self.input.damage(&mut sizes);
+                [header.length, header.num_attrs] = sizes;
+            }
+            61 => self.input.damage(&mut header.as_mut_bytes()[offset_of!(ib_uverbs_ioctl_hdr, reserved1)..]),
+            62 => header.object_id = UNKNOWN,
+            63 => header.method_id = UNKNOWN,
             _ => {}
         }
-        let head = [sizes[0], object, method, sizes[1]];
-        let mut bytes = [head.as_bytes(), rest.as_bytes(), &self.attributes.concat()].concat();
+        let mut bytes = [header.as_bytes(), self.attributes.as_bytes()].concat();
         bytes.resize(INPUTS_AT, 0);
         bytes.extend(&self.inputs);
         bytes.resize(REQUEST_BYTES, 0);
         bytes
     }
 
-    fn attribute(&mut self, mut id: u16, length: usize, data: u64) -> &mut Self {
-        let (mut length, mut flags, mut reserved, mut copies) = (length as u16, MANDATORY, 0, 1);
+    fn attribute(&mut self, attr_id: u16, length: usize, data: u64) -> &mut Self {
+        let mut attribute =
+            ib_uverbs_attr { attr_id, len: length.az(), flags: UVERBS_ATTR_F_MANDATORY, attr_data: 0, data };
+        let mut copies = 1;
         match self.input.any::<u8>() {
             ..244 => {}
             244..247 => copies = 0,
             247 => copies = 2,
-            248..251 => length = length.wrapping_add_signed(self.input.any::<i8>().into()),
-            251 => length = self.input.any(),
-            252 => flags = self.input.any(),
-            253 => reserved = 1,
-            _ => (id, flags) = (UNKNOWN, self.input.any()),
+            248..251 => attribute.len = attribute.len.wrapping_add_signed(self.input.any::<i8>().into()),
+            251 => attribute.len = self.input.any(),
+            252 => attribute.flags = self.input.any(),
+            253 => attribute.attr_data = 1,
+            _ => attribute = ib_uverbs_attr { attr_id: UNKNOWN, flags: self.input.any(), ..attribute },
         }
-        self.attributes
-            .extend(vec![[[id, length, flags, reserved].as_bytes(), data.as_bytes()].concat(); copies]);
+        self.attributes.extend(std::iter::repeat_n(attribute, copies));
         self
     }
 
@@ -132,7 +150,9 @@ impl<'a, 'b> Ioctl<'a, 'b> {
             Field::Zeros(length) => self.damaged(vec![0; length]),
             Field::Gid => self.damaged(self.process.gid().0.into()),
             Field::Address => self.address().as_bytes().into(),
-            Field::DmaBuf => (self.descriptor(self.process.dmabuf.as_raw_fd()) as i32).as_bytes().into(),
+            Field::DmaBuf => {
+                self.descriptor(self.process.dmabuf.as_raw_fd()).wrapping_as::<i32>().as_bytes().into()
+            }
         }
     }
 
@@ -142,9 +162,10 @@ impl<'a, 'b> Ioctl<'a, 'b> {
     }
 
     fn address(&mut self) -> u64 {
-        match self.input.one_in(12) {
-            true => self.input.pick(&self.process.awkward_addresses()),
-            false => self.process.scratch_address(),
+        if self.input.one_in(12) {
+            self.input.pick(&self.process.awkward_addresses())
+        } else {
+            self.process.scratch_address()
         }
     }
 

@@ -16,7 +16,7 @@ use self::program::Process;
 use self::verbs::{OTHERS, SET_UP, Verb};
 use crate::input::Input;
 
-/// Each can make a channel, and a process has only so many descriptors.
+/// Each call can make a channel, and a process has only so many descriptors.
 const MAX_CALLS: usize = 48;
 
 static PROCESS: LazyLock<Mutex<Process>> = LazyLock::new(|| Process::start().into());
@@ -27,7 +27,8 @@ struct Device {
 }
 
 pub fn run(bytes: &[u8]) {
-    let (input, process) = (&mut Input::new(bytes), &mut PROCESS.lock().unwrap());
+    let input = &mut Input::new(bytes);
+    let process = &mut PROCESS.lock().unwrap();
     let mut device = Device { fd: process.open(), channels: Vec::new() };
     for &verb in &SET_UP[..SET_UP.len() - input.below(SET_UP.len() + 1)] {
         device.call(process, verb, &mut Input::new(&[])).unwrap();
@@ -42,7 +43,9 @@ pub fn run(bytes: &[u8]) {
             assert!(!error.is_ours(), "{message}");
         }
     }
-    device.channels.iter().chain([&device.fd]).for_each(|fd| process::release(fd.as_fd()));
+    for fd in device.channels.iter().chain([&device.fd]) {
+        process::release(fd.as_fd());
+    }
     let left = process.restrack();
     assert!(left.is_empty(), "{left:?}");
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
+use az::Az;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::MemfdFlags;
 use softefa_device_model::abi::Gid;
@@ -18,7 +19,7 @@ const PAGE: u64 = 4096;
 /// No attribute is longer.
 const LONGEST: u64 = 1 << 16;
 /// The arena starts with the ioctl and the inputs that it points to.
-pub const REQUEST_BYTES: usize = 2 * PAGE as usize;
+pub const REQUEST_BYTES: usize = 8192;
 /// Outputs and registered memory follow, and then pages that fault because the file has ended.
 const SCRATCH: u64 = REQUEST_BYTES as u64;
 const END: u64 = SCRATCH + LONGEST;
@@ -53,11 +54,12 @@ impl Process {
         let directory = tempfile::tempdir().unwrap();
         let fabric = FabricDir::new(directory.path());
         let _hub = Hub::start(&fabric, NoFiles, &HubConfig::default()).unwrap();
-        let (node, arena_file) = (join(&fabric), memfd(END));
+        let node = join(&fabric);
+        let arena_file = memfd(END);
         Self {
             node,
             hub: Client::connect(&fabric).unwrap(),
-            arena: MmapOptions::new().len((END + LONGEST + PAGE) as usize).map_raw(&arena_file).unwrap(),
+            arena: MmapOptions::new().len((END + LONGEST + PAGE).az()).map_raw(&arena_file).unwrap(),
             arena_file,
             dmabuf: memfd(LONGEST),
             _device: process::open(node, 0, true).unwrap(),
@@ -85,9 +87,10 @@ impl Process {
         self.request_address() + SCRATCH
     }
 
-    /// Places where a write can do no harm: unaligned, cut short, or not there at all.
+    /// Returns addresses where a write can do no harm: unaligned, cut short, or not there at all.
     pub fn awkward_addresses(&self) -> [u64; 8] {
-        let (scratch, end) = (self.scratch_address(), self.request_address() + END);
+        let scratch = self.scratch_address();
+        let end = self.request_address() + END;
         [scratch + 1, scratch + PAGE - 8, end - 8, end - 1, end, 0, 1 << 63, u64::MAX - 7]
     }
 }

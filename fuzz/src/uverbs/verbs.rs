@@ -1,11 +1,14 @@
-//! Each verb as libibverbs sends it. The numbers are those of the kernel's ABI.
+//! Each verb as libibverbs sends it.
+
+use az::Az;
+use softefa_device_model::abi::QpState;
 
 use super::ioctl::Field::{self, Address, DmaBuf, Gid, U8, U16, U32, U64, Zeros};
 use super::ioctl::Ioctl;
 
 pub type Verb = fn(&mut Ioctl);
 
-/// Makes the channels and the handles that follow.
+/// These verbs make the channels and the handles that follow.
 pub const SET_UP: [Verb; 12] = [
     get_context,
     alloc_async_events,
@@ -44,183 +47,298 @@ pub const OTHERS: [Verb; 20] = [
     attach_counter,
     |it| modify_qp(it, TO_RESET),
     |it| modify_qp(it, TO_SQD_OR_ERR),
-    |it| _ = it.method(1, 0).handle(0, PD),
-    |it| _ = it.method(3, 1).handle(0, CQ).output(1, 8),
-    |it| _ = it.method(4, 1).handle(0, QP).output(1, 4),
-    |it| _ = it.method(6, 0).handle(0, AH),
-    |it| _ = it.method(7, 1).handle(0, MR),
-    |it| _ = it.method(19, 1).handle(0, COUNTER),
-    |it| command(it, 0, &[UNUSED], 8),
-    |it| command(it, 0xff, &[UNUSED], 8),
+    |it| _ = it.method(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY).handle(UVERBS_ATTR_DESTROY_PD_HANDLE, PD),
+    |it| {
+        _ = it
+            .method(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY)
+            .handle(UVERBS_ATTR_DESTROY_CQ_HANDLE, CQ)
+            .output(UVERBS_ATTR_DESTROY_CQ_RESP, 8)
+    },
+    |it| {
+        _ = it
+            .method(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY)
+            .handle(UVERBS_ATTR_DESTROY_QP_HANDLE, QP)
+            .output(UVERBS_ATTR_DESTROY_QP_RESP, 4)
+    },
+    |it| _ = it.method(UVERBS_OBJECT_AH, UVERBS_METHOD_AH_DESTROY).handle(UVERBS_ATTR_DESTROY_AH_HANDLE, AH),
+    |it| _ = it.method(UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY).handle(UVERBS_ATTR_DESTROY_MR_HANDLE, MR),
+    |it| {
+        _ = it
+            .method(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_DESTROY)
+            .handle(UVERBS_ATTR_DESTROY_COMP_CNTR_HANDLE, COUNTER)
+    },
+    |it| command(it, IB_USER_VERBS_CMD_GET_CONTEXT, &[UNUSED], 8),
+    |it| command(it, IB_USER_VERBS_CMD_COMMAND_MASK, &[UNUSED], 8),
 ];
 
-const DRIVER_IN: u16 = 0x1000;
-const DRIVER_OUT: u16 = 0x1001;
 const UNUSED: Field = U64(&[0]);
 const PORT: Field = U64(&[1]);
 const COOKIE: Field = U64(&[1, 2]);
 const LENGTH: Field = U64(&[4096, 8, 1 << 16]);
 const IOVA: Field = U64(&[0, 0, 1, 0u64.wrapping_sub(4096)]);
 const OFFSET: Field = U64(&[0, 0, 1, 4096]);
-const ACCESS: Field = U32(&[7, 0, 1 << 20, 7, 2]);
+const ALL_RIGHTS: u32 =
+    IB_UVERBS_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_READ;
+const ACCESS: Field =
+    U32(&[ALL_RIGHTS, 0, IB_UVERBS_ACCESS_RELAXED_ORDERING, ALL_RIGHTS, IB_UVERBS_ACCESS_REMOTE_WRITE]);
+/// These are the two kinds of `ib_uverbs_buffer_desc`.
 const BUFFER: [&[Field]; 2] = [
-    &[U32(&[1]), DmaBuf, U32(&[0]), U32(&[0]), Address, LENGTH],
-    &[U32(&[0]), DmaBuf, U32(&[0]), U32(&[0]), Zeros(8), LENGTH],
+    &[U32(&[IB_UVERBS_BUFFER_TYPE_VA]), DmaBuf, U32(&[0]), U32(&[0]), Address, LENGTH],
+    &[U32(&[IB_UVERBS_BUFFER_TYPE_DMABUF]), DmaBuf, U32(&[0]), U32(&[0]), Zeros(8), LENGTH],
 ];
 
-/// One of the older `write` interface.
+/// Sends a command of the older `write` interface.
 fn command(it: &mut Ioctl, number: u64, request: &[Field], response_bytes: usize) {
-    it.method(0, 0)
-        .fields(2, &[U64(&[number])])
-        .fields(0, request)
-        .output(1, response_bytes)
-        .output(DRIVER_OUT, 24);
+    it.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE)
+        .fields(UVERBS_ATTR_WRITE_CMD, &[U64(&[number])])
+        .fields(UVERBS_ATTR_CORE_IN, request)
+        .output(UVERBS_ATTR_CORE_OUT, response_bytes)
+        .output(UVERBS_ATTR_UHW_OUT, 24);
     if it.input.one_in(8) {
-        it.fields(DRIVER_IN, &[Zeros(12)]);
+        it.fields(UVERBS_ATTR_UHW_IN, &[Zeros(12)]);
     }
 }
 
 fn get_context(it: &mut Ioctl) {
-    it.method(0, 3).output(0, 4).output(1, 8).output(DRIVER_OUT, 24);
+    it.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
+        .output(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, 4)
+        .output(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, 8)
+        .output(UVERBS_ATTR_UHW_OUT, 24);
 }
 
 fn alloc_async_events(it: &mut Ioctl) {
-    it.method(16, 0).handle(0, NEW);
+    it.method(UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC)
+        .handle(UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, NEW);
 }
 
 fn create_channel(it: &mut Ioctl) {
-    command(it, 17, &[UNUSED], 4);
+    command(it, IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, &[UNUSED], 4);
 }
 
 fn alloc_pd(it: &mut Ioctl) {
-    command(it, 3, &[UNUSED], 4);
+    command(it, IB_USER_VERBS_CMD_ALLOC_PD, &[UNUSED], 4);
 }
 
 fn query_device(it: &mut Ioctl) {
-    let number = it.input.pick(&[1, 0x8000_0001]);
+    let extended = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE;
+    let number = it.input.pick(&[IB_USER_VERBS_CMD_QUERY_DEVICE, extended]);
     command(it, number, &[UNUSED], 304);
 }
 
 fn query_port(it: &mut Ioctl) {
     match it.input.below(3) {
-        0 => _ = it.method(0, 2).fields(0, &[PORT]).output(1, 48),
-        1 => _ = it.method(0, 7).fields(0, &[PORT]).output(1, 8),
-        _ => command(it, 2, &[UNUSED, PORT], 40),
+        0 => {
+            _ = it
+                .method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT)
+                .fields(UVERBS_ATTR_QUERY_PORT_PORT_NUM, &[PORT])
+                .output(UVERBS_ATTR_QUERY_PORT_RESP, 48)
+        }
+        1 => {
+            _ = it
+                .method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT_SPEED)
+                .fields(UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM, &[PORT])
+                .output(UVERBS_ATTR_QUERY_PORT_SPEED_RESP, 8)
+        }
+        _ => command(it, IB_USER_VERBS_CMD_QUERY_PORT, &[UNUSED, PORT], 40),
     }
 }
 
 fn query_gids(it: &mut Ioctl) {
-    match it.input.any() {
-        true => it.method(0, 6).fields(0, &[PORT]).fields(1, &[UNUSED]).fields(2, &[U32(&[0])]).output(3, 32),
-        false => {
-            it.method(0, 5).fields(0, &[U64(&[32, 0])]).fields(1, &[U32(&[0])]).output(2, 64).output(3, 8)
-        }
-    };
+    if it.input.any() {
+        it.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY)
+            .fields(UVERBS_ATTR_QUERY_GID_ENTRY_PORT, &[PORT])
+            .fields(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX, &[UNUSED])
+            .fields(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS, &[U32(&[0])])
+            .output(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, 32);
+    } else {
+        it.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE)
+            .fields(UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE, &[U64(&[32, 0])])
+            .fields(UVERBS_ATTR_QUERY_GID_TABLE_FLAGS, &[U32(&[0])])
+            .output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, 64)
+            .output(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, 8);
+    }
 }
 
 fn create_cq(it: &mut Ioctl) {
-    it.method(3, 0)
-        .handle(0, NEW)
-        .fields(1, &[U32(&[64, 1, 32_768])])
-        .fields(2, &[COOKIE])
-        .channel(3, CHANNEL);
-    it.fields(4, &[U32(&[0])]).fields(5, &[U32(&[0])]).output(6, 4).channel(7, ASYNC_EVENTS);
-    it.fields(DRIVER_IN, &[U32(&[0]), U32(&[32, 16]), U16(&[1]), U8(&[7, 0, 1]), Zeros(5)])
-        .output(DRIVER_OUT, 40);
+    it.method(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE)
+        .handle(UVERBS_ATTR_CREATE_CQ_HANDLE, NEW)
+        .fields(UVERBS_ATTR_CREATE_CQ_CQE, &[U32(&[64, 1, 32_768])])
+        .fields(UVERBS_ATTR_CREATE_CQ_USER_HANDLE, &[COOKIE])
+        .channel(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL, CHANNEL);
+    it.fields(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, &[U32(&[0])])
+        .fields(UVERBS_ATTR_CREATE_CQ_FLAGS, &[U32(&[0])])
+        .output(UVERBS_ATTR_CREATE_CQ_RESP_CQE, 4)
+        .channel(UVERBS_ATTR_CREATE_CQ_EVENT_FD, ASYNC_EVENTS);
+    it.fields(UVERBS_ATTR_UHW_IN, &[U32(&[0]), U32(&[32, 16]), U16(&[1]), U8(&[7, 0, 1]), Zeros(5)])
+        .output(UVERBS_ATTR_UHW_OUT, 40);
     match it.input.below(6) {
-        2 => _ = it.fields(8, &[Address]).fields(9, &[LENGTH]),
-        3 => _ = it.dmabuf(10).fields(11, &[OFFSET]).fields(9, &[LENGTH]),
-        choice @ 4.. => _ = it.fields(12, BUFFER[choice % 2]),
+        2 => {
+            _ = it
+                .fields(UVERBS_ATTR_CREATE_CQ_BUFFER_VA, &[Address])
+                .fields(UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH, &[LENGTH])
+        }
+        3 => {
+            _ = it
+                .dmabuf(UVERBS_ATTR_CREATE_CQ_BUFFER_FD)
+                .fields(UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET, &[OFFSET])
+                .fields(UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH, &[LENGTH])
+        }
+        choice @ 4.. => _ = it.fields(UVERBS_ATTR_CREATE_CQ_BUF_UMEM, BUFFER[choice % 2]),
         _ => {}
     }
 }
 
 fn create_qp(it: &mut Ioctl) {
     let (sends, ring_bytes) = it.input.pick(&[(16, 1024), (16, 2048), (0, 0), (4096, 256 << 10)]);
-    it.method(4, 0).handle(0, NEW).handle(2, PD).handle(4, CQ).handle(5, CQ).fields(7, &[COOKIE]);
-    it.fields(8, &[U32(&[sends]), U32(&[16]), U32(&[2]), U32(&[3]), U32(&[32, 80])]);
-    it.fields(9, &[U64(&[0xff, 4])]).fields(10, &[U32(&[0, 1 << 12])]).channel(12, ASYNC_EVENTS);
+    it.method(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE)
+        .handle(UVERBS_ATTR_CREATE_QP_HANDLE, NEW)
+        .handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, PD)
+        .handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, CQ)
+        .handle(UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, CQ)
+        .fields(UVERBS_ATTR_CREATE_QP_USER_HANDLE, &[COOKIE]);
+    it.fields(UVERBS_ATTR_CREATE_QP_CAP, &[U32(&[sends]), U32(&[16]), U32(&[2]), U32(&[3]), U32(&[32, 80])]);
+    it.fields(UVERBS_ATTR_CREATE_QP_TYPE, &[U64(&[IB_UVERBS_QPT_DRIVER.into(), IB_UVERBS_QPT_UD.into()])])
+        .fields(UVERBS_ATTR_CREATE_QP_FLAGS, &[U32(&[0, IB_UVERBS_QP_CREATE_SQ_SIG_ALL.az()])])
+        .channel(UVERBS_ATTR_CREATE_QP_EVENT_FD, ASYNC_EVENTS);
     let receive_ring_bytes = U32(&[256, 0, 4 << 20]);
     it.fields(
-        DRIVER_IN,
+        UVERBS_ATTR_UHW_IN,
         &[U32(&[0]), receive_ring_bytes, U32(&[ring_bytes]), U32(&[0]), U16(&[0, 3]), Zeros(6)],
     );
-    it.output(13, 20).output(14, 4).output(DRIVER_OUT, 64);
+    it.output(UVERBS_ATTR_CREATE_QP_RESP_CAP, 20)
+        .output(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, 4)
+        .output(UVERBS_ATTR_UHW_OUT, 64);
     if it.input.one_in(32) {
-        it.handle(3, NEW);
+        it.handle(UVERBS_ATTR_CREATE_QP_SRQ_HANDLE, NEW);
     }
 }
 
-/// The likely masks, and the likely states.
-type Transition = (&'static [u32], &'static [u8]);
+/// The likely values of a request to modify a QP.
+struct Transition {
+    masks: &'static [u32],
+    states: &'static [u8],
+}
 
-const TO_RESET: Transition = (&[1, 3], &[0]);
-const TO_INIT: Transition = (&[0x71], &[1]);
-const TO_RTR: Transition = (&[1, 0x51], &[2]);
-const TO_RTS: Transition = (&[0x1_0001, 0x1_0843, 1], &[3]);
-const TO_SQD_OR_ERR: Transition = (&[1, 5, 0x81], &[4, 6]);
+const KEYS: u32 = IB_QP_PKEY_INDEX | IB_QP_QKEY;
+const RTS_OPTIONS: u32 = IB_QP_CUR_STATE | IB_QP_QKEY | IB_QP_RNR_RETRY;
+const TO_RESET: Transition =
+    Transition { masks: &[IB_QP_STATE, IB_QP_STATE | IB_QP_CUR_STATE], states: &[QpState::Reset as u8] };
+const TO_INIT: Transition =
+    Transition { masks: &[IB_QP_STATE | KEYS | IB_QP_PORT], states: &[QpState::Init as u8] };
+const TO_RTR: Transition =
+    Transition { masks: &[IB_QP_STATE, IB_QP_STATE | KEYS], states: &[QpState::Rtr as u8] };
+const TO_RTS: Transition = Transition {
+    masks: &[IB_QP_STATE | IB_QP_SQ_PSN, IB_QP_STATE | IB_QP_SQ_PSN | RTS_OPTIONS, IB_QP_STATE],
+    states: &[QpState::Rts as u8],
+};
+const TO_SQD_OR_ERR: Transition = Transition {
+    masks: &[IB_QP_STATE, IB_QP_STATE | IB_QP_EN_SQD_ASYNC_NOTIFY, IB_QP_STATE | IB_QP_AV],
+    states: &[QpState::Sqd as u8, QpState::Err as u8],
+};
 
-fn modify_qp(it: &mut Ioctl, (masks, states): Transition) {
-    let (qkey, current_state, port, rnr_retry) =
-        (U32(&[7, 7, 7, 1 << 31]), U8(&[2, 0, 1, 3]), U8(&[1]), U8(&[7]));
+fn modify_qp(it: &mut Ioctl, Transition { masks, states }: Transition) {
+    let qkey = U32(&[7, 7, 7, 1 << 31]);
+    let current_state =
+        U8(&[QpState::Rtr as u8, QpState::Reset as u8, QpState::Init as u8, QpState::Rts as u8]);
+    let port = U8(&[1]);
+    let rnr_retry = U8(&[7]);
     let paths_to_keys = [Zeros(64), U32(QP), U32(masks), qkey, Zeros(20)];
     let states_to_end = [U8(states), current_state, Zeros(6), port, U16(&[0]), rnr_retry, U32(&[0])];
-    command(it, 26, &[&paths_to_keys[..], &states_to_end].concat(), 0);
+    command(it, IB_USER_VERBS_CMD_MODIFY_QP, &[&paths_to_keys[..], &states_to_end].concat(), 0);
 }
 
 fn query_qp(it: &mut Ioctl) {
-    command(it, 25, &[UNUSED, U32(QP), U32(&[1, 0x9_0871])], 128);
+    let all = IB_QP_STATE | KEYS | IB_QP_PORT | IB_QP_RNR_RETRY | IB_QP_SQ_PSN | IB_QP_CAP;
+    command(it, IB_USER_VERBS_CMD_QUERY_QP, &[UNUSED, U32(QP), U32(&[IB_QP_STATE, all])], 128);
 }
 
 fn create_ah(it: &mut Ioctl) {
-    let (is_global, port) = (U8(&[1]), U8(&[1]));
-    command(it, 5, &[UNUSED, COOKIE, U32(PD), U32(&[0]), Gid, Zeros(13), is_global, port, U8(&[0])], 4);
+    let is_global = U8(&[1]);
+    let port = U8(&[1]);
+    command(
+        it,
+        IB_USER_VERBS_CMD_CREATE_AH,
+        &[UNUSED, COOKIE, U32(PD), U32(&[0]), Gid, Zeros(13), is_global, port, U8(&[0])],
+        4,
+    );
 }
 
 fn reg_mr(it: &mut Ioctl) {
-    command(it, 9, &[UNUSED, Address, LENGTH, IOVA, U32(PD), ACCESS], 12);
+    command(it, IB_USER_VERBS_CMD_REG_MR, &[UNUSED, Address, LENGTH, IOVA, U32(PD), ACCESS], 12);
 }
 
 fn reg_dmabuf_mr(it: &mut Ioctl) {
-    it.method(7, 4).handle(0, NEW).handle(1, PD).fields(2, &[OFFSET]).fields(3, &[LENGTH]).fields(4, &[IOVA]);
-    it.fields(5, &[DmaBuf]).fields(6, &[ACCESS]).output(7, 4).output(8, 4);
+    it.method(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR)
+        .handle(UVERBS_ATTR_REG_DMABUF_MR_HANDLE, NEW)
+        .handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE, PD)
+        .fields(UVERBS_ATTR_REG_DMABUF_MR_OFFSET, &[OFFSET])
+        .fields(UVERBS_ATTR_REG_DMABUF_MR_LENGTH, &[LENGTH])
+        .fields(UVERBS_ATTR_REG_DMABUF_MR_IOVA, &[IOVA]);
+    it.fields(UVERBS_ATTR_REG_DMABUF_MR_FD, &[DmaBuf])
+        .fields(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS, &[ACCESS])
+        .output(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, 4)
+        .output(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, 4);
 }
 
 fn reg_mr_ex(it: &mut Ioctl) {
-    it.method(7, 5).handle(0, NEW).handle(1, PD).fields(3, &[IOVA]).fields(5, &[LENGTH]).fields(6, &[ACCESS]);
-    it.output(9, 4).output(10, 4);
-    match it.input.any() {
-        true => it.dmabuf(7).fields(8, &[OFFSET]),
-        false => it.fields(4, &[Address]),
-    };
+    it.method(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_MR)
+        .handle(UVERBS_ATTR_REG_MR_HANDLE, NEW)
+        .handle(UVERBS_ATTR_REG_MR_PD_HANDLE, PD)
+        .fields(UVERBS_ATTR_REG_MR_IOVA, &[IOVA])
+        .fields(UVERBS_ATTR_REG_MR_LENGTH, &[LENGTH])
+        .fields(UVERBS_ATTR_REG_MR_ACCESS_FLAGS, &[ACCESS]);
+    it.output(UVERBS_ATTR_REG_MR_RESP_LKEY, 4).output(UVERBS_ATTR_REG_MR_RESP_RKEY, 4);
+    if it.input.any() {
+        it.dmabuf(UVERBS_ATTR_REG_MR_FD).fields(UVERBS_ATTR_REG_MR_FD_OFFSET, &[OFFSET]);
+    } else {
+        it.fields(UVERBS_ATTR_REG_MR_ADDR, &[Address]);
+    }
 }
 
 fn query_mr(it: &mut Ioctl) {
-    it.method(7, 0x1000)
-        .handle(0x1000, MR)
-        .output(0x1001, 2)
-        .output(0x1002, 2)
-        .output(0x1003, 2)
-        .output(0x1004, 2);
+    it.method(UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY)
+        .handle(EFA_IB_ATTR_QUERY_MR_HANDLE, MR)
+        .output(EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY, 2)
+        .output(EFA_IB_ATTR_QUERY_MR_RESP_RECV_IC_ID, 2)
+        .output(EFA_IB_ATTR_QUERY_MR_RESP_RDMA_READ_IC_ID, 2)
+        .output(EFA_IB_ATTR_QUERY_MR_RESP_RDMA_RECV_IC_ID, 2);
 }
 
 fn query_counter_limits(it: &mut Ioctl) {
-    it.method(0, 8).output(0, 4).output(1, 8).output(2, 4);
+    it.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_COMP_CNTR_CAPS)
+        .output(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS, 4)
+        .output(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_VALUE, 8)
+        .output(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_SUPPORTED_QP_ATTACH_OPS, 4);
 }
 
 fn create_counter(it: &mut Ioctl) {
     let [successes, errors] = [(); 2].map(|()| it.input.pick(&BUFFER));
-    it.method(19, 0).handle(0, NEW).fields(0x1000, successes).fields(0x1001, errors);
+    it.method(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_CREATE)
+        .handle(UVERBS_ATTR_CREATE_COMP_CNTR_HANDLE, NEW)
+        .fields(EFA_IB_ATTR_CREATE_COMP_CNTR_COMP_BUFFER, successes)
+        .fields(EFA_IB_ATTR_CREATE_COMP_CNTR_ERR_BUFFER, errors);
 }
 
 fn use_counter(it: &mut Ioctl) {
-    it.handle(0, COUNTER).fields(1, &[U64(&[0, 1])]);
-    match it.input.one_in(4) {
-        true => it.method(19, 3).output(2, 8),
-        false => it.method(19, 2).fields(2, &[U64(&[0, 1])]).fields(3, &[U64(&[1, u64::MAX])]),
-    };
+    let entry = U64(&[IB_UVERBS_COMP_CNTR_ENTRY_COMP, IB_UVERBS_COMP_CNTR_ENTRY_ERR]);
+    if it.input.one_in(4) {
+        it.method(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_READ)
+            .handle(UVERBS_ATTR_READ_COMP_CNTR_HANDLE, COUNTER)
+            .fields(UVERBS_ATTR_READ_COMP_CNTR_ENTRY, &[entry])
+            .output(UVERBS_ATTR_READ_COMP_CNTR_RESP_VALUE, 8);
+    } else {
+        let op = U64(&[IB_UVERBS_COMP_CNTR_MODIFY_OP_SET, IB_UVERBS_COMP_CNTR_MODIFY_OP_INC]);
+        it.method(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_MODIFY)
+            .handle(UVERBS_ATTR_MODIFY_COMP_CNTR_HANDLE, COUNTER)
+            .fields(UVERBS_ATTR_MODIFY_COMP_CNTR_ENTRY, &[entry])
+            .fields(UVERBS_ATTR_MODIFY_COMP_CNTR_OP, &[op])
+            .fields(UVERBS_ATTR_MODIFY_COMP_CNTR_VALUE, &[U64(&[1, u64::MAX])]);
+    }
 }
 
 fn attach_counter(it: &mut Ioctl) {
-    it.method(4, 2).handle(0, QP).handle(1, COUNTER).fields(2, &[U32(&[0x3f, 1, 8])]);
+    it.method(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_ATTACH_COMP_CNTR)
+        .handle(UVERBS_ATTR_QP_ATTACH_COMP_CNTR_HANDLE, QP)
+        .handle(UVERBS_ATTR_QP_ATTACH_COMP_CNTR_CNTR_HANDLE, COUNTER)
+        .fields(UVERBS_ATTR_QP_ATTACH_COMP_CNTR_OP_MASK, &[U32(&[0x3f, 1, 8])]);
 }

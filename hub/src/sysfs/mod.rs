@@ -1,6 +1,7 @@
 //! Writes a node's `/sys` and `/dev/infiniband`, as real files in the fabric's directory.
 
 mod pci;
+mod pci_regs;
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -11,13 +12,16 @@ use rustc_hash::FxHashMap;
 use softefa_device_model::profile::Instance;
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::topology::CardInfo;
-use softefa_fabric::topology::ibdev::{LINK_UP, NODE_TYPE_UNSPECIFIED, PORT_ACTIVE, PortRate, device_number};
+use softefa_fabric::topology::ibdev::{
+    EFA_UVERBS_ABI_VERSION, IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, IB_USER_VERBS_ABI_VERSION, PortRate,
+    RDMA_NODE_UNSPECIFIED, device_number,
+};
 use softefa_os::public_files::{make_public_directory, write_public_file};
 
 /// Writes the nodes' files for the hub.
 #[derive(Default)]
 pub struct Writer {
-    /// What each counter's file holds.
+    /// This is what each counter's file holds, so that only the files that change are written again.
     counters: FxHashMap<PathBuf, u64>,
 }
 
@@ -25,30 +29,35 @@ fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
     write_public_file(path, format!("{text}\n"))
 }
 
-/// Both paths are below `sys`. The link is relative, so it holds wherever the tree is seen.
+/// Links two paths below `sys`. The link is relative, so it holds wherever the tree is seen.
 fn link(sys: &Path, from: &str, to: &str) -> io::Result<()> {
-    sys.join(from).parent().map_or(Ok(()), make_public_directory)?;
+    if let Some(parent) = sys.join(from).parent() {
+        make_public_directory(parent)?;
+    }
     symlink("../".repeat(from.matches('/').count()) + to, sys.join(from))
 }
 
-fn in_groups(bytes: &[u8]) -> String {
+/// Formats a GID or a GUID as sysfs does, in groups of four hexadecimal digits.
+fn colon_hex(bytes: &[u8]) -> String {
     bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
 }
 
 fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Result<()> {
     let sys = root.join("sys");
-    let (name, device) = (card.device_name(), format!("{pci}/infiniband/{}", card.device_name()));
-    let (port, verbs) = (format!("{device}/ports/1"), format!("{pci}/infiniband_verbs/uverbs{index}"));
+    let name = card.device_name();
+    let device = format!("{pci}/infiniband/{name}");
+    let port = format!("{device}/ports/1");
+    let verbs = format!("{pci}/infiniband_verbs/uverbs{index}");
     let (major, minor) = device_number(index);
     let files: &[(&str, &str, &dyn std::fmt::Display)] = &[
-        (&device, "node_type", &format!("{NODE_TYPE_UNSPECIFIED}: unspecified")),
-        (&device, "node_guid", &in_groups(&card.node_guid().to_be_bytes())),
-        (&device, "sys_image_guid", &in_groups(&[0; 8])),
+        (&device, "node_type", &format!("{RDMA_NODE_UNSPECIFIED}: unspecified")),
+        (&device, "node_guid", &colon_hex(&card.node_guid().to_be_bytes())),
+        (&device, "sys_image_guid", &colon_hex(&[0; 8])),
         (&device, "node_desc", &""),
         (&device, "fw_ver", &""),
         (&device, "hw_counters/lifespan", &10),
-        (&port, "state", &format!("{PORT_ACTIVE}: ACTIVE")),
-        (&port, "phys_state", &format!("{LINK_UP}: LinkUp")),
+        (&port, "state", &format!("{IB_PORT_ACTIVE}: ACTIVE")),
+        (&port, "phys_state", &format!("{IB_PORT_PHYS_STATE_LINK_UP}: LinkUp")),
         (&port, "rate", &PortRate::of(&card.profile).text),
         (&port, "link_layer", &"Unknown"),
         (&port, "lid", &"0x0"),
@@ -56,11 +65,11 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (&port, "sm_lid", &"0x0"),
         (&port, "sm_sl", &0),
         (&port, "cap_mask", &"0x00000000"),
-        (&port, "gids/0", &in_groups(&card.gid.0)),
+        (&port, "gids/0", &colon_hex(&card.gid.0)),
         (&port, "pkeys/0", &"0xffff"),
         (&port, "hw_counters/lifespan", &10),
         (&verbs, "ibdev", &name),
-        (&verbs, "abi_version", &1),
+        (&verbs, "abi_version", &EFA_UVERBS_ABI_VERSION),
         (&verbs, "dev", &format!("{major}:{minor}")),
     ];
     for (directory, file, text) in files {
@@ -91,14 +100,16 @@ fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Resu
         ("sys_vendor", "Amazon EC2"),
         ("board_vendor", "Amazon EC2"),
     ];
-    files.into_iter().try_for_each(|(name, text)| write(&sys.join(ID).join(name), text))?;
+    for (name, text) in files {
+        write(&sys.join(ID).join(name), text)?;
+    }
     link(sys, "class/dmi/id", ID)
 }
 
 impl Writer {
     pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
         let sys = root.join("sys");
-        write(&sys.join("class/infiniband_verbs/abi_version"), 6)?;
+        write(&sys.join("class/infiniband_verbs/abi_version"), IB_USER_VERBS_ABI_VERSION)?;
         write(&sys.join("module/efa/initstate"), "live")?;
         link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
         let host_nodes = pci::host_nodes();
@@ -109,7 +120,9 @@ impl Writer {
             }
         }
         pci::add_hosts_devices(&sys, instance)?;
-        instance.name.iter().try_for_each(|name| write_dmi(&sys, name, &cards[0].card))?;
+        if let Some(name) = &instance.name {
+            write_dmi(&sys, name, &cards[0].card)?;
+        }
         self.refresh_counters(root, cards)
     }
 

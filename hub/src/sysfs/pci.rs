@@ -1,37 +1,48 @@
 //! A node's PCI tree, as hwloc, `lspci` and NCCL read it.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::{fs, io};
 
+use az::Az;
 use softefa_device_model::profile::{Instance, PciAddress, PciGroup, PcieLink, Profile};
 use softefa_os::public_files::write_public_file;
 
+use super::pci_regs::*;
 use super::{link, write};
 
-const NVIDIA: u16 = 0x10de;
-const AMAZON_BRIDGE: u16 = 0x0200;
-const BRIDGE_LINK: PcieLink = PcieLink { generation: 5, lanes: 16 };
+// The kernel's `linux/pci_ids.h` defines these.
+const PCI_VENDOR_ID_NVIDIA: u16 = 0x10de;
+const PCI_CLASS_NETWORK_ETHERNET: u16 = 0x0200;
+const PCI_CLASS_DISPLAY_3D: u16 = 0x0302;
+const PCI_CLASS_BRIDGE_PCI: u16 = 0x0604;
 
-/// With the type of port that PCI Express gives it.
+const AMAZON_BRIDGE_ID: u16 = 0x0200;
+const BRIDGE_LINK: PcieLink = PcieLink { generation: 5, lanes: 16 };
+const DEVICES_PER_BUS: u8 = 32;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    Endpoint = 0,
-    RootPort = 4,
-    Upstream = 5,
-    Downstream = 6,
+#[repr(u8)]
+enum PortType {
+    Endpoint = PCI_EXP_TYPE_ENDPOINT,
+    RootPort = PCI_EXP_TYPE_ROOT_PORT,
+    Upstream = PCI_EXP_TYPE_UPSTREAM,
+    Downstream = PCI_EXP_TYPE_DOWNSTREAM,
 }
 
-pub(super) struct PciDevice {
+/// A card, a GPU or a bridge.
+pub(super) struct PciFunction {
     pub address: PciAddress,
-    /// Below `/sys`.
+    /// This path is relative to `/sys`.
     pub directory: String,
-    number: u8,
-    role: Role,
-    ids: [u16; 2],
-    class: u32,
+    function_number: u8,
+    port_type: PortType,
+    vendor_id: u16,
+    device_id: u16,
+    class: u16,
     link: PcieLink,
-    /// The first and the last behind it.
-    buses: [u8; 2],
+    /// A bridge has these buses behind it.
+    buses: Option<RangeInclusive<u8>>,
     socket: Option<u8>,
 }
 
@@ -39,108 +50,122 @@ fn root(bus: u8) -> String {
     format!("devices/pci0000:{bus:02x}")
 }
 
-pub(super) fn functions(instance: &Instance) -> Vec<PciDevice> {
+pub(super) fn functions(instance: &Instance) -> Vec<PciFunction> {
     instance.groups.iter().flat_map(|group| functions_of(instance, group)).collect()
 }
 
-fn functions_of(instance: &Instance, group: &PciGroup) -> Vec<PciDevice> {
-    let bridge = |parent: &str, bus: u8, port: u8, role, buses| {
-        // A switch has room for 32 devices, so further ports are second functions.
-        let (address, number) = (PciAddress { bus, device: port % 32 }, port / 32);
-        let directory = format!("{parent}/0000:{bus:02x}:{:02x}.{number}", address.device);
-        let ids = [Profile::PCI_VENDOR_ID, AMAZON_BRIDGE];
-        PciDevice {
+fn functions_of(instance: &Instance, group: &PciGroup) -> Vec<PciFunction> {
+    let bridge = |parent: &str, bus: u8, port: u8, port_type, buses| {
+        // A bus has room for 32 devices, so further ports are second functions.
+        let address = PciAddress { bus, device: port % DEVICES_PER_BUS };
+        let function_number = port / DEVICES_PER_BUS;
+        let directory = format!("{parent}/0000:{bus:02x}:{:02x}.{function_number}", address.device);
+        PciFunction {
             address,
             directory,
-            number,
-            role,
-            ids,
-            class: 0x06_0400,
+            function_number,
+            port_type,
+            vendor_id: Profile::PCI_VENDOR_ID,
+            device_id: AMAZON_BRIDGE_ID,
+            class: PCI_CLASS_BRIDGE_PCI,
             link: BRIDGE_LINK,
-            buses,
+            buses: Some(buses),
             socket: group.socket,
         }
     };
     let mut all = Vec::new();
     if let Some(bus) = group.switch {
-        all.push(bridge(&root(bus), bus, 0, Role::RootPort, [bus + 1, *group.buses().end()]));
-        all.push(bridge(&all[0].directory, bus + 1, 0, Role::Upstream, [bus + 2, *group.buses().end()]));
+        all.push(bridge(&root(bus), bus, 0, PortType::RootPort, bus + 1..=*group.buses().end()));
+        all.push(bridge(&all[0].directory, bus + 1, 0, PortType::Upstream, bus + 2..=*group.buses().end()));
     }
     for (port, address) in (0..).zip(group.devices()) {
-        let parent = group.switch.map_or(root(address.bus), |bus| {
-            all.push(bridge(&all[1].directory, bus + 2, port, Role::Downstream, [address.bus; 2]));
-            all[all.len() - 1].directory.clone()
-        });
-        let (ids, class, link) = match instance.gpu.as_ref().filter(|_| group.gpus.contains(&address)) {
-            Some(gpu) => ([NVIDIA, gpu.pci_device_id], 0x03_0200, gpu.pcie),
-            None => ([Profile::PCI_VENDOR_ID, instance.card.pci_device_id], 0x02_0000, instance.card_pcie),
-        };
-        let directory = format!("{parent}/{address}");
-        all.push(PciDevice {
+        let mut parent = root(address.bus);
+        if let Some(bus) = group.switch {
+            let upstream = &all[1].directory;
+            let downstream = bridge(upstream, bus + 2, port, PortType::Downstream, address.bus..=address.bus);
+            parent.clone_from(&downstream.directory);
+            all.push(downstream);
+        }
+        let card = PciFunction {
             address,
-            directory,
-            number: 0,
-            role: Role::Endpoint,
-            ids,
-            class,
-            link,
-            buses: [0; 2],
+            directory: format!("{parent}/{address}"),
+            function_number: 0,
+            port_type: PortType::Endpoint,
+            vendor_id: Profile::PCI_VENDOR_ID,
+            device_id: instance.card.pci_device_id,
+            class: PCI_CLASS_NETWORK_ETHERNET,
+            link: instance.card_pcie,
+            buses: None,
             socket: group.socket,
+        };
+        all.push(match &instance.gpu {
+            Some(gpu) if group.gpus.contains(&address) => PciFunction {
+                vendor_id: PCI_VENDOR_ID_NVIDIA,
+                device_id: gpu.pci_device_id,
+                class: PCI_CLASS_DISPLAY_3D,
+                link: gpu.pcie,
+                ..card
+            },
+            _ => card,
         });
     }
     all
 }
 
-impl PciDevice {
+impl PciFunction {
     fn name(&self) -> &str {
         self.directory.rsplit('/').next().unwrap_or_default()
     }
 
-    fn config_space(&self) -> [u8; 256] {
+    fn config_space(&self) -> [u8; PCI_CFG_SPACE_SIZE] {
+        /// The only capability, that of PCI Express, is at this offset.
         const EXPRESS: usize = 0x40;
-        let (mut space, is_bridge) = ([0; 256], self.role != Role::Endpoint);
+        const EXPRESS_VERSION: u8 = 2;
+        let mut space = [0; PCI_CFG_SPACE_SIZE];
         let mut put = |at: usize, bytes: &[u8]| space[at..][..bytes.len()].copy_from_slice(bytes);
-        let (ids, link) = (
-            self.ids.map(u16::to_le_bytes).concat(),
-            u16::from(self.link.lanes) << 4 | u16::from(self.link.generation),
-        );
-        put(0x00, &ids);
-        // Memory and bus mastering are on, and there is a list of capabilities.
-        put(0x04, &[0x06, 0, 0x10, 0]);
-        put(0x08, &(self.class << 8).to_le_bytes());
-        put(0x0e, &[if is_bridge { 0x81 } else { 0 }]);
-        if is_bridge {
-            put(0x18, &[self.address.bus, self.buses[0], self.buses[1]])
+        put(PCI_VENDOR_ID, &self.vendor_id.to_le_bytes());
+        put(PCI_DEVICE_ID, &self.device_id.to_le_bytes());
+        put(PCI_COMMAND, &(PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER).to_le_bytes());
+        put(PCI_STATUS, &PCI_STATUS_CAP_LIST.to_le_bytes());
+        put(PCI_CLASS_REVISION, &(u32::from(self.class) << 16).to_le_bytes());
+        if let Some(buses) = &self.buses {
+            put(PCI_HEADER_TYPE, &[PCI_HEADER_TYPE_MFD | PCI_HEADER_TYPE_BRIDGE]);
+            put(PCI_PRIMARY_BUS, &[self.address.bus]);
+            put(PCI_SECONDARY_BUS, &[*buses.start()]);
+            put(PCI_SUBORDINATE_BUS, &[*buses.end()]);
         } else {
-            put(0x2c, &ids)
+            put(PCI_SUBSYSTEM_VENDOR_ID, &self.vendor_id.to_le_bytes());
+            put(PCI_SUBSYSTEM_ID, &self.device_id.to_le_bytes());
         }
-        put(0x34, &[EXPRESS as u8]);
-        put(EXPRESS, &[0x10, 0, (self.role as u8) << 4 | 2, 0]);
-        put(EXPRESS + 0x0c, &link.to_le_bytes());
-        put(EXPRESS + 0x12, &link.to_le_bytes());
+        put(PCI_CAPABILITY_LIST, &[EXPRESS.az()]);
+        put(EXPRESS + PCI_CAP_LIST_ID, &[PCI_CAP_ID_EXP]);
+        put(EXPRESS + PCI_EXP_FLAGS, &[(self.port_type as u8) << 4 | EXPRESS_VERSION]);
+        let link = u16::from(self.link.lanes) << PCI_EXP_LNKSTA_NLW_SHIFT | u16::from(self.link.generation);
+        put(EXPRESS + PCI_EXP_LNKCAP, &link.to_le_bytes());
+        put(EXPRESS + PCI_EXP_LNKSTA, &link.to_le_bytes());
         space
     }
 
     pub fn write(&self, sys: &Path, host_nodes: &[NumaNode]) -> io::Result<()> {
-        let Self { directory, ids: [vendor, device], class, link: PcieLink { generation, lanes }, .. } = self;
+        let Self { directory, vendor_id: vendor, device_id: device, class, .. } = self;
+        let PcieLink { generation, lanes } = self.link;
         let speed = format!(
             "{} GT/s PCIe",
-            ["2.5", "5.0", "8.0", "16.0", "32.0", "64.0"][usize::from(*generation) - 1]
+            ["2.5", "5.0", "8.0", "16.0", "32.0", "64.0"][usize::from(generation) - 1]
         );
         let node = self
             .socket
             .filter(|_| !host_nodes.is_empty())
             .map(|socket| &host_nodes[usize::from(socket) % host_nodes.len()]);
-        let [_, base, sub, interface] = class.to_be_bytes();
-        let modalias = format!(
-            "pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}bc{base:02X}sc{sub:02X}i{interface:02X}"
-        );
+        let [base, sub] = class.to_be_bytes();
+        let modalias =
+            format!("pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}bc{base:02X}sc{sub:02X}i00");
         let files = [
             (&["vendor", "subsystem_vendor"][..], format!("{vendor:#06x}")),
             (&["device", "subsystem_device"], format!("{device:#06x}")),
             (&["max_link_speed", "current_link_speed"], speed),
             (&["max_link_width", "current_link_width"], lanes.to_string()),
-            (&["class"], format!("{class:#08x}")),
+            (&["class"], format!("{class:#06x}00")),
             (&["revision"], "0x00".into()),
             (&["irq"], "0".into()),
             (&["resource"], [["0x0000000000000000"; 3].join(" ").as_str(); 7].join("\n")),
@@ -151,15 +176,17 @@ impl PciDevice {
             [(&["local_cpus"][..], node.mask.clone()), (&["local_cpulist"], node.list.clone())]
         });
         for (names, text) in files.into_iter().chain(locality) {
-            names.iter().try_for_each(|name| write(&sys.join(directory).join(name), &text))?;
+            for name in names {
+                write(&sys.join(directory).join(name), &text)?;
+            }
         }
         write_public_file(&sys.join(directory).join("config"), self.config_space())?;
         link(sys, &format!("bus/pci/devices/{}", self.name()), directory)?;
         link(sys, &format!("{directory}/subsystem"), "bus/pci")?;
         // The first function on a bus makes its entry.
-        let (parent, bus) =
-            (directory.rsplit_once('/').unwrap_or_default().0, format!("0000:{:02x}", self.address.bus));
-        if self.number == 0 && !sys.join("class/pci_bus").join(&bus).exists() {
+        let (parent, _) = directory.rsplit_once('/').unwrap_or_default();
+        let bus = format!("0000:{:02x}", self.address.bus);
+        if self.function_number == 0 && !sys.join("class/pci_bus").join(&bus).exists() {
             link(sys, &format!("{parent}/pci_bus/{bus}/device"), parent)?;
             link(sys, &format!("class/pci_bus/{bus}"), &format!("{parent}/pci_bus/{bus}"))?;
         }
@@ -173,7 +200,7 @@ pub(super) struct NumaNode {
     list: String,
 }
 
-/// Those of the host that have CPUs.
+/// Returns the host's NUMA nodes that have CPUs.
 pub(super) fn host_nodes() -> Vec<NumaNode> {
     let describe = |entry: fs::DirEntry| {
         let number = entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
@@ -191,10 +218,10 @@ pub(super) fn host_nodes() -> Vec<NumaNode> {
     nodes
 }
 
-/// Lists the host's own devices too, but for those on buses that the node has taken.
+/// Lists the host's own devices too, except those on buses that the node has taken.
 pub(super) fn add_hosts_devices(sys: &Path, instance: &Instance) -> io::Result<()> {
     for directory in ["bus/pci/devices", "class/pci_bus"] {
-        // By raw calls, since an enclosing run's shim would show its own node.
+        // This uses raw system calls, since an enclosing run's shim would show its own node.
         let listing = rustix::fs::open(
             format!("/sys/{directory}"),
             rustix::fs::OFlags::DIRECTORY | rustix::fs::OFlags::CLOEXEC,

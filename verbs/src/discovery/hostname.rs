@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use softefa_fabric::environment::{HOSTS, Settings};
 use softefa_fabric::topology::{FabricDir, NodeName, hostname};
 
-/// Needs no hub, and is cheap enough to find anew for each call.
+/// The node that this process is on. Finding it needs no hub, and is cheap enough to do for each call.
 pub struct NodeIdentity {
     fabric: FabricDir,
     node: NodeName,
@@ -36,7 +36,7 @@ impl NodeIdentity {
         c_string(&self.node)
     }
 
-    /// In dotted form, if `name` is that of a node.
+    /// Returns the dotted IPv4 address of the node called `name`, if there is one.
     pub fn address_of(&self, name: &CStr) -> Option<CString> {
         self.fabric.address_of(&name.to_str().ok()?.parse().ok()?).map(c_string)
     }

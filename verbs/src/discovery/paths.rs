@@ -11,11 +11,11 @@ use strum::VariantArray;
 /// How an absolute path relates to the node's files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
-    /// `/dev/infiniband/uverbs<card>`.
+    /// The path is `/dev/infiniband/uverbs<card>`.
     Device(usize),
-    /// The node's, hiding any of the host's.
+    /// The path is the node's, and hides any such path of the host.
     Ours,
-    /// The node's if it has such a path, and otherwise the host's.
+    /// The path is the node's if the node has it, and otherwise the host's.
     Shared,
 }
 
@@ -45,7 +45,7 @@ impl Claim {
     }
 }
 
-/// Whether opening `path`, which may be relative, could read a hardware counter.
+/// Returns whether opening `path`, which may be relative, could read a hardware counter.
 pub fn may_be_counter(path: &[u8]) -> bool {
     let path = Path::new(OsStr::from_bytes(path));
     let in_place =

@@ -1,5 +1,6 @@
 //! An opened device: the objects that the program has made, by handle.
 
+use az::SaturatingAs;
 use slab::Slab;
 use softefa_device_model::abi::{
     AhNumber, CounterNumber, CqNumber, Key, PdNumber, QpNumber, QpState, Transport, UarNumber,
@@ -8,31 +9,54 @@ use softefa_fabric::telemetry::ResEntry;
 
 use super::device_file::Area;
 use super::pinned::Pinned;
-use super::queue_pair::QpCapacity;
 use crate::Error;
+use crate::error::require;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Qp {
     pub number: QpNumber,
     pub transport: Transport,
     pub pd: PdNumber,
-    pub cqs: [CqNumber; 2],
+    pub send_cq: CqNumber,
+pub recv_cq: CqNumber,
     pub psn: u32,
-    /// The driver's own record, against which it checks a transition.
+    /// The driver checks a transition against this record of its own, and does not ask the card.
     pub state: QpState,
-    pub capacity: QpCapacity,
+    pub capacity: ib_uverbs_qp_cap,
     pub area: Area,
-    /// The address of the library's `ibv_qp`, by convention.
+    /// This is the QP's `user_handle`, in which libibverbs passes the address of its `ibv_qp`.
     pub cookie: u64,
-    /// The operations that have a completion counter, as the kernel numbers them.
-    pub counted: u64,
+    /// These operations have a completion counter. The bits are `ib_uverbs_qp_attach_comp_cntr_op`.
+    pub counted_operations: u32,
 }
 
 impl Qp {
-    pub fn item(self) -> ResEntry {
-        let Self { number, pd, cqs, transport, state, psn, .. } = self;
-        ResEntry::Qp { number, pd, cqs, transport, state, psn }
+    pub fn res_entry(self) -> ResEntry {
+        let Self { number, pd, send_cq, recv_cq, transport, state, psn, .. } = self;
+        ResEntry::Qp { number, pd, cqs: [send_cq, recv_cq], transport, state, psn }
     }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Cq {
+    pub number: CqNumber,
+    pub area: Area,
+    /// The ring is here, and not in `area`, if the program has brought its own.
+    pub own_ring: Option<Pinned>,
+}
+
+/// One of the card's event counters, with the program's memory that holds its value.
+#[derive(Clone, Copy)]
+pub(crate) struct EventCounter {
+    pub number: CounterNumber,
+    pub memory: Pinned,
+}
+
+/// A completion counter, which takes two of the card's event counters.
+#[derive(Clone, Copy)]
+pub(crate) struct CompCounter {
+    pub completions: EventCounter,
+    pub errors: EventCounter,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
@@ -52,7 +76,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    /// Each before those that it depends on.
+    /// Each kind comes before those that it depends on.
     pub const IN_ORDER_OF_TEARDOWN: [Self; 6] =
         [Self::Qp, Self::Ah, Self::Mr, Self::Cq, Self::Counter, Self::Pd];
 }
@@ -62,10 +86,8 @@ pub(crate) enum Object {
     Qp(Qp),
     Ah(PdNumber, AhNumber),
     Mr(Key, Pinned),
-    /// With the ring, if it is in the program's own memory.
-    Cq(CqNumber, Area, Option<Pinned>),
-    /// For successes, and for errors.
-    Counter([(CounterNumber, Pinned); 2]),
+    Cq(Cq),
+    Counter(CompCounter),
     Pd(PdNumber),
 }
 
@@ -75,58 +97,69 @@ impl Object {
             Self::Qp(_) => Kind::Qp,
             Self::Ah(..) => Kind::Ah,
             Self::Mr(..) => Kind::Mr,
-            Self::Cq(..) => Kind::Cq,
+            Self::Cq(_) => Kind::Cq,
             Self::Counter(_) => Kind::Counter,
             Self::Pd(_) => Kind::Pd,
         }
     }
 }
 
-/// As the program gives it, so not yet known to be valid.
+/// A handle as the program gave it, which may name no object.
 #[derive(Clone, Copy)]
 pub(crate) struct Handle(pub u64);
 
+impl Handle {
+    fn index(self) -> usize {
+        self.0.saturating_as()
+    }
+}
+
+struct Entry {
+    object: Object,
+    restrack_slot: usize,
+}
+
+/// The state of one opened device, which the kernel keeps in an `ib_ucontext`.
 pub(crate) struct Context {
     pub card: usize,
-    /// `None` until GET_CONTEXT.
+    /// The context has no UAR until `UVERBS_METHOD_GET_CONTEXT` has been served.
     pub uar: Option<UarNumber>,
-    /// Its own, in the inventory.
-    pub slot: Option<usize>,
-    /// Each with its place.
-    objects: Slab<(Object, usize)>,
+    /// This is where the context itself is listed in the resource table.
+    pub restrack_slot: Option<usize>,
+    objects: Slab<Entry>,
 }
 
 impl Context {
     pub fn new(card: usize) -> Self {
-        Self { card, uar: None, slot: None, objects: Slab::new() }
+        Self { card, uar: None, restrack_slot: None, objects: Slab::new() }
     }
 
     pub fn uar(&self) -> Result<UarNumber, Error> {
         self.uar.ok_or(Error::Misuse("the device has no context yet"))
     }
 
-    pub fn insert(&mut self, object: Object, slot: usize) -> Handle {
-        Handle(self.objects.insert((object, slot)) as u64)
+    pub fn insert(&mut self, object: Object, restrack_slot: usize) -> Handle {
+        Handle(self.objects.insert(Entry { object, restrack_slot }) as u64)
     }
 
-    /// Of a valid handle.
-    pub fn slot(&self, handle: Handle) -> usize {
-        self.objects[handle.0 as usize].1
+    /// Panics unless the handle is valid.
+    pub fn restrack_slot_of(&self, handle: Handle) -> usize {
+        self.objects[handle.index()].restrack_slot
     }
 
     pub fn remove(&mut self, handle: Handle) {
-        self.objects.try_remove(handle.0 as usize);
+        self.objects.try_remove(handle.index());
     }
 
     pub fn handles(&self, kind: Kind) -> Vec<Handle> {
         self.objects
             .iter()
-            .filter(|(_, (object, _))| object.kind() == kind)
+            .filter(|(_, entry)| entry.object.kind() == kind)
             .map(|(index, _)| Handle(index as u64))
             .collect()
     }
 
-    /// Such as "2 queue pairs, 1 protection domain".
+    /// Describes the objects that are left, as in "2 queue pairs, 1 protection domain".
     pub fn census(&self) -> String {
         let counts = Kind::IN_ORDER_OF_TEARDOWN.map(|kind| (self.handles(kind).len(), <&str>::from(kind)));
         let present = counts.iter().filter(|(count, _)| *count > 0);
@@ -136,10 +169,13 @@ impl Context {
             .join(", ")
     }
 
-    pub fn get(&mut self, Handle(handle): Handle, kind: Kind) -> Result<&mut Object, Error> {
-        crate::error::require(i64::try_from(handle).is_ok(), "handle", handle)?;
-        let (object, _) = self.objects.get_mut(handle as usize).ok_or(Error::NoSuchHandle(handle))?;
-        if object.kind() == kind { Ok(object) } else { Err(Error::WrongKind { handle, wanted: kind.into() }) }
+    pub fn get(&mut self, handle: Handle, kind: Kind) -> Result<&mut Object, Error> {
+        require(i64::try_from(handle.0).is_ok(), "handle", handle.0)?;
+        let Entry { object, .. } = self.objects.get_mut(handle.index()).ok_or(Error::NoSuchHandle(handle.0))?;
+        if object.kind() != kind {
+            return Err(Error::WrongKind { handle: handle.0, wanted: kind.into() });
+        }
+        Ok(object)
     }
 
     pub fn pd(&mut self, handle: Handle) -> Result<PdNumber, Error> {
@@ -148,15 +184,15 @@ impl Context {
     }
 
     pub fn cq(&mut self, handle: Handle) -> Result<CqNumber, Error> {
-        let Object::Cq(cq, ..) = self.get(handle, Kind::Cq)? else { unreachable!("its kind was checked") };
-        Ok(*cq)
+        let Object::Cq(cq) = self.get(handle, Kind::Cq)? else { unreachable!("its kind was checked") };
+        Ok(cq.number)
     }
 
-    pub fn counters(&mut self, handle: Handle) -> Result<[CounterNumber; 2], Error> {
+    pub fn counter(&mut self, handle: Handle) -> Result<CompCounter, Error> {
         let Object::Counter(pair) = self.get(handle, Kind::Counter)? else {
             unreachable!("its kind was checked")
         };
-        Ok(pair.map(|(counter, _)| counter))
+        Ok(*pair)
     }
 
     pub fn qp(&mut self, handle: Handle) -> Result<&mut Qp, Error> {

@@ -17,7 +17,7 @@ pub(crate) fn create(card: usize, close_on_exec: bool) -> Result<OwnedFd, Error>
     let create = || {
         let fd = rustix::fs::memfd_create(format!("uverbs{card}"), flags | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::SEAL)?;
-        // From here a stray `write` fails with EINVAL, and does not land in a ring.
+        // At this position a stray `write` fails with EINVAL, and does not land in a ring.
         rustix::fs::seek(&fd, SeekFrom::Start(i64::MAX as u64)).map(|_| fd)
     };
     create().step("make the device file")
@@ -46,12 +46,12 @@ impl Area {
         let _ = rustix::fs::fallocate(file, punch, self.offset, self.length);
     }
 
-    /// Where the card finds the byte at `offset`.
+    /// Returns where the card finds the byte at `offset`.
     pub fn address(self, offset: u64) -> Address {
         Address { backing: Backing::Buffer(self.buffer), offset }
     }
 
-    /// Where the program maps it from.
+    /// Returns the key with which the program maps the page at `offset`.
     pub fn mmap_key(self, offset: u64) -> u64 {
         self.offset + offset
     }

@@ -1,20 +1,20 @@
-//! The uverbs ioctl: finds the method, and keeps the rules that all methods share.
+//! Dispatches the uverbs ioctl to its method, and applies the rules that all methods share.
 //!
 //! Each submodule serves one kind of object, with the checks of the kernel's core first and those
 //! of the efa driver after them, in the kernel's order, so that a bad call gets the same errno.
 
-mod address_handle;
+mod ah;
 mod call;
-mod completion_counter;
-mod completion_queue;
+mod comp_cntr;
 pub(crate) mod context;
+mod cq;
 mod device;
 pub(crate) mod device_file;
-mod domain;
+mod modify_qp;
+mod mr;
+mod pd;
 mod pinned;
-mod queue_pair;
-mod region;
-mod transition;
+mod qp;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -22,25 +22,27 @@ use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::profile::Profile;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_fabric::topology::CardInfo;
+use az::Az;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use self::call::RDMA_VERBS_IOCTL;
-use self::call::{Attribute, Call, Header};
-use self::context::{Context, Handle, Kind, Object};
+use self::call::{Attribute, Call};
+use self::context::{Context, Cq, EventCounter, Handle, Kind, Object};
 use crate::Error;
+pub use crate::abi::rdma_user_ioctl_cmds::RDMA_VERBS_IOCTL;
+use crate::error::require;
 use crate::engine::Engine;
 use crate::engine::channel::Channels;
 
 /// What a successful ioctl leaves for the shim to do.
 pub enum Effect {
     None,
-    /// The program has been given the number of this descriptor of events. Report its closing.
+    /// The program now has the number of this event descriptor. The shim must report when it is closed.
     Channel(OwnedFd),
-    /// The library knows the new completion queue as `cookie`.
+    /// A CQ was created, and `cookie` is its `user_handle`.
     CqMade {
         cookie: u64,
     },
-    /// The library has finished making the queue pair that it knows as `cookie`.
+    /// A QP was modified, so the library has finished creating it. `cookie` is its `user_handle`.
     QpInUse {
         cookie: u64,
         handle: u32,
@@ -54,12 +56,14 @@ pub(crate) struct Driver<'a> {
     pub file: BorrowedFd<'a>,
 }
 
+/// One ioctl, with everything that its method may need.
 struct Request<'a, 'b> {
     driver: &'a mut Driver<'b>,
     channels: &'a mut Channels,
     call: Call,
 }
 
+/// A method of the ioctl interface, as the kernel declares one with `DECLARE_UVERBS_NAMED_METHOD`.
 struct Method {
     name: &'static str,
     attributes: &'static [Attribute],
@@ -68,44 +72,46 @@ struct Method {
 
 fn method(object: u16, method: u16) -> Option<&'static Method> {
     Some(match (object, method) {
-        (0, 0) => &INVOKE_WRITE,
-        (0, 2) => &device::QUERY_PORT,
-        (0, 3) => &device::GET_CONTEXT,
-        (0, 5) => &device::QUERY_GID_TABLE,
-        (0, 6) => &device::QUERY_GID_ENTRY,
-        (0, 7) => &device::QUERY_PORT_SPEED,
-        (0, 8) => &completion_counter::QUERY_LIMITS,
-        (1, 0) => &domain::DESTROY,
-        (3, 0) => &completion_queue::CREATE,
-        (3, 1) => &completion_queue::DESTROY,
-        (4, 0) => &queue_pair::CREATE,
-        (4, 1) => &queue_pair::DESTROY,
-        (4, 2) => &completion_counter::ATTACH,
-        (6, 0) => &address_handle::DESTROY,
-        (7, 1) => &region::DESTROY,
-        (7, 4) => &region::REGISTER_DMABUF,
-        (7, 5) => &region::REGISTER_EITHER,
-        (7, 0x1000) => &region::QUERY_INTERCONNECT,
-        (16, 0) => &device::ALLOC_ASYNC_EVENTS,
-        (19, 0) => &completion_counter::CREATE,
-        (19, 1) => &completion_counter::DESTROY,
-        (19, 2) => &completion_counter::MODIFY,
-        (19, 3) => &completion_counter::READ,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => &INVOKE_WRITE,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT) => &device::QUERY_PORT,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT) => &device::GET_CONTEXT,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE) => &device::QUERY_GID_TABLE,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY) => &device::QUERY_GID_ENTRY,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT_SPEED) => &device::QUERY_PORT_SPEED,
+(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_COMP_CNTR_CAPS) => &comp_cntr::QUERY_CAPS,
+(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY) => &pd::DESTROY,
+(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE) => &cq::CREATE,
+(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY) => &cq::DESTROY,
+(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE) => &qp::CREATE,
+(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY) => &qp::DESTROY,
+(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_ATTACH_COMP_CNTR) => &comp_cntr::ATTACH,
+(UVERBS_OBJECT_AH, UVERBS_METHOD_AH_DESTROY) => &ah::DESTROY,
+(UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY) => &mr::DESTROY,
+(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR) => &mr::REGISTER_DMABUF,
+(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_MR) => &mr::REGISTER_EX,
+(UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY) => &mr::QUERY_INTERCONNECT,
+(UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC) => &device::ALLOC_ASYNC_EVENTS,
+(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_CREATE) => &comp_cntr::CREATE,
+(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_DESTROY) => &comp_cntr::DESTROY,
+(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_MODIFY) => &comp_cntr::MODIFY,
+(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_READ) => &comp_cntr::READ,
         _ => return None,
     })
 }
 
+/// Serves the ioctl whose header is at `address`, and records a refusal as a finding.
+///
 /// # Safety
 ///
-/// As for [`crate::process::ioctl`].
+/// The requirements are those of [`crate::process::ioctl`].
 #[allow(unsafe_code, reason = "passes on the address of an ioctl")]
 pub(crate) unsafe fn serve(
     driver: &mut Driver,
     channels: &mut Channels,
     address: u64,
 ) -> Result<Effect, Error> {
-    let decoded = Header::read(address).and_then(|header| {
-        let method = method(header.object, header.method).ok_or(Error::UnknownToAbi("method"))?;
+    let decoded = call::read_header(address).and_then(|header| {
+        let method = method(header.object_id, header.method_id).ok_or(Error::UnknownToAbi("method"))?;
         // SAFETY: the caller makes the same promise.
         Ok((method, unsafe { Call::read(address, &header, method.attributes) }?))
     });
@@ -133,39 +139,43 @@ pub(crate) unsafe fn serve(
 /// A command of the older `write` interface, which libraries still send inside an ioctl.
 struct Command {
     name: &'static str,
-    /// The least that the program must give, and leave room for.
-    sizes: (usize, usize),
+    /// The program must give at least this many bytes.
+    request_size: usize,
+    /// The program must leave room for at least this many bytes.
+    response_size: usize,
     serve: fn(&mut Request) -> Result<Effect, Error>,
 }
 
-const CORE_IN: Attribute = Attribute::at_least(0, 4).optional();
-const CORE_OUT: Attribute = Attribute::at_least(1, 0).optional();
-const COMMAND: Attribute = Attribute::of::<u64>(2);
+const CORE_IN: Attribute = Attribute::at_least::<u32>(UVERBS_ATTR_CORE_IN).optional();
+const CORE_OUT: Attribute = Attribute::at_least::<()>(UVERBS_ATTR_CORE_OUT).optional();
+const WRITE_CMD: Attribute = Attribute::of::<u64>(UVERBS_ATTR_WRITE_CMD);
 
 fn command(number: u64) -> Result<&'static Command, Error> {
-    const EXTENDED: u64 = 0x8000_0000;
-    crate::error::require(number & !(EXTENDED | 0xff) == 0, "command", number)?;
-    Ok(match (number & 0xff, number & EXTENDED != 0) {
-        (0, false) => &device::GET_CONTEXT_AGAIN,
-        (1, false) => &device::QUERY_DEVICE,
-        (1, true) => &device::QUERY_DEVICE_EXTENDED,
-        (2, false) => &device::QUERY_PORT_BRIEFLY,
-        (3, false) => &domain::ALLOC,
-        (5, false) => &address_handle::CREATE,
-        (9, false) => &region::REGISTER,
-        (17, false) => &completion_queue::CREATE_CHANNEL,
-        (25, false) => &queue_pair::QUERY,
-        (26, false) => &transition::MODIFY,
+    const EXTENDED: u64 = IB_USER_VERBS_CMD_FLAG_EXTENDED;
+    require(number & !(EXTENDED | IB_USER_VERBS_CMD_COMMAND_MASK) == 0, "command", number)?;
+    if number == EXTENDED | IB_USER_VERBS_EX_CMD_QUERY_DEVICE {
+        return Ok(&device::QUERY_DEVICE_EX);
+    }
+    Ok(match number {
+        IB_USER_VERBS_CMD_GET_CONTEXT => &device::LEGACY_GET_CONTEXT,
+        IB_USER_VERBS_CMD_QUERY_DEVICE => &device::QUERY_DEVICE,
+        IB_USER_VERBS_CMD_QUERY_PORT => &device::LEGACY_QUERY_PORT,
+        IB_USER_VERBS_CMD_ALLOC_PD => &pd::ALLOC,
+        IB_USER_VERBS_CMD_CREATE_AH => &ah::CREATE,
+        IB_USER_VERBS_CMD_REG_MR => &mr::REGISTER,
+        IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL => &cq::CREATE_CHANNEL,
+        IB_USER_VERBS_CMD_QUERY_QP => &qp::QUERY,
+        IB_USER_VERBS_CMD_MODIFY_QP => &modify_qp::MODIFY,
         _ => return Err(Error::Unsupported("such command")),
     })
 }
 
 const INVOKE_WRITE: Method = Method {
     name: "command",
-    attributes: &[CORE_IN, CORE_OUT, COMMAND, Attribute::DRIVER_IN, Attribute::DRIVER_OUT],
+    attributes: &[CORE_IN, CORE_OUT, WRITE_CMD, Attribute::DRIVER_IN, Attribute::DRIVER_OUT],
     serve: |request| {
-        let command = command(request.call.number(&COMMAND))?;
-        if request.call.length(&CORE_IN) < command.sizes.0 || request.call.length(&CORE_OUT) < command.sizes.1
+        let command = command(request.call.number(&WRITE_CMD))?;
+        if request.call.length(&CORE_IN) < command.request_size || request.call.length(&CORE_OUT) < command.response_size
         {
             return Err(Error::ShortBuffers);
         }
@@ -176,7 +186,7 @@ const INVOKE_WRITE: Method = Method {
 
 impl Request<'_, '_> {
     fn name(&self, method: &Method) -> &'static str {
-        let command = command(self.call.number(&COMMAND)).ok().filter(|_| method.name == INVOKE_WRITE.name);
+        let command = command(self.call.number(&WRITE_CMD)).ok().filter(|_| method.name == INVOKE_WRITE.name);
         command.map_or(method.name, |command| command.name)
     }
 
@@ -206,21 +216,20 @@ impl Request<'_, '_> {
         create(self).inspect_err(|_| self.driver.engine.stats(self.driver.context.card).count_driver(errors))
     }
 
-    fn adopt(&mut self, object: Object, item: Option<ResEntry>) -> u32 {
-        let slot = self.driver.engine.platform.list(self.driver.context.card, item);
+    /// Enters a new object in the context and in the resource table, and returns its handle.
+    fn insert(&mut self, object: Object, entry: Option<ResEntry>) -> u32 {
+        let slot = self.driver.engine.platform.list(self.driver.context.card, entry);
         let handle = self.driver.context.insert(object, slot);
         self.call.created = Some((handle, object.kind()));
-        handle.0 as u32
+        handle.0.az()
     }
 
-    /// Serves a method whose first attribute is the handle to destroy.
-    fn destroy(&mut self, kind: Kind) -> Result<Effect, Error> {
-        self.driver.destroy(self.call.handle(&HANDLE), kind).map(|_| Effect::None)
+    /// Destroys the object whose handle is in `attribute`.
+    fn destroy(&mut self, attribute: &Attribute, kind: Kind) -> Result<Effect, Error> {
+        self.driver.destroy(self.call.handle(attribute), kind)?;
+        Ok(Effect::None)
     }
 }
-
-/// The object that a method makes or destroys.
-const HANDLE: Attribute = Attribute::object(0);
 
 impl Driver<'_> {
     fn card(&self) -> &CardInfo {
@@ -231,9 +240,10 @@ impl Driver<'_> {
         &self.card().profile
     }
 
-    /// Returns how many of the object's events the program has read.
+    /// Destroys an object, and returns how many of its events the program has read.
     fn destroy(&mut self, handle: Handle, kind: Kind) -> Result<u32, Error> {
-        let (engine, index) = (&mut *self.engine, self.context.card);
+        let engine = &mut *self.engine;
+let index = self.context.card;
         let mut events_read = 0;
         match *self.context.get(handle, kind)? {
             Object::Pd(pd) => engine
@@ -250,9 +260,9 @@ impl Driver<'_> {
                 memory.release(engine);
             }
             Object::Counter(pair) => {
-                for (counter, memory) in pair {
+                for EventCounter { number, memory } in [pair.completions, pair.errors] {
                     engine.command(index, Opcode::DestroyEventCounter, |card, _, allocator| {
-                        card.destroy_counter(allocator, counter)
+                        card.destroy_counter(allocator, number)
                     })?;
                     memory.release(engine);
                 }
@@ -263,29 +273,29 @@ impl Driver<'_> {
                 })?;
                 qp.area.free(self.file, &mut engine.platform.memory);
             }
-            Object::Cq(cq, area, ring) => {
+            Object::Cq(Cq { number: cq, area, own_ring }) => {
                 engine
                     .command(index, Opcode::DestroyCq, |card, _, allocator| card.destroy_cq(allocator, cq))?;
                 area.free(self.file, &mut engine.platform.memory);
-                ring.inspect(|ring| ring.release(engine));
+                if let Some(ring) = own_ring { ring.release(engine); }
                 if let Some(sink) = engine.platform.sinks.remove(&(index, cq)) {
                     events_read = sink.posted.get().wrapping_sub(sink.channel.withdraw(sink.cookie));
                 }
             }
         }
-        engine.platform.unlist(self.context.slot(handle));
+        engine.platform.unlist(self.context.restrack_slot_of(handle));
         self.context.remove(handle);
         Ok(events_read)
     }
 
-    /// Closing the device destroys whatever the program left.
+    /// Destroys whatever the program left, as the kernel does when a device is closed.
     pub fn destroy_all(&mut self) {
         for kind in Kind::IN_ORDER_OF_TEARDOWN {
             for handle in self.context.handles(kind) {
                 let _ = self.destroy(handle, kind);
             }
         }
-        self.context.slot.inspect(|&slot| self.engine.platform.unlist(slot));
+        if let Some(slot) = self.context.restrack_slot { self.engine.platform.unlist(slot); }
         if let Some(uar) = self.context.uar {
             let _ = self.engine.command(self.context.card, Opcode::DeallocUar, |card, _, allocator| {
                 card.dealloc_uar(allocator, uar)
@@ -294,24 +304,10 @@ impl Driver<'_> {
     }
 }
 
-/// Declares structures of the kernel's ABI, which are in the machine's own byte order.
-macro_rules! abi {
-    ($($(#[$meta:meta])* $vis:vis struct $name:ident { $($body:tt)* })*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Copy, Default, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
-        #[repr(C)]
-        $vis struct $name { $($body)* }
-    )*};
-}
-use abi;
-
-/// For the driver's request to make a queue, which could grow in two ways.
+/// Refuses the driver's part of a request to create a queue, if a newer library has extended it.
 fn require_no_extension(comp_mask: u32, reserved: [u8; 5]) -> Result<(), Error> {
     if comp_mask != 0 {
         return Err(Error::Unsupported("such comp_mask"));
     }
     if reserved == [0; 5] { Ok(()) } else { Err(Error::Misuse("a reserved field is not zero")) }
 }
-
-/// The card's only port.
-const PORT: u8 = 1;

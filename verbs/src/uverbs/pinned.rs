@@ -10,7 +10,7 @@ use softefa_device_model::platform::{Address, Backing, Extent};
 use softefa_fabric::gpus::DmaBuf;
 use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
 
-use super::{Attribute, Call, Driver, abi};
+use super::{Attribute, Call, Driver};
 use crate::engine::Engine;
 use crate::error::{Step, require};
 use crate::memory::{gpu, pinning};
@@ -18,28 +18,28 @@ use crate::{Error, PAGE_SIZE};
 
 #[derive(Clone, Copy)]
 pub(super) struct Range {
-    /// `None` for the address space.
+    /// The range is in this dma-buf, or else in the program's address space.
     pub dmabuf: Option<i32>,
     pub start: u64,
     pub length: u64,
 }
 
-abi! {
-    pub(super) struct Description { kind: u32, fd: i32, flags: u32, hints: u32, start: u64, length: u64 }
-}
-
 impl Range {
     pub fn described_by(call: &Call, attribute: &Attribute) -> Result<Self, Error> {
-        let Description { kind, fd, flags, start, length, .. } =
+        let ib_uverbs_buffer_desc { r#type: kind, fd, flags, addr: start, length, .. } =
             call.input(attribute)?.ok_or(Error::Unsupported("such extension of a buffer"))?;
         require(
-            call.length(attribute) == size_of::<Description>(),
+            call.length(attribute) == size_of::<ib_uverbs_buffer_desc>(),
             "size of description",
             call.length(attribute) as u64,
         )?;
         require(flags == 0, "set of buffer flags", flags)?;
-        require(kind <= 1, "kind of buffer", kind)?;
-        Ok(Self { dmabuf: (kind == 0).then_some(fd), start, length })
+        let dmabuf = match kind {
+            IB_UVERBS_BUFFER_TYPE_DMABUF => Some(fd),
+            IB_UVERBS_BUFFER_TYPE_VA => None,
+            _ => return Err(Error::Invalid { what: "kind of buffer", value: kind.into() }),
+        };
+        Ok(Self { dmabuf, start, length })
     }
 
     pub fn pin(self, Driver { engine, context, .. }: &mut Driver, writable: bool) -> Result<Pinned, Error> {
@@ -65,12 +65,12 @@ impl Range {
                 } else if engine.port.is_checked()
                     && let Err(error) = check_memlock(locked)
                 {
-                    let note = || FindingDetail {
+                    let detail = || FindingDetail {
                         message: error.to_string(),
                         card: context.card,
                         ..FindingDetail::default()
                     };
-                    engine.platform.diagnostics.record(FindingKey::of(FindingKind::AboveMemlock), true, note);
+                    engine.platform.diagnostics.record(FindingKey::of(FindingKind::AboveMemlock), true, detail);
                 }
                 page_size = pinning::check(start..end, writable)?;
                 engine.platform.locked_bytes = locked;
@@ -86,7 +86,7 @@ impl Range {
         Ok(Pinned { extent: Extent { start, length }, page_size })
     }
 
-    /// `None` if it is not a GPU's memory.
+    /// Returns `None` if the range is not a GPU's memory.
     fn pin_on_gpu(self, dmabuf: Option<&OwnedFd>) -> Result<Option<Pinned>, Error> {
         let address = match dmabuf.map(|file| DmaBuf::behind(file.as_fd())) {
             None => self.start,
@@ -111,7 +111,7 @@ impl Range {
         }))
     }
 
-    /// For something that the card writes, and that needs `size` bytes.
+    /// Pins a buffer to which the card writes, and which must have at least `size` bytes.
     pub fn pin_at_least(self, driver: &mut Driver, size: u64) -> Result<Pinned, Error> {
         let pinned = self.pin(driver, true)?;
         require(self.length >= size, "length of buffer", self.length)
@@ -123,7 +123,7 @@ impl Range {
 #[derive(Clone, Copy)]
 pub(crate) struct Pinned {
     pub extent: Extent,
-    /// The smallest in the range.
+    /// This is the size of the smallest page in the range.
     pub page_size: u64,
 }
 
@@ -138,7 +138,7 @@ impl Pinned {
     }
 }
 
-/// In bytes.
+/// Returns the size in bytes of the pages that a range touches.
 fn whole_pages(start: u64, length: u64) -> u64 {
     (start % PAGE_SIZE + length).next_multiple_of(PAGE_SIZE)
 }
@@ -156,7 +156,6 @@ fn check_memlock(wanted: u64) -> Result<(), Error> {
 }
 
 fn size_of_dmabuf(file: &OwnedFd) -> Result<u64, Error> {
-    const DMA_BUF_MAGIC: i64 = 0x444d_4142;
     if rustix::fs::fstatfs(file).is_ok_and(|stat| stat.f_type == DMA_BUF_MAGIC) {
         rustix::fs::seek(file, SeekFrom::End(0)).step("size the dma-buf")
     } else if rustix::fs::fcntl_get_seals(file).is_ok() {
@@ -166,7 +165,7 @@ fn size_of_dmabuf(file: &OwnedFd) -> Result<u64, Error> {
     }
 }
 
-/// Takes hold of a descriptor that the program names, and could close at any moment.
+/// Duplicates a descriptor that the program names, and could close at any moment.
 #[allow(unsafe_code, reason = "the number comes from the program")]
 pub(super) fn duplicate(fd: i64, wanted: &'static str) -> Result<OwnedFd, Error> {
     let raw = i32::try_from(fd).map_err(|_| Error::Invalid { what: "descriptor", value: fd as u64 })?;

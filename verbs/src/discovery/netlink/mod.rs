@@ -1,275 +1,177 @@
-//! Answers on the RDMA netlink socket, through which libibverbs and `rdma` list devices.
+//! Replies to requests on the RDMA netlink socket, through which libibverbs and `rdma` list devices.
 
+mod attributes;
 mod resources;
 
+use az::Az;
 use rustix::io::Errno;
 use softefa_fabric::control::Client;
 use softefa_fabric::telemetry::ResRow;
 use softefa_fabric::topology::CardInfo;
-use softefa_fabric::topology::ibdev::{LINK_UP, NODE_TYPE_UNSPECIFIED, PORT_ACTIVE, device_number};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use softefa_fabric::topology::ibdev::{EFA_UVERBS_ABI_VERSION, PORT, IB_PORT_PHYS_STATE_LINK_UP, RDMA_NODE_UNSPECIFIED, IB_PORT_ACTIVE, device_number};
+use zerocopy::{FromBytes, IntoBytes};
 
-use self::resources::Class;
-use crate::abi::EFA_DRIVER_ID;
+use self::resources::{AttributeTypes, Class};
+use self::attributes::{Attributes, find, find_u32};
+pub use crate::abi::netlink::NETLINK_RDMA;
 use crate::node::Node;
 
-pub const NETLINK_RDMA: i32 = 20;
 /// libmnl reads this much at a time.
-const DATAGRAM: usize = 4096;
+const MAX_DATAGRAM: usize = 4096;
 
-/// What the kernel would know. `None` if the hub does not answer.
+/// What the kernel would know about a node's cards. A method returns `None` if the hub does not reply.
 pub trait Devices {
     fn cards(&self) -> &[CardInfo];
-    /// For each card.
+    /// Returns the names and values of the port counters of each card.
     fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>>;
     fn restrack(&self) -> Option<Vec<ResRow>>;
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    length: u32,
-    kind: u16,
-    flags: u16,
-    sequence: u32,
-    port: u32,
-}
-
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const NLDEV: u16 = 5 << 10;
-const GET: u16 = NLDEV | 1;
-const PORT_GET: u16 = NLDEV | 5;
-const SYS_GET: u16 = NLDEV | 6;
-const RESOURCES_GET: u16 = NLDEV | 9;
-const GET_CHARDEV: u16 = NLDEV | 15;
-const STATISTICS_GET: u16 = NLDEV | 17;
-
-const IS_REQUEST: u16 = 1;
-const IS_ONE_OF_MANY: u16 = 2;
-const WANTS_ACK: u16 = 4;
-const IS_DUMP: u16 = 0x300;
-
-#[derive(Clone, Copy)]
-enum Field {
-    DeviceIndex = 1,
-    DeviceName = 2,
-    Port = 3,
-    Capabilities = 4,
-    NodeGuid = 6,
-    SystemImageGuid = 7,
-    PortState = 12,
-    PhysicalState = 13,
-    NodeType = 14,
-    Summary = 15,
-    SummaryEntry = 16,
-    SummaryName = 17,
-    SummaryCount = 18,
-    Qps = 19,
-    Qp = 20,
-    QpNumber = 21,
-    SendPsn = 24,
-    QpType = 26,
-    QpState = 27,
-    Pid = 28,
-    Cqs = 35,
-    Cq = 36,
-    CqDepth = 37,
-    Users = 38,
-    Mrs = 40,
-    Mr = 41,
-    MrLength = 45,
-    Pds = 46,
-    Pd = 47,
-    PdId = 60,
-    CqId = 61,
-    MrId = 62,
-    ContextId = 64,
-    SharedByNamespaces = 66,
-    ChardevType = 69,
-    ChardevName = 70,
-    ChardevAbi = 71,
-    Chardev = 72,
-    DriverId = 73,
-    CountedResource = 75,
-    Counters = 80,
-    Counter = 81,
-    CounterName = 82,
-    CounterValue = 83,
-    Contexts = 86,
-    Context = 87,
-    CopyOnFork = 93,
-}
-
-#[derive(Default)]
-struct Fields(Vec<u8>);
-
-impl Fields {
-    fn with(mut self, field: Field, value: &(impl IntoBytes + Immutable + ?Sized)) -> Self {
-        self.0.extend([4 + size_of_val(value) as u16, field as u16].as_bytes());
-        self.0.extend(value.as_bytes());
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
-        self
-    }
-
-    fn with_nested(self, field: Field, inner: &Self) -> Self {
-        self.with(field, &inner.0[..])
-    }
-
-    fn with_text(self, field: Field, text: &str) -> Self {
-        self.with(field, format!("{text}\0").as_bytes())
-    }
-
-    fn naming(index: usize, card: &CardInfo) -> Self {
-        Self::default()
-            .with(Field::DeviceIndex, &(index as u32))
-            .with_text(Field::DeviceName, &card.device_name())
-    }
-}
-
-fn find(mut fields: &[u8], wanted: Field) -> Option<&[u8]> {
-    loop {
-        let ([length, kind], _) = <[u16; 2]>::read_from_prefix(fields).ok()?;
-        let value = fields.get(4..length.into())?;
-        if kind == wanted as u16 {
-            return Some(value);
-        }
-        fields = fields.get(usize::from(length).next_multiple_of(4)..)?;
-    }
-}
-
-fn find_number(fields: &[u8], wanted: Field) -> Option<u32> {
-    u32::read_from_bytes(find(fields, wanted)?).ok()
-}
-
-/// The datagrams with which the kernel would answer those in `requests`.
+/// Returns the datagrams with which the kernel would reply to the messages in `requests`.
 pub fn answer(devices: &impl Devices, mut requests: &[u8]) -> Vec<Vec<u8>> {
-    let mut replies = Vec::<Vec<u8>>::new();
-    while let Ok((header, _)) = Header::read_from_prefix(requests)
-        && let Some(fields) = requests.get(size_of::<Header>()..header.length as usize)
+    let mut datagrams = Vec::new();
+    while let Ok((header, _)) = nlmsghdr::read_from_prefix(requests)
+        && let Some(attributes) = requests.get(size_of::<nlmsghdr>()..header.nlmsg_len as usize)
     {
-        let mut is_continued = false;
-        let mut reply = |kind, flags, body: &[u8]| {
-            let length = (size_of::<Header>() + body.len()) as u32;
-            let message = [Header { length, kind, flags, port: 0, ..header }.as_bytes(), body].concat();
-            match replies.last_mut() {
-                Some(last)
-                    if std::mem::replace(&mut is_continued, true)
-                        && flags == IS_ONE_OF_MANY
-                        && kind != DONE
-                        && last.len() + message.len() <= DATAGRAM =>
-                {
-                    last.extend(message)
-                }
-                _ => replies.push(message),
-            }
-        };
-        let status = |code: i32| [(-code).as_bytes(), header.as_bytes()].concat();
-        let is_dump = header.flags & IS_DUMP != 0;
-        match (header.flags & IS_REQUEST != 0).then(|| serve(devices, header.kind, is_dump, fields)) {
-            Some(Err(errno)) => reply(ERROR, 0, &status(errno.raw_os_error())),
-            Some(Ok(all)) if is_dump => {
-                all.iter().for_each(|fields| reply(header.kind, IS_ONE_OF_MANY, &fields.0));
-                reply(DONE, IS_ONE_OF_MANY, 0i32.as_bytes());
-            }
-            served => {
-                served.into_iter().flatten().flatten().for_each(|fields| reply(header.kind, 0, &fields.0));
-                if header.flags & WANTS_ACK != 0 {
-                    reply(ERROR, 0, &status(0));
-                }
-            }
-        }
-        requests = requests.get((header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+        datagrams.extend(reply(devices, header, attributes));
+        let length = (header.nlmsg_len as usize).next_multiple_of(NLMSG_ALIGNTO);
+        requests = requests.get(length..).unwrap_or_default();
     }
-    replies
+    datagrams
 }
 
-fn serve(devices: &impl Devices, kind: u16, is_dump: bool, request: &[u8]) -> Result<Vec<Fields>, Errno> {
+fn reply(devices: &impl Devices, request: nlmsghdr, attributes: &[u8]) -> Vec<Vec<u8>> {
+    let message = |nlmsg_type, nlmsg_flags, body: &[u8]| {
+        let nlmsg_len = (size_of::<nlmsghdr>() + body.len()).az();
+        [nlmsghdr { nlmsg_len, nlmsg_type, nlmsg_flags, nlmsg_pid: 0, ..request }.as_bytes(), body].concat()
+    };
+    let status = |errno: i32| message(NLMSG_ERROR, 0, nlmsgerr { error: -errno, msg: request }.as_bytes());
+    let mut datagrams = Vec::new();
+    if request.nlmsg_flags & NLM_F_REQUEST != 0 {
+        let is_dump = request.nlmsg_flags & NLM_F_DUMP != 0;
+        let bodies = match serve(devices, request.nlmsg_type, is_dump, attributes) {
+            Ok(bodies) => bodies,
+            Err(errno) => return vec![status(errno.raw_os_error())],
+        };
+        let flags = if is_dump { NLM_F_MULTI } else { 0 };
+        datagrams = pack(bodies.iter().map(|body| message(request.nlmsg_type, flags, &body.0)));
+        if is_dump {
+            datagrams.push(message(NLMSG_DONE, NLM_F_MULTI, 0i32.as_bytes()));
+            return datagrams;
+        }
+    }
+    if request.nlmsg_flags & NLM_F_ACK != 0 {
+        datagrams.push(status(0));
+    }
+    datagrams
+}
+
+/// Puts as many messages in each datagram as fit.
+fn pack(messages: impl Iterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+    let mut datagrams = Vec::<Vec<u8>>::new();
+    for message in messages {
+        match datagrams.last_mut() {
+            Some(last) if last.len() + message.len() <= MAX_DATAGRAM => last.extend(message),
+            _ => datagrams.push(message),
+        }
+    }
+    datagrams
+}
+
+/// Returns the attributes with which every message about a card begins.
+fn identify(index: usize, card: &CardInfo) -> Attributes {
+    Attributes::default().with(RDMA_NLDEV_ATTR_DEV_INDEX, &index.az::<u32>()).with_text(RDMA_NLDEV_ATTR_DEV_NAME, &card.device_name())
+}
+
+/// Returns the body of each message in the reply.
+fn serve(devices: &impl Devices, nlmsg_type: u16, is_dump: bool, request: &[u8]) -> Result<Vec<Attributes>, Errno> {
+    let command = nlmsg_type.checked_sub(NLDEV_TYPE_BASE).ok_or(Errno::INVAL)?;
     let cards = devices.cards();
     let objects_of = |card| {
         let all = devices.restrack().ok_or(Errno::IO);
         all.map(|all| all.into_iter().filter(|it| it.card == card).collect::<Vec<_>>())
     };
     let summary = |(index, card)| {
-        Ok(Fields::naming(index, card).with_nested(Field::Summary, &resources::summary(&objects_of(index)?)))
+        Ok(identify(index, card).with_nested(RDMA_NLDEV_ATTR_RES_SUMMARY, &resources::summary(&objects_of(index)?)))
     };
     let named_card = || {
-        let index = find_number(request, Field::DeviceIndex).ok_or(Errno::INVAL)? as usize;
+        let index = find_u32(request, RDMA_NLDEV_ATTR_DEV_INDEX).ok_or(Errno::INVAL)? as usize;
         Ok((index, cards.get(index).ok_or(Errno::INVAL)?))
     };
-    Ok(match kind {
-        GET if is_dump => cards.iter().enumerate().map(device).collect(),
-        GET => vec![device(named_card()?)],
-        PORT_GET if is_dump || find_number(request, Field::Port) == Some(1) => vec![port(named_card()?)],
+    Ok(match command {
+        RDMA_NLDEV_CMD_GET if is_dump => cards.iter().enumerate().map(device).collect(),
+        RDMA_NLDEV_CMD_GET => vec![device(named_card()?)],
+        RDMA_NLDEV_CMD_PORT_GET if is_dump || find_u32(request, RDMA_NLDEV_ATTR_PORT_INDEX) == Some(PORT.into()) => vec![port(named_card()?)],
         // Without copy-on-fork, libfabric aborts a program that forks.
-        SYS_GET => {
-            vec![Fields::default().with(Field::SharedByNamespaces, &1u8).with(Field::CopyOnFork, &1u8)]
+        RDMA_NLDEV_CMD_SYS_GET => {
+            vec![Attributes::default().with(RDMA_NLDEV_SYS_ATTR_NETNS_MODE, &1u8).with(RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, &1u8)]
         }
-        GET_CHARDEV => match find(request, Field::ChardevType).ok_or(Errno::INVAL)? {
+        RDMA_NLDEV_CMD_GET_CHARDEV => match find(request, RDMA_NLDEV_ATTR_CHARDEV_TYPE).ok_or(Errno::INVAL)? {
             b"uverbs\0" => vec![chardev(named_card()?.0)],
             _ => return Err(Errno::NOENT),
         },
-        RESOURCES_GET if is_dump => cards.iter().enumerate().map(summary).collect::<Result<_, _>>()?,
-        RESOURCES_GET => vec![summary(named_card()?)?],
-        // EFA cannot count for one queue pair or region.
-        STATISTICS_GET if find(request, Field::CountedResource).is_some() => Vec::new(),
-        STATISTICS_GET => {
+        RDMA_NLDEV_CMD_RES_GET if is_dump => cards.iter().enumerate().map(summary).collect::<Result<_, _>>()?,
+        RDMA_NLDEV_CMD_RES_GET => vec![summary(named_card()?)?],
+        // EFA cannot count for one QP or MR.
+        RDMA_NLDEV_CMD_STAT_GET if find(request, RDMA_NLDEV_ATTR_STAT_RES).is_some() => Vec::new(),
+        RDMA_NLDEV_CMD_STAT_GET => {
             let (index, card) = named_card()?;
             let counters =
                 devices.port_counters().and_then(|all| all.into_iter().nth(index)).ok_or(Errno::IO)?;
-            vec![statistics(Fields::naming(index, card), &counters)]
+            vec![statistics(identify(index, card), &counters)]
         }
         _ => {
-            let (class, (index, card)) = (Class::from_repr(kind ^ NLDEV).ok_or(Errno::INVAL)?, named_card()?);
-            let Some([table, entry, id]) = class.fields() else { return Ok(Vec::new()) };
+            let class = Class::from_repr(command).ok_or(Errno::INVAL)?;
+let (index, card) = named_card()?;
+            let Some(AttributeTypes { table, entry, id }) = class.attribute_types() else { return Ok(Vec::new()) };
             let objects = objects_of(index)?;
             let mut entries = resources::entries(&objects, class);
             if is_dump {
                 let nested = |it| {
-                    Fields::naming(index, card).with_nested(table, &Fields::default().with_nested(entry, &it))
+                    identify(index, card).with_nested(table, &Attributes::default().with_nested(entry, &it))
                 };
                 entries.map(nested).collect()
             } else {
                 let found = entries.find(|it| find(&it.0, id) == find(request, id)).ok_or(Errno::NOENT)?;
-                vec![Fields([Fields::naming(index, card).0, found.0].concat())]
+                vec![Attributes([identify(index, card).0, found.0].concat())]
             }
         }
     })
 }
 
-fn statistics(card: Fields, counters: &[(&str, u64)]) -> Fields {
-    let table = counters.iter().fold(Fields::default(), |table, (name, value)| {
+fn statistics(card: Attributes, counters: &[(&str, u64)]) -> Attributes {
+    let table = counters.iter().fold(Attributes::default(), |table, (name, value)| {
         table.with_nested(
-            Field::Counter,
-            &Fields::default().with_text(Field::CounterName, name).with(Field::CounterValue, value),
+            RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY,
+            &Attributes::default().with_text(RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME, name).with(RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE, value),
         )
     });
-    card.with(Field::Port, &1u32).with_nested(Field::Counters, &table)
+    card.with(RDMA_NLDEV_ATTR_PORT_INDEX, &u32::from(PORT)).with_nested(RDMA_NLDEV_ATTR_STAT_HWCOUNTERS, &table)
 }
 
-fn device((index, card): (usize, &CardInfo)) -> Fields {
-    Fields::naming(index, card)
-        .with(Field::Port, &1u32)
-        .with(Field::Capabilities, &0u64)
-        .with(Field::NodeGuid, &card.node_guid())
-        .with(Field::SystemImageGuid, &0u64)
-        .with(Field::NodeType, &NODE_TYPE_UNSPECIFIED)
+fn device((index, card): (usize, &CardInfo)) -> Attributes {
+    identify(index, card)
+        .with(RDMA_NLDEV_ATTR_PORT_INDEX, &u32::from(PORT))
+        .with(RDMA_NLDEV_ATTR_CAP_FLAGS, &0u64)
+        .with(RDMA_NLDEV_ATTR_NODE_GUID, &card.node_guid())
+        .with(RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, &0u64)
+        .with(RDMA_NLDEV_ATTR_DEV_NODE_TYPE, &RDMA_NODE_UNSPECIFIED)
 }
 
-fn port((index, card): (usize, &CardInfo)) -> Fields {
-    Fields::naming(index, card)
-        .with(Field::Port, &1u32)
-        .with(Field::PortState, &PORT_ACTIVE)
-        .with(Field::PhysicalState, &LINK_UP)
+fn port((index, card): (usize, &CardInfo)) -> Attributes {
+    identify(index, card)
+        .with(RDMA_NLDEV_ATTR_PORT_INDEX, &u32::from(PORT))
+        .with(RDMA_NLDEV_ATTR_PORT_STATE, &IB_PORT_ACTIVE)
+        .with(RDMA_NLDEV_ATTR_PORT_PHYS_STATE, &IB_PORT_PHYS_STATE_LINK_UP)
 }
 
-fn chardev(index: usize) -> Fields {
+fn chardev(index: usize) -> Attributes {
     let (major, minor) = device_number(index);
-    Fields::default()
-        .with_text(Field::ChardevName, &format!("uverbs{index}"))
-        .with(Field::Chardev, &rustix::fs::makedev(major, minor))
-        .with(Field::ChardevAbi, &1u64)
-        .with(Field::DriverId, &EFA_DRIVER_ID)
+    Attributes::default()
+        .with_text(RDMA_NLDEV_ATTR_CHARDEV_NAME, &format!("uverbs{index}"))
+        .with(RDMA_NLDEV_ATTR_CHARDEV, &rustix::fs::makedev(major, minor))
+        .with(RDMA_NLDEV_ATTR_CHARDEV_ABI, &EFA_UVERBS_ABI_VERSION)
+        .with(RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID, &RDMA_DRIVER_EFA)
 }
 
 impl Devices for Node {
@@ -278,9 +180,9 @@ impl Devices for Node {
     }
 
     fn port_counters(&self) -> Option<Vec<Vec<(&'static str, u64)>>> {
-        let snapshot = Client::connect(&self.fabric).and_then(|mut hub| hub.snapshot()).ok()?;
+        let snapshots = Client::connect(&self.fabric).and_then(|mut hub| hub.snapshot()).ok()?;
         Some(
-            snapshot
+            snapshots
                 .iter()
                 .filter(|it| it.card.node == self.settings.node)
                 .map(|it| it.port_counters().collect())
@@ -313,36 +215,41 @@ mod tests {
         }
     }
 
-    fn request(kind: u16, flags: u16, fields: Fields) -> Vec<u8> {
-        let length = (size_of::<Header>() + fields.0.len()) as u32;
-        [Header { length, kind, flags: flags | IS_REQUEST, sequence: 7, port: 0 }.as_bytes(), &fields.0]
-            .concat()
+    fn request(command: u16, flags: u16, attributes: Attributes) -> Vec<u8> {
+        let header = nlmsghdr {
+            nlmsg_len: (size_of::<nlmsghdr>() + attributes.0.len()).az(),
+            nlmsg_type: NLDEV_TYPE_BASE + command,
+            nlmsg_flags: flags | NLM_F_REQUEST,
+            nlmsg_seq: 7,
+            nlmsg_pid: 0,
+        };
+        [header.as_bytes(), &attributes.0].concat()
     }
 
     fn status(reply: &[u8]) -> (u16, i32) {
-        let (header, body) = Header::read_from_prefix(reply).unwrap();
-        (header.kind, i32::read_from_prefix(body).unwrap().0)
+        let (header, body) = nlmsghdr::read_from_prefix(reply).unwrap();
+        (header.nlmsg_type, i32::read_from_prefix(body).unwrap().0)
     }
 
     #[test]
     fn rdma_cm_has_no_character_device() {
-        let asked = request(GET_CHARDEV, 0, Fields::default().with_text(Field::ChardevType, "rdma_cm"));
-        assert_eq!(status(&answer(&NoCards, &asked)[0]), (ERROR, -libc::ENOENT));
+        let asked = request(RDMA_NLDEV_CMD_GET_CHARDEV, 0, Attributes::default().with_text(RDMA_NLDEV_ATTR_CHARDEV_TYPE, "rdma_cm"));
+        assert_eq!(status(&answer(&NoCards, &asked)[0]), (NLMSG_ERROR, -libc::ENOENT));
     }
 
     #[test]
     fn an_unknown_device_is_invalid() {
-        let asked = request(GET, WANTS_ACK, Fields::default().with(Field::DeviceIndex, &3u32));
+        let asked = request(RDMA_NLDEV_CMD_GET, NLM_F_ACK, Attributes::default().with(RDMA_NLDEV_ATTR_DEV_INDEX, &3u32));
         assert_eq!(
             answer(&NoCards, &asked).iter().map(|reply| status(reply)).collect::<Vec<_>>(),
-            [(ERROR, -libc::EINVAL)]
+            [(NLMSG_ERROR, -libc::EINVAL)]
         );
     }
 
     #[test]
-    fn a_request_with_any_byte_changed_gets_a_bounded_answer() {
+    fn a_request_with_any_byte_changed_gets_a_bounded_reply() {
         let whole =
-            request(GET_CHARDEV, WANTS_ACK, Fields::default().with_text(Field::ChardevType, "uverbs"));
+            request(RDMA_NLDEV_CMD_GET_CHARDEV, NLM_F_ACK, Attributes::default().with_text(RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs"));
         for (position, byte) in
             (0..whole.len()).flat_map(|position| (0..=255).map(move |byte| (position, byte)))
         {

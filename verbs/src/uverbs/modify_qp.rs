@@ -5,11 +5,11 @@ use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{QpState, Transport};
 use softefa_device_model::error::AdminError;
 use softefa_device_model::objects::QpChange;
+use softefa_fabric::topology::ibdev::PORT;
 
 use super::context::Handle;
-use super::{Command, Effect, PORT, Request, abi};
+use super::{Command, Effect, Request};
 use crate::Error;
-use crate::abi::AttributeMask;
 use crate::error::require;
 
 impl AttributeMask {
@@ -17,10 +17,11 @@ impl AttributeMask {
         Self::all().difference(Self::CUR_STATE.union(Self::EN_SQD_ASYNC_NOTIFY));
     const MODIFIABLE: Self = Self::all().difference(Self::CAP);
 
-    /// The required and the optional attributes of a legal transition.
-    fn of(transport: Transport, from: QpState, to: QpState) -> (Self, Self) {
+    /// Returns the required and the optional attributes of a legal transition.
+    fn of_transition(transport: Transport, from: QpState, to: QpState) -> (Self, Self) {
         use QpState::*;
-        let (none, keys) = (Self::empty(), Self::PKEY_INDEX | Self::QKEY);
+        let none = Self::empty();
+let keys = Self::PKEY_INDEX | Self::QKEY;
         let rnr_retry = if transport == Transport::Srd { Self::RNR_RETRY } else { none };
         match (from, to) {
             (Reset, Init) => (keys | Self::PORT, none),
@@ -34,59 +35,37 @@ impl AttributeMask {
     }
 }
 
-abi! {
-    struct Modify {
-        destination: [u8; 31],
-        path_port: u8,
-        alternate_path: [u8; 32],
-        qp: u32,
-        mask: u32,
-        qkey: u32,
-        rq_psn: u32,
-        sq_psn: u32,
-        connected_only: [u32; 2],
-        pkey_index: u16,
-        alternate_pkey_index: u16,
-        state: u8,
-        current_state: u8,
-        connected_only2: [u8; 6],
-        port: u8,
-        timeouts: [u8; 2],
-        rnr_retry: u8,
-        rest: [u8; 4],
-    }
-}
-
-const _: () = assert!(size_of::<Modify>() == 112);
+/// The kernel knows these attributes, which it calls `IB_QP_ATTR_STANDARD_BITS`.
+const STANDARD_BITS: u32 = (IB_QP_DEST_QPN << 1) - 1;
+/// Only a privileged process may use a Q_Key that has this bit, the kernel's `IB_QP_SET_QKEY`.
+const PRIVILEGED_QKEY: u32 = 1 << 31;
 
 pub(super) const MODIFY: Command =
-    Command { name: "modify_qp", sizes: (size_of::<Modify>(), 0), serve: modify };
+    Command { name: "modify_qp", request_size: size_of::<ib_uverbs_modify_qp>(), response_size: 0, serve: modify };
 
 fn modify(request: &mut Request) -> Result<Effect, Error> {
-    let command: Modify = request.core_input()?;
-    const PATH: u32 = 1 << 7;
-    const ALTERNATE_PATH: u32 = 1 << 14;
-    if command.mask >> 21 != 0 {
+    let command: ib_uverbs_modify_qp = request.core_input()?;
+    if command.attr_mask & !STANDARD_BITS != 0 {
         return Err(Error::Unsupported("such QP attribute"));
     }
-    let handle = Handle(command.qp.into());
+    let handle = Handle(command.qp_handle.into());
     let qp = *request.driver.context.qp(handle)?;
-    let mask = AttributeMask::from_bits_retain(command.mask);
+    let mask = AttributeMask::from_bits_retain(command.attr_mask);
     let state = |attribute, value: u8| {
         let state = QpState::from_repr(value).ok_or(Error::Invalid { what: "QP state", value: value.into() });
         mask.contains(attribute).then_some(state).transpose()
     };
-    require(!mask.contains(AttributeMask::PORT) || command.port == PORT, "port", command.port)?;
-    require(command.mask & PATH == 0 || command.path_port == PORT, "port of the path", command.path_port)?;
-    require(command.mask & ALTERNATE_PATH == 0, "mask outside InfiniBand", command.mask)?;
-    let from = state(AttributeMask::CUR_STATE, command.current_state)?.unwrap_or(qp.state);
+    require(!mask.contains(AttributeMask::PORT) || command.port_num == PORT, "port", command.port_num)?;
+    require(command.attr_mask & IB_QP_AV == 0 || command.dest.port_num == PORT, "port of the path", command.dest.port_num)?;
+    require(command.attr_mask & IB_QP_ALT_PATH == 0, "mask outside InfiniBand", command.attr_mask)?;
+    let from = state(AttributeMask::CUR_STATE, command.cur_qp_state)?.unwrap_or(qp.state);
     let change = QpChange {
-        state: state(AttributeMask::STATE, command.state)?,
+        state: state(AttributeMask::STATE, command.qp_state)?,
         qkey: mask.contains(AttributeMask::QKEY).then_some(command.qkey),
         sq_psn: mask.contains(AttributeMask::SQ_PSN).then_some(command.sq_psn),
         rnr_retry: mask.contains(AttributeMask::RNR_RETRY).then_some(command.rnr_retry),
     };
-    if change.qkey.is_some_and(|qkey| qkey >> 31 != 0) && !has_cap_net_raw() {
+    if change.qkey.is_some_and(|qkey| qkey & PRIVILEGED_QKEY != 0) && !has_cap_net_raw() {
         return Err(Error::PrivilegedQkey(command.qkey));
     }
     request.call.driver_input::<()>(0)?;
@@ -100,10 +79,12 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
         card.modify_qp(platform, qp.number, change)
     })?;
     let qp = driver.context.qp(handle)?;
-    (qp.state, qp.psn) = (to, change.sq_psn.unwrap_or(qp.psn));
+    qp.state = to;
+qp.psn = change.sq_psn.unwrap_or(qp.psn);
     let qp = *qp;
-    driver.engine.platform.telemetry.list(driver.context.slot(handle), driver.context.card, qp.item());
-    Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp })
+let slot = driver.context.restrack_slot_of(handle);
+    driver.engine.platform.telemetry.list(slot, driver.context.card, qp.res_entry());
+    Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp_handle })
 }
 
 fn check(transport: Transport, from: QpState, to: QpState, mask: AttributeMask) -> Result<(), Error> {
@@ -113,8 +94,9 @@ fn check(transport: Transport, from: QpState, to: QpState, mask: AttributeMask) 
     if !from.may_become(to) {
         return Err(AdminError::Transition { from, to }.into());
     }
-    let (required, optional) = AttributeMask::of(transport, from, to);
-    let (missing, excess) = (required - mask, mask - required - optional - AttributeMask::STATE);
+    let (required, optional) = AttributeMask::of_transition(transport, from, to);
+    let missing = required - mask;
+let excess = mask - required - optional - AttributeMask::STATE;
     if (missing | excess).is_empty() {
         Ok(())
     } else {
