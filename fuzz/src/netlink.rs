@@ -9,6 +9,8 @@ use softefa_verbs::discovery::netlink::{Devices, answer};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::input::Input;
+use softefa_verbs::abi::netlink::*;
+use softefa_verbs::abi::rdma_netlink::*;
 
 const HEADER: usize = size_of::<nlmsghdr>();
 const LONGEST_DATAGRAM: usize = 4096;

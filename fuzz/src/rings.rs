@@ -54,14 +54,14 @@ impl Device<()> for Victim {
 pub fn run(bytes: &[u8]) {
     let (fabric, mut input) = (&FABRIC.0, Input::new(bytes));
     let mut port = Port::attach(fabric, &NodeName::numbered(0), NodeUse::Shared, Default::default()).unwrap();
-    let (mut witness, mut impostor) =
+    let (mut witness, mut client) =
         (Client::connect(fabric).unwrap(), FuzzClient::connect(fabric).unwrap());
     let source = witness.describe(&NodeName::numbered(1)).unwrap()[0].gid;
-    let sender = impostor.attach(NodeName::numbered(1)).unwrap();
+    let sender = client.attach(NodeName::numbered(1)).unwrap();
     let (header, packet_id) =
         (Header { source, ..Header::default() }, PacketId { sender, tag: 0, version: 1 });
-    let inbound = impostor.offer_ring(&port, &[(header, None), (header, Some(packet_id))].repeat(2)).unwrap();
-    let (qp, mut victim) = (impostor.claim_qp().unwrap(), Victim { peer: (source, sender), unacked: 0 });
+    let inbound = client.offer_ring(&port, &[(header, None), (header, Some(packet_id))].repeat(2)).unwrap();
+    let (qp, mut victim) = (client.claim_qp().unwrap(), Victim { peer: (source, sender), unacked: 0 });
 
     let send = |port: &mut Port| {
         let mut port = port.packet_port(0);
@@ -72,7 +72,7 @@ pub fn run(bytes: &[u8]) {
     victim.unacked += send(&mut port);
     // Each call comes after the hub has passed on what was sent before it.
     port.allocator(0).claim_qp().unwrap();
-    let rings = [inbound, impostor.take_ring().unwrap()];
+    let rings = [inbound, client.take_ring().unwrap()];
 
     let slot_size = rings[0].metadata().unwrap().len() / 64;
     for _ in 0..input.below(200) {
@@ -92,7 +92,7 @@ pub fn run(bytes: &[u8]) {
             }
         }
     }
-    drop(impostor);
+    drop(client);
     witness.processes().unwrap();
     port.receive(std::slice::from_mut(&mut victim), |_| ());
     assert_eq!(victim.unacked, 0);

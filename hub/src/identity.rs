@@ -8,6 +8,7 @@ use softefa_fabric::environment;
 use softefa_fabric::topology::hostname::{BOOT_ID, HOSTNAME, NETWORK, PROFILE};
 use softefa_fabric::topology::{CardInfo, FabricDir};
 use softefa_os::public_files::{make_public_directory, write_public_file};
+
 pub(crate) fn write(fabric: &FabricDir, first_card: &CardInfo) -> io::Result<()> {
     let (node, root) = (&first_card.node, fabric.node_root(&first_card.node));
     let write = |path: &str, text: String| write_public_file(&root.join(&path[1..]), text + "\n");

@@ -58,15 +58,15 @@ pub enum HubError {
 /// Serves on a thread of its own. Dropping it stops the hub and removes its files.
 pub struct Hub {
     fabric: FabricDir,
-    common: Option<Arc<HubState>>,
-    /// The server, and then any gateway.
+    state: Option<Arc<HubState>>,
+    /// The server's thread comes first, and then any gateway's.
     threads: Vec<JoinHandle<()>>,
-    /// The directory, locked for as long as this hub serves it.
+    /// The directory stays locked for as long as this hub serves it.
     _lock: File,
 }
 
 impl Hub {
-    /// Nobody can join before the whole plan is in place.
+    /// Starts a hub. Nobody can join before all of `hub_config` is in place.
     pub fn start(
         fabric: &FabricDir,
         files: impl NodeFiles,
@@ -81,7 +81,7 @@ impl Hub {
         // With the lock held, any files are those of a hub that was killed.
         remove_files(fabric);
 
-        let mut hub = Self { fabric: fabric.clone(), common: None, threads: Vec::new(), _lock: lock };
+        let mut hub = Self { fabric: fabric.clone(), state: None, threads: Vec::new(), _lock: lock };
         make_public_directory(&fabric.guest_links()).map_err(failed("make the hub's directory"))?;
         fs::set_permissions(fabric.guest_links(), Permissions::from_mode(0o1777))
             .map_err(failed("make the hub's directory"))?;
@@ -93,14 +93,13 @@ impl Hub {
                 .describe(node, spec)
                 .map_err(|error| HubError::Node { node: node.clone(), reason: error.to_string() })?;
         }
-        let common =
-            hub.common.insert(HubState::new(registry).map_err(failed("start a hub"))?.into()).clone();
+        let state = hub.state.insert(HubState::new(registry).map_err(failed("start a hub"))?.into()).clone();
         let gateway = hub_config.links.as_ref().map(|links| {
-            let (parts, socket) = GatewayParts::new(&common.registry())?;
-            Ok((Gateway::new(links, common.clone(), parts)?, socket))
+            let (parts, socket) = GatewayParts::new(&state.registry())?;
+            Ok((Gateway::new(links, state.clone(), parts)?, socket))
         });
         let (gateway, socket) = gateway.transpose().map_err(failed("link hosts"))?.unzip();
-        let server = Server::new(listen(fabric).map_err(failed("make the hub's socket"))?, common, socket);
+        let server = Server::new(listen(fabric).map_err(failed("make the hub's socket"))?, state, socket);
         let named = |name: &str| thread::Builder::new().name(name.into());
         hub.threads.push(named("softefa-hub").spawn(|| server.run()).map_err(failed("start a hub"))?);
         let gateway = gateway.map(|gateway| named("softefa-gateway").spawn(|| gateway.run()));
@@ -110,7 +109,9 @@ impl Hub {
 
     /// Lets the hub stop as soon as no client holds it.
     pub fn stop_when_released(&self) {
-        self.common.iter().for_each(|it| it.set_run_state(RunState::StopWhenReleased));
+        if let Some(state) = &self.state {
+            state.set_run_state(RunState::StopWhenReleased);
+        }
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -120,7 +121,9 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        self.common.take().inspect(|it| it.set_run_state(RunState::Stop));
+        if let Some(state) = self.state.take() {
+            state.set_run_state(RunState::Stop);
+        }
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
         remove_files(&self.fabric);
     }

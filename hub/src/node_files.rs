@@ -1,6 +1,6 @@
 //! What the hub writes for a node: its sysfs, and the shim for those who do not bring their own.
 
-use std::fs::{self};
+use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
@@ -13,7 +13,7 @@ use softefa_os::public_files::write_public_file;
 
 use crate::sysfs;
 
-/// Where a container sees the fabric. Compose files name it.
+/// A container sees the fabric here. Compose files name it.
 const IN_CONTAINER: &str = "/softefa";
 const LIBRARY: &str = "library";
 
@@ -21,14 +21,14 @@ pub fn in_container() -> FabricDir {
     FabricDir::new(IN_CONTAINER)
 }
 
-/// For a container's `/etc/ld.so.preload`.
+/// Returns the file that a container mounts as its `/etc/ld.so.preload`.
 pub fn preload_list(fabric: &FabricDir, node: &NodeName) -> PathBuf {
     fabric.shim(node).with_extension("preload")
 }
 
 pub struct HubFiles {
     fabric: FabricDir,
-    /// The bytes of the preloaded library.
+    /// These are the bytes of the preloaded library.
     shim: &'static [u8],
     sysfs: sysfs::Writer,
     /// Every node has its shim, and keeps it when the hub stops: a container that is still running
@@ -97,7 +97,7 @@ pub trait NodeFiles: Send + 'static {
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
 }
 
-/// For a fabric without shimmed programs.
+/// Writes nothing, for a fabric on which no program uses the shim.
 pub struct NoFiles;
 
 impl NodeFiles for NoFiles {

@@ -22,7 +22,7 @@ use softefa_fabric::topology::{ProcessId, ProcessInfo};
 use crate::registry::{Registry, RequestError};
 use crate::state::{HubState, RunState};
 
-/// The pause when descriptors have run out, which `poll` cannot wait for.
+/// The server pauses this long when descriptors have run out, since `poll` cannot wait for one.
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,11 +37,11 @@ struct Connection {
     socket: OwnedFd,
     role: Role,
     outbox: VecDeque<(Reply, Vec<OwnedFd>)>,
-    /// Those that end with it.
+    /// These rules end with the connection.
     rules: Vec<u64>,
     checks: bool,
     spool: Option<OwnedFd>,
-    /// Its reply waits until the linked hosts have this revision of the roster. So a node or a rule is
+    /// Its reply waits until the linked hosts have this revision of our state. So a node or a rule is
     /// known everywhere by the time that its maker goes on.
     awaits: u64,
     closed: bool,
@@ -51,7 +51,7 @@ pub(crate) struct Server {
     listener: OwnedFd,
     hub: Arc<HubState>,
     connections: Vec<Connection>,
-    /// Given up for a moment to turn a caller away, when there is no other descriptor.
+    /// This is closed for a moment to turn a caller away, when there is no other descriptor.
     spare: Option<OwnedFd>,
 }
 
@@ -93,7 +93,7 @@ impl Server {
         }
     }
 
-    /// The events of each connection.
+    /// Sleeps, and returns the events of each connection.
     fn wait(&self) -> Vec<PollFlags> {
         let registry = self.hub.registry();
         // A client gets no new reply until it has taken the last, which bounds its outbox.
@@ -166,7 +166,7 @@ impl Server {
                 }));
             }
             (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => return false,
-            // Reported once if the peer left a message unread. What it sent is still queued.
+            // This is reported once if the peer left a message unread. What it sent is still queued.
             (Err(error), _) if error.kind() == io::ErrorKind::ConnectionReset => {}
             (Err(_), role) => {
                 if let Role::Attached(process) = role {
@@ -211,7 +211,9 @@ impl Server {
             (Request::Rules, _) => return in_file(&registry.rule_set.list()),
             (Request::AddRule { rule, seed }, _) => {
                 let id = registry.add_rule(rule.parse()?, seed)?;
-                rules.extend(Some(id).filter(|_| *role == Role::KeepAlive));
+                if *role == Role::KeepAlive {
+                    rules.push(id);
+                }
                 Reply::RuleId(id)
             }
             (Request::RemoveRules(ids), _) => {
@@ -279,8 +281,16 @@ fn in_file(value: &impl Serialize) -> Result<(Reply, Vec<OwnedFd>), RequestError
 
 impl Connection {
     fn new(socket: OwnedFd, role: Role) -> Self {
-        let (outbox, rules) = Default::default();
-        Self { socket, role, outbox, rules, checks: false, spool: None, awaits: 0, closed: false }
+        Self {
+            socket,
+            role,
+            outbox: VecDeque::new(),
+            rules: Vec::new(),
+            checks: false,
+            spool: None,
+            awaits: 0,
+            closed: false,
+        }
     }
 
     fn flush(&mut self, registry: &Registry, hub: &HubState) {
@@ -294,9 +304,13 @@ impl Connection {
                 // Any other failure is a closed socket, which the next read finds.
                 Ok(()) | Err(_) => {}
             }
-            if let (true, Role::Attached(process)) = (reply.is_notice(), self.role) {
+            if reply.is_notice()
+                && let Role::Attached(process) = self.role
+            {
                 registry.alert(process);
-                (process == ProcessId::GATEWAY).then(|| hub.gateway.end_sleep());
+                if process == ProcessId::GATEWAY {
+                    hub.gateway.end_sleep();
+                }
             }
             self.outbox.pop_front();
         }

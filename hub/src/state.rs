@@ -62,7 +62,7 @@ impl HubState {
     }
 }
 
-/// For a thread that sleeps in `poll`, and while awake would rather make no system call.
+/// Wakes a thread that sleeps in `poll`. While awake, the thread can check it without a system call.
 pub(crate) struct PollWaker {
     event: OwnedFd,
     has_news: AtomicBool,
@@ -79,7 +79,7 @@ impl PollWaker {
         self.end_sleep();
     }
 
-    /// Without [`PollWaker::was_woken`] saying so.
+    /// Wakes the thread, and leaves [`PollWaker::was_woken`] false.
     pub fn end_sleep(&self) {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
@@ -99,7 +99,7 @@ impl AsFd for PollWaker {
     }
 }
 
-/// What makes the gateway a member of the fabric, like any process.
+/// What the gateway needs to take part in the fabric like any process.
 pub(crate) struct GatewayParts {
     pub client: Client,
     pub routes: Shared<RouteTable>,
@@ -108,7 +108,7 @@ pub(crate) struct GatewayParts {
 }
 
 impl GatewayParts {
-    /// With the server's end of its socket.
+    /// Returns the parts, and the server's end of their socket.
     pub fn new(registry: &Registry) -> io::Result<(Self, OwnedFd)> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (own, servers) =

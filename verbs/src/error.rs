@@ -8,6 +8,7 @@ use softefa_device_model::error;
 use softefa_device_model::error::{AdminError, FindingKind};
 use softefa_fabric::control::ClientError;
 
+use crate::abi::ib_user_ioctl_verbs::{IB_UVERBS_QPT_RAW_PACKET, IB_UVERBS_QPT_RC, IB_UVERBS_QPT_UC};
 use crate::abi::ib_verbs::AttributeMask;
 
 #[derive(Debug, thiserror::Error)]
@@ -81,7 +82,8 @@ fn transport_name(qp_type: u32) -> &'static str {
 
 /// Names the attributes as libibverbs does, since those are the names in the program.
 fn describe_mask_error(missing: AttributeMask, excess: AttributeMask) -> String {
-    let parts = [("lacks", missing), ("may not have", excess)].into_iter().filter(|(_, mask)| !mask.is_empty());
+    let parts =
+        [("lacks", missing), ("may not have", excess)].into_iter().filter(|(_, mask)| !mask.is_empty());
     let names = |mask: AttributeMask| {
         mask.iter_names().map(|(name, _)| format!("IBV_QP_{name}")).collect::<Vec<_>>().join(" | ")
     };

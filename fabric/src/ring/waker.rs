@@ -92,6 +92,10 @@ impl WakerHandle {
         &self.wakers[process.index()]
     }
 
+    pub fn owner(&self) -> ProcessId {
+        self.owner
+    }
+
     fn own(&self) -> &Waker {
         self.of(self.owner)
     }

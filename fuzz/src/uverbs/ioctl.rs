@@ -11,6 +11,10 @@ use zerocopy::IntoBytes;
 
 use super::program::{Process, REQUEST_BYTES};
 use crate::input::Input;
+use softefa_verbs::abi::ib_user_ioctl_verbs::RDMA_DRIVER_EFA;
+use softefa_verbs::abi::rdma_user_ioctl_cmds::{
+    UVERBS_ATTR_F_MANDATORY, ib_uverbs_attr, ib_uverbs_ioctl_hdr,
+};
 
 /// No object, method or attribute has this id.
 const UNKNOWN: u16 = 0x7fff;

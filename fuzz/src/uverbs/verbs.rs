@@ -5,6 +5,11 @@ use softefa_device_model::abi::QpState;
 
 use super::ioctl::Field::{self, Address, DmaBuf, Gid, U8, U16, U32, U64, Zeros};
 use super::ioctl::Ioctl;
+use softefa_verbs::abi::efa_abi::*;
+use softefa_verbs::abi::ib_user_ioctl_cmds::*;
+use softefa_verbs::abi::ib_user_ioctl_verbs::*;
+use softefa_verbs::abi::ib_user_verbs::*;
+use softefa_verbs::abi::ib_verbs::*;
 
 pub type Verb = fn(&mut Ioctl);
 

@@ -21,7 +21,7 @@ pub enum KeyError {
 }
 
 impl SharedKey {
-    /// What an editor or a secret store may add around a text does not count.
+    /// Reads a key, and ignores what an editor or a secret store may add around a text.
     pub fn read(path: &Path) -> Result<Self, KeyError> {
         let mut bytes = Vec::new();
         File::open(path)?.take(LONGEST as u64 + 1).read_to_end(&mut bytes)?;

@@ -13,7 +13,7 @@ use self::key::SharedKey;
 #[derive(Default)]
 pub struct HubConfig {
     pub nodes: Vec<(NodeName, NodeSpec)>,
-    /// For nodes that are made on first use.
+    /// Nodes that are made on first use get this.
     pub default_spec: NodeSpec,
     pub placements: Vec<(NodeName, Placement)>,
     pub rules: Vec<Rule>,

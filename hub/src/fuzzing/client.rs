@@ -1,4 +1,4 @@
-//! For the fuzz targets: a process that can say anything to the hub, and write anything in a ring.
+//! A process for the fuzz targets, one that can say anything to the hub, and write anything in a ring.
 
 use std::fs::File;
 use std::io;
@@ -17,7 +17,7 @@ use softefa_fabric::topology::{FabricDir, NodeName, NodeSpec, NodeUse, ProcessId
 pub struct FuzzClient(Client);
 
 fn attach(node: NodeName) -> Request {
-    Request::Attach { node, node_use: NodeUse::Shared, program: "impostor".into() }
+    Request::Attach { node, node_use: NodeUse::Shared, program: "fuzzer".into() }
 }
 
 impl FuzzClient {
@@ -25,7 +25,7 @@ impl FuzzClient {
         Client::connect(fabric).map(Self)
     }
 
-    /// One of each kind, to start from.
+    /// Returns one encoded request of each kind, for the fuzzer to start from.
     pub fn requests() -> Vec<Vec<u8>> {
         use Request::*;
         let (node, to, card) = (|| NodeName::numbered(1), ProcessId(1), 0);
@@ -62,14 +62,14 @@ impl FuzzClient {
         requests.iter().filter_map(|request| postcard::to_stdvec(request).ok()).collect()
     }
 
-    /// Replies are thrown away.
+    /// Sends raw bytes to the hub, and throws its replies away.
     pub fn say(&self, bytes: &[u8]) -> io::Result<()> {
-        let socket = self.0.socket.get()?;
+        let socket = self.0.socket()?;
         while let Ok((1.., _)) = rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT) {}
         Ok(rustix::net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT).map(drop)?)
     }
 
-    /// Attaches, and gives its name as a [`PacketId`] has it.
+    /// Attaches, and returns its id as a [`PacketId`] has it.
     pub fn attach(&mut self, node: NodeName) -> Result<u32, ClientError> {
         match self.0.call(&attach(node))?.0 {
             Reply::Attached { process, .. } => Ok(process.0),
@@ -77,7 +77,7 @@ impl FuzzClient {
         }
     }
 
-    /// Gives the memory of a ring to `victim`, with these packets in it.
+    /// Offers `victim` a ring with these packets in it, and returns its memory.
     pub fn offer_ring(&mut self, victim: &Port, packets: &[(Header, Option<PacketId>)]) -> io::Result<File> {
         let (mut ring, fd) = Producer::create(RingSlots::default())?;
         for (header, packet_id) in packets {
@@ -85,7 +85,7 @@ impl FuzzClient {
                 .map(|packet_id| FaultTrailer { packet_id: Some(packet_id), faults: Default::default() });
             ring.send(victim.cards()[0].id, header, (), trailer.as_ref());
         }
-        self.0.offer(victim.waker().owner, RingSlots::default(), fd.as_fd()).map(|_| fd.into())
+        self.0.offer(victim.waker().owner(), RingSlots::default(), fd.as_fd()).map(|_| fd.into())
     }
 
     pub fn claim_qp(&mut self) -> Result<QpNumber, ClientError> {
@@ -95,7 +95,7 @@ impl FuzzClient {
         }
     }
 
-    /// The memory of a ring that has been offered to it.
+    /// Returns the memory of a ring that has been offered to this client.
     pub fn take_ring(&mut self) -> Option<File> {
         let Notice::Offer(offer) = self.0.next_notice()? else { return None };
         offer.ring.map(File::from)

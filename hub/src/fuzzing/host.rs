@@ -1,4 +1,4 @@
-//! For the fuzz targets: a host that has the key, and can say anything to a gateway.
+//! A host for the fuzz targets, which has the key and can say anything to a gateway.
 
 use std::error::Error;
 use std::os::fd::{AsFd, OwnedFd};
@@ -30,7 +30,7 @@ use crate::state::{GatewayParts, HubState};
 
 const HOST: HostId = HostId(0x0102_03ff_fe04_0000);
 
-/// The victim has one process, with a queue pair and two reads on their way to the impostor's first card.
+/// The victim has one process, with a queue pair and two reads on their way to this host's first card.
 pub struct FuzzHost {
     hub: HubState,
     relay: Relay,
@@ -78,7 +78,7 @@ impl FuzzHost {
         Ok(Self {
             hub: HubState::new(registry)?,
             relay: Relay::new(parts),
-            session: LinkSession::new("impostor".into()),
+            session: LinkSession::new("fuzzer".into()),
             inbox: Buffer::default(),
             outbox: Outbox::default(),
             own_card: CardInfo { node: NodeName::numbered(1), gid: HOST.gid(card.id), ..card },
@@ -87,7 +87,7 @@ impl FuzzHost {
         })
     }
 
-    /// One of each kind, to start from. The roster is the first.
+    /// Returns one encoded message of each kind, for the fuzzer to start from. The host's state is first.
     pub fn messages(&self) -> Vec<Vec<u8>> {
         let (flow, rule) = (FlowId(1), String::from("loss=1%"));
         let header = Header {
@@ -126,7 +126,7 @@ impl FuzzHost {
         messages.map(encode).into()
     }
 
-    /// Says whether the link is still up.
+    /// Feeds bytes to the gateway, and says whether the link is still up.
     pub fn say(&mut self, bytes: &[u8]) -> bool {
         self.inbox.space(bytes.len()).copy_from_slice(bytes);
         self.inbox.fill(bytes.len());

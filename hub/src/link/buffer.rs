@@ -19,7 +19,7 @@ impl Buffer {
         }
     }
 
-    /// Exactly that much room. [`Buffer::fill`] says how much of it was used.
+    /// Returns exactly that much room. [`Buffer::fill`] says how much of it was used.
     pub fn space(&mut self, length: usize) -> &mut [u8] {
         if self.end + length > self.bytes.len() {
             self.bytes.copy_within(self.start..self.end, 0);

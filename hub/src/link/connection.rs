@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use az::Az;
 use snow::TransportState;
 use softefa_device_model::platform::SharedBytes;
 
@@ -15,13 +16,13 @@ use super::io_backend::{IoOp, Transfer};
 use super::message::Message;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
-/// After this a link counts as cut, and the cards' own time-outs start.
+/// After this much silence a link counts as cut, and the cards' own timeouts start.
 const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
 
 const TAG: usize = 16;
 const LONGEST_RECORD: usize = u16::MAX as usize;
 const READ_SIZE: usize = 256 << 10;
-/// With more unsent bytes, packets stay in their rings.
+/// Packets stay in their rings while more bytes than this are unsent.
 const BACKLOG: usize = 1 << 20;
 
 /// The messages that have yet to be sealed.
@@ -46,7 +47,7 @@ pub(crate) struct Connection {
     pub outbox: Outbox,
     cipher: TransportState,
     sealed: Buffer,
-    /// Messages that have come. The last may lack its end.
+    /// Holds the messages that have come. The last may lack its end.
     pub inbox: Buffer,
     heard_at: Instant,
     spoke_at: Instant,
@@ -54,15 +55,22 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub fn new(Authenticated { socket, cipher, .. }: Authenticated) -> Self {
-        let (outbox, sealed, inbox) = Default::default();
-        Self { socket, outbox, cipher, sealed, inbox, heard_at: Instant::now(), spoke_at: Instant::now() }
+        Self {
+            socket,
+            outbox: Outbox::default(),
+            cipher,
+            sealed: Buffer::default(),
+            inbox: Buffer::default(),
+            heard_at: Instant::now(),
+            spoke_at: Instant::now(),
+        }
     }
 
     pub fn has_unsent(&self) -> bool {
         !self.outbox.sealed.data().is_empty() || !self.outbox.plain.data().is_empty()
     }
 
-    /// A send, which may be empty, and a receive. Their results go to [`Connection::transferred`].
+    /// Returns a send, which may be empty, and a receive. Their results go to [`Connection::transferred`].
     pub fn transfers(&mut self, now: Instant) -> [Transfer<'_>; 2] {
         if now.duration_since(self.spoke_at) >= HEARTBEAT_INTERVAL && !self.has_unsent() {
             self.outbox.post(&Message::Heartbeat, &[]);
@@ -71,7 +79,7 @@ impl Connection {
         for chunk in plain.data().chunks(LONGEST_RECORD - TAG) {
             let (length, record) = sealed.space(2 + chunk.len() + TAG).split_at_mut(2);
             let written = self.cipher.write_message(chunk, record).expect("a chunk fits a record");
-            length.copy_from_slice(&(written as u16).to_be_bytes());
+            length.copy_from_slice(&written.az::<u16>().to_be_bytes());
             sealed.fill(2 + written);
             self.spoke_at = now;
         }
@@ -80,7 +88,7 @@ impl Connection {
             .map(|op| Transfer { socket: self.socket.as_fd(), op })
     }
 
-    /// Says whether any byte moved.
+    /// Takes the results of the transfers, and says whether any byte moved.
     pub fn transferred(&mut self, now: Instant, results: [io::Result<usize>; 2]) -> Result<bool, LinkError> {
         let [sent, received] = results.map(|result| match result {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),

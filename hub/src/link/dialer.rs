@@ -18,16 +18,16 @@ use crate::state::PollWaker;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
-/// More callers wait in the kernel's queue.
+/// Callers beyond this many wait in the kernel's queue.
 const MOST_HANDSHAKES: usize = 2 * MAX_HOSTS;
 
 /// An address that this host was told to link with.
 pub(crate) struct Target {
     pub address: String,
-    /// Who answered there last.
+    /// This host was the last to accept a call there.
     pub host: Option<HostId>,
     pub problem: String,
-    /// `None` during an attempt.
+    /// This is `None` during an attempt.
     next_attempt: Option<Instant>,
 }
 
@@ -119,7 +119,7 @@ impl Dialer {
         }
     }
 
-    /// The next new connection, with this host's side in it and the other's address.
+    /// Returns the next new connection, with this host's side in it and the other's address.
     pub fn next_authenticated(&mut self) -> Option<(Authenticated, Side, String)> {
         loop {
             let (attempt, authenticated) = self.outcomes.1.try_recv().ok()?;
@@ -139,7 +139,7 @@ impl Dialer {
                 (Attempt::Caller(address), Ok(authenticated)) => {
                     return Some((authenticated, Side::Listener, address));
                 }
-                // Such as a probe of whether the port is open.
+                // This may be only a probe of whether the port is open.
                 (Attempt::Caller(_), Err(LinkError::Closed)) => {}
                 (Attempt::Caller(address), Err(error)) => {
                     self.say_once(format!("refused {address}: {error}"))

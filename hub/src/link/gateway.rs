@@ -21,16 +21,16 @@ use super::session::{LinkSession, LinkState};
 use crate::config::Links;
 use crate::state::{GatewayParts, HubState};
 
-/// How long it stays awake after its last work: waking it takes two threads' turns.
+/// The gateway stays awake this long after its last work, because waking it takes two threads' turns.
 const LINGER: Duration = Duration::from_micros(300);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
-/// A change is told only if it lasts this long. Two hosts that call each other drop one connection.
+/// A change is printed only if it lasts this long. Two hosts that call each other drop one connection.
 const NEWS_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Link {
     connection: Connection,
     session: LinkSession,
-    /// It was made by the host with the lower id, so both keep it if there are two.
+    /// The host with the lower id made this link, so both hosts keep it if there are two.
     is_preferred: bool,
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct Gateway {
     backend: IoBackend,
     relay: Relay,
     links: LinkTable,
-    /// Hosts whose link has ended, each with its address and the reason.
+    /// These hosts' links have ended. Each has its address and the reason.
     lost: BTreeMap<HostId, (String, String)>,
     revision_sent: u64,
     printed: (Vec<Peer>, Instant),
@@ -114,7 +114,7 @@ impl Gateway {
 
     fn sleep(&mut self) {
         self.relay.kick(Urgency::Stalled);
-        self.relay.wakers[ProcessId::GATEWAY.slot()].prepare_to_wait(WakeOn::Any);
+        self.relay.wakers[ProcessId::GATEWAY.index()].prepare_to_wait(WakeOn::Any);
         if !self.relay.collect(&mut self.links) {
             let interest = |it: &Connection| {
                 if it.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
@@ -129,7 +129,7 @@ impl Gateway {
             let _ = rustix::event::poll(&mut fds, LONGEST_SLEEP.try_into().ok().as_ref());
             self.hub.gateway.drain();
         }
-        self.relay.wakers[ProcessId::GATEWAY.slot()].mark_awake();
+        self.relay.wakers[ProcessId::GATEWAY.index()].mark_awake();
     }
 
     fn read_link(
@@ -178,7 +178,7 @@ impl Gateway {
         self.hub.gateway.wake();
     }
 
-    /// Everything but packets: new connections, and what the hub and the other hosts must hear of each other.
+    /// Opens new connections, and tells the hub and the other hosts what has changed.
     fn sync_control(&mut self) {
         while let Some((authenticated, side, address)) = self.dialer.next_authenticated() {
             self.open(authenticated, side, address);

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
+use az::Az;
 use snow::{Builder, TransportState};
 use softefa_fabric::topology::HostId;
 
@@ -11,7 +12,7 @@ use super::{LinkError, VERSION};
 use crate::config::key::SharedKey;
 
 const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
-/// With the version after it. Both stay unchanged, so that any two versions can refuse each other.
+/// The version follows this. Both stay in place, so that any two versions can refuse each other.
 const MAGIC: [u8; 8] = *b"softefa\n";
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const LONGEST_MESSAGE: usize = u8::MAX as usize;
@@ -36,7 +37,7 @@ struct Handshake {
 
 impl Handshake {
     fn read(&mut self, into: &mut [u8]) -> Result<(), LinkError> {
-        // Byte by byte, so that a trickle cannot outlast the deadline.
+        // It is read byte by byte, so that a trickle cannot outlast the deadline.
         for byte in into.chunks_mut(1) {
             let left = self.deadline.checked_duration_since(Instant::now()).ok_or(LinkError::Silent)?;
             self.socket.set_read_timeout(Some(left))?;
@@ -55,7 +56,7 @@ impl Handshake {
     fn send(&mut self, write: impl FnOnce(&mut [u8]) -> Result<usize, snow::Error>) -> Result<(), LinkError> {
         let mut frame = [0; 1 + LONGEST_MESSAGE];
         let length = write(&mut frame[1..])?;
-        frame[0] = length as u8;
+        frame[0] = length.az();
         Ok(self.socket.write_all(&frame[..=length])?)
     }
 }

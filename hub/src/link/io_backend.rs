@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use az::{Az, SaturatingAs};
 use io_uring::types::Fd;
 use io_uring::{IoUring, Probe, opcode};
 use rustix::net::{RecvFlags, SendFlags};
@@ -22,9 +23,9 @@ pub(crate) struct Transfer<'a> {
 }
 
 pub(crate) enum IoBackend {
-    /// One system call for all.
+    /// One system call serves all links.
     Uring(Box<Uring>),
-    /// One for each.
+    /// Each transfer is a system call.
     Sockets,
 }
 
@@ -36,7 +37,7 @@ impl IoBackend {
         })
     }
 
-    /// The bytes that each has moved.
+    /// Returns the number of bytes that each transfer has moved.
     pub fn transfer(&mut self, transfers: &mut [Transfer]) -> Vec<io::Result<usize>> {
         match self {
             Self::Uring(uring) => uring.transfer(transfers),
@@ -61,7 +62,7 @@ pub(crate) struct Uring(IoUring);
 impl Uring {
     /// A seccomp filter may block any of the three system calls, so each is tried.
     pub fn new() -> io::Result<Self> {
-        let (ring, mut probe) = (IoUring::new(ENTRIES as u32)?, Probe::new());
+        let (ring, mut probe) = (IoUring::new(ENTRIES.az())?, Probe::new());
         ring.submitter().register_probe(&mut probe)?;
         ring.submit()?;
         let is_enough = probe.is_supported(opcode::Send::CODE) && probe.is_supported(opcode::Recv::CODE);
@@ -83,10 +84,12 @@ impl Uring {
             let entry = match op {
                 IoOp::Send([]) => continue,
                 IoOp::Send(bytes) => {
-                    opcode::Send::new(fd, bytes.as_ptr(), bytes.len() as u32).flags(flags).build()
+                    opcode::Send::new(fd, bytes.as_ptr(), bytes.len().saturating_as()).flags(flags).build()
                 }
                 IoOp::Receive(space) => {
-                    opcode::Recv::new(fd, space.as_mut_ptr(), space.len() as u32).flags(flags).build()
+                    opcode::Recv::new(fd, space.as_mut_ptr(), space.len().saturating_as())
+                        .flags(flags)
+                        .build()
                 }
             };
             // SAFETY: the socket and the buffer are borrowed for this call, which neither returns nor
@@ -95,11 +98,11 @@ impl Uring {
                 usize::from(unsafe { self.0.submission().push(&entry.user_data(index as u64)) }.is_ok());
         }
         while outstanding > 0 {
-            // Its failures, such as EINTR and EAGAIN, pass.
+            // Its failures, such as EINTR and EAGAIN, are temporary.
             let _ = self.0.submit_and_wait(outstanding);
             for done in self.0.completion() {
                 let moved = usize::try_from(done.result());
-                results[done.user_data() as usize] =
+                results[done.user_data().az::<usize>()] =
                     moved.map_err(|_| io::Error::from_raw_os_error(-done.result()));
                 outstanding -= 1;
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use az::Az;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
 use softefa_device_model::profile::MAX_PAYLOAD;
@@ -13,12 +14,12 @@ use super::buffer::Buffer;
 use crate::registry::remote_hosts::HostState;
 
 const LENGTHS: usize = 2 * size_of::<u32>();
-/// A roster of the most cards and rules needs far less.
+/// A [`HostState`] with the most cards and rules needs far less than this.
 const LONGEST: usize = 8 << 20;
-/// Enough for any message of the data path.
+/// This is enough for any message of the data path.
 const USUAL: usize = 256;
 
-/// One ring into a gateway, by that gateway's count.
+/// Numbers the rings into one gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct FlowId(pub u64);
 
@@ -27,11 +28,11 @@ pub(crate) struct Packet {
     pub flow: FlowId,
     pub slots: RingSlots,
     pub number: u32,
-    /// By its number on the receiving host.
+    /// This is the card's number on the receiving host.
     pub card: CardId,
     pub header: [u64; size_of::<Header>() / 8],
     pub packet_id: Option<PacketId>,
-    /// What fault rules have decided. The consumer of the last ring carries it out.
+    /// Fault rules have chosen this and the next. The consumer of the last ring applies them.
     pub delay: Duration,
     pub is_repeated: bool,
 }
@@ -39,7 +40,7 @@ pub(crate) struct Packet {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
     Packet(Packet),
-    /// With the data of a read.
+    /// Carries the data of a read.
     Ack {
         flow: FlowId,
         number: u32,
@@ -48,9 +49,9 @@ pub(crate) enum Message {
     FlowEnded(FlowId),
     /// Comes first, and again after each change.
     HostState(HostState),
-    /// The revision of a roster that has taken effect.
+    /// Gives the revision of a [`HostState`] that has taken effect.
     StateAck(u64),
-    /// The text of a rule that a user has cleared.
+    /// Gives the text of a rule that a user has cleared.
     Revoke(String),
     Refused(String),
     Heartbeat,
@@ -60,7 +61,7 @@ pub(crate) enum Message {
 pub(crate) struct Frame<'a> {
     pub message: Message,
     pub payload: &'a [u8],
-    /// Of it all, in the stream.
+    /// This is the length of the whole frame in the stream.
     pub length: usize,
 }
 
@@ -74,7 +75,7 @@ impl Message {
             let (lengths, rest) = to.space(LENGTHS + room + payload.len()).split_at_mut(LENGTHS);
             if let Ok(length) = postcard::to_slice(self, &mut rest[..room]).map(|bytes| bytes.len()) {
                 lengths.copy_from_slice(
-                    [length, payload.len()].map(|it| (it as u32).to_le_bytes()).as_flattened(),
+                    [length, payload.len()].map(|it| it.az::<u32>().to_le_bytes()).as_flattened(),
                 );
                 copy_out(payload, &mut rest[length..][..payload.len()]);
                 return to.fill(LENGTHS + length + payload.len());
@@ -83,7 +84,7 @@ impl Message {
         }
     }
 
-    /// The first in `bytes`, if it is whole.
+    /// Returns the first frame in `bytes`, if it is whole.
     pub fn read(bytes: &[u8]) -> Result<Option<Frame<'_>>, Malformed> {
         let Some(([own, payload], _)) = bytes.as_chunks().0.split_first_chunk() else { return Ok(None) };
         let [own, payload] = [own, payload].map(|it| u32::from_le_bytes(*it) as usize);

@@ -2,7 +2,7 @@
 //!
 //! The hub gets a second thread, the `gateway`. To the processes of its host it is one more peer with
 //! rings; its `relay` carries their packets over an encrypted TCP `connection` to each other host,
-//! whose gateway puts them into rings there. A link keeps nothing: what it loses is answered
+//! whose gateway puts them into rings there. A link keeps nothing: what it loses gets the NAK
 //! [`Lost`](softefa_device_model::error::Nak::Lost), and the card sends it again, as under a fault rule.
 
 pub(crate) mod buffer;
@@ -17,7 +17,7 @@ pub(crate) mod session;
 
 use std::io;
 
-/// Covers the handshake and every message.
+/// This version covers the handshake and every message.
 const VERSION: u32 = 1;
 
 #[derive(Debug, thiserror::Error)]

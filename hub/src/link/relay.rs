@@ -1,8 +1,8 @@
-//! Between the rings of this host and the links to others.
+//! Moves packets between the rings of this host and the links to others.
 //!
 //! A *flow* is a ring from a process here. On the other host it has a *mirror*, a ring of the same size
 //! to the process that owns the destination. So whatever a link brings has room, and the link never
-//! waits for one process. A slot of the flow stays unanswered until the mirror's answer has come back.
+//! waits for one process. A slot of the flow stays unacknowledged until the mirror's ACK is back.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -16,7 +16,7 @@ use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_fabric::control::protocol::Origin;
 use softefa_fabric::control::{Client, Notice, protocol};
 use softefa_fabric::ring::{Consumer, MAX_SLOTS, Producer, RingSlots, Urgency, Wakers};
-use softefa_fabric::topology::{CardId, HostId, ProcessId, RouteTable};
+use softefa_fabric::topology::{CardId, Generation, HostId, ProcessId, RouteTable};
 use softefa_os::shm::{Shared, copy_in};
 use softefa_os::stderr::say;
 use zerocopy::transmute;
@@ -26,7 +26,7 @@ use super::message::{FlowId, Message, Packet};
 use crate::registry::exports::Exports;
 use crate::state::GatewayParts;
 
-/// Packets that one flow sends in its turn. A part of a ring, so that both hosts work at once.
+/// A flow sends this many packets in its turn. That is a part of a ring, so that both hosts work at once.
 const TURN: usize = 14;
 
 /// The links that are up.
@@ -47,11 +47,11 @@ struct Flow {
     origin: Origin,
     ring: Consumer,
     slots: RingSlots,
-    /// By slot.
+    /// A slot of the ring indexes this.
     forwarded: [Option<Forwarded>; MAX_SLOTS],
-    /// Those that have a mirror of it.
+    /// These hosts have a mirror of the flow.
     hosts: Vec<HostId>,
-    /// The use of each tag that was last counted, since a packet whose answer a rule drops comes again.
+    /// Holds the last version counted of each tag, since a packet whose ACK a rule drops comes again.
     counted: FxHashMap<u32, u32>,
 }
 
@@ -72,12 +72,12 @@ pub(crate) struct Relay {
     exports: Arc<Exports>,
     flows: BTreeMap<FlowId, Flow>,
     flows_made: u64,
-    /// Where the next round starts, so that a full link starves no flow.
+    /// The next round starts here, so that a full link starves no flow.
     next_turn: FlowId,
     mirrors: BTreeMap<(HostId, FlowId, ProcessId), Mirror>,
-    /// Mirrors of flows that have ended, until their processes have taken what is in them.
+    /// Mirrors of flows that have ended stay here until their processes have emptied them.
     draining: Vec<(ProcessId, Mirror)>,
-    seen: Option<[u32; 2]>,
+    seen: Option<Generation>,
 }
 
 fn bytes_read(header: &Header) -> Option<usize> {
@@ -94,24 +94,23 @@ fn packet_length(header: &Header) -> usize {
 
 impl Relay {
     pub fn new(GatewayParts { client, routes, wakers, exports }: GatewayParts) -> Self {
-        let (flows, mirrors, draining) = Default::default();
         Self {
             client,
             routes: routes.into(),
             wakers,
             exports,
-            flows,
+            flows: BTreeMap::new(),
             flows_made: 0,
             next_turn: FlowId(0),
-            mirrors,
-            draining,
+            mirrors: BTreeMap::new(),
+            draining: Vec::new(),
             seen: None,
         }
     }
 
-    /// Takes what this host's processes have sent and answered. Says whether there was any.
+    /// Takes what this host's processes have sent and acknowledged. Says whether there was any.
     pub fn collect(&mut self, links: &mut impl Outboxes) -> bool {
-        let news = Some([self.routes.notices(ProcessId::GATEWAY), self.routes.departures()]);
+        let news = Some(self.routes.generation(ProcessId::GATEWAY));
         let has_news = std::mem::replace(&mut self.seen, news) != news;
         if has_news {
             self.read_notices();
@@ -130,7 +129,7 @@ impl Relay {
         has_news | self.collect_acks(links) | self.collect_packets(links)
     }
 
-    /// Each with its consumer.
+    /// Lists every mirror with the process that consumes it.
     fn all_mirrors(&mut self) -> impl Iterator<Item = (ProcessId, &mut Mirror)> {
         let live = self.mirrors.iter_mut().map(|((.., owner), mirror)| (*owner, mirror));
         live.chain(self.draining.iter_mut().map(|(owner, mirror)| (*owner, mirror)))
@@ -141,21 +140,20 @@ impl Relay {
             match notice {
                 Notice::Offer(offer) => match self.client.accept(&offer) {
                     Ok(ring) => {
-                        let (hosts, counted) = Default::default();
                         let flow = Flow {
                             origin: offer.origin,
                             ring,
                             slots: offer.slots,
                             forwarded: [None; MAX_SLOTS],
-                            hosts,
-                            counted,
+                            hosts: Vec::new(),
+                            counted: FxHashMap::default(),
                         };
                         self.flows_made += 1;
                         self.flows.insert(FlowId(self.flows_made), flow);
                     }
                     Err(error) => say(format_args!("cannot share memory with a process: {error}")),
                 },
-                Notice::Declined(by, serial) => {
+                Notice::Declined { by, serial } => {
                     let declined =
                         self.all_mirrors().filter(|(owner, it)| (*owner, it.serial) == (by, serial));
                     declined.for_each(|(_, it)| it.end = Some(Nak::NoRing));
@@ -168,7 +166,9 @@ impl Relay {
         let Some(mut flow) = self.flows.remove(&id) else { return };
         flow.pass_on(id, MAX_SLOTS, |_| true, &self.routes, links);
         for host in flow.hosts {
-            links.to(host).into_iter().for_each(|outbox| outbox.post(&Message::FlowEnded(id), &[]));
+            if let Some(outbox) = links.to(host) {
+                outbox.post(&Message::FlowEnded(id), &[]);
+            }
         }
     }
 
@@ -177,7 +177,7 @@ impl Relay {
         for part in [first..FlowId(u64::MAX), FlowId(0)..first] {
             for (&id, flow) in self.flows.range_mut(part) {
                 if flow.pass_on(id, TURN, Outbox::has_room, &self.routes, links) {
-                    self.wakers[flow.origin.process.slot()].wake(Urgency::Ordinary);
+                    self.wakers[flow.origin.process.index()].wake(Urgency::Ordinary);
                     (any, self.next_turn) = (true, FlowId(id.0 + 1));
                 }
             }
@@ -242,9 +242,9 @@ impl Relay {
 
     pub fn take_ack(&mut self, host: HostId, id: FlowId, number: u32, mut ack: Ack, data: &[u8]) {
         let Some(flow) = self.flows.get_mut(&id) else { return };
-        let place = &mut flow.forwarded[flow.slots.index(number)];
+        let entry = &mut flow.forwarded[flow.slots.index(number)];
         let Some(Forwarded { card, header, packet_id, .. }) =
-            place.take_if(|it| (it.host, it.number) == (host, number))
+            entry.take_if(|it| (it.host, it.number) == (host, number))
         else {
             return;
         };
@@ -260,16 +260,16 @@ impl Relay {
         let packet = flow.ring.revisit(number);
         copy_in(data, &packet.payload()[..data.len()]);
         packet.ack(ack);
-        self.wakers[flow.origin.process.slot()].wake(Urgency::Ordinary);
+        self.wakers[flow.origin.process.index()].wake(Urgency::Ordinary);
     }
 
-    /// Wakes the processes that have been sent something or, for a stall, all that owe an answer.
+    /// Wakes the processes that have been sent something or, for a stall, all that owe an ACK.
     pub fn kick(&mut self, urgency: Urgency) {
         for ((.., owner), mirror) in &mut self.mirrors {
             if std::mem::take(&mut mirror.needs_kick)
                 || urgency == Urgency::Stalled && mirror.ring.in_flight() > 0
             {
-                self.wakers[owner.slot()].wake(urgency);
+                self.wakers[owner.index()].wake(urgency);
             }
         }
     }
@@ -279,23 +279,23 @@ impl Relay {
             self.mirrors.keys().filter(|key| key.0 == host && is_ended(key.1)).copied().collect();
         for key @ (.., owner) in ended {
             self.draining.extend(self.mirrors.remove(&key).map(|mirror| (owner, mirror)));
-            self.wakers[owner.slot()].wake(Urgency::Ordinary);
+            self.wakers[owner.index()].wake(Urgency::Ordinary);
         }
     }
 
     pub fn link_lost(&mut self, host: HostId) {
         self.end_mirrors(host, |_| true);
         for flow in self.flows.values_mut() {
-            for lost in flow.forwarded.iter_mut().filter_map(|place| place.take_if(|it| it.host == host)) {
+            for lost in flow.forwarded.iter_mut().filter_map(|entry| entry.take_if(|it| it.host == host)) {
                 flow.ring.revisit(lost.number).ack(Err(Nak::Lost));
             }
-            self.wakers[flow.origin.process.slot()].wake(Urgency::Ordinary);
+            self.wakers[flow.origin.process.index()].wake(Urgency::Ordinary);
         }
     }
 }
 
 impl Flow {
-    /// Says whether it had a packet.
+    /// Forwards up to `most` packets, and says whether there were any.
     fn pass_on(
         &mut self,
         id: FlowId,
@@ -307,11 +307,11 @@ impl Flow {
         for turn in 0..most {
             let Some((packet, faults)) = self.ring.peek() else { return turn > 0 };
             let (number, header, packet_id) = (packet.number, packet.header, packet.packet_id);
-            let (place, gid) = (&mut self.forwarded[self.slots.index(number)], routes.gid(packet.card));
+            let (entry, gid) = (&mut self.forwarded[self.slots.index(number)], routes.gid(packet.card));
             let host = HostId::of(gid);
             match links.to(host) {
                 // Only a sender that has overrun its own ring gets here.
-                _ if place.is_some() => return turn > 0,
+                _ if entry.is_some() => return turn > 0,
                 _ if !self.origin.may_send(routes, &packet) => packet.ack(Err(Nak::Garbled)),
                 None => packet.ack(Err(Nak::Lost)),
                 Some(outbox) if !has_room(outbox) => return turn > 0,
@@ -329,7 +329,7 @@ impl Flow {
                         is_repeated,
                     };
                     outbox.post(&Message::Packet(message), &packet.payload()[..length]);
-                    *place = Some(Forwarded { number, host, card: packet.card, header, packet_id });
+                    *entry = Some(Forwarded { number, host, card: packet.card, header, packet_id });
                     if !self.hosts.contains(&host) {
                         self.hosts.push(host);
                     }

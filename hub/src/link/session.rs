@@ -10,7 +10,7 @@ use super::relay::Relay;
 use crate::state::HubState;
 
 pub(crate) enum LinkState {
-    AwaitsRoster,
+    AwaitsState,
     Linked,
     /// The connection stays until the other host has read why.
     Refused(String),
@@ -19,13 +19,13 @@ pub(crate) enum LinkState {
 pub(crate) struct LinkSession {
     pub address: String,
     pub state: LinkState,
-    /// The revision of this host's roster that the other has.
+    /// The other host has this revision of our state.
     pub acked_revision: u64,
 }
 
 impl LinkSession {
     pub fn new(address: String) -> Self {
-        Self { address, state: LinkState::AwaitsRoster, acked_revision: 0 }
+        Self { address, state: LinkState::AwaitsState, acked_revision: 0 }
     }
 
     pub fn is_linked(&self) -> bool {
@@ -73,7 +73,7 @@ impl LinkSession {
                 self.state = imported.map_or_else(LinkState::Refused, |()| LinkState::Linked);
                 hub.gateway.wake();
             }
-            (_, LinkState::AwaitsRoster) => return Err(LinkError::Corrupt),
+            (_, LinkState::AwaitsState) => return Err(LinkError::Corrupt),
             (Message::Packet(packet), _) => {
                 if let ack @ Err(_) = relay.take_packet(host, &packet, payload) {
                     outbox.post(&Message::Ack { flow: packet.flow, number: packet.number, ack }, &[]);

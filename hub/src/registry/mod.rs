@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use az::{Az, WrappingAs};
 use rustc_hash::FxHashMap;
 use rustix::rand::GetRandomFlags;
 use softefa_device_model::abi::{Key, QpNumber};
@@ -22,7 +23,7 @@ use softefa_fabric::ring::{Urgency, Wakers};
 use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, StatsSnapshot};
 use softefa_fabric::topology::{
     CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
-    NodeSpec, NodeUse, PROCESS_SLOTS, ProcessId, ProcessInfo, QP_SLOTS, RouteTable,
+    NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable,
 };
 use softefa_os::shm::{Others, Shared};
 use strum::EnumCount;
@@ -70,16 +71,16 @@ pub(crate) enum RequestError {
     Io(#[from] io::Error),
 }
 
-const SLOT_QUARANTINE: usize = 16;
+const ID_QUARANTINE: usize = 16;
 
 type Amounts = [u64; Resource::COUNT];
 
 struct Process {
-    /// Its node's.
+    /// These are the cards of its node.
     cards: Range<usize>,
     info: ProcessInfo,
     stats: Shared<ProcessStats>,
-    /// In use or on credit, for each of its cards.
+    /// It has these amounts in use or on credit, for each of its cards.
     granted: Vec<Amounts>,
     qps: Vec<(CardId, QpNumber)>,
     key_blocks: Vec<Key>,
@@ -96,23 +97,23 @@ pub(crate) struct Registry {
     pub(crate) routes: (Shared<RouteTable>, OwnedFd),
     pub(crate) wakers: (Shared<Wakers>, OwnedFd),
     nodes: FxHashMap<NodeName, (Range<usize>, Instance)>,
-    /// The cards, with the counts of the processes that have left.
+    /// Each card has the counts of the processes that have left.
     pub(crate) cards: StatsSnapshot,
-    /// Those of the processes that have left.
+    /// These are the findings of the processes that have left.
     findings: Vec<Finding>,
     processes: FxHashMap<ProcessId, Process>,
-    /// The next name for each slot that has been given up.
-    free_names: VecDeque<ProcessId>,
-    slots_used: usize,
+    /// Holds the next id for each index of the process table that has been given up.
+    free_ids: VecDeque<ProcessId>,
+    indexes_used: usize,
     /// Keeps the keys and QP numbers of linked hosts apart, most of the time.
     salt: usize,
-    /// One supply for all cards, so that a key is never valid on the wrong one.
+    /// All cards share one supply, so that a key is never valid on the wrong one.
     free_key_blocks: VecDeque<Key>,
 }
 
 impl Registry {
     pub fn new(fabric: FabricDir, files: Box<dyn NodeFiles>, hub_config: &HubConfig) -> io::Result<Self> {
-        let routes = Shared::<RouteTable>::create("softefa-directory", Others::Read)?;
+        let routes = Shared::<RouteTable>::create("softefa-routes", Others::Read)?;
         let mut prefix = [0; 4];
         rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
         routes.0.add_host(HostId::from_random(prefix));
@@ -134,29 +135,26 @@ impl Registry {
             files,
             default_spec: hub_config.default_spec.clone(),
             routes,
-            wakers: Shared::create("softefa-bells", Others::Write)?,
+            wakers: Shared::create("softefa-wakers", Others::Write)?,
             nodes: FxHashMap::default(),
             cards: Vec::new(),
             findings: Vec::new(),
             processes: FxHashMap::default(),
-            free_names: VecDeque::new(),
-            slots_used: 0,
+            free_ids: VecDeque::new(),
+            indexes_used: 0,
             salt,
             free_key_blocks,
         })
     }
 
-    /// After a notice has been sent to it.
+    /// Tells a process that a notice has been sent to it.
     pub fn alert(&self, process: ProcessId) {
         self.routes.0.count_notice(process);
-        self.wakers.0[process.slot()].wake(Urgency::Stalled);
+        self.wakers.0[process.index()].wake(Urgency::Stalled);
     }
 
     pub fn origin(&self, process: ProcessId) -> Origin {
-        Origin {
-            process,
-            cards: self.processes.get(&process).map_or(0..0, |process_state| process_state.cards.clone()),
-        }
+        Origin { process, cards: self.processes.get(&process).map_or(0..0, |state| state.cards.clone()) }
     }
 
     pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, RequestError> {
@@ -164,7 +162,7 @@ impl Registry {
         Ok(self.rule_set.add(rule, seed)?)
     }
 
-    /// Gives their texts.
+    /// Removes rules, and returns their texts.
     pub fn remove_rules(&mut self, ids: &[u64]) -> Vec<String> {
         self.remote_hosts.revision += u64::from(!ids.is_empty());
         self.rule_set.remove(ids)
@@ -220,7 +218,7 @@ impl Registry {
                 host: None,
             })
         };
-        let cards: Vec<_> = (first as u16..).map(CardId).zip(instance.cards()).map(card).collect();
+        let cards: Vec<_> = (first.az()..).map(CardId).zip(instance.cards()).map(card).collect();
         let written =
             self.files.create(&instance, &cards).and_then(|()| identity::write(&self.fabric, &cards[0].card));
         written.map_err(|cause| {
@@ -248,8 +246,9 @@ impl Registry {
 
     fn snapshot_of(&self, cards: Range<usize>) -> StatsSnapshot {
         let mut snapshot = self.cards[cards.clone()].to_vec();
-        for process_state in self.processes.values() {
-            for (card, stats) in process_state.cards.clone().zip(process_state.stats.cards.iter()) {
+        for state in self.processes.values() {
+            for (position, card) in state.cards.clone().enumerate() {
+                let stats = state.stats.card(position);
                 if cards.contains(&card) {
                     stats.add_to(&mut snapshot[card - cards.start], self.cards.len());
                     stats.add_depths_to(&mut snapshot[card - cards.start]);
@@ -286,15 +285,15 @@ impl Registry {
 
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.findings.clone();
-        self.processes.values().for_each(|it| it.stats.finding_log.add_to(&mut findings, &it.info));
+        self.processes.values().for_each(|it| it.stats.add_findings_to(&mut findings, &it.info));
         findings
     }
 
     pub fn restrack(&self, node: &NodeName) -> Vec<ResRow> {
-        let processes = self.processes.iter().filter(|(_, process_state)| process_state.info.node == *node);
+        let processes = self.processes.iter().filter(|(_, state)| state.info.node == *node);
         let listings = processes.flat_map(|(process, Process { stats, info, .. })| {
-            let owner = process.slot() as u32;
-            stats.restrack.items().map(move |(card, item)| ResRow { card, owner, pid: info.pid, item })
+            let owner = process.index().az();
+            stats.resources().map(move |(card, item)| ResRow { card, owner, pid: info.pid, item })
         });
         listings.collect()
     }
@@ -302,19 +301,19 @@ impl Registry {
     pub fn attach(&mut self, info: ProcessInfo) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
         let (node, node_use) = (&info.node.clone(), info.node_use);
         let cards = self.node(node, &NodeSpec::default())?;
-        let mut processes = self.processes.values().filter(|process_state| process_state.cards == cards);
+        let mut processes = self.processes.values().filter(|state| state.cards == cards);
         if processes.any(|other| [other.info.node_use, node_use].contains(&NodeUse::Exclusive)) {
             return Err(RequestError::NotAlone(node.clone()));
         }
-        let (stats, account_fd) = Shared::create("softefa-account", Others::Write)?;
+        let (stats, stats_fd) = Shared::create("softefa-stats", Others::Write)?;
         let fds = vec![
             self.routes.1.try_clone()?,
             self.wakers.1.try_clone()?,
-            account_fd,
+            stats_fd,
             self.rule_set.published.1.try_clone()?,
             self.rule_set.rule_stats.1.try_clone()?,
         ];
-        let process = self.next_name().ok_or(RequestError::TooManyProcesses)?;
+        let process = self.next_id().ok_or(RequestError::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
         self.processes.insert(
             process,
@@ -325,42 +324,39 @@ impl Registry {
         Ok((process, fds))
     }
 
-    /// A responder remembers something for each slot that has sent to it, so few are used; and it may
-    /// still get a late packet from a slot's last user, so none is used again at once.
-    fn next_name(&mut self) -> Option<ProcessId> {
-        if self.free_names.len() > SLOT_QUARANTINE || self.slots_used == MAX_PROCESSES {
-            return self.free_names.pop_front();
+    /// Chooses a process's id. A responder keeps state for each index that has sent to it, so few are used.
+    /// It may still get a late packet from an index's last user, so none is used again at once.
+    fn next_id(&mut self) -> Option<ProcessId> {
+        if self.free_ids.len() > ID_QUARANTINE || self.indexes_used == MAX_PROCESSES {
+            return self.free_ids.pop_front();
         }
-        self.slots_used += 1;
-        Some(ProcessId(self.slots_used as u32))
+        self.indexes_used += 1;
+        Some(ProcessId(self.indexes_used.az()))
     }
 
     pub fn detach(&mut self, process: ProcessId) {
-        let Some(process_state) = self.processes.remove(&process) else { return };
-        for (card, qp) in process_state.qps {
+        let Some(state) = self.processes.remove(&process) else { return };
+        for (card, qp) in state.qps {
             self.routes.0.set_owner(card, qp, None);
         }
         self.routes.0.detach(process);
         let all_cards = self.cards.len();
-        for (snapshot, stats) in
-            self.cards[process_state.cards].iter_mut().zip(process_state.stats.cards.iter())
-        {
-            stats.add_to(snapshot, all_cards);
+        for (position, snapshot) in self.cards[state.cards].iter_mut().enumerate() {
+            state.stats.card(position).add_to(snapshot, all_cards);
         }
-        process_state.stats.finding_log.add_to(&mut self.findings, &process_state.info);
-        self.free_key_blocks.extend(process_state.key_blocks);
-        let next_name = process.0.checked_add(PROCESS_SLOTS as u32);
-        self.free_names.push_back(ProcessId(next_name.unwrap_or(process.slot() as u32)));
+        state.stats.add_findings_to(&mut self.findings, &state.info);
+        self.free_key_blocks.extend(state.key_blocks);
+        self.free_ids.push_back(process.successor());
         tracing::debug!(?process, "detached");
     }
 
-    fn process_state(&mut self, process: ProcessId) -> Result<&mut Process, RequestError> {
+    fn process(&mut self, process: ProcessId) -> Result<&mut Process, RequestError> {
         self.processes.get_mut(&process).ok_or(RequestError::OutOfTurn)
     }
 
     fn card_of(&mut self, process: ProcessId, card: usize) -> Result<CardId, RequestError> {
-        let index = self.process_state(process)?.cards.clone().nth(card).ok_or(RequestError::OutOfTurn)?;
-        Ok(CardId(index as u16))
+        let index = self.process(process)?.cards.clone().nth(card).ok_or(RequestError::OutOfTurn)?;
+        Ok(CardId(index.az()))
     }
 
     fn limit(&self, card: CardId, resource: Resource) -> u64 {
@@ -381,16 +377,13 @@ impl Registry {
     ) -> Result<(), RequestError> {
         let id = self.card_of(process, card)?;
         let limit = self.limit(id, resource);
-        let mut users: Vec<_> = self
-            .processes
-            .values_mut()
-            .filter(|process_state| process_state.cards.contains(&id.index()))
-            .collect();
+        let mut users: Vec<_> =
+            self.processes.values_mut().filter(|state| state.cards.contains(&id.index())).collect();
         let mut taken = users.iter().map(|user| user.granted[card][resource as usize]).sum::<u64>();
         if limit.saturating_sub(taken) < amount {
             for user in &mut users {
                 let granted = &mut user.granted[card][resource as usize];
-                let unused = user.stats.cards[card].credit(resource).swap(0, Relaxed).min(*granted);
+                let unused = user.stats.card(card).credit(resource).swap(0, Relaxed).min(*granted);
                 *granted -= unused;
                 taken -= unused;
             }
@@ -400,32 +393,32 @@ impl Registry {
             .checked_sub(amount)
             .ok_or(RequestError::Exhausted(resource))?
             .min(limit / 256);
-        let process_state = self.process_state(process)?;
-        process_state.granted[card][resource as usize] += amount + credit;
-        process_state.stats.cards[card].credit(resource).fetch_add(credit, Relaxed);
+        let state = self.process(process)?;
+        state.granted[card][resource as usize] += amount + credit;
+        state.stats.card(card).credit(resource).fetch_add(credit, Relaxed);
         Ok(())
     }
 
     pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, RequestError> {
         let id = self.card_of(process, card)?;
-        // The lowest free one, as libfabric's tests expect, in a range that is the card's own.
-        let first = (id.index() + 1 + self.salt) * QP_SLOTS;
-        let numbers = (first..first + QP_SLOTS).map(|number| QpNumber(number as u16));
+        // libfabric's tests expect the lowest free number. Each card has a range of its own.
+        let first = (id.index() + 1 + self.salt) * QP_TABLE_SIZE;
+        let numbers = (first..first + QP_TABLE_SIZE).map(|number| QpNumber(number.wrapping_as()));
         let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
-        let in_use = (QP_SLOTS - free.clone().count()) as u64;
+        let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
         let qp = free
             .next()
             .filter(|_| in_use < self.limit(id, Resource::Qp))
             .ok_or(RequestError::Exhausted(Resource::Qp))?;
         self.routes.0.set_owner(id, qp, Some(process));
         self.cards[id.index()].queue_pairs += 1;
-        self.process_state(process)?.qps.push((id, qp));
+        self.process(process)?.qps.push((id, qp));
         Ok(qp)
     }
 
     pub fn release_qp(&mut self, process: ProcessId, card: usize, qp: QpNumber) -> Result<(), RequestError> {
         let id = self.card_of(process, card)?;
-        let qps = &mut self.process_state(process)?.qps;
+        let qps = &mut self.process(process)?.qps;
         qps.swap_remove(qps.iter().position(|&held| held == (id, qp)).ok_or(RequestError::OutOfTurn)?);
         self.routes.0.set_owner(id, qp, None);
         Ok(())
@@ -433,7 +426,7 @@ impl Registry {
 
     pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
         let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr))?;
-        self.process_state(process)?.key_blocks.push(block);
+        self.process(process)?.key_blocks.push(block);
         Ok(block)
     }
 }

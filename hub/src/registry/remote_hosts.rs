@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use az::Az;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use softefa_fabric::fault::{MAX_RULES, Placement};
@@ -17,9 +18,9 @@ use super::{Registry, RequestError};
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct HostState {
     pub revision: u64,
-    /// The cards of each.
+    /// Each node is given by its cards.
     pub nodes: Vec<(Vec<CardInfo>, Placement)>,
-    /// Each with its seed.
+    /// Each rule comes with its seed.
     pub rules: Vec<(String, u64)>,
 }
 
@@ -31,13 +32,13 @@ struct RemoteHost {
 #[derive(Default)]
 pub(crate) struct RemoteHosts {
     hosts: BTreeMap<HostId, RemoteHost>,
-    /// Those of a forgotten host stay, so that their numbers are used again if it comes back.
+    /// A forgotten host's nodes stay, so that their card numbers are used again if it comes back.
     nodes: FxHashMap<NodeName, (HostId, Range<usize>)>,
-    /// Of this host's roster.
+    /// This is the revision of our own [`HostState`].
     pub revision: u64,
-    /// The oldest revision that a linked host has, if any is linked.
+    /// This is the oldest revision that a linked host has, if any is linked.
     pub acked_revision: Option<u64>,
-    /// The texts of rules that a user has cleared, and other hosts have yet to hear of.
+    /// A user has cleared these rules, and other hosts have yet to hear of it.
     pub revoked: Vec<String>,
     pub peers: Vec<Peer>,
 }
@@ -53,7 +54,9 @@ impl RemoteHosts {
     }
 
     pub(crate) fn revoke(&mut self, text: String) {
-        self.revoked.extend((!self.hosts.is_empty()).then_some(text));
+        if !self.hosts.is_empty() {
+            self.revoked.push(text);
+        }
     }
 
     pub fn have_acked(&self, revision: u64) -> bool {
@@ -76,7 +79,7 @@ impl Registry {
         }
     }
 
-    /// Changes nothing if a name is taken.
+    /// Takes in another host's state. It changes nothing if a node's name is taken.
     pub fn import(&mut self, host: HostId, address: &str, host_state: HostState) -> Result<(), RequestError> {
         let rules = host_state.rules.iter().map(|(text, seed)| Some((text.parse().ok()?, *seed)));
         let rules = rules
@@ -143,7 +146,7 @@ impl Registry {
         };
         self.rule_set.set_node(&name, numbers.clone(), placement)?;
         for (number, card) in numbers.clone().zip(cards) {
-            let card = CardInfo { id: CardId(number as u16), host: Some(address.into()), ..card };
+            let card = CardInfo { id: CardId(number.az()), host: Some(address.into()), ..card };
             self.routes.0.add_card(card.gid, card.id);
             match self.cards.get_mut(number) {
                 Some(snapshot) => snapshot.card = card,
@@ -154,7 +157,7 @@ impl Registry {
         Ok(())
     }
 
-    /// Its names stay taken, since a link may heal.
+    /// Notes that a host's link is down. Its nodes' names stay taken, since a link may heal.
     pub fn unlink(&mut self, host: HostId) {
         self.remote_hosts.hosts.entry(host).and_modify(|host| host.is_linked = false);
     }
@@ -166,7 +169,7 @@ impl Registry {
         }
     }
 
-    /// A user has cleared it, on this host or another.
+    /// Removes a rule that a user has cleared, on this host or another.
     pub fn revoke(&mut self, text: &str) {
         let ids: Vec<_> =
             self.rule_set.own_rules().filter(|it| it.rule.text == text).map(|it| it.id).collect();

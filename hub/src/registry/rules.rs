@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_device_model::profile::Resource;
 use softefa_fabric::fault::{
@@ -18,7 +17,7 @@ use softefa_os::stderr::say;
 pub(crate) struct RuleSet {
     table: Table,
     last_id: u64,
-    /// The rules of each other host, with their seeds.
+    /// Holds the rules of each other host, with their seeds.
     remote_hosts: BTreeMap<HostId, Vec<(Rule, u64)>>,
     pub published: (Shared<Published>, OwnedFd),
     pub rule_stats: (Shared<RuleStats>, OwnedFd),
@@ -31,7 +30,7 @@ impl RuleSet {
             last_id: 0,
             remote_hosts: BTreeMap::new(),
             published: Shared::create("softefa-faults", Others::Read)?,
-            rule_stats: Shared::create("softefa-scores", Others::Write)?,
+            rule_stats: Shared::create("softefa-rule-stats", Others::Write)?,
         })
     }
 
@@ -40,44 +39,41 @@ impl RuleSet {
         if fits { Ok(()) } else { Err(io::Error::other("the rules and security groups are too many")) }
     }
 
-    /// Its `cards` follow all others, or replace those of a node that has gone.
+    /// Enters a node's `cards`, which follow all others or replace those of a node that has gone.
     pub fn set_node(
         &mut self,
         node: &NodeName,
         cards: Range<usize>,
         placement: &Placement,
     ) -> io::Result<()> {
-        let replaced = cards.start..cards.end.min(self.table.cards.len());
-        self.table
-            .cards
-            .splice(replaced, (0..cards.len()).map(|position| (node.clone(), position, placement.clone())));
+        self.table.set_node(node, cards, placement);
         // Until there is a fault, processes have no use for the table.
         let is_needed = self.published.0.version() > 0 || *placement != Placement::default();
         if is_needed { self.publish() } else { Ok(()) }
     }
 
     fn insert(&mut self, rule: Rule, seed: u64, is_imported: bool) -> Option<u64> {
-        let slot = (0..MAX_RULES).find(|&slot| self.table.rules.iter().all(|it| it.slot != slot))?;
-        self.rule_stats.0.matches[slot].store(0, Relaxed);
+        let stats_index =
+            (0..MAX_RULES).find(|&index| self.table.rules.iter().all(|it| it.stats_index != index))?;
         self.last_id += 1;
-        self.table.rules.push(ActiveRule {
-            id: self.last_id,
-            slot,
-            seed,
-            added_at: clock::now(),
-            is_imported,
-            rule,
-        });
+        let rule =
+            ActiveRule { id: self.last_id, stats_index, seed, added_at: clock::now(), is_imported, rule };
+        self.rule_stats.0.reset(&rule);
+        self.table.rules.push(rule);
         Some(self.last_id)
     }
 
     pub fn add(&mut self, rule: Rule, seed: u64) -> io::Result<u64> {
         let full = || io::Error::other(format!("a fabric has room for {MAX_RULES} rules"));
         let id = self.insert(rule, seed, false).ok_or_else(full)?;
-        self.reconcile().inspect_err(|_| drop(self.remove(&[id]))).map(|()| id)
+        if let Err(error) = self.reconcile() {
+            self.remove(&[id]);
+            return Err(error);
+        }
+        Ok(id)
     }
 
-    /// Gives their texts.
+    /// Removes rules, and returns their texts.
     pub fn remove(&mut self, ids: &[u64]) -> Vec<String> {
         let removed: Vec<_> =
             self.table.rules.extract_if(.., |it| ids.contains(&it.id)).map(|it| it.rule.text).collect();
@@ -123,7 +119,6 @@ impl RuleSet {
     }
 
     pub fn list(&self) -> Vec<ListedRule> {
-        let matches = |slot: usize| self.rule_stats.0.matches[slot].load(Relaxed);
         self.table
             .rules
             .iter()
@@ -131,19 +126,15 @@ impl RuleSet {
                 id: it.id,
                 rule: it.rule.clone(),
                 seed: it.seed,
-                matches: matches(it.slot),
+                matches: self.rule_stats.0.matches(it),
             })
             .collect()
     }
 
-    /// The lowest that a rule sets. Asking counts as a match.
+    /// Returns the lowest limit that a rule sets. Asking counts as a match of each such rule.
     pub fn limit(&self, card: CardId, resource: Resource) -> Option<u64> {
-        let card_name = self.table.card_name(card)?;
-        let covering = self.table.rules.iter().filter(|it| it.rule.from.covers(card_name));
-        let limits = covering.filter_map(|it| {
-            it.rule.limits[resource as usize]
-                .inspect(|_| _ = self.rule_stats.0.matches[it.slot].fetch_add(1, Relaxed))
-        });
-        limits.min()
+        let limits =
+            self.table.limits(card, resource).inspect(|(rule, _)| self.rule_stats.0.count_match(rule));
+        limits.map(|(_, limit)| limit).min()
     }
 }

@@ -6,11 +6,19 @@ use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_fabric::topology::ibdev::PORT;
 
 use super::context::{Handle, Kind, Object};
-use super::{Command, Effect, Attribute, Method, Request};
+use super::{Attribute, Command, Effect, Method, Request};
 use crate::Error;
+use crate::abi::efa_abi::efa_ibv_create_ah_resp;
+use crate::abi::ib_user_ioctl_cmds::UVERBS_ATTR_DESTROY_AH_HANDLE;
+use crate::abi::ib_user_verbs::{ib_uverbs_create_ah, ib_uverbs_create_ah_resp};
 use crate::error::require;
 
-pub(super) const CREATE: Command = Command { name: "create_ah", request_size: size_of::<ib_uverbs_create_ah>(), response_size: size_of::<ib_uverbs_create_ah_resp>(), serve: create };
+pub(super) const CREATE: Command = Command {
+    name: "create_ah",
+    request_size: size_of::<ib_uverbs_create_ah>(),
+    response_size: size_of::<ib_uverbs_create_ah_resp>(),
+    serve: create,
+};
 
 fn create(request: &mut Request) -> Result<Effect, Error> {
     let ib_uverbs_create_ah { pd_handle, attr, .. } = request.core_input()?;
@@ -35,4 +43,8 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
 
 const DESTROY_HANDLE: Attribute = Attribute::object(UVERBS_ATTR_DESTROY_AH_HANDLE);
 
-pub(super) const DESTROY: Method = Method { name: "destroy_ah", attributes: &[DESTROY_HANDLE], serve: |request| request.destroy(&DESTROY_HANDLE, Kind::Ah) };
+pub(super) const DESTROY: Method = Method {
+    name: "destroy_ah",
+    attributes: &[DESTROY_HANDLE],
+    serve: |request| request.destroy(&DESTROY_HANDLE, Kind::Ah),
+};

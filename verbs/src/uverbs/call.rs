@@ -8,6 +8,11 @@ use std::ops::RangeInclusive;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::context::{Handle, Kind};
+use crate::abi::ib_user_ioctl_cmds::{UVERBS_ATTR_UHW_IN, UVERBS_ATTR_UHW_OUT};
+use crate::abi::ib_user_ioctl_verbs::RDMA_DRIVER_EFA;
+use crate::abi::rdma_user_ioctl_cmds::{
+    UVERBS_ATTR_F_MANDATORY, UVERBS_ATTR_F_VALID_OUTPUT, ib_uverbs_attr, ib_uverbs_ioctl_hdr,
+};
 use crate::error::require;
 use crate::memory::{copy_from_program, copy_to_program, read_from_program};
 use crate::{Error, PAGE_SIZE};
@@ -88,7 +93,11 @@ impl Call {
     /// # Safety
     ///
     /// The requirements are those of [`crate::process::ioctl`].
-    pub unsafe fn read(address: u64, header: &ib_uverbs_ioctl_hdr, expected: &[Attribute]) -> Result<Self, Error> {
+    pub unsafe fn read(
+        address: u64,
+        header: &ib_uverbs_ioctl_hdr,
+        expected: &[Attribute],
+    ) -> Result<Self, Error> {
         let mut call = Self { attributes: Vec::new(), created: None };
         for index in 0..header.num_attrs {
             let at = address.wrapping_add(attribute_offset(index));

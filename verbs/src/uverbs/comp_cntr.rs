@@ -1,8 +1,8 @@
 //! Completion counters. Each is two of the card's event counters: for successes, and for errors.
 
-use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::abi::QpEvents;
 use az::Az;
+use softefa_device_model::abi::QpEvents;
+use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::card::CounterChange;
 use softefa_device_model::profile::Profile;
 
@@ -10,6 +10,11 @@ use super::context::{CompCounter, EventCounter, Kind, Object};
 use super::pinned::{Pinned, Range};
 use super::{Attribute, Driver, Effect, Method, Request};
 use crate::Error;
+use crate::abi::efa_abi::{
+    EFA_IB_ATTR_CREATE_COMP_CNTR_COMP_BUFFER, EFA_IB_ATTR_CREATE_COMP_CNTR_ERR_BUFFER,
+};
+use crate::abi::ib_user_ioctl_cmds::*;
+use crate::abi::ib_user_ioctl_verbs::*;
 use crate::error::require;
 
 /// An operation that can be counted, with the card's events for its success and for its failure.
@@ -20,18 +25,44 @@ struct Operation {
 }
 
 const OPERATIONS: [Operation; 6] = [
-Operation { bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_SEND, completion: QpEvents::SEND, error: QpEvents::SEND_ERROR },
-Operation { bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_RECV, completion: QpEvents::RECEIVE, error: QpEvents::RECEIVE_ERROR },
-Operation { bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_RDMA_READ, completion: QpEvents::READ, error: QpEvents::READ_ERROR },
-Operation { bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_REMOTE_RDMA_READ, completion: QpEvents::REMOTE_READ, error: QpEvents::empty() },
-Operation { bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_RDMA_WRITE, completion: QpEvents::WRITE, error: QpEvents::WRITE_ERROR },
-Operation { bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_REMOTE_RDMA_WRITE, completion: QpEvents::REMOTE_WRITE, error: QpEvents::empty() },
+    Operation {
+        bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_SEND,
+        completion: QpEvents::SEND,
+        error: QpEvents::SEND_ERROR,
+    },
+    Operation {
+        bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_RECV,
+        completion: QpEvents::RECEIVE,
+        error: QpEvents::RECEIVE_ERROR,
+    },
+    Operation {
+        bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_RDMA_READ,
+        completion: QpEvents::READ,
+        error: QpEvents::READ_ERROR,
+    },
+    Operation {
+        bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_REMOTE_RDMA_READ,
+        completion: QpEvents::REMOTE_READ,
+        error: QpEvents::empty(),
+    },
+    Operation {
+        bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_RDMA_WRITE,
+        completion: QpEvents::WRITE,
+        error: QpEvents::WRITE_ERROR,
+    },
+    Operation {
+        bit: IB_UVERBS_QP_ATTACH_COMP_CNTR_OP_REMOTE_RDMA_WRITE,
+        completion: QpEvents::REMOTE_WRITE,
+        error: QpEvents::empty(),
+    },
 ];
 const ALL_OPERATIONS: u32 = (1 << OPERATIONS.len()) - 1;
 
-const MAX_COUNTERS: Attribute = Attribute::of::<u32>(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS).optional();
+const MAX_COUNTERS: Attribute =
+    Attribute::of::<u32>(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS).optional();
 const MAX_VALUE: Attribute = Attribute::of::<u64>(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_VALUE).optional();
-const SUPPORTED: Attribute = Attribute::of::<u32>(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_SUPPORTED_QP_ATTACH_OPS).optional();
+const SUPPORTED: Attribute =
+    Attribute::of::<u32>(UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_SUPPORTED_QP_ATTACH_OPS).optional();
 
 pub(super) const QUERY_CAPS: Method = Method {
     name: "query_comp_cntr_caps",
@@ -48,8 +79,10 @@ pub(super) const QUERY_CAPS: Method = Method {
 };
 
 const CREATE_HANDLE: Attribute = Attribute::object(UVERBS_ATTR_CREATE_COMP_CNTR_HANDLE);
-const COMP_BUFFER: Attribute = Attribute::at_least::<ib_uverbs_buffer_desc>(EFA_IB_ATTR_CREATE_COMP_CNTR_COMP_BUFFER);
-const ERR_BUFFER: Attribute = Attribute::at_least::<ib_uverbs_buffer_desc>(EFA_IB_ATTR_CREATE_COMP_CNTR_ERR_BUFFER);
+const COMP_BUFFER: Attribute =
+    Attribute::at_least::<ib_uverbs_buffer_desc>(EFA_IB_ATTR_CREATE_COMP_CNTR_COMP_BUFFER);
+const ERR_BUFFER: Attribute =
+    Attribute::at_least::<ib_uverbs_buffer_desc>(EFA_IB_ATTR_CREATE_COMP_CNTR_ERR_BUFFER);
 
 pub(super) const CREATE: Method =
     Method { name: "create_comp_cntr", attributes: &[CREATE_HANDLE, COMP_BUFFER, ERR_BUFFER], serve: create };
@@ -62,7 +95,8 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
         Ok::<_, Error>((range.start, range.pin_at_least(driver, VALUE_SIZE)?))
     };
     let (completions_start, completions) = pin(driver, &COMP_BUFFER)?;
-    let (errors_start, errors) = pin(driver, &ERR_BUFFER).inspect_err(|_| completions.release(driver.engine))?;
+    let (errors_start, errors) =
+        pin(driver, &ERR_BUFFER).inspect_err(|_| completions.release(driver.engine))?;
     let counter = [completions_start, errors_start]
         .into_iter()
         .try_for_each(|start| require(start.is_multiple_of(VALUE_SIZE), "address of a counter", start))
@@ -96,7 +130,11 @@ fn create_on_card(driver: &mut Driver, completions: Pinned, errors: Pinned) -> R
 
 const DESTROY_HANDLE: Attribute = Attribute::object(UVERBS_ATTR_DESTROY_COMP_CNTR_HANDLE);
 
-pub(super) const DESTROY: Method = Method { name: "destroy_comp_cntr", attributes: &[DESTROY_HANDLE], serve: |request| request.destroy(&DESTROY_HANDLE, Kind::Counter) };
+pub(super) const DESTROY: Method = Method {
+    name: "destroy_comp_cntr",
+    attributes: &[DESTROY_HANDLE],
+    serve: |request| request.destroy(&DESTROY_HANDLE, Kind::Counter),
+};
 
 const MODIFY_HANDLE: Attribute = Attribute::object(UVERBS_ATTR_MODIFY_COMP_CNTR_HANDLE);
 const ENTRY: Attribute = Attribute::of::<u64>(UVERBS_ATTR_MODIFY_COMP_CNTR_ENTRY);
@@ -127,7 +165,11 @@ const READ_HANDLE: Attribute = Attribute::object(UVERBS_ATTR_READ_COMP_CNTR_HAND
 
 pub(super) const READ: Method = Method {
     name: "read_comp_cntr",
-    attributes: &[READ_HANDLE, Attribute::of::<u64>(UVERBS_ATTR_READ_COMP_CNTR_ENTRY), Attribute::of::<u64>(UVERBS_ATTR_READ_COMP_CNTR_RESP_VALUE)],
+    attributes: &[
+        READ_HANDLE,
+        Attribute::of::<u64>(UVERBS_ATTR_READ_COMP_CNTR_ENTRY),
+        Attribute::of::<u64>(UVERBS_ATTR_READ_COMP_CNTR_RESP_VALUE),
+    ],
     serve: |Request { driver, call, .. }| {
         driver.context.counter(call.handle(&READ_HANDLE))?;
         Err(Error::Unsupported("call to read a counter, which is in the program's own memory"))

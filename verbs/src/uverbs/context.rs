@@ -10,6 +10,7 @@ use softefa_fabric::telemetry::ResEntry;
 use super::device_file::Area;
 use super::pinned::Pinned;
 use crate::Error;
+use crate::abi::ib_user_ioctl_verbs::ib_uverbs_qp_cap;
 use crate::error::require;
 
 #[derive(Clone, Copy)]
@@ -18,7 +19,7 @@ pub(crate) struct Qp {
     pub transport: Transport,
     pub pd: PdNumber,
     pub send_cq: CqNumber,
-pub recv_cq: CqNumber,
+    pub recv_cq: CqNumber,
     pub psn: u32,
     /// The driver checks a transition against this record of its own, and does not ask the card.
     pub state: QpState,
@@ -171,7 +172,8 @@ impl Context {
 
     pub fn get(&mut self, handle: Handle, kind: Kind) -> Result<&mut Object, Error> {
         require(i64::try_from(handle.0).is_ok(), "handle", handle.0)?;
-        let Entry { object, .. } = self.objects.get_mut(handle.index()).ok_or(Error::NoSuchHandle(handle.0))?;
+        let Entry { object, .. } =
+            self.objects.get_mut(handle.index()).ok_or(Error::NoSuchHandle(handle.0))?;
         if object.kind() != kind {
             return Err(Error::WrongKind { handle: handle.0, wanted: kind.into() });
         }

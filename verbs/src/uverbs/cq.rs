@@ -17,6 +17,16 @@ use super::device::{check_async_events, completion_vectors};
 use super::device_file::Area;
 use super::pinned::{Range, duplicate};
 use super::{Attribute, Call, Command, Effect, Method, Request, require_no_extension};
+use crate::abi::efa_abi::{
+    EFA_CREATE_CQ_RESP_DB_OFF, EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL, EFA_CREATE_CQ_WITH_SGID,
+    EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID, efa_ibv_create_cq, efa_ibv_create_cq_resp,
+};
+use crate::abi::ib_user_ioctl_cmds::*;
+use crate::abi::ib_user_ioctl_verbs::ib_uverbs_buffer_desc;
+use crate::abi::ib_user_verbs::{
+    IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN, IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION,
+    ib_uverbs_create_comp_channel, ib_uverbs_create_comp_channel_resp, ib_uverbs_destroy_cq_resp,
+};
 use crate::engine::EventSink;
 use crate::engine::channel::{Channel, USES_EVENTS};
 use crate::error::{Step, require};
@@ -25,7 +35,7 @@ use crate::{Error, PAGE_SIZE};
 pub(super) const CREATE_CHANNEL: Command = Command {
     name: "create_comp_channel",
     request_size: size_of::<ib_uverbs_create_comp_channel>(),
-response_size: size_of::<ib_uverbs_create_comp_channel_resp>(),
+    response_size: size_of::<ib_uverbs_create_comp_channel_resp>(),
     serve: |request| {
         request.core_input::<ib_uverbs_create_comp_channel>()?;
         let (channel, fd) = Channel::create()?;
@@ -48,7 +58,8 @@ const BUFFER_VA: Attribute = Attribute::of::<u64>(UVERBS_ATTR_CREATE_CQ_BUFFER_V
 const BUFFER_LENGTH: Attribute = Attribute::of::<u64>(UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH).optional();
 const BUFFER_FD: Attribute = Attribute::object(UVERBS_ATTR_CREATE_CQ_BUFFER_FD).optional();
 const BUFFER_OFFSET: Attribute = Attribute::of::<u64>(UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET).optional();
-const BUF_UMEM: Attribute = Attribute::at_least::<ib_uverbs_buffer_desc>(UVERBS_ATTR_CREATE_CQ_BUF_UMEM).optional();
+const BUF_UMEM: Attribute =
+    Attribute::at_least::<ib_uverbs_buffer_desc>(UVERBS_ATTR_CREATE_CQ_BUF_UMEM).optional();
 
 pub(super) const CREATE: Method = Method {
     name: "create_cq",
@@ -114,29 +125,29 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
 
 fn find_channel(request: &Request) -> Result<Arc<Channel>, Error> {
     let fd = request.call.number(&CHANNEL).cast_signed();
-let wanted = "a completion channel";
+    let wanted = "a completion channel";
     let file = FileId::of(duplicate(fd, wanted)?).step("identify a completion channel")?;
     request.channels.get(&file).cloned().ok_or(Error::BadDescriptor { fd, wanted })
 }
 
 /// Returns the ring, if the program brings its own. Such a CQ's doorbell is never mapped.
 fn own_ring(call: &Call) -> Result<Option<Range>, Error> {
-    let range =
-        |dmabuf, start| Some(Range { dmabuf, start: call.number(start), length: call.number(&BUFFER_LENGTH) });
+    let range = |dmabuf, start| {
+        Some(Range { dmabuf, start: call.number(start), length: call.number(&BUFFER_LENGTH) })
+    };
     match [BUF_UMEM, BUFFER_LENGTH, BUFFER_VA, BUFFER_FD, BUFFER_OFFSET].map(|it| call.has(&it)) {
         [false, false, false, false, false] => Ok(None),
         [true, false, false, false, false] => Range::described_by(call, &BUF_UMEM).map(Some),
         [false, true, true, false, false] => Ok(range(None, &BUFFER_VA)),
-        [false, true, false, true, true] => Ok(range(Some(call.number(&BUFFER_FD).wrapping_as()), &BUFFER_OFFSET)),
+        [false, true, false, true, true] => {
+            Ok(range(Some(call.number(&BUFFER_FD).wrapping_as()), &BUFFER_OFFSET))
+        }
         _ => Err(Error::Misuse("the CQ's own ring is described twice, or in part")),
     }
 }
 
 /// Returns the CQ and the size of its ring.
-fn create_on_card(
-    Request { driver, call, .. }: &mut Request,
-    depth: u32,
-) -> Result<(Cq, u64), Error> {
+fn create_on_card(Request { driver, call, .. }: &mut Request, depth: u32) -> Result<(Cq, u64), Error> {
     let uar = driver.context.uar()?;
     require((1..=driver.profile().max_cq_depth).contains(&depth), "CQ depth", depth)?;
     let efa: efa_ibv_create_cq = call.driver_input(std::mem::offset_of!(efa_ibv_create_cq, flags))?;
@@ -170,7 +181,9 @@ fn create_on_card(
     });
     let number = number.inspect_err(|_| {
         area.free(driver.file, &mut driver.engine.platform.memory);
-        if let Some(ring) = own_ring { ring.release(driver.engine); }
+        if let Some(ring) = own_ring {
+            ring.release(driver.engine);
+        }
     })?;
     Ok((Cq { number, area, own_ring }, ring_size))
 }

@@ -2,15 +2,23 @@
 
 use std::os::fd::AsRawFd;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use az::{Az, SaturatingAs};
-use softefa_fabric::topology::ibdev::{IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, PORT, PortRate};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::profile::Profile;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
+use softefa_fabric::topology::ibdev::{IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, PORT, PortRate};
 
 use super::pinned::duplicate;
 use super::{Attribute, CORE_OUT, Call, Command, Driver, Effect, Method, Request};
+use crate::abi::efa_abi::*;
+use crate::abi::ib_user_ioctl_cmds::*;
+use crate::abi::ib_user_ioctl_verbs::{
+    IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS, ib_uverbs_gid_entry, ib_uverbs_query_port_resp_ex,
+};
+use crate::abi::ib_user_verbs::*;
+use crate::abi::ib_verbs::IB_MTU_4096;
+use crate::abi::magic::SOCKFS_MAGIC;
 use crate::error::{Step, require};
 use crate::{Error, PAGE_SIZE};
 
@@ -37,7 +45,7 @@ const HAS_CONTEXT: Error = Error::Misuse("the device has a context already");
 pub(super) const LEGACY_GET_CONTEXT: Command = Command {
     name: "get_context",
     request_size: size_of::<ib_uverbs_get_context>(),
-response_size: size_of::<ib_uverbs_get_context_resp>(),
+    response_size: size_of::<ib_uverbs_get_context_resp>(),
     serve: |request| request.core_input::<ib_uverbs_get_context>().and(Err(HAS_CONTEXT)),
 };
 
@@ -62,8 +70,8 @@ fn get_context(request: &mut Request) -> Result<Effect, Error> {
             .command(driver.context.card, Opcode::AllocUar, |card, _, allocator| card.alloc_uar(allocator))
     })?;
     let Driver { engine, context, .. } = request.driver;
-context.uar = Some(uar);
-context.restrack_slot = Some(engine.platform.list(context.card, Some(ResEntry::Context(uar))));
+    context.uar = Some(uar);
+    context.restrack_slot = Some(engine.platform.list(context.card, Some(ResEntry::Context(uar))));
     Ok(Effect::None)
 }
 
@@ -83,9 +91,11 @@ pub(super) const ALLOC_ASYNC_EVENTS: Method = Method {
 
 /// Checks the descriptor that a new queue names for its asynchronous events.
 pub(super) fn check_async_events(call: &Call, attribute: &Attribute) -> Result<(), Error> {
-let fd = call.number(attribute).cast_signed();
-let wanted = "for asynchronous events";
-    if call.has(attribute) && rustix::fs::fstatfs(duplicate(fd, wanted)?).map(|it| it.f_type) != Ok(SOCKFS_MAGIC) {
+    let fd = call.number(attribute).cast_signed();
+    let wanted = "for asynchronous events";
+    if call.has(attribute)
+        && rustix::fs::fstatfs(duplicate(fd, wanted)?).map(|it| it.f_type) != Ok(SOCKFS_MAGIC)
+    {
         return Err(Error::BadDescriptor { fd, wanted });
     }
     Ok(())
@@ -131,23 +141,23 @@ pub(super) const QUERY_DEVICE_EX: Command =
 fn device_caps(profile: &Profile) -> u32 {
     let has = profile.capabilities;
     let caps = [
-(EFA_QUERY_DEVICE_CAPS_RDMA_READ, has.rdma_read),
-(EFA_QUERY_DEVICE_CAPS_RNR_RETRY, has.rnr_retry),
-(EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS, true),
-(EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID, true),
-(EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, has.ordered_blocks),
-(EFA_QUERY_DEVICE_CAPS_RDMA_WRITE, has.rdma_write),
-(EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV, has.unsolicited_write_recv),
-(EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, true),
-(EFA_QUERY_DEVICE_CAPS_COMP_CNTR, has.event_counters),
-(EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID, has.long_request_ids),
-];
+        (EFA_QUERY_DEVICE_CAPS_RDMA_READ, has.rdma_read),
+        (EFA_QUERY_DEVICE_CAPS_RNR_RETRY, has.rnr_retry),
+        (EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS, true),
+        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID, true),
+        (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, has.ordered_blocks),
+        (EFA_QUERY_DEVICE_CAPS_RDMA_WRITE, has.rdma_write),
+        (EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV, has.unsolicited_write_recv),
+        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, true),
+        (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, has.event_counters),
+        (EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID, has.long_request_ids),
+    ];
     caps.into_iter().filter(|&(_, is_set)| is_set).fold(0, |bits, (bit, _)| bits | bit)
 }
 
 fn query_device_ex(request: &mut Request) -> Result<Effect, Error> {
     let ib_uverbs_ex_query_device { comp_mask, reserved } = request.core_input()?;
-let mask_and_reserved = u64::from(reserved) << 32 | u64::from(comp_mask);
+    let mask_and_reserved = u64::from(reserved) << 32 | u64::from(comp_mask);
     require(mask_and_reserved == 0, "comp_mask", mask_and_reserved)?;
     request.call.driver_input::<()>(0)?;
     let profile = request.driver.profile();
@@ -163,7 +173,7 @@ let mask_and_reserved = u64::from(reserved) << 32 | u64::from(comp_mask);
         max_sq_sge: profile.max_sq_sge,
         max_rq_sge: profile.max_rq_sge,
         max_rdma_size: profile.max_rdma_size,
-device_caps: device_caps(profile),
+        device_caps: device_caps(profile),
     };
     request.respond(&core, &efa)
 }
@@ -184,7 +194,8 @@ pub(super) const QUERY_PORT: Method = {
             require_port(request, &PORT_NUM)?;
             let legacy_resp = port_attributes(request.driver.profile());
             let active_speed_ex = legacy_resp.active_speed.into();
-            let response = ib_uverbs_query_port_resp_ex { legacy_resp, active_speed_ex, ..Default::default() };
+            let response =
+                ib_uverbs_query_port_resp_ex { legacy_resp, active_speed_ex, ..Default::default() };
             request.call.output(&RESP, &response)?;
             Ok(Effect::None)
         },
@@ -245,7 +256,8 @@ pub(super) const QUERY_GID_ENTRY: Method = {
     const PORT_NUM: Attribute = Attribute::of::<u64>(UVERBS_ATTR_QUERY_GID_ENTRY_PORT);
     const GID_INDEX: Attribute = Attribute::of::<u64>(UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX);
     const FLAGS: Attribute = Attribute::flags(UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS).required();
-    const ENTRY: Attribute = Attribute::at_least::<ib_uverbs_gid_entry>(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY);
+    const ENTRY: Attribute =
+        Attribute::at_least::<ib_uverbs_gid_entry>(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY);
     Method {
         name: "query_gid",
         attributes: &[PORT_NUM, GID_INDEX, FLAGS, ENTRY],

@@ -18,20 +18,23 @@ mod qp;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use az::Az;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::profile::Profile;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_fabric::topology::CardInfo;
-use az::Az;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::call::{Attribute, Call};
 use self::context::{Context, Cq, EventCounter, Handle, Kind, Object};
 use crate::Error;
+use crate::abi::efa_abi::EFA_IB_METHOD_MR_QUERY;
+use crate::abi::ib_user_ioctl_cmds::*;
+use crate::abi::ib_user_verbs::*;
 pub use crate::abi::rdma_user_ioctl_cmds::RDMA_VERBS_IOCTL;
-use crate::error::require;
 use crate::engine::Engine;
 use crate::engine::channel::Channels;
+use crate::error::require;
 
 /// What a successful ioctl leaves for the shim to do.
 pub enum Effect {
@@ -72,29 +75,29 @@ struct Method {
 
 fn method(object: u16, method: u16) -> Option<&'static Method> {
     Some(match (object, method) {
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => &INVOKE_WRITE,
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT) => &device::QUERY_PORT,
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT) => &device::GET_CONTEXT,
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE) => &device::QUERY_GID_TABLE,
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY) => &device::QUERY_GID_ENTRY,
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT_SPEED) => &device::QUERY_PORT_SPEED,
-(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_COMP_CNTR_CAPS) => &comp_cntr::QUERY_CAPS,
-(UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY) => &pd::DESTROY,
-(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE) => &cq::CREATE,
-(UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY) => &cq::DESTROY,
-(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE) => &qp::CREATE,
-(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY) => &qp::DESTROY,
-(UVERBS_OBJECT_QP, UVERBS_METHOD_QP_ATTACH_COMP_CNTR) => &comp_cntr::ATTACH,
-(UVERBS_OBJECT_AH, UVERBS_METHOD_AH_DESTROY) => &ah::DESTROY,
-(UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY) => &mr::DESTROY,
-(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR) => &mr::REGISTER_DMABUF,
-(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_MR) => &mr::REGISTER_EX,
-(UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY) => &mr::QUERY_INTERCONNECT,
-(UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC) => &device::ALLOC_ASYNC_EVENTS,
-(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_CREATE) => &comp_cntr::CREATE,
-(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_DESTROY) => &comp_cntr::DESTROY,
-(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_MODIFY) => &comp_cntr::MODIFY,
-(UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_READ) => &comp_cntr::READ,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_INVOKE_WRITE) => &INVOKE_WRITE,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT) => &device::QUERY_PORT,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT) => &device::GET_CONTEXT,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE) => &device::QUERY_GID_TABLE,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY) => &device::QUERY_GID_ENTRY,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT_SPEED) => &device::QUERY_PORT_SPEED,
+        (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_COMP_CNTR_CAPS) => &comp_cntr::QUERY_CAPS,
+        (UVERBS_OBJECT_PD, UVERBS_METHOD_PD_DESTROY) => &pd::DESTROY,
+        (UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_CREATE) => &cq::CREATE,
+        (UVERBS_OBJECT_CQ, UVERBS_METHOD_CQ_DESTROY) => &cq::DESTROY,
+        (UVERBS_OBJECT_QP, UVERBS_METHOD_QP_CREATE) => &qp::CREATE,
+        (UVERBS_OBJECT_QP, UVERBS_METHOD_QP_DESTROY) => &qp::DESTROY,
+        (UVERBS_OBJECT_QP, UVERBS_METHOD_QP_ATTACH_COMP_CNTR) => &comp_cntr::ATTACH,
+        (UVERBS_OBJECT_AH, UVERBS_METHOD_AH_DESTROY) => &ah::DESTROY,
+        (UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY) => &mr::DESTROY,
+        (UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR) => &mr::REGISTER_DMABUF,
+        (UVERBS_OBJECT_MR, UVERBS_METHOD_REG_MR) => &mr::REGISTER_EX,
+        (UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY) => &mr::QUERY_INTERCONNECT,
+        (UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC) => &device::ALLOC_ASYNC_EVENTS,
+        (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_CREATE) => &comp_cntr::CREATE,
+        (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_DESTROY) => &comp_cntr::DESTROY,
+        (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_MODIFY) => &comp_cntr::MODIFY,
+        (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_READ) => &comp_cntr::READ,
         _ => return None,
     })
 }
@@ -175,7 +178,8 @@ const INVOKE_WRITE: Method = Method {
     attributes: &[CORE_IN, CORE_OUT, WRITE_CMD, Attribute::DRIVER_IN, Attribute::DRIVER_OUT],
     serve: |request| {
         let command = command(request.call.number(&WRITE_CMD))?;
-        if request.call.length(&CORE_IN) < command.request_size || request.call.length(&CORE_OUT) < command.response_size
+        if request.call.length(&CORE_IN) < command.request_size
+            || request.call.length(&CORE_OUT) < command.response_size
         {
             return Err(Error::ShortBuffers);
         }
@@ -243,7 +247,7 @@ impl Driver<'_> {
     /// Destroys an object, and returns how many of its events the program has read.
     fn destroy(&mut self, handle: Handle, kind: Kind) -> Result<u32, Error> {
         let engine = &mut *self.engine;
-let index = self.context.card;
+        let index = self.context.card;
         let mut events_read = 0;
         match *self.context.get(handle, kind)? {
             Object::Pd(pd) => engine
@@ -277,7 +281,9 @@ let index = self.context.card;
                 engine
                     .command(index, Opcode::DestroyCq, |card, _, allocator| card.destroy_cq(allocator, cq))?;
                 area.free(self.file, &mut engine.platform.memory);
-                if let Some(ring) = own_ring { ring.release(engine); }
+                if let Some(ring) = own_ring {
+                    ring.release(engine);
+                }
                 if let Some(sink) = engine.platform.sinks.remove(&(index, cq)) {
                     events_read = sink.posted.get().wrapping_sub(sink.channel.withdraw(sink.cookie));
                 }
@@ -295,7 +301,9 @@ let index = self.context.card;
                 let _ = self.destroy(handle, kind);
             }
         }
-        if let Some(slot) = self.context.restrack_slot { self.engine.platform.unlist(slot); }
+        if let Some(slot) = self.context.restrack_slot {
+            self.engine.platform.unlist(slot);
+        }
         if let Some(uar) = self.context.uar {
             let _ = self.engine.command(self.context.card, Opcode::DeallocUar, |card, _, allocator| {
                 card.dealloc_uar(allocator, uar)

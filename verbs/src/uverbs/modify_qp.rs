@@ -10,6 +10,8 @@ use softefa_fabric::topology::ibdev::PORT;
 use super::context::Handle;
 use super::{Command, Effect, Request};
 use crate::Error;
+use crate::abi::ib_user_verbs::ib_uverbs_modify_qp;
+use crate::abi::ib_verbs::{AttributeMask, IB_QP_ALT_PATH, IB_QP_AV, IB_QP_DEST_QPN};
 use crate::error::require;
 
 impl AttributeMask {
@@ -21,7 +23,7 @@ impl AttributeMask {
     fn of_transition(transport: Transport, from: QpState, to: QpState) -> (Self, Self) {
         use QpState::*;
         let none = Self::empty();
-let keys = Self::PKEY_INDEX | Self::QKEY;
+        let keys = Self::PKEY_INDEX | Self::QKEY;
         let rnr_retry = if transport == Transport::Srd { Self::RNR_RETRY } else { none };
         match (from, to) {
             (Reset, Init) => (keys | Self::PORT, none),
@@ -40,8 +42,12 @@ const STANDARD_BITS: u32 = (IB_QP_DEST_QPN << 1) - 1;
 /// Only a privileged process may use a Q_Key that has this bit, the kernel's `IB_QP_SET_QKEY`.
 const PRIVILEGED_QKEY: u32 = 1 << 31;
 
-pub(super) const MODIFY: Command =
-    Command { name: "modify_qp", request_size: size_of::<ib_uverbs_modify_qp>(), response_size: 0, serve: modify };
+pub(super) const MODIFY: Command = Command {
+    name: "modify_qp",
+    request_size: size_of::<ib_uverbs_modify_qp>(),
+    response_size: 0,
+    serve: modify,
+};
 
 fn modify(request: &mut Request) -> Result<Effect, Error> {
     let command: ib_uverbs_modify_qp = request.core_input()?;
@@ -56,7 +62,11 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
         mask.contains(attribute).then_some(state).transpose()
     };
     require(!mask.contains(AttributeMask::PORT) || command.port_num == PORT, "port", command.port_num)?;
-    require(command.attr_mask & IB_QP_AV == 0 || command.dest.port_num == PORT, "port of the path", command.dest.port_num)?;
+    require(
+        command.attr_mask & IB_QP_AV == 0 || command.dest.port_num == PORT,
+        "port of the path",
+        command.dest.port_num,
+    )?;
     require(command.attr_mask & IB_QP_ALT_PATH == 0, "mask outside InfiniBand", command.attr_mask)?;
     let from = state(AttributeMask::CUR_STATE, command.cur_qp_state)?.unwrap_or(qp.state);
     let change = QpChange {
@@ -80,9 +90,9 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
     })?;
     let qp = driver.context.qp(handle)?;
     qp.state = to;
-qp.psn = change.sq_psn.unwrap_or(qp.psn);
+    qp.psn = change.sq_psn.unwrap_or(qp.psn);
     let qp = *qp;
-let slot = driver.context.restrack_slot_of(handle);
+    let slot = driver.context.restrack_slot_of(handle);
     driver.engine.platform.telemetry.list(slot, driver.context.card, qp.res_entry());
     Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp_handle })
 }
@@ -96,7 +106,7 @@ fn check(transport: Transport, from: QpState, to: QpState, mask: AttributeMask) 
     }
     let (required, optional) = AttributeMask::of_transition(transport, from, to);
     let missing = required - mask;
-let excess = mask - required - optional - AttributeMask::STATE;
+    let excess = mask - required - optional - AttributeMask::STATE;
     if (missing | excess).is_empty() {
         Ok(())
     } else {

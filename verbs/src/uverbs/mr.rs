@@ -9,12 +9,20 @@ use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use super::context::{Handle, Kind, Object};
 use super::pinned::Range;
 use super::{Attribute, Command, Driver, Effect, Method, Request};
+use crate::abi::efa_abi::*;
+use crate::abi::ib_user_ioctl_cmds::*;
+use crate::abi::ib_user_ioctl_verbs::*;
+use crate::abi::ib_user_verbs::{ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp};
 use crate::error::require;
 use crate::{Error, PAGE_SIZE};
 
 /// These are the kernel's `IB_ACCESS_SUPPORTED`.
 const KNOWN_TO_CORE: u32 = ((IB_UVERBS_ACCESS_FLUSH_PERSISTENT << 1) - 1) | IB_UVERBS_ACCESS_OPTIONAL_RANGE;
-const KNOWN_FOR_DMABUF: u32 = IB_UVERBS_ACCESS_LOCAL_WRITE | IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_READ | IB_UVERBS_ACCESS_REMOTE_ATOMIC | IB_UVERBS_ACCESS_RELAXED_ORDERING;
+const KNOWN_FOR_DMABUF: u32 = IB_UVERBS_ACCESS_LOCAL_WRITE
+    | IB_UVERBS_ACCESS_REMOTE_WRITE
+    | IB_UVERBS_ACCESS_REMOTE_READ
+    | IB_UVERBS_ACCESS_REMOTE_ATOMIC
+    | IB_UVERBS_ACCESS_RELAXED_ORDERING;
 
 /// Makes the checks that the kernel makes for every driver, and returns the flags.
 fn check_access(flags: u64, known: u32) -> Result<u32, Error> {
@@ -74,7 +82,12 @@ fn register(
     Ok(ib_uverbs_reg_mr_resp { mr_handle, lkey: key.0, rkey: key.0 })
 }
 
-pub(super) const REGISTER: Command = Command { name: "reg_mr", request_size: size_of::<ib_uverbs_reg_mr>(), response_size: size_of::<ib_uverbs_reg_mr_resp>(), serve: register_memory };
+pub(super) const REGISTER: Command = Command {
+    name: "reg_mr",
+    request_size: size_of::<ib_uverbs_reg_mr>(),
+    response_size: size_of::<ib_uverbs_reg_mr_resp>(),
+    serve: register_memory,
+};
 
 fn register_memory(request: &mut Request) -> Result<Effect, Error> {
     let ib_uverbs_reg_mr { start, length, hca_va, pd_handle, access_flags, .. } = request.core_input()?;
@@ -86,8 +99,8 @@ fn register_memory(request: &mut Request) -> Result<Effect, Error> {
 }
 
 pub(super) const REGISTER_DMABUF: Method = {
-const HANDLE: Attribute = Attribute::object(UVERBS_ATTR_REG_DMABUF_MR_HANDLE);
-const PD: Attribute = Attribute::object(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE);
+    const HANDLE: Attribute = Attribute::object(UVERBS_ATTR_REG_DMABUF_MR_HANDLE);
+    const PD: Attribute = Attribute::object(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE);
     const OFFSET: Attribute = Attribute::of::<u64>(UVERBS_ATTR_REG_DMABUF_MR_OFFSET);
     const LENGTH: Attribute = Attribute::of::<u64>(UVERBS_ATTR_REG_DMABUF_MR_LENGTH);
     const IOVA: Attribute = Attribute::of::<u64>(UVERBS_ATTR_REG_DMABUF_MR_IOVA);
@@ -103,21 +116,21 @@ const PD: Attribute = Attribute::object(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE);
                 [OFFSET, LENGTH, IOVA, FD, ACCESS].map(|it| request.call.number(&it));
             let pd = request.driver.context.pd(request.call.handle(&PD))?;
             check_alignment(start, iova)?;
-let access = check_access(access, KNOWN_FOR_DMABUF)?;
+            let access = check_access(access, KNOWN_FOR_DMABUF)?;
             let range = Range { dmabuf: Some(fd.wrapping_as()), start, length };
-let mr = register(request, pd, iova, range, access)?;
+            let mr = register(request, pd, iova, range, access)?;
             request.call.output_object(&HANDLE, mr.mr_handle.into())?;
-request.call.output(&LKEY, &mr.lkey)?;
-request.call.output(&RKEY, &mr.rkey)?;
-Ok(Effect::None)
+            request.call.output(&LKEY, &mr.lkey)?;
+            request.call.output(&RKEY, &mr.rkey)?;
+            Ok(Effect::None)
         },
     }
 };
 
 /// Serves `ibv_reg_mr_ex`, which takes an address or a dma-buf.
 pub(super) const REGISTER_EX: Method = {
-const HANDLE: Attribute = Attribute::object(UVERBS_ATTR_REG_MR_HANDLE);
-const PD: Attribute = Attribute::object(UVERBS_ATTR_REG_MR_PD_HANDLE);
+    const HANDLE: Attribute = Attribute::object(UVERBS_ATTR_REG_MR_HANDLE);
+    const PD: Attribute = Attribute::object(UVERBS_ATTR_REG_MR_PD_HANDLE);
     const IOVA: Attribute = Attribute::of::<u64>(UVERBS_ATTR_REG_MR_IOVA);
     const ADDRESS: Attribute = Attribute::of::<u64>(UVERBS_ATTR_REG_MR_ADDR).optional();
     const LENGTH: Attribute = Attribute::of::<u64>(UVERBS_ATTR_REG_MR_LENGTH);
@@ -148,33 +161,41 @@ const PD: Attribute = Attribute::object(UVERBS_ATTR_REG_MR_PD_HANDLE);
             let pd = request.driver.context.pd(call.handle(&PD))?;
             let range = match [ADDRESS, FD, OFFSET].map(|it| call.has(&it)) {
                 [true, false, false] => Range { dmabuf: None, start: call.number(&ADDRESS), length },
-                [false, true, true] => {
-                    Range { dmabuf: Some(call.number(&FD).wrapping_as()), start: call.number(&OFFSET), length }
-                }
+                [false, true, true] => Range {
+                    dmabuf: Some(call.number(&FD).wrapping_as()),
+                    start: call.number(&OFFSET),
+                    length,
+                },
                 _ => return Err(Error::Misuse("give an address, or a descriptor with an offset")),
             };
             check_alignment(range.start, iova)?;
-let known = if range.dmabuf.is_some() { KNOWN_FOR_DMABUF } else { KNOWN_TO_CORE };
-let access = check_access(access, known)?;
+            let known = if range.dmabuf.is_some() { KNOWN_FOR_DMABUF } else { KNOWN_TO_CORE };
+            let access = check_access(access, known)?;
             let mr = register(request, pd, iova, range, access)?;
             request.call.output_object(&HANDLE, mr.mr_handle.into())?;
-request.call.output(&LKEY, &mr.lkey)?;
-request.call.output(&RKEY, &mr.rkey)?;
-Ok(Effect::None)
+            request.call.output(&LKEY, &mr.lkey)?;
+            request.call.output(&RKEY, &mr.rkey)?;
+            Ok(Effect::None)
         },
     }
 };
 
 const DESTROY_HANDLE: Attribute = Attribute::object(UVERBS_ATTR_DESTROY_MR_HANDLE);
 
-pub(super) const DESTROY: Method = Method { name: "dereg_mr", attributes: &[DESTROY_HANDLE], serve: |request| request.destroy(&DESTROY_HANDLE, Kind::Mr) };
+pub(super) const DESTROY: Method = Method {
+    name: "dereg_mr",
+    attributes: &[DESTROY_HANDLE],
+    serve: |request| request.destroy(&DESTROY_HANDLE, Kind::Mr),
+};
 
 const QUERY_HANDLE: Attribute = Attribute::object(EFA_IB_ATTR_QUERY_MR_HANDLE);
 const VALIDITY: Attribute = Attribute::of::<u16>(EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY);
 const RECV_IC_ID: Attribute = Attribute::of::<u16>(EFA_IB_ATTR_QUERY_MR_RESP_RECV_IC_ID);
 const RDMA_READ_IC_ID: Attribute = Attribute::of::<u16>(EFA_IB_ATTR_QUERY_MR_RESP_RDMA_READ_IC_ID);
 const RDMA_RECV_IC_ID: Attribute = Attribute::of::<u16>(EFA_IB_ATTR_QUERY_MR_RESP_RDMA_RECV_IC_ID);
-const ALL_VALID: u16 = EFA_QUERY_MR_VALIDITY_RECV_IC_ID | EFA_QUERY_MR_VALIDITY_RDMA_READ_IC_ID | EFA_QUERY_MR_VALIDITY_RDMA_RECV_IC_ID;
+const ALL_VALID: u16 = EFA_QUERY_MR_VALIDITY_RECV_IC_ID
+    | EFA_QUERY_MR_VALIDITY_RDMA_READ_IC_ID
+    | EFA_QUERY_MR_VALIDITY_RDMA_RECV_IC_ID;
 
 /// Serves `efadv_query_mr`, which says through which interconnect the card reaches an MR.
 pub(super) const QUERY_INTERCONNECT: Method = Method {
@@ -188,7 +209,9 @@ pub(super) const QUERY_INTERCONNECT: Method = Method {
         let interconnect =
             engine.cards[context.card].interconnect(&engine.platform.memory, key).map(u16::from);
         request.call.output(&VALIDITY, &if interconnect.is_some() { ALL_VALID } else { 0 })?;
-for attribute in [RECV_IC_ID, RDMA_READ_IC_ID, RDMA_RECV_IC_ID] { request.call.output(&attribute, &interconnect.unwrap_or(0))?; }
+        for attribute in [RECV_IC_ID, RDMA_READ_IC_ID, RDMA_RECV_IC_ID] {
+            request.call.output(&attribute, &interconnect.unwrap_or(0))?;
+        }
         Ok(Effect::None)
     },
 };

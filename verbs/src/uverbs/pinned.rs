@@ -11,6 +11,10 @@ use softefa_fabric::gpus::DmaBuf;
 use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
 
 use super::{Attribute, Call, Driver};
+use crate::abi::ib_user_ioctl_verbs::{
+    IB_UVERBS_BUFFER_TYPE_DMABUF, IB_UVERBS_BUFFER_TYPE_VA, ib_uverbs_buffer_desc,
+};
+use crate::abi::magic::DMA_BUF_MAGIC;
 use crate::engine::Engine;
 use crate::error::{Step, require};
 use crate::memory::{gpu, pinning};
@@ -70,7 +74,11 @@ impl Range {
                         card: context.card,
                         ..FindingDetail::default()
                     };
-                    engine.platform.diagnostics.record(FindingKey::of(FindingKind::AboveMemlock), true, detail);
+                    engine.platform.diagnostics.record(
+                        FindingKey::of(FindingKind::AboveMemlock),
+                        true,
+                        detail,
+                    );
                 }
                 page_size = pinning::check(start..end, writable)?;
                 engine.platform.locked_bytes = locked;

@@ -12,6 +12,14 @@ use super::context::{Handle, Kind, Object, Qp};
 use super::device::check_async_events;
 use super::device_file::Area;
 use super::{Attribute, Command, Effect, Method, Request, require_no_extension};
+use crate::abi::efa_abi::{
+    EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID, EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV, EFA_QP_DRIVER_TYPE_SRD,
+    efa_ibv_create_qp, efa_ibv_create_qp_resp,
+};
+use crate::abi::ib_user_ioctl_cmds::*;
+use crate::abi::ib_user_ioctl_verbs::*;
+use crate::abi::ib_user_verbs::{ib_uverbs_destroy_qp_resp, ib_uverbs_query_qp, ib_uverbs_query_qp_resp};
+use crate::abi::ib_verbs::AttributeMask;
 use crate::error::require;
 use crate::{Error, PAGE_SIZE};
 
@@ -104,7 +112,13 @@ fn transport(qp_type: u64) -> Result<Transport, Error> {
     match u8::try_from(qp_type) {
         Ok(IB_UVERBS_QPT_UD) => Ok(Transport::Ud),
         Ok(IB_UVERBS_QPT_DRIVER) => Ok(Transport::Srd),
-        Ok(known @ (IB_UVERBS_QPT_RC | IB_UVERBS_QPT_UC | IB_UVERBS_QPT_RAW_PACKET | IB_UVERBS_QPT_XRC_INI | IB_UVERBS_QPT_XRC_TGT)) => Err(Error::Transport(known.into())),
+        Ok(
+            known @ (IB_UVERBS_QPT_RC
+            | IB_UVERBS_QPT_UC
+            | IB_UVERBS_QPT_RAW_PACKET
+            | IB_UVERBS_QPT_XRC_INI
+            | IB_UVERBS_QPT_XRC_TGT),
+        ) => Err(Error::Transport(known.into())),
         _ => Err(Error::Invalid { what: "QP type", value: qp_type }),
     }
 }
@@ -166,22 +180,27 @@ fn create_on_card(
     });
     let number = number.inspect_err(|_| area.free(driver.file, &mut driver.engine.platform.memory))?;
     let qp = Qp {
-            number,
-            transport,
-            pd,
-            send_cq, recv_cq: receive_cq,
-            psn: 0,
-            state: QpState::Reset,
-            capacity,
-            area,
-            cookie: call.number(&USER_HANDLE),
-            counted_operations: 0,
-};
-Ok((qp, efa))
+        number,
+        transport,
+        pd,
+        send_cq,
+        recv_cq: receive_cq,
+        psn: 0,
+        state: QpState::Reset,
+        capacity,
+        area,
+        cookie: call.number(&USER_HANDLE),
+        counted_operations: 0,
+    };
+    Ok((qp, efa))
 }
 
-pub(super) const QUERY: Command =
-    Command { name: "query_qp", request_size: size_of::<ib_uverbs_query_qp>(), response_size: size_of::<ib_uverbs_query_qp_resp>(), serve: query };
+pub(super) const QUERY: Command = Command {
+    name: "query_qp",
+    request_size: size_of::<ib_uverbs_query_qp>(),
+    response_size: size_of::<ib_uverbs_query_qp_resp>(),
+    serve: query,
+};
 
 fn query(request: &mut Request) -> Result<Effect, Error> {
     let ib_uverbs_query_qp { qp_handle, attr_mask, .. } = request.core_input()?;
@@ -194,10 +213,10 @@ fn query(request: &mut Request) -> Result<Effect, Error> {
         driver.engine.command(driver.context.card, Opcode::QueryQp, |card, _, _| card.query_qp(qp.number))?;
     let response = ib_uverbs_query_qp_resp {
         max_send_wr: qp.capacity.max_send_wr,
-max_recv_wr: qp.capacity.max_recv_wr,
-max_send_sge: qp.capacity.max_send_sge,
-max_recv_sge: qp.capacity.max_recv_sge,
-max_inline_data: qp.capacity.max_inline_data,
+        max_recv_wr: qp.capacity.max_recv_wr,
+        max_send_sge: qp.capacity.max_send_sge,
+        max_recv_sge: qp.capacity.max_recv_sge,
+        max_inline_data: qp.capacity.max_inline_data,
         qkey: found.qkey,
         sq_psn: found.sq_psn,
         qp_state: found.state as u8,

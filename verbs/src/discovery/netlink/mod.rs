@@ -8,12 +8,18 @@ use rustix::io::Errno;
 use softefa_fabric::control::Client;
 use softefa_fabric::telemetry::ResRow;
 use softefa_fabric::topology::CardInfo;
-use softefa_fabric::topology::ibdev::{EFA_UVERBS_ABI_VERSION, PORT, IB_PORT_PHYS_STATE_LINK_UP, RDMA_NODE_UNSPECIFIED, IB_PORT_ACTIVE, device_number};
+use softefa_fabric::topology::ibdev::{
+    EFA_UVERBS_ABI_VERSION, IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, PORT, RDMA_NODE_UNSPECIFIED,
+    device_number,
+};
 use zerocopy::{FromBytes, IntoBytes};
 
-use self::resources::{AttributeTypes, Class};
 use self::attributes::{Attributes, find, find_u32};
+use self::resources::{AttributeTypes, Class};
+use crate::abi::ib_user_ioctl_verbs::RDMA_DRIVER_EFA;
 pub use crate::abi::netlink::NETLINK_RDMA;
+use crate::abi::netlink::*;
+use crate::abi::rdma_netlink::*;
 use crate::node::Node;
 
 /// libmnl reads this much at a time.
@@ -80,11 +86,18 @@ fn pack(messages: impl Iterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
 
 /// Returns the attributes with which every message about a card begins.
 fn identify(index: usize, card: &CardInfo) -> Attributes {
-    Attributes::default().with(RDMA_NLDEV_ATTR_DEV_INDEX, &index.az::<u32>()).with_text(RDMA_NLDEV_ATTR_DEV_NAME, &card.device_name())
+    Attributes::default()
+        .with(RDMA_NLDEV_ATTR_DEV_INDEX, &index.az::<u32>())
+        .with_text(RDMA_NLDEV_ATTR_DEV_NAME, &card.device_name())
 }
 
 /// Returns the body of each message in the reply.
-fn serve(devices: &impl Devices, nlmsg_type: u16, is_dump: bool, request: &[u8]) -> Result<Vec<Attributes>, Errno> {
+fn serve(
+    devices: &impl Devices,
+    nlmsg_type: u16,
+    is_dump: bool,
+    request: &[u8],
+) -> Result<Vec<Attributes>, Errno> {
     let command = nlmsg_type.checked_sub(NLDEV_TYPE_BASE).ok_or(Errno::INVAL)?;
     let cards = devices.cards();
     let objects_of = |card| {
@@ -92,7 +105,8 @@ fn serve(devices: &impl Devices, nlmsg_type: u16, is_dump: bool, request: &[u8])
         all.map(|all| all.into_iter().filter(|it| it.card == card).collect::<Vec<_>>())
     };
     let summary = |(index, card)| {
-        Ok(identify(index, card).with_nested(RDMA_NLDEV_ATTR_RES_SUMMARY, &resources::summary(&objects_of(index)?)))
+        Ok(identify(index, card)
+            .with_nested(RDMA_NLDEV_ATTR_RES_SUMMARY, &resources::summary(&objects_of(index)?)))
     };
     let named_card = || {
         let index = find_u32(request, RDMA_NLDEV_ATTR_DEV_INDEX).ok_or(Errno::INVAL)? as usize;
@@ -101,16 +115,28 @@ fn serve(devices: &impl Devices, nlmsg_type: u16, is_dump: bool, request: &[u8])
     Ok(match command {
         RDMA_NLDEV_CMD_GET if is_dump => cards.iter().enumerate().map(device).collect(),
         RDMA_NLDEV_CMD_GET => vec![device(named_card()?)],
-        RDMA_NLDEV_CMD_PORT_GET if is_dump || find_u32(request, RDMA_NLDEV_ATTR_PORT_INDEX) == Some(PORT.into()) => vec![port(named_card()?)],
+        RDMA_NLDEV_CMD_PORT_GET
+            if is_dump || find_u32(request, RDMA_NLDEV_ATTR_PORT_INDEX) == Some(PORT.into()) =>
+        {
+            vec![port(named_card()?)]
+        }
         // Without copy-on-fork, libfabric aborts a program that forks.
         RDMA_NLDEV_CMD_SYS_GET => {
-            vec![Attributes::default().with(RDMA_NLDEV_SYS_ATTR_NETNS_MODE, &1u8).with(RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, &1u8)]
+            vec![
+                Attributes::default()
+                    .with(RDMA_NLDEV_SYS_ATTR_NETNS_MODE, &1u8)
+                    .with(RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, &1u8),
+            ]
         }
-        RDMA_NLDEV_CMD_GET_CHARDEV => match find(request, RDMA_NLDEV_ATTR_CHARDEV_TYPE).ok_or(Errno::INVAL)? {
-            b"uverbs\0" => vec![chardev(named_card()?.0)],
-            _ => return Err(Errno::NOENT),
-        },
-        RDMA_NLDEV_CMD_RES_GET if is_dump => cards.iter().enumerate().map(summary).collect::<Result<_, _>>()?,
+        RDMA_NLDEV_CMD_GET_CHARDEV => {
+            match find(request, RDMA_NLDEV_ATTR_CHARDEV_TYPE).ok_or(Errno::INVAL)? {
+                b"uverbs\0" => vec![chardev(named_card()?.0)],
+                _ => return Err(Errno::NOENT),
+            }
+        }
+        RDMA_NLDEV_CMD_RES_GET if is_dump => {
+            cards.iter().enumerate().map(summary).collect::<Result<_, _>>()?
+        }
         RDMA_NLDEV_CMD_RES_GET => vec![summary(named_card()?)?],
         // EFA cannot count for one QP or MR.
         RDMA_NLDEV_CMD_STAT_GET if find(request, RDMA_NLDEV_ATTR_STAT_RES).is_some() => Vec::new(),
@@ -122,8 +148,10 @@ fn serve(devices: &impl Devices, nlmsg_type: u16, is_dump: bool, request: &[u8])
         }
         _ => {
             let class = Class::from_repr(command).ok_or(Errno::INVAL)?;
-let (index, card) = named_card()?;
-            let Some(AttributeTypes { table, entry, id }) = class.attribute_types() else { return Ok(Vec::new()) };
+            let (index, card) = named_card()?;
+            let Some(AttributeTypes { table, entry, id }) = class.attribute_types() else {
+                return Ok(Vec::new());
+            };
             let objects = objects_of(index)?;
             let mut entries = resources::entries(&objects, class);
             if is_dump {
@@ -143,10 +171,13 @@ fn statistics(card: Attributes, counters: &[(&str, u64)]) -> Attributes {
     let table = counters.iter().fold(Attributes::default(), |table, (name, value)| {
         table.with_nested(
             RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY,
-            &Attributes::default().with_text(RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME, name).with(RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE, value),
+            &Attributes::default()
+                .with_text(RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME, name)
+                .with(RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE, value),
         )
     });
-    card.with(RDMA_NLDEV_ATTR_PORT_INDEX, &u32::from(PORT)).with_nested(RDMA_NLDEV_ATTR_STAT_HWCOUNTERS, &table)
+    card.with(RDMA_NLDEV_ATTR_PORT_INDEX, &u32::from(PORT))
+        .with_nested(RDMA_NLDEV_ATTR_STAT_HWCOUNTERS, &table)
 }
 
 fn device((index, card): (usize, &CardInfo)) -> Attributes {
@@ -233,13 +264,21 @@ mod tests {
 
     #[test]
     fn rdma_cm_has_no_character_device() {
-        let asked = request(RDMA_NLDEV_CMD_GET_CHARDEV, 0, Attributes::default().with_text(RDMA_NLDEV_ATTR_CHARDEV_TYPE, "rdma_cm"));
+        let asked = request(
+            RDMA_NLDEV_CMD_GET_CHARDEV,
+            0,
+            Attributes::default().with_text(RDMA_NLDEV_ATTR_CHARDEV_TYPE, "rdma_cm"),
+        );
         assert_eq!(status(&answer(&NoCards, &asked)[0]), (NLMSG_ERROR, -libc::ENOENT));
     }
 
     #[test]
     fn an_unknown_device_is_invalid() {
-        let asked = request(RDMA_NLDEV_CMD_GET, NLM_F_ACK, Attributes::default().with(RDMA_NLDEV_ATTR_DEV_INDEX, &3u32));
+        let asked = request(
+            RDMA_NLDEV_CMD_GET,
+            NLM_F_ACK,
+            Attributes::default().with(RDMA_NLDEV_ATTR_DEV_INDEX, &3u32),
+        );
         assert_eq!(
             answer(&NoCards, &asked).iter().map(|reply| status(reply)).collect::<Vec<_>>(),
             [(NLMSG_ERROR, -libc::EINVAL)]
@@ -248,8 +287,11 @@ mod tests {
 
     #[test]
     fn a_request_with_any_byte_changed_gets_a_bounded_reply() {
-        let whole =
-            request(RDMA_NLDEV_CMD_GET_CHARDEV, NLM_F_ACK, Attributes::default().with_text(RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs"));
+        let whole = request(
+            RDMA_NLDEV_CMD_GET_CHARDEV,
+            NLM_F_ACK,
+            Attributes::default().with_text(RDMA_NLDEV_ATTR_CHARDEV_TYPE, "uverbs"),
+        );
         for (position, byte) in
             (0..whole.len()).flat_map(|position| (0..=255).map(move |byte| (position, byte)))
         {

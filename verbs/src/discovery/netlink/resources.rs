@@ -5,6 +5,8 @@ use softefa_fabric::telemetry::{ResEntry, ResRow};
 use softefa_fabric::topology::ibdev::PORT;
 
 use super::attributes::Attributes;
+use crate::abi::ib_user_ioctl_verbs::{IB_UVERBS_QPT_DRIVER, IB_UVERBS_QPT_UD};
+use crate::abi::rdma_netlink::*;
 
 /// A kind of resource. Its value is the command that lists the resources of that kind.
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
@@ -43,11 +45,31 @@ impl Class {
     /// Returns `None` for the classes that EFA does not have.
     pub fn attribute_types(self) -> Option<AttributeTypes> {
         Some(match self {
-            Self::Qp => AttributeTypes { table: RDMA_NLDEV_ATTR_RES_QP, entry: RDMA_NLDEV_ATTR_RES_QP_ENTRY, id: RDMA_NLDEV_ATTR_RES_LQPN },
-            Self::Cq => AttributeTypes { table: RDMA_NLDEV_ATTR_RES_CQ, entry: RDMA_NLDEV_ATTR_RES_CQ_ENTRY, id: RDMA_NLDEV_ATTR_RES_CQN },
-            Self::Mr => AttributeTypes { table: RDMA_NLDEV_ATTR_RES_MR, entry: RDMA_NLDEV_ATTR_RES_MR_ENTRY, id: RDMA_NLDEV_ATTR_RES_MRN },
-            Self::Pd => AttributeTypes { table: RDMA_NLDEV_ATTR_RES_PD, entry: RDMA_NLDEV_ATTR_RES_PD_ENTRY, id: RDMA_NLDEV_ATTR_RES_PDN },
-            Self::Ctx => AttributeTypes { table: RDMA_NLDEV_ATTR_RES_CTX, entry: RDMA_NLDEV_ATTR_RES_CTX_ENTRY, id: RDMA_NLDEV_ATTR_RES_CTXN },
+            Self::Qp => AttributeTypes {
+                table: RDMA_NLDEV_ATTR_RES_QP,
+                entry: RDMA_NLDEV_ATTR_RES_QP_ENTRY,
+                id: RDMA_NLDEV_ATTR_RES_LQPN,
+            },
+            Self::Cq => AttributeTypes {
+                table: RDMA_NLDEV_ATTR_RES_CQ,
+                entry: RDMA_NLDEV_ATTR_RES_CQ_ENTRY,
+                id: RDMA_NLDEV_ATTR_RES_CQN,
+            },
+            Self::Mr => AttributeTypes {
+                table: RDMA_NLDEV_ATTR_RES_MR,
+                entry: RDMA_NLDEV_ATTR_RES_MR_ENTRY,
+                id: RDMA_NLDEV_ATTR_RES_MRN,
+            },
+            Self::Pd => AttributeTypes {
+                table: RDMA_NLDEV_ATTR_RES_PD,
+                entry: RDMA_NLDEV_ATTR_RES_PD_ENTRY,
+                id: RDMA_NLDEV_ATTR_RES_PDN,
+            },
+            Self::Ctx => AttributeTypes {
+                table: RDMA_NLDEV_ATTR_RES_CTX,
+                entry: RDMA_NLDEV_ATTR_RES_CTX_ENTRY,
+                id: RDMA_NLDEV_ATTR_RES_CTXN,
+            },
             Self::CmId | Self::Srq => return None,
         })
     }
@@ -57,8 +79,9 @@ pub(super) fn summary(rows: &[ResRow]) -> Attributes {
     use Class::*;
     [Pd, Cq, Qp, CmId, Mr, Ctx, Srq].into_iter().fold(Attributes::default(), |table, class| {
         let count = rows.iter().filter(|it| Class::of(it.item) == Some(class)).count() as u64;
-        let entry =
-            Attributes::default().with_text(RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_NAME, class.into()).with(RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_CURR, &count);
+        let entry = Attributes::default()
+            .with_text(RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_NAME, class.into())
+            .with(RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_CURR, &count);
         table.with_nested(RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY, &entry)
     })
 }
@@ -98,7 +121,10 @@ fn describe(rows: &[ResRow], &ResRow { owner, item, .. }: &ResRow) -> Attributes
             .with(RDMA_NLDEV_ATTR_PORT_INDEX, &u32::from(PORT))
             .with(RDMA_NLDEV_ATTR_RES_LQPN, &u32::from(number.0))
             .with(RDMA_NLDEV_ATTR_RES_SQ_PSN, &psn)
-            .with(RDMA_NLDEV_ATTR_RES_TYPE, &if transport == Transport::Ud { IB_UVERBS_QPT_UD } else { IB_UVERBS_QPT_DRIVER })
+            .with(
+                RDMA_NLDEV_ATTR_RES_TYPE,
+                &if transport == Transport::Ud { IB_UVERBS_QPT_UD } else { IB_UVERBS_QPT_DRIVER },
+            )
             .with(RDMA_NLDEV_ATTR_RES_STATE, &(state as u8))
             .with(RDMA_NLDEV_ATTR_RES_PDN, &id(pd.0)),
         ResEntry::Mr { key, pd, length } => Attributes::default()
