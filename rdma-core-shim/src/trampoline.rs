@@ -7,7 +7,7 @@
 use std::sync::OnceLock;
 
 pub type Arguments = [usize; 9];
-type PciDevice =
+type Function =
     unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize, usize, usize) -> isize;
 
 /// Runs in place of a function, and calls it when it sees fit.
@@ -15,7 +15,7 @@ pub type Hook = unsafe fn(Call) -> isize;
 
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
-    original: PciDevice,
+    original: Function,
     pub arguments: &'a Arguments,
 }
 
@@ -27,7 +27,7 @@ impl Call<'_> {
     }
 }
 
-static BINDINGS: [OnceLock<(PciDevice, Hook)>; 256] = [const { OnceLock::new() }; 256];
+static BINDINGS: [OnceLock<(Function, Hook)>; 256] = [const { OnceLock::new() }; 256];
 
 unsafe extern "C-unwind" fn entry<const ROW: usize, const COLUMN: usize>(
     a: usize,
@@ -50,7 +50,7 @@ macro_rules! entries {
     (@row $row:literal [$($column:literal)*]) => { [$(entry::<$row, $column>),*] };
 }
 
-static ENTRIES: [[PciDevice; 16]; 16] =
+static ENTRIES: [[Function; 16]; 16] =
     entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15; [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15]);
 
 /// Puts `hook` before the function in `slot`. An empty slot, a wrapped one, or a full pool changes
@@ -67,9 +67,9 @@ pub unsafe fn wrap(slot: *mut usize, hook: Hook) {
         return;
     }
     // SAFETY: as the caller promises.
-    let original = unsafe { std::mem::transmute::<usize, PciDevice>(address) };
+    let original = unsafe { std::mem::transmute::<usize, Function>(address) };
     let is_ours = |binding: &OnceLock<_>| {
-        let &(bound, its_hook): &(PciDevice, Hook) = binding.get_or_init(|| (original, hook));
+        let &(bound, its_hook): &(Function, Hook) = binding.get_or_init(|| (original, hook));
         bound as usize == address && std::ptr::fn_addr_eq(its_hook, hook)
     };
     if let Some(index) = BINDINGS.iter().position(is_ours) {
