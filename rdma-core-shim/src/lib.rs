@@ -30,19 +30,3 @@ mod trampoline;
 extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
     c"verify_asan_link_order=0".as_ptr()
 }
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static TEMPORARY: extern "C" fn() = {
-    extern "C" fn init() {
-        softefa_os::panic::install_hook();
-        let list = std::env::var("LD_PRELOAD").unwrap_or_default();
-        let shim = std::path::PathBuf::from(list.rsplit(':').next().unwrap_or_default());
-        softefa_os::panic::set_cleanup(move || {
-            if let Some(directory) = shim.parent() {
-                softefa_os::panic::PanicFifo::report(directory);
-            }
-        });
-    }
-    init
-};
