@@ -40,9 +40,9 @@ fuzz:
 soak: build
 	tests/soak.sh "$(PROGRAM)" 1200
 
-# This is the inner loop. It needs no root and no set-up, and so leaves out the suite and the benchmarks.
+# This is the inner loop. It needs no root and no set-up, so it leaves out the tests that need the stacks.
 check: lint-rust
-	SOFTEFA_TEST_MATRIX=none timeout 1800 $(TESTS) --no-fail-fast --quiet
+	SOFTEFA_TEST_MATRIX=none timeout 1800 $(TESTS) --exclude softefa-abi-tests --no-fail-fast --quiet
 
 lint-rust:
 	cargo fmt --all --check

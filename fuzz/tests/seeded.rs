@@ -1,4 +1,4 @@
-//! Gives each target the inputs that once broke it, and a fixed series of pseudo-random ones.
+//! Gives each target a fixed series of pseudo-random inputs, and any that are saved in `fuzz/finds/TARGET`.
 
 use std::fs;
 use std::panic::catch_unwind;
@@ -13,7 +13,7 @@ macro_rules! targets {
     )*};
 }
 
-// Each with as many inputs as take a fraction of a second.
+// Each target gets as many inputs as take a fraction of a second.
 targets! {
     admin_queue: 1000,
     fault_rules: 10_000,
