@@ -1,7 +1,8 @@
 //! WQEs, receive descriptors and doorbells, between two honest cards. Each request completes once,
 //! and no descriptor opens more memory than its key does.
 
-use softefa_device_model::abi::io::{CqDoorbell, Cqe, FastMrRegReq, TxMetaDesc, TxWqe};
+use az::WrappingAs;
+use softefa_device_model::abi::io::{CqDoorbell, Cqe, FAST_INV, FAST_REG, FastMrRegReq, TxMetaDesc, TxWqe};
 use softefa_device_model::abi::{Access, Key, Operation, QpState};
 use softefa_device_model::objects::QpChange;
 use zerocopy::IntoBytes;
@@ -17,7 +18,7 @@ enum Software {
     /// Never overruns a ring, so its completions can be counted.
     Orderly,
     RingsAnything,
-    HasFastRegion(Key),
+    HasFastMr(Key),
 }
 
 pub fn run(bytes: &[u8]) {
@@ -26,7 +27,7 @@ pub fn run(bytes: &[u8]) {
     let software = match input.below(3) {
         0 => Software::Orderly,
         1 => Software::RingsAnything,
-        _ => Software::HasFastRegion(allocate_fast_region(&mut sender)),
+        _ => Software::HasFastMr(allocate_fast_mr(&mut sender)),
     };
     let mut posted = Vec::new();
     while !input.is_empty() {
@@ -36,7 +37,7 @@ pub fn run(bytes: &[u8]) {
                 let mut wqe = sender.request(input, &receiver.regions);
                 input.damage(&mut wqe.meta);
                 input.damage(&mut wqe.data[..2]);
-                wqe.meta.req_id = (posted.len() as u16).into();
+                wqe.meta.req_id = posted.len().wrapping_as::<u16>().into();
                 posted.push(wqe.meta);
                 sender.post(wqe);
             }
@@ -46,7 +47,7 @@ pub fn run(bytes: &[u8]) {
             (9..11, Software::RingsAnything) => {
                 ring(if input.any() { &mut sender } else { &mut receiver }, input)
             }
-            (9..11, Software::HasFastRegion(key)) => sender.post(fast_request(&sender, input, key)),
+            (9..11, Software::HasFastMr(key)) => sender.post(fast_request(&sender, input, key)),
             _ => deliver(&mut sender, &mut receiver, input),
         }
     }
@@ -62,7 +63,9 @@ pub fn run(bytes: &[u8]) {
 
 fn check_completions(posted: &[TxMetaDesc], completions: &[Cqe]) {
     let mut counts = vec![0; posted.len()];
-    completions.iter().for_each(|cqe| counts[usize::from(cqe.req_id.get())] += 1);
+    for cqe in completions {
+        counts[usize::from(cqe.req_id.get())] += 1;
+    }
     for (meta, count) in posted.iter().zip(counts) {
         let is_wanted = meta.ctrl2 & TxMetaDesc::COMP_REQ != 0;
         assert!(count == 1 || count == 0 && !is_wanted, "{count} completions of {meta:?}");
@@ -94,7 +97,7 @@ fn ring(Watched { node, .. }: &mut Watched, input: &mut Input) {
     }
 }
 
-fn allocate_fast_region(Watched { node, regions, is_confined, .. }: &mut Watched) -> Key {
+fn allocate_fast_mr(Watched { node, regions, is_confined, .. }: &mut Watched) -> Key {
     let key = node.card.alloc_mr(&mut node.supply, node.config.pd, 4).unwrap();
     regions.add_all_data(key);
     *is_confined = false;
@@ -107,13 +110,13 @@ fn fast_request(Watched { node, .. }: &Watched, input: &mut Input, key: Key) -> 
     node.machine.put(PAGE_LIST, &[page(), page(), page()]);
     let (list, pages) = input.pick(&[(FastMrRegReq::DIRECT_PBL, PAGE_LIST), (0, DATA.start)]);
     let request = FastMrRegReq {
-        key: input.number(&[key.0, key.0, key.0 + GENERATION]).into(),
+        lkey: input.number(&[key.0, key.0, key.0 + GENERATION]).into(),
         permissions: input.number(&[Access::all().bits()]),
         flags: input.number(&[12, 13, 16]) | list,
         reserved: [0; 2],
         iova: input.number(&[DATA.start]).into(),
-        length: input.number(&[DATA.end - DATA.start, 0x1000]).into(),
-        pages: input.number(&[pages]).into(),
+        mr_length: input.number(&[DATA.end - DATA.start, 0x1000]).into(),
+        pbl: input.number(&[pages]).into(),
     };
     let mut wqe = node.request(Operation::Send, 0);
     wqe.meta.ctrl1 |= input.pick(&[FAST_REG, FAST_INV]);

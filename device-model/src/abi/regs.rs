@@ -1,6 +1,6 @@
 //! The BARs and registers, from `efa_regs_defs.h`. A constant `X` here is `EFA_REGS_X_MASK` there.
 
-use az::Az;
+use az::{Az, Cast};
 
 /// This BAR holds the registers. It is `EFA_REG_BAR` in `efa_main.c`.
 pub const REGISTER_BAR: u32 = 0;

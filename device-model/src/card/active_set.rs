@@ -1,21 +1,21 @@
-//! Which of many doorbells to look at, so that idle ones cost a busy one nothing.
+//! Chooses which of many doorbells to read, so that idle ones cost a busy one nothing.
 
 const MAX_ACTIVE: usize = 4;
-/// Looks between two visits to a cold one.
+/// One scan in this many also visits an idle index.
 const IDLE_SCAN_PERIOD: usize = 4;
-/// Looks for which one stays warm.
+/// An index stays active for this many scans after it last had work.
 const ACTIVE_SCANS: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scan {
-    /// Those that were in use lately, and now and then one of the others.
+    /// Visits the indexes that had work lately, and now and then one of the others.
     Active,
     All,
 }
 
 #[derive(Default)]
 pub struct ActiveSet {
-    /// Each index with the look at which it had work.
+    /// These indexes had work lately.
     active: Vec<Entry>,
     scans: usize,
 }
@@ -27,7 +27,7 @@ struct Entry {
 }
 
 impl ActiveSet {
-    /// Calls `visit` with indexes below `count`. Says whether it found work at any.
+    /// Calls `visit` with indexes below `count`, and returns whether it found work at any.
     #[inline]
     pub fn look(&mut self, scan: Scan, count: usize, mut visit: impl FnMut(usize) -> bool) -> bool {
         if count <= 1 {
@@ -58,7 +58,7 @@ impl ActiveSet {
         any
     }
 
-    /// It has had work. When many have, the others are found by a look at all.
+    /// Records that `index` has had work. When many have, the rest are found by [`Scan::All`].
     pub fn note(&mut self, index: usize) {
         if self.active.iter().all(|entry| entry.index != index) {
             if self.active.len() == MAX_ACTIVE {

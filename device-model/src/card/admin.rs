@@ -15,7 +15,7 @@ use crate::profile::Resource;
 /// The id of the interconnect through which the card reaches a GPU's memory.
 const PEER_INTERCONNECT: u8 = 1;
 
-/// Takes a region, its pages and a key that is `usable`, or nothing.
+/// Takes an MR, its pages and a key that is `usable`, or else takes nothing.
 pub(crate) fn claim_mr(
     allocator: &mut impl ResourceAllocator,
     pages: u64,
@@ -45,7 +45,7 @@ impl Card {
             allocator.release_qp(qp);
         }
         for key in self.fast_mrs.keys().chain(self.mrs.by_key.keys().copied()).collect::<Vec<_>>() {
-            // A fast region that has pages is listed twice.
+            // A fast MR that has pages is listed twice.
             let _ = self.remove_mr(allocator, key);
         }
         let held = [
@@ -58,7 +58,7 @@ impl Card {
         for (resource, amount) in held {
             allocator.give_back(resource, amount as u64);
         }
-        // The requester stays, so that a late answer finds its ticket stale.
+        // The requester stays, so that a late ACK finds its `TxContext` stale.
         let mut requester = std::mem::take(&mut self.requester);
         requester.cancel(|_| true);
         *self = Self { requester, checker: self.checker.take(), ..Self::new(self.gid, self.profile.clone()) };
@@ -125,7 +125,7 @@ impl Card {
         Ok(key)
     }
 
-    /// By which the card reaches a region. The host's memory is on none.
+    /// Returns the interconnect through which the card reaches an MR. The host's memory is on none.
     pub fn interconnect(&self, memory: &impl Memory, key: Key) -> Option<u8> {
         self.mrs.by_key.get(&key).filter(|mr| memory.is_peer(mr.start())).map(|_| PEER_INTERCONNECT)
     }
@@ -156,7 +156,7 @@ impl Card {
         Ok(())
     }
 
-    /// A domain has one handle for each destination, however often it asks.
+    /// Creates or shares an AH. A PD has one AH for each destination, however often it asks.
     pub fn create_ah(
         &mut self,
         allocator: &mut impl ResourceAllocator,

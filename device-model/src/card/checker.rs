@@ -1,4 +1,4 @@
-//! Looking for misuse that a real card punishes silently, or only sometimes.
+//! Looks for misuse that a real card punishes silently, or only sometimes.
 
 use std::collections::VecDeque;
 use std::hash::Hasher;
@@ -14,16 +14,16 @@ use crate::error::Violation;
 use crate::objects::{LocalData, Request, WqeInfo, total_length};
 use crate::platform::{Observer, Platform, RequestId, shared_bytes};
 
-/// How many requests in flight, or posted receives, each new one is compared with.
+/// Each new request or receive is compared with this many others that are outstanding.
 pub(crate) const OVERLAP_WINDOW: usize = 16;
 const DIGEST_CHUNK: usize = 4096;
 
 pub(crate) struct Checker {
     hold: Duration,
-    /// With the time at which each is due.
+    /// These requests are held back, each until the time beside it.
     held: VecDeque<(Duration, RequestId)>,
     recent_writes: VecDeque<RequestId>,
-    /// Whether software reports what it has consumed to every CQ's doorbell.
+    /// This is set if software reports what it has consumed to every CQ's doorbell.
     pub trusts_cq_doorbells: bool,
 }
 
@@ -39,7 +39,7 @@ impl Card {
         });
     }
 
-    /// Software is about to wait for completions.
+    /// Releases the held requests, because software is about to wait for completions.
     pub fn release_held(&mut self) {
         self.release_due(Duration::MAX);
     }
@@ -77,7 +77,7 @@ impl Card {
         checker.held.push_back((platform.now() + checker.hold, id));
     }
 
-    /// Of the bytes that a request takes from memory.
+    /// Hashes the bytes that a request takes from memory.
     fn digest(&self, platform: &impl Platform, request: &Request) -> Option<u64> {
         let LocalData::Buffers(list) = &request.work.local else { return None };
         if request.operation() == Operation::Read {
@@ -89,7 +89,7 @@ impl Card {
         let mut buffer = [0; DIGEST_CHUNK];
         for offset in (0..length).step_by(DIGEST_CHUNK) {
             let part = &mut buffer[..DIGEST_CHUNK.min(length - offset)];
-            view.peek(platform.memory(), list, offset as u32, shared_bytes(part)).ok()?;
+            view.peek(platform.memory(), list, offset.az(), shared_bytes(part)).ok()?;
             hasher.write(part);
         }
         Some(hasher.finish())

@@ -89,7 +89,7 @@ impl Card {
         Ok(())
     }
 
-    /// `events` may be empty. Destroying the queue pair detaches its counters.
+    /// Attaches a counter for `events`, which may be empty. Destroying the QP detaches its counters.
     pub fn attach_counter(
         &mut self,
         counter: CounterNumber,
@@ -127,7 +127,7 @@ impl Card {
         Ok(())
     }
 
-    /// Comes before the event's completion or acknowledgement, so whoever sees those sees the count.
+    /// Counts an event. This comes before the event's CQE or ACK, so whoever sees those sees the count.
     pub(crate) fn count_event(&mut self, platform: &impl Platform, qp: QpNumber, event: QpEvents) {
         if self.event_counters.by_number.is_empty() {
             return;

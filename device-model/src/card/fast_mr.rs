@@ -1,4 +1,4 @@
-//! Regions for kernel verbs: allocated empty, then given pages and emptied again by WQEs.
+//! Fast MRs, which kernel verbs allocate empty, and which WQEs then fill and empty again.
 
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
@@ -24,7 +24,7 @@ struct FastMr {
     pd: PdNumber,
     claimed: Key,
     max_pages: u64,
-    /// The key under which it is among the card's regions.
+    /// While the MR has pages, the card's table of MRs has it under this key.
     registered: Option<Key>,
 }
 
@@ -32,7 +32,7 @@ struct FastMr {
 pub(crate) struct FastMrTable(FxHashMap<u32, FastMr>);
 
 impl FastMrTable {
-    /// Whether `key` is some generation of a fast region's.
+    /// Returns whether `key` is some generation of a fast MR's key.
     pub fn covers(&self, key: Key) -> bool {
         self.0.contains_key(&key_index(key))
     }
@@ -64,7 +64,7 @@ impl Card {
         Ok(claimed)
     }
 
-    /// Gives the key and the pages that it had claimed.
+    /// Removes a fast MR, and returns the key and the number of pages that it had claimed.
     pub(crate) fn remove_fast_mr(&mut self, key: Key) -> Option<(Key, u64)> {
         let mr = self.fast_mrs.0.remove(&key_index(key))?;
         if let Some(key) = mr.registered {
@@ -73,7 +73,8 @@ impl Card {
         Some((mr.claimed, mr.max_pages))
     }
 
-    /// Takes effect when it is fetched, so later requests see it and earlier ones are not waited for.
+    /// Executes a `FAST_REG` or `FAST_INV` as soon as it is fetched, so later requests see the change and
+    /// earlier ones are not waited for.
     pub(crate) fn change_fast_mr(
         &mut self,
         memory: &impl Memory,

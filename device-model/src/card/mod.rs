@@ -47,7 +47,7 @@ pub struct Card {
     pub(crate) requester: Requester,
     pub(crate) acks: AckCache,
     pub(crate) active_set: ActiveSet,
-    /// Whether any CQ was ever made with events.
+    /// This is set once any CQ has been created with events.
     pub(crate) has_events: bool,
     pub(crate) checker: Option<Checker>,
 }
@@ -62,7 +62,7 @@ impl Card {
         &self.profile
     }
 
-    /// Acts on the doorbells and timers, and sends what it can. Says whether there was anything to do.
+    /// Acts on the doorbells and timers, and sends what it can. Returns whether there was anything to do.
     pub fn step(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
         self.step_within(Scan::All, platform, port)
     }
@@ -84,18 +84,18 @@ impl Card {
         progressed
     }
 
-    /// Whether it may have work without any doorbell.
+    /// Returns whether the card may have work even if no doorbell is written.
     pub fn has_requests(&self) -> bool {
         !self.requester.requests.is_empty() || self.requester.unacked.has_timers()
     }
 
-    /// The requests outstanding, and the descriptors of receives posted.
+    /// Returns the number of outstanding requests, and that of posted receive descriptors.
     pub fn depths(&self, memory: &impl Memory) -> [u64; 2] {
         let receives = self.qps.values().map(|qp| u64::from(qp.receives_posted(memory)));
         [self.requester.requests.len() as u64, receives.sum()]
     }
 
-    /// Whether software may be asleep until a completion arrives.
+    /// Returns whether software may be asleep until a completion arrives.
     pub fn has_armed_cq(&self) -> bool {
         self.cqs.values().any(CompletionQueue::is_armed)
     }
@@ -107,7 +107,7 @@ impl Card {
         }
     }
 
-    /// Software has written an arm to the doorbell of `cq` since the last step.
+    /// Reports that software has armed `cq` through its doorbell since the last step.
     pub fn cq_armed(&mut self, platform: &impl Platform, cq: CqNumber) {
         if let Some(cq) = self.cqs.get_mut(&cq) {
             cq.arm(platform);

@@ -1,4 +1,4 @@
-//! The sending side: from a fetched WQE, through its packets and their answers, to one completion.
+//! The sending side: from a fetched WQE, through its packets and their ACKs, to one completion.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,7 +28,7 @@ enum Turn {
 pub(crate) enum TxResult {
     RouteFull,
     Sent,
-    /// It would have reached the far card, and been turned away there.
+    /// The packet would have reached the remote card, and been refused there.
     Nak(Nak),
     Failed(WcError),
 }
@@ -139,7 +139,7 @@ impl Card {
         })
     }
 
-    /// Sends packets until every route is full or has nothing ready. Says whether any left.
+    /// Sends packets until every route is full or has nothing ready. Returns whether any left.
     pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
         if self.holds_requests() {
             self.release_due(platform.now());
@@ -246,7 +246,7 @@ impl Card {
         TxResult::Sent
     }
 
-    /// Takes the answer to a packet. `slot` is its payload area, which holds the data of a read.
+    /// Handles the ACK or NAK of a packet. `slot` is its payload area, which holds the data of a read.
     pub(crate) fn handle_ack(
         &mut self,
         platform: &impl Platform,
@@ -296,7 +296,7 @@ impl Card {
     fn receiver_not_ready(&mut self, platform: &impl Platform, context: TxContext) {
         let id = context.request;
         let request = &mut self.requester.requests[id];
-        // Only the last piece of a message needs a receive, and that piece travels alone.
+        // Only the last packet of a message needs a receive, and that packet travels alone.
         let needs_receive =
             request.work.operation == Operation::Send || request.work.header.has(Header::HAS_IMMEDIATE);
         if !needs_receive || request.bytes_left() > 0 || request.packets_in_flight > 0 {
@@ -321,7 +321,8 @@ impl Card {
             self.compare_digest(platform, &request);
         }
         if request.rnr_retries > 0 {
-            // Two for one: a backlog drains ever faster, and stops at once if receives run out again.
+            // Each success releases two parked requests, so a backlog drains ever faster, and stops at once
+            // if receives run out again.
             for _ in 0..2 {
                 if let Some(next) = self.requester.rnr.unpark(request.qp_flow()) {
                     self.requester.make_ready(next);

@@ -1,4 +1,4 @@
-//! The receiving side: carries out one packet at once.
+//! The receiving side, which executes each packet at once.
 
 use az::{Az, WrappingAs};
 
@@ -10,7 +10,7 @@ use crate::error::{FailedWr, Nak, WcError, WrKind};
 use crate::objects::{Receive, Sge, total_length};
 use crate::platform::{Ack, Header, Observer, Platform, SharedBytes, TxPacket};
 
-/// A receive completion that becomes visible once the answer is on its way.
+/// A receive completion that becomes visible once the ACK is on its way.
 struct Delivery {
     cqe: Cqe,
     error: Option<WcError>,
@@ -22,12 +22,12 @@ struct Packet<'a> {
     operation: Operation,
     payload: &'a SharedBytes,
     pd: PdNumber,
-    /// The destination's own handle for the sender.
+    /// This is the destination's own AH for the sender.
     sender: Option<AhNumber>,
 }
 
 impl Card {
-    /// The answer to a packet that has succeeded before. That of a read needs its data again.
+    /// Acknowledges a packet that has succeeded before. The ACK of a read needs its data again.
     pub(crate) fn read_again(&self, platform: &impl Platform, header: &Header, slot: &SharedBytes) -> Ack {
         if header.opcode != Operation::Read as u16 {
             return Ok(());
@@ -68,7 +68,7 @@ impl Card {
         }
     }
 
-    /// The header comes from another process, so nothing in it is trusted.
+    /// Checks a packet. The header comes from another process, so nothing in it is trusted.
     fn validate<'a>(&self, header: &'a Header, slot: &'a SharedBytes) -> Result<Packet<'a>, Nak> {
         let operation = header.operation().ok_or(Nak::Garbled)?;
         let payload = slot.get(..header.packet_length as usize).ok_or(Nak::Garbled)?;
@@ -130,7 +130,7 @@ impl Card {
         (result, delivery)
     }
 
-    /// A receive that cannot take the message is used up, and both ends see an error.
+    /// Executes a send. A receive that cannot take the message is used up, and both ends see an error.
     fn serve_send(&mut self, platform: &impl Platform, packet: &Packet) -> (Ack, Option<Delivery>) {
         let receive = match self.next_receive(platform, packet) {
             Ok(receive) => receive,
@@ -139,7 +139,7 @@ impl Card {
         let skip = if packet.header.has(Header::DATAGRAM) { GRH_SIZE } else { 0 };
         let length = skip + packet.header.total_length;
         let placed = receive.buffers.map_err(WcError::from).and_then(|buffers| {
-            let capacity = total_length(&buffers) as u32;
+            let capacity: u32 = total_length(&buffers).az();
             if length > capacity {
                 return Err(WcError::ReceiveTooShort { length, capacity });
             }

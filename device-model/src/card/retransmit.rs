@@ -1,9 +1,8 @@
 //! SRD on a fabric that misbehaves: retransmission, the window, time-outs and duplicate removal.
 //!
-//! Only a packet sent while the wire [has faults](Wire::has_faults) can be lost or repeated, so only
-//! such a *piece* has any of this state. It holds a tag until it is answered. The responder keeps the
-//! latest answer for each tag, and repeats that in place of the work. A lost piece therefore holds up
-//! no other.
+//! Only a packet sent while the port [has faults](PacketPort::has_faults) can be lost or repeated, so only
+//! such a packet has any of this state. It holds a tag until it is acknowledged. The responder keeps the
+//! latest ACK for each tag, and repeats that in place of the work. A lost packet therefore holds up no other.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -23,7 +22,7 @@ use crate::platform::{
     SharedBytes, TxContext, UnackedId,
 };
 
-/// Unanswered pieces on one path.
+/// One path has at most this many unacknowledged packets.
 const WINDOW: u32 = 64;
 const FIRST_BACK_OFF: Duration = Duration::from_micros(200);
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(20);
@@ -32,10 +31,11 @@ struct UnackedPacket {
     context: TxContext,
     path: Path,
     losses: u32,
-    /// The sum of its back-offs. Unlike the clock, that stands still while either end is stopped.
+    /// This is the sum of the packet's back-offs. Unlike the clock, it stands still while either end is
+    /// stopped.
     waited: Duration,
     ack_will_be_lost: bool,
-    /// A real card would repeat it even after its program has gone.
+    /// A real card would repeat this ACK even after its program has gone.
     lost_ack: Option<Ack>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct UnackedPackets {
     by_id: SlotMap<UnackedId, UnackedPacket>,
     count_by_path: FxHashMap<Path, u32>,
     timers: BinaryHeap<Reverse<(Duration, UnackedId)>>,
-    /// How many requests have been numbered, for each destination.
+    /// This holds the number of the latest request to each destination.
     last_request_number: FxHashMap<Gid, u64>,
 }
 
@@ -82,7 +82,7 @@ impl UnackedPackets {
     }
 }
 
-/// The latest use of each sender's tags, and what it was answered.
+/// The duplicate filter, which keeps the latest use of each sender's tags, and its ACK.
 #[derive(Default)]
 pub(crate) struct AckCache(FxHashMap<AckKey, (PacketId, Ack)>);
 
@@ -94,7 +94,7 @@ struct AckKey {
 }
 
 impl Card {
-    /// The first attempt at a piece. A datagram has no other.
+    /// Makes the first attempt to send a packet. A datagram gets no other.
     pub(crate) fn send_tracked(
         &mut self,
         platform: &impl Platform,
@@ -177,7 +177,7 @@ impl Card {
         TxResult::Sent
     }
 
-    /// Says whether any piece was due.
+    /// Retransmits the packets that are due, and returns whether there were any.
     pub(crate) fn retransmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
         let now = platform.now();
         let mut any = false;
@@ -215,7 +215,7 @@ impl Card {
         any
     }
 
-    /// Reliability belongs to the address handle, so all its requests fail together.
+    /// Fails all requests of one AH together, because reliability belongs to the AH.
     fn give_up_on(&mut self, platform: &impl Platform, id: RequestId) {
         let ah = self.requester.requests[id].ah();
         let cause =
@@ -226,7 +226,7 @@ impl Card {
         }
     }
 
-    /// The answer to act on, unless it is lost on the way.
+    /// Returns the ACK to act on, unless it is lost on the way.
     pub(crate) fn on_tracked_ack(
         &mut self,
         platform: &impl Platform,
@@ -234,7 +234,7 @@ impl Card {
         ack: Ack,
     ) -> Option<Ack> {
         let unacked = &mut self.requester.unacked;
-        // The card that gave an earlier answer would remember it, whatever has become of the destination.
+        // The card that gave an earlier ACK would remember it, whatever has become of the destination.
         let is_gone = ack.is_err_and(|nak| nak.status() == Status::RemoteErrorBadDestQpn);
         let packet = unacked.by_id.get_mut(id)?;
         let is_lost = ack == Err(Nak::Lost);
@@ -244,12 +244,12 @@ impl Card {
             return None;
         }
         let packet = unacked.remove(id)?;
-        // The data of a read is lost with its answer.
+        // The data of a read is lost with its ACK.
         let is_read = self.requester.requests.get(packet.context.request)?.operation() == Operation::Read;
         Some(packet.lost_ack.filter(|_| is_gone && !is_read).unwrap_or(ack))
     }
 
-    /// [`Card::respond`], for a packet that may have been here before.
+    /// Executes a packet, unless it is a duplicate.
     pub(crate) fn respond_tracked(
         &mut self,
         platform: &impl Platform,
@@ -258,7 +258,7 @@ impl Card {
         slot: &SharedBytes,
         ack: impl FnOnce(Ack),
     ) {
-        // Senders that follow each other in one place on the fabric share entries, which bounds them.
+        // Senders that follow each other in one slot of the fabric share entries, which bounds the cache.
         let key = AckKey {
             source: header.source,
             sender: (packet_id.sender % PacketId::SENDERS).az(),
@@ -268,7 +268,7 @@ impl Card {
             Some(&(latest, given)) if latest == packet_id => {
                 ack(if given.is_ok() { self.read_again(platform, header, slot) } else { given });
             }
-            // Its sender has moved on, and will not look at the answer.
+            // The sender has moved on, and will not look at the ACK.
             Some((latest, _)) if (packet_id.version.wrapping_sub(latest.version) as i32) < 0 => {
                 ack(Err(Nak::Garbled))
             }

@@ -73,7 +73,7 @@ pub enum WqeError {
     Unreadable,
 }
 
-/// Why a responder did not carry out a packet.
+/// Why a responder did not execute a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
 pub enum Nak {
     #[error("the destination has no {0}")]
@@ -100,7 +100,7 @@ pub enum Nak {
     UnsolicitedMismatch,
     #[error("the packet or its answer was garbled")]
     Garbled,
-    /// No answer at all: the requester tries again.
+    /// No ACK or NAK came, so the requester tries again.
     #[error("the link to the destination's host is down")]
     Lost,
     #[error("softefa's hub is gone, and without it the destination cannot be reached")]
@@ -194,7 +194,7 @@ pub enum WrKind {
 pub struct FailedWr {
     pub qp: QpNumber,
     pub subject: WrKind,
-    /// The card at the other end, if it is known.
+    /// This is the card at the other end, if it is known.
     pub peer: Option<Gid>,
     pub cause: WcError,
 }

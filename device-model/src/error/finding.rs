@@ -30,7 +30,7 @@ macro_rules! kinds {
                 match self { $($(Self::$kind)|* => Severity::$severity,)* }
             }
 
-            /// The usual one.
+            /// Returns the usual fix for a finding of this kind.
             pub fn fix(self) -> &'static str {
                 match self { $($(Self::$kind => $fix,)*)* }
             }

@@ -37,7 +37,7 @@ pub enum Violation {
     UnknownOpcode(u8),
     #[error("{0} was refused: {1}")]
     Refused(Opcode, AdminError),
-    /// A refusal that is no fault of the driver's.
+    /// The command failed through no fault of the driver's.
     #[error("{0} was refused: {1}")]
     PassedOn(Opcode, AdminError),
     #[error("the card has no register at {0:#x} that can be written")]
@@ -65,7 +65,7 @@ pub enum Violation {
 }
 
 impl Violation {
-    /// Of the region that it concerns.
+    /// Returns the key of the MR that the violation concerns.
     pub fn key(&self) -> Option<Key> {
         match *self {
             Self::BufferChanged { key, .. }

@@ -20,7 +20,7 @@ pub(crate) struct AddressHandles {
 }
 
 impl AddressHandles {
-    /// And whether it has ever answered.
+    /// Returns the AH's destination, and whether that has ever acknowledged a packet.
     pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<(Gid, bool)> {
         self.by_number
             .get(&ah)
@@ -66,7 +66,7 @@ impl AddressHandles {
         self.by_address.insert((pd, destination), number);
     }
 
-    /// Drops one reference and says how many are left; `None` if the domain has no such handle.
+    /// Drops one reference and returns how many are left, or `None` if the PD has no such AH.
     pub fn release(&mut self, pd: PdNumber, ah: AhNumber) -> Option<u32> {
         let handle = self.by_number.get_mut(&ah).filter(|handle| handle.pd == pd)?;
         handle.references -= 1;

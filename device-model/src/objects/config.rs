@@ -1,5 +1,7 @@
 //! The arguments and results of the admin commands, in typed form.
 
+use az::Az;
+
 use crate::abi::io::{NARROW_WQE, RxDesc};
 use crate::abi::{Access, CqNumber, PdNumber, QpState, Transport, UarNumber};
 use crate::platform::{Address, Extent};
@@ -8,20 +10,20 @@ use crate::platform::{Address, Extent};
 #[derive(Clone, Copy, Debug)]
 pub struct WorkQueue {
     pub start: Address,
-    /// A power of two, or zero.
+    /// This is a power of two, or zero.
     pub entries: u32,
     pub entry_size: u32,
     pub doorbell: Address,
 }
 
 impl WorkQueue {
-    /// No field of the command gives the size of a WQE.
+    /// Derives the size of a WQE from that of the ring, because no field of the command gives it.
     pub fn for_sends(start: Address, bytes: u32, depth: u32, doorbell: Address) -> Self {
         Self { start, entries: depth, entry_size: bytes.checked_div(depth).unwrap_or(NARROW_WQE), doorbell }
     }
 
     pub fn for_receives(start: Address, bytes: u32, doorbell: Address) -> Self {
-        let entry_size = size_of::<RxDesc>() as u32;
+        let entry_size: u32 = size_of::<RxDesc>().az();
         Self { start, entries: bytes / entry_size, entry_size, doorbell }
     }
 }
@@ -34,7 +36,7 @@ pub struct CqConfig {
     pub entry_size: u32,
     pub doorbell: Address,
     pub interrupts: bool,
-    /// Report the GID of a sender that has no address handle.
+    /// If this is set, a CQE has the GID of a sender that has no AH.
     pub source_gid: bool,
     pub long_request_ids: bool,
 }
@@ -49,7 +51,7 @@ pub struct QpConfig {
     pub send_ring: WorkQueue,
     pub receive_ring: WorkQueue,
     pub unsolicited_write_recv: bool,
-    /// The send CQ must have them too.
+    /// The send CQ must have long request ids too.
     pub long_request_ids: bool,
 }
 
@@ -74,7 +76,7 @@ pub struct QpAttributes {
 #[derive(Clone, Debug)]
 pub struct MrConfig {
     pub pd: PdNumber,
-    /// The address by which requests name the first byte.
+    /// Requests name the first byte by this address.
     pub iova: u64,
     pub extents: Vec<Extent>,
     pub page_shift: u8,

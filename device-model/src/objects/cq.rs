@@ -9,16 +9,17 @@ use crate::abi::io::{CqDoorbell, Cqe};
 use crate::error::Violation;
 use crate::platform::{DmaFault, Memory, Observer, Platform, publish};
 
-/// Left in the doorbell after each look, so that any write shows. Software never sets these bits.
+/// The card leaves this in the doorbell after each read, so that any write shows. Software never sets these
+/// bits.
 const DOORBELL_SEEN: u32 = CqDoorbell::RESERVED;
 
 pub(crate) struct CompletionQueue {
     number: CqNumber,
     pub config: CqConfig,
     produced: u32,
-    /// `produced` at the last event.
+    /// This was the value of `produced` at the last event.
     produced_at_event: u32,
-    /// By software's last word, if it has said.
+    /// This is the consumer index that software last wrote, if it has written one.
     consumed: Option<u16>,
     events_raised: u8,
     armed: bool,
@@ -45,7 +46,8 @@ impl CompletionQueue {
         self.armed
     }
 
-    /// Some software polls without ever ringing. Unless `is_trusted`, silence therefore proves nothing.
+    /// Returns whether the ring is known to be full. Some software polls without ever writing the doorbell,
+    /// so an unwritten one proves nothing unless `is_trusted`.
     pub fn is_full(&self, platform: &impl Platform, is_trusted: bool) -> bool {
         let doorbell =
             platform.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
@@ -89,7 +91,7 @@ impl CompletionQueue {
         true
     }
 
-    /// Software has just armed the queue, whatever the doorbell holds by now.
+    /// Arms the queue, as software has just asked, whatever the doorbell holds by now.
     pub fn arm(&mut self, platform: &impl Platform) {
         if let Some(doorbell) = self.take_doorbell(platform) {
             self.arm_at(platform, doorbell);
@@ -105,8 +107,8 @@ impl CompletionQueue {
         Some(doorbell)
     }
 
-    /// Unread entries raise the event at once, unless an earlier event stood for them: perftest arms
-    /// before it polls, and takes every event for a new entry.
+    /// Arms the queue. Unread entries raise the event at once, unless an event has been raised since they
+    /// were written: perftest arms before it polls, and takes every event for a new entry.
     fn arm_at(&mut self, platform: &impl Platform, doorbell: CqDoorbell) {
         self.armed = self.config.interrupts;
         if self.armed

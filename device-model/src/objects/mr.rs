@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use az::Az;
 use rustc_hash::FxHashMap;
 
 use super::config::MrConfig;
@@ -10,7 +11,7 @@ use crate::abi::{Access, Key, PdNumber};
 use crate::error::AccessError;
 use crate::platform::{Address, Direction, DmaFault, Extent, Memory, Platform, SharedBytes};
 
-/// A range of a region, as a request names it.
+/// A range of an MR, as a request names it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sge {
     pub key: Key,
@@ -19,7 +20,7 @@ pub(crate) struct Sge {
 }
 
 impl Sge {
-    /// The first address that both ranges have.
+    /// Returns the first address that both ranges have.
     pub fn overlap(self, other: Self) -> Option<u64> {
         let start = self.address.max(other.address);
         let covers = |sge: Self| start - sge.address < sge.length.into();
@@ -37,12 +38,12 @@ pub(crate) struct Mr {
     iova: u64,
     size: u64,
     access: Access,
-    /// Each with its offset into the region.
+    /// Each extent comes with its offset into the MR.
     extents: Vec<(u64, Extent)>,
 }
 
 impl Mr {
-    /// `None` if the region is empty or wraps around the address space.
+    /// Returns `None` if the MR is empty or wraps around the address space.
     pub fn new(config: &MrConfig) -> Option<Self> {
         let mut size = 0u64;
         let mut extents = Vec::with_capacity(config.extents.len());
@@ -71,7 +72,7 @@ impl Mr {
         let first = self.extents.partition_point(|&(start, _)| start <= offset) - 1;
         for (start, extent) in &self.extents[first..] {
             let within = offset - start;
-            let (run, rest) = bytes.split_at((extent.length - within).min(bytes.len() as u64) as usize);
+            let (run, rest) = bytes.split_at((extent.length - within).min(bytes.len() as u64).az());
             copy(extent.start.plus(within), run)?;
             if rest.is_empty() {
                 break;
@@ -83,7 +84,7 @@ impl Mr {
     }
 }
 
-/// Whether the bytes of each aligned block become visible in order.
+/// Says whether the bytes of each aligned block become visible in order.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct BlockOrder(pub bool);
 
@@ -95,7 +96,7 @@ impl BlockOrder {
 pub(crate) struct MrTable {
     pub by_key: FxHashMap<Key, Mr>,
     pub order: BlockOrder,
-    /// The keys that were last deregistered, newest first, and when.
+    /// These keys were deregistered last. Each has its time, and the newest is first.
     retired: VecDeque<(Key, Duration)>,
 }
 
@@ -146,7 +147,7 @@ impl View<'_> {
         Ok(mr)
     }
 
-    /// An empty buffer touches no memory, so its key is not looked at.
+    /// Checks each buffer. An empty one touches no memory, so its key is ignored.
     pub fn check(&self, list: &[Sge]) -> Result<(), AccessError> {
         list.iter().filter(|sge| sge.length > 0).try_for_each(|&sge| self.mr(sge).map(drop))
     }
@@ -166,7 +167,7 @@ impl View<'_> {
         })
     }
 
-    /// [`View::gather`], for a look that no real card would take.
+    /// Reads as [`View::gather`] does, but for the checker, so it does not count as a use of the memory.
     pub fn peek(
         &self,
         memory: &impl Memory,

@@ -1,5 +1,6 @@
-//! The three forms in which a driver lists a region's pages.
+//! The three forms in which a driver lists an MR's pages.
 
+use az::Az;
 use zerocopy::IntoBytes;
 
 use crate::abi::admin::{Chunk, CtrlBuffInfo, PAGES_PER_LIST_PAGE};
@@ -15,18 +16,18 @@ pub(crate) enum PageList<'a> {
         at: u64,
         room: u64,
     },
-    /// Chunks of pointers to pages of addresses. Drivers disagree on the length of a full last
-    /// chunk, so only the number of pages counts.
+    /// The list is a chain of chunks, which point to pages of addresses. Drivers disagree on the length of a
+    /// full last chunk, so only the number of pages counts.
     Chained {
         first_chunk: u64,
     },
 }
 
-/// A region's bytes, before it is known where they are.
+/// An MR's bytes, before it is known where they are.
 #[derive(Clone, Copy)]
 pub(crate) struct PageSpan {
     page_size: u64,
-    /// Into the first page.
+    /// The MR starts this far into its first page.
     offset: u64,
     length: u64,
     pub pages: u64,
@@ -46,7 +47,7 @@ impl PageSpan {
         })
     }
 
-    /// Copies the list, which the driver frees when its command completes. Neighbours are merged.
+    /// Copies the list, which the driver frees when its command completes. Adjacent pages are merged.
     pub fn extents(mut self, memory: &impl Memory, list: PageList) -> Result<Vec<Extent>, PageListError> {
         let mut extents = Vec::<Extent>::new();
         list.for_each(memory, self.pages, |page| {
@@ -79,14 +80,14 @@ impl PageList<'_> {
         let mut batches = (0..needed).step_by(PAGES_PER_LIST_PAGE).map(|done| (done, needed - done));
         let mut take_batch = |at: u64, left: u64| {
             let mut buffer = [0u64; PAGES_PER_LIST_PAGE];
-            let pages = &mut buffer[..PAGES_PER_LIST_PAGE.min(left as usize)];
+            let pages = &mut buffer[..PAGES_PER_LIST_PAGE.min(left.az())];
             memory.read(Address::host(at), shared_bytes(pages.as_mut_bytes())).map_err(unmapped(at))?;
             pages.iter().try_for_each(|&page| take(page))
         };
         match self {
             Self::Inline(pages) => {
                 require_room(pages.len() as u64)?;
-                pages[..needed as usize].iter().try_for_each(|&page| take(page))
+                pages[..needed.az::<usize>()].iter().try_for_each(|&page| take(page))
             }
             Self::Direct { at, room } => {
                 require_room(room)?;

@@ -1,6 +1,6 @@
 //! A queue pair: its state, and the two rings from which the card fetches work.
 
-use az::WrappingAs;
+use az::{Az, WrappingAs};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::config::{QpConfig, WorkQueue};
@@ -12,7 +12,7 @@ use crate::abi::{CounterNumber, Key, QpEvents, QpNumber, QpState};
 use crate::error::{Violation, WqeError};
 use crate::platform::{Address, DmaFault, Memory, Observer, Platform, read_value, shared_bytes};
 
-/// The most buffers that a receive has on any card.
+/// No card allows a receive more buffers than this.
 pub(crate) const MAX_RECEIVE_BUFFERS: usize = 3;
 
 /// The card's side of a ring whose doorbell holds a free-running count of entries.
@@ -38,7 +38,8 @@ impl Consumer {
         entry
     }
 
-    /// Software restarts its count without ringing, so the old value must not be read as new work.
+    /// Clears the doorbell. Software restarts its count without writing it, so the old value would be read as
+    /// new work.
     fn restart(&mut self, memory: &impl Memory) -> Result<(), DmaFault> {
         self.fetched = 0;
         memory.store_word(self.ring.doorbell, 0)
@@ -53,7 +54,7 @@ fn sge_of(descriptor: &RxDesc) -> Sge {
 /// A posted receive.
 pub(crate) struct Receive {
     pub req_id: u16,
-    /// Unused ones are empty.
+    /// Unused buffers are empty.
     pub buffers: Result<[Sge; MAX_RECEIVE_BUFFERS], WqeError>,
 }
 
@@ -69,7 +70,7 @@ pub(crate) struct QueuePair {
     pub qkey: u32,
     pub sq_psn: u32,
     pub rnr_retry: RnrRetry,
-    /// Requests fetched and not yet completed.
+    /// This many requests have been fetched and not yet completed.
     pub outstanding: u32,
     pub event_counters: Vec<AttachedCounter>,
     requests_fetched: u64,
@@ -103,7 +104,7 @@ impl QueuePair {
         self.state != QpState::Err && self.send.pending(memory) == 0
     }
 
-    /// How many send WQEs wait to be fetched.
+    /// Returns how many send WQEs wait to be fetched.
     pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Violation> {
         let posted = self.send.pending(memory);
         let room = self.send.ring.entries - self.outstanding;
@@ -120,13 +121,13 @@ impl QueuePair {
         (WqeInfo::of(qp, self.requests_fetched, &wqe), read.map(|()| wqe))
     }
 
-    /// In descriptors.
+    /// Returns the number of receive descriptors that are posted.
     pub fn receives_posted(&self, memory: &impl Memory) -> u32 {
         self.receive.pending(memory).min(self.receive.ring.entries)
     }
 
     pub fn inspect_next_receive(&self, platform: &impl Platform, qp: QpNumber, window: usize) {
-        let posted = (0..self.receives_posted(platform.memory()) as u16).take(1 + window);
+        let posted = (0..self.receives_posted(platform.memory()).az::<u16>()).take(1 + window);
         let mut descriptors = posted
             .filter_map(|ahead| read_value::<RxDesc>(platform.memory(), self.receive.entry(ahead)).ok());
         let Some(next) = descriptors.next() else { return };
@@ -154,10 +155,10 @@ impl QueuePair {
         if posted == 0 || posted > room {
             return None;
         }
-        let limit = max_buffers.min(MAX_RECEIVE_BUFFERS as u16);
+        let limit = max_buffers.min(MAX_RECEIVE_BUFFERS.az());
         let mut buffers = [Sge::default(); MAX_RECEIVE_BUFFERS];
         let mut req_id = 0;
-        for count in 1..=posted as u16 {
+        for count in 1..=posted.az::<u16>() {
             let Ok(descriptor) = read_value::<RxDesc>(memory, self.receive.advance()) else {
                 return Some(Receive { req_id, buffers: Err(WqeError::Unreadable) });
             };

@@ -11,7 +11,7 @@ use crate::platform::{Header, Route, TxContext};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Path {
     pub destination: Gid,
-    /// `None` if the destination has no such queue pair.
+    /// This is `None` if the destination has no such QP.
     pub route: Option<Route>,
 }
 
@@ -20,7 +20,7 @@ pub(crate) struct Request {
     pub work: WorkRequest,
     pub pd: PdNumber,
     pub path: Path,
-    /// Among the requests to its destination that met faults.
+    /// This numbers the request among those to its destination that met faults.
     pub number: Option<u64>,
     /// Flushes complete in the order of posting.
     pub sequence: u64,
@@ -28,10 +28,10 @@ pub(crate) struct Request {
     pub packets_in_flight: u32,
     pub any_acked: bool,
     pub destination_has_acked: bool,
-    /// Its pieces may land in any order, so an empty one tells the target that all have.
+    /// The request's packets may land in any order, so an empty one tells the target that all have.
     pub needs_final_packet: bool,
     pub rnr_retries: u32,
-    /// Of its buffers when it was posted, under scrutiny.
+    /// With checks enabled, this is the hash of the buffers when the request was posted.
     pub digest: Option<u64>,
 }
 
@@ -64,12 +64,12 @@ impl Request {
         }
     }
 
-    /// The bytes that travel with the packet, and not with its answer.
+    /// Returns how many bytes travel with the packet, and not with its ACK.
     pub fn payload_length(&self, context: TxContext) -> usize {
         if self.work.operation == Operation::Read { 0 } else { context.length as usize }
     }
 
-    /// Where order is promised within a block, no block is split.
+    /// Returns the length of the next packet. Where order is promised within a block, no block is split.
     pub fn next_length(&self, mtu: u32, BlockOrder(keeps_blocks): BlockOrder) -> u32 {
         if self.bytes_left() <= mtu || !keeps_blocks {
             return self.bytes_left().min(mtu);
@@ -85,7 +85,8 @@ impl Request {
         self.work.header.total_length - self.bytes_sent
     }
 
-    /// Immediate data announces the whole write, so its piece waits until all others have landed.
+    /// Returns whether the next packet must wait until all others have landed. That of immediate data does,
+    /// because it announces the whole write.
     pub fn last_packet_must_wait(&self, mtu: u32) -> bool {
         self.work.header.has(Header::HAS_IMMEDIATE) && self.bytes_left() <= mtu && self.packets_in_flight > 0
     }

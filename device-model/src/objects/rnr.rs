@@ -31,11 +31,11 @@ enum Due {
     Probe(QpFlow),
 }
 
-/// A request with counted retries has a timer of its own. Endless ones are parked by conversation,
-/// and only one of them probes: thousands retrying at once would crowd out other queue pairs.
+/// A request with counted retries has a timer of its own. Endless ones are parked by [`QpFlow`], and only one
+/// of each flow probes: thousands retrying at once would crowd out other queue pairs.
 #[derive(Default)]
 pub(crate) struct RnrQueue {
-    /// In order of time, because the interval is constant.
+    /// These are in order of time, because the interval is constant.
     timers: VecDeque<(Duration, Due)>,
     /// Each entry has exactly one timer.
     parked: FxHashMap<QpFlow, VecDeque<RequestId>>,
@@ -50,7 +50,7 @@ impl RnrQueue {
         self.timers.push_back((now + RETRY_INTERVAL, Due::Request(request)));
     }
 
-    /// A request that was parked before keeps its place at the front.
+    /// Parks a request. One that was parked before keeps its place at the front.
     pub fn park(&mut self, now: Duration, qp_flow: QpFlow, request: RequestId, again: bool) {
         let parked = self.parked.entry(qp_flow).or_insert_with(|| {
             self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(qp_flow)));
@@ -59,7 +59,7 @@ impl RnrQueue {
         if again { parked.push_front(request) } else { parked.push_back(request) }
     }
 
-    /// The next request parked in `qp_flow`, to be sent without waiting for the timer.
+    /// Returns the next request parked in `qp_flow`, to be sent without waiting for the timer.
     pub fn unpark(&mut self, qp_flow: QpFlow) -> Option<RequestId> {
         self.parked.get_mut(&qp_flow)?.pop_front()
     }

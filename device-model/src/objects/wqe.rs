@@ -1,5 +1,6 @@
 //! Decodes a send WQE, and finds what is wrong with it before any packet leaves.
 
+use az::Az;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U16;
 
@@ -18,7 +19,7 @@ pub(crate) enum LocalData {
     Buffers([Sge; NUM_BUFS as usize]),
 }
 
-/// What a completion must echo, known even for a malformed WQE.
+/// The fields of a WQE that its CQE needs. They are known even for a malformed WQE.
 #[derive(Clone, Copy)]
 pub(crate) struct WqeInfo {
     pub qp: QpNumber,
@@ -26,7 +27,7 @@ pub(crate) struct WqeInfo {
     req_id: u16,
     req_id_ex: [U16; 3],
     pub is_signaled: bool,
-    /// This and the rest are for the account of a failure.
+    /// This field and those after it serve to report a failure.
     pub ordinal: u64,
     pub length: u32,
     pub ah: AhNumber,
@@ -69,7 +70,7 @@ impl WqeInfo {
 pub(crate) struct WorkRequest {
     pub operation: Operation,
     pub local: LocalData,
-    /// Complete but for the piece.
+    /// The header lacks only the offset and length of each packet.
     pub header: Header,
 }
 
@@ -115,7 +116,7 @@ impl WorkRequest {
             immediate: meta.immediate_data.get(),
             rkey: Key(remote.key.get()),
             remote_address: remote.address.get(),
-            total_length: length as u32,
+            total_length: length.az(),
             packet_offset: 0,
             packet_length: 0,
         };
@@ -127,7 +128,8 @@ impl WorkRequest {
     }
 }
 
-/// The phase bit is ignored: a reset leaves software's phase as it was, so only the doorbell counts.
+/// Checks `ctrl1` and `ctrl2`. The phase bit is ignored: a reset leaves software's phase as it was, so only
+/// the doorbell counts.
 pub(crate) fn check_control_bits(meta: &TxMetaDesc) -> Result<(), WqeError> {
     let TxMetaDesc { ctrl1, ctrl2, .. } = *meta;
     if ctrl1 & (TxMetaDesc::META_DESC | TxMetaDesc::META_EXTENSION) != TxMetaDesc::META_DESC
@@ -160,7 +162,7 @@ fn decode_operation(
 }
 
 fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
-    let limit = limit.min(MAX_INLINE as u16);
+    let limit = limit.min(MAX_INLINE.az());
     if length > limit {
         return Err(WqeError::InlineLength { length, limit });
     }

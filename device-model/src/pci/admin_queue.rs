@@ -158,7 +158,7 @@ fn status_of(violation: &Violation) -> AdminStatus {
     }
 }
 
-/// Separates the driver's own mistakes from errors that a correct driver meets on behalf of its callers.
+/// Separates the driver's own violations from errors that a correct driver meets on behalf of its callers.
 fn classify(violation: Violation) -> Violation {
     use AdminError::*;
     match violation {

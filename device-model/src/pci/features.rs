@@ -1,5 +1,6 @@
 //! What the card says about itself: its attributes and its statistics.
 
+use az::Az;
 use strum::VariantArray;
 
 use super::commands::{Response, respond};
@@ -92,7 +93,7 @@ impl PciDevice {
             supported_features: Feature::VARIANTS.iter().map(|&feature| 1 << feature as u8).sum(),
             page_size_cap: Profile::PAGE_SIZES,
             admin_api_version: 1,
-            db_bar: admin::DOORBELL_BAR as u16,
+            db_bar: admin::DOORBELL_BAR.az(),
             phys_addr_width: DMA_ADDRESS_BITS,
             virt_addr_width: 64,
             device_caps: capabilities.into_iter().filter_map(|(bit, is_set)| is_set.then_some(bit)).sum(),

@@ -1,6 +1,6 @@
 //! The register BAR. A driver only writes it: a read is a request, which the card answers by DMA.
 
-use az::WrappingAs;
+use az::{Az, WrappingAs};
 use zerocopy::IntoBytes;
 
 use super::events::Producer;
@@ -42,7 +42,7 @@ impl Registers {
 
     fn release_interrupts(&mut self, bus: &impl Bus) {
         while self.get(Register::IntrMask) & regs::INTR_MASK_EN == 0 && self.pending != 0 {
-            let vector = self.pending.trailing_zeros() as u8;
+            let vector: u8 = self.pending.trailing_zeros().az();
             self.pending &= !(1 << vector);
             tracing::debug!("interrupt {vector}, for the admin queues");
             bus.signal(vector);

@@ -20,9 +20,9 @@ pub struct BufferId(pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
-    /// The owner's own address space.
+    /// This is the owner's own address space.
     Host,
-    /// Memory that the card reaches by a path of its own: a ring, a doorbell page, a dma-buf.
+    /// The card reaches this memory by a path of its own: it is a ring, a doorbell page or a dma-buf.
     Buffer(BufferId),
 }
 
@@ -61,13 +61,13 @@ pub enum Direction {
 pub trait Memory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
-    /// Like [`Memory::write`], and no byte becomes visible before an earlier one.
+    /// Writes as [`Memory::write`] does, and no byte becomes visible before an earlier one.
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
 
-    /// The card has just moved these bytes on the strength of `key`.
+    /// Reports that the card has just moved these bytes through `key`.
     fn note_use(&self, _key: Key, _at: Address, _length: usize, _: Direction) {}
 
-    /// Whether it is a GPU's.
+    /// Returns whether the address is in a GPU's memory.
     fn is_peer(&self, _at: Address) -> bool {
         false
     }
@@ -77,7 +77,7 @@ pub trait Memory {
     /// Stores a word at once, and after every earlier write.
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault>;
     fn swap_word(&self, at: Address, value: u32) -> Result<u32, DmaFault>;
-    /// Like [`Memory::store_word`], for an event counter.
+    /// Stores the value of an event counter, as [`Memory::store_word`] does a word.
     fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault>;
 }
 

@@ -21,7 +21,7 @@ use crate::profile::Resource;
 /// The machine that the card is plugged into.
 pub trait Platform {
     fn memory(&self) -> &impl Memory;
-    /// Time since any fixed moment. The card asks only while it has a timer running.
+    /// Returns the time since any fixed moment. The card asks only while it has a timer running.
     fn now(&self) -> Duration;
     /// Raises the completion event of an armed queue.
     fn interrupt(&self, cq: CqNumber);
@@ -34,7 +34,7 @@ pub struct Route(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocked {
-    /// Every slot awaits its answer.
+    /// Every slot awaits its ACK.
     Full,
     /// The process at the far end is gone; its card lives on.
     Gone,
@@ -44,12 +44,13 @@ pub enum Blocked {
 
 /// The fabric, as a requester uses it.
 ///
-/// A packet travels in a slot, and its answer comes back in the same slot, so a responder never
-/// waits for room. Each ticket sent comes back once, through [`Card::on_ack`](crate::card::Card::on_ack).
+/// A packet travels in a slot, and its ACK comes back in the same slot, so a responder never waits for room.
+/// Each [`TxContext`] comes back once, through [`Device::on_ack`](crate::card::Device::on_ack).
 pub trait PacketPort {
-    /// The way to the owner of a queue pair, if the card has such a queue pair.
+    /// Returns the route to the owner of a QP, if `card` has such a QP.
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
-    /// The payload area of the next slot: [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD) bytes.
+    /// Returns the payload area of the next slot, which has [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD)
+    /// bytes.
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
     /// Sends the slot that [`PacketPort::next_slot`] has just offered.
     fn send(
@@ -61,19 +62,20 @@ pub trait PacketPort {
         trailer: Option<&FaultTrailer>,
     );
 
-    /// While this is false, every packet for `card` arrives once, and none of the following is asked.
+    /// Returns whether packets for `card` may meet faults. If not, each arrives once, and the card calls none
+    /// of the methods below.
     fn has_faults(&self, card: Gid) -> bool;
-    /// For a [`PacketId`](self::packet::PacketId).
+    /// Returns the `sender` of this port's [`PacketId`]s.
     fn sender(&self) -> u32;
-    /// Asked once for each attempt.
+    /// Returns the faults of a packet. The card asks once for each attempt.
     fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction;
-    /// Asked once for each request.
+    /// Returns the status with which a request must fail. The card asks once for each request.
     fn injected_status(&mut self, card: Gid, operation: Operation) -> Option<Status>;
-    /// How long to go on losing packets to a card before its requests fail.
+    /// Returns how long packets to `card` may be lost before its requests fail.
     fn retry_timeout(&mut self, card: Gid) -> Duration;
 }
 
-/// The supplies and names that this card shares with its other users.
+/// Allocates the resources, QP numbers and keys that the users of one card share.
 pub trait ResourceAllocator {
     fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError>;
     fn give_back(&mut self, resource: Resource, amount: u64);
@@ -82,9 +84,9 @@ pub trait ResourceAllocator {
     fn release_qp(&mut self, qp: QpNumber);
     fn claim_key(&mut self) -> Result<Key, AdminError>;
     fn release_key(&mut self, key: Key);
-    /// Whether there is such a card in this one's availability zone.
+    /// Returns whether there is such a card in this one's availability zone.
     fn card_exists(&self, card: Gid) -> bool;
-    /// Asked once for each admin command, before it is carried out.
+    /// Returns the fault of an admin command. The card asks once for each, before it executes it.
     fn admin_fault(&mut self, opcode: Opcode) -> AdminFault;
 }
 

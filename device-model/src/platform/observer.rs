@@ -6,12 +6,12 @@ use crate::error::{AccessError, FailedWr, Violation};
 
 /// A packet that leaves a card.
 pub struct TxPacket<'a> {
-    /// That of the read, in its response.
+    /// The response to a read has the header of the read.
     pub header: &'a Header,
     pub to: Gid,
     pub is_response: bool,
     pub length: usize,
-    /// Empty if the packet will not arrive, since it was then never filled.
+    /// This is empty if the packet will not arrive, since it was then never filled.
     pub payload: &'a SharedBytes,
 }
 

@@ -8,8 +8,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::abi::{Gid, Key, Operation, QpNumber};
 use crate::error::Nak;
 
-/// Describes a whole operation, and the piece of it that one packet covers. Since every piece
-/// names the whole remote range, an operation that is out of bounds moves no byte at all.
+/// Describes a whole operation, and the part of it that one packet covers. Since every packet names the whole
+/// remote range, an operation that is out of bounds moves no byte at all.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Header {
@@ -31,7 +31,7 @@ impl Header {
     pub const DATAGRAM: u16 = 1;
     pub const HAS_IMMEDIATE: u16 = 1 << 1;
     pub const UNSOLICITED: u16 = 1 << 2;
-    /// It reaches the end of the range, but an empty piece follows once all have landed.
+    /// The packet reaches the end of the range, but an empty one follows once all have landed.
     pub const UNFINISHED: u16 = 1 << 3;
 
     pub fn operation(&self) -> Option<Operation> {
@@ -57,7 +57,7 @@ pub struct TxContext {
     pub(crate) request: RequestId,
     pub(crate) offset: u32,
     pub(crate) length: u32,
-    /// If it may have to be sent again.
+    /// This is set if the packet may have to be sent again.
     pub(crate) unacked: Option<UnackedId>,
 }
 
@@ -66,7 +66,7 @@ pub struct TxContext {
 pub struct PacketId {
     pub sender: u32,
     pub tag: u32,
-    /// Grows with each use of the tag. Never zero.
+    /// This grows with each use of the tag, and is never zero.
     pub version: u32,
 }
 
@@ -83,7 +83,7 @@ pub struct Attempt {
     pub request: u64,
     pub offset: u32,
     pub length: u32,
-    /// Differs for each attempt at the same piece.
+    /// This differs for each attempt to send the same packet.
     pub retries: u32,
 }
 
@@ -97,7 +97,7 @@ pub struct FaultAction {
     pub ack_delay: Duration,
 }
 
-/// Goes with each packet on a wire that has faults.
+/// Goes with each packet to a card that [has faults](super::PacketPort::has_faults).
 #[derive(Clone, Copy, Debug)]
 pub struct FaultTrailer {
     /// A datagram has none, and must not be repeated.
@@ -106,7 +106,7 @@ pub struct FaultTrailer {
 }
 
 slotmap::new_key_type! {
-    /// Goes stale when its request ends, so queues and tickets need not be searched for it.
+    /// Goes stale when its request ends, so no queue or [`TxContext`] needs to be searched for it.
     pub(crate) struct RequestId;
 }
 

@@ -1,4 +1,5 @@
-//! A kind of machine: its cards, its GPUs, and where they sit. Users store these as TOML: add keys, and change none.
+//! A kind of machine: its cards, its GPUs, and where they sit. Users store these as TOML: add keys, and
+//! change none.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -35,7 +36,7 @@ impl From<PciAddress> for String {
     }
 }
 
-/// With its domain, as in sysfs.
+/// Writes the address with its domain, as in sysfs.
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "0000:{}", String::from(*self))
@@ -57,7 +58,7 @@ pub struct Gpu {
     pub memory_mib: u32,
     pub compute_capability: [u8; 2],
     pub pcie: PcieLink,
-    /// Whether cards can reach its memory.
+    /// This is set if cards can reach the GPU's memory.
     pub gpudirect: bool,
 }
 
@@ -65,7 +66,7 @@ pub struct Gpu {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PciGroup {
-    /// The root bus of a switch that they are behind. Without one, their own buses are roots.
+    /// The devices are behind a switch on this root bus. Without one, their own buses are roots.
     pub switch: Option<u8>,
     pub socket: Option<u8>,
     pub cards: Vec<PciAddress>,
@@ -86,11 +87,11 @@ impl PciGroup {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Instance {
-    /// `None` for the default, which is no type of EC2's.
+    /// This is `None` for the default, which is no type of EC2's.
     pub name: Option<String>,
-    /// The keys whose values have been seen on real hardware. The rest are assumed.
+    /// The values of these keys have been seen on real hardware. The rest are assumed.
     pub seen: Vec<String>,
-    /// One way.
+    /// This is the latency in one direction.
     pub latency_us: u16,
     pub card_pcie: PcieLink,
     pub groups: Vec<PciGroup>,
@@ -116,7 +117,7 @@ impl Default for Instance {
 impl Instance {
     pub const MAX_CARDS: usize = 32;
     pub const MAX_GPUS: usize = 16;
-    /// Where a p5 has its first card.
+    /// A p5 has its first card on this bus.
     const FIRST_BUS: u8 = 0x4f;
 
     pub fn cards(&self) -> impl Iterator<Item = PciAddress> {

@@ -2,6 +2,7 @@
 
 mod instance;
 
+use az::Az;
 use serde::{Deserialize, Serialize};
 
 pub use self::instance::{Gpu, Instance, PciAddress, PciGroup, PcieLink};
@@ -14,7 +15,7 @@ pub struct Capabilities {
     pub rnr_retry: bool,
     pub unsolicited_write_recv: bool,
     pub event_counters: bool,
-    /// Of 64 bits, for sends.
+    /// Sends may have request ids of 64 bits.
     pub long_request_ids: bool,
     /// Each aligned block of 128 bytes lands in order.
     pub ordered_blocks: bool,
@@ -48,18 +49,18 @@ pub struct Profile {
     pub max_ah: u32,
     pub max_event_counters: u32,
     pub max_mr: u32,
-    /// Over all regions of the card.
+    /// This limits the sum over all MRs of the card.
     pub max_mr_pages: u64,
     pub max_cq_depth: u32,
     pub max_sq_depth: u32,
-    /// In descriptors, of which a receive has one for each buffer.
+    /// This counts descriptors, of which a receive has one for each buffer.
     pub max_rq_depth: u32,
     pub max_sq_sge: u16,
     pub max_rq_sge: u16,
-    /// Bytes of one send ring.
+    /// This is the most bytes that one send ring may have.
     pub max_llq_size: u32,
     pub max_inline: u16,
-    /// With 128-byte WQEs.
+    /// This limit applies to 128-byte WQEs.
     pub max_inline_wide: u16,
 }
 
@@ -69,7 +70,7 @@ impl Default for Profile {
             pci_device_id: 0xefa2,
             link_gbps: 200,
             capabilities: Capabilities::default(),
-            mtu: MAX_PAYLOAD as u32,
+            mtu: MAX_PAYLOAD.az(),
             max_rdma_size: 1 << 30,
             max_pd: 256,
             max_cq: 512,
@@ -113,7 +114,7 @@ pub enum Resource {
 
 impl Profile {
     pub const PCI_VENDOR_ID: u16 = 0x1d0f;
-    /// The sizes of page that a region may have, as a mask.
+    /// This mask has the sizes of page that an MR may have.
     pub const PAGE_SIZES: u64 = 0xffff_f000;
     /// An event counter wraps to zero after this. libfabric uses the card's only for programs that accept it.
     pub const MAX_COUNT: u64 = (1 << 31) - 1;
@@ -134,5 +135,5 @@ impl Profile {
     }
 }
 
-/// The largest MTU of any card.
+/// No card has a larger MTU than this.
 pub const MAX_PAYLOAD: usize = 8928;

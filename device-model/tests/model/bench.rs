@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::io::{Cqe, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
 use softefa_device_model::abi::{
@@ -29,7 +30,7 @@ pub const MTU: u32 = 256;
 pub const QKEY: u32 = 7;
 /// The registered memory, whose iova is its address.
 pub const DATA: Range<u64> = 0x1_0000..0x1_2000;
-/// [`DATA`] with some unregistered bytes on each side.
+/// This is [`DATA`] with some unregistered bytes on each side.
 pub const AROUND_DATA: Range<u64> = DATA.start - 0x100..DATA.end + 0x100;
 pub const SEND_DOORBELL: u64 = 0;
 pub const CQ_DOORBELL: u64 = 8;
@@ -47,22 +48,22 @@ pub struct Machine {
     pub events: Cell<u32>,
     pub warnings: RefCell<Vec<Violation>>,
     pub failures: RefCell<Vec<FailedWr>>,
-    /// Each DMA that the card has tried.
+    /// This records each DMA that the card has tried.
     pub transfers: RefCell<Vec<(Direction, Range<u64>)>>,
     counters: RefCell<HashMap<&'static str, u64>>,
 }
 
 impl Machine {
     pub fn with_ram() -> Self {
-        Self { ram: vec![0; AROUND_DATA.end as usize].into(), ..Self::default() }
+        Self { ram: vec![0; AROUND_DATA.end.az()].into(), ..Self::default() }
     }
 
     pub fn get(&self, range: Range<u64>) -> Vec<u8> {
-        self.ram.borrow()[range.start as usize..range.end as usize].to_vec()
+        self.ram.borrow()[range.start.az::<usize>()..range.end.az()].to_vec()
     }
 
     pub fn put(&self, at: u64, value: &(impl IntoBytes + Immutable + ?Sized)) {
-        value.write_to_prefix(&mut self.ram.borrow_mut()[at as usize..]).unwrap();
+        value.write_to_prefix(&mut self.ram.borrow_mut()[at.az::<usize>()..]).unwrap();
     }
 
     pub fn counter(&self, counter: Counter) -> u64 {
@@ -79,7 +80,7 @@ impl Machine {
         let end = at.offset.saturating_add(shared.len() as u64);
         self.transfers.borrow_mut().push((direction, at.offset..end));
         let mut ram = self.ram.borrow_mut();
-        let bytes = ram.get_mut(at.offset as usize..).and_then(|rest| rest.get_mut(..shared.len()));
+        let bytes = ram.get_mut(at.offset.az::<usize>()..).and_then(|rest| rest.get_mut(..shared.len()));
         bytes.ok_or(DmaFault)?.iter_mut().zip(shared).for_each(|(byte, shared)| act(byte, shared));
         Ok(())
     }
@@ -163,9 +164,10 @@ pub fn empty_slot() -> Vec<AtomicU8> {
 pub struct Cable {
     offered: Vec<AtomicU8>,
     pub in_flight: Vec<(Header, TxContext, Vec<AtomicU8>, Option<FaultTrailer>)>,
-    /// Those of the coming attempts, last first, after which all goes well. `None` is a wire without faults.
-    pub fates: Option<Vec<FaultAction>>,
-    /// Copies that have yet to arrive.
+    /// These are the faults of the coming attempts, last first, after which all goes well. `None` is a fabric
+    /// without faults.
+    pub faults: Option<Vec<FaultAction>>,
+    /// These duplicates have yet to arrive.
     pub repeats: Vec<(Header, Vec<AtomicU8>, Option<PacketId>)>,
     pub peer_is_gone: bool,
 }
@@ -202,7 +204,7 @@ impl PacketPort for Cable {
     }
 
     fn has_faults(&self, _: Gid) -> bool {
-        self.fates.is_some()
+        self.faults.is_some()
     }
 
     fn sender(&self) -> u32 {
@@ -210,7 +212,7 @@ impl PacketPort for Cable {
     }
 
     fn faults(&mut self, _: Gid, _: &Attempt) -> FaultAction {
-        self.fates.as_mut().and_then(Vec::pop).unwrap_or_default()
+        self.faults.as_mut().and_then(Vec::pop).unwrap_or_default()
     }
 
     fn injected_status(&mut self, _: Gid, _: Operation) -> Option<Status> {
@@ -227,7 +229,7 @@ impl PacketPort for Cable {
 pub struct Supply {
     pub taken: HashMap<String, u64>,
     pub last_name: u32,
-    /// So many more of everything.
+    /// There are this many more of everything.
     pub surplus: u64,
     pub admin_fault: AdminFault,
 }
@@ -248,7 +250,7 @@ impl ResourceAllocator for Supply {
 
     fn claim_qp(&mut self) -> Result<QpNumber, AdminError> {
         self.take(Resource::Qp, 1)?;
-        self.claim_key().map(|key| QpNumber(key.0 as u16))
+        self.claim_key().map(|key| QpNumber(key.0.wrapping_as()))
     }
 
     fn release_qp(&mut self, _: QpNumber) {
@@ -369,13 +371,13 @@ impl Node {
         self.card.modify_qp(&self.machine, self.qp, change)
     }
 
-    /// A request between the starts of the two nodes' [`DATA`], whose id is its number.
+    /// Returns a request between the starts of the two nodes' [`DATA`], whose id is its number.
     pub fn request(&self, operation: Operation, length: u32) -> TxWqe {
         let meta = TxMetaDesc {
-            req_id: (self.sends as u16).into(),
+            req_id: self.sends.wrapping_as::<u16>().into(),
             ctrl1: TxMetaDesc::META_DESC | operation as u8,
             ctrl2: TxMetaDesc::FIRST_AND_LAST | TxMetaDesc::COMP_REQ,
-            dest_qp: self.qp.0.into(),
+            dest_qp_num: self.qp.0.into(),
             length: 1.into(),
             ah: self.ah.0.into(),
             qkey: QKEY.into(),
@@ -399,7 +401,7 @@ impl Node {
     pub fn post_receive(&mut self, length: u16) {
         self.post_descriptor(RxDesc {
             address: DATA.start.into(),
-            req_id: (self.receives as u16).into(),
+            req_id: self.receives.wrapping_as::<u16>().into(),
             length: length.into(),
             lkey_ctrl: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
         });
@@ -430,7 +432,7 @@ impl Node {
         self.card.step(&self.machine, &mut self.cable);
     }
 
-    /// Delivers one of the packets in flight, and its answer. Says whether there was any.
+    /// Delivers one of the packets in flight, and its ACK. Returns whether there was any.
     pub fn deliver(&mut self, to: &mut Node, choice: usize) -> bool {
         self.step();
         let Some(index) = choice.checked_rem(self.cable.in_flight.len()) else { return false };

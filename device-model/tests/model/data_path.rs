@@ -1,3 +1,4 @@
+use az::WrappingAs;
 use softefa_device_model::abi::io::Cqe;
 use softefa_device_model::abi::{AhNumber, Counter, Gid, Operation, QpState, Status};
 use softefa_device_model::error::Violation;
@@ -31,7 +32,7 @@ fn doorbells_and_phases_wrap() {
         a.deliver(&mut b, 0);
         let ids: Vec<_> =
             a.poll().iter().chain(&b.poll()).map(|cqe| (cqe.req_id.get(), cqe.status)).collect();
-        assert_eq!(ids, [(message as u16, 0); 2]);
+        assert_eq!(ids, [(message.wrapping_as::<u16>(), 0); 2]);
     }
 }
 

@@ -1,5 +1,6 @@
-//! SRD on a wire that loses, repeats and reorders.
+//! SRD on a fabric that loses, repeats and reorders.
 
+use az::Az;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -29,10 +30,10 @@ fn run_for(milliseconds: u64, a: &mut Node, b: &mut Node) {
 #[test]
 fn a_silent_peer_gives_15_until_it_has_acked_and_then_13() {
     let (mut a, mut b) = pair();
-    for (fates, status) in
+    for (faults, status) in
         [(500, Status::LocalErrorUnreachRemote), (50, Status::Ok), (500, Status::LocalErrorUnrespRemote)]
     {
-        a.cable.fates = Some(vec![LOST; fates]);
+        a.cable.faults = Some(vec![LOST; faults]);
         a.post(a.request(Operation::Write, 8));
         run_for(2500, &mut a, &mut b);
         assert_eq!(a.statuses(), [status]);
@@ -43,7 +44,7 @@ fn a_silent_peer_gives_15_until_it_has_acked_and_then_13() {
 #[test]
 fn the_counters_say_what_was_sent_again() {
     let (mut a, mut b) = pair();
-    a.cable.fates = Some(vec![LOST, UNHEARD, LOST]);
+    a.cable.faults = Some(vec![LOST, UNHEARD, LOST]);
     b.post_receive(100);
     a.send(100);
     run_for(10, &mut a, &mut b);
@@ -55,7 +56,7 @@ fn the_counters_say_what_was_sent_again() {
 #[test]
 fn a_lost_ack_is_honoured_when_its_sender_has_gone() {
     let (mut a, mut b) = pair();
-    a.cable.fates = Some(vec![UNHEARD]);
+    a.cable.faults = Some(vec![UNHEARD]);
     b.post_receive(8);
     a.send(8);
     a.drain(&mut b);
@@ -67,7 +68,7 @@ fn a_lost_ack_is_honoured_when_its_sender_has_gone() {
 #[test]
 fn a_stopped_peer_fails_nothing() {
     let (mut a, mut b) = pair();
-    a.cable.fates = Some(vec![LOST]);
+    a.cable.faults = Some(vec![LOST]);
     a.post(a.request(Operation::Write, 8));
     for _ in 0..3 {
         a.step();
@@ -126,13 +127,13 @@ proptest! {
 
     #[test]
     fn any_schedule_gives_each_request_one_completion_and_intact_data(
-        requests in vec((0..4u8, 1..=AREA as u32), 1..9),
-        fates in vec(faults(), 0..100),
+        requests in vec((0..4u8, 1..=AREA.az::<u32>()), 1..9),
+        faults in vec(faults(), 0..100),
         script in vec((0..8u8, any::<usize>()), 0..200),
         teardown in proptest::option::weighted(0.3, prop_oneof![Just(Teardown::Error), Just(Teardown::Destroy), Just(Teardown::DestroyPeer)]),
     ) {
         let (mut a, mut b) = pair();
-        a.cable.fates = Some(fates);
+        a.cable.faults = Some(faults);
         // Receives land in the first area, and request N has area N + 1.
         let area = |id: usize, length: u32| DATA.start + (id as u64 + 1) * AREA..DATA.start + (id as u64 + 1) * AREA + u64::from(length);
         let requests: Vec<_> = requests.into_iter().enumerate().map(|(id, (kind, length))| {
@@ -141,7 +142,7 @@ proptest! {
             let (mut wqe, needs_receive) = (a.request(operation, length), kind % 3 == 0);
             wqe.data.iter_mut().for_each(|buffer| buffer.address = area(id, 0).start.into());
             wqe.meta.ctrl1 |= if needs_receive { TxMetaDesc::HAS_IMM } else { 0 };
-            wqe.meta.immediate_data = (id as u32).into();
+            wqe.meta.immediate_data = id.az::<u32>().into();
             a.post(wqe);
             (operation, needs_receive, if operation == Operation::Read { &b } else { &a }.machine.get(area(id, length)))
         }).collect();
@@ -158,7 +159,7 @@ proptest! {
                 let (id, status) = (usize::from(cqe.req_id.get()), cqe.status);
                 let (operation, _, bytes) = &requests[id];
                 if status == 0 && *operation != Operation::Send {
-                    let (target, area) = (if *operation == Operation::Read { &*a } else { &*b }, area(id, bytes.len() as u32));
+                    let (target, area) = (if *operation == Operation::Read { &*a } else { &*b }, area(id, bytes.len().az()));
                     assert_eq!(&target.machine.get(area.clone()), bytes);
                     // The memory is its owner's again, so no late copy may touch it.
                     target.machine.put(area.start, &vec![0xff_u8; bytes.len()][..]);
@@ -170,7 +171,7 @@ proptest! {
         let mut receives = 0;
         for (action, choice) in script {
             match action {
-                0 if receives < requests.len() => { receives += 1; b.post_receive(MTU as u16) }
+                0 if receives < requests.len() => { receives += 1; b.post_receive(MTU.az()) }
                 1 => a.wait(choice as u64 % 1000),
                 2 => a.repeat(&mut b, choice),
                 _ => _ = a.deliver(&mut b, choice),
@@ -183,7 +184,7 @@ proptest! {
             Some(Teardown::DestroyPeer) => b.card.destroy_qp(&mut b.supply, b.qp).unwrap(),
             None => {}
         }
-        (receives..requests.len()).for_each(|_| b.post_receive(MTU as u16));
+        (receives..requests.len()).for_each(|_| b.post_receive(MTU.az()));
         for _ in 0..300 {
             a.wait(20_000);
             a.deliver(&mut b, 0);
@@ -199,7 +200,7 @@ proptest! {
             prop_assert!(statuses == [0] || teardown.is_some());
             prop_assert!(arrivals == usize::from(*needs_receive) || arrivals == 0 && statuses != [0]);
             if statuses == [0] && *operation == Operation::Write {
-                prop_assert_eq!(b.machine.get(area(id, bytes.len() as u32)), vec![0xff; bytes.len()]);
+                prop_assert_eq!(b.machine.get(area(id, bytes.len().az())), vec![0xff; bytes.len()]);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The card alone: two of them on a bench, with memory, time and the wire under the test's control.
+//! The card alone: two of them on a bench, with memory, time and the fabric under the test's control.
 
 mod admin;
 mod bench;

@@ -1,5 +1,6 @@
-//! Seeded, so every run tries the same cases. `PROPTEST_CASES` asks for more.
+//! Property tests. They are seeded, so every run tries the same cases. `PROPTEST_CASES` asks for more.
 
+use az::Az;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -36,16 +37,16 @@ proptest! {
         order in vec(any::<usize>(), 1..32),
     ) {
         let (mut a, mut b) = pair();
-        // The target's region is two extents, swapped.
+        // The target's MR is two extents, swapped.
         let extents = [DATA.start + split..DATA.end, DATA.start..DATA.start + split];
         let key = b.card.register_mr(&mut b.supply, &region(b.config.pd, extents.clone(), Access::all())).unwrap();
         let contents = |node: &Node| extents.clone().map(|extent| node.machine.get(extent)).concat();
         let (fits, mut expected) = (offset + length <= SIZE, contents(&b));
         if fits {
-            expected[offset as usize..][..length as usize].copy_from_slice(&a.machine.get(DATA)[..length as usize]);
+            expected[offset.az::<usize>()..][..length.az::<usize>()].copy_from_slice(&a.machine.get(DATA)[..length.az::<usize>()]);
         }
 
-        let mut wqe = a.request(Operation::Write, length as u32);
+        let mut wqe = a.request(Operation::Write, length.az());
         wqe.meta.ctrl1 |= TxMetaDesc::HAS_IMM;
         (wqe.data[0].key, wqe.data[0].address) = (key.0.into(), (DATA.start + offset).into());
         b.post_receive(0);
@@ -62,8 +63,8 @@ proptest! {
     #[test]
     fn a_read_is_whole_in_any_order(length in 0..=SIZE, order in vec(any::<usize>(), 1..32)) {
         let (mut a, mut b) = pair();
-        let expected = [&b.machine.get(DATA)[..length as usize], &a.machine.get(DATA)[length as usize..]].concat();
-        a.post(a.request(Operation::Read, length as u32));
+        let expected = [&b.machine.get(DATA)[..length.az::<usize>()], &a.machine.get(DATA)[length.az::<usize>()..]].concat();
+        a.post(a.request(Operation::Read, length.az()));
         order.iter().cycle().take_while(|&&choice| a.deliver(&mut b, choice)).count();
         prop_assert_eq!((a.statuses(), a.machine.get(DATA)), (vec![Status::Ok], expected));
     }
@@ -75,12 +76,12 @@ proptest! {
         for (action, choice) in script {
             match action {
                 0 => { sends += 1; a.send(sends) }
-                1 => { receives += 1; b.post_receive(MTU as u16) }
+                1 => { receives += 1; b.post_receive(MTU.az()) }
                 2 => a.wait(100),
                 _ => _ = a.deliver(&mut b, choice),
             }
         }
-        (receives..sends).for_each(|_| b.post_receive(MTU as u16));
+        (receives..sends).for_each(|_| b.post_receive(MTU.az()));
         a.wait(100);
         a.drain(&mut b);
         let mut lengths: Vec<_> = b.poll().iter().map(|cqe| u32::from(cqe.length.get())).collect();
@@ -91,7 +92,7 @@ proptest! {
 
     #[test]
     fn a_damaged_wqe_completes_once_and_stays_within_regions(
-        requests in vec((operation(), 0..2 * SIZE as u32, vec(any::<(usize, u8)>(), 0..6)), 1..16),
+        requests in vec((operation(), 0..2 * SIZE.az::<u32>(), vec(any::<(usize, u8)>(), 0..6)), 1..16),
     ) {
         let (mut a, mut b) = pair();
         let before = [&a, &b].map(unregistered_bytes);
@@ -99,7 +100,7 @@ proptest! {
             let mut wqe = a.request(operation, if operation == Operation::Send { length % MTU } else { length });
             damage(&mut wqe.as_mut_bytes()[..64], &flips);
             wqe.meta.ctrl2 |= TxMetaDesc::COMP_REQ;
-            b.post_receive(MTU as u16);
+            b.post_receive(MTU.az());
             a.post(wqe);
             a.drain(&mut b);
             prop_assert_eq!(Vec::from_iter(a.poll().iter().map(|cqe| cqe.req_id)), [wqe.meta.req_id]);
@@ -120,7 +121,7 @@ proptest! {
         for flips in &damages {
             let mut header = a.cable.in_flight[0].0;
             damage(header.as_mut_bytes(), flips);
-            b.post_receive(MTU as u16);
+            b.post_receive(MTU.az());
             b.card.respond(&b.machine, &header, None, &empty_slot(), |_| acks += 1);
         }
         prop_assert_eq!((acks, unregistered_bytes(&b)), (damages.len(), before));

@@ -1,7 +1,10 @@
 //! The arguments of each admin command, which mostly name objects that exist.
 
-use softefa_device_model::abi::admin::{Chunk, AqCommonDesc, CtrlBuffInfo, Opcode, PAGES_PER_LIST_PAGE};
-use softefa_device_model::abi::{AhNumber, EqNumber, PdNumber, UarNumber, admin};
+use az::Az;
+use softefa_device_model::abi::admin::{
+    AenqGroup, AqCommonDesc, Chunk, CtrlBuffInfo, Opcode, PAGES_PER_LIST_PAGE, QpType,
+};
+use softefa_device_model::abi::{AhNumber, EqNumber, PdNumber, QpEvents, UarNumber, admin};
 use zerocopy::IntoBytes;
 
 use crate::bench::{self, Machine};
@@ -10,19 +13,19 @@ use crate::input::Input;
 pub const PAGES_OF_TWO_CHUNKS: u64 = (Chunk::POINTERS * PAGES_PER_LIST_PAGE) as u64 + 1;
 const PAGE: u64 = 4096;
 const LAST_PAGE: u64 = 0u64.wrapping_sub(PAGE);
-/// For whatever the card reads or writes later.
+/// These addresses serve for whatever the card reads or writes later.
 const BUFFERS: [u64; 3] = [0xd000, 0xe000, u64::MAX - 7];
 const CHUNK: u64 = 0xf000;
-/// Two pages.
+/// This list is two pages long.
 const PAGE_LIST: u64 = 0x1_0000;
 
 /// The card numbers all other objects from zero.
 #[derive(Default)]
 pub struct Objects {
-    /// The newest first.
+    /// The newest comes first.
     qps: Vec<u32>,
     keys: Vec<u32>,
-    /// That of the newest queue pair, if all has gone well.
+    /// This is the state of the newest queue pair, if all has gone well.
     state: u32,
 }
 
@@ -47,11 +50,11 @@ impl Objects {
         }
     }
 
-    /// With the flags for the command's head.
+    /// Returns the flags for a command's header, and its arguments.
     pub fn arguments(&self, opcode: Opcode, machine: &Machine, input: &mut Input) -> (u8, Vec<u8>) {
         use Opcode::*;
         let number = small(input);
-        let (pd, counter) = (PdNumber(number), number.into());
+        let (pd, cntr_handle) = (PdNumber(number), number.into());
         let bytes = match opcode {
             RegMr => return register_mr(pd, machine, input),
             CreateQp => create_qp(pd, input).as_bytes().into(),
@@ -60,29 +63,39 @@ impl Objects {
             DeregMr => one_of(input, &self.keys).as_bytes().into(),
             ModifyQp => self.modify_qp(input).as_bytes().into(),
             CreateAh => {
-                admin::CreateAhCmd { destination: bench::gid(input.number(&[2, 3])), pd }.as_bytes().into()
+                let dest_addr = bench::gid(input.number(&[2, 3]));
+                admin::CreateAhCmd { dest_addr, pd, reserved: 0 }.as_bytes().into()
             }
             DestroyAh => admin::DestroyAhCmd { ah: AhNumber(small(input)), pd }.as_bytes().into(),
             AllocMr => {
-                admin::AllocMrCmd { pd, reserved: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
+                admin::AllocMrCmd { pd, reserved1: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
             }
             CreateEq => create_eq(input).as_bytes().into(),
             GetFeature | SetFeature => feature(input).as_bytes().into(),
             GetStats => {
-                let (kind, scope) = (input.number(&[0, 1, 2, 3, 4]), input.number(&[0]));
-                admin::AqGetStatsCmd { kind, scope, ..Default::default() }.as_bytes().into()
+                let (r#type, scope) = (input.number(&[0, 1, 2, 3, 4]), input.number(&[0]));
+                admin::AqGetStatsCmd { r#type, scope, ..Default::default() }.as_bytes().into()
             }
             CreateEventCounter => {
-                let (uar, address) = (UarNumber(number), input.number(&BUFFERS));
-                admin::CreateEventCounterCmd { uar, reserved: 0, address }.as_bytes().into()
+                let (uar, paddr) = (UarNumber(number), input.number(&BUFFERS));
+                admin::CreateEventCounterCmd { uar, reserved: 0, paddr }.as_bytes().into()
             }
             ModifyEventCounter => {
                 let (operation, value) = (input.number(&[0, 1]), input.number(&[1, u64::MAX]));
-                admin::ModifyEventCounterCmd { counter, operation, value, ..Default::default() }.as_bytes().into()
+                admin::ModifyEventCounterCmd { cntr_handle, operation, value, ..Default::default() }
+                    .as_bytes()
+                    .into()
             }
             AttachEventCounter | DetachEventCounter => {
-                let (qp_handle, events) = (one_of(input, &self.qps), input.number(&[0x3ff, 2, 8]));
-                admin::AttachDetachEventCounterCmd { counter, qp_handle, events, ..Default::default() }.as_bytes().into()
+                let (qp_handle, events) = (
+                    one_of(input, &self.qps),
+                    input.number(
+                        &[QpEvents::all(), QpEvents::SEND_ERROR, QpEvents::RECEIVE_ERROR].map(|it| it.bits()),
+                    ),
+                );
+                admin::AttachDetachEventCounterCmd { cntr_handle, qp_handle, events, ..Default::default() }
+                    .as_bytes()
+                    .into()
             }
             AllocPd | DeallocPd | AllocUar | DeallocUar | DestroyCq | DestroyEq | DestroyEventCounter
             | Service => number.as_bytes().into(),
@@ -92,9 +105,9 @@ impl Objects {
 
     fn modify_qp(&self, input: &mut Input) -> admin::ModifyQpCmd {
         admin::ModifyQpCmd {
-            mask: input.number(&[admin::ModifyQpCmd::QP_STATE, 0x3f]),
-            handle: one_of(input, &self.qps),
-            state: input.number(&[self.state + 1, 0, 1, 2, 3, 4, 6]),
+            modify_mask: input.number(&[admin::ModifyQpCmd::QP_STATE, admin::ModifyQpCmd::ALL]),
+            qp_handle: one_of(input, &self.qps),
+            qp_state: input.number(&[self.state + 1, 0, 1, 2, 3, 4, 6]),
             rnr_retry: input.number(&[7]),
             ..Default::default()
         }
@@ -102,17 +115,21 @@ impl Objects {
 }
 
 fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQpCmd {
-    let send_depth = input.number(&[4u32, 32, 0]);
+    let send_queue_depth = input.number(&[4u32, 32, 0]);
     admin::CreateQpCmd {
         pd,
-        transport: input.number(&[admin::CreateQpCmd::SRD, admin::CreateQpCmd::UD]),
-        flags: input.number(&[0, admin::CreateQpCmd::UNSOLICITED_WRITE_RECV, admin::CreateQpCmd::SQ_64_BIT_REQ_ID]),
-        receive_ring: input.number(&BUFFERS),
-        send_cq: small(input).into(),
-        receive_cq: input.number(&[0, 0, 1]),
-        send_ring_size: send_depth.wrapping_mul(input.number(&[64, 128])),
-        send_depth,
-        receive_ring_size: input.number(&[64, 0, 1024]),
+        qp_type: input.number(&[QpType::Srd as u8, QpType::Ud as u8]),
+        flags: input.number(&[
+            0,
+            admin::CreateQpCmd::UNSOLICITED_WRITE_RECV,
+            admin::CreateQpCmd::SQ_64_BIT_REQ_ID,
+        ]),
+        rq_base_addr: input.number(&BUFFERS),
+        send_cq_idx: small(input).into(),
+        recv_cq_idx: input.number(&[0, 0, 1]),
+        send_queue_ring_size: send_queue_depth.wrapping_mul(input.number(&[64, 128])),
+        send_queue_depth,
+        recv_queue_ring_size: input.number(&[64, 0, 1024]),
         uar: UarNumber(small(input)),
         ..Default::default()
     }
@@ -121,12 +138,12 @@ fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQpCmd {
 fn create_cq(input: &mut Input) -> admin::CreateCqCmd {
     use admin::CreateCqCmd as Cq;
     Cq {
-        mode: input.number(&[Cq::INTERRUPT_MODE_ENABLED, 0]),
-        format: input.number(&[8 | Cq::SET_SRC_ADDR | Cq::SQ_COMP_64_BIT_REQ_ID, 4, 8]),
-        depth: input.number(&[4, 1, 32_768]),
-        eq: EqNumber(small(input)),
-        ring: input.number(&BUFFERS),
-        sub_cqs: input.number(&[1]),
+        cq_caps_1: input.number(&[Cq::INTERRUPT_MODE_ENABLED, 0]),
+        cq_caps_2: input.number(&[8 | Cq::SET_SRC_ADDR | Cq::SQ_COMP_64_BIT_REQ_ID, 4, 8]),
+        sub_cq_depth: input.number(&[4, 1, 32_768]),
+        eqn: EqNumber(small(input)),
+        cq_ba: input.number(&BUFFERS),
+        num_sub_cqs: input.number(&[1]),
         uar: UarNumber(small(input)),
         ..Default::default()
     }
@@ -135,41 +152,42 @@ fn create_cq(input: &mut Input) -> admin::CreateCqCmd {
 fn create_eq(input: &mut Input) -> admin::CreateEqCmd {
     admin::CreateEqCmd {
         depth: input.number(&[4, 2048]),
-        vector: input.number(&[1, 32]),
-        entry_words: input.number(&[4]),
-        ring: input.number(&BUFFERS),
-        events: input.number(&[1]),
+        msix_vec: input.number(&[1, 32]),
+        caps: input.number(&[4]),
+        ba: input.number(&BUFFERS),
+        event_bitmask: input.number(&[admin::CreateEqCmd::COMPLETION_EVENTS]),
+        reserved: 0,
     }
 }
 
 fn feature(input: &mut Input) -> admin::FeatureCmd {
     admin::FeatureCmd {
-        buffer: CtrlBuffInfo { length: 128, address: input.number(&BUFFERS) },
-        feature: input.number(&[1, 2, 3, 4, 5, 6, 7, 9]),
-        groups: admin::FeatureAenqDesc { supported: 0, enabled: input.number(&[admin::NOTIFICATION_GROUPS]) },
+        control_buffer: CtrlBuffInfo { length: 128, address: input.number(&BUFFERS) },
+        feature_id: input.number(&[1, 2, 3, 4, 5, 6, 7, 9]),
+        aenq: admin::FeatureAenqDesc { supported_groups: 0, enabled_groups: input.number(&[AenqGroup::ALL]) },
         ..Default::default()
     }
 }
 
-/// Its pages are inline, in one list, or in a chain of lists.
+/// Builds a `REG_MR` whose pages are inline, in one list, or in a chain of lists.
 fn register_mr(pd: PdNumber, machine: &Machine, input: &mut Input) -> (u8, Vec<u8>) {
     const CHAINED: u8 = AqCommonDesc::CTRL_DATA | AqCommonDesc::CTRL_DATA_INDIRECT;
     let (form, at) = input.pick(&[(0, 0), (AqCommonDesc::CTRL_DATA, PAGE_LIST), (CHAINED, CHUNK)]);
     let (first, stride) = (input.number(&[0, PAGE, LAST_PAGE]), input.number(&[PAGE, 0, 1 << 21]));
     let page = |index: usize| first.wrapping_add(stride.wrapping_mul(index as u64));
-    let mut pages = std::array::from_fn(page);
+    let mut pbl = std::array::from_fn(page);
     if form != 0 {
         machine.put(PAGE_LIST, &std::array::from_fn::<_, { 2 * PAGES_PER_LIST_PAGE }, _>(page));
-        let next = CtrlBuffInfo { length: size_of::<Chunk>() as u32, address: input.number(&[CHUNK]) };
+        let next = CtrlBuffInfo { length: size_of::<Chunk>().az(), address: input.number(&[CHUNK]) };
         machine.put(CHUNK, &Chunk { list_pages: [input.number(&[PAGE_LIST]); Chunk::POINTERS], next });
         let list =
-            CtrlBuffInfo { length: input.number(&[2 * PAGE as u32, 8]), address: input.number(&[at]) };
-        list.write_to_prefix(pages.as_mut_bytes()).expect("it is shorter");
+            CtrlBuffInfo { length: input.number(&[2 * PAGE.az::<u32>(), 8]), address: input.number(&[at]) };
+        list.write_to_prefix(pbl.as_mut_bytes()).expect("it is shorter");
     }
     let command = admin::RegMrCmd {
         pd,
-        pages,
-        length: input.number(&[1, 4 * PAGE, 5 * PAGE, 513 * PAGE, PAGES_OF_TWO_CHUNKS * PAGE]),
+        pbl,
+        mr_length: input.number(&[1, 4 * PAGE, 5 * PAGE, 513 * PAGE, PAGES_OF_TWO_CHUNKS * PAGE]),
         flags: input.number(&[12, 12, 21, admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN]),
         permissions: input.number(&[7, 0]),
         iova: input.number(&[0, 0, PAGE - 1, LAST_PAGE]),

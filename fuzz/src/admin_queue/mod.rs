@@ -5,10 +5,12 @@ mod arguments;
 
 use std::time::Duration;
 
+use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::{
-    AdminApi, AdminStatus, AqCommonDesc, AcqEntry, AQ_ENTRY_V2_SIZE, Opcode, Register, AQ_ENTRY_SIZE,
+    AQ_ENTRY_SIZE, AQ_ENTRY_V2_SIZE, AcqEntry, AdminApi, AdminStatus, AqCommonDesc, Opcode,
 };
 use softefa_device_model::abi::io::CqDoorbell;
+use softefa_device_model::abi::regs::{self, Register};
 use softefa_device_model::abi::{Counter, admin};
 use softefa_device_model::error::Errno;
 use softefa_device_model::pci::{Bus, PciDevice, VECTORS};
@@ -24,9 +26,10 @@ use crate::reports;
 // The bench has one memory for the host and the BARs, so these lie beyond the last doorbell.
 const COMMANDS: u32 = 0xc000;
 const COMPLETIONS: u32 = 0xc400;
-const NOTIFICATIONS: u32 = 0xc800;
-const REGISTER_READING: u32 = 0xcc00;
+const AENQ: u32 = 0xc800;
+const MMIO_RESPONSE: u32 = 0xcc00;
 const DEPTH: u16 = 8;
+const ACQ_ENTRY_SIZE: u64 = size_of::<AcqEntry>() as u64;
 /// A list that spans two chunks takes half as many, and a long time.
 const MAX_TRANSFERS: usize = 2000;
 
@@ -72,7 +75,7 @@ pub fn run(bytes: &[u8]) {
     while !input.is_empty() && guest.machine.transfers.borrow().len() < MAX_TRANSFERS {
         match input.below(32) {
             ..24 => {
-                let opcode = Opcode::from_repr(input.below(30) as u8).unwrap_or(Opcode::RegMr);
+                let opcode = Opcode::from_repr(input.below(30).az()).unwrap_or(Opcode::RegMr);
                 guest.command(opcode, input);
             }
             24..27 => guest.write_any_doorbell(input),
@@ -130,17 +133,20 @@ impl Guest {
 
     /// Resets the card, and mostly goes on to make one object of each kind.
     fn probe(&mut self, input: &mut Input) {
-        let produced = u32::from(DEPTH) | 64 << 16;
+        let aq_caps = regs::AQ_CAPS_AQ_DEPTH.with(DEPTH)
+            | regs::AQ_CAPS_AQ_ENTRY_SIZE.with(self.entry_size.az::<u16>());
+        let acq_caps = regs::ACQ_CAPS_ACQ_DEPTH.with(DEPTH)
+            | regs::ACQ_CAPS_ACQ_ENTRY_SIZE.with(size_of::<AcqEntry>().az::<u8>());
         for (register, value) in [
             (Register::DevCtl, regs::DEV_CTL_DEV_RESET),
             (Register::DevCtl, 0),
-            (Register::MmioRespLo, REGISTER_READING),
+            (Register::MmioRespLo, MMIO_RESPONSE),
             (Register::AqBaseLo, COMMANDS),
-            (Register::AqCaps, u32::from(DEPTH) | (self.entry_size as u32) << 16),
+            (Register::AqCaps, aq_caps),
             (Register::AcqBaseLo, COMPLETIONS),
-            (Register::AcqCaps, produced),
-            (Register::AenqBaseLo, NOTIFICATIONS),
-            (Register::AenqCaps, produced),
+            (Register::AcqCaps, acq_caps),
+            (Register::AenqBaseLo, AENQ),
+            (Register::AenqCaps, acq_caps),
         ] {
             self.write(register, value);
         }
@@ -169,9 +175,9 @@ impl Guest {
     fn command(&mut self, opcode: Opcode, input: &mut Input) -> Option<AdminStatus> {
         let (flags, arguments) = self.objects.arguments(opcode, &self.machine, input);
         let (slot, phase) = (u64::from(self.submitted % DEPTH), u8::from(self.submitted & DEPTH == 0));
-        let head = AqCommonDesc { id: self.submitted, opcode: opcode as u8, flags: flags | phase };
+        let header = AqCommonDesc { command_id: self.submitted, opcode: opcode as u8, flags: flags | phase };
         let entry = &mut [0; AQ_ENTRY_V2_SIZE][..self.entry_size];
-        head.write_to_prefix(entry).unwrap();
+        header.write_to_prefix(entry).unwrap();
         arguments.write_to_prefix(&mut entry[admin::payload_offset(self.entry_size)..]).unwrap();
         input.damage(&mut entry[2..]);
         if self.entry_size == AQ_ENTRY_V2_SIZE {
@@ -188,20 +194,23 @@ impl Guest {
             return None;
         }
 
-        let at = u64::from(COMPLETIONS) + slot * 64;
-        let completion = AcqEntry::read_from_bytes(&self.machine.get(at..at + 64)).unwrap();
-        assert_eq!((completion.id, completion.phase), (head.id & AqCommonDesc::COMMAND_ID, phase));
+        let at = u64::from(COMPLETIONS) + slot * ACQ_ENTRY_SIZE;
+        let completion = AcqEntry::read_from_bytes(&self.machine.get(at..at + ACQ_ENTRY_SIZE)).unwrap();
+        assert_eq!(
+            (completion.command, completion.flags),
+            (header.command_id & AqCommonDesc::COMMAND_ID, phase)
+        );
         let checksum = if self.api == AdminApi::Plain { 0 } else { admin::checksum(completion.as_bytes()) };
         assert_eq!({ completion.checksum }, checksum);
         let status = AdminStatus::from_repr(completion.status).unwrap();
         if status == AdminStatus::Success {
-            self.objects.remember(opcode, completion.response[0] as u32);
+            self.objects.remember(opcode, completion.response_specific_data[0].wrapping_as());
         }
         Some(status)
     }
 
     fn run_commands(&mut self) {
-        // Once to begin a stall, and once after it.
+        // The first round begins a stall, and the second comes after it.
         for _ in 0..2 {
             for _ in 0..DEPTH {
                 self.function.run_command(&self.machine, &mut self.supply);

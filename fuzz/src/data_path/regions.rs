@@ -12,14 +12,14 @@ use crate::input::Input;
 struct Region {
     key: Key,
     iova: u64,
-    unacked: Vec<Range<u64>>,
-    /// `None` if it is deregistered, or of another domain than the queue pair.
+    extents: Vec<Range<u64>>,
+    /// This is `None` if the MR is deregistered, or in another PD than the queue pair.
     access: Option<Access>,
 }
 
 impl Region {
     fn size(&self) -> u64 {
-        self.unacked.iter().map(|tracked| tracked.end - tracked.start).sum()
+        self.extents.iter().map(|extent| extent.end - extent.start).sum()
     }
 }
 
@@ -37,22 +37,22 @@ impl Regions {
     }
 
     pub fn add_all_data(&mut self, key: Key) {
-        self.all.push(Region { key, iova: DATA.start, unacked: vec![DATA], access: Some(Access::all()) });
+        self.all.push(Region { key, iova: DATA.start, extents: vec![DATA], access: Some(Access::all()) });
     }
 
     pub fn register(&mut self, node: &mut Node, input: &mut Input) {
         let pd = if input.one_in(4) { self.foreign_pd } else { node.config.pd };
         let access = Access::from_bits_truncate(!input.any::<u8>());
         let iova = input.number(&[DATA.start, 0, u64::MAX - 0x3ff]);
-        let unacked: Vec<_> = (0..=input.below(3))
+        let extents: Vec<_> = (0..=input.below(3))
             .map(|_| {
                 let start = DATA.start + input.below(0x1c00) as u64;
                 start..start + input.pick(&[0x400, 0x101, 1, 0])
             })
             .collect();
-        let command = MrConfig { iova, ..bench::region(pd, unacked.clone(), access) };
+        let command = MrConfig { iova, ..bench::region(pd, extents.clone(), access) };
         if let Ok(key) = node.card.register_mr(&mut node.supply, &command) {
-            self.all.push(Region { key, iova, unacked, access: (pd == node.config.pd).then_some(access) });
+            self.all.push(Region { key, iova, extents, access: (pd == node.config.pd).then_some(access) });
         }
     }
 
@@ -64,7 +64,7 @@ impl Regions {
         }
     }
 
-    /// Mostly at one end of a region.
+    /// Returns a buffer, which is mostly at one end of an MR.
     pub fn buffer(&self, input: &mut Input, length: u32) -> TxBufDesc {
         let region = &self.all[input.below(self.all.len())];
         let room = region.size().wrapping_sub(length.into());
@@ -76,7 +76,7 @@ impl Regions {
         }
     }
 
-    /// Where `part` of a buffer lies. It lies nowhere unless its key opens the whole buffer.
+    /// Returns where `part` of a buffer lies. It lies nowhere unless its key opens the whole buffer.
     pub fn locate(&self, buffer: &TxBufDesc, part: Range<u64>, access: Access) -> Vec<Range<u64>> {
         let length = u64::from(buffer.length.get());
         let opened = self.all.iter().find_map(|region| {
@@ -88,13 +88,13 @@ impl Regions {
         });
         let Some((region, offset)) = opened else { return Vec::new() };
         let mut passed = 0;
-        let overlap = |tracked: &Range<u64>| {
+        let overlap = |extent: &Range<u64>| {
             let place =
-                |at: u64| (tracked.start + (offset + at.min(length)).saturating_sub(passed)).min(tracked.end);
+                |at: u64| (extent.start + (offset + at.min(length)).saturating_sub(passed)).min(extent.end);
             let overlap = place(part.start)..place(part.end);
-            passed += tracked.end - tracked.start;
+            passed += extent.end - extent.start;
             overlap
         };
-        region.unacked.iter().map(overlap).collect()
+        region.extents.iter().map(overlap).collect()
     }
 }

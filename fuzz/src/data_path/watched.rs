@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use az::{Az, WrappingAs};
 use softefa_device_model::abi::io::{NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use softefa_device_model::abi::{Access, Key, Operation, QpState, Transport};
 use softefa_device_model::card::Device;
@@ -23,18 +24,18 @@ type Permit = (Direction, Range<u64>);
 pub struct Watched {
     pub node: Node,
     pub regions: Regions,
-    /// A fast region takes its pages from a WQE, so with one the card may reach anything.
+    /// A fast MR takes its pages from a WQE, so with one the card may reach anything.
     pub is_confined: bool,
     request_buffers: Vec<(Direction, TxBufDesc)>,
     receive_buffers: Vec<TxBufDesc>,
 }
 
-/// Two nodes that are ready to send, with queue pairs of the same kind.
+/// Returns two nodes that are ready to send, with queue pairs of the same kind.
 pub fn pair(input: &mut Input) -> [Watched; 2] {
     let capabilities = Capabilities { ordered_blocks: input.any(), ..Capabilities::default() };
     let (transport, wqe_size) =
         (if input.one_in(4) { Transport::Ud } else { Transport::Srd }, input.pick(&[WIDE_WQE, NARROW_WQE]));
-    let (unsolicited, is_scrutinized, rnr_retry) = (input.any(), input.any(), input.pick(&[7, 0, 2]));
+    let (unsolicited, has_checks, rnr_retry) = (input.any(), input.any(), input.pick(&[7, 0, 2]));
     <[Node; 2]>::from(bench::pair_of(Profile { capabilities, ..Profile::default() })).map(|mut node| {
         node.card.destroy_qp(&mut node.supply, node.qp).unwrap();
         node.config.transport = transport;
@@ -45,15 +46,15 @@ pub fn pair(input: &mut Input) -> [Watched; 2] {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
             node.modify(QpChange { state: Some(state), ..attributes }).unwrap();
         }
-        if is_scrutinized {
+        if has_checks {
             node.card.enable_checks(Duration::ZERO, true);
         }
-        let (regions, (request_buffers, receive_buffers)) = (Regions::new(&mut node), Default::default());
-        Watched { node, regions, is_confined: true, request_buffers, receive_buffers }
+        let regions = Regions::new(&mut node);
+        Watched { node, regions, is_confined: true, request_buffers: Vec::new(), receive_buffers: Vec::new() }
     })
 }
 
-/// A WQE or a receive descriptor has room for only some bits of a key.
+/// Drops the bits of a buffer's key for which a WQE or a receive descriptor has no room.
 fn local(buffer: TxBufDesc) -> TxBufDesc {
     TxBufDesc { key: (buffer.key.get() % (1 << Key::BITS)).into(), ..buffer }
 }
@@ -70,7 +71,7 @@ impl Watched {
         }
         if input.one_in(6) {
             wqe.meta.ctrl1 |= TxMetaDesc::INLINE_MSG;
-            wqe.meta.length = (length as u16).into();
+            wqe.meta.length = length.wrapping_as::<u16>().into();
         } else {
             wqe.meta.length = input.number(&[1u16, 1, 1, 2, 0]).into();
         }
@@ -89,7 +90,7 @@ impl Watched {
     }
 
     pub fn post_descriptor(&mut self, input: &mut Input) {
-        let length = input.number(&[2 * MTU as u16, 16, 0]);
+        let length = input.number(&[2 * MTU.az::<u16>(), 16, 0]);
         let TxBufDesc { key, address, .. } = self.regions.buffer(input, length.into());
         let flags = if input.one_in(4) { 0 } else { RxDesc::FIRST | RxDesc::LAST };
         let mut descriptor =
@@ -100,18 +101,18 @@ impl Watched {
         self.node.post_descriptor(descriptor);
     }
 
-    /// Whatever else can happen while packets are in flight.
+    /// Does whatever else can happen while packets are in flight.
     pub fn disturb(&mut self, input: &mut Input) {
         let node = &mut self.node;
         match input.below(16) {
-            0..4 if input.one_in(8) => self.wait_until_patience_ends(),
+            0..4 if input.one_in(8) => self.wait_for_retry_timeout(),
             0..4 => node.wait(input.pick(&[100, 1000, 1_000_000])),
             4..9 => self.regions.register(node, input),
             9..11 => self.regions.deregister(node, input),
             11..14 => {
                 let (is_lost, ack_is_lost, is_repeated) = input.any();
                 let faults = FaultAction { is_lost, ack_is_lost, is_repeated, ..FaultAction::default() };
-                node.cable.fates.get_or_insert_default().extend([faults].repeat(input.pick(&[1, 3, 200])));
+                node.cable.faults.get_or_insert_default().extend([faults].repeat(input.pick(&[1, 3, 200])));
             }
             14 => {
                 let state = Some(input.pick(&[QpState::Rts, QpState::Sqd, QpState::Rts, QpState::Err]));
@@ -122,8 +123,8 @@ impl Watched {
         }
     }
 
-    /// Patience is a sum of back-offs, so one jump of the clock would not do.
-    fn wait_until_patience_ends(&mut self) {
+    /// Waits in steps, because the retry time-out is a sum of back-offs and ignores a jump of the clock.
+    fn wait_for_retry_timeout(&mut self) {
         for _ in 0..120 {
             self.node.wait(20_000);
             self.step();
@@ -132,7 +133,7 @@ impl Watched {
 
     /// Whatever went before, every request ends once its packets arrive and are acknowledged.
     pub fn check_that_requests_end(&mut self) {
-        self.node.cable.fates.iter_mut().for_each(Vec::clear);
+        self.node.cable.faults.iter_mut().for_each(Vec::clear);
         let mut idle_rounds = 0;
         while self.node.card.has_requests() {
             self.node.wait(1_000_000);
@@ -140,7 +141,9 @@ impl Watched {
             let in_flight = std::mem::take(&mut self.node.cable.in_flight);
             idle_rounds += u32::from(in_flight.is_empty());
             assert!(idle_rounds <= bench::DEPTH, "a request waits for nothing");
-            in_flight.into_iter().for_each(|(_, context, slot, _)| self.on_ack(context, Ok(()), &slot));
+            for (_, context, slot, _) in in_flight {
+                self.on_ack(context, Ok(()), &slot);
+            }
         }
     }
 
@@ -158,7 +161,7 @@ impl Watched {
         let mut ack = None;
         self.node.card.respond(&self.node.machine, header, packet_id, slot, |given| ack = Some(given));
         self.check(|this| this.permits_of_packet(header));
-        ack.expect("every packet is answered")
+        ack.expect("every packet gets an ACK or a NAK")
     }
 
     fn permits(&self, direction: Direction, buffer: &TxBufDesc) -> impl Iterator<Item = Permit> {
@@ -188,8 +191,8 @@ impl Watched {
         let whole =
             TxBufDesc { length: total_length.into(), key: rkey.0.into(), address: remote_address.into() };
         let start = u64::from(header.packet_offset);
-        let tracked = self.regions.locate(&whole, start..start + u64::from(header.packet_length), access);
-        tracked.into_iter().map(|range| (direction, range)).collect()
+        let ranges = self.regions.locate(&whole, start..start + u64::from(header.packet_length), access);
+        ranges.into_iter().map(|range| (direction, range)).collect()
     }
 
     fn check(&self, permits: impl FnOnce(&Self) -> Vec<Permit>) {

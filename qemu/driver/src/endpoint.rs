@@ -1,8 +1,10 @@
 //! An SRD queue pair that talks to itself, with all that it needs.
 
 use anyhow::Result;
-use softefa_device_model::abi::admin::{DOORBELL_BAR, Feature, RegMrResp, Opcode, RING_BAR, Register};
+use az::{Az, WrappingAs};
+use softefa_device_model::abi::admin::{DOORBELL_BAR, Feature, Opcode, RING_BAR, RegMrResp};
 use softefa_device_model::abi::io::{CqDoorbell, Cqe, NARROW_WQE, RxDesc, TxBufDesc, TxMetaDesc, TxWqe};
+use softefa_device_model::abi::regs::{self, Register};
 use softefa_device_model::abi::{Access, AhNumber, EqNumber, Key, PdNumber, QpState, UarNumber, admin};
 use zerocopy::IntoBytes;
 
@@ -19,7 +21,7 @@ pub struct Endpoint<'a> {
     pub pd: PdNumber,
     pub cq: admin::CreateCqResp,
     pub qp: admin::CreateQpResp,
-    /// Covers all of the driver's memory, by the card's addresses.
+    /// This key covers all of the driver's memory, by the card's addresses.
     pub key: Key,
     pub events: u64,
     ah: AhNumber,
@@ -31,34 +33,41 @@ pub struct Endpoint<'a> {
 }
 
 impl<'a> Endpoint<'a> {
-    /// Its queue pair is in RESET.
+    /// Creates an endpoint, whose queue pair is in RESET.
     pub fn create(driver: &mut Driver<'a>) -> Result<Self> {
         let platform = driver.platform;
         let [events, completions, receives] = std::array::from_fn(|_| platform.page());
         let (uar, pd) = (driver.command(Opcode::AllocUar, ())?, driver.command(Opcode::AllocPd, ())?);
-        let destination = driver.feature::<admin::FeatureNetworkAttrDesc>(Feature::NetworkAttr)?.gid;
-        let ah = driver.command(Opcode::CreateAh, admin::CreateAhCmd { destination, pd })?;
+        let dest_addr = driver.feature::<admin::FeatureNetworkAttrDesc>(Feature::NetworkAttr)?.addr;
+        let ah = driver.command(Opcode::CreateAh, admin::CreateAhCmd { dest_addr, pd, reserved: 0 })?;
         let (flags, permissions) = (admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN, Access::all().bits());
-        let all_memory =
-            admin::RegMrCmd { pd, iova: DMA_BASE, length: DMA_BYTES, flags, permissions, ..Default::default() };
-        let key = driver.command::<RegMrResp>(Opcode::RegMr, all_memory)?.lkey;
+        let all_memory = admin::RegMrCmd {
+            pd,
+            iova: DMA_BASE,
+            mr_length: DMA_BYTES,
+            flags,
+            permissions,
+            ..Default::default()
+        };
+        let key = driver.command::<RegMrResp>(Opcode::RegMr, all_memory)?.l_key;
 
         let eq = admin::CreateEqCmd {
-            depth: DEPTH as u16,
-            vector: EVENT_VECTOR,
-            entry_words: 4,
-            ring: events,
-            events: 1,
+            depth: DEPTH.az(),
+            msix_vec: EVENT_VECTOR,
+            caps: size_of::<admin::Eqe>().az::<u8>() / admin::WORD_SIZE,
+            ba: events,
+            event_bitmask: admin::CreateEqCmd::COMPLETION_EVENTS,
+            reserved: 0,
         };
         let eq: EqNumber = driver.command(Opcode::CreateEq, eq)?;
-        driver.write(Register::EqDb, regs::EQ_DB_ARM | u32::from(eq.0));
+        driver.write(Register::EqDb, regs::EQ_DB_ARM | regs::EQ_DB_EQN.with(eq.0));
         let cq = admin::CreateCqCmd {
-            mode: admin::CreateCqCmd::INTERRUPT_MODE_ENABLED,
-            format: (Cqe::WIDE / 4) as u8 | admin::CreateCqCmd::SQ_COMP_64_BIT_REQ_ID,
-            depth: DEPTH as u16,
-            eq,
-            ring: completions,
-            sub_cqs: 1,
+            cq_caps_1: admin::CreateCqCmd::INTERRUPT_MODE_ENABLED,
+            cq_caps_2: (Cqe::WIDE.az::<u8>() / admin::WORD_SIZE) | admin::CreateCqCmd::SQ_COMP_64_BIT_REQ_ID,
+            sub_cq_depth: DEPTH.az(),
+            eqn: eq,
+            cq_ba: completions,
+            num_sub_cqs: 1,
             uar,
             ..Default::default()
         };
@@ -66,15 +75,15 @@ impl<'a> Endpoint<'a> {
         let qp = admin::CreateQpCmd {
             pd,
             uar,
-            transport: admin::CreateQpCmd::SRD,
+            qp_type: admin::QpType::Srd as u8,
             flags: admin::CreateQpCmd::SQ_64_BIT_REQ_ID,
-            send_cq: cq.number.0.into(),
-            receive_cq: cq.number.0.into(),
-            send_depth: DEPTH,
-            send_ring_size: DEPTH * NARROW_WQE,
-            receive_ring: receives,
-            receive_depth: DEPTH,
-            receive_ring_size: DEPTH * size_of::<RxDesc>() as u32,
+            send_cq_idx: cq.cq_idx.0.into(),
+            recv_cq_idx: cq.cq_idx.0.into(),
+            send_queue_depth: DEPTH,
+            send_queue_ring_size: DEPTH * NARROW_WQE,
+            rq_base_addr: receives,
+            recv_queue_depth: DEPTH,
+            recv_queue_ring_size: DEPTH * size_of::<RxDesc>().az::<u32>(),
             ..Default::default()
         };
         let qp = driver.command(Opcode::CreateQp, qp)?;
@@ -97,11 +106,11 @@ impl<'a> Endpoint<'a> {
 
     pub fn make_ready(self, driver: &mut Driver) -> Result<Self> {
         for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            let mask = admin::ModifyQpCmd::QP_STATE | admin::ModifyQpCmd::QKEY;
+            let modify_mask = admin::ModifyQpCmd::QP_STATE | admin::ModifyQpCmd::QKEY;
             let change = admin::ModifyQpCmd {
-                mask,
-                handle: self.qp.handle,
-                state: state as u32,
+                modify_mask,
+                qp_handle: self.qp.qp_handle,
+                qp_state: state as u32,
                 qkey: QKEY,
                 ..Default::default()
             };
@@ -110,7 +119,7 @@ impl<'a> Endpoint<'a> {
         Ok(self)
     }
 
-    /// A doorbell takes a count of entries, which never goes back.
+    /// Writes a doorbell. It takes a count of entries, which never goes back.
     pub fn ring(&self, doorbell: u32, value: u32) {
         self.platform.function.write(DOORBELL_BAR, doorbell.into(), value.as_bytes());
     }
@@ -119,7 +128,7 @@ impl<'a> Endpoint<'a> {
         let descriptor = RxDesc {
             address: page.into(),
             req_id: 0.into(),
-            length: (PAGE as u16).into(),
+            length: PAGE.az::<u16>().into(),
             lkey_ctrl: (self.key.0 | RxDesc::FIRST | RxDesc::LAST).into(),
         };
         self.platform.store(
@@ -127,20 +136,18 @@ impl<'a> Endpoint<'a> {
             &descriptor,
         );
         self.received += 1;
-        self.ring(self.qp.receive_doorbell, self.received);
+        self.ring(self.qp.rq_db_offset, self.received);
     }
 
-    /// The send ring is in the card's own memory. `data` is what follows a WQE's head.
+    /// Posts a WQE to the send ring, which is in the card's own memory. `data` follows the WQE's header.
     pub fn post(&mut self, opcode: u8, id: u64, data: &[u8]) {
-        let [req_id, req_id_ex @ ..] = [0, 16, 32, 48].map(|shift| ((id >> shift) as u16).into());
+        let [req_id, req_id_ex @ ..] = [0, 16, 32, 48].map(|shift| (id >> shift).wrapping_as::<u16>().into());
         let meta = TxMetaDesc {
             req_id,
             req_id_ex,
             ctrl1: TxMetaDesc::META_DESC | opcode,
-            ctrl2: TxMetaDesc::FIRST_AND_LAST
-                | TxMetaDesc::COMP_REQ
-                | u8::from(self.sent & DEPTH != 0),
-            dest_qp: self.qp.number.0.into(),
+            ctrl2: TxMetaDesc::FIRST_AND_LAST | TxMetaDesc::COMP_REQ | u8::from(self.sent & DEPTH != 0),
+            dest_qp_num: self.qp.qp_num.0.into(),
             length: 1.into(),
             ah: self.ah.0.into(),
             qkey: QKEY.into(),
@@ -148,10 +155,10 @@ impl<'a> Endpoint<'a> {
         };
         let mut wqe = TxWqe { meta, ..Default::default() };
         wqe.data.as_mut_bytes()[..data.len()].copy_from_slice(data);
-        let slot = self.qp.send_ring + self.sent % DEPTH * NARROW_WQE;
+        let slot = self.qp.llq_descriptors_offset + self.sent % DEPTH * NARROW_WQE;
         self.platform.function.write(RING_BAR, slot.into(), &wqe.as_bytes()[..NARROW_WQE as usize]);
         self.sent += 1;
-        self.ring(self.qp.send_doorbell, self.sent);
+        self.ring(self.qp.sq_db_offset, self.sent);
     }
 
     pub fn buffer(key: Key, address: u64, length: u32) -> TxBufDesc {
@@ -167,6 +174,6 @@ impl<'a> Endpoint<'a> {
 
     /// Asks for an event at the next completion.
     pub fn arm(&self) {
-        self.ring(self.cq.doorbell, CqDoorbell::ARM | self.completed);
+        self.ring(self.cq.db_offset, CqDoorbell::ARM | self.completed);
     }
 }

@@ -6,15 +6,16 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use az::Az;
 use rustix::fs::MemfdFlags;
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The card's address for the driver's memory. Above 4 GiB, so that both halves of an address count.
+/// The card sees the driver's memory here. It is above 4 GiB, so that both halves of an address count.
 pub const DMA_BASE: u64 = 0x2_0000_0000;
 pub const DMA_BYTES: u64 = 1 << 20;
 pub const PAGE: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A way to a PCI function. Regions are numbered as in VFIO.
 pub trait Backing {
@@ -22,7 +23,7 @@ pub trait Backing {
     fn write(&self, region: u32, offset: u64, data: &[u8]);
     /// Lets the function reach the whole file at `address`.
     fn share(&mut self, memory: &File, address: u64) -> Result<()>;
-    /// One for each MSI-X vector.
+    /// Connects one trigger to each MSI-X vector.
     fn connect_interrupts(&mut self, triggers: &[EventFd]) -> Result<()>;
 }
 
@@ -43,15 +44,15 @@ impl Platform {
         Ok(Self { function, memory, allocated: Cell::new(0), interrupts })
     }
 
-    /// Gives the address of a page of zeros.
+    /// Returns the address of a page of zeros.
     pub fn page(&self) -> u64 {
         let address = DMA_BASE + self.allocated.replace(self.allocated.get() + PAGE);
         assert!(address < DMA_BASE + DMA_BYTES, "out of DMA memory");
-        self.store(address, &[0u8; PAGE as usize]);
+        self.store(address, vec![0u8; PAGE.az()].as_slice());
         address
     }
 
-    /// Only once the card has been reset.
+    /// Frees all pages, which is safe only once the card has been reset.
     pub(crate) fn free_all_pages(&self) {
         self.allocated.set(0);
     }
@@ -84,7 +85,7 @@ impl Platform {
 pub fn wait_until(what: &str, condition: impl Fn() -> bool) -> Result<()> {
     let started = Instant::now();
     while !condition() {
-        ensure!(started.elapsed() < PATIENCE, "no {what} came");
+        ensure!(started.elapsed() < TIMEOUT, "no {what} came");
         std::thread::sleep(Duration::from_micros(50));
     }
     Ok(())

@@ -1,11 +1,13 @@
 //! What a card must do with the commands that Linux's driver never sends.
 
 use anyhow::{Context, Result, ensure};
+use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::{
-    AdminApi, AdminStatus, Chunk, AqCommonDesc, CtrlBuffInfo, Feature, RegMrResp, Opcode, PAGES_PER_LIST_PAGE,
-    Register,
+    AdminApi, AdminStatus, AenqGroup, AqCommonDesc, Chunk, CtrlBuffInfo, Feature, Opcode,
+    PAGES_PER_LIST_PAGE, RegMrResp, StatsType,
 };
-use softefa_device_model::abi::io::FastMrRegReq;
+use softefa_device_model::abi::io::{FAST_INV, FAST_REG, FastMrRegReq};
+use softefa_device_model::abi::regs::Register;
 use softefa_device_model::abi::{Access, Key, Operation, QpEvents, QpState, Status, admin};
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 use zerocopy::IntoBytes;
@@ -23,17 +25,19 @@ const CHECKS: [(&str, Check); 10] = [
     ("inline, direct and chained page lists are followed", page_lists),
     ("bad page lists are refused", bad_page_lists),
     ("malformed commands are refused", malformed_commands),
-    ("fast regions are registered and invalidated", fast_regions),
+    ("fast regions are registered and invalidated", fast_mrs),
     ("event counters count until they are detached", event_counters),
     ("a doorbell past the ring stops the queue pair", doorbell_past_the_ring),
     ("a function-level reset destroys everything", function_level_reset),
 ];
 
-/// Each check starts from a reset. `passed` hears of it afterwards.
+/// Runs each check after a reset, and gives its name to `passed` if it passes.
 pub fn run(platform: &Platform, passed: impl Fn(&str)) -> Result<()> {
-    CHECKS.into_iter().try_for_each(|(name, check)| {
-        check(&mut Driver::start(platform)?).context(name).map(|()| passed(name))
-    })
+    for (name, check) in CHECKS {
+        check(&mut Driver::start(platform)?).context(name)?;
+        passed(name);
+    }
+    Ok(())
 }
 
 macro_rules! expect {
@@ -80,7 +84,8 @@ fn page_with(platform: &Platform, contents: &[u8]) -> u64 {
 fn message(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let sent = |driver: &mut Driver| {
-        driver.command::<[u64; 2]>(Opcode::GetStats, admin::AqGetStatsCmd { kind: 1, ..Default::default() })
+        let command = admin::AqGetStatsCmd { r#type: StatsType::Messages as u8, ..Default::default() };
+        driver.command::<[u64; 2]>(Opcode::GetStats, command)
     };
     let ([bytes, requests], rounds) = (sent(driver)?, u64::from(DEPTH) + 1);
     for round in 0..rounds {
@@ -92,7 +97,7 @@ fn message(driver: &mut Driver) -> Result<()> {
             (receive.status, send.status, receive.length.get(), platform.load::<u64>(to)),
             (0, 0, 8, round)
         );
-        expect!([send.req_id, send.length, send.ah, send.source_qp].as_bytes().to_vec(), id.as_bytes());
+        expect!([send.req_id, send.length, send.ah, send.src_qp_num].as_bytes().to_vec(), id.as_bytes());
     }
     expect!(sent(driver)?, [bytes + 8 * rounds, requests + rounds]);
     Ok(())
@@ -107,46 +112,51 @@ fn event(driver: &mut Driver) -> Result<()> {
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
     platform.await_interrupt(EVENT_VECTOR)?;
     let event: admin::Eqe = platform.load(endpoint.events);
-    expect!((event.phase, event.cq), (1, endpoint.cq.number));
+    expect!((event.common, event.cqn), (admin::Eqe::PHASE, endpoint.cq.cq_idx));
     Ok(())
 }
 
 fn keep_alive(driver: &mut Driver) -> Result<()> {
-    expect!(driver.platform.load::<u64>(driver.notifications), 0);
-    let groups = admin::FeatureAenqDesc { supported: 0, enabled: 1 << admin::KEEP_ALIVE_GROUP };
-    let command = admin::FeatureCmd { feature: Feature::AenqConfig as u8, groups, ..Default::default() };
+    expect!(driver.platform.load::<u64>(driver.aenq), 0);
+    let aenq = admin::FeatureAenqDesc { supported_groups: 0, enabled_groups: AenqGroup::KeepAlive.bit() };
+    let command = admin::FeatureCmd { feature_id: Feature::AenqConfig as u8, aenq, ..Default::default() };
     driver.command::<()>(Opcode::SetFeature, command)?;
-    let first = driver.platform.await_entry(
-        "keep-alive",
-        driver.notifications,
-        |it: admin::AenqEntry| { it.phase } == 1,
-    )?;
-    expect!(first.group, admin::KEEP_ALIVE_GROUP);
+    let first = driver
+        .platform
+        .await_entry("keep-alive", driver.aenq, |it: admin::AenqEntry| it.flags == admin::AenqEntry::PHASE)?;
+    expect!(first.group, AenqGroup::KeepAlive as u16);
     Ok(())
 }
 
-fn region(endpoint: &Endpoint, page_count: u64, list: &[u8]) -> admin::RegMrCmd {
-    let mut pages = [0; 4];
-    pages.as_mut_bytes()[..list.len()].copy_from_slice(list);
-    let (length, flags, permissions) = (page_count * PAGE, PAGE.ilog2() as u8, Access::REMOTE_READ.bits());
-    admin::RegMrCmd { pd: endpoint.pd, pages, length, flags, permissions, iova: IOVA, ..Default::default() }
+fn reg_mr(endpoint: &Endpoint, page_count: u64, list: &[u8]) -> admin::RegMrCmd {
+    let mut pbl = [0; 4];
+    pbl.as_mut_bytes()[..list.len()].copy_from_slice(list);
+    admin::RegMrCmd {
+        pd: endpoint.pd,
+        pbl,
+        mr_length: page_count * PAGE,
+        flags: PAGE.ilog2().az(),
+        permissions: Access::REMOTE_READ.bits(),
+        iova: IOVA,
+        ..Default::default()
+    }
 }
 
 const DIRECT: u8 = AqCommonDesc::CTRL_DATA;
 const CHAINED: u8 = DIRECT | AqCommonDesc::CTRL_DATA_INDIRECT;
 
 fn buffer(address: u64, length: usize) -> Vec<u8> {
-    CtrlBuffInfo { length: length as u32, address }.as_bytes().into()
+    CtrlBuffInfo { length: length.az(), address }.as_bytes().into()
 }
 
-/// In each region all pages but the last are one and the same.
+/// In each MR all pages but the last are one and the same.
 fn page_lists(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let (filler, last) = (page_with(platform, 1u64.as_bytes()), page_with(platform, WORD.as_bytes()));
     let direct = page_with(platform, [filler, filler, filler, filler, last].as_bytes());
     let fillers = page_with(platform, [filler; PAGES_PER_LIST_PAGE].as_bytes());
     let next = CtrlBuffInfo {
-        length: 8 + size_of::<CtrlBuffInfo>() as u32,
+        length: 8 + size_of::<CtrlBuffInfo>().az::<u32>(),
         address: page_with(platform, direct.as_bytes()),
     };
     let chunk = page_with(platform, Chunk { list_pages: [fillers; Chunk::POINTERS], next }.as_bytes());
@@ -155,7 +165,8 @@ fn page_lists(driver: &mut Driver) -> Result<()> {
         (DIRECT, 5, buffer(direct, 40)),
         (CHAINED, (Chunk::POINTERS * PAGES_PER_LIST_PAGE) as u64 + 5, buffer(chunk, size_of::<Chunk>())),
     ] {
-        let key = driver.command_with::<RegMrResp>(Opcode::RegMr, flags, region(&endpoint, pages, &list))?.rkey;
+        let key =
+            driver.command_with::<RegMrResp>(Opcode::RegMr, flags, reg_mr(&endpoint, pages, &list))?.r_key;
         let mut word_of = |page| fetch(platform, &mut endpoint, key, IOVA + page * PAGE);
         expect!(
             [word_of(pages - 2)?, word_of(pages - 1)?, word_of(pages)?],
@@ -177,12 +188,12 @@ fn bad_page_lists(driver: &mut Driver) -> Result<()> {
         (CHAINED, 8, buffer(page_with(platform, UNMAPPED.as_bytes()), 20)),
     ] {
         expect!(
-            driver.attempt(Opcode::RegMr, flags, region(&endpoint, pages, &list))?.0,
+            driver.attempt(Opcode::RegMr, flags, reg_mr(&endpoint, pages, &list))?.0,
             AdminStatus::IllegalParameter
         );
     }
     // The pages themselves are not touched until a request needs them.
-    let key = driver.command::<RegMrResp>(Opcode::RegMr, region(&endpoint, 1, UNMAPPED.as_bytes()))?.rkey;
+    let key = driver.command::<RegMrResp>(Opcode::RegMr, reg_mr(&endpoint, 1, UNMAPPED.as_bytes()))?.r_key;
     expect!(fetch(platform, &mut endpoint, key, IOVA)?, Err(Status::RemoteErrorBadAddress));
     Ok(())
 }
@@ -194,35 +205,38 @@ fn malformed_commands(driver: &mut Driver) -> Result<()> {
         entry[at] ^= 1;
         driver.submit(&entry).map(|(status, _)| status)
     };
-    let (stale_phase, flipped_bit) = (damaged(3)?, damaged(40)?);
+    let (stale_phase, flipped_bit) = (damaged(std::mem::offset_of!(AqCommonDesc, flags))?, damaged(40)?);
     let is_checked = driver.api >= AdminApi::LongCommands as u32;
     expect!(stale_phase, AdminStatus::MalformedRequest);
     expect!(flipped_bit, if is_checked { AdminStatus::MalformedRequest } else { AdminStatus::Success });
     expect!(driver.submit(&driver.frame(200, 0, &[]))?.0, AdminStatus::BadOpcode);
-    expect!(driver.attempt(Opcode::DestroyCq, 0, endpoint.cq.number)?.0, AdminStatus::ResourceBusy);
+    expect!(driver.attempt(Opcode::DestroyCq, 0, endpoint.cq.cq_idx)?.0, AdminStatus::ResourceBusy);
     expect!(driver.attempt(Opcode::DeallocPd, 0, endpoint.pd)?.0, AdminStatus::ResourceBusy);
-    expect!(driver.attempt(Opcode::DestroyQp, 0, endpoint.qp.number)?.0, AdminStatus::IllegalParameter);
-    let feature = admin::FeatureCmd { feature: 99, ..Default::default() };
+    expect!(driver.attempt(Opcode::DestroyQp, 0, endpoint.qp.qp_num)?.0, AdminStatus::IllegalParameter);
+    let feature = admin::FeatureCmd { feature_id: 99, ..Default::default() };
     expect!(driver.attempt(Opcode::GetFeature, 0, feature)?.0, AdminStatus::UnsupportedOpcode);
     // The card ignores a doorbell past the ring, and takes the next true one.
     driver.write(Register::AqProdDb, 1000);
-    driver.command(Opcode::DestroyQp, endpoint.qp.handle)
+    driver.command(Opcode::DestroyQp, endpoint.qp.qp_handle)
 }
 
-fn fast_regions(driver: &mut Driver) -> Result<()> {
+fn fast_mrs(driver: &mut Driver) -> Result<()> {
     let (mut endpoint, platform) = (ready(driver)?, driver.platform);
     let first = driver
-        .command::<RegMrResp>(Opcode::AllocMr, admin::AllocMrCmd { pd: endpoint.pd, max_pages: 2, reserved: 0 })?
-        .rkey;
+        .command::<RegMrResp>(
+            Opcode::AllocMr,
+            admin::AllocMrCmd { pd: endpoint.pd, max_pages: 2, reserved1: 0 },
+        )?
+        .r_key;
     let list = page_with(platform, [platform.page(), page_with(platform, WORD.as_bytes())].as_bytes());
     for key in [first, Key(first.0 ^ 1 << 20)] {
         let request = FastMrRegReq {
-            key: key.0.into(),
+            lkey: key.0.into(),
             permissions: Access::REMOTE_READ.bits(),
-            flags: FastMrRegReq::DIRECT_PBL | PAGE.ilog2() as u8,
+            flags: FastMrRegReq::DIRECT_PBL | PAGE.ilog2().az::<u8>(),
             iova: IOVA.into(),
-            length: (2 * PAGE).into(),
-            pages: list.into(),
+            mr_length: (2 * PAGE).into(),
+            pbl: list.into(),
             ..Default::default()
         };
         for (opcode, outcome, word) in [
@@ -245,15 +259,19 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
     let (address, key) = (platform.page(), endpoint.key);
     let counter = driver.command(
         Opcode::CreateEventCounter,
-        admin::CreateEventCounterCmd { uar: endpoint.uar, address, reserved: 0 },
+        admin::CreateEventCounterCmd { uar: endpoint.uar, paddr: address, reserved: 0 },
     )?;
     let events = (QpEvents::READ | QpEvents::REMOTE_READ).bits();
-    let attachment =
-        admin::AttachDetachEventCounterCmd { counter, qp_handle: endpoint.qp.handle, events, ..Default::default() };
+    let attachment = admin::AttachDetachEventCounterCmd {
+        cntr_handle: counter,
+        qp_handle: endpoint.qp.qp_handle,
+        events,
+        ..Default::default()
+    };
     driver.command::<()>(Opcode::AttachEventCounter, attachment)?;
     driver.command::<()>(
         Opcode::ModifyEventCounter,
-        admin::ModifyEventCounterCmd { counter, value: 1 << 30, ..Default::default() },
+        admin::ModifyEventCounterCmd { cntr_handle: counter, value: 1 << 30, ..Default::default() },
     )?;
     let mut endpoint = endpoint.make_ready(driver)?;
     fetch(platform, &mut endpoint, key, DMA_BASE)?.ok();
@@ -266,25 +284,35 @@ fn event_counters(driver: &mut Driver) -> Result<()> {
 
 fn doorbell_past_the_ring(driver: &mut Driver) -> Result<()> {
     let endpoint = ready(driver)?;
-    endpoint.ring(endpoint.qp.send_doorbell, DEPTH + 1);
-    let state = driver.command::<admin::QueryQpResp>(Opcode::QueryQp, endpoint.qp.handle)?.state;
+    endpoint.ring(endpoint.qp.sq_db_offset, DEPTH + 1);
+    let state = driver.command::<admin::QueryQpResp>(Opcode::QueryQp, endpoint.qp.qp_handle)?.qp_state;
     expect!(state, QpState::Err as u32);
     Ok(())
 }
 
 fn function_level_reset(driver: &mut Driver) -> Result<()> {
-    const EXPRESS: u8 = 0x10;
+    // These are from `linux/pci_regs.h`.
+    const PCI_CAPABILITY_LIST: u64 = 0x34;
+    const PCI_CAP_LIST_NEXT: usize = 1;
+    const PCI_CAP_ID_EXP: u8 = 0x10;
+    const PCI_EXP_DEVCTL: u64 = 0x08;
+    const PCI_EXP_DEVCTL_BCR_FLR: u16 = 0x8000;
+
     let (_endpoint, function) = (ready(driver)?, &driver.platform.function);
     let word = |region, offset| {
         let mut word = 0u32;
         function.read(region, offset, word.as_mut_bytes());
         word
     };
-    let next = |at: &u64| Some((word(CONFIG, *at) >> 8 & 0xff).into()).filter(|&next| next != 0);
-    let mut capabilities = std::iter::successors(Some((word(CONFIG, 0x34) & 0xff).into()), next);
-    let express =
-        capabilities.find(|&at| word(CONFIG, at) as u8 == EXPRESS).context("no PCI Express capability")?;
+    let next =
+        |at: &u64| Some(word(CONFIG, *at).to_le_bytes()[PCI_CAP_LIST_NEXT].into()).filter(|&next| next != 0);
+    let first: u8 = word(CONFIG, PCI_CAPABILITY_LIST).wrapping_as();
+    let mut capabilities = std::iter::successors(Some(first.into()), next);
+    let express = capabilities
+        .find(|&at| word(CONFIG, at).wrapping_as::<u8>() == PCI_CAP_ID_EXP)
+        .context("no PCI Express capability")?;
     ensure!(word(admin::REGISTER_BAR, Register::AqCaps as u64) != 0, "there was nothing to reset");
-    function.write(CONFIG, express + 8, (word(CONFIG, express + 8) as u16 | 1 << 15).as_bytes());
+    let control: u16 = word(CONFIG, express + PCI_EXP_DEVCTL).wrapping_as();
+    function.write(CONFIG, express + PCI_EXP_DEVCTL, (control | PCI_EXP_DEVCTL_BCR_FLR).as_bytes());
     wait_until("reset", || word(admin::REGISTER_BAR, Register::AqCaps as u64) == 0)
 }

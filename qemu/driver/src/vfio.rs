@@ -19,7 +19,7 @@ pub struct Vfio {
 }
 
 impl Vfio {
-    /// `address` is such as `0000:01:00.0`.
+    /// Opens the function at an address such as `0000:01:00.0`.
     pub fn open(address: &str) -> Result<Self> {
         let container = Arc::new(VfioContainer::new(None).context("load vfio-pci first")?);
         let device =

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use anyhow::Result;
+use az::Az;
 use softefa_device_model::abi::admin::{AdminStatus, Opcode, REGISTER_BAR};
+use softefa_device_model::abi::regs::Register;
 use softefa_device_model::profile::{Profile, Resource};
 use softefa_driver::{Backing, DMA_BASE, DMA_BYTES, Driver, Endpoint, Platform, probe};
 use softefa_fabric::topology::{FabricDir, NodeName};
@@ -40,7 +42,7 @@ impl Backing for VfioUser {
             VFIO_PCI_MSIX_IRQ_INDEX,
             flags,
             0,
-            triggers.len() as u32,
+            triggers.len().az(),
             &fds.collect::<Vec<_>>(),
         )?)
     }
@@ -93,7 +95,7 @@ fn a_reset_and_a_disconnection_each_free_everything() {
     for _ in 0..2 {
         let platform = bench.connect();
         let mut caps = u32::MAX;
-        platform.function.read(REGISTER_BAR, 0x18, caps.as_mut_bytes());
+        platform.function.read(REGISTER_BAR, Register::AqCaps as u64, caps.as_mut_bytes());
         assert_eq!(caps, 0);
         for _ in 0..2 {
             assert_eq!(allocate_all_domains(&mut Driver::start(&platform).unwrap()), limit);
@@ -101,13 +103,13 @@ fn a_reset_and_a_disconnection_each_free_everything() {
     }
 }
 
-/// Mostly plausible values, so that commands get past their first check.
+/// Returns mostly plausible values, so that commands get past their first check.
 fn word(random: &mut fastrand::Rng) -> u32 {
     match random.u8(..8) {
         0..3 => 0,
         3 => random.u32(..4),
         4 => 1 << random.u32(..32),
-        5 => random.u32(..DMA_BYTES as u32) & !0xfff,
+        5 => random.u32(..DMA_BYTES.az::<u32>()) & !0xfff,
         6 => (DMA_BASE >> 32) as u32,
         _ => random.u32(..),
     }

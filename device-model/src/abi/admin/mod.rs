@@ -141,6 +141,15 @@ impl AcqEntry {
     pub const PHASE: u8 = 1;
 }
 
+impl AenqEntry {
+    /// This is `EFA_ADMIN_AENQ_COMMON_DESC_PHASE_MASK`.
+    pub const PHASE: u8 = 1;
+}
+
+impl Eqe {
+    pub const PHASE: u32 = 1;
+}
+
 /// The number of addresses in one page of a page list, which is `EFA_CHUNK_PAYLOAD_SIZE` bytes long.
 pub const PAGES_PER_LIST_PAGE: usize = 512;
 
