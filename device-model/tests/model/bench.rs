@@ -39,7 +39,7 @@ const SEND_RING: u64 = 0x1000;
 const RECEIVE_RING: u64 = 0x4000;
 const CQ_RING: u64 = 0x5000;
 const CQ_DEPTH: u32 = 4 * DEPTH;
-const WIRE_SLOTS: usize = 4;
+const ROUTE_SLOTS: usize = 4;
 
 #[derive(Default)]
 pub struct Machine {
@@ -182,7 +182,7 @@ impl PacketPort for Cable {
             return Err(Blocked::Gone);
         }
         self.offered = empty_slot();
-        if self.in_flight.len() < WIRE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
+        if self.in_flight.len() < ROUTE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
     }
 
     fn send(

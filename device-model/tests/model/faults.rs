@@ -123,29 +123,47 @@ fn faults() -> impl Strategy<Value = FaultAction> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(0xefa), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 1000,
+        rng_seed: RngSeed::Fixed(0xefa),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
     fn any_schedule_gives_each_request_one_completion_and_intact_data(
         requests in vec((0..4u8, 1..=AREA.az::<u32>()), 1..9),
         faults in vec(faults(), 0..100),
         script in vec((0..8u8, any::<usize>()), 0..200),
-        teardown in proptest::option::weighted(0.3, prop_oneof![Just(Teardown::Error), Just(Teardown::Destroy), Just(Teardown::DestroyPeer)]),
+        teardown in proptest::option::weighted(
+            0.3,
+            prop_oneof![Just(Teardown::Error), Just(Teardown::Destroy), Just(Teardown::DestroyPeer)],
+        ),
     ) {
         let (mut a, mut b) = pair();
         a.cable.faults = Some(faults);
         // Receives land in the first area, and request N has area N + 1.
-        let area = |id: usize, length: u32| DATA.start + (id as u64 + 1) * AREA..DATA.start + (id as u64 + 1) * AREA + u64::from(length);
-        let requests: Vec<_> = requests.into_iter().enumerate().map(|(id, (kind, length))| {
-            let operation = Operation::from_repr(kind.min(2)).unwrap();
-            let length = if operation == Operation::Send { length.min(MTU) } else { length };
-            let (mut wqe, needs_receive) = (a.request(operation, length), kind % 3 == 0);
-            wqe.data.iter_mut().for_each(|buffer| buffer.address = area(id, 0).start.into());
-            wqe.meta.ctrl1 |= if needs_receive { TxMetaDesc::HAS_IMM } else { 0 };
-            wqe.meta.immediate_data = id.az::<u32>().into();
-            a.post(wqe);
-            (operation, needs_receive, if operation == Operation::Read { &b } else { &a }.machine.get(area(id, length)))
-        }).collect();
+        let area = |id: usize, length: u32| {
+            DATA.start + (id as u64 + 1) * AREA..DATA.start + (id as u64 + 1) * AREA + u64::from(length)
+        };
+        let requests: Vec<_> = requests
+            .into_iter()
+            .enumerate()
+            .map(|(id, (kind, length))| {
+                let operation = Operation::from_repr(kind.min(2)).unwrap();
+                let length = if operation == Operation::Send { length.min(MTU) } else { length };
+                let (mut wqe, needs_receive) = (a.request(operation, length), kind % 3 == 0);
+                wqe.data.iter_mut().for_each(|buffer| buffer.address = area(id, 0).start.into());
+                wqe.meta.ctrl1 |= if needs_receive { TxMetaDesc::HAS_IMM } else { 0 };
+                wqe.meta.immediate_data = id.az::<u32>().into();
+                a.post(wqe);
+                (
+                    operation,
+                    needs_receive,
+                    if operation == Operation::Read { &b } else { &a }.machine.get(area(id, length)),
+                )
+            })
+            .collect();
 
         let (mut completed, mut received) = (Vec::new(), Vec::new());
         let mut look = |a: &mut Node, b: &mut Node| {
@@ -159,7 +177,8 @@ proptest! {
                 let (id, status) = (usize::from(cqe.req_id.get()), cqe.status);
                 let (operation, _, bytes) = &requests[id];
                 if status == 0 && *operation != Operation::Send {
-                    let (target, area) = (if *operation == Operation::Read { &*a } else { &*b }, area(id, bytes.len().az()));
+                    let (target, area) =
+                        (if *operation == Operation::Read { &*a } else { &*b }, area(id, bytes.len().az()));
                     assert_eq!(&target.machine.get(area.clone()), bytes);
                     // The memory is its owner's again, so no late copy may touch it.
                     target.machine.put(area.start, &vec![0xff_u8; bytes.len()][..]);
@@ -171,7 +190,10 @@ proptest! {
         let mut receives = 0;
         for (action, choice) in script {
             match action {
-                0 if receives < requests.len() => { receives += 1; b.post_receive(MTU.az()) }
+                0 if receives < requests.len() => {
+                    receives += 1;
+                    b.post_receive(MTU.az())
+                }
                 1 => a.wait(choice as u64 % 1000),
                 2 => a.repeat(&mut b, choice),
                 _ => _ = a.deliver(&mut b, choice),
@@ -179,7 +201,9 @@ proptest! {
             look(&mut a, &mut b);
         }
         match teardown {
-            Some(Teardown::Error) => a.modify(QpChange { state: Some(QpState::Err), ..QpChange::default() }).unwrap(),
+            Some(Teardown::Error) => {
+                a.modify(QpChange { state: Some(QpState::Err), ..QpChange::default() }).unwrap()
+            }
             Some(Teardown::Destroy) => a.card.destroy_qp(&mut a.supply, a.qp).unwrap(),
             Some(Teardown::DestroyPeer) => b.card.destroy_qp(&mut b.supply, b.qp).unwrap(),
             None => {}
@@ -196,7 +220,9 @@ proptest! {
         for (id, (operation, needs_receive, bytes)) in requests.iter().enumerate() {
             let statuses: Vec<_> = completed.iter().filter(|it| it.0 == id).map(|it| it.1).collect();
             let arrivals = received.iter().filter(|&&it| it == id).count();
-            prop_assert!(statuses.len() == 1 || statuses.is_empty() && matches!(teardown, Some(Teardown::Destroy)));
+            prop_assert!(
+                statuses.len() == 1 || statuses.is_empty() && matches!(teardown, Some(Teardown::Destroy))
+            );
             prop_assert!(statuses == [0] || teardown.is_some());
             prop_assert!(arrivals == usize::from(*needs_receive) || arrivals == 0 && statuses != [0]);
             if statuses == [0] && *operation == Operation::Write {

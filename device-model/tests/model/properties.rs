@@ -27,7 +27,11 @@ fn operation() -> impl Strategy<Value = Operation> {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(0xefa), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(0xefa),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
     fn a_write_lands_whole_before_its_completion_or_not_at_all(
@@ -39,11 +43,13 @@ proptest! {
         let (mut a, mut b) = pair();
         // The target's MR is two extents, swapped.
         let extents = [DATA.start + split..DATA.end, DATA.start..DATA.start + split];
-        let key = b.card.register_mr(&mut b.supply, &region(b.config.pd, extents.clone(), Access::all())).unwrap();
+        let key =
+            b.card.register_mr(&mut b.supply, &region(b.config.pd, extents.clone(), Access::all())).unwrap();
         let contents = |node: &Node| extents.clone().map(|extent| node.machine.get(extent)).concat();
         let (fits, mut expected) = (offset + length <= SIZE, contents(&b));
         if fits {
-            expected[offset.az::<usize>()..][..length.az::<usize>()].copy_from_slice(&a.machine.get(DATA)[..length.az::<usize>()]);
+            expected[offset.az::<usize>()..][..length.az::<usize>()]
+                .copy_from_slice(&a.machine.get(DATA)[..length.az::<usize>()]);
         }
 
         let mut wqe = a.request(Operation::Write, length.az());
@@ -63,20 +69,30 @@ proptest! {
     #[test]
     fn a_read_is_whole_in_any_order(length in 0..=SIZE, order in vec(any::<usize>(), 1..32)) {
         let (mut a, mut b) = pair();
-        let expected = [&b.machine.get(DATA)[..length.az::<usize>()], &a.machine.get(DATA)[length.az::<usize>()..]].concat();
+        let expected =
+            [&b.machine.get(DATA)[..length.az::<usize>()], &a.machine.get(DATA)[length.az::<usize>()..]]
+                .concat();
         a.post(a.request(Operation::Read, length.az()));
         order.iter().cycle().take_while(|&&choice| a.deliver(&mut b, choice)).count();
         prop_assert_eq!((a.statuses(), a.machine.get(DATA)), (vec![Status::Ok], expected));
     }
 
     #[test]
-    fn each_message_arrives_once_however_late_its_receive(script in vec((0..4u8, any::<usize>()), 0..DEPTH as usize)) {
+    fn each_message_arrives_once_however_late_its_receive(
+        script in vec((0..4u8, any::<usize>()), 0..DEPTH as usize),
+    ) {
         let (mut a, mut b) = pair();
         let (mut sends, mut receives) = (0, 0);
         for (action, choice) in script {
             match action {
-                0 => { sends += 1; a.send(sends) }
-                1 => { receives += 1; b.post_receive(MTU.az()) }
+                0 => {
+                    sends += 1;
+                    a.send(sends)
+                }
+                1 => {
+                    receives += 1;
+                    b.post_receive(MTU.az())
+                }
                 2 => a.wait(100),
                 _ => _ = a.deliver(&mut b, choice),
             }
@@ -97,7 +113,8 @@ proptest! {
         let (mut a, mut b) = pair();
         let before = [&a, &b].map(unregistered_bytes);
         for (operation, length, flips) in requests {
-            let mut wqe = a.request(operation, if operation == Operation::Send { length % MTU } else { length });
+            let mut wqe =
+                a.request(operation, if operation == Operation::Send { length % MTU } else { length });
             damage(&mut wqe.as_mut_bytes()[..64], &flips);
             wqe.meta.ctrl2 |= TxMetaDesc::COMP_REQ;
             b.post_receive(MTU.az());
