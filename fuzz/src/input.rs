@@ -4,6 +4,7 @@
 //! run out, every choice is the first one, so an empty input builds a correct request.
 
 use arbitrary::{Arbitrary, Unstructured};
+use az::Az;
 use zerocopy::{FromBytes, IntoBytes};
 
 pub struct Input<'a>(Unstructured<'a>);
@@ -45,7 +46,7 @@ impl<'a> Input<'a> {
             ..236 => plain,
             236..246 => plain.wrapping_add_signed(self.any::<i8>().into()),
             246..252 => {
-                let power = 1u64.checked_shl(self.below(8 * size_of::<T>() + 1) as u32).unwrap_or(0);
+                let power = 1u64.checked_shl(self.below(8 * size_of::<T>() + 1).az()).unwrap_or(0);
                 power.wrapping_add_signed(self.pick(&[0, -1, 1, -4096]))
             }
             _ => self.any(),

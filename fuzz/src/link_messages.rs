@@ -1,5 +1,6 @@
 //! Any stream from a host that has the key. It cannot displace this host's node, or garble the counts.
 
+use az::Az;
 use softefa_fabric::topology::{FabricDir, NodeName};
 use softefa_hub::fuzzing::FuzzHost;
 
@@ -16,7 +17,7 @@ pub fn run(bytes: &[u8]) {
             && let Some((lengths, rest)) = message.split_first_chunk_mut::<8>()
         {
             // Its length may have changed.
-            let own = rest.len().saturating_sub(lengths[4].into()) as u32;
+            let own = rest.len().saturating_sub(lengths[4].into()).az::<u32>();
             lengths[..4].copy_from_slice(&own.to_le_bytes());
         }
         let (first, second) = message.split_at(input.below(message.len()));

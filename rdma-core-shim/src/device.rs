@@ -80,11 +80,12 @@ interpose!(
 
     unsafe fn ioctl(next: _, fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
         // The kernel, too, reads only the low half of the request.
-        if request.wrapping_as::<u32>() == RDMA_VERBS_IOCTL
+        if u64::from(request.wrapping_as::<u32>()) == RDMA_VERBS_IOCTL
             && let Some(file) = descriptors::borrow(fd)
             && is_device(fd)
         {
-            system_call(|| verbs_ioctl(file, argument))
+            // SAFETY: the caller lets the kernel write to every address in the request.
+            system_call(|| unsafe { verbs_ioctl(file, argument) })
         } else {
             // SAFETY: the arguments are the caller's own.
             unsafe { next(fd, request, argument) }
@@ -92,9 +93,13 @@ interpose!(
     }
 );
 
-fn verbs_ioctl(file: BorrowedFd, header: *mut c_void) -> Result<c_int, Error> {
+/// # Safety
+///
+/// The requirements are those of [`process::ioctl`].
+unsafe fn verbs_ioctl(file: BorrowedFd, header: *mut c_void) -> Result<c_int, Error> {
     let fd = file.as_raw_fd();
-    match process::ioctl(file, header as u64)? {
+    // SAFETY: the caller makes the same promise.
+    match unsafe { process::ioctl(file, header as u64) }? {
         Effect::None => {}
         Effect::Channel(channel) => {
             descriptors::hand_over(channel, Kind::Channel);

@@ -197,7 +197,7 @@ interpose!(
 
     unsafe fn recvmsg(next: _, fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
         // SAFETY: the arguments are the caller's own.
-        let receive = || unsafe { next(fd, message, flags) };
+        let receive = move || unsafe { next(fd, message, flags) };
         if message.is_null() || !is_netlink(fd) {
             return receive();
         }

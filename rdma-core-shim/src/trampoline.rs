@@ -4,7 +4,12 @@
 //! is a fixed pool of entry points, each bound for good to one original and one hook. They forward
 //! nine integer arguments: the most that any wrapped function has, and harmless to those with fewer.
 
+use std::ffi::c_int;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use az::WrappingAs;
 
 pub type Arguments = [usize; 9];
 type Function =
@@ -25,6 +30,11 @@ impl Call<'_> {
         // SAFETY: these are the very arguments with which the program called this function.
         unsafe { (self.original)(a, b, c, d, e, f, g, h, i) }
     }
+}
+
+/// Reads an argument or a result that C declares as `int`. The upper half of its register is undefined.
+pub fn as_int(register: impl az::WrappingCast<c_int>) -> c_int {
+    register.wrapping_as()
 }
 
 static BINDINGS: [OnceLock<(Function, Hook)>; 256] = [const { OnceLock::new() }; 256];
@@ -60,19 +70,20 @@ static ENTRIES: [[Function; 16]; 16] =
 ///
 /// `slot` holds null or a pointer to a function that `hook` was written for.
 pub unsafe fn wrap(slot: *mut usize, hook: Hook) {
-    // SAFETY: as the caller promises. Other threads may be reading the slot, and get either function.
-    let (slot, entries) = (unsafe { std::sync::atomic::AtomicUsize::from_ptr(slot) }, ENTRIES.as_flattened());
-    let address = slot.load(std::sync::atomic::Ordering::Relaxed);
+    // SAFETY: the caller promises a pointer there. Other threads may be reading it, and get either function.
+    let slot = unsafe { AtomicUsize::from_ptr(slot) };
+    let entries = ENTRIES.as_flattened();
+    let address = slot.load(Relaxed);
     if address == 0 || entries.iter().any(|&entry| entry as usize == address) {
         return;
     }
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller promises that the address is that of a function.
     let original = unsafe { std::mem::transmute::<usize, Function>(address) };
     let is_ours = |binding: &OnceLock<_>| {
         let &(bound, its_hook): &(Function, Hook) = binding.get_or_init(|| (original, hook));
         bound as usize == address && std::ptr::fn_addr_eq(its_hook, hook)
     };
     if let Some(index) = BINDINGS.iter().position(is_ours) {
-        slot.store(entries[index] as usize, std::sync::atomic::Ordering::Release);
+        slot.store(entries[index] as usize, Release);
     }
 }
