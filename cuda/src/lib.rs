@@ -4,21 +4,12 @@
 
 #![allow(unsafe_code, reason = "every function here is called from C")]
 
-#[macro_use]
-mod api;
-
 mod abi;
+mod api;
 mod arena;
 mod context;
 mod device;
-mod lookup;
 mod memory;
-mod nvml;
-mod pointer;
-mod sharing;
 mod shim;
 mod status;
-mod stream;
 mod this_library;
-mod transfer;
-mod virtual_memory;

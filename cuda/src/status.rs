@@ -1,15 +1,9 @@
-//! Errors, the runtime's last error, and the calls that describe them.
-
-use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int};
+//! The errors that the calls return.
 
 pub use crate::abi::Error;
-use crate::abi::{NvmlError, SUCCESS, StatusNames};
-use crate::api::Out;
+use crate::abi::NvmlError;
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
-
-const UNRECOGNIZED: &CStr = c"unrecognized error code";
 
 impl From<Error> for NvmlError {
     fn from(error: Error) -> Self {
@@ -35,38 +29,4 @@ pub fn require(valid: bool) -> Result {
 
 pub fn require_or(valid: bool, error: Error) -> Result {
     if valid { Ok(()) } else { Err(error) }
-}
-
-thread_local! {
-    pub static LAST_ERROR: Cell<c_int> = const { Cell::new(SUCCESS) };
-}
-
-api!(
-    fn cuGetErrorName(code: c_int, name: Out<*const c_char>) -> Result {
-        name.set(StatusNames::of(code).ok_or(Error::InvalidValue)?.driver.as_ptr())
-    }
-
-    fn cuGetErrorString(code: c_int, text: Out<*const c_char>) -> Result {
-        text.set(StatusNames::of(code).ok_or(Error::InvalidValue)?.description.as_ptr())
-    }
-);
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaGetErrorName(code: c_int) -> *const c_char {
-    StatusNames::of(code).map_or(UNRECOGNIZED, |names| names.runtime).as_ptr()
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaGetErrorString(code: c_int) -> *const c_char {
-    StatusNames::of(code).map_or(UNRECOGNIZED, |names| names.description).as_ptr()
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaGetLastError() -> c_int {
-    LAST_ERROR.replace(SUCCESS)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaPeekAtLastError() -> c_int {
-    LAST_ERROR.get()
 }

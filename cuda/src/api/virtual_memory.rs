@@ -3,11 +3,11 @@
 use std::ffi::c_uint;
 use std::sync::Arc;
 
+use super::{In, Out};
 use crate::abi::{
     CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST, MemAllocationProp,
     MemLocation,
 };
-use crate::api::{In, Out};
 use crate::arena::LARGE_PAGE;
 use crate::context::Context;
 use crate::device::Device;

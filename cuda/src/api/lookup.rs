@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
+use super::{In, Out};
 use crate::abi::{CU_GET_PROC_ADDRESS_SUCCESS, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND};
-use crate::api::{In, Out};
 use crate::status::{Error, Result, require};
 use crate::this_library;
 

@@ -5,8 +5,8 @@ use std::ffi::{c_char, c_int, c_uint};
 use az::Az;
 use softefa_fabric::gpus::{CUDA_VERSION, DRIVER_VERSION};
 
+use super::{In, Out, padded};
 use crate::abi::{NvmlError, NvmlMemory, NvmlPciInfo, PCI_VENDOR_ID_NVIDIA, SUCCESS};
-use crate::api::{In, Out, padded};
 use crate::device::node;
 use crate::status::{Error, Result};
 

@@ -9,16 +9,16 @@ use rustix::fs::{MemfdFlags, Mode, OFlags};
 use softefa_fabric::gpus::DmaBuf;
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::Out;
+use super::virtual_memory::Handle;
 use crate::abi::{
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, IpcMemHandle,
 };
-use crate::api::Out;
 use crate::arena::HOST_PAGE;
 use crate::context::Context;
 use crate::device::{self, Device};
 use crate::memory::{self, Pages};
 use crate::status::{Error, Result, require, require_or};
-use crate::virtual_memory::Handle;
 
 impl IpcMemHandle {
     fn of(pages: &Pages, length: u64) -> Result<Self> {

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_uint};
 
+use super::{In, Out};
 use crate::abi::{CU_DEVICE_INVALID, MemoryType, PointerAttribute, PointerAttributes};
-use crate::api::{In, Out};
 use crate::context::Context;
 use crate::device::{self, Device};
 use crate::memory::{self, Mapping};

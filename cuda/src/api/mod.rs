@@ -1,5 +1,6 @@
-//! How a function of the C interface is exported, and the pointers that it takes.
+//! The C interface. This module says how a function is exported, and which pointers it takes.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::sync::Once;
 
@@ -7,7 +8,7 @@ use az::WrappingAs;
 use softefa_os::panic::{self, PanicFifo};
 
 use crate::abi::{NvmlError, SUCCESS};
-use crate::status::{Error, LAST_ERROR, Result, require};
+use crate::status::{Error, Result, require};
 use crate::this_library;
 
 /// Exports each function under its own name and its `#[aliases]`, with its result as a status code.
@@ -32,12 +33,37 @@ macro_rules! api {
     };
 }
 
+mod context;
+mod device;
+mod lookup;
+mod memory;
+mod nvml;
+mod pointer;
+mod sharing;
+mod status;
+mod stream;
+mod transfer;
+mod virtual_memory;
+
+thread_local! {
+    static LAST_ERROR: Cell<c_int> = const { Cell::new(SUCCESS) };
+}
+
+fn initialize() -> Result {
+    crate::device::initialize(|node| crate::memory::initialize(node.model.gpudirect))
+}
+
+fn start_runtime() -> Result {
+    initialize()?;
+    crate::context::choose_default()
+}
+
 /// Runs the body of an exported function, whose name says which of the three libraries it belongs to.
 pub fn call(name: &str, body: impl FnOnce() -> Result) -> c_int {
     install_panic_hook();
     // Unlike the driver, the runtime initializes itself and remembers its last error.
     let is_runtime = name.starts_with("cuda");
-    let result = if is_runtime { crate::context::start_runtime().and_then(|()| body()) } else { body() };
+    let result = if is_runtime { start_runtime().and_then(|()| body()) } else { body() };
     let Err(error) = result else { return SUCCESS };
     if is_runtime {
         LAST_ERROR.set(error as c_int);

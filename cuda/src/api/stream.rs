@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use softefa_os::sync::locked;
 
+use super::Out;
 use crate::abi::CU_STREAM_PER_THREAD;
-use crate::api::Out;
 use crate::context::Context;
 use crate::shim;
 use crate::status::{Error, Result, require_or};
