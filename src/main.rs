@@ -5,6 +5,7 @@ mod commands;
 mod exit;
 mod options;
 mod report;
+mod scratch;
 mod session;
 mod stand_ins;
 

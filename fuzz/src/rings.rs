@@ -54,8 +54,7 @@ impl Device<()> for Victim {
 pub fn run(bytes: &[u8]) {
     let (fabric, mut input) = (&FABRIC.0, Input::new(bytes));
     let mut port = Port::attach(fabric, &NodeName::numbered(0), NodeUse::Shared, Default::default()).unwrap();
-    let (mut witness, mut client) =
-        (Client::connect(fabric).unwrap(), FuzzClient::connect(fabric).unwrap());
+    let (mut witness, mut client) = (Client::connect(fabric).unwrap(), FuzzClient::connect(fabric).unwrap());
     let source = witness.describe(&NodeName::numbered(1)).unwrap()[0].gid;
     let sender = client.attach(NodeName::numbered(1)).unwrap();
     let (header, packet_id) =

@@ -16,9 +16,9 @@ use crate::options::links::LinkOptions;
 use crate::options::{FabricOption, HubOptions};
 use crate::report::findings;
 use crate::report::symbols::Symbols;
+use crate::scratch::SHIM;
 use crate::session::fabric_dir::OwnedFabricDir;
 use crate::session::instruments::Instruments;
-use crate::session::scratch::SHIM;
 use crate::session::supervisor::{Event, Supervisor};
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use softefa_fabric::control::{Client, ClientError};
 use softefa_fabric::topology::FabricDir;
 use softefa_hub::{Hub, HubConfig, HubError, HubFiles};
 
-use super::scratch::SHIM;
+use crate::scratch::SHIM;
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 const JOIN_ATTEMPTS: u32 = 200;

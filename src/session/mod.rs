@@ -4,7 +4,6 @@ pub mod fabric_dir;
 pub mod instruments;
 pub mod panics;
 pub mod program;
-pub mod scratch;
 pub mod supervisor;
 pub mod variables;
 
@@ -28,7 +27,6 @@ use softefa_os::stderr::say;
 
 use self::fabric_dir::OwnedFabricDir;
 use self::instruments::Instruments;
-use self::scratch::Scratch;
 use self::supervisor::{Event, Supervisor};
 use self::variables::NodeChoice;
 use crate::exit;
@@ -36,6 +34,7 @@ use crate::options::RunOptions;
 use crate::report::output::OutputFile;
 use crate::report::symbols::Symbols;
 use crate::report::{Report, findings, summary};
+use crate::scratch::{self, Scratch};
 use crate::stand_ins::{nvidia, ssh};
 
 /// The fields are dropped in this order.

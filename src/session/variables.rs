@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use softefa_fabric::environment;
 use softefa_fabric::topology::{FabricDir, NodeName};
 
-use super::scratch::{is_scratch, is_separator, is_shim};
+use crate::scratch::{is_scratch, is_separator, is_shim};
 
 /// The shim says the same to ASan, but a program may have defaults of its own.
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";

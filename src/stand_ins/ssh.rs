@@ -109,9 +109,8 @@ fn on_node(node: &NodeName, request: &Request) -> Command {
 }
 
 fn real_ssh(words: &[OsString]) -> Option<Command> {
-    let is_stand_in = |path: &PathBuf| {
-        path.parent().and_then(Path::parent).is_some_and(crate::session::scratch::is_scratch)
-    };
+    let is_stand_in =
+        |path: &PathBuf| path.parent().and_then(Path::parent).is_some_and(crate::scratch::is_scratch);
     let path = env::var_os("PATH")?;
     let mut command = Command::new(
         env::split_paths(&path).map(|it| it.join(NAME)).find(|path| path.is_file() && !is_stand_in(path))?,

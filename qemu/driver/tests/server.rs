@@ -76,10 +76,10 @@ fn the_probe_passes_in_each_admin_format() {
         let bench = Bench::new(api);
         let platform = bench.connect();
         assert_eq!(Driver::start(&platform).unwrap().api, api as u32);
-        assert_eq!(bench.server.mistakes(), 0);
+        assert_eq!(bench.server.violations(), 0);
         probe::run(&platform, |_| ()).unwrap();
         // Six page lists, seven commands and two doorbells, and the checksum where there is one.
-        assert_eq!(bench.server.mistakes(), 6 + 7 + 2 + u64::from(api == AdminApi::LongCommands));
+        assert_eq!(bench.server.violations(), 6 + 7 + 2 + u64::from(api == AdminApi::LongCommands));
     }
 }
 

@@ -71,7 +71,7 @@ impl Server {
     }
 
     /// Returns how many violations of the cards' protocol the guest's driver has made.
-    pub fn mistakes(&self) -> u64 {
+    pub fn violations(&self) -> u64 {
         self.guest.lock().cards.iter().map(|card| card.bus.warnings.total()).sum()
     }
 }
