@@ -9,7 +9,7 @@ for _ in 1 2; do
 	modprobe efa
 done
 until [ "$(cat /sys/class/infiniband/efa_0/hw_counters/keep_alive_rcvd)" -gt 0 ]; do sleep 0.1; done
-dmesg --level=warn,err,crit | grep -i 'efa\|infiniband' | grep -v taint && exit 1
+dmesg --level=warn,err,crit | grep -i '\<efa\|infiniband' | grep -v taint && exit 1
 echo booted | tee -a boots
 if [ "$(wc -l <boots)" != 2 ]; then
 	reboot
