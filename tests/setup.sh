@@ -17,6 +17,9 @@ tool_packages=(
 	tmux tshark util-linux valgrind
 )
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
+# The MPIs exclude each other, so each has its own environment. This build of MVAPICH is the one for libfabric.
+mpich_packages=(rdma-core=65 libfabric=2.6 mpich=5)
+mvapich_packages=(rdma-core=65 libfabric=2.6 mvapich=4.1=hec4dc10_0)
 
 as_root() {
 	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -147,6 +150,8 @@ else
 fi
 if command -v micromamba >/dev/null; then
 	build_once "$stacks/conda" micromamba create -qy --always-copy -p "$stacks/conda" --override-channels -c conda-forge "${conda_packages[@]}"
+	build_once "$stacks/mpich" micromamba create -qy --always-copy -p "$stacks/mpich" --override-channels -c conda-forge "${mpich_packages[@]}"
+	build_once "$stacks/mvapich" micromamba create -qy --always-copy -p "$stacks/mvapich" --override-channels -c conda-forge "${mvapich_packages[@]}"
 else
 	echo "micromamba is not installed, so the tests on conda-forge's stack will be reported as skipped" >&2
 fi

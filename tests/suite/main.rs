@@ -8,11 +8,14 @@
 
 mod command;
 mod containers;
+mod demands;
 mod doctor;
+mod explanations;
 mod faults;
 mod findings;
 mod gpus;
 mod guest;
+mod hangs;
 mod hooks;
 mod hosts;
 mod install;
@@ -23,6 +26,7 @@ mod links;
 mod mpi;
 mod panics;
 mod perftest;
+mod placement;
 mod pyverbs;
 mod released;
 mod sandbox;
@@ -30,6 +34,7 @@ mod scenarios;
 mod seeing;
 mod serve;
 mod stack;
+mod stock;
 mod survival;
 mod tutorial;
 
@@ -60,7 +65,7 @@ impl Tier {
 }
 
 /// A machine may lack these stacks, except under `CI=true`.
-const OPTIONAL: [Stack; 2] = [Stack::Conda, Stack::Docker];
+const OPTIONAL: [Stack; 4] = [Stack::Conda, Stack::Mpich, Stack::Mvapich, Stack::Docker];
 
 struct Suite {
     tier: Tier,
@@ -118,6 +123,11 @@ fn main() -> ExitCode {
         mpi::add,
         faults::add,
         findings::add,
+        stock::add,
+        placement::add,
+        explanations::add,
+        hangs::add,
+        demands::add,
         seeing::add,
         instances::add,
         gpus::add,

@@ -118,7 +118,7 @@ pub fn run(stack: Stack, script: &str) -> Outcome {
 pub fn run_with(stack: Stack, options: &[&str], script: &str) -> Outcome {
     let out = output_directory();
     let stacks = stack::directory();
-    let conda = if stack == Stack::Conda { stack::conda_prefix() + "/bin:" } else { String::new() };
+    let conda = stack.prefix().map_or(String::new(), |prefix| prefix + "/bin:");
 
     let mut command = Command::new("timeout");
     command.args(["-s", "KILL", TIME_LIMIT_SECONDS, "bwrap"]);
@@ -194,8 +194,7 @@ pub fn build(stack: Stack, name: &str, compile: &str) -> String {
     let program = format!("{name}-{stack}");
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     if !built.contains(&program) {
-        let prefix = stack::conda_prefix();
-        let conda = if stack == Stack::Conda {
+        let conda = if let Some(prefix) = stack.prefix() {
             format!("-I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib")
         } else {
             String::new()

@@ -11,6 +11,10 @@ pub enum Stack {
     Debian13,
     /// This is conda-forge's libraries and programs, inside the Debian 13 root.
     Conda,
+    /// conda-forge's MPICH, on the same libfabric and rdma-core and inside the same root.
+    Mpich,
+    /// conda-forge's MVAPICH, likewise. Its package has OSU's benchmarks.
+    Mvapich,
     /// This is a Docker engine with images of Debian 12 and 13.
     Docker,
 }
@@ -43,9 +47,17 @@ impl Stack {
             Self::Host => ("host-pyverbs.recipe", "run `make setup`"),
             Self::Debian13 => ("debian13.recipe", "run `make setup`"),
             Self::Conda => ("conda.recipe", "install micromamba, then run `make setup`"),
+            Self::Mpich => ("mpich.recipe", "install micromamba, then run `make setup`"),
+            Self::Mvapich => ("mvapich.recipe", "install micromamba, then run `make setup`"),
             Self::Docker => ("docker.ready", "start a Docker engine, then run `make setup`"),
         };
         (!directory().join(recipe).exists()).then_some(reason)
+    }
+
+    /// Returns the directory of its conda environment, if it has one.
+    pub fn prefix(self) -> Option<String> {
+        let is_conda = matches!(self, Self::Conda | Self::Mpich | Self::Mvapich);
+        is_conda.then(|| directory().join(self.to_string()).display().to_string())
     }
 
     pub fn root(self) -> PathBuf {
@@ -65,7 +77,7 @@ impl Stack {
                 version.unwrap_or(0)
             }
             Self::Debian13 | Self::Docker => 56,
-            Self::Conda => 65,
+            Self::Conda | Self::Mpich | Self::Mvapich => 65,
         }
     }
 }

@@ -1,0 +1,3 @@
+//! Cases.
+
+pub fn add(_: &mut crate::Suite) {}
