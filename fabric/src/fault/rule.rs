@@ -78,6 +78,11 @@ impl Rule {
             || self.both_ways && self.from.covers(to) && self.to.covers(from)
     }
 
+    /// Says whether the rule loses packets or ACKs between two cards, each given by its node and position.
+    pub fn loses_between(&self, one: (&NodeName, usize), other: (&NodeName, usize)) -> bool {
+        self.path.loss > 0.0 && (self.covers_path(one, other) || self.covers_path(other, one))
+    }
+
     pub(crate) fn covers_operation(&self, operation: Operation) -> bool {
         self.operation.is_none_or(|it| it == operation)
     }
