@@ -8,7 +8,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry};
 
 use crate::ring::RingSlots;
-use crate::topology::{FabricDir, NodeName};
+use crate::topology::{FabricDir, NodeName, RunId};
 
 pub const FABRIC: &str = "SOFTEFA_FABRIC";
 pub const NODE: &str = "SOFTEFA_NODE";
@@ -16,6 +16,8 @@ pub const NODE: &str = "SOFTEFA_NODE";
 pub const NODES: &str = "SOFTEFA_NODES";
 /// Names the directory with the stand-in for ssh. It is set only if nodes look like hosts.
 pub const HOSTS: &str = "SOFTEFA_HOSTS";
+/// Lists the ids of the runs that a process belongs to, with commas between them.
+pub const RUNS: &str = "SOFTEFA_RUNS";
 const PROGRESS: &str = "SOFTEFA_PROGRESS";
 const RING_SLOTS: &str = "SOFTEFA_RING_SLOTS";
 const LOG: &str = "SOFTEFA_LOG";
@@ -92,6 +94,11 @@ impl Settings {
             ring_slots: variable(RING_SLOTS, "a power of two from 1 to 64")?.unwrap_or_default(),
         })
     }
+}
+
+/// Returns the runs that this process belongs to.
+pub fn runs() -> Vec<RunId> {
+    env::var(RUNS).unwrap_or_default().split(',').filter_map(|id| id.parse().ok().map(RunId)).collect()
 }
 
 /// Sends `tracing` output to stderr if `SOFTEFA_LOG` asks for it.

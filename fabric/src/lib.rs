@@ -5,13 +5,15 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | [`gpus`], [`environment`] | Tell a process where it is, and what GPUs its node has |
+//! | [`gpus`] | Tells a process what GPUs its node has |
 //! | [`port`] | Connects a process's cards to the rings and to the hub |
+//! | [`environment`] | Tells a process where it is |
 //! | [`control`] | Speaks to the hub |
 //! | [`telemetry`] | Keeps counters, findings and captures where the hub can read them |
 //! | [`fault`] | Parses fault rules, and applies them |
 //! | [`ring`] | Carries packets and ACKs between two processes |
 //! | [`topology`] | Names nodes, cards, processes and the fabric's files |
+//! | `seqlock` | Publishes a value in shared memory |
 
 pub mod control;
 pub mod environment;
@@ -19,5 +21,6 @@ pub mod fault;
 pub mod gpus;
 pub mod port;
 pub mod ring;
+mod seqlock;
 pub mod telemetry;
 pub mod topology;

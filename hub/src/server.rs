@@ -17,7 +17,7 @@ use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::Serialize;
 use softefa_fabric::control::protocol;
 use softefa_fabric::control::protocol::{Reply, Request, VERSION};
-use softefa_fabric::topology::{ProcessId, ProcessInfo};
+use softefa_fabric::topology::{ProcessId, ProcessInfo, RunId};
 
 use crate::registry::{Registry, RequestError};
 use crate::state::{HubState, RunState};
@@ -39,6 +39,7 @@ struct Connection {
     outbox: VecDeque<(Reply, Vec<OwnedFd>)>,
     /// These rules end with the connection.
     rules: Vec<u64>,
+    run: Option<RunId>,
     checks: bool,
     spool: Option<OwnedFd>,
     /// Its reply waits until the linked hosts have this revision of our state. So a node or a rule is
@@ -174,6 +175,9 @@ impl Server {
                     self.hub.gateway.end_sleep();
                 }
                 registry.remove_rules(&connection.rules);
+                if let Some(run) = connection.run {
+                    registry.end_run(run);
+                }
                 (connection.role, connection.closed) = (Role::Unversioned, true);
                 return false;
             }
@@ -192,7 +196,7 @@ impl Server {
         let others = || self.connections.iter().filter(|it| is_attaching && !it.closed);
         let is_checked = others().any(|it| it.checks);
         let any_spool = others().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?;
-        let Connection { role, socket, rules, checks, spool, .. } = &mut self.connections[index];
+        let Connection { role, socket, rules, run, checks, spool, .. } = &mut self.connections[index];
         let reply = match (request, *role) {
             (Request::Hello { version: VERSION }, Role::Unversioned) => {
                 *role = Role::Client;
@@ -225,6 +229,13 @@ impl Server {
             }
             (Request::Instance(node), _) => return in_file(&registry.instance(&node)?),
             (Request::Findings, _) => return in_file(&registry.findings()),
+            (Request::Waits, _) => return in_file(&registry.waits()),
+            (Request::BeginRun(scope), Role::KeepAlive) if run.is_none() => {
+                *run = Some(scope.id);
+                registry.begin_run(scope);
+                Reply::Done
+            }
+            (Request::RunSnapshot(id), _) => return in_file(&registry.run_snapshot(id)),
             (Request::ResTrack(node), _) => return in_file(&registry.restrack(&node)),
             (Request::Check, Role::KeepAlive) => {
                 *checks = true;
@@ -237,17 +248,11 @@ impl Server {
             }
             (Request::Peers, _) => return in_file(&registry.remote_hosts.peers),
             (Request::Processes, _) => return in_file(&registry.processes()),
-            (Request::Attach { node, node_use, program }, Role::Client) => {
+            (Request::Attach { node, node_use, program, runs }, Role::Client) => {
                 let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
                 let pid = peer.pid().try_into().ok().filter(|&pid| pid != 0);
-                let (process, fds) = registry.attach(ProcessInfo {
-                    node,
-                    node_use,
-                    program,
-                    pid,
-                    uid: peer.uid(),
-                    queue_pairs: 0,
-                })?;
+                let info = ProcessInfo { node, node_use, program, pid, uid: peer.uid(), queue_pairs: 0 };
+                let (process, fds) = registry.attach(info, &runs)?;
                 *role = Role::Attached(process);
                 return Ok((
                     Reply::Attached { process, is_checked },
@@ -286,6 +291,7 @@ impl Connection {
             role,
             outbox: VecDeque::new(),
             rules: Vec::new(),
+            run: None,
             checks: false,
             spool: None,
             awaits: 0,

@@ -10,6 +10,7 @@ pub mod file_id;
 pub mod panic;
 pub mod pid;
 pub mod private_fd;
+pub mod process_state;
 pub mod process_tree;
 pub mod public_files;
 pub mod scheduling;

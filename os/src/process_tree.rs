@@ -8,6 +8,7 @@ use az::WrappingAs;
 use rustix::process::{Pid, WaitStatus};
 
 use crate::abi::TCP_LISTEN;
+use crate::process_state::Stat;
 
 /// Returns the exit status as a shell gives it: 128 plus the number of any fatal signal.
 pub fn shell_status(status: WaitStatus) -> u8 {
@@ -33,10 +34,7 @@ pub fn descendants(root: Pid) -> Vec<Pid> {
 }
 
 fn parent_of(pid: Pid) -> Option<Pid> {
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
-    // The process's name comes before the parent's id, and may hold any bytes, parentheses too.
-    let after_name = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?).into_owned();
-    Pid::from_raw(after_name.split_whitespace().nth(1)?.parse().ok()?)
+    Pid::from_raw(Stat::of(pid)?.field(Stat::PARENT)?)
 }
 
 /// Returns an address at which one of `processes` accepts TCP connections.

@@ -197,7 +197,7 @@ fn poll(call: Call) -> isize {
 
 fn wait(call: Call) -> isize {
     ffi_guard(progress::before_wait);
-    call.proceed()
+    progress::while_waiting(|| call.proceed())
 }
 
 type FiFabric = unsafe extern "C-unwind" fn(*const FiFabricAttr, *mut *mut FidFabric, *mut c_void) -> c_int;
@@ -267,6 +267,7 @@ unsafe extern "C-unwind" fn fi_fabric(
     let provider = unsafe { bytes((*attributes).prov_name) };
     // SAFETY: `fi_version` has no precondition.
     let has_direct_path = unsafe { (library.fi_version)() } >= FIRST_WITH_DIRECT_PATH;
+    progress::libfabric_is_hooked();
     // The shm and rxm providers compare their tables with their own, so only efa is wrapped.
     if provider.eq_ignore_ascii_case(b"efa")
         && has_direct_path

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use az::Az;
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
-use softefa_verbs::process::progress;
+use softefa_verbs::process::progress::{self, OPEN_BATCHES};
 
 use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex};
 use crate::ffi::ffi_guard;
@@ -68,7 +68,9 @@ pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
         (context + ibv_context::REQ_NOTIFY_CQ, req_notify_cq),
         (context + ibv_context::POST_SEND, post_send),
         (context + ibv_context::POST_RECV, post_recv),
+        (qp + ibv_qp_ex::WR_START, wr_start),
         (qp + ibv_qp_ex::WR_COMPLETE, wr_complete),
+        (qp + ibv_qp_ex::WR_ABORT, wr_abort),
         (send_cq + ibv_cq_ex::START_POLL, start_poll),
         (recv_cq + ibv_cq_ex::START_POLL, start_poll),
     ];
@@ -160,8 +162,21 @@ unsafe fn post_send(call: Call) -> isize {
     result
 }
 
+fn wr_start(call: Call) -> isize {
+    let [qp, ..] = *call.arguments;
+    OPEN_BATCHES.open(qp as u64);
+    call.proceed()
+}
+
+fn wr_abort(call: Call) -> isize {
+    let [qp, ..] = *call.arguments;
+    OPEN_BATCHES.close(qp as u64);
+    call.proceed()
+}
+
 unsafe fn wr_complete(call: Call) -> isize {
     let [qp, ..] = *call.arguments;
+    OPEN_BATCHES.close(qp as u64);
     // SAFETY: the program passes a live QP.
     if unsafe { is_inherited(qp) } {
         // SAFETY: the QP is an extended one. Aborting releases the lock that `wr_start` took.

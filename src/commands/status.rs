@@ -15,6 +15,7 @@ use crate::report::findings::FindingReport;
 use crate::report::summary::{gpu_line, traffic_lines};
 use crate::report::symbols::Symbols;
 use crate::report::text::counted;
+use crate::report::waits::{Scope, Wait, Waits};
 use crate::report::{Card, GpuMemory, Report, Traffic, findings};
 use crate::session::fabric_dir;
 
@@ -42,6 +43,7 @@ struct FabricStatus {
     traffic: Vec<Traffic>,
     gpu_memory: Vec<GpuMemory>,
     findings: Vec<FindingReport>,
+    waits: Vec<Wait>,
 }
 
 #[derive(Serialize)]
@@ -102,7 +104,10 @@ pub fn run(arguments: &Status) -> Result<u8> {
     let findings = client.findings()?;
     let processes = client.processes()?;
     let stats = client.snapshot()?;
-    let findings = findings::reports(&findings, &stats, &mut Symbols::default(), |_| true);
+    let mut symbols = Symbols::default();
+    let findings = findings::reports(&findings, &stats, &mut symbols, |_| true);
+    let waits = Waits::find(&mut client, &mut symbols, &Scope::WHOLE_FABRIC)?;
+    let wait_lines = waits.lines().iter().map(|line| format!("waiting: {}", printable(line))).collect();
     let Report { cards, traffic, gpu_memory, .. } = Report::new(&stats, |_| true);
     let nodes =
         stats.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &processes));
@@ -114,11 +119,12 @@ pub fn run(arguments: &Status) -> Result<u8> {
         traffic,
         gpu_memory,
         findings,
+        waits: waits.list,
     };
     let text = if arguments.json {
         serde_json::to_string_pretty(&status)?
     } else {
-        [link_lines, status.lines()].concat().join("\n")
+        [link_lines, status.lines(), wait_lines].concat().join("\n")
     };
     writeln!(io::stdout(), "{text}")?;
     Ok(0)

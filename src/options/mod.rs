@@ -1,6 +1,7 @@
 //! The groups of options that several commands share, and the files that they name.
 
 mod config;
+pub mod demands;
 pub mod faults;
 pub mod instances;
 pub mod instruments;
@@ -17,6 +18,7 @@ use softefa_fabric::environment;
 use softefa_fabric::topology::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec};
 use softefa_qemu::server::AdminApi;
 
+use self::demands::DemandOptions;
 use self::faults::FaultOptions;
 use self::instruments::InstrumentOptions;
 
@@ -109,9 +111,8 @@ pub struct RunOptions {
     #[arg(long, value_name = "DIR", env = environment::FABRIC, hide_env_values = true)]
     pub fabric: Option<OsString>,
 
-    /// Fail unless a card carried data
-    #[arg(long)]
-    pub require_traffic: bool,
+    #[command(flatten)]
+    pub demands: DemandOptions,
 
     /// End everything after this long, with exit status 124
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]

@@ -144,3 +144,8 @@ pub fn lines(reports: &[FindingReport], has_failed: bool) -> Vec<String> {
     }
     lines
 }
+
+/// Returns the error that is likeliest to have left a run hanging.
+pub fn likeliest_error(reports: &[FindingReport]) -> Option<String> {
+    shown(reports, false).into_iter().find(|alike| alike[0].severity != Severity::Note).map(headline)
+}

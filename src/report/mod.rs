@@ -1,11 +1,13 @@
 //! What a run's cards did, in the shape that `--report` writes.
 
 pub mod capture;
+pub mod demands;
 pub mod findings;
 pub mod output;
 pub mod summary;
 pub mod symbols;
 pub mod text;
+pub mod waits;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -16,6 +18,7 @@ use softefa_fabric::telemetry::{CardSnapshot, GpuCounter, Volume};
 use softefa_fabric::topology::{CardInfo, NodeName};
 
 use self::findings::FindingReport;
+use self::waits::Wait;
 
 /// Users store these files and script against them: add fields, and change none.
 #[derive(Serialize)]
@@ -27,6 +30,8 @@ pub struct Report {
     pub gpu_memory: Vec<GpuMemory>,
     pub faults: Vec<RuleReport>,
     pub findings: Vec<FindingReport>,
+    /// This is empty unless the run timed out or was interrupted.
+    pub waits: Vec<Wait>,
 }
 
 #[derive(Serialize)]
@@ -120,6 +125,7 @@ impl Report {
                 .collect(),
             faults: Vec::new(),
             findings: Vec::new(),
+            waits: Vec::new(),
         }
     }
 }

@@ -21,22 +21,25 @@ pub fn lines(report: &Report, has_failed: bool) -> Vec<String> {
     }
     let unmatched = report.faults.iter().filter(|fault| fault.matches == 0);
     lines.extend(unmatched.map(|fault| format!("the rule `{}` never matched", fault.rule)));
-
-    let queue_pairs = report.cards.iter().map(|card| card.queue_pairs_created).sum();
-    if queue_pairs > 0 && report.traffic.is_empty() {
-        let in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0);
-        let nodes_in_use = in_use.map(|card| &card.node).collect::<HashSet<_>>().len();
-        let hint = if report.cards.iter().any(|card| !card.errors.is_empty()) {
-            "no request succeeded"
-        } else if nodes_in_use == 1 {
-            "all were on one node, where libraries use shared memory instead (see --nodes and --no-shm)"
-        } else {
-            "the program may have fallen back to TCP or shared memory"
-        };
-        lines
-            .push(format!("{} made, but nothing crossed a card: {hint}", counted(queue_pairs, "queue pair")));
-    }
     lines
+}
+
+/// Guesses why a run that made QPs has moved no data.
+pub fn no_traffic_line(report: &Report) -> Option<String> {
+    let queue_pairs = report.cards.iter().map(|card| card.queue_pairs_created).sum();
+    if queue_pairs == 0 || !report.traffic.is_empty() {
+        return None;
+    }
+    let in_use = report.cards.iter().filter(|card| card.queue_pairs_created > 0);
+    let nodes_in_use = in_use.map(|card| &card.node).collect::<HashSet<_>>().len();
+    let hint = if report.cards.iter().any(|card| !card.errors.is_empty() || card.counters["tx_pkts"] > 0) {
+        "no request succeeded"
+    } else if nodes_in_use == 1 {
+        "all were on one node, where libraries use shared memory instead (see --nodes and --no-shm)"
+    } else {
+        "the program may have fallen back to TCP or shared memory"
+    };
+    Some(format!("{} made, but nothing crossed a card: {hint}", counted(queue_pairs, "queue pair")))
 }
 
 /// Tells how to repeat a run that has failed, if a rule made random choices.
@@ -66,13 +69,18 @@ pub fn gpu_line(nodes: &[GpuMemory]) -> Option<String> {
 }
 
 fn volumes(traffic: &[Traffic]) -> String {
-    let total = |noun, of: fn(&Traffic) -> Volume| {
-        let mut sum = Volume::default();
-        for pair in traffic {
-            sum += of(pair);
-        }
-        (sum.operations > 0).then(|| format!("{} ({})", counted(sum.operations, noun), size(sum.bytes)))
-    };
-    let totals = [total("send", |it| it.send), total("read", |it| it.read), total("write", |it| it.write)];
-    totals.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let mut sum = [Volume::default(); 3];
+    for pair in traffic {
+        sum.iter_mut().zip([pair.send, pair.read, pair.write]).for_each(|(total, more)| *total += more);
+    }
+    describe_volumes(sum)
+}
+
+/// Describes sends, reads and writes, which come in that order, and leaves out those of which there are none.
+pub fn describe_volumes(volumes: [Volume; 3]) -> String {
+    let present = ["send", "read", "write"].into_iter().zip(volumes).filter(|(_, it)| it.operations > 0);
+    present
+        .map(|(noun, it)| format!("{} ({})", counted(it.operations, noun), size(it.bytes)))
+        .collect::<Vec<_>>()
+        .join(", ")
 }

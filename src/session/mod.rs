@@ -6,21 +6,24 @@ pub mod panics;
 pub mod program;
 pub mod supervisor;
 pub mod variables;
+mod verdict;
 
 use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::io::Write;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Pid;
 use softefa_fabric::control::Client;
+use softefa_fabric::control::protocol::RunScope;
 use softefa_fabric::environment;
 use softefa_fabric::environment::Settings;
 use softefa_fabric::telemetry::{Finding, StatsSnapshot};
-use softefa_fabric::topology::{CardInfo, FabricDir, NodeName};
+use softefa_fabric::topology::{CardInfo, FabricDir, NodeName, RunId};
 use softefa_hub::Hub;
 use softefa_os::panic::PanicFifo;
 use softefa_os::stderr::say;
@@ -29,11 +32,11 @@ use self::fabric_dir::OwnedFabricDir;
 use self::instruments::Instruments;
 use self::supervisor::{Event, Supervisor};
 use self::variables::NodeChoice;
+use self::verdict::Verdict;
 use crate::exit;
 use crate::options::RunOptions;
 use crate::report::output::OutputFile;
-use crate::report::symbols::Symbols;
-use crate::report::{Report, findings, summary};
+use crate::report::waits::Wait;
 use crate::scratch::{self, Scratch};
 use crate::stand_ins::{nvidia, ssh};
 
@@ -49,17 +52,23 @@ pub struct Session<'a> {
     scratch: Scratch,
     report_file: Option<OutputFile>,
     instruments: Instruments<'a>,
+    id: RunId,
+    started: Instant,
+    /// The run was given these nodes.
     nodes: Vec<NodeName>,
     /// Lists the fault rules that this run added.
     rule_ids: Vec<u64>,
     stats_at_start: StatsSnapshot,
     findings_at_start: Vec<Finding>,
     interrupted: bool,
+    /// This is what the run was waiting for, once it has timed out or been interrupted.
+    waits: Option<Vec<Wait>>,
 }
 
 impl<'a> Session<'a> {
     /// Joins or hosts the fabric, and makes `nodes` and those that the options ask for.
     pub fn start(options: &'a RunOptions, nodes: &[NodeName]) -> Result<Self> {
+        let started = Instant::now();
         let mut supervisor = Supervisor::new(options.timeout)?;
         environment::start_logging()?;
         // The shim would find the same fault, but later and in every process.
@@ -110,6 +119,15 @@ impl<'a> Session<'a> {
             .map(|rule| client.add_rule(rule, config.seed))
             .collect::<Result<_, _>>()?;
         let instruments = Instruments::start(&options.instruments, &mut client)?;
+        let id = RunId(RandomState::new().hash_one(std::process::id()));
+        client.begin_run(RunScope { id, nodes: nodes.clone(), is_host: hub.is_some() })?;
+        // A command runs on node0 by default, which is no reason to expect traffic there if a file names others.
+        let mut own_nodes: Vec<_> = config.nodes.iter().map(|(node, _)| node.clone()).collect();
+        for node in if own_nodes.is_empty() { nodes } else { options.hub.numbered_nodes().collect() } {
+            if !own_nodes.contains(&node) {
+                own_nodes.push(node);
+            }
+        }
         let stats_at_start = client.snapshot()?;
         let findings_at_start = client.findings()?;
         Ok(Self {
@@ -120,12 +138,15 @@ impl<'a> Session<'a> {
             directory,
             scratch,
             report_file,
-            nodes,
+            nodes: own_nodes,
             rule_ids,
             stats_at_start,
             findings_at_start,
             instruments,
             interrupted: false,
+            waits: None,
+            id,
+            started,
         })
     }
 
@@ -161,6 +182,8 @@ impl<'a> Session<'a> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), node_choice));
+        let runs = environment::runs().into_iter().chain([self.id]).map(|id| id.0.to_string());
+        command.env(environment::RUNS, runs.collect::<Vec<_>>().join(","));
         let has_hosts = self.options.hub.node_count.is_some();
         if has_hosts {
             command.env(environment::HOSTS, self.scratch.programs());
@@ -204,11 +227,6 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn time_out(&self) -> u8 {
-        say(format_args!("timed out after {} s", self.options.timeout.unwrap_or_default().as_secs_f64()));
-        exit::TIMED_OUT
-    }
-
     /// Returns the next command to end and its status, or `None` after `timeout`.
     /// If the run must end, because its time is up or a process has panicked, the error is its exit status.
     pub fn next_exit(&mut self, timeout: Option<Duration>) -> Result<Option<(Pid, u8)>, u8> {
@@ -216,7 +234,7 @@ impl<'a> Session<'a> {
             match self.supervisor.wait(timeout) {
                 Event::Exited(pid, status) => return Ok(Some((pid, status))),
                 Event::Nothing => return Ok(None),
-                Event::Interrupted => self.interrupted = true,
+                Event::Interrupted => self.on_interrupt(),
                 Event::Panicked => return Err(exit::FAILED),
                 Event::TimedOut => return Err(self.time_out()),
             }
@@ -244,9 +262,10 @@ impl<'a> Session<'a> {
         self.supervisor.stop_watching_for_panics();
         let status = if panicked.is_ok() { command_status } else { exit::FAILED };
 
-        let (report, stats) = self.collect_report(status).context("cannot read the counters")?;
+        let verdict = self.verdict(status)?;
         self.client = None;
-        self.print_report(&report, status);
+        self.print(&verdict, status);
+        let Verdict { report, stats, .. } = verdict;
         let reported = self.write_report(&report);
         let captured = self.instruments.write_capture(&stats);
         if self.hub.is_some() {
@@ -254,71 +273,6 @@ impl<'a> Session<'a> {
             scratch::remove_shm_files(&stats.iter().map(|it| it.card.gid.to_string()).collect::<Vec<_>>());
         }
         panicked.and(reported).and(captured).map(|()| report.exit_status)
-    }
-
-    /// Returns the report on this run's part of the fabric, and what the whole fabric has counted meanwhile.
-    /// It prints nothing. `status` is the exit status before `--check` and `--require-traffic` apply.
-    fn collect_report(&mut self, status: u8) -> Result<(Report, StatsSnapshot)> {
-        let mut findings = self.client().findings()?;
-        let mut stats = self.client().snapshot()?;
-        let mut rules = self.client().rules()?;
-        findings::subtract(&mut findings, &self.findings_at_start);
-        for (now, then) in stats.iter_mut().zip(&self.stats_at_start) {
-            now.subtract(then);
-        }
-        rules.retain(|rule| self.hub.is_some() || self.rule_ids.contains(&rule.id));
-        // A run on someone else's fabric reports on its own nodes, and on those that it made.
-        let is_ours = |node: &NodeName| {
-            self.hub.is_some()
-                || self.nodes.contains(node)
-                || self.stats_at_start.iter().all(|it| it.card.node != *node)
-        };
-        let mut findings =
-            findings::reports(&findings, &stats, &mut Symbols::default(), |it| is_ours(&it.node));
-        self.instruments.mark_allowed(&mut findings);
-        let mut report = Report {
-            exit_status: status,
-            faults: rules.into_iter().map(Into::into).collect(),
-            findings,
-            ..Report::new(&stats, |card| card.host.is_none() && is_ours(&card.node))
-        };
-        if status == 0 && self.reason_to_fail(&report).is_some() {
-            report.exit_status = exit::FAILED;
-        }
-        Ok((report, stats))
-    }
-
-    /// Says why the run fails even if its commands have succeeded.
-    fn reason_to_fail(&self, report: &Report) -> Option<String> {
-        if let Some(reason) = self.instruments.reason_to_fail(&report.findings) {
-            Some(reason)
-        } else if self.options.require_traffic && report.traffic.is_empty() {
-            Some("no card carried data, so --require-traffic fails the run".into())
-        } else {
-            None
-        }
-    }
-
-    /// `status` is the one from which the report was collected.
-    fn print_report(&self, report: &Report, status: u8) {
-        if !self.options.quiet {
-            summary::lines(report, status != 0).into_iter().for_each(say);
-        }
-        if status == 0
-            && let Some(reason) = self.reason_to_fail(report)
-        {
-            say(reason);
-        }
-        if report.exit_status != 0
-            && let Some(line) = summary::seed_line(report)
-        {
-            say(line);
-        }
-    }
-
-    fn write_report(&mut self, report: &Report) -> Result<()> {
-        let Some(file) = self.report_file.take() else { return Ok(()) };
-        file.write(|out| Ok(writeln!(out, "{}", serde_json::to_string_pretty(report)?)?))
     }
 
     /// Runs that have joined this one's fabric still need its hub.

@@ -10,7 +10,9 @@ use super::retransmit::UnackedPackets;
 use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
-use crate::objects::{LocalData, Path, QpConfig, Request, RnrQueue, RnrRetry, WorkRequest, WqeInfo};
+use crate::objects::{
+    LocalData, Path, QpConfig, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
+};
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, TxContext,
     TxPacket,
@@ -311,7 +313,9 @@ impl Card {
         } else if used < allowed.0.into() {
             self.requester.rnr.retry_later(platform.now(), id);
         } else {
+            let failure = RnrFailure { wqe_info: request.wqe_info, destination: request.path.destination };
             self.finish(platform, id, Err(Nak::ReceiverNotReady.into()));
+            self.qps[&failure.wqe_info.qp].note_rnr_failure(failure);
         }
     }
 

@@ -52,6 +52,11 @@ impl Card {
                 platform.observer().denied_access(*error);
             }
             platform.observer().count(Counter::RxDrops, 1);
+            if header.has(Header::DATAGRAM)
+                && let Some(qp) = self.qps.get_mut(&header.dest_qp)
+            {
+                qp.note_drop(*nak);
+            }
         }
         ack(result);
         if let Some(Delivery { cqe, error }) = delivery {

@@ -24,6 +24,7 @@ use crate::platform::{
 
 /// One path has at most this many unacknowledged packets.
 const WINDOW: u32 = 64;
+const PERSISTENT_LOSSES: u32 = 8;
 const FIRST_BACK_OFF: Duration = Duration::from_micros(200);
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(20);
 
@@ -51,6 +52,11 @@ pub(crate) struct UnackedPackets {
 impl UnackedPackets {
     pub fn has_timers(&self) -> bool {
         !self.timers.is_empty()
+    }
+
+    /// Says whether a packet on the path has been lost more often than chance would explain.
+    pub fn keeps_losing(&self, path: Path) -> bool {
+        self.by_id.values().any(|packet| packet.path == path && packet.losses >= PERSISTENT_LOSSES)
     }
 
     fn remove(&mut self, id: UnackedId) -> Option<UnackedPacket> {

@@ -1,6 +1,6 @@
 //! A completion ring, and the events that software arms on it.
 
-use az::WrappingAs;
+use az::{SaturatingAs, WrappingAs};
 use zerocopy::IntoBytes;
 
 use super::config::CqConfig;
@@ -21,6 +21,8 @@ pub(crate) struct CompletionQueue {
     produced_at_event: u32,
     /// This is the consumer index that software last wrote, if it has written one.
     consumed: Option<u16>,
+    /// Software may have read this many CQEs without saying so.
+    assumed_read: u32,
     events_raised: u8,
     armed: bool,
     /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
@@ -36,10 +38,26 @@ impl CompletionQueue {
             produced: 0,
             produced_at_event: 0,
             consumed: None,
+            assumed_read: 0,
             events_raised: 0,
             armed: false,
             arms_are_trapped: false,
         })
+    }
+
+    /// Returns how many CQEs are unread, and the index of the first.
+    pub fn unread(&self, memory: &impl Memory) -> (u16, u16) {
+        let rung = memory.load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
+        let consumed = rung.map(|word| CqDoorbell(word).consumed()).or(self.consumed).unwrap_or(0);
+        let produced: u16 = self.produced.wrapping_as();
+        let count = produced
+            .wrapping_sub(consumed)
+            .min(self.produced.wrapping_sub(self.assumed_read).saturating_as());
+        (count, produced.wrapping_sub(count))
+    }
+
+    pub fn assume_read(&mut self) {
+        self.assumed_read = self.produced;
     }
 
     pub fn is_armed(&self) -> bool {

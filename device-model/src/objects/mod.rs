@@ -16,7 +16,7 @@ pub use self::config::{CqConfig, MrConfig, QpAttributes, QpChange, QpConfig, Wor
 pub(crate) use self::cq::CompletionQueue;
 pub(crate) use self::mr::{BlockOrder, Mr, MrTable, Sge, total_length};
 pub(crate) use self::page_list::{PageList, PageSpan};
-pub(crate) use self::qp::{AttachedCounter, QueuePair, Receive};
+pub(crate) use self::qp::{AttachedCounter, QueuePair, Receive, RnrFailure};
 pub(crate) use self::request::{Path, Request};
 pub(crate) use self::rnr::{RnrQueue, RnrRetry};
 pub(crate) use self::rotation::Rotation;

@@ -7,9 +7,9 @@ use super::config::{QpConfig, WorkQueue};
 use super::mr::Sge;
 use super::rnr::RnrRetry;
 use super::wqe::WqeInfo;
-use crate::abi::io::{RxDesc, TxWqe};
-use crate::abi::{CounterNumber, Key, QpEvents, QpNumber, QpState};
-use crate::error::{Violation, WqeError};
+use crate::abi::io::{RxDesc, TxMetaDesc, TxWqe};
+use crate::abi::{CounterNumber, Gid, Key, QpEvents, QpNumber, QpState};
+use crate::error::{Nak, Violation, WqeError};
 use crate::platform::{Address, DmaFault, Memory, Observer, Platform, read_value, shared_bytes};
 
 /// No card allows a receive more buffers than this.
@@ -30,6 +30,15 @@ impl Consumer {
     fn entry(&self, ahead: u16) -> Address {
         let index = u32::from(self.fetched.wrapping_add(ahead)) & (self.ring.entries - 1);
         self.ring.start.plus(u64::from(index * self.ring.entry_size))
+    }
+
+    /// Returns the phase bit of an entry of a send ring, if the entry holds a WQE.
+    fn phase_at(&self, memory: &impl Memory, ahead: u16) -> Option<bool> {
+        if self.ring.entries == 0 {
+            return None;
+        }
+        let meta: TxMetaDesc = read_value(memory, self.entry(ahead)).ok()?;
+        (meta.ctrl1 & TxMetaDesc::META_DESC != 0).then_some(meta.ctrl2 & TxMetaDesc::PHASE != 0)
     }
 
     fn advance(&mut self) -> Address {
@@ -64,6 +73,25 @@ pub(crate) struct AttachedCounter {
     pub events: QpEvents,
 }
 
+/// A request that has used up its RNR retries.
+#[derive(Clone, Copy)]
+pub(crate) struct RnrFailure {
+    pub wqe_info: WqeInfo,
+    pub destination: Gid,
+}
+
+/// What a QP remembers for the report of a hang. Only failures write it.
+#[derive(Default)]
+struct Setbacks {
+    rnr_failures: u64,
+    /// The failure comes with [`QueuePair::completed_without_rnr`] at that time.
+    latest_rnr_failure: Option<(RnrFailure, u64)>,
+    /// The reason comes with the number of receive descriptors fetched by then.
+    latest_drop: Option<(Nak, u16)>,
+    /// The send ring held old WQEs when the QP was made or reset.
+    has_stale_wqes: bool,
+}
+
 pub(crate) struct QueuePair {
     pub config: QpConfig,
     pub state: QpState,
@@ -74,6 +102,7 @@ pub(crate) struct QueuePair {
     pub outstanding: u32,
     pub event_counters: Vec<AttachedCounter>,
     requests_fetched: u64,
+    setbacks: Setbacks,
     send: Consumer,
     receive: Consumer,
 }
@@ -93,6 +122,7 @@ impl QueuePair {
             rnr_retry: RnrRetry::ENDLESS,
             outstanding: 0,
             requests_fetched: 0,
+            setbacks: Setbacks { has_stale_wqes: send.phase_at(memory, 0).is_some(), ..Setbacks::default() },
             event_counters: Vec::new(),
             send,
             receive,
@@ -177,5 +207,48 @@ impl QueuePair {
             }
         }
         Some(Receive { req_id, buffers: Err(WqeError::Unterminated) })
+    }
+}
+
+/// These serve the report of a hang.
+impl QueuePair {
+    pub fn requests_fetched(&self) -> u64 {
+        self.requests_fetched
+    }
+
+    fn completed_without_rnr(&self) -> u64 {
+        self.requests_fetched - u64::from(self.outstanding) - self.setbacks.rnr_failures
+    }
+
+    /// Call it once the request has completed.
+    pub fn note_rnr_failure(&mut self, failure: RnrFailure) {
+        self.setbacks.rnr_failures += 1;
+        self.setbacks.latest_rnr_failure = Some((failure, self.completed_without_rnr()));
+    }
+
+    /// Returns the latest RNR failure if nothing else has completed since, and how much had by then.
+    pub fn latest_rnr_failure(&self) -> Option<(RnrFailure, u64)> {
+        self.setbacks.latest_rnr_failure.filter(|&(_, completed)| completed == self.completed_without_rnr())
+    }
+
+    pub fn note_drop(&mut self, reason: Nak) {
+        self.setbacks.latest_drop = Some((reason, self.receive.fetched));
+    }
+
+    /// Returns why the latest datagram was dropped if none has arrived since, and the receive ring's position.
+    pub fn latest_drop(&self) -> Option<(Nak, u16)> {
+        self.setbacks.latest_drop.filter(|&(_, fetched)| fetched == self.receive.fetched)
+    }
+
+    /// Says whether software has written a WQE beyond its doorbell. Its phase bit tells such a WQE from that
+    /// of the ring's last lap: the bit flips when the ring wraps, and only then.
+    pub fn has_unannounced_send(&self, memory: &impl Memory) -> bool {
+        let is_first_lap = self.requests_fetched < self.send.ring.entries.into();
+        if self.send.pending(memory) > 0 || is_first_lap && self.setbacks.has_stale_wqes {
+            return false;
+        }
+        let Some(phase) = self.send.phase_at(memory, 0) else { return false };
+        let has_wrapped = u32::from(self.send.fetched).is_multiple_of(self.send.ring.entries);
+        is_first_lap || self.send.phase_at(memory, u16::MAX) == Some(phase != has_wrapped)
     }
 }

@@ -16,11 +16,12 @@ use softefa_device_model::profile::Instance;
 use softefa_os::private_fd::PrivateFd;
 
 use super::protocol;
-use super::protocol::{Origin, Reply, Request, VERSION};
+use super::protocol::{Origin, Reply, Request, RunScope, VERSION};
 use crate::fault::{ListedRule, Rule};
 use crate::ring::{Consumer, RingSlots};
-use crate::telemetry::{Finding, ResRow, StatsSnapshot};
-use crate::topology::{CardInfo, FabricDir, NodeName, NodeSpec, Peer, ProcessId, ProcessInfo};
+use crate::telemetry::waits::FabricWaits;
+use crate::telemetry::{CardSnapshot, Finding, ResRow, StatsSnapshot};
+use crate::topology::{CardInfo, FabricDir, NodeName, NodeSpec, Peer, ProcessId, ProcessInfo, RunId};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -155,6 +156,20 @@ impl Client {
 
     pub fn findings(&mut self) -> Result<Vec<Finding>, ClientError> {
         self.call_for_file(&Request::Findings)
+    }
+
+    pub fn waits(&mut self) -> Result<FabricWaits, ClientError> {
+        self.call_for_file(&Request::Waits)
+    }
+
+    /// Makes the hub keep a run's counters apart, while this client [holds](Client::hold) it.
+    pub fn begin_run(&mut self, scope: RunScope) -> Result<(), ClientError> {
+        self.call(&Request::BeginRun(scope)).map(drop)
+    }
+
+    /// Returns the counts of the run's own processes, for the cards of the nodes that they have been on.
+    pub fn run_snapshot(&mut self, run: RunId) -> Result<Vec<CardSnapshot>, ClientError> {
+        self.call_for_file(&Request::RunSnapshot(run))
     }
 
     pub fn restrack(&mut self, node: &NodeName) -> Result<Vec<ResRow>, ClientError> {

@@ -16,10 +16,10 @@ use softefa_device_model::abi::{Key, QpNumber};
 use softefa_device_model::profile::Resource;
 
 use crate::ring::{RingSlots, RxPacket};
-use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable};
+use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable, RunId};
 
 /// This version covers these messages and every layout in shared memory.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;
@@ -47,6 +47,10 @@ pub enum Request {
     StatsSnapshot,
     Processes,
     Findings,
+    Waits,
+    /// Makes the hub keep a run's counters apart, while this client holds it.
+    BeginRun(RunScope),
+    RunSnapshot(RunId),
     ResTrack(NodeName),
     /// Turns on `--check` for processes that attach while this client holds the hub.
     Check,
@@ -64,6 +68,7 @@ pub enum Request {
         node: NodeName,
         node_use: NodeUse,
         program: String,
+        runs: Vec<RunId>,
     },
     Take {
         card: usize,
@@ -129,6 +134,15 @@ impl Reply {
     pub fn is_notice(&self) -> bool {
         matches!(self, Self::Offer { .. } | Self::Declined { .. })
     }
+}
+
+/// What the hub needs in order to know a run's processes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunScope {
+    pub id: RunId,
+    pub nodes: Vec<NodeName>,
+    /// The run has started this hub.
+    pub is_host: bool,
 }
 
 /// The producer of a ring, as the hub identifies it.

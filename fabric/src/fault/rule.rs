@@ -83,7 +83,25 @@ impl Rule {
         self.path.loss > 0.0 && (self.covers_path(one, other) || self.covers_path(other, one))
     }
 
-    pub(crate) fn covers_operation(&self, operation: Operation) -> bool {
+    /// Says whether the rule slows down packets or ACKs between two cards.
+    pub fn delays_between(&self, one: (&NodeName, usize), other: (&NodeName, usize)) -> bool {
+        let PathEffects { delay, jitter, bits_per_second, .. } = self.path;
+        (!(delay + jitter).is_zero() || bits_per_second.is_some())
+            && (self.covers_path(one, other) || self.covers_path(other, one))
+    }
+
+    /// Returns the probability with which the rule loses a packet.
+    pub fn loss(&self) -> f64 {
+        self.path.loss
+    }
+
+    /// Says whether the rule stalls any admin command on a node.
+    pub fn stalls(&self, node: &NodeName) -> bool {
+        self.admin.as_ref().is_some_and(|it| !it.stall.is_zero())
+            && self.from.node.as_ref().is_none_or(|it| it == node)
+    }
+
+    pub fn covers_operation(&self, operation: Operation) -> bool {
         self.operation.is_none_or(|it| it == operation)
     }
 

@@ -1,16 +1,16 @@
 //! What the hub publishes about faults, and the memory in which processes keep count.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use az::Az;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::profile::Resource;
 use zerocopy::FromBytes;
 
 use super::rule::CardName;
 use super::{MAX_RULES, Rule};
+use crate::seqlock::SeqLock;
 use crate::topology::{CardId, MAX_CARDS, NodeName};
 
 const MAX_BYTES: usize = 4 << 20;
@@ -97,49 +97,8 @@ impl Table {
     }
 }
 
-/// A [`Table`] under a sequence lock: the version is odd while the hub writes.
-#[derive(FromBytes)]
-#[repr(C)]
-pub struct Published {
-    version: AtomicU32,
-    length: AtomicU32,
-    bytes: [AtomicU8; MAX_BYTES],
-}
-
-impl Published {
-    pub fn version(&self) -> u32 {
-        self.version.load(Relaxed)
-    }
-
-    /// Publishes the table, and says whether it fitted.
-    pub fn write(&self, table: &Table) -> bool {
-        let Some(bytes) = postcard::to_stdvec(table).ok().filter(|bytes| bytes.len() <= MAX_BYTES) else {
-            return false;
-        };
-        self.version.fetch_add(1, Relaxed);
-        fence(Release);
-        self.length.store(bytes.len().az(), Relaxed);
-        self.bytes.iter().zip(bytes).for_each(|(to, byte)| to.store(byte, Relaxed));
-        self.version.fetch_add(1, Release);
-        true
-    }
-
-    /// Returns the version and the table, or `None` while the hub is writing.
-    pub(super) fn read(&self) -> Option<(u32, Table)> {
-        let version = Some(self.version.load(Acquire)).filter(|version| version % 2 == 0)?;
-        let bytes: Vec<_> = self
-            .bytes
-            .iter()
-            .take(self.length.load(Relaxed) as usize)
-            .map(|byte| byte.load(Relaxed))
-            .collect();
-        fence(Acquire);
-        if self.version() != version {
-            return None;
-        }
-        Some((version, postcard::from_bytes(&bytes).ok()?))
-    }
-}
+/// The hub publishes its [`Table`] here.
+pub type Published = SeqLock<MAX_BYTES>;
 
 /// The state of the rules that all processes of a host share. Any of them may write it.
 #[derive(FromBytes)]

@@ -20,6 +20,7 @@ use self::card_port::CardPort;
 use self::peers::{Inbound, Outbound};
 use crate::control::protocol::{Reply, Request};
 use crate::control::{Client, ClientError};
+use crate::environment;
 use crate::fault::Injector;
 use crate::ring::{RingSlots, Urgency, WakerHandle};
 use crate::telemetry::Telemetry;
@@ -59,8 +60,12 @@ impl Port {
         let cards = client.describe(node)?;
         let program = std::fs::read("/proc/self/comm").unwrap_or_default();
         let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
-        let (Reply::Attached { process: owner, is_checked }, fds) =
-            client.call(&Request::Attach { node: node.clone(), node_use, program })?
+        let (Reply::Attached { process: owner, is_checked }, fds) = client.call(&Request::Attach {
+            node: node.clone(),
+            node_use,
+            program,
+            runs: environment::runs(),
+        })?
         else {
             return Err(ClientError::Unexpected);
         };

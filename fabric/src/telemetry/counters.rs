@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use softefa_device_model::abi::{Counter, Operation};
 use softefa_device_model::error::FailedWr;
@@ -12,6 +13,7 @@ use zerocopy::FromBytes;
 use super::findings::{Finding, FindingLog};
 use super::resources::{ResEntry, ResTrack};
 use super::snapshot::{CardSnapshot, DriverCounter, GpuCounter, STATUS_CODES};
+use super::waits::{Sample, Samples};
 use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE, ProcessInfo};
 
 /// A count with one writer, which therefore needs no locked instruction.
@@ -59,9 +61,23 @@ pub struct ProcessStats {
     cards: [CardStats; MAX_CARDS_PER_NODE],
     pub(super) finding_log: FindingLog,
     pub(super) restrack: ResTrack,
+    pub(super) samples: Samples,
+    pub(super) exit_status: AtomicU64,
 }
 
 impl ProcessStats {
+    pub(super) const HAS_EXITED: u64 = 1 << u8::BITS;
+
+    /// Returns the status that the process gave to `exit`, if it called that with a card open.
+    pub fn exit_status(&self) -> Option<u8> {
+        self.exit_status.load(Relaxed).checked_sub(Self::HAS_EXITED)?.try_into().ok()
+    }
+
+    /// Returns the latest sample of what the process is waiting for, and its age.
+    pub fn sample(&self) -> Option<(Duration, Sample)> {
+        self.samples.read()
+    }
+
     /// Returns the counters of the card at that position on the node.
     #[inline]
     pub fn card(&self, position: usize) -> &CardStats {
@@ -102,7 +118,7 @@ impl CardStats {
     }
 
     /// Stores the result of [`Card::depths`](softefa_device_model::card::Card::depths).
-    pub fn set_depths(&self, depths: [u64; 2]) {
+    pub(super) fn set_depths(&self, depths: [u64; 2]) {
         self.depths.iter().zip(depths).for_each(|(to, depth)| to.store(depth, Relaxed));
     }
 

@@ -6,7 +6,9 @@ mod counters;
 mod findings;
 mod resources;
 mod snapshot;
+pub mod waits;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
@@ -84,6 +86,11 @@ impl Telemetry {
         if let Some(writer) = &self.capture_writer {
             writer.push(self.gids[card], packet);
         }
+    }
+
+    /// Records the status with which the process is exiting.
+    pub fn set_exit_status(&self, status: u8) {
+        self.stats.exit_status.store(ProcessStats::HAS_EXITED | u64::from(status), Relaxed);
     }
 
     /// Writes out the captured packets, for a process that is about to exit.

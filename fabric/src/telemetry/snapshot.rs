@@ -131,6 +131,8 @@ pub enum DriverCounter {
 pub enum GpuCounter {
     ReadByCard,
     WrittenByCard,
+    /// Counts the part of those two that a card has sent to itself, as libfabric does to copy into a GPU.
+    Loopback,
     /// A node's first card keeps this count for it.
     Nvlink,
 }

@@ -87,6 +87,11 @@ pub struct ProcessInfo {
     pub queue_pairs: usize,
 }
 
+/// Tells a run's processes from others on its fabric. It is random, because a process inherits the ids of all
+/// enclosing runs, whatever their fabrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RunId(pub u64);
+
 /// Another host, as this one sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {

@@ -8,16 +8,16 @@ use rustix::net::{RecvFlags, SendFlags};
 use softefa_device_model::abi::QpNumber;
 use softefa_device_model::platform::{FaultTrailer, Header, PacketId};
 use softefa_device_model::profile::Resource;
-use softefa_fabric::control::protocol::{Reply, Request, VERSION};
+use softefa_fabric::control::protocol::{Reply, Request, RunScope, VERSION};
 use softefa_fabric::control::{Client, ClientError, Notice};
 use softefa_fabric::port::Port;
 use softefa_fabric::ring::{Producer, RingSlots};
-use softefa_fabric::topology::{FabricDir, NodeName, NodeSpec, NodeUse, ProcessId};
+use softefa_fabric::topology::{FabricDir, NodeName, NodeSpec, NodeUse, ProcessId, RunId};
 
 pub struct FuzzClient(Client);
 
 fn attach(node: NodeName) -> Request {
-    Request::Attach { node, node_use: NodeUse::Shared, program: "fuzzer".into() }
+    Request::Attach { node, node_use: NodeUse::Shared, program: "fuzzer".into(), runs: vec![RunId(1)] }
 }
 
 impl FuzzClient {
@@ -43,6 +43,9 @@ impl FuzzClient {
             StatsSnapshot,
             Processes,
             Findings,
+            Waits,
+            BeginRun(RunScope { id: RunId(1), nodes: vec![node()], is_host: false }),
+            RunSnapshot(RunId(1)),
             ResTrack(node()),
             Check,
             Capture,

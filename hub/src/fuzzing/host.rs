@@ -61,7 +61,7 @@ impl FuzzHost {
             uid: 0,
             queue_pairs: 0,
         };
-        let (process, _) = registry.attach(info)?;
+        let (process, _) = registry.attach(info, &[])?;
         let (qp, (parts, socket)) = (registry.claim_qp(process, 0)?, GatewayParts::new(&registry)?);
 
         let ((mut ring, fd), slots) = (Producer::create(RingSlots::default())?, RingSlots::default());
@@ -116,6 +116,7 @@ impl FuzzHost {
             (Message::FlowEnded(flow), 0),
             (Message::StateAck(1), 0),
             (Message::Revoke(rule), 0),
+            (Message::Waits(self.hub.registry().own_waits()), 0),
             (Message::Heartbeat, 0),
         ];
         let encode = |(message, payload): (Message, usize)| {

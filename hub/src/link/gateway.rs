@@ -26,6 +26,7 @@ const LINGER: Duration = Duration::from_micros(300);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// A change is printed only if it lasts this long. Two hosts that call each other drop one connection.
 const NEWS_INTERVAL: Duration = Duration::from_millis(100);
+const WAITS_INTERVAL: Duration = Duration::from_millis(500);
 
 struct Link {
     connection: Connection,
@@ -54,6 +55,7 @@ pub(crate) struct Gateway {
     /// These hosts' links have ended. Each has its address and the reason.
     lost: BTreeMap<HostId, (String, String)>,
     revision_sent: u64,
+    waits_sent_at: Instant,
     printed: (Vec<Peer>, Instant),
 }
 
@@ -69,6 +71,7 @@ impl Gateway {
             links: LinkTable::default(),
             lost: BTreeMap::new(),
             revision_sent: 0,
+            waits_sent_at: Instant::now(),
             printed: (Vec::new(), Instant::now()),
         };
         gateway.sync_control();
@@ -193,6 +196,10 @@ impl Gateway {
             != registry.remote_hosts.revision
         {
             news.push(Message::HostState(registry.host_state()));
+        }
+        if !self.links.0.is_empty() && self.waits_sent_at.elapsed() >= WAITS_INTERVAL {
+            self.waits_sent_at = Instant::now();
+            news.push(Message::waits(registry.own_waits()));
         }
         for link in self.links.0.values_mut() {
             news.iter().for_each(|message| link.connection.outbox.post(message, &[]));

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
 use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_fabric::ring::RingSlots;
+use softefa_fabric::telemetry::waits::ProcessWaits;
 use softefa_fabric::topology::CardId;
 use softefa_os::shm::copy_out;
 
@@ -53,6 +54,8 @@ pub(crate) enum Message {
     StateAck(u64),
     /// Gives the text of a rule that a user has cleared.
     Revoke(String),
+    /// Says what the host's processes are waiting for. It comes twice a second.
+    Waits(Vec<ProcessWaits>),
     Refused(String),
     Heartbeat,
     Goodbye,
@@ -69,6 +72,14 @@ pub(crate) struct Frame<'a> {
 pub(crate) struct Malformed;
 
 impl Message {
+    /// Leaves out the processes that do not fit in one message, which the other host would refuse.
+    pub fn waits(mut processes: Vec<ProcessWaits>) -> Self {
+        while postcard::experimental::serialized_size(&processes).is_ok_and(|size| size >= LONGEST) {
+            processes.truncate(processes.len() / 2);
+        }
+        Self::Waits(processes)
+    }
+
     pub fn write(&self, payload: &SharedBytes, to: &mut Buffer) {
         let mut room = USUAL;
         loop {

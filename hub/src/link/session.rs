@@ -85,6 +85,7 @@ impl LinkSession {
                 self.acked_revision = revision;
                 hub.gateway.wake();
             }
+            (Message::Waits(waits), _) => hub.registry().remote_hosts.set_waits(host, waits),
             (Message::Revoke(text), _) => {
                 hub.registry().revoke(&text);
                 hub.gateway.wake();

@@ -3,6 +3,8 @@
 pub(crate) mod exports;
 pub(crate) mod remote_hosts;
 pub(crate) mod rules;
+mod runs;
+mod waits;
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,9 +13,11 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use az::{Az, WrappingAs};
 use rustc_hash::FxHashMap;
+use rustix::process::Pid;
 use rustix::rand::GetRandomFlags;
 use softefa_device_model::abi::{Key, QpNumber};
 use softefa_device_model::profile::{Instance, Resource};
@@ -23,14 +27,17 @@ use softefa_fabric::ring::{Urgency, Wakers};
 use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, StatsSnapshot};
 use softefa_fabric::topology::{
     CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
-    NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable,
+    NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable, RunId,
 };
+use softefa_os::process_state::WatchedProcess;
 use softefa_os::shm::{Others, Shared};
 use strum::EnumCount;
 
 use self::exports::Exports;
 use self::remote_hosts::RemoteHosts;
 use self::rules::RuleSet;
+use self::runs::Run;
+use self::waits::Departed;
 use crate::config::HubConfig;
 use crate::identity;
 use crate::node_files::NodeFiles;
@@ -84,6 +91,11 @@ struct Process {
     granted: Vec<Amounts>,
     qps: Vec<(CardId, QpNumber)>,
     key_blocks: Vec<Key>,
+    has_had_qp: bool,
+    attached_at: Instant,
+    /// This is `None` if the process is not visible in the hub's pid namespace.
+    watched: Option<WatchedProcess>,
+    runs: Vec<RunId>,
 }
 
 pub(crate) struct Registry {
@@ -102,6 +114,8 @@ pub(crate) struct Registry {
     /// These are the findings of the processes that have left.
     findings: Vec<Finding>,
     processes: FxHashMap<ProcessId, Process>,
+    departed: Departed,
+    runs: FxHashMap<RunId, Run>,
     /// Holds the next id for each index of the process table that has been given up.
     free_ids: VecDeque<ProcessId>,
     indexes_used: usize,
@@ -140,6 +154,8 @@ impl Registry {
             cards: Vec::new(),
             findings: Vec::new(),
             processes: FxHashMap::default(),
+            departed: Departed::default(),
+            runs: FxHashMap::default(),
             free_ids: VecDeque::new(),
             indexes_used: 0,
             salt,
@@ -298,7 +314,12 @@ impl Registry {
         listings.collect()
     }
 
-    pub fn attach(&mut self, info: ProcessInfo) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
+    /// `runs` are those that the process's environment names.
+    pub fn attach(
+        &mut self,
+        info: ProcessInfo,
+        runs: &[RunId],
+    ) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
         let (node, node_use) = (&info.node.clone(), info.node_use);
         let cards = self.node(node, &NodeSpec::default())?;
         let mut processes = self.processes.values().filter(|state| state.cards == cards);
@@ -315,10 +336,22 @@ impl Registry {
         ];
         let process = self.next_id().ok_or(RequestError::TooManyProcesses)?;
         let granted = vec![Amounts::default(); cards.len()];
-        self.processes.insert(
-            process,
-            Process { cards, info, stats, granted, qps: Vec::new(), key_blocks: Vec::new() },
-        );
+        if let Some(pid) = info.pid {
+            self.departed.came_back(pid);
+        }
+        let state = Process {
+            watched: info.pid.and_then(|pid| Pid::from_raw(pid.az())).map(WatchedProcess::new),
+            runs: self.runs_of(&info, &cards, runs),
+            cards,
+            info,
+            stats,
+            granted,
+            qps: Vec::new(),
+            key_blocks: Vec::new(),
+            has_had_qp: false,
+            attached_at: Instant::now(),
+        };
+        self.processes.insert(process, state);
         self.routes.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))
@@ -336,16 +369,20 @@ impl Registry {
 
     pub fn detach(&mut self, process: ProcessId) {
         let Some(state) = self.processes.remove(&process) else { return };
-        for (card, qp) in state.qps {
+        for &(card, qp) in &state.qps {
             self.routes.0.set_owner(card, qp, None);
         }
         self.routes.0.detach(process);
         let all_cards = self.cards.len();
-        for (position, snapshot) in self.cards[state.cards].iter_mut().enumerate() {
+        for (position, snapshot) in self.cards[state.cards.clone()].iter_mut().enumerate() {
             state.stats.card(position).add_to(snapshot, all_cards);
         }
         state.stats.add_findings_to(&mut self.findings, &state.info);
-        self.free_key_blocks.extend(state.key_blocks);
+        self.add_to_runs(&state.runs, state.cards.clone(), &state.stats);
+        self.free_key_blocks.extend(&state.key_blocks);
+        if state.has_had_qp {
+            self.departed.add(self.waits_of(&state), state);
+        }
         self.free_ids.push_back(process.successor());
         tracing::debug!(?process, "detached");
     }
@@ -412,7 +449,9 @@ impl Registry {
             .ok_or(RequestError::Exhausted(Resource::Qp))?;
         self.routes.0.set_owner(id, qp, Some(process));
         self.cards[id.index()].queue_pairs += 1;
-        self.process(process)?.qps.push((id, qp));
+        let state = self.process(process)?;
+        state.qps.push((id, qp));
+        state.has_had_qp = true;
         Ok(qp)
     }
 

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use softefa_fabric::fault::{MAX_RULES, Placement};
 use softefa_fabric::telemetry::CardSnapshot;
+use softefa_fabric::telemetry::waits::{FabricWaits, ProcessWaits};
 use softefa_fabric::topology::{
     CardId, CardInfo, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer,
 };
@@ -27,6 +28,8 @@ pub(crate) struct HostState {
 struct RemoteHost {
     address: String,
     is_linked: bool,
+    /// This is what the host last said of its processes.
+    waits: Vec<ProcessWaits>,
 }
 
 #[derive(Default)]
@@ -56,6 +59,21 @@ impl RemoteHosts {
     pub(crate) fn revoke(&mut self, text: String) {
         if !self.hosts.is_empty() {
             self.revoked.push(text);
+        }
+    }
+
+    pub fn set_waits(&mut self, host: HostId, waits: Vec<ProcessWaits>) {
+        if let Some(host) = self.hosts.get_mut(&host) {
+            host.waits = waits;
+        }
+    }
+
+    /// Nothing is known of the processes behind a link that is down.
+    pub(super) fn waits(&self) -> FabricWaits {
+        let (linked, cut): (Vec<_>, Vec<_>) = self.hosts.values().partition(|it| it.is_linked);
+        FabricWaits {
+            processes: linked.into_iter().flat_map(|it| it.waits.clone()).collect(),
+            cut_hosts: cut.into_iter().map(|it| it.address.clone()).collect(),
         }
     }
 
@@ -107,7 +125,8 @@ impl Registry {
         }
         replaced.into_iter().for_each(|host| self.forget(host));
         self.make_room_for(host)?;
-        self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true });
+        let waits = self.remote_hosts.hosts.remove(&host).map(|it| it.waits).unwrap_or_default();
+        self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true, waits });
         self.routes.0.add_host(host);
         for (cards, placement) in host_state.nodes {
             self.import_node(host, address, cards, &placement)?;

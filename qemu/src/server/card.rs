@@ -15,6 +15,7 @@ use softefa_device_model::platform::{
 };
 use softefa_device_model::profile::PcieLink;
 use softefa_fabric::port::{HubAllocator, Port};
+use softefa_fabric::telemetry::waits::Sampler;
 use softefa_fabric::telemetry::{CardObserver, CardOwner, CardStats, FindingDetail, FindingKey, Telemetry};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
@@ -58,8 +59,8 @@ impl GuestCard {
         Ok(Self { config_at_reset: config.clone(), config, device, bus, span })
     }
 
-    pub fn publish_depths(&self) {
-        self.bus.stats().set_depths(self.device.card().depths(&self.bus.memory));
+    pub fn add_to_sample(&self, sampler: &mut Sampler) {
+        sampler.add_card(self.bus.stats(), self.bus.card, self.device.card(), &self.bus.memory);
     }
 
     /// Resets the card, whether for a reset of the machine or for a function-level reset.

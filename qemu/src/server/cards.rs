@@ -8,6 +8,7 @@ use softefa_device_model::abi::admin::AdminApi;
 use softefa_device_model::profile::PcieLink;
 use softefa_fabric::port::Port;
 use softefa_fabric::ring::WakeOn;
+use softefa_fabric::telemetry::waits::{Calls, Sampler};
 use softefa_os::scheduling::ask_for_quick_wakeups;
 
 use super::card::GuestCard;
@@ -61,15 +62,15 @@ pub fn poll(guest: &Mutex<GuestCards>) {
     let mut guest = guest.lock();
     let waker = guest.port.waker().clone();
     let mut last_progress = Instant::now();
-    let mut depths_published = Instant::now();
+    let mut sampler = Sampler::default();
     while !guest.stopping {
         waker.prepare_to_wait(WakeOn::Any);
-        if depths_published.elapsed() >= SLEEP_WITHOUT_QPS {
+        if sampler.is_due() {
             for card in &guest.cards {
-                card.publish_depths();
+                card.add_to_sample(&mut sampler);
             }
+            sampler.publish(&guest.port.telemetry(), Calls::default());
             guest.port.watch_hub();
-            depths_published = Instant::now();
         }
         if guest.step() {
             last_progress = Instant::now();

@@ -38,6 +38,7 @@ pub mod ibv_qp {
 
 /// This structure starts with a `struct ibv_qp`.
 pub mod ibv_qp_ex {
+    pub const WR_START: usize = 320;
     pub const WR_COMPLETE: usize = 328;
     pub const WR_ABORT: usize = 336;
 }

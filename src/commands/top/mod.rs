@@ -17,6 +17,7 @@ use crate::options::FabricOption;
 use crate::report::findings;
 use crate::report::findings::FindingReport;
 use crate::report::symbols::Symbols;
+use crate::report::waits::{Scope, Waits};
 use crate::session::supervisor::Supervisor;
 use crate::session::{fabric_dir, supervisor};
 
@@ -38,6 +39,7 @@ struct Sample {
     taken: Instant,
     processes: Vec<ProcessInfo>,
     findings: Vec<FindingReport>,
+    waits: Vec<String>,
 }
 
 impl Sample {
@@ -52,7 +54,8 @@ impl Sample {
         }
         let seconds = earlier.map_or(INTERVAL, |it| taken - it.taken).as_secs_f64();
         let findings = findings::reports(&findings, &totals, symbols, |_| true);
-        Ok(Self { totals, recent, seconds, taken, processes, findings })
+        let waits = Waits::find(client, symbols, &Scope::WHOLE_FABRIC)?.lines();
+        Ok(Self { totals, recent, seconds, taken, processes, findings, waits })
     }
 }
 

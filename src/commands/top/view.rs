@@ -21,10 +21,14 @@ pub fn draw(frame: &mut Frame, fabric: &str, sample: &Sample, first_row: usize) 
     let Report { mut traffic, .. } = Report::new(&sample.recent, |_| true);
     traffic.sort_by_key(|pair| Reverse(pair.bytes()));
     let rows = |count: usize| Constraint::Max(count.min(100).az::<u16>() + 3);
-    let [title, top, middle, bottom] = Layout::vertical([
+    // Most lines wrap once. The box appears only while something waits.
+    let wait_rows =
+        if sample.waits.is_empty() { Constraint::Length(0) } else { rows(2 * sample.waits.len() - 1) };
+    let [title, top, middle, waiting, bottom] = Layout::vertical([
         Constraint::Length(1),
         rows(sample.totals.len()),
         rows(traffic.len().min(12)),
+        wait_rows,
         Constraint::Min(6),
     ])
     .areas(frame.area());
@@ -32,6 +36,7 @@ pub fn draw(frame: &mut Frame, fabric: &str, sample: &Sample, first_row: usize) 
     frame.render_widget(Line::from(vec!["softefa top ".bold(), printable(fabric).into(), keys]), title);
     frame.render_widget(cards(sample, first_row), top);
     frame.render_widget(pairs(sample, &traffic), middle);
+    frame.render_widget(waits(sample), waiting);
     frame.render_widget(problems(sample), bottom);
 }
 
@@ -128,6 +133,11 @@ fn pairs<'a>(sample: &Sample, traffic: &[Traffic]) -> Table<'a> {
         ("", 0),
     ];
     table("Traffic", &columns, traffic.iter().map(row))
+}
+
+fn waits(sample: &Sample) -> Paragraph<'_> {
+    let lines: Vec<_> = sample.waits.iter().map(|line| Line::from(printable(line))).collect();
+    Paragraph::new(lines).wrap(Wrap { trim: false }).block(Block::bordered().title("Waiting"))
 }
 
 fn problems(sample: &Sample) -> Paragraph<'_> {

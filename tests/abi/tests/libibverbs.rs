@@ -26,6 +26,7 @@ fn check(include_directory: &str) {
         ("ibv_qp", "recv_cq", ibv_qp::RECV_CQ),
         ("ibv_qp", "handle", ibv_qp::HANDLE),
         ("ibv_qp_ex", "qp_base.context", ibv_qp::CONTEXT),
+        ("ibv_qp_ex", "wr_start", ibv_qp_ex::WR_START),
         ("ibv_qp_ex", "wr_complete", ibv_qp_ex::WR_COMPLETE),
         ("ibv_qp_ex", "wr_abort", ibv_qp_ex::WR_ABORT),
         ("ibv_qp_init_attr", "qp_type", ibv_qp_init_attr::QP_TYPE),

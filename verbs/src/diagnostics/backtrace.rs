@@ -80,14 +80,23 @@ impl Backtrace {
             .callers()
             .enumerate()
             .filter(|(depth, (module, _))| *depth == 0 || !module.is_among(&STOCK_LIBRARIES));
-        let frame = |(_, (Module { path, base }, call)): (_, (_, usize))| {
-            let path =
-                if path.as_os_str().is_empty() { std::env::current_exe().unwrap_or(path) } else { path };
-            let inode = rustix::fs::stat(&path).map_or(0, |file| file.st_ino);
-            Frame { module: path.to_string_lossy().into(), inode, address: (call - base) as u64 }
-        };
-        CallSite { call_kind, frames: chosen.take(FRAMES_SHOWN).map(frame).collect() }
+        CallSite { call_kind, frames: chosen.take(FRAMES_SHOWN).map(|(_, call)| frame(call)).collect() }
     }
+
+    /// Returns the program's own frames alone.
+    pub fn program_frames(&self) -> Vec<Frame> {
+        self.callers()
+            .filter(|(module, _)| !module.is_among(&STOCK_LIBRARIES))
+            .take(FRAMES_SHOWN)
+            .map(frame)
+            .collect()
+    }
+}
+
+fn frame((Module { path, base }, call): (Module, usize)) -> Frame {
+    let path = if path.as_os_str().is_empty() { std::env::current_exe().unwrap_or(path) } else { path };
+    let inode = rustix::fs::stat(&path).map_or(0, |file| file.st_ino);
+    Frame { module: path.to_string_lossy().into(), inode, address: (call - base) as u64 }
 }
 
 pub(crate) fn is_within_libfabric() -> bool {

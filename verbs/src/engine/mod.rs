@@ -1,6 +1,7 @@
 //! Joins the node's cards to this process's memory and to the fabric.
 
 pub(crate) mod channel;
+pub(crate) mod waits;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use softefa_fabric::telemetry::{
 use softefa_fabric::topology::NodeUse;
 
 use self::channel::Channel;
+use self::waits::Waits;
 use crate::Error;
 use crate::diagnostics::Diagnostics;
 use crate::diagnostics::backtrace::is_within_libfabric;
@@ -58,6 +60,7 @@ pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
     pub platform: ProcessPlatform,
+    pub waits: Waits,
     active_set: ActiveSet,
     /// This has a bit for each card that may have requests outstanding.
     waiting: u32,
@@ -86,7 +89,8 @@ impl Engine {
             restrack_slots: Slab::new(),
             started: Instant::now(),
         };
-        Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
+        let waits = Waits::new(node.callers_make_progress(), is_within_libfabric());
+        Ok(Self { port, cards, platform, waits, active_set: ActiveSet::default(), waiting: 0 })
     }
 
     /// Drops the engine in a forked child, which did not inherit the mappings and must not unmap them.
@@ -104,7 +108,7 @@ impl Engine {
     /// Acts on doorbells and timers.
     #[inline]
     pub fn send(&mut self, scan: Scan) -> bool {
-        let Self { port, cards, platform, active_set, waiting } = self;
+        let Self { port, cards, platform, active_set, waiting, .. } = self;
         let mut progressed = active_set.look(scan, cards.len(), |index| {
             let stepped =
                 cards[index].step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
@@ -196,12 +200,6 @@ impl Engine {
         }
     }
 
-    pub fn publish_depths(&self) {
-        for (index, card) in self.cards.iter().enumerate() {
-            self.stats(index).set_depths(card.depths(&self.platform.memory));
-        }
-    }
-
     pub fn has_armed_cq(&self) -> bool {
         !self.platform.sinks.is_empty() && self.cards.iter().any(Card::has_armed_cq)
     }
@@ -243,6 +241,10 @@ impl Engine {
         // A card that is slow to complete a command goes on moving packets.
         let stalled_at = Instant::now();
         while stalled_at.elapsed() < stall {
+            // This thread has the lock, so the background thread cannot publish.
+            if self.is_sample_due() {
+                self.publish_waits(std::iter::empty(), Some(opcode));
+            }
             if !self.step() {
                 std::thread::sleep(STALL_POLL_INTERVAL);
             }

@@ -7,6 +7,7 @@ pub mod gpu;
 pub mod progress;
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
@@ -14,6 +15,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once, TryLockError};
 
+use az::WrappingAs;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use softefa_os::file_id::FileId;
 use softefa_os::sync::locked;
@@ -28,6 +30,11 @@ use crate::node::Node;
 use crate::uverbs::context::Context;
 use crate::uverbs::{Driver, Effect, device_file};
 use crate::{Error, uverbs};
+
+unsafe extern "C" {
+    /// This is glibc's variant of `atexit`, from `stdlib.h`, which passes on the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
 
 /// Exists while any device is open.
 pub(crate) struct Attachment {
@@ -135,6 +142,16 @@ impl ProcessState {
     }
 }
 
+/// Tells the hub what the process is waiting for, and checks that the hub is still there.
+fn publish_waits() {
+    if let Ok(mut state) = ProcessState::lock()
+        && let Some(Attachment { engine, contexts, .. }) = &mut state.attachment
+    {
+        engine.publish_waits(contexts.values().flat_map(Context::qps), None);
+        engine.port.watch_hub();
+    }
+}
+
 /// Runs `act` under the lock. Returns `None` if the process is not attached, or this thread has the lock.
 fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
     ProcessState::lock().ok()?.engine().map(act)
@@ -146,7 +163,7 @@ fn lock_with_handlers() -> Result<Locked, Error> {
     // SAFETY: the handlers are plain functions of a library that is never unloaded.
     HANDLERS.call_once(|| unsafe {
         libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
-        libc::atexit(before_exit);
+        on_exit(before_exit, std::ptr::null_mut());
     });
     ProcessState::lock()
 }
@@ -240,7 +257,7 @@ extern "C" fn after_fork_in_child() {
 }
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
-extern "C" fn before_exit() {
+extern "C" fn before_exit(status: c_int, _: *mut c_void) {
     if let Ok(mut state) = ProcessState::lock()
         && let Some(Attachment { engine, contexts, .. }) = &mut state.attachment
     {
@@ -250,5 +267,6 @@ extern "C" fn before_exit() {
             engine.look_for_leaks(context.card, || context.census());
         }
         engine.platform.telemetry.finish_capture();
+        engine.platform.telemetry.set_exit_status(status.wrapping_as());
     }
 }

@@ -34,6 +34,7 @@ use crate::abi::ib_user_verbs::*;
 pub use crate::abi::rdma_user_ioctl_cmds::RDMA_VERBS_IOCTL;
 use crate::engine::Engine;
 use crate::engine::channel::Channels;
+use crate::engine::waits::OPEN_BATCHES;
 use crate::error::require;
 
 /// What a successful ioctl leaves for the shim to do.
@@ -276,6 +277,7 @@ impl Driver<'_> {
                     card.destroy_qp(allocator, qp.number)
                 })?;
                 qp.area.free(self.file, &mut engine.platform.memory);
+                OPEN_BATCHES.close(qp.cookie);
             }
             Object::Cq(Cq { number: cq, area, own_ring }) => {
                 engine
