@@ -11,6 +11,7 @@ use std::sync::Mutex;
 
 use softefa_os::stderr::say;
 use softefa_os::sync::locked;
+use softefa_verbs::calls;
 use softefa_verbs::node::Node;
 use softefa_verbs::process::progress;
 
@@ -191,13 +192,14 @@ fn post(call: Call) -> isize {
 fn poll(call: Call) -> isize {
     ffi_guard(|| progress::before_poll(None));
     let result = call.proceed();
+    calls::polled_libfabric();
     ffi_guard(progress::after_poll);
     result
 }
 
 fn wait(call: Call) -> isize {
     ffi_guard(progress::before_wait);
-    progress::while_waiting(|| call.proceed())
+    calls::while_waiting(|| call.proceed())
 }
 
 type FiFabric = unsafe extern "C-unwind" fn(*const FiFabricAttr, *mut *mut FidFabric, *mut c_void) -> c_int;
@@ -267,7 +269,7 @@ unsafe extern "C-unwind" fn fi_fabric(
     let provider = unsafe { bytes((*attributes).prov_name) };
     // SAFETY: `fi_version` has no precondition.
     let has_direct_path = unsafe { (library.fi_version)() } >= FIRST_WITH_DIRECT_PATH;
-    progress::libfabric_is_hooked();
+    calls::found_libfabric();
     // The shm and rxm providers compare their tables with their own, so only efa is wrapped.
     if provider.eq_ignore_ascii_case(b"efa")
         && has_direct_path

@@ -10,9 +10,10 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use az::Az;
+use softefa_verbs::calls;
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
-use softefa_verbs::process::progress::{self, OPEN_BATCHES};
+use softefa_verbs::process::progress;
 
 use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex};
 use crate::ffi::ffi_guard;
@@ -116,12 +117,16 @@ unsafe fn poll(call: Call, refusal: isize) -> isize {
 
 unsafe fn poll_cq(call: Call) -> isize {
     // SAFETY: the first argument is a CQ.
-    unsafe { poll(call, -EIO) }
+    let result = unsafe { poll(call, -EIO) };
+    calls::polled();
+    result
 }
 
 unsafe fn start_poll(call: Call) -> isize {
     // SAFETY: the first argument is a CQ.
-    unsafe { poll(call, EIO) }
+    let result = unsafe { poll(call, EIO) };
+    calls::polled_extended(call.arguments[0] as u64);
+    result
 }
 
 unsafe fn req_notify_cq(call: Call) -> isize {
@@ -164,19 +169,19 @@ unsafe fn post_send(call: Call) -> isize {
 
 fn wr_start(call: Call) -> isize {
     let [qp, ..] = *call.arguments;
-    OPEN_BATCHES.open(qp as u64);
+    calls::began_batch(qp as u64);
     call.proceed()
 }
 
 fn wr_abort(call: Call) -> isize {
     let [qp, ..] = *call.arguments;
-    OPEN_BATCHES.close(qp as u64);
+    calls::ended_batch(qp as u64);
     call.proceed()
 }
 
 unsafe fn wr_complete(call: Call) -> isize {
     let [qp, ..] = *call.arguments;
-    OPEN_BATCHES.close(qp as u64);
+    calls::ended_batch(qp as u64);
     // SAFETY: the program passes a live QP.
     if unsafe { is_inherited(qp) } {
         // SAFETY: the QP is an extended one. Aborting releases the lock that `wr_start` took.

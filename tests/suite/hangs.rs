@@ -192,7 +192,7 @@ fn says(outcome: &Outcome, event: &str, patterns: &[&str]) -> bool {
 #[track_caller]
 fn times_out(stack: Stack, options: &str, command: &str, lines: &[&str]) -> Outcome {
     let mut said = String::new();
-    for timeout in [1.5, 4.0, 12.0, 40.0] {
+    for timeout in [1.5, 4.0] {
         let script = format!("softefa {options} --timeout {timeout} --report report.json -- {command}");
         let outcome = sandbox::run(stack, &script).exited(124);
         if says(&outcome, "timed out", lines) {

@@ -23,6 +23,7 @@ pub mod node;
 pub mod process;
 mod uverbs;
 
+pub use engine::calls;
 pub use error::Error;
 pub use uverbs::{Effect, RDMA_VERBS_IOCTL};
 

@@ -149,9 +149,9 @@ impl Card {
         })
     }
 
-    /// Takes every CQE so far for read, because software has polled in a way that may not ring the doorbell.
-    pub fn assume_cqs_read(&mut self) {
-        for cq in self.cqs.values_mut() {
+    /// Takes the CQEs so far for read, because software has polled in a way that may not ring the doorbell.
+    pub fn assume_cq_read(&mut self, cq: CqNumber) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
             cq.assume_read();
         }
     }

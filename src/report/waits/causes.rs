@@ -227,7 +227,7 @@ fn unread(
     count: u16,
     arming: Arming,
 ) -> Wait {
-    // Without hooks, nothing tells libfabric's own polls, which seldom ring the doorbell, from none at all.
+    // Many polls leave the doorbell as it is, so without the hooks they cannot be told from none at all.
     let is_doubtful = process.sample.calls.last_poll == LastPoll::Unknown;
     let verb = match (is_doubtful, count) {
         (true, 1) => "seems to have lain",

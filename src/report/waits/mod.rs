@@ -61,7 +61,7 @@ pub struct Wait {
     /// Says what `cause` does of several processes, after their number.
     #[serde(skip)]
     plural: Option<String>,
-    /// The evidence may be out of date, so this is a less likely cause than its reason would make it.
+    /// The evidence may be out of date, so this is the least likely cause, whatever its reason.
     #[serde(skip)]
     is_doubtful: bool,
 }
@@ -157,7 +157,7 @@ impl Waits {
 
 impl Wait {
     fn rank(&self) -> (Reason, bool) {
-        (if self.is_doubtful { Reason::Idle } else { self.reason }, self.is_doubtful)
+        (if self.is_doubtful { Reason::Polling } else { self.reason }, self.is_doubtful)
     }
 }
 

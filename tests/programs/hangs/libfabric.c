@@ -46,7 +46,7 @@ static void open_fabric(const char *name)
 	descriptor = fi_mr_desc(mr);
 }
 
-/* Asking for more entries than there are is what keeps the direct data path from ringing the CQ's doorbell. */
+/* Asking for more entries than there are is what keeps a library from ringing the CQ's doorbell. */
 static void await_completion(void)
 {
 	struct fi_cq_entry entries[4];
@@ -70,10 +70,24 @@ static void receive(void)
 	EQUAL(fi_recv(ep, buffer, LENGTH, descriptor, FI_ADDR_UNSPEC, &context), 0);
 }
 
+/* Some builds of libfabric look for cards while they load, which fixes the node, so the child starts afresh. */
+static struct partner start_partner(char **argv)
+{
+	if (getenv("IS_PARTNER"))
+		return (struct partner){ .socket = STDIN_FILENO };
+	struct partner partner = fork_onto("node1");
+	if (!partner.child) {
+		setenv("IS_PARTNER", "1", 1);
+		dup2(partner.socket, STDIN_FILENO);
+		EQUAL(execvp(argv[0], argv), 0);
+	}
+	return partner;
+}
+
 int main(int argc, char **argv)
 {
 	EQUAL(argc, 3);
-	struct partner partner = fork_onto("node1");
+	struct partner partner = start_partner(argv);
 	open_fabric(argv[1]);
 	char name[NAME_SIZE];
 	fi_addr_t peer;

@@ -1,5 +1,6 @@
 //! Joins the node's cards to this process's memory and to the fabric.
 
+pub mod calls;
 pub(crate) mod channel;
 pub(crate) mod waits;
 
@@ -243,7 +244,7 @@ impl Engine {
         while stalled_at.elapsed() < stall {
             // This thread has the lock, so the background thread cannot publish.
             if self.is_sample_due() {
-                self.publish_waits(std::iter::empty(), Some(opcode));
+                self.publish_waits(Some(opcode));
             }
             if !self.step() {
                 std::thread::sleep(STALL_POLL_INTERVAL);

@@ -1,70 +1,25 @@
 //! Publishes what the process is waiting for, with what the hooks have seen of its program.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
 
-use az::Az;
-use softefa_device_model::abi::QpNumber;
+use rustc_hash::FxHashMap;
 use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::card::Card;
+use softefa_device_model::abi::{CqNumber, QpNumber};
 use softefa_fabric::telemetry::Frame;
 use softefa_fabric::telemetry::waits::{Calls, LastPoll, Sampler};
 
-use super::Engine;
+use super::{Engine, calls};
 use crate::diagnostics::backtrace::Backtrace;
-
-/// This is set once the shim has had the chance to hook libfabric.
-pub static HAS_SEEN_LIBFABRIC: AtomicBool = AtomicBool::new(false);
-/// Counts the threads that are inside a call of libfabric that waits.
-pub static WAITERS: AtomicUsize = AtomicUsize::new(0);
-
-/// Remembers the QPs that are between `ibv_wr_start` and `ibv_wr_complete`. libefa keeps such a batch in its
-/// own memory, where the card cannot see it. Two QPs may share an entry, which at worst hides one of them.
-pub struct OpenBatches([AtomicU64; 64]);
-
-pub static OPEN_BATCHES: OpenBatches = OpenBatches([const { AtomicU64::new(0) }; 64]);
-
-impl OpenBatches {
-    #[inline]
-    fn entry(&self, cookie: u64) -> &AtomicU64 {
-        // This is Fibonacci hashing, since a cookie is an aligned address.
-        &self.0
-            [(cookie.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - self.0.len().ilog2())).az::<usize>()]
-    }
-
-    #[inline]
-    pub fn open(&self, cookie: u64) {
-        self.entry(cookie).store(cookie, Relaxed);
-    }
-
-    #[inline]
-    pub fn close(&self, cookie: u64) {
-        self.entry(cookie).store(0, Relaxed);
-    }
-
-    fn is_open(&self, cookie: u64) -> bool {
-        cookie != 0 && self.entry(cookie).load(Relaxed) == cookie
-    }
-}
-
-/// How a program has polled.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Poll {
-    /// libefa tells the CQ's doorbell of every CQE that it reads.
-    Verbs,
-    /// libfabric's direct data path seldom does.
-    Direct,
-}
 
 #[derive(Default)]
 pub(crate) struct Waits {
+    /// These map a card and a queue to the cookie by which the hooks know the queue.
+    pub qp_cookies: FxHashMap<(usize, QpNumber), u64>,
+    pub cq_cookies: FxHashMap<(usize, CqNumber), u64>,
     sampler: Sampler,
     /// The shim hooks this process's verbs.
     has_hooks: bool,
     is_within_libfabric: bool,
-    has_polled: bool,
-    has_polled_directly: bool,
     last_poll: Option<Instant>,
     wants_poll_site: bool,
     poll_site: Vec<Frame>,
@@ -75,10 +30,9 @@ impl Waits {
         Self { has_hooks, is_within_libfabric, ..Self::default() }
     }
 
+    /// Runs on a thread that is about to poll.
     #[inline]
-    pub fn note_poll(&mut self, poll: Poll) {
-        self.has_polled = true;
-        self.has_polled_directly |= poll == Poll::Direct;
+    pub fn before_poll(&mut self) {
         if self.wants_poll_site {
             self.take_poll_site();
         }
@@ -90,8 +44,12 @@ impl Waits {
         self.poll_site = Backtrace::here().program_frames();
     }
 
-    fn last_poll(&self) -> LastPoll {
-        let sees_all = self.has_hooks && (!self.is_within_libfabric || HAS_SEEN_LIBFABRIC.load(Relaxed));
+    fn last_poll(&mut self) -> LastPoll {
+        if calls::take_polls() {
+            self.last_poll = Some(Instant::now());
+            return LastPoll::Ago(Default::default());
+        }
+        let sees_all = self.has_hooks && (!self.is_within_libfabric || calls::sees_libfabric());
         match self.last_poll {
             Some(at) => LastPoll::Ago(at.elapsed()),
             None if sees_all => LastPoll::Never,
@@ -105,32 +63,28 @@ impl Engine {
         self.waits.sampler.is_due()
     }
 
-    /// Gives up on knowing which of the CQEs so far have been read, if libfabric has polled them itself. The
-    /// sooner this follows the last poll, the fewer unread CQEs are missed.
-    pub fn account_for_direct_polls(&mut self) {
-        if std::mem::take(&mut self.waits.has_polled_directly) || WAITERS.load(Relaxed) > 0 {
-            self.cards.iter_mut().for_each(Card::assume_cqs_read);
+    /// Takes the CQEs so far for read, in each CQ that may have been polled without its doorbell. The sooner
+    /// this follows the last poll, the fewer unread CQEs are missed.
+    pub fn account_for_polls(&mut self) {
+        let was_polled = calls::take_unannounced_polls();
+        for (&(card, cq), _) in self.waits.cq_cookies.iter().filter(|&(_, &cookie)| was_polled(cookie)) {
+            self.cards[card].assume_cq_read(cq);
         }
     }
 
-    /// `qps` gives the card, the number and the cookie of each QP.
-    pub fn publish_waits(
-        &mut self,
-        qps: impl Iterator<Item = (usize, QpNumber, u64)>,
-        stalled: Option<Opcode>,
-    ) {
-        self.account_for_direct_polls();
+    /// `stalled` is the admin command that a fault rule is holding up.
+    pub fn publish_waits(&mut self, stalled: Option<Opcode>) {
+        self.account_for_polls();
         let Self { cards, platform, waits, .. } = self;
         for (position, card) in cards.iter().enumerate() {
             waits.sampler.add_card(platform.telemetry.card(position), position, card, &platform.memory);
         }
-        for (position, qp, _) in qps.filter(|&(.., cookie)| OPEN_BATCHES.is_open(cookie)) {
+        for (&(position, qp), _) in
+            waits.qp_cookies.iter().filter(|&(_, &cookie)| calls::is_within_batch(cookie))
+        {
             if let Some((mark, pending)) = cards[position].pending_batch(qp) {
                 waits.sampler.add_item(position, mark, pending);
             }
-        }
-        if std::mem::take(&mut waits.has_polled) || WAITERS.load(Relaxed) > 0 {
-            waits.last_poll = Some(Instant::now());
         }
         let calls = Calls {
             last_poll: waits.last_poll(),

@@ -142,16 +142,6 @@ impl ProcessState {
     }
 }
 
-/// Tells the hub what the process is waiting for, and checks that the hub is still there.
-fn publish_waits() {
-    if let Ok(mut state) = ProcessState::lock()
-        && let Some(Attachment { engine, contexts, .. }) = &mut state.attachment
-    {
-        engine.publish_waits(contexts.values().flat_map(Context::qps), None);
-        engine.port.watch_hub();
-    }
-}
-
 /// Runs `act` under the lock. Returns `None` if the process is not attached, or this thread has the lock.
 fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
     ProcessState::lock().ok()?.engine().map(act)

@@ -18,12 +18,11 @@ use softefa_os::scheduling::ask_for_quick_wakeups;
 use softefa_os::thread::RawThread;
 use softefa_os::trycopy::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
-use super::{ProcessState, cpu_access, publish_waits, with_engine};
+use super::{ProcessState, cpu_access, with_engine};
 use crate::Error;
 use crate::engine::Engine;
 use crate::engine::channel::USES_EVENTS;
-pub use crate::engine::waits::OPEN_BATCHES;
-use crate::engine::waits::{HAS_SEEN_LIBFABRIC, Poll, WAITERS};
+
 use crate::error::Step;
 
 /// The background thread sleeps no longer than this while callers are active or requests are outstanding.
@@ -118,7 +117,7 @@ pub fn before_poll(cookie: Option<u64>) {
         card.trap_cq_arms(cq);
     }
     CALLED.store(true, Relaxed);
-    engine.waits.note_poll(if cookie.is_some() { Poll::Verbs } else { Poll::Direct });
+    engine.waits.before_poll();
     engine.release_held();
     if noting_arms(engine, |engine| engine.send(Scan::Active) | engine.receive()) {
         return EMPTY_POLLS.set(0);
@@ -168,25 +167,12 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
 /// Hands over to the background thread, because the caller is about to wait inside a library.
 pub fn before_wait() {
     with_engine(|engine| {
-        engine.waits.note_poll(Poll::Direct);
+        engine.waits.before_poll();
         engine.release_held();
         step(engine);
         CALLED.store(false, Relaxed);
         engine.port.waker().wake();
     });
-}
-
-/// Runs `wait`, a call of libfabric that may poll without passing through a hook.
-pub fn while_waiting<T>(wait: impl FnOnce() -> T) -> T {
-    WAITERS.fetch_add(1, Relaxed);
-    let result = wait();
-    WAITERS.fetch_sub(1, Relaxed);
-    result
-}
-
-/// Notes that libfabric's polls pass through hooks: its own, or those of libibverbs.
-pub fn libfabric_is_hooked() {
-    HAS_SEEN_LIBFABRIC.store(true, Relaxed);
 }
 
 pub(crate) struct Background {
@@ -226,12 +212,15 @@ fn run(waker: &WakerHandle, stopping: &AtomicBool) {
     while !stopping.load(Relaxed) {
         record_cpu_access();
         if sampled_at.elapsed() >= SAMPLE_INTERVAL {
-            publish_waits();
+            with_engine(|engine| {
+                engine.publish_waits(None);
+                engine.port.watch_hub();
+            });
             sampled_at = Instant::now();
         }
         let callers_are_active = CALLED.swap(false, Relaxed);
         if std::mem::replace(&mut callers_were_active, callers_are_active) && !callers_are_active {
-            with_engine(Engine::account_for_direct_polls);
+            with_engine(Engine::account_for_polls);
         }
         if callers_are_active {
             last_progress = Instant::now();

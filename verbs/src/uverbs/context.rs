@@ -160,14 +160,6 @@ impl Context {
             .collect()
     }
 
-    /// Lists the card, the number and the cookie of each QP.
-    pub fn qps(&self) -> impl Iterator<Item = (usize, QpNumber, u64)> {
-        self.objects.iter().filter_map(|(_, entry)| match entry.object {
-            Object::Qp(qp) => Some((self.card, qp.number, qp.cookie)),
-            _ => None,
-        })
-    }
-
     /// Describes the objects that are left, as in "2 queue pairs, 1 protection domain".
     pub fn census(&self) -> String {
         let counts = Kind::IN_ORDER_OF_TEARDOWN.map(|kind| (self.handles(kind).len(), <&str>::from(kind)));

@@ -104,6 +104,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
         let sink = EventSink { channel, cookie, posted: Cell::new(0) };
         request.driver.engine.platform.sinks.insert((request.driver.context.card, cq.number), sink);
     }
+    request.driver.engine.waits.cq_cookies.insert((request.driver.context.card, cq.number), cookie);
     let entry = ResEntry::Cq { number: cq.number, uar: request.driver.context.uar()?, depth };
     let handle = request.insert(Object::Cq(cq), Some(entry));
     request.call.output_object(&HANDLE, handle.into())?;

@@ -32,9 +32,9 @@ use crate::abi::efa_abi::EFA_IB_METHOD_MR_QUERY;
 use crate::abi::ib_user_ioctl_cmds::*;
 use crate::abi::ib_user_verbs::*;
 pub use crate::abi::rdma_user_ioctl_cmds::RDMA_VERBS_IOCTL;
-use crate::engine::Engine;
 use crate::engine::channel::Channels;
-use crate::engine::waits::OPEN_BATCHES;
+use crate::engine::{Engine, calls};
+
 use crate::error::require;
 
 /// What a successful ioctl leaves for the shim to do.
@@ -277,12 +277,14 @@ impl Driver<'_> {
                     card.destroy_qp(allocator, qp.number)
                 })?;
                 qp.area.free(self.file, &mut engine.platform.memory);
-                OPEN_BATCHES.close(qp.cookie);
+                engine.waits.qp_cookies.remove(&(index, qp.number));
+                calls::ended_batch(qp.cookie);
             }
             Object::Cq(Cq { number: cq, area, own_ring }) => {
                 engine
                     .command(index, Opcode::DestroyCq, |card, _, allocator| card.destroy_cq(allocator, cq))?;
                 area.free(self.file, &mut engine.platform.memory);
+                engine.waits.cq_cookies.remove(&(index, cq));
                 if let Some(ring) = own_ring {
                     ring.release(engine);
                 }
