@@ -234,7 +234,10 @@ impl<'a> Session<'a> {
             match self.supervisor.wait(timeout) {
                 Event::Exited(pid, status) => return Ok(Some((pid, status))),
                 Event::Nothing => return Ok(None),
-                Event::Interrupted => self.on_interrupt(),
+                Event::Interrupted => {
+                    self.on_interrupt();
+                    self.supervisor.resume_commands();
+                }
                 Event::Panicked => return Err(exit::FAILED),
                 Event::TimedOut => return Err(self.time_out()),
             }

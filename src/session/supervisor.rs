@@ -167,6 +167,11 @@ impl Supervisor {
         event
     }
 
+    /// Lets a command that is stopped act on the signal that it has been sent, as `timeout` does.
+    pub fn resume_commands(&self) {
+        send(&self.running, Signal::SIGCONT);
+    }
+
     /// Ends every process of the run, and returns when all are gone.
     pub fn end_all(&mut self) {
         self.inherited.end_all_others();

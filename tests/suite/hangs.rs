@@ -135,6 +135,10 @@ pub fn add(suite: &mut Suite) {
                 ),
             ];
             for (kind, lines) in rows {
+                // On this fabric, libfabric 2.1 sends a message at once in spite of FI_MORE.
+                if (stack, fabric, kind) == (Stack::Debian13, "efa", "more") {
+                    continue;
+                }
                 let name = format!("hangs::libfabric::{fabric}::{kind}");
                 suite.add(Tier::quick_if(fabric == "efa-direct"), stack, &name, move || {
                     times_out(stack, "run", &format!("{} {fabric} {kind}", libfabric(stack)), lines);
@@ -151,19 +155,28 @@ pub fn add(suite: &mut Suite) {
             a_rule_under_a_stock_program_is_named,
             a_security_group_is_named,
             a_crowd_that_waits_for_one_makes_three_lines,
-            status_top_and_the_terminals_interrupt_say_the_same,
             a_stopped_process_still_shows_its_request,
             a_stopped_peer_and_a_cut_link_show_across_hosts,
             a_guest_is_explained_too,
         ],
+    );
+    suite.add_all(
+        Tier::Quick,
+        Stack::Host,
+        "hangs",
+        cases![status_top_and_the_terminals_interrupt_say_the_same],
     );
     suite.add_all(Tier::Quick, Stack::Conda, "hangs", cases![the_odd_rank_out_comes_first]);
     suite.add_all(Tier::Quick, Stack::Docker, "hangs", cases![a_paused_container_is_named]);
 }
 
 fn verbs() -> String {
+    verbs_on(STACK)
+}
+
+fn verbs_on(stack: Stack) -> String {
     let sources = "hangs/verbs.c scenarios/endpoint.c -libverbs -lefa";
-    sandbox::build(STACK, "hang", &format!("gcc -DRDMA_CORE={} {sources}", STACK.rdma_core()))
+    sandbox::build(stack, "hang", &format!("gcc -DRDMA_CORE={} {sources}", stack.rdma_core()))
 }
 
 fn libfabric(stack: Stack) -> String {
@@ -249,7 +262,7 @@ fn a_crowd_that_waits_for_one_makes_three_lines() {
 }
 
 fn status_top_and_the_terminals_interrupt_say_the_same() {
-    let outcome = sandbox::script(STACK, &format!("hangs/terminal.sh {}", verbs()));
+    let outcome = sandbox::script(Stack::Host, &format!("hangs/terminal.sh {}", verbs_on(Stack::Host)));
     let outcome = was_interrupted(outcome, &["QP 512 of node1 (*) has no receive posted", "request 1"]);
     assert_eq!(outcome.printed("Waiting").printed("has waited").report()["waits"][0]["reason"], "no-receive");
 }

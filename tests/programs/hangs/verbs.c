@@ -78,7 +78,7 @@ static void be_initiator(struct endpoint *e, struct partner partner)
 		post(e, IBV_WR_RDMA_WRITE_WITH_IMM, WR_ID, span(e, 0, 1 << 20), 0);
 	if (is("stopped") || is("wrong-cq") || is("write"))
 		post(e, IBV_WR_RDMA_WRITE, WR_ID, span(e, 0, 8), 0);
-	if (is("unarmed") || is("armed") || is("dropped-datagram") || is("lost-datagram"))
+	if (is("send") || is("unarmed") || is("armed") || is("dropped-datagram") || is("lost-datagram"))
 		post(e, IBV_WR_SEND, WR_ID, span(e, 0, 8), 0);
 	if (is("no-doorbell"))
 		begin_batch(e);

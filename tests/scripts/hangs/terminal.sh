@@ -4,7 +4,7 @@ set -euo pipefail
 . "$SCRIPTS/hangs/lib.sh"
 
 export SHELL=/bin/sh
-tmux new-session -d -s job "exec softefa run --fabric fab -- $1 no-receive 2>log"
+tmux new-session -d -s job "exec softefa run --fabric fab -- $1 send 2>log"
 await_wait fab 'has no receive'
 softefa status --fabric fab --json >report.json
 tmux new-session -d -s top -x 200 -y 30 'softefa top --fabric fab'
