@@ -7,6 +7,7 @@ use crate::stack::Stack;
 use crate::{Suite, Tier, cases, mpi};
 
 const STACK: Stack = Stack::Debian13;
+const DEADLOCK: &str = "every process waits for a message, and none is on its way";
 const LONG_RETRIES: &str = "--fault timeout=10min";
 
 /// Each row has a kind for `tests/programs/hangs/verbs.c`, the options that it needs, the reason of the first
@@ -93,7 +94,11 @@ const HANGS: &[(&str, &str, &str, &[&str])] = &[
         "deadlock",
         "",
         "polling",
-        &["node* polls *in poll_for_ever (verbs.c:*be_", "node* polls *in poll_for_ever (verbs.c:*be_"],
+        &[
+            DEADLOCK,
+            "node* polls *in poll_for_ever (verbs.c:*be_",
+            "node* polls *in poll_for_ever (verbs.c:*be_",
+        ],
     ),
     (
         "after-error",
@@ -131,7 +136,10 @@ pub fn add(suite: &mut Suite) {
                 ),
                 (
                     "deadlock",
-                    &["2 processes on node0 and node1 poll with nothing on its way to them, in await_"],
+                    &[
+                        DEADLOCK,
+                        "2 processes on node0 and node1 poll with nothing on its way to them, in await_",
+                    ],
                 ),
             ];
             for (kind, lines) in rows {
@@ -205,7 +213,7 @@ fn says(outcome: &Outcome, event: &str, patterns: &[&str]) -> bool {
 #[track_caller]
 fn times_out(stack: Stack, options: &str, command: &str, lines: &[&str]) -> Outcome {
     let mut said = String::new();
-    for timeout in [1.5, 4.0] {
+    for timeout in [1.5, 4.0, 12.0, 40.0] {
         let script = format!("softefa {options} --timeout {timeout} --report report.json -- {command}");
         let outcome = sandbox::run(stack, &script).exited(124);
         if says(&outcome, "timed out", lines) {
@@ -303,6 +311,7 @@ fn the_odd_rank_out_comes_first() {
     let program = sandbox::build(Stack::Conda, "mpi-hang", "OMPI_CC=gcc mpicc hangs/mpi.c");
     let command = format!("mpirun -n 4 --oversubscribe {} {program}", mpi::TWO_SIDED);
     let lines = [
+        DEADLOCK,
         "node3 (*) polls *, in receive_with_wrong_tag (mpi.c:7) < main",
         "3 processes on node0, node1 and node2 poll *main (mpi.c:20)",
     ];

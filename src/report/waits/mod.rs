@@ -111,6 +111,8 @@ pub struct Waits {
     pub list: Vec<Wait>,
     /// Some process has lately sent or received data.
     is_data_moving: bool,
+    /// Every process is known to poll or to wait for an event, and nothing else is amiss.
+    is_deadlock: bool,
 }
 
 impl Waits {
@@ -118,7 +120,9 @@ impl Waits {
         let view = FabricView::fetch(client, scope)?;
         let mut list = causes::of(&view, symbols);
         list.sort_by(|one, other| one.rank().cmp(&other.rank()).then(other.seconds.total_cmp(&one.seconds)));
-        Ok(Self { list, is_data_moving: view.is_data_moving() })
+        let is_deadlock =
+            view.sees_all_calls() && list.len() > 1 && list.iter().all(|it| it.reason == Reason::Polling);
+        Ok(Self { list, is_data_moving: view.is_data_moving(), is_deadlock })
     }
 
     /// Says whether the first wait is a cause in itself, and not just what is left after some other cause.
@@ -135,7 +139,9 @@ impl Waits {
         } else if self.is_data_moving {
             Some("nothing is stuck, and data was still moving, so the run may only need more time".into())
         } else {
-            earlier_error.or_else(|| lines.next())
+            let deadlock =
+                "every process waits for a message, and none is on its way through a card, as in a deadlock";
+            earlier_error.or_else(|| if self.is_deadlock { Some(deadlock.into()) } else { lines.next() })
         };
         let first = lead.map_or(event.into(), |cause| format!("{event}; the likeliest cause: {cause}"));
         [first].into_iter().chain(lines.map(|line| format!("  {line}"))).collect()

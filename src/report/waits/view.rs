@@ -9,7 +9,7 @@ use softefa_device_model::card::Pending;
 use softefa_fabric::control::Client;
 use softefa_fabric::fault::ListedRule;
 use softefa_fabric::telemetry::StatsSnapshot;
-use softefa_fabric::telemetry::waits::{FabricWaits, Item, Liveness, ProcessWaits};
+use softefa_fabric::telemetry::waits::{FabricWaits, Item, LastPoll, Liveness, ProcessWaits};
 use softefa_fabric::topology::{CardInfo, NodeName};
 
 use super::Scope;
@@ -97,6 +97,10 @@ impl<'a> FabricView<'a> {
 
     pub fn is_quiet(&self, process: &ProcessWaits) -> bool {
         Self::quiet_for(process) >= self.scope.min_age
+    }
+
+    pub fn sees_all_calls(&self) -> bool {
+        self.live.iter().all(|it| it.sample.calls.last_poll != LastPoll::Unknown)
     }
 
     pub fn is_data_moving(&self) -> bool {
