@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use az::Az;
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
+use softefa_verbs::process::polls::{self, Polled};
 use softefa_verbs::process::progress;
 
 use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex};
@@ -72,7 +73,16 @@ pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
         (send_cq + ibv_cq_ex::START_POLL, start_poll),
         (recv_cq + ibv_cq_ex::START_POLL, start_poll),
     ];
-    for (slot, hook) in hooks {
+    let counting_hooks: [(usize, Hook); _] = [
+        (context + ibv_context::POLL_CQ, counted_poll_cq),
+        (send_cq + ibv_cq_ex::NEXT_POLL, counted_next_poll),
+        (recv_cq + ibv_cq_ex::NEXT_POLL, counted_next_poll),
+        (send_cq + ibv_cq_ex::START_POLL, counted_start_poll),
+        (recv_cq + ibv_cq_ex::START_POLL, counted_start_poll),
+    ];
+    // A slot keeps the first hook that it gets.
+    let counting_hooks = if polls::are_counted() { &counting_hooks[..] } else { &[] };
+    for &(slot, hook) in counting_hooks.iter().chain(&hooks) {
         // SAFETY: each hook is for the function in its slot. libefa allocates every QP and CQ in its
         // extended form.
         unsafe { wrap(slot as *mut usize, hook) };
@@ -102,24 +112,53 @@ unsafe fn is_inherited(object: usize) -> bool {
     descriptors::is_inherited(fd, own_pid)
 }
 
-unsafe fn poll(call: Call, refusal: isize) -> isize {
+unsafe fn poll(call: Call, refusal: isize, proceed: impl FnOnce() -> isize) -> isize {
     let [cq, ..] = *call.arguments;
     // SAFETY: the program passes a live CQ.
     if unsafe { is_inherited(cq) } {
         return refusal;
     }
     ffi_guard(|| progress::before_poll(Some(cq as u64)));
-    call.proceed()
+    proceed()
 }
 
 unsafe fn poll_cq(call: Call) -> isize {
     // SAFETY: the first argument is a CQ.
-    unsafe { poll(call, -EIO) }
+    unsafe { poll(call, -EIO, || call.proceed()) }
 }
 
 unsafe fn start_poll(call: Call) -> isize {
     // SAFETY: the first argument is a CQ.
-    unsafe { poll(call, EIO) }
+    unsafe { poll(call, EIO, || call.proceed()) }
+}
+
+/// Makes a poll, and tells the card what `polled` makes of its result.
+fn count_poll(call: Call, polled: impl FnOnce(c_int) -> Polled) -> isize {
+    let [cq, ..] = *call.arguments;
+    ffi_guard(|| polls::begin(cq as u64));
+    let result = call.proceed();
+    ffi_guard(|| polls::end(cq as u64, polled(as_int(result))));
+    result
+}
+
+unsafe fn counted_poll_cq(call: Call) -> isize {
+    let [_cq, wanted, ..] = *call.arguments;
+    // libefa also stops early at a CQE whose QP is gone, which it consumes without a word.
+    let polled = |found: c_int| match u32::try_from(found) {
+        Ok(count) if count == 0 || found == as_int(wanted) => Polled::Exactly(count),
+        _ => Polled::UpToAll,
+    };
+    // SAFETY: the first argument is a CQ.
+    unsafe { poll(call, -EIO, || count_poll(call, polled)) }
+}
+
+unsafe fn counted_start_poll(call: Call) -> isize {
+    // SAFETY: the first argument is a CQ.
+    unsafe { poll(call, EIO, || counted_next_poll(call)) }
+}
+
+fn counted_next_poll(call: Call) -> isize {
+    count_poll(call, |result| Polled::Exactly((result != libc::ENOENT).into()))
 }
 
 unsafe fn req_notify_cq(call: Call) -> isize {

@@ -3,13 +3,11 @@
 use super::Card;
 use crate::abi::io::{Cqe, NARROW_WQE, WIDE_WQE};
 use crate::abi::{Access, AhNumber, CqNumber, Gid, Key, PdNumber, QpNumber, QpState, UarNumber};
-use crate::error::{
-    AdminError, Violation, WcError, missing, require, require_object, require_support, require_unused,
-};
+use crate::error::{AdminError, WcError, missing, require, require_object, require_support, require_unused};
 use crate::objects::{
     CompletionQueue, CqConfig, Mr, MrConfig, QpAttributes, QpChange, QpConfig, QueuePair, RnrRetry, WorkQueue,
 };
-use crate::platform::{Memory, Observer, Platform, ResourceAllocator};
+use crate::platform::{Memory, Platform, ResourceAllocator};
 use crate::profile::Resource;
 
 /// The id of the interconnect through which the card reaches a GPU's memory.
@@ -130,7 +128,7 @@ impl Card {
         self.mrs.by_key.get(&key).filter(|mr| memory.is_peer(mr.start())).map(|_| PEER_INTERCONNECT)
     }
 
-    /// Succeeds with operations in flight. Their next packet finds the key gone.
+    /// Succeeds with operations in flight. A packet that has yet to be read finds the key gone.
     pub fn deregister_mr(
         &mut self,
         platform: &impl Platform,
@@ -140,7 +138,7 @@ impl Card {
         self.remove_mr(allocator, key)?;
         self.mrs.retire(platform, key);
         if self.checker.is_some() {
-            self.warn_if_in_use(platform, key);
+            self.warn_if_mr_is_needed(platform, allocator, key);
         }
         Ok(())
     }
@@ -188,17 +186,10 @@ impl Card {
     ) -> Result<(), AdminError> {
         if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
             allocator.give_back(Resource::Ah, 1);
-            let cancelled = self.requester.cancel(|request| request.ah() == ah);
-            if self.checker.is_some()
-                && let Some(first) = cancelled.first()
-            {
-                platform.observer().warn(Violation::EarlyAhDestruction {
-                    ah,
-                    qp: first.wqe_info.qp,
-                    requests: cancelled.len(),
-                });
+            if self.checker.is_some() {
+                self.warn_if_ah_is_needed(platform, allocator, ah);
             }
-            for request in cancelled {
+            for request in self.requester.cancel(|request| request.ah() == ah) {
                 self.complete_send(platform, request.wqe_info, Err(WcError::AhDestroyed(ah)));
             }
         }
@@ -227,10 +218,13 @@ impl Card {
 
         let free = self.cq_numbers.next_free(self.profile.max_cq, |n| self.cqs.contains_key(&CqNumber(n)));
         let number = CqNumber(free.ok_or(AdminError::Exhausted(Resource::Cq))?);
-        let cq = CompletionQueue::new(platform, number, command)?;
+        let mut cq = CompletionQueue::new(platform, number, command)?;
+        if self.checker.is_some() {
+            cq.enable_checks();
+        }
         allocator.take(Resource::Cq, 1)?;
         self.cqs.insert(number, cq);
-        self.has_events |= command.interrupts;
+        self.reads_cq_doorbells |= command.interrupts || self.checker.is_some();
         Ok(number)
     }
 

@@ -1,42 +1,51 @@
 //! Looks for misuse that a real card punishes silently, or only sometimes.
 
 use std::collections::VecDeque;
-use std::hash::Hasher;
 use std::time::Duration;
-
-use az::Az;
-use rustc_hash::FxHasher;
 
 use super::Card;
 use crate::abi::io::{TxMetaDesc, TxWqe};
-use crate::abi::{Access, Key, Operation};
+use crate::abi::{CqNumber, Key, Operation};
 use crate::error::Violation;
-use crate::objects::{LocalData, Request, WqeInfo, total_length};
-use crate::platform::{Observer, Platform, RequestId, shared_bytes};
+use crate::objects::{CompletionQueue, LocalData, Polled, Request};
+use crate::platform::{Observer, Platform, RequestId, Transit};
 
 /// Each new request or receive is compared with this many others that are outstanding.
 pub(crate) const OVERLAP_WINDOW: usize = 16;
-const DIGEST_CHUNK: usize = 4096;
 
 pub(crate) struct Checker {
     hold: Duration,
     /// These requests are held back, each until the time beside it.
     held: VecDeque<(Duration, RequestId)>,
     recent_writes: VecDeque<RequestId>,
-    /// This is set if software reports what it has consumed to every CQ's doorbell.
-    pub trusts_cq_doorbells: bool,
+    /// These requests take turns to have their buffers compared.
+    pub watched: VecDeque<RequestId>,
 }
 
 impl Card {
     /// Starts the checks. A card may read a buffer at any time before its completion, so each
     /// request now waits for [`Card::release_held`], or for as long as `hold`.
-    pub fn enable_checks(&mut self, hold: Duration, trusts_cq_doorbells: bool) {
+    pub fn enable_checks(&mut self, hold: Duration) {
         self.checker = Some(Checker {
             hold,
             held: VecDeque::new(),
             recent_writes: VecDeque::new(),
-            trusts_cq_doorbells,
+            watched: VecDeque::new(),
         });
+        self.cqs.values_mut().for_each(CompletionQueue::enable_checks);
+    }
+
+    /// Reports that software is about to poll `cq`. Whoever reports one poll of a CQ must report them all.
+    pub fn begin_poll(&mut self, cq: CqNumber) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
+            cq.begin_poll();
+        }
+    }
+
+    pub fn end_poll(&mut self, cq: CqNumber, polled: Polled) {
+        if let Some(cq) = self.cqs.get_mut(&cq) {
+            cq.end_poll(polled);
+        }
     }
 
     /// Releases the held requests, because software is about to wait for completions.
@@ -44,11 +53,16 @@ impl Card {
         self.release_due(Duration::MAX);
     }
 
-    pub(crate) fn holds_requests(&self) -> bool {
-        self.checker.as_ref().is_some_and(|it| !it.held.is_empty())
+    /// Does the checker's part of a step.
+    #[cold]
+    pub(crate) fn step_checker(&mut self, platform: &impl Platform, fabric: &impl Transit) {
+        if self.checker.as_ref().is_some_and(|it| !it.held.is_empty()) {
+            self.release_due(platform.now());
+        }
+        self.inspect_next_buffer(platform, fabric);
     }
 
-    pub(crate) fn release_due(&mut self, now: Duration) {
+    fn release_due(&mut self, now: Duration) {
         let Some(Checker { held, .. }) = &mut self.checker else { return };
         while let Some(&(_, id)) = held.front().filter(|(due, _)| *due <= now) {
             held.pop_front();
@@ -57,8 +71,8 @@ impl Card {
     }
 
     pub(crate) fn inspect_and_hold(&mut self, platform: &impl Platform, id: RequestId, wqe: &TxWqe) {
-        let digest = self.digest(platform, &self.requester.requests[id]);
-        self.requester.requests[id].digest = digest;
+        let watch = self.watch(platform, &self.requester.requests[id]);
+        self.requester.requests[id].watch = Some(Box::new(watch));
         let Some(checker) = &mut self.checker else { return };
         let requests = &self.requester.requests;
         let request = &requests[id];
@@ -75,60 +89,13 @@ impl Card {
             checker.recent_writes.push_front(id);
         }
         checker.held.push_back((platform.now() + checker.hold, id));
-    }
-
-    /// Hashes the bytes that a request takes from memory.
-    fn digest(&self, platform: &impl Platform, request: &Request) -> Option<u64> {
-        let LocalData::Buffers(list) = &request.work.local else { return None };
-        if request.operation() == Operation::Read {
-            return None;
-        }
-        let length: usize = total_length(list).az();
-        let view = self.mrs.view(request.pd, Access::empty());
-        let mut hasher = FxHasher::default();
-        let mut buffer = [0; DIGEST_CHUNK];
-        for offset in (0..length).step_by(DIGEST_CHUNK) {
-            let part = &mut buffer[..DIGEST_CHUNK.min(length - offset)];
-            view.peek(platform.memory(), list, offset.az(), shared_bytes(part)).ok()?;
-            hasher.write(part);
-        }
-        Some(hasher.finish())
-    }
-
-    #[cold]
-    pub(crate) fn compare_digest(&self, platform: &impl Platform, request: &Request) {
-        if let LocalData::Buffers([first, _]) = request.work.local
-            && self.digest(platform, request).is_some_and(|now| Some(now) != request.digest)
-        {
-            let WqeInfo { qp, ordinal, length, .. } = request.wqe_info;
-            platform.observer().warn(Violation::BufferChanged {
-                qp,
-                ordinal,
-                length,
-                address: first.address,
-                key: first.key,
-            });
-        }
-    }
-
-    pub(crate) fn warn_if_in_use(&self, platform: &impl Platform, key: Key) {
-        let uses_it = |request: &&Request| match &request.work.local {
-            LocalData::Buffers(list) => list.iter().any(|sge| sge.length > 0 && sge.key == key),
-            LocalData::Inline(_) => false,
-        };
-        let mut users = self.requester.requests.values().filter(uses_it);
-        if let Some(first) = users.next() {
-            platform.observer().warn(Violation::EarlyDeregistration {
-                key,
-                qp: first.wqe_info.qp,
-                requests: 1 + users.count(),
-            });
-        }
+        checker.watched.push_back(id);
     }
 }
 
+/// Looks only at the bits that `efa_io_defs.h` marks as MBZ. It asks nothing of the padding.
 fn reserved_field_in_use(wqe: &TxWqe, request: &Request) -> Option<&'static str> {
-    let TxMetaDesc { ctrl2, ctrl3, reserved, reserved2, length, .. } = wqe.meta;
+    let TxMetaDesc { ctrl2, ctrl3, length, .. } = wqe.meta;
     let buffers = match request.work.local {
         LocalData::Inline(_) => &[],
         _ => &wqe.data[usize::from(request.operation() != Operation::Send)..][..length.get().into()],
@@ -136,7 +103,6 @@ fn reserved_field_in_use(wqe: &TxWqe, request: &Request) -> Option<&'static str>
     let fields = [
         ("ctrl2 of a WQE", ctrl2 & TxMetaDesc::CTRL2_RESERVED != 0),
         ("ctrl3 of a WQE", ctrl3 & TxMetaDesc::CTRL3_RESERVED != 0),
-        ("padding of a WQE", reserved != 0 || reserved2 != [0; 6]),
         ("lkey of a WQE", buffers.iter().any(|buffer| buffer.key.get() >> Key::BITS != 0)),
     ];
     fields.into_iter().find_map(|(field, is_in_use)| is_in_use.then_some(field))

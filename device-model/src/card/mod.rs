@@ -6,6 +6,7 @@ mod checker;
 mod device;
 mod event_counter;
 mod fast_mr;
+mod outstanding;
 mod requester;
 mod responder;
 mod retransmit;
@@ -23,7 +24,7 @@ use self::requester::Requester;
 use self::retransmit::AckCache;
 use crate::abi::io::Cqe;
 use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
-use crate::error::{FailedWr, Violation, WcError, WqeError, WrKind};
+use crate::error::{FailedWr, WcError, WqeError, WrKind};
 use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, QueuePair, Rotation};
 use crate::platform::{Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
@@ -47,8 +48,8 @@ pub struct Card {
     pub(crate) requester: Requester,
     pub(crate) acks: AckCache,
     pub(crate) active_set: ActiveSet,
-    /// This is set once any CQ has been created with events.
-    pub(crate) has_events: bool,
+    /// This is set once any CQ has been created with events, or with checks enabled.
+    pub(crate) reads_cq_doorbells: bool,
     pub(crate) checker: Option<Checker>,
 }
 
@@ -75,8 +76,11 @@ impl Card {
         });
         self.active_set = active_set;
         progressed |= self.has_requests() && self.transmit(platform, port);
-        if !self.has_events {
+        if !self.reads_cq_doorbells {
             return progressed;
+        }
+        if self.checker.is_some() {
+            self.cqs.values_mut().for_each(|cq| cq.inspect_doorbell(platform));
         }
         for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
             progressed |= cq.sample_doorbell(platform);
@@ -190,10 +194,6 @@ impl Card {
             cqe.status = failure.cause.status() as u8;
             platform.observer().failed(failure);
         }
-        let queue = &mut self.cqs[&cq];
-        if self.checker.as_ref().is_some_and(|it| queue.is_full(platform, it.trusts_cq_doorbells)) {
-            platform.observer().warn(Violation::CqOverflow { cq, qp, depth: queue.config.depth });
-        }
-        queue.push(platform, cqe);
+        self.cqs[&cq].push(platform, cqe);
     }
 }

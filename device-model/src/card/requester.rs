@@ -135,14 +135,14 @@ impl Card {
             packets_in_flight: 0,
             any_acked: false,
             rnr_retries: 0,
-            digest: None,
+            watch: None,
         })
     }
 
     /// Sends packets until every route is full or has nothing ready. Returns whether any left.
     pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
-        if self.holds_requests() {
-            self.release_due(platform.now());
+        if self.checker.is_some() {
+            self.step_checker(platform, port);
         }
         if !self.requester.rnr.is_empty() {
             let now = platform.now();
@@ -209,7 +209,7 @@ impl Card {
         platform: &impl Platform,
         port: &mut impl PacketPort,
         context: TxContext,
-        trailer: Option<&FaultTrailer>,
+        mut trailer: Option<&FaultTrailer>,
     ) -> TxResult {
         let request = &self.requester.requests[context.request];
         let work = &request.work;
@@ -227,6 +227,14 @@ impl Card {
             Err(Blocked::Gone) => return dropped(Nak::ProcessGone),
             Err(Blocked::Broken(nak)) => return dropped(nak),
         };
+        let mut header = request.header_of(context);
+        // A packet that the target may have executed is not read again: its buffer could be gone by now.
+        if self.requester.unacked.may_have_arrived(context) {
+            count_sent(platform, request, &header, payload_length, &[]);
+            header.flags |= Header::ACK_ONLY;
+            port.send(route, request.path.destination, &header, context, trailer);
+            return TxResult::Sent;
+        }
         match &work.local {
             LocalData::Inline(bytes) => {
                 for (to, &byte) in payload.iter().zip(&bytes[context.offset as usize..]) {
@@ -236,11 +244,16 @@ impl Card {
             LocalData::Buffers(list) => {
                 let view = self.mrs.view(request.pd, work.local_access());
                 if let Err(error) = view.gather(platform.memory(), list, context.offset, payload) {
+                    Self::inspect_failed_read(platform, request, error);
                     return TxResult::Failed(error.into());
                 }
             }
         }
-        let header = request.header_of(context);
+        if request.watch.is_some() {
+            self.inspect_packet(platform, context);
+            // The fabric can tell whether a packet is on its way only if it has a trailer.
+            trailer = trailer.or(Some(&FaultTrailer::NO_FAULTS));
+        }
         count_sent(platform, request, &header, payload_length, payload);
         port.send(route, request.path.destination, &header, context, trailer);
         TxResult::Sent
@@ -317,9 +330,6 @@ impl Card {
 
     pub(crate) fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
         let Some(request) = self.requester.requests.remove(id) else { return };
-        if request.digest.is_some() {
-            self.compare_digest(platform, &request);
-        }
         if request.rnr_retries > 0 {
             // Each success releases two parked requests, so a backlog drains ever faster, and stops at once
             // if receives run out again.

@@ -3,6 +3,9 @@
 //! Only a packet sent while the port [has faults](PacketPort::has_faults) can be lost or repeated, so only
 //! such a packet has any of this state. It holds a tag until it is acknowledged. The responder keeps the
 //! latest ACK for each tag, and repeats that in place of the work. A lost packet therefore holds up no other.
+//!
+//! Software may reuse a buffer as soon as it learns that the target has the bytes. So a packet that may have
+//! arrived is repeated without them, and its buffer is read again only if the responder does not know it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -37,6 +40,8 @@ struct UnackedPacket {
     ack_will_be_lost: bool,
     /// A real card would repeat this ACK even after its program has gone.
     lost_ack: Option<Ack>,
+    /// The responder may have executed it, and it needs no data in return.
+    may_have_arrived: bool,
 }
 
 #[derive(Default)]
@@ -51,6 +56,15 @@ pub(crate) struct UnackedPackets {
 impl UnackedPackets {
     pub fn has_timers(&self) -> bool {
         !self.timers.is_empty()
+    }
+
+    #[inline]
+    pub fn may_have_arrived(&self, packet: TxContext) -> bool {
+        packet.unacked.and_then(|id| self.by_id.get(id)).is_some_and(|packet| packet.may_have_arrived)
+    }
+
+    pub fn awaiting_retransmission(&self) -> impl Iterator<Item = TxContext> {
+        self.timers.iter().filter_map(|&Reverse((_, id))| Some(self.by_id.get(id)?.context))
     }
 
     fn remove(&mut self, id: UnackedId) -> Option<UnackedPacket> {
@@ -122,6 +136,7 @@ impl Card {
             waited: Duration::ZERO,
             ack_will_be_lost: false,
             lost_ack: None,
+            may_have_arrived: false,
         });
         let result = self.attempt(platform, port, self.requester.unacked.by_id[id].context);
         if !matches!(result, TxResult::Sent) {
@@ -237,16 +252,22 @@ impl Card {
         // The card that gave an earlier ACK would remember it, whatever has become of the destination.
         let is_gone = ack.is_err_and(|nak| nak.status() == Status::RemoteErrorBadDestQpn);
         let packet = unacked.by_id.get_mut(id)?;
-        let is_lost = ack == Err(Nak::Lost);
-        if packet.ack_will_be_lost || is_lost {
-            packet.lost_ack = packet.lost_ack.or(Some(ack).filter(|_| !is_gone && !is_lost));
-            unacked.note_loss(platform.now(), id);
-            return None;
-        }
-        let packet = unacked.remove(id)?;
+        let request = self.requester.requests.get(packet.context.request);
         // The data of a read is lost with its ACK.
-        let is_read = self.requester.requests.get(packet.context.request)?.operation() == Operation::Read;
-        Some(packet.lost_ack.filter(|_| is_gone && !is_read).unwrap_or(ack))
+        let is_read = request.is_some_and(|request| request.operation() == Operation::Read);
+        let is_lost = ack == Err(Nak::Lost);
+        let is_unknown = packet.may_have_arrived && ack == Err(Nak::Garbled);
+        if is_unknown && packet.lost_ack.is_none() {
+            packet.may_have_arrived = false;
+        } else if packet.ack_will_be_lost || is_lost {
+            packet.lost_ack = packet.lost_ack.or(Some(ack).filter(|_| !is_gone && !is_lost));
+            packet.may_have_arrived |= !is_gone && !is_read;
+        } else {
+            let packet = unacked.remove(id)?;
+            return Some(packet.lost_ack.filter(|_| (is_gone || is_unknown) && !is_read).unwrap_or(ack));
+        }
+        unacked.note_loss(platform.now(), id);
+        None
     }
 
     /// Executes a packet, unless it is a duplicate.
@@ -266,8 +287,10 @@ impl Card {
         };
         match self.acks.0.get(&key).filter(|(latest, _)| latest.sender == packet_id.sender) {
             Some(&(latest, given)) if latest == packet_id => {
-                ack(if given.is_ok() { self.read_again(platform, header, slot) } else { given });
+                let needs_data = given.is_ok() && !header.has(Header::ACK_ONLY);
+                ack(if needs_data { self.read_again(platform, header, slot) } else { given });
             }
+            _ if header.has(Header::ACK_ONLY) => ack(Err(Nak::Garbled)),
             // The sender has moved on, and will not look at the ACK.
             Some((latest, _)) if (packet_id.version.wrapping_sub(latest.version) as i32) < 0 => {
                 ack(Err(Nak::Garbled))

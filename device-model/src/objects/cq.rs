@@ -4,8 +4,9 @@ use az::WrappingAs;
 use zerocopy::IntoBytes;
 
 use super::config::CqConfig;
-use crate::abi::CqNumber;
+use super::cq_overflow::{OverflowDetector, Polled};
 use crate::abi::io::{CqDoorbell, Cqe};
+use crate::abi::{CqNumber, QpNumber};
 use crate::error::Violation;
 use crate::platform::{DmaFault, Memory, Observer, Platform, publish};
 
@@ -19,8 +20,10 @@ pub(crate) struct CompletionQueue {
     produced: u32,
     /// This was the value of `produced` at the last event.
     produced_at_event: u32,
-    /// This is the consumer index that software last wrote, if it has written one.
-    consumed: Option<u16>,
+    /// Only a card with checks enabled has this.
+    overflows: Option<OverflowDetector>,
+    /// With checks enabled, this is the QP of the latest entry.
+    latest_qp: QpNumber,
     events_raised: u8,
     armed: bool,
     /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
@@ -35,7 +38,8 @@ impl CompletionQueue {
             config,
             produced: 0,
             produced_at_event: 0,
-            consumed: None,
+            overflows: None,
+            latest_qp: QpNumber(0),
             events_raised: 0,
             armed: false,
             arms_are_trapped: false,
@@ -46,20 +50,57 @@ impl CompletionQueue {
         self.armed
     }
 
-    /// Returns whether the ring is known to be full. Some software polls without ever writing the doorbell,
-    /// so an unwritten one proves nothing unless `is_trusted`.
-    pub fn is_full(&self, platform: &impl Platform, is_trusted: bool) -> bool {
-        let doorbell =
-            platform.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
-        let consumed =
-            doorbell.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
-        consumed.is_some_and(|consumed| {
-            u32::from(self.produced.wrapping_as::<u16>().wrapping_sub(consumed)) >= self.config.depth
-        })
+    pub fn enable_checks(&mut self) {
+        self.overflows.get_or_insert_default();
+    }
+
+    pub fn begin_poll(&mut self) {
+        if let Some(overflows) = &mut self.overflows {
+            overflows.begin_poll();
+        }
+    }
+
+    pub fn end_poll(&mut self, polled: Polled) {
+        if let Some(overflows) = &mut self.overflows {
+            overflows.end_poll(polled, self.produced);
+        }
+    }
+
+    #[cold]
+    fn check_room(&mut self, platform: &impl Platform, qp: QpNumber) {
+        self.inspect_doorbell(platform);
+        self.latest_qp = qp;
+        if let Some(overflows) = &mut self.overflows
+            && overflows.is_full(platform.memory(), &self.config, self.produced)
+        {
+            self.report_overflow(platform);
+        }
+    }
+
+    /// Looks for a sign of an overflow in the doorbell, and leaves the doorbell as it is.
+    pub fn inspect_doorbell(&mut self, platform: &impl Platform) {
+        let word = platform.memory().load_word(self.config.doorbell).ok();
+        self.judge_doorbell(platform, word.filter(|&word| word != DOORBELL_SEEN).map(CqDoorbell));
+    }
+
+    fn judge_doorbell(&mut self, platform: &impl Platform, doorbell: Option<CqDoorbell>) {
+        if let Some(overflows) = &mut self.overflows
+            && overflows.has_overflowed(doorbell, self.config.depth, self.produced)
+        {
+            self.report_overflow(platform);
+        }
+    }
+
+    fn report_overflow(&self, platform: &impl Platform) {
+        let (cq, qp, depth) = (self.number, self.latest_qp, self.config.depth);
+        platform.observer().warn(Violation::CqOverflow { cq, qp, depth });
     }
 
     /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
     pub fn push(&mut self, platform: &impl Platform, mut cqe: Cqe) {
+        if self.overflows.is_some() {
+            self.check_room(platform, QpNumber(cqe.qp_num.get()));
+        }
         let CqConfig { ring, depth, entry_size, .. } = self.config;
         if self.produced & depth == 0 {
             cqe.flags |= Cqe::PHASE;
@@ -103,7 +144,7 @@ impl CompletionQueue {
             return None;
         }
         let doorbell = CqDoorbell(platform.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
-        self.consumed = Some(doorbell.consumed());
+        self.judge_doorbell(platform, Some(doorbell));
         Some(doorbell)
     }
 

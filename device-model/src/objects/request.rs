@@ -1,5 +1,7 @@
 //! A work request that the card has fetched and not yet completed.
 
+use std::cell::Cell;
+
 use super::mr::{BlockOrder, Sge};
 use super::rnr::QpFlow;
 use super::wqe::{LocalData, WorkRequest, WqeInfo};
@@ -31,8 +33,17 @@ pub(crate) struct Request {
     /// The request's packets may land in any order, so an empty one tells the target that all have.
     pub needs_final_packet: bool,
     pub rnr_retries: u32,
-    /// With checks enabled, this is the hash of the buffers when the request was posted.
-    pub digest: Option<u64>,
+    /// Only a card with checks enabled has this.
+    pub watch: Option<Box<Watch>>,
+}
+
+/// What the checks keep of a request.
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// These are the hashes of the buffers' chunks when the request was posted.
+    pub digests: Vec<u64>,
+    pub next_chunk: usize,
+    pub is_reported: Cell<bool>,
 }
 
 impl Request {

@@ -34,6 +34,8 @@ struct PendingFault {
 pub(super) struct AdminQueue {
     commands: Option<SubmissionQueue>,
     completions: Option<Producer>,
+    /// A fault rule has failed a command, so an object may exist that the driver has tried to destroy.
+    has_injected_failure: bool,
 }
 
 impl AdminQueue {
@@ -101,6 +103,7 @@ impl PciDevice {
             return true;
         }
 
+        self.admin.has_injected_failure |= injected.is_some();
         let mut completion =
             AcqEntry { command: header.command_id & AqCommonDesc::COMMAND_ID, ..Default::default() };
         let outcome = parse_entry(entry, header, phase).and_then(|command| {
@@ -114,7 +117,7 @@ impl PciDevice {
             Ok(response) => completion.response_specific_data = response.0,
             Err(violation) => {
                 completion.status = status_of(&violation) as u8;
-                bus.observer().warn(classify(violation));
+                bus.observer().warn(classify(violation, self.admin.has_injected_failure));
             }
         }
         if let Some(ring) = &mut self.admin.completions {
@@ -159,13 +162,18 @@ fn status_of(violation: &Violation) -> AdminStatus {
 }
 
 /// Separates the driver's own violations from errors that a correct driver meets on behalf of its callers.
-fn classify(violation: Violation) -> Violation {
+fn classify(violation: Violation, has_injected_failure: bool) -> Violation {
     use AdminError::*;
-    match violation {
-        Violation::Refused(
-            opcode,
-            error @ (Exhausted(_) | Injected(_) | UnknownDestination(_) | Transition { .. } | WrongState(_)),
-        ) => Violation::PassedOn(opcode, error),
-        violation => violation,
-    }
+    let Violation::Refused(opcode, error) = violation else { return violation };
+    let is_passed_on = match error {
+        Exhausted(_) | Unsupported(_) | Injected(_) | FabricDown(_) => true,
+        UnknownDestination(_) | Transition { .. } | WrongState(_) => true,
+        // efa.ko leaves it to the card to check some of a program's arguments, such as `rnr_retry`.
+        OutOfRange { .. } | Conflict(_) => {
+            matches!(opcode, Opcode::CreateCq | Opcode::CreateQp | Opcode::ModifyQp)
+        }
+        InUse(_) => has_injected_failure,
+        _ => false,
+    };
+    if is_passed_on { Violation::PassedOn(opcode, error) } else { Violation::Refused(opcode, error) }
 }

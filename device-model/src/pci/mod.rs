@@ -70,7 +70,7 @@ impl PciDevice {
 
     /// Calls [`Card::enable_checks`]. Nothing tells when a guest polls, so requests are held only briefly.
     pub fn enable_checks(&mut self) {
-        self.card.enable_checks(Duration::from_micros(100), false);
+        self.card.enable_checks(Duration::from_micros(100));
     }
 
     pub fn card(&self) -> &Card {

@@ -67,6 +67,14 @@ pub trait Memory {
     /// Reports that the card has just moved these bytes through `key`.
     fn note_use(&self, _key: Key, _at: Address, _length: usize, _: Direction) {}
 
+    /// Starts to watch whether software reads the first entry of a ring.
+    fn forget_reads(&self, _ring: Address) {}
+
+    /// Returns whether software has certainly not read that entry since [`Memory::forget_reads`].
+    fn is_unread(&self, _ring: Address) -> bool {
+        false
+    }
+
     /// Returns whether the address is in a GPU's memory.
     fn is_peer(&self, _at: Address) -> bool {
         false

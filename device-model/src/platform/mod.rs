@@ -42,11 +42,18 @@ pub enum Blocked {
     Broken(Nak),
 }
 
+/// The packets that a card has sent, and whose ACKs it has not been given.
+pub trait Transit {
+    /// Returns whether a packet that `matches` has certainly not been accepted by its destination. This can
+    /// be known only of one that was sent with a trailer.
+    fn is_on_its_way(&self, route: Route, matches: impl Fn(TxContext) -> bool) -> bool;
+}
+
 /// The fabric, as a requester uses it.
 ///
 /// A packet travels in a slot, and its ACK comes back in the same slot, so a responder never waits for room.
 /// Each [`TxContext`] comes back once, through [`Device::on_ack`](crate::card::Device::on_ack).
-pub trait PacketPort {
+pub trait PacketPort: Transit {
     /// Returns the route to the owner of a QP, if `card` has such a QP.
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
     /// Returns the payload area of the next slot, which has [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD)
@@ -76,7 +83,7 @@ pub trait PacketPort {
 }
 
 /// Allocates the resources, QP numbers and keys that the users of one card share.
-pub trait ResourceAllocator {
+pub trait ResourceAllocator: Transit {
     fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError>;
     fn give_back(&mut self, resource: Resource, amount: u64);
     /// Takes one queue pair, and routes its number here.

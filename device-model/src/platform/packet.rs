@@ -33,6 +33,9 @@ impl Header {
     pub const UNSOLICITED: u16 = 1 << 2;
     /// The packet reaches the end of the range, but an empty one follows once all have landed.
     pub const UNFINISHED: u16 = 1 << 3;
+    /// The packet repeats an earlier one without its payload, and asks only for the same ACK. A responder
+    /// that has not seen the earlier one answers [`Nak::Garbled`].
+    pub const ACK_ONLY: u16 = 1 << 4;
 
     pub fn operation(&self) -> Option<Operation> {
         Operation::from_repr(self.opcode.try_into().ok()?)
@@ -97,12 +100,26 @@ pub struct FaultAction {
     pub ack_delay: Duration,
 }
 
-/// Goes with each packet to a card that [has faults](super::PacketPort::has_faults).
+/// Goes with each packet to a card that [has faults](super::PacketPort::has_faults), and with each from a card
+/// that has checks enabled.
 #[derive(Clone, Copy, Debug)]
 pub struct FaultTrailer {
     /// A datagram has none, and must not be repeated.
     pub packet_id: Option<PacketId>,
     pub faults: FaultAction,
+}
+
+impl FaultTrailer {
+    pub(crate) const NO_FAULTS: Self = Self {
+        packet_id: None,
+        faults: FaultAction {
+            is_lost: false,
+            ack_is_lost: false,
+            is_repeated: false,
+            delay: Duration::ZERO,
+            ack_delay: Duration::ZERO,
+        },
+    };
 }
 
 slotmap::new_key_type! {

@@ -19,8 +19,8 @@ use softefa_device_model::error::{AccessError, AdminError, FailedWr, Violation};
 use softefa_device_model::objects::{CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
 use softefa_device_model::platform::{
     Address, AdminFault, Attempt, Blocked, Direction, DmaFault, Extent, FaultAction, FaultTrailer, Header,
-    Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, TxContext,
-    TxPacket, shared_bytes,
+    Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, Transit,
+    TxContext, TxPacket, shared_bytes,
 };
 use softefa_device_model::profile::{MAX_PAYLOAD, Profile, Resource};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -38,7 +38,7 @@ const RECEIVE_DOORBELL: u64 = 4;
 const SEND_RING: u64 = 0x1000;
 const RECEIVE_RING: u64 = 0x4000;
 const CQ_RING: u64 = 0x5000;
-const CQ_DEPTH: u32 = 4 * DEPTH;
+pub const CQ_DEPTH: u32 = 4 * DEPTH;
 const ROUTE_SLOTS: usize = 4;
 
 #[derive(Default)]
@@ -172,6 +172,12 @@ pub struct Cable {
     pub peer_is_gone: bool,
 }
 
+impl Transit for Cable {
+    fn is_on_its_way(&self, _: Route, matches: impl Fn(TxContext) -> bool) -> bool {
+        self.in_flight.iter().any(|&(_, context, _, trailer)| trailer.is_some() && matches(context))
+    }
+}
+
 impl PacketPort for Cable {
     fn route(&self, _: Gid, _: QpNumber) -> Option<Route> {
         Some(Route(0))
@@ -232,6 +238,12 @@ pub struct Supply {
     /// There are this many more of everything.
     pub surplus: u64,
     pub admin_fault: AdminFault,
+}
+
+impl Transit for Supply {
+    fn is_on_its_way(&self, _: Route, _: impl Fn(TxContext) -> bool) -> bool {
+        false
+    }
 }
 
 impl ResourceAllocator for Supply {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod bench;
+mod checks;
 mod data_path;
 mod events;
 mod faults;

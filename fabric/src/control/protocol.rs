@@ -19,7 +19,7 @@ use crate::ring::{RingSlots, RxPacket};
 use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable};
 
 /// This version covers these messages and every layout in shared memory.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;

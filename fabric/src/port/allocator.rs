@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Gid, Key, QpNumber};
 use softefa_device_model::error::AdminError;
-use softefa_device_model::platform::{AdminFault, ResourceAllocator};
+use softefa_device_model::platform::{AdminFault, ResourceAllocator, Route, Transit, TxContext};
 use softefa_device_model::profile::Resource;
 
 use super::Port;
@@ -45,6 +45,12 @@ impl HubAllocator<'_> {
 
 fn fabric_down(error: ClientError) -> AdminError {
     AdminError::FabricDown(error.to_string())
+}
+
+impl Transit for HubAllocator<'_> {
+    fn is_on_its_way(&self, route: Route, matches: impl Fn(TxContext) -> bool) -> bool {
+        self.port.is_on_its_way(self.card, route, matches)
+    }
 }
 
 impl ResourceAllocator for HubAllocator<'_> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use az::WrappingAs;
 use softefa_device_model::abi::{Gid, Operation, QpNumber, Status};
 use softefa_device_model::platform::{
-    Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketPort, Route, SharedBytes, TxContext,
+    Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketPort, Route, SharedBytes, Transit, TxContext,
 };
 
 use super::Port;
@@ -37,6 +37,12 @@ impl CardPort<'_> {
     fn lane(&self, to: CardId, qp: QpNumber) -> u64 {
         const { assert!(crate::topology::MAX_CARDS_PER_NODE < 1 << (16 - CARD_BITS)) };
         u64::from(qp.0) << 16 | (self.card as u64 + 1) << CARD_BITS | u64::from(to.0)
+    }
+}
+
+impl Transit for CardPort<'_> {
+    fn is_on_its_way(&self, route: Route, matches: impl Fn(TxContext) -> bool) -> bool {
+        self.port.is_on_its_way(self.card, route, matches)
     }
 }
 

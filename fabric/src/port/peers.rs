@@ -94,6 +94,18 @@ impl Port {
         Ok(self.latest_outbound)
     }
 
+    pub(super) fn is_on_its_way(
+        &self,
+        card: usize,
+        route: Route,
+        matches: impl Fn(TxContext) -> bool,
+    ) -> bool {
+        self.outbound_by_route.get(&route).is_some_and(|&index| {
+            let Outbound { peer, ring, .. } = &self.outbound[index];
+            ring.is_on_its_way(*peer == ProcessId::GATEWAY, |it| it.card == card && matches(it.context))
+        })
+    }
+
     #[cold]
     fn connect(&mut self, route: Route) -> Result<usize, Blocked> {
         let peer = process_of(route);

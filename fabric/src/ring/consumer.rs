@@ -5,17 +5,17 @@ use std::collections::BinaryHeap;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::AsFd;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU32, fence};
 use std::time::Duration;
 
-use softefa_device_model::platform::FaultAction;
+use softefa_device_model::platform::{FaultAction, Header};
 use softefa_os::atomic::Word;
 use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
 use zerocopy::FromZeros;
 
-use super::slot::{Label, RxPacket, Slot};
+use super::slot::{Label, RxPacket, Slot, TAKEN};
 use super::{Ring, RingSlots};
 
 /// A packet that a fault rule delays. The order of the fields makes the earliest sort first.
@@ -85,10 +85,14 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
         {
             self.held.pop();
             let rx_packet = self.slot(number).rx_packet(number, label);
+            self.slot(number).due.store(TAKEN, Relaxed);
+            fence(Release);
             serve(&rx_packet);
             if label.has(Label::IS_REPEATED) {
                 // The packet's own slot is its sender's again by now.
-                serve(&RxPacket { mark: &AtomicU32::new(0), payload: &FromZeros::new_zeroed(), ..rx_packet });
+                let header = Header { flags: rx_packet.header.flags | Header::ACK_ONLY, ..rx_packet.header };
+                let (mark, payload) = (&AtomicU32::new(0), &FromZeros::new_zeroed());
+                serve(&RxPacket { header, mark, payload, ..rx_packet });
             }
             any = true;
         }

@@ -3,6 +3,8 @@
 use std::io;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
 
 use az::SaturatingAs;
 use softefa_device_model::error::Nak;
@@ -11,7 +13,7 @@ use softefa_os::atomic::Word;
 use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
 
-use super::slot::Label;
+use super::slot::{Label, TAKEN};
 use super::{MAX_SLOTS, Ring, RingSlots};
 use crate::topology::CardId;
 
@@ -80,6 +82,22 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         slot.publish(self.sent, label);
         self.pending[index] = Pending { context, ack_due, has_trailer: trailer.is_some(), is_taken: false };
         self.sent = self.sent.wrapping_add(1);
+    }
+
+    /// Returns whether a packet that `matches` has certainly not been accepted. If the ring `is_relayed`,
+    /// its consumer only forwards packets, so one that is due may have arrived.
+    pub(crate) fn is_on_its_way(&self, is_relayed: bool, matches: impl Fn(T) -> bool) -> bool {
+        // What the caller has seen must be older than the answer.
+        fence(Acquire);
+        (0..self.in_flight()).map(|later| self.acked.wrapping_add(later)).any(|number| {
+            let index = self.slots.index(number);
+            let (slot, pending) = (&self.ring[index], self.pending[index]);
+            let waits = || slot.due.load(Relaxed) > if is_relayed { now() } else { TAKEN };
+            pending.has_trailer
+                && !pending.is_taken
+                && matches(pending.context)
+                && slot.ack(number).map_or_else(waits, |ack| ack == Err(Nak::ReceiverNotReady))
+        })
     }
 
     /// Lets the consumer drop the ring, although this process lives on. Nothing may be in flight.

@@ -15,6 +15,7 @@ use crate::topology::CardId;
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 /// This is room for the longest encoded [`Nak`].
 const NAK_BYTES: usize = 64;
+pub(super) const TAKEN: u64 = 0;
 
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
@@ -50,6 +51,7 @@ pub struct Slot<W = AtomicU32> {
     pub(super) label: AtomicU32,
     pub(super) header: [AtomicU64; HEADER_WORDS],
     pub(super) payload: [AtomicU8; MAX_PAYLOAD],
+    /// The consumer sets this to [`TAKEN`] before it executes a packet that has a trailer.
     pub(super) due: AtomicU64,
     /// Holds a [`PacketId`], unless the version is zero.
     pub(super) packet_id: [AtomicU32; 3],

@@ -47,7 +47,7 @@ pub fn pair(input: &mut Input) -> [Watched; 2] {
             node.modify(QpChange { state: Some(state), ..attributes }).unwrap();
         }
         if has_checks {
-            node.card.enable_checks(Duration::ZERO, true);
+            node.card.enable_checks(Duration::ZERO);
         }
         let regions = Regions::new(&mut node);
         Watched { node, regions, is_confined: true, request_buffers: Vec::new(), receive_buffers: Vec::new() }

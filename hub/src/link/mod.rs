@@ -18,7 +18,7 @@ pub(crate) mod session;
 use std::io;
 
 /// This version covers the handshake and every message.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LinkError {

@@ -27,6 +27,7 @@ pub mod verbs_context {
 pub mod ibv_cq_ex {
     pub const CONTEXT: usize = 0;
     pub const START_POLL: usize = 144;
+    pub const NEXT_POLL: usize = 152;
 }
 
 pub mod ibv_qp {

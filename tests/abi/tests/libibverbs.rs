@@ -21,6 +21,7 @@ fn check(include_directory: &str) {
         ("ibv_cq", "context", ibv_cq_ex::CONTEXT),
         ("ibv_cq_ex", "context", ibv_cq_ex::CONTEXT),
         ("ibv_cq_ex", "start_poll", ibv_cq_ex::START_POLL),
+        ("ibv_cq_ex", "next_poll", ibv_cq_ex::NEXT_POLL),
         ("ibv_qp", "context", ibv_qp::CONTEXT),
         ("ibv_qp", "send_cq", ibv_qp::SEND_CQ),
         ("ibv_qp", "recv_cq", ibv_qp::RECV_CQ),

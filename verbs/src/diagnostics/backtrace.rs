@@ -90,10 +90,6 @@ impl Backtrace {
     }
 }
 
-pub(crate) fn is_within_libfabric() -> bool {
-    Backtrace::here().callers().any(|(module, _)| module.is_among(&["libfabric"]))
-}
-
 struct Module {
     /// The path is empty for the program itself.
     path: PathBuf,

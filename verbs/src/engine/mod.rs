@@ -24,7 +24,6 @@ use softefa_fabric::topology::NodeUse;
 use self::channel::Channel;
 use crate::Error;
 use crate::diagnostics::Diagnostics;
-use crate::diagnostics::backtrace::is_within_libfabric;
 use crate::memory::remaps::StaleUse;
 use crate::memory::{GpuMr, ProcessMemory, check_headroom};
 use crate::node::Node;
@@ -58,6 +57,8 @@ pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
     pub platform: ProcessPlatform,
+    /// Under `--check`, this maps the cookie by which the library knows a CQ to its card and number.
+    checked_cqs: FxHashMap<u64, (usize, CqNumber)>,
     active_set: ActiveSet,
     /// This has a bit for each card that may have requests outstanding.
     waiting: u32,
@@ -71,10 +72,8 @@ impl Engine {
             port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         if port.is_checked() {
             let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
-            // Some versions of libfabric read CQs themselves, and never ring their doorbells.
-            let rings_cq_doorbells = !is_within_libfabric();
             for card in &mut cards {
-                card.enable_checks(hold, rings_cq_doorbells);
+                card.enable_checks(hold);
             }
         }
         let platform = ProcessPlatform {
@@ -86,7 +85,14 @@ impl Engine {
             restrack_slots: Slab::new(),
             started: Instant::now(),
         };
-        Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
+        Ok(Self {
+            port,
+            cards,
+            platform,
+            checked_cqs: FxHashMap::default(),
+            active_set: ActiveSet::default(),
+            waiting: 0,
+        })
     }
 
     /// Drops the engine in a forked child, which did not inherit the mappings and must not unmap them.
@@ -104,7 +110,7 @@ impl Engine {
     /// Acts on doorbells and timers.
     #[inline]
     pub fn send(&mut self, scan: Scan) -> bool {
-        let Self { port, cards, platform, active_set, waiting } = self;
+        let Self { port, cards, platform, active_set, waiting, .. } = self;
         let mut progressed = active_set.look(scan, cards.len(), |index| {
             let stepped =
                 cards[index].step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
@@ -164,6 +170,18 @@ impl Engine {
         if self.port.is_checked() {
             self.cards.iter_mut().for_each(Card::release_held);
         }
+    }
+
+    pub fn made_cq(&mut self, card: usize, cq: CqNumber, cookie: u64) {
+        if self.port.is_checked() {
+            self.checked_cqs.retain(|_, earlier| *earlier != (card, cq));
+            self.checked_cqs.insert(cookie, (card, cq));
+        }
+    }
+
+    /// Under `--check`, finds the CQ that the library knows as `cookie`.
+    pub fn checked_cq(&mut self, cookie: u64) -> Option<(&mut Card, CqNumber)> {
+        self.checked_cqs.get(&cookie).map(|&(card, cq)| (&mut self.cards[card], cq))
     }
 
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {

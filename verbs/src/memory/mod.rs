@@ -6,6 +6,7 @@ mod abi;
 pub mod gpu;
 pub(crate) mod pinning;
 pub(crate) mod remaps;
+mod ring_reads;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -145,6 +146,16 @@ impl Memory for ProcessMemory {
         {
             telemetry.card(*card).count_gpu(direction.into(), length as u64);
         }
+    }
+
+    fn forget_reads(&self, ring: Address) {
+        if let Ok(page) = self.resolve(ring, 1) {
+            ring_reads::forget(page as u64);
+        }
+    }
+
+    fn is_unread(&self, ring: Address) -> bool {
+        self.resolve(ring, 1).is_ok_and(|page| ring_reads::is_unread(page as u64))
     }
 
     fn is_peer(&self, at: Address) -> bool {

@@ -4,6 +4,7 @@
 
 mod cpu_access;
 pub mod gpu;
+pub mod polls;
 pub mod progress;
 
 use std::cell::Cell;

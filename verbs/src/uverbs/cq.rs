@@ -100,6 +100,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     let depth = depth.az();
     let (cq, ring_size) =
         request.create(DriverCounter::CreateCqErr, |request| create_on_card(request, depth))?;
+    request.driver.engine.made_cq(request.driver.context.card, cq.number, cookie);
     if let Some(channel) = channel {
         let sink = EventSink { channel, cookie, posted: Cell::new(0) };
         request.driver.engine.platform.sinks.insert((request.driver.context.card, cq.number), sink);
