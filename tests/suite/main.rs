@@ -6,6 +6,7 @@
 //! A case's assertions are here, with its commands if they fit on a line or two. Anything longer is a
 //! file in `tests/scripts`, where shellcheck reads it.
 
+mod alarms;
 mod command;
 mod containers;
 mod demands;
@@ -123,6 +124,7 @@ fn main() -> ExitCode {
         mpi::add,
         faults::add,
         findings::add,
+        alarms::add,
         stock::add,
         placement::add,
         explanations::add,
