@@ -8,6 +8,8 @@ use crate::{Suite, Tier, cases, mpi};
 const OVER_LIBFABRIC: &str = "env MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1";
 /// [`ucx_hides_a_shrinking_heap`] shows why UCX's hooks are off.
 const MPIEXEC: &str = "UCX_MEM_EVENTS=no mpiexec";
+/// A rank that ends does not wait for its injected messages, so its peer hangs if the last one is lost.
+const NO_INJECT: &str = "MPIR_CVAR_CH4_OFI_ENABLE_INJECT=0";
 
 /// Each row has one of OSU's benchmarks, and its number of ranks.
 const OSU: [(&str, u32); 8] = [
@@ -47,9 +49,14 @@ impl Network {
 
     fn options(self) -> String {
         match self {
-            Self::Perfect => "--check --report report.json".into(),
-            Self::Chaos(seed) => format!("--check --report report.json --chaos --seed {seed}"),
+            Self::Perfect => "--check --timeout 120 --report report.json".into(),
+            Self::Chaos(seed) => format!("--check --timeout 120 --report report.json --chaos --seed {seed}"),
         }
+    }
+
+    /// Returns the command that starts ranks under MPICH or MVAPICH.
+    fn mpiexec(self) -> String {
+        format!("{OVER_LIBFABRIC} {} {MPIEXEC}", if self == Self::Perfect { "" } else { NO_INJECT })
     }
 
     fn case(self, name: &str) -> String {
@@ -133,13 +140,15 @@ fn add_perftest(suite: &mut Suite, network: Network) {
 }
 
 /// Returns a script that runs one of OSU's benchmarks on the stack's MPI, with a node for each rank.
-fn osu(stack: Stack, options: &str, benchmark: &str, ranks: u32, arguments: &str) -> String {
+fn osu(stack: Stack, network: Network, benchmark: &str, ranks: u32, arguments: &str) -> String {
     let benchmarks = stack::directory().join("mvapich/libexec/osu-micro-benchmarks/mpi");
     format!(
-        "$SCRIPTS/stock/osu.sh {} {} softefa run --nodes {ranks} {options} -- \
-         {OVER_LIBFABRIC} {MPIEXEC} -n {ranks} ./osu {arguments}",
+        "$SCRIPTS/stock/osu.sh {} {} softefa run --nodes {ranks} {} -- \
+         {} -n {ranks} ./osu {arguments}",
         stack.prefix().unwrap(),
-        benchmarks.join(benchmark).display()
+        benchmarks.join(benchmark).display(),
+        network.options(),
+        network.mpiexec()
     )
 }
 
@@ -154,8 +163,7 @@ fn add_osu(suite: &mut Suite, stack: Stack, network: Network) {
             move || {
                 let window = if name.ends_with("bw") { "-W 4" } else { "" };
                 let arguments = format!("-c -u 1 -m 4:{OSU_LARGEST}:4 -i 2 -x 1 {window}");
-                let outcome =
-                    network.run(stack, &osu(stack, &network.options(), benchmark, ranks, &arguments));
+                let outcome = network.run(stack, &osu(stack, network, benchmark, ranks, &arguments));
                 let largest =
                     outcome.stdout.lines().find(|line| line.starts_with(&format!("{OSU_LARGEST} ")));
                 assert!(largest.is_some_and(|line| line.ends_with("Pass")), "{}", outcome.stdout);
@@ -172,7 +180,6 @@ fn build_mpi(stack: Stack, name: &str) -> String {
 
 fn add_phases(suite: &mut Suite, network: Network) {
     const NODES: u32 = 2;
-    let mpich = || format!("{OVER_LIBFABRIC} {MPIEXEC}");
     let open_mpi = |options| format!("mpirun --oversubscribe {options}");
     for (stack, route, launcher, phases) in [
         (Stack::Host, "libfabric", open_mpi(mpi::LIBFABRIC_IN_OPEN_MPI_4), &mpi::PHASES[..]),
@@ -180,8 +187,8 @@ fn add_phases(suite: &mut Suite, network: Network) {
         (Stack::Debian13, "libfabric_btl", open_mpi(mpi::LIBFABRIC_AS_BTL), &mpi::PHASES),
         (Stack::Conda, "libfabric", open_mpi(mpi::LIBFABRIC), &mpi::PHASES),
         (Stack::Conda, "ucx", open_mpi(mpi::UCX), &mpi::PHASES),
-        (Stack::Mpich, "libfabric", mpich(), &mpi::PHASES),
-        (Stack::Mvapich, "libfabric", mpich(), &mpi::PHASES),
+        (Stack::Mpich, "libfabric", network.mpiexec(), &mpi::PHASES),
+        (Stack::Mvapich, "libfabric", network.mpiexec(), &mpi::PHASES),
     ] {
         suite.add(Tier::Full, stack, &network.case(&format!("mpi_phases::{route}")), move || {
             let script = format!(
@@ -202,7 +209,7 @@ fn add_phases(suite: &mut Suite, network: Network) {
 fn a_buffer_is_reused(stack: Stack, check: &str, argument: &str) {
     let script = format!(
         "softefa run --nodes 2 {check} --fault loss=10%,from=node1 --seed 1 --report report.json -- \
-         {OVER_LIBFABRIC} {MPIEXEC} -n 2 {} {argument}",
+         {OVER_LIBFABRIC} {NO_INJECT} {MPIEXEC} -n 2 {} {argument}",
         build_mpi(stack, "mpi_reuse")
     );
     let outcome = is_clean(sandbox::run(stack, &script));
@@ -214,7 +221,7 @@ fn a_buffer_is_reused(stack: Stack, check: &str, argument: &str) {
 /// libfabric's direct data path seldom writes the consumer index.
 fn the_cq_wraps(stack: Stack) {
     let network = Network::Perfect;
-    let script = osu(stack, &network.options(), "pt2pt/osu_latency", 2, "-m 8:8 -i 20000");
+    let script = osu(stack, network, "pt2pt/osu_latency", 2, "-m 8:8 -i 20000");
     assert!(network.run(stack, &script).total("recv_wrs") > 2 * 20000);
 }
 
@@ -229,8 +236,9 @@ fn ucx_hides_a_shrinking_heap() {
 fn the_stale_mr_sends_wrong_bytes_in_a_guest() {
     let (program, prefix) = (build_mpi(Stack::Mpich, "mpi_reuse"), Stack::Mpich.prefix().unwrap());
     let script = format!(
-        "softefa vm --require-traffic --share /mnt/built --share {prefix} --share $SCRIPTS -- {OVER_LIBFABRIC} \
-         $SCRIPTS/stock/with_and_without_ucx_hooks.sh {prefix}/bin/mpiexec -n 2 /mnt/built/{program} free"
+        "softefa vm --require-traffic --share /mnt/built --share {prefix} --share $SCRIPTS -- \
+         {OVER_LIBFABRIC} $SCRIPTS/stock/with_and_without_ucx_hooks.sh \
+         {prefix}/bin/mpiexec -n 2 /mnt/built/{program} free"
     );
     let outcome = sandbox::run(Stack::Mpich, &script).succeeded();
     let wrong = outcome.stdout.lines().filter_map(|line| line.strip_suffix(" bytes were wrong"));

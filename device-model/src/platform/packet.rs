@@ -100,8 +100,8 @@ pub struct FaultAction {
     pub ack_delay: Duration,
 }
 
-/// Goes with each packet to a card that [has faults](super::PacketPort::has_faults), and with each from a card
-/// that has checks enabled.
+/// Goes with each packet to a card that [has faults](super::PacketPort::has_faults), and with each from a
+/// card that has checks enabled.
 #[derive(Clone, Copy, Debug)]
 pub struct FaultTrailer {
     /// A datagram has none, and must not be repeated.
