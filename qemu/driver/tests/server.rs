@@ -78,8 +78,9 @@ fn the_probe_passes_in_each_admin_format() {
         assert_eq!(Driver::start(&platform).unwrap().api, api as u32);
         assert_eq!(bench.server.violations(), 0);
         probe::run(&platform, |_| ()).unwrap();
-        // Six page lists, seven commands and two doorbells, and the checksum where there is one.
-        assert_eq!(bench.server.violations(), 6 + 7 + 2 + u64::from(api == AdminApi::LongCommands));
+        // Six page lists, six commands and two doorbells, and the checksum where there is one. A correct
+        // driver may ask for a feature that the card lacks, so that refusal does not count.
+        assert_eq!(bench.server.violations(), 6 + 6 + 2 + u64::from(api == AdminApi::LongCommands));
     }
 }
 
