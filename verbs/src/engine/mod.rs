@@ -62,6 +62,8 @@ pub(crate) struct Engine {
     pub cards: Vec<Card>,
     pub platform: ProcessPlatform,
     pub waits: Waits,
+    /// Under `--check`, this maps the cookie by which the library knows a CQ to its card and number.
+    checked_cqs: FxHashMap<u64, (usize, CqNumber)>,
     active_set: ActiveSet,
     /// This has a bit for each card that may have requests outstanding.
     waiting: u32,
@@ -75,10 +77,8 @@ impl Engine {
             port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         if port.is_checked() {
             let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
-            // Some versions of libfabric read CQs themselves, and never ring their doorbells.
-            let rings_cq_doorbells = !is_within_libfabric();
             for card in &mut cards {
-                card.enable_checks(hold, rings_cq_doorbells);
+                card.enable_checks(hold);
             }
         }
         let platform = ProcessPlatform {
@@ -90,8 +90,15 @@ impl Engine {
             restrack_slots: Slab::new(),
             started: Instant::now(),
         };
-        let waits = Waits::new(node.callers_make_progress(), is_within_libfabric());
-        Ok(Self { port, cards, platform, waits, active_set: ActiveSet::default(), waiting: 0 })
+        Ok(Self {
+            port,
+            cards,
+            platform,
+            waits: Waits::new(node.callers_make_progress(), is_within_libfabric()),
+            checked_cqs: FxHashMap::default(),
+            active_set: ActiveSet::default(),
+            waiting: 0,
+        })
     }
 
     /// Drops the engine in a forked child, which did not inherit the mappings and must not unmap them.
@@ -169,6 +176,18 @@ impl Engine {
         if self.port.is_checked() {
             self.cards.iter_mut().for_each(Card::release_held);
         }
+    }
+
+    pub fn made_cq(&mut self, card: usize, cq: CqNumber, cookie: u64) {
+        if self.port.is_checked() {
+            self.checked_cqs.retain(|_, earlier| *earlier != (card, cq));
+            self.checked_cqs.insert(cookie, (card, cq));
+        }
+    }
+
+    /// Under `--check`, finds the CQ that the library knows as `cookie`.
+    pub fn checked_cq(&mut self, cookie: u64) -> Option<(&mut Card, CqNumber)> {
+        self.checked_cqs.get(&cookie).map(|&(card, cq)| (&mut self.cards[card], cq))
     }
 
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
