@@ -141,7 +141,7 @@ impl<'a> RunTraffic<'a> {
         match (by_cards > total(GpuCounter::Loopback), by_cards) {
             (true, _) => None,
             (false, 0) => Some("no card read or wrote GPU memory".into()),
-            (false, _) => Some("cards reached GPU memory only to copy within themselves".into()),
+            (false, _) => Some("cards reached GPU memory only for transfers to themselves".into()),
         }
     }
 

@@ -40,7 +40,7 @@ fn between_guests(options: &str) {
     let program = sandbox::build(Stack::Debian13, "guest_dmabuf", compile);
     let script = format!(
         "softefa pair --vm {options} --gpus --instance p5.48xlarge --cards 1 --check --share /mnt/built \
-         --report report.json -- {program}"
+         --require gpudirect --report report.json -- {program}"
     );
     let outcome = sandbox::run(Stack::Host, &script).succeeded();
     assert_eq!([gpu_bytes(&outcome, "node1"), gpu_bytes(&outcome, "node0")], [[MIB, 0, 0], [0, MIB, 0]]);
@@ -54,6 +54,7 @@ pub fn add(suite: &mut Suite) {
         "gpus",
         cases![
             every_operation_reaches_it_directly,
+            traffic_within_one_card_is_not_gpudirect,
             a_cq_and_a_counter_live_in_it,
             a_region_spans_two_mappings,
             without_gpudirect_it_cannot_be_registered,
@@ -83,6 +84,12 @@ fn every_operation_reaches_it_directly() {
     let outcome = scenario("every_operation", P5EN, "").succeeded();
     // The last write was read at its source before it was turned away.
     assert_eq!(gpu_bytes(&outcome, "node0"), [2 * MIB + 1008, 2 * MIB + 1000, 0]);
+}
+
+fn traffic_within_one_card_is_not_gpudirect() {
+    scenario("every_operation", P5EN, "--require gpudirect")
+        .exited(125)
+        .said("cards reached GPU memory only for transfers to themselves");
 }
 
 fn a_cq_and_a_counter_live_in_it() {
@@ -120,7 +127,7 @@ fn copies_between_gpus_bypass_the_cards() {
 }
 
 fn a_transfer_is_striped_over_32_cards_and_survives_one() {
-    assert_eq!(striped("").stdout, "");
+    assert_eq!(striped("--require gpudirect,every-card").stdout, "");
     let faults = "--fault block,node=node1,card=5,after=40 --fault timeout=100ms";
     assert_eq!(striped(faults).stdout, "card 5 failed with 13\n");
 }

@@ -244,7 +244,10 @@ impl Card {
                 }
             }
             LocalData::Buffers(list) => {
-                let view = self.mrs.view(request.pd, work.local_access());
+                let view = self
+                    .mrs
+                    .view(request.pd, work.local_access())
+                    .between(self.gid, request.path.destination);
                 if let Err(error) = view.gather(platform.memory(), list, context.offset, payload) {
                     Self::inspect_failed_read(platform, request, error);
                     return TxResult::Failed(error.into());
@@ -294,7 +297,10 @@ impl Card {
         if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
             let data = &slot[..context.length as usize];
             platform.observer().count_received(data.len());
-            let view = self.mrs.view(request.pd, request.work.local_access());
+            let view = self
+                .mrs
+                .view(request.pd, request.work.local_access())
+                .between(self.gid, request.path.destination);
             if let Err(error) = view.scatter(platform.memory(), list, context.offset, data) {
                 return self.finish(platform, id, Err(error.into()));
             }

@@ -148,7 +148,7 @@ impl Card {
             if length > capacity {
                 return Err(WcError::ReceiveTooShort { length, capacity });
             }
-            let view = self.mrs.view(packet.pd, Access::LOCAL_WRITE);
+            let view = self.mrs.view(packet.pd, Access::LOCAL_WRITE).between(self.gid, packet.header.source);
             view.check(&buffers)?;
             Ok(view.scatter(platform.memory(), &buffers, skip, packet.payload)?)
         });
@@ -171,7 +171,7 @@ impl Card {
     }
 
     fn read_payload(&self, platform: &impl Platform, packet: &Packet) -> Ack {
-        let view = self.mrs.view(packet.pd, Access::REMOTE_READ);
+        let view = self.mrs.view(packet.pd, Access::REMOTE_READ).between(self.gid, packet.header.source);
         view.gather(platform.memory(), &remote_range(packet), packet.header.packet_offset, packet.payload)
             .map_err(Nak::Access)
     }
@@ -193,7 +193,7 @@ impl Card {
 
     fn serve_write(&mut self, platform: &impl Platform, packet: &Packet) -> Result<Option<Delivery>, Nak> {
         let header = packet.header;
-        let view = self.mrs.view(packet.pd, Access::REMOTE_WRITE);
+        let view = self.mrs.view(packet.pd, Access::REMOTE_WRITE).between(self.gid, packet.header.source);
         // Placing the data again after "receiver not ready" is harmless; a receive cannot be put back.
         view.scatter(platform.memory(), &remote_range(packet), header.packet_offset, packet.payload)
             .map_err(Nak::Access)?;

@@ -7,9 +7,9 @@ use az::Az;
 use rustc_hash::FxHashMap;
 
 use super::config::MrConfig;
-use crate::abi::{Access, Key, PdNumber};
+use crate::abi::{Access, Gid, Key, PdNumber};
 use crate::error::AccessError;
-use crate::platform::{Address, Direction, DmaFault, Extent, Memory, Platform, SharedBytes};
+use crate::platform::{Address, Direction, DmaFault, Extent, Memory, MrUse, Platform, SharedBytes};
 
 /// A range of an MR, as a request names it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -105,6 +105,7 @@ pub(crate) struct View<'a> {
     mrs: &'a MrTable,
     pd: PdNumber,
     access: Access,
+    is_loopback: bool,
 }
 
 impl MrTable {
@@ -127,11 +128,20 @@ impl MrTable {
     }
 
     pub fn view(&self, pd: PdNumber, access: Access) -> View<'_> {
-        View { mrs: self, pd, access }
+        View { mrs: self, pd, access, is_loopback: false }
     }
 }
 
 impl View<'_> {
+    /// Says which two cards the bytes travel between.
+    pub fn between(self, own: Gid, peer: Gid) -> Self {
+        Self { is_loopback: own == peer, ..self }
+    }
+
+    fn note_use(&self, memory: &impl Memory, key: Key, at: Address, length: usize, direction: Direction) {
+        memory.note_use(MrUse { key, at, length, direction, is_loopback: self.is_loopback });
+    }
+
     fn mr(&self, Sge { key, address, length }: Sge) -> Result<&Mr, AccessError> {
         let mr = self.mrs.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
         if mr.pd != self.pd {
@@ -162,7 +172,7 @@ impl View<'_> {
     ) -> Result<(), AccessError> {
         self.transfer(list, skip, into, |key, at, run| {
             memory.read(at, run)?;
-            memory.note_use(key, at, run.len(), Direction::FromMemory);
+            self.note_use(memory, key, at, run.len(), Direction::FromMemory);
             Ok(())
         })
     }
@@ -193,7 +203,7 @@ impl View<'_> {
             } else {
                 memory.write(at, run)?;
             }
-            memory.note_use(key, at, run.len(), Direction::ToMemory);
+            self.note_use(memory, key, at, run.len(), Direction::ToMemory);
             Ok(())
         })
     }

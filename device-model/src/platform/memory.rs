@@ -58,14 +58,25 @@ pub enum Direction {
     ToMemory,
 }
 
+/// A run of bytes that the card has moved through an MR.
+#[derive(Clone, Copy, Debug)]
+pub struct MrUse {
+    pub key: Key,
+    pub at: Address,
+    pub length: usize,
+    pub direction: Direction,
+    /// The request goes from this card to itself.
+    pub is_loopback: bool,
+}
+
 pub trait Memory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
     /// Writes as [`Memory::write`] does, and no byte becomes visible before an earlier one.
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
 
-    /// Reports that the card has just moved these bytes through `key`.
-    fn note_use(&self, _key: Key, _at: Address, _length: usize, _: Direction) {}
+    /// Reports that the card has just moved some bytes of a request.
+    fn note_use(&self, _: MrUse) {}
 
     /// Starts to watch whether software reads the first entry of a ring.
     fn forget_reads(&self, _ring: Address) {}

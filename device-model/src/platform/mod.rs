@@ -7,7 +7,7 @@ mod packet;
 use std::time::Duration;
 
 pub use self::memory::{
-    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
+    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, shared_bytes,
 };
 pub(crate) use self::memory::{publish, read_value};
 pub use self::observer::{Observer, TxPacket};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use softefa_device_model::abi::{Counter, Operation};
 use softefa_device_model::error::FailedWr;
+use softefa_device_model::platform::MrUse;
 use softefa_device_model::profile::Resource;
 use strum::EnumCount;
 use zerocopy::FromBytes;
@@ -106,6 +107,13 @@ impl CardStats {
 
     pub fn count_gpu(&self, counter: GpuCounter, bytes: u64) {
         self.gpu[counter as usize].add(bytes);
+    }
+
+    pub fn count_gpu_dma(&self, MrUse { length, direction, is_loopback, .. }: MrUse) {
+        self.count_gpu(direction.into(), length as u64);
+        if is_loopback {
+            self.count_gpu(GpuCounter::Loopback, length as u64);
+        }
     }
 
     pub fn total(&self, counter: Counter) -> u64 {

@@ -15,9 +15,8 @@ use az::Az;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use softefa_device_model::abi::Key;
 use softefa_device_model::pci::{Bars, DOORBELLS, SEND_RINGS};
-use softefa_device_model::platform::{Address, Backing, Direction, DmaFault, Memory, SharedBytes};
+use softefa_device_model::platform::{Address, Backing, DmaFault, Memory, MrUse, SharedBytes};
 use softefa_fabric::telemetry::Telemetry;
 use vfio_user::DmaMapFlags as Rights;
 
@@ -231,10 +230,11 @@ impl Memory for CardMemory {
             .is_some_and(|(start, it)| it.is_gpu && at.offset - start < it.length)
     }
 
-    fn note_use(&self, _: Key, at: Address, length: usize, direction: Direction) {
-        if let Some(GpuCounters { telemetry, card }) = self.gpu_counters.as_ref().filter(|_| self.is_peer(at))
+    fn note_use(&self, used: MrUse) {
+        if let Some(GpuCounters { telemetry, card }) =
+            self.gpu_counters.as_ref().filter(|_| self.is_peer(used.at))
         {
-            telemetry.card(*card).count_gpu(direction.into(), length as u64);
+            telemetry.card(*card).count_gpu_dma(used);
         }
     }
 

@@ -18,7 +18,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use softefa_device_model::abi::Key;
-use softefa_device_model::platform::{Address, Backing, BufferId, Direction, DmaFault, Memory, SharedBytes};
+use softefa_device_model::platform::{Address, Backing, BufferId, DmaFault, Memory, MrUse, SharedBytes};
 use softefa_fabric::telemetry::Telemetry;
 use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -139,12 +139,12 @@ impl Memory for ProcessMemory {
             .map_err(|PageFault| DmaFault)
     }
 
-    fn note_use(&self, key: Key, at: Address, length: usize, direction: Direction) {
-        self.remaps.note_use(key, at.offset, length);
+    fn note_use(&self, used: MrUse) {
+        self.remaps.note_use(used.key, used.at.offset, used.length);
         if !self.gpu_mrs.is_empty()
-            && let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&key)
+            && let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&used.key)
         {
-            telemetry.card(*card).count_gpu(direction.into(), length as u64);
+            telemetry.card(*card).count_gpu_dma(used);
         }
     }
 
