@@ -2,7 +2,8 @@
 # Installs what is missing, using sudo unless it runs as root.
 #
 #   setup.sh demo         the few packages that `make demo` needs
-#   setup.sh test DIR     everything for the tests; the other two software stacks go in DIR
+#   setup.sh test DIR     everything for the tests; the other software stacks go in DIR
+#   setup.sh full DIR     only the large stacks, which `test` adds if SOFTEFA_TEST_MATRIX is `full`
 #   setup.sh guests DIR SOFTEFA    lets that program fill its cache in DIR, since the tests have no network
 set -euo pipefail
 
@@ -20,6 +21,11 @@ conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
 # The MPIs exclude each other, so each has its own environment. This build of MVAPICH is the one for libfabric.
 mpich_packages=(rdma-core=65 libfabric=2.6 mpich=5)
 mvapich_packages=(rdma-core=65 libfabric=2.6 mvapich=4.1=hec4dc10_0)
+# Only the whole matrix needs these.
+slurm_packages=(iproute2 slurm-client slurmctld slurmd)
+impi_packages=(rdma-core=65 impi_rt=2021.17)
+torch_packages=('pytorch-cpu=2.*=cpu_generic*')
+go_packages=(go-nocgo)
 
 as_root() {
 	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -65,6 +71,20 @@ make_debian() {
 		"$suite" "$root" ${mirror:+"$mirror"}
 	# The sandbox mounts the test directory here.
 	as_root mkdir -p "$root/mnt"
+}
+
+# conda_stack DIRECTORY PACKAGE...
+conda_stack() {
+	build_once "$1" micromamba create -qy --always-copy -p "$1" --override-channels -c conda-forge "${@:2}"
+}
+
+# Slurm has a root of its own, so its daemons never become services of this machine.
+make_large_stacks() {
+	build_once "$stacks/slurm" make_debian trixie "$stacks/slurm" "${slurm_packages[@]}"
+	command -v micromamba >/dev/null || return 0
+	conda_stack "$stacks/impi" "${impi_packages[@]}"
+	conda_stack "$stacks/torch" "${torch_packages[@]}"
+	conda_stack "$stacks/go" "${go_packages[@]}"
 }
 
 # rdma-core's Python suite is among its package's documentation, which container images leave out.
@@ -119,18 +139,24 @@ if [ "${1:-}" = demo ]; then
 	exit
 fi
 
-stacks=${2:?usage: setup.sh demo | setup.sh test DIR}
-install_missing "${stack_packages[@]}" "${tool_packages[@]}"
-if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
-	rustup component add rustfmt clippy
-fi
-
+stacks=${2:?usage: setup.sh demo | setup.sh test DIR | setup.sh full DIR}
 # The programs under test run as another user, who must be able to read all this.
 umask 022
 mkdir -p "$stacks"
 if [ ! -O "$stacks" ] || [ -L "$stacks" ]; then
 	echo "$stacks is not yours; choose another directory with SOFTEFA_TEST_STACKS" >&2
 	exit 1
+fi
+
+if [ "$1" = full ]; then
+	install_missing debian-archive-keyring mmdebstrap
+	make_large_stacks
+	exit
+fi
+
+install_missing "${stack_packages[@]}" "${tool_packages[@]}"
+if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
+	rustup component add rustfmt clippy
 fi
 build_once "$stacks/debian13" make_debian trixie "$stacks/debian13" "${stack_packages[@]}" "${image_packages[@]}"
 build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(dpkg-query -W -f "\${Version}" python3-pyverbs)"
@@ -149,9 +175,12 @@ else
 	echo "no Docker engine answers, so the tests of containers will be reported as skipped" >&2
 fi
 if command -v micromamba >/dev/null; then
-	build_once "$stacks/conda" micromamba create -qy --always-copy -p "$stacks/conda" --override-channels -c conda-forge "${conda_packages[@]}"
-	build_once "$stacks/mpich" micromamba create -qy --always-copy -p "$stacks/mpich" --override-channels -c conda-forge "${mpich_packages[@]}"
-	build_once "$stacks/mvapich" micromamba create -qy --always-copy -p "$stacks/mvapich" --override-channels -c conda-forge "${mvapich_packages[@]}"
+	conda_stack "$stacks/conda" "${conda_packages[@]}"
+	conda_stack "$stacks/mpich" "${mpich_packages[@]}"
+	conda_stack "$stacks/mvapich" "${mvapich_packages[@]}"
 else
 	echo "micromamba is not installed, so the tests on conda-forge's stack will be reported as skipped" >&2
+fi
+if [ "${SOFTEFA_TEST_MATRIX:-}" = full ]; then
+	make_large_stacks
 fi

@@ -15,6 +15,14 @@ pub enum Stack {
     Mpich,
     /// conda-forge's MVAPICH, likewise. Its package has OSU's benchmarks.
     Mvapich,
+    /// conda-forge's Intel MPI, with its own libfabric. Only the whole matrix has this and the next three.
+    Impi,
+    /// conda-forge's PyTorch, for torchrun.
+    Torch,
+    /// conda-forge's Go.
+    Go,
+    /// This is another Debian 13 root, with Slurm.
+    Slurm,
     /// This is a Docker engine with images of Debian 12 and 13.
     Docker,
 }
@@ -43,12 +51,17 @@ pub fn conda_prefix() -> String {
 impl Stack {
     /// Says what to do if the stack has not been set up.
     pub fn missing(self) -> Option<&'static str> {
+        const LARGE: &str = "install micromamba, then run `SOFTEFA_TEST_MATRIX=full make setup`";
         let (recipe, reason) = match self {
             Self::Host => ("host-pyverbs.recipe", "run `make setup`"),
             Self::Debian13 => ("debian13.recipe", "run `make setup`"),
             Self::Conda => ("conda.recipe", "install micromamba, then run `make setup`"),
             Self::Mpich => ("mpich.recipe", "install micromamba, then run `make setup`"),
             Self::Mvapich => ("mvapich.recipe", "install micromamba, then run `make setup`"),
+            Self::Impi => ("impi.recipe", LARGE),
+            Self::Torch => ("torch.recipe", LARGE),
+            Self::Go => ("go.recipe", LARGE),
+            Self::Slurm => ("slurm.recipe", LARGE),
             Self::Docker => ("docker.ready", "start a Docker engine, then run `make setup`"),
         };
         (!directory().join(recipe).exists()).then_some(reason)
@@ -56,12 +69,16 @@ impl Stack {
 
     /// Returns the directory of its conda environment, if it has one.
     pub fn prefix(self) -> Option<String> {
-        let is_conda = matches!(self, Self::Conda | Self::Mpich | Self::Mvapich);
+        let is_conda = !matches!(self, Self::Host | Self::Debian13 | Self::Slurm | Self::Docker);
         is_conda.then(|| directory().join(self.to_string()).display().to_string())
     }
 
     pub fn root(self) -> PathBuf {
-        if self == Self::Host { "/".into() } else { directory().join("debian13") }
+        match self {
+            Self::Host => "/".into(),
+            Self::Slurm => directory().join("slurm"),
+            _ => directory().join("debian13"),
+        }
     }
 
     /// Returns the major version of the stack's rdma-core.
@@ -76,8 +93,8 @@ impl Stack {
                     .and_then(|version| version.split('.').next()?.parse().ok());
                 version.unwrap_or(0)
             }
-            Self::Debian13 | Self::Docker => 56,
-            Self::Conda | Self::Mpich | Self::Mvapich => 65,
+            Self::Debian13 | Self::Torch | Self::Go | Self::Slurm | Self::Docker => 56,
+            Self::Conda | Self::Mpich | Self::Mvapich | Self::Impi => 65,
         }
     }
 }
