@@ -7,6 +7,7 @@ use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry};
 
+use crate::placement::{self, Choice};
 use crate::ring::RingSlots;
 use crate::topology::{FabricDir, NodeName, RunId};
 
@@ -21,18 +22,6 @@ pub const RUNS: &str = "SOFTEFA_RUNS";
 const PROGRESS: &str = "SOFTEFA_PROGRESS";
 const RING_SLOTS: &str = "SOFTEFA_RING_SLOTS";
 const LOG: &str = "SOFTEFA_LOG";
-
-/// These give a process's rank. The innermost launcher's comes first, because torchrun and mpirun both run
-/// inside Slurm steps.
-pub const RANK_VARIABLES: [&str; 5] =
-    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
-
-/// Each pair gives the number of ranks that a launcher has put on this host, and the number in all.
-const SPREAD_VARIABLES: [[&str; 2]; 3] = [
-    ["LOCAL_WORLD_SIZE", "WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"],
-    ["MPI_LOCALNRANKS", "PMI_SIZE"],
-];
 
 /// Chooses which threads move packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString)]
@@ -70,25 +59,22 @@ fn variable<T: std::str::FromStr>(
     value.parse().map(Some).map_err(|_| BadVariable { name, value: value.into_owned(), expected })
 }
 
+/// Reads [`NODE`] and [`NODES`].
+pub fn choice() -> Result<Choice, BadVariable> {
+    Ok(Choice { node: variable(NODE, "a node's name")?, nodes: variable(NODES, "a number of nodes")? })
+}
+
 impl Settings {
     pub fn from_environment() -> Result<Self, BadVariable> {
         Self::with_defaults(None, NodeName::numbered(0))
     }
 
     pub fn with_defaults(fabric: Option<FabricDir>, node: NodeName) -> Result<Self, BadVariable> {
-        let number = |name: &&str| env::var(name).ok()?.parse::<u32>().ok();
-        // A launcher that uses several hosts has placed its ranks itself.
-        let is_spread = SPREAD_VARIABLES
-            .iter()
-            .any(|[here, all]| number(here).is_some_and(|here| Some(here) < number(all)));
-        let rank = RANK_VARIABLES.iter().find_map(number).filter(|_| !is_spread);
-        let nodes = variable::<std::num::NonZeroU32>(NODES, "a number of nodes")?;
-        let node = match nodes.zip(rank) {
-            Some((nodes, rank)) => NodeName::numbered(rank % nodes),
-            None => variable(NODE, "a node's name")?.unwrap_or(node),
-        };
+        let fabric = env::var_os(FABRIC).filter(|path| !path.is_empty()).map(FabricDir::new).or(fabric);
+        let exists = |node: &NodeName| fabric.as_ref().is_some_and(|it| it.address_of(node).is_some());
+        let node = placement::node(choice()?, exists).unwrap_or(node);
         Ok(Self {
-            fabric: env::var_os(FABRIC).filter(|path| !path.is_empty()).map(FabricDir::new).or(fabric),
+            fabric,
             node,
             progress: variable(PROGRESS, "`callers` or `thread`")?.unwrap_or_default(),
             ring_slots: variable(RING_SLOTS, "a power of two from 1 to 64")?.unwrap_or_default(),

@@ -8,6 +8,7 @@
 //! | [`gpus`] | Tells a process what GPUs its node has |
 //! | [`port`] | Connects a process's cards to the rings and to the hub |
 //! | [`environment`] | Tells a process where it is |
+//! | [`placement`] | Works out which node a launcher has chosen |
 //! | [`control`] | Speaks to the hub |
 //! | [`telemetry`] | Keeps counters, findings and captures where the hub can read them |
 //! | [`fault`] | Parses fault rules, and applies them |
@@ -19,6 +20,7 @@ pub mod control;
 pub mod environment;
 pub mod fault;
 pub mod gpus;
+pub mod placement;
 pub mod port;
 pub mod ring;
 mod seqlock;

@@ -7,6 +7,7 @@ mod abi;
 pub mod atomic;
 pub mod clock;
 pub mod file_id;
+pub mod interfaces;
 pub mod panic;
 pub mod pid;
 pub mod private_fd;

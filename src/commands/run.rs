@@ -1,13 +1,16 @@
 //! `softefa run`: one command on one node, or a launcher whose ranks are spread over several.
 
+use std::ffi::OsString;
+use std::path::Path;
+
 use anyhow::Result;
 use clap::Args;
 use softefa_fabric::environment::Settings;
-use softefa_fabric::topology::NodeName;
+use softefa_fabric::topology::{NodeName, host_list};
 
 use crate::options::{RunOptions, UserCommand};
 use crate::session::Session;
-use crate::session::program::warn_if_closed_to_the_shim;
+use crate::session::program::{find_on_path, warn_if_closed_to_the_shim};
 use crate::session::variables::NodeChoice;
 
 #[derive(Args)]
@@ -24,8 +27,11 @@ pub struct Run {
 }
 
 pub fn run(arguments: &Run) -> Result<u8> {
+    let first = NodeName::numbered(0);
     let (node_choice, node) = match (&arguments.node, arguments.common.hub.node_count) {
         (Some(node), _) => (NodeChoice::On(node), Some(node.clone())),
+        // Ranks that the launcher keeps on its own node would look like those for which it chose none.
+        (None, Some(_)) if gives_mpi_its_nodes(&arguments.command.words) => (NodeChoice::On(&first), None),
         (None, Some(nodes)) => (NodeChoice::ByRank(nodes), None),
         (None, None) => (NodeChoice::Inherited, Some(Settings::from_environment()?.node)),
     };
@@ -33,4 +39,15 @@ pub fn run(arguments: &Run) -> Result<u8> {
     warn_if_closed_to_the_shim(&arguments.command.words[0]);
     let status = session.run_to_end(&mut session.command(&arguments.command.words, node_choice));
     session.finish(status)
+}
+
+/// Says whether the command is an MPI launcher with a list or a file of hosts that has `node0` in it.
+fn gives_mpi_its_nodes(words: &[OsString]) -> bool {
+    let name = Path::new(&words[0]).file_stem().unwrap_or_default();
+    if !["mpirun", "mpiexec", "orterun", "prterun"].iter().any(|launcher| name == *launcher) {
+        return false;
+    }
+    // The options after the program's name are its own.
+    let count = words[1..].iter().take_while(|word| find_on_path(word).is_none()).count();
+    host_list::named_by(&words[1..][..count]).contains(&NodeName::numbered(0))
 }

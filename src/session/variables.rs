@@ -5,8 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use softefa_fabric::environment;
 use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_fabric::{environment, placement};
 
 use crate::scratch::{is_scratch, is_separator, is_shim};
 
@@ -14,7 +14,7 @@ use crate::scratch::{is_scratch, is_separator, is_shim};
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";
 
 /// Returns the variables to set. An empty value is as good as none.
-pub fn attaching(shim: &Path, fabric: &FabricDir, node_choice: NodeChoice) -> Vec<(&'static str, OsString)> {
+pub fn attaching(shim: &Path, fabric: &FabricDir, node_choice: NodeChoice) -> Vec<(String, OsString)> {
     let mut asan = env::var_os("ASAN_OPTIONS").unwrap_or_default();
     if !asan.to_string_lossy().contains(ASAN_BEHIND_THE_SHIM) {
         asan = [ASAN_BEHIND_THE_SHIM.into(), asan].join(OsStr::new(":"));
@@ -24,13 +24,23 @@ pub fn attaching(shim: &Path, fabric: &FabricDir, node_choice: NodeChoice) -> Ve
         ("ASAN_OPTIONS", asan),
         (environment::FABRIC, fabric.path().into()),
     ];
-    let (node, nodes) = match node_choice {
-        NodeChoice::On(node) => (node.to_string(), String::new()),
-        NodeChoice::ByRank(nodes) => (String::new(), nodes.to_string()),
-        NodeChoice::Inherited => return variables,
+    let record = match node_choice {
+        NodeChoice::On(node) => {
+            variables.extend([(environment::NODE, node.as_str().into()), (environment::NODES, "".into())]);
+            Some(placement::record_of_run(Some(node)))
+        }
+        NodeChoice::ByRank(nodes) => {
+            variables
+                .extend([(environment::NODE, "".into()), (environment::NODES, nodes.to_string().into())]);
+            Some(placement::record_of_run(None))
+        }
+        NodeChoice::Inherited if placement::has_record() => None,
+        NodeChoice::Inherited => {
+            Some(placement::record_of_run(environment::choice().unwrap_or_default().node.as_ref()))
+        }
     };
-    variables.extend([(environment::NODE, node.into()), (environment::NODES, nodes.into())]);
-    variables
+    let variables = variables.into_iter().map(|(name, value)| (name.into(), value));
+    variables.chain(record.map(|(name, value)| (name, value.into()))).collect()
 }
 
 /// Returns the user's own list with the shim after it, since some libraries insist on being first.
@@ -74,7 +84,7 @@ pub fn quoted(word: &str) -> String {
 /// Says on which node a command runs.
 pub enum NodeChoice<'a> {
     On(&'a NodeName),
-    /// A process runs on the node whose number is its rank modulo this, or on `node0` if it has no rank.
+    /// Ranks for which no launcher has chosen a node are dealt over this many.
     ByRank(u32),
     /// The choice of the enclosing run holds.
     Inherited,

@@ -7,9 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use softefa_fabric::environment;
 use softefa_fabric::environment::Settings;
 use softefa_fabric::topology::NodeName;
+use softefa_fabric::{environment, placement};
 use softefa_os::stderr::say;
 
 pub const NAME: &str = "ssh";
@@ -92,9 +92,10 @@ fn on_node(node: &NodeName, request: &Request) -> Command {
         [] => command.arg("-l"),
         words => command.arg("-c").arg(words.join(OsStr::new(" "))),
     };
-    for name in environment::RANK_VARIABLES.into_iter().chain([environment::NODES]) {
+    for name in placement::RANK_VARIABLES.into_iter().chain([environment::NODES]) {
         command.env_remove(name);
     }
+    command.envs([placement::record_of_login(node, &environment::choice().unwrap_or_default())]);
     if let Some(home) =
         env::home_dir().filter(|home| rustix::fs::access(home, rustix::fs::Access::EXEC_OK).is_ok())
     {

@@ -11,7 +11,7 @@ fn on_hosts(script: &str) -> Outcome {
 }
 
 /// Open MPI 5 does not launch on another host over loopback.
-const WITH_AN_INTERFACE: [&str; 3] = ["--cap-add", "ALL", "/mnt/scripts/hosts/with_an_interface.sh"];
+pub const WITH_AN_INTERFACE: [&str; 3] = ["--cap-add", "ALL", "/mnt/scripts/hosts/with_an_interface.sh"];
 
 pub fn add(suite: &mut Suite) {
     suite.add_all(

@@ -1,5 +1,9 @@
-//! The node that this process is on, as its environment says.
+//! The node that this process is on.
+//!
+//! Until a process opens a card, it follows its environment, since a worker often sets its own rank. From
+//! then on it stays on that card's node. A forked child follows its environment again.
 
+use std::error::Error;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -7,9 +11,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softefa_fabric::control::{Client, ClientError};
+use softefa_fabric::control::Client;
 use softefa_fabric::environment;
-use softefa_fabric::environment::{Progress, Settings};
+use softefa_fabric::environment::{BadVariable, Progress, Settings};
 use softefa_fabric::topology::{CardInfo, FabricDir};
 use softefa_os::stderr::say;
 
@@ -19,15 +23,47 @@ pub struct Node {
     /// This directory holds the node's `sys` and `dev`.
     pub root: PathBuf,
     pub cards: Vec<CardInfo>,
+    is_settled_on: AtomicBool,
+    next: OnceLock<Box<Node>>,
+}
+
+/// Starts the list of the nodes that this process has been on. It only grows, so readers need no lock.
+static FIRST: OnceLock<Box<Node>> = OnceLock::new();
+
+fn known() -> impl Iterator<Item = &'static Node> {
+    std::iter::successors(FIRST.get(), |node| node.next.get()).map(Box::as_ref)
+}
+
+fn settled() -> Option<&'static Node> {
+    known().find(|node| node.is_settled_on.load(Relaxed))
+}
+
+/// Lets a forked child follow its environment.
+pub(crate) fn unsettle() {
+    known().for_each(|node| node.is_settled_on.store(false, Relaxed));
+}
+
+/// Returns the settings that name this process's node now, without asking the hub.
+pub(crate) fn settings() -> Result<Settings, BadVariable> {
+    if let Some(node) = settled() {
+        return Ok(node.settings.clone());
+    }
+    // In a container no variable is set, and the path of this library names the fabric and the node.
+    let settings = match own_path().and_then(FabricDir::of_shim) {
+        Some((fabric, node)) => Settings::with_defaults(Some(fabric), node)?,
+        None => Settings::from_environment()?,
+    };
+    // A program that clears its environment keeps the cards that it has seen.
+    let seen = known().last().filter(|_| settings.fabric.is_none());
+    Ok(seen.map_or(settings, |node| node.settings.clone()))
 }
 
 impl Node {
-    /// Asks the hub on first use. Returns `None` outside a fabric, or after saying why the hub is unreachable.
+    /// Returns `None` outside a fabric, or after saying why the hub is unreachable.
     pub fn current() -> Option<&'static Self> {
-        static NODE: OnceLock<Option<Node>> = OnceLock::new();
         static HAS_SAID: AtomicBool = AtomicBool::new(false);
-        if let Some(node) = NODE.get() {
-            return node.as_ref();
+        if let Some(node) = settled() {
+            return Some(node);
         }
         let found = Self::look_up();
         if let Err(error) = &found
@@ -35,23 +71,44 @@ impl Node {
         {
             say(format_args!("this process has no EFA card: {error}"));
         }
-        match found {
-            // The process may have a descriptor to spare next time.
-            Err(error) if error.downcast_ref().and_then(ClientError::shortage).is_some() => None,
-            found => NODE.get_or_init(|| found.unwrap_or(None)).as_ref(),
+        found.ok()?
+    }
+
+    /// Asks the hub only about a node that is new to this process.
+    fn look_up() -> Result<Option<&'static Self>, Box<dyn Error>> {
+        let settings = settings()?;
+        let Some(fabric) = &settings.fabric else { return Ok(None) };
+        let mut link = &FIRST;
+        loop {
+            let node = match link.get() {
+                Some(node) => node,
+                None => {
+                    let described = Self::describe(fabric.clone(), settings.clone())?;
+                    link.get_or_init(|| Box::new(described))
+                }
+            };
+            if node.fabric == *fabric && node.settings.node == settings.node {
+                return Ok(Some(node));
+            }
+            link = &node.next;
         }
     }
 
-    fn look_up() -> Result<Option<Self>, Box<dyn std::error::Error>> {
-        // In a container no variable is set, and the path of this library names the fabric and the node.
-        let settings = match own_path().and_then(FabricDir::of_shim) {
-            Some((fabric, node)) => Settings::with_defaults(Some(fabric), node)?,
-            None => Settings::from_environment()?,
-        };
-        let Some(fabric) = settings.fabric.clone() else { return Ok(None) };
+    fn describe(fabric: FabricDir, settings: Settings) -> Result<Self, Box<dyn Error>> {
         environment::start_logging()?;
-        let cards = Client::connect(&fabric)?.describe(&settings.node)?;
-        Ok(Some(Self { root: fabric.node_root(&settings.node), fabric, settings, cards }))
+        Ok(Self {
+            cards: Client::connect(&fabric)?.describe(&settings.node)?,
+            root: fabric.node_root(&settings.node),
+            fabric,
+            settings,
+            is_settled_on: AtomicBool::new(false),
+            next: OnceLock::new(),
+        })
+    }
+
+    /// Keeps this process on the node, whatever its environment says later.
+    pub(crate) fn settle(&self) {
+        self.is_settled_on.store(true, Relaxed);
     }
 
     /// Says whether the threads that post and poll should move packets too.

@@ -21,7 +21,7 @@ use super::NodeName;
 const INNER: &str = "softefa-hub";
 const SOCKET: &str = "socket";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FabricDir(PathBuf);
 
 impl FabricDir {

@@ -14,6 +14,10 @@ pub const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 pub const PROFILE: &str = "/etc/profile";
 /// All of 127.0.0.0/8 is loopback, so a program can bind and reach these without root.
 pub const NETWORK: [u8; 2] = [127, 239];
+/// Nodes have no interfaces of their own.
+pub const OPEN_MPI_5_NEEDS_AN_INTERFACE: &str = "Open MPI 5 cannot start ranks on another node, since its \
+    daemon ignores loopback and this machine has no other interface with an IPv4 address; add one, even one \
+    that leads nowhere, or give mpirun no list of hosts";
 
 impl FabricDir {
     /// Returns the directory that maps addresses to nodes. Its name is not a valid node name.

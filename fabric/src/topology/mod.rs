@@ -1,6 +1,7 @@
 //! Nodes and their cards.
 
 mod dir;
+pub mod host_list;
 pub mod hostname;
 pub mod ibdev;
 mod routes;

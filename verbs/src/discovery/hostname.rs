@@ -2,10 +2,16 @@
 
 use std::ffi::{CStr, CString};
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use softefa_fabric::environment::{HOSTS, Settings};
-use softefa_fabric::topology::{FabricDir, NodeName, hostname};
+use softefa_fabric::topology::{FabricDir, NodeName, host_list, hostname};
+use softefa_os::interfaces;
+use softefa_os::stderr::say;
+
+use crate::node;
 
 /// The node that this process is on. Finding it needs no hub, and is cheap enough to do for each call.
 pub struct NodeIdentity {
@@ -20,7 +26,7 @@ fn c_string(text: impl ToString) -> CString {
 impl NodeIdentity {
     pub fn current() -> Option<Self> {
         std::env::var_os(HOSTS).filter(|value| !value.is_empty())?;
-        let Settings { fabric, node, .. } = Settings::from_environment().ok()?;
+        let Settings { fabric, node, .. } = node::settings().ok()?;
         Some(Self { fabric: fabric?, node })
     }
 
@@ -38,7 +44,25 @@ impl NodeIdentity {
 
     /// Returns the dotted IPv4 address of the node called `name`, if there is one.
     pub fn address_of(&self, name: &CStr) -> Option<CString> {
+        self.warn_if_open_mpi_lacks_an_interface();
         self.fabric.address_of(&name.to_str().ok()?.parse().ok()?).map(c_string)
+    }
+
+    /// Open MPI 5's launcher resolves its own name as it starts, and may then crash without a word.
+    fn warn_if_open_mpi_lacks_an_interface(&self) {
+        static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
+        if HAS_LOOKED.swap(true, Relaxed) {
+            return;
+        }
+        let words: Vec<_> = std::env::args_os().collect();
+        let is_launcher = |name: &Path| name.ends_with("prterun") || name.ends_with("prte");
+        let is_other_node = |host: &NodeName| *host != self.node && self.fabric.address_of(host).is_some();
+        if words.first().is_some_and(|name| is_launcher(name.as_ref()))
+            && host_list::named_by(&words).iter().any(is_other_node)
+            && interfaces::has_only_loopback()
+        {
+            say(hostname::OPEN_MPI_5_NEEDS_AN_INTERFACE);
+        }
     }
 
     pub fn name_at(&self, address: Ipv4Addr) -> Option<CString> {

@@ -131,6 +131,7 @@ impl ProcessState {
                 let engine = Engine::attach(node)?;
                 let background = Background::start(engine.port.waker().clone())?;
                 cpu_access::set_has_recorder(true);
+                node.settle();
                 Ok(vacant.insert(Attachment {
                     engine,
                     contexts: FxHashMap::default(),
@@ -237,6 +238,7 @@ extern "C" fn after_fork_in_parent() {
 /// The queues stay the parent's. A device that the child opens attaches anew.
 extern "C" fn after_fork_in_child() {
     signal::adopt_after_fork();
+    crate::node::unsettle();
     WAITING.store(0, Relaxed);
     let Some(mut state) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
     state.channels.clear();
