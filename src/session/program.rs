@@ -19,6 +19,8 @@ use softefa_os::stderr::say;
 pub enum Obstacle {
     #[strum(to_string = "is linked statically; link it with libc dynamically, or use `softefa vm`")]
     Static,
+    #[strum(to_string = "is a Go program that makes its system calls without libc; use `softefa vm`")]
+    Go,
     #[strum(to_string = "uses musl; build it with glibc, or use `softefa vm`")]
     Musl,
     #[strum(to_string = "gains privileges, so the loader ignores LD_PRELOAD; run a plain copy of it")]
@@ -54,9 +56,18 @@ impl Program {
 
 /// Only cudart itself names both. softefa's stand-in can replace it only if it is a library of its own.
 pub fn has_static_cudart(path: &Path) -> bool {
-    let has = |bytes: &[u8], name: &str| memchr::memmem::find(bytes, name.as_bytes()).is_some();
-    std::fs::read(path)
-        .is_ok_and(|bytes| has(&bytes, "cuGetExportTable") && has(&bytes, "cudaErrorStubLibrary"))
+    file_contains(path, &["cuGetExportTable", "cudaErrorStubLibrary"])
+}
+
+pub fn file_contains(path: &Path, texts: &[&str]) -> bool {
+    let has = |bytes: &[u8], text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    std::fs::read(path).is_ok_and(|bytes| texts.iter().all(|text| has(&bytes, text)))
+}
+
+/// Go's own code makes system calls directly, even in a program that is linked with libc.
+pub fn is_go(path: &Path) -> bool {
+    let elf = File::open(path).ok().and_then(|file| ElfStream::<AnyEndian, _>::open_stream(file).ok());
+    elf.is_some_and(|mut elf| matches!(elf.section_header_by_name(".go.buildinfo"), Ok(Some(_))))
 }
 
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
@@ -87,7 +98,7 @@ fn loader_of(path: &Path) -> Option<Result<PathBuf, Obstacle>> {
         return path
             .file_name()
             .filter(|name| !name.as_bytes().starts_with(b"ld-linux"))
-            .map(|_| Err(Obstacle::Static));
+            .map(|_| Err(if is_go(path) { Obstacle::Go } else { Obstacle::Static }));
     };
     let mut name = vec![0; segment.p_filesz.clamp(1, PATH_MAX as u64).az::<usize>() - 1];
     file.read_exact_at(&mut name, segment.p_offset).ok()?;

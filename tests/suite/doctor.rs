@@ -1,5 +1,6 @@
 //! These cases test `softefa doctor`, and the ways of linking that it speaks of.
 
+use crate::hosts::WITH_AN_INTERFACE;
 use crate::sandbox::{self, Outcome};
 use crate::stack::Stack;
 use crate::{Suite, Tier, cases};
@@ -18,9 +19,22 @@ pub fn add(suite: &mut Suite) {
             an_open_mpi_that_excludes_ofi_is_named,
             a_real_card_is_named,
             a_constructor_opens_and_closes_a_card,
-            static_and_late_loaded_libraries_work
+            static_and_late_loaded_libraries_work,
+            only_what_the_program_uses_is_spoken_of,
+            a_provider_list_without_efa_is_named,
+            a_missing_symbol_version_names_its_release,
+            each_feature_that_a_library_is_too_old_for_is_named
         ],
     );
+    suite.add_all(Tier::Quick, Stack::Debian13, "doctor", cases![open_mpi_5_without_an_interface_is_named]);
+    for (tier, stack, name, prefix) in
+        [(Tier::Quick, Stack::Mpich, "MPICH", "MPIR_CVAR"), (Tier::Full, Stack::Mvapich, "MVAPICH", "MVP")]
+    {
+        suite.add(tier, stack, "doctor::its_advice_leads_to_the_cards", move || {
+            advice_leads_to_the_cards(stack, name, prefix)
+        });
+    }
+    suite.add_all(Tier::Full, Stack::Go, "doctor", cases![go_programs_are_told_what_they_cannot_see]);
 }
 
 fn run(script: &str) -> Outcome {
@@ -96,4 +110,85 @@ fn static_and_late_loaded_libraries_work() {
          softefa run -- {late}"
     );
     sandbox::run(Stack::Debian13, &script).succeeded().printed("rdmap79s0");
+}
+
+fn only_what_the_program_uses_is_spoken_of() {
+    let spoken_of = |prepare: &str| {
+        let outcome = run(&format!("{prepare}; OMPI_MCA_mtl=^ofi softefa doctor -- env ./a.out || true"));
+        ["libibverbs.so", "libfabric.so", "Open MPI"].map(|topic| outcome.stdout.contains(topic))
+    };
+    assert_eq!(spoken_of("gcc main.c"), [false, false, false]);
+    assert_eq!(spoken_of("gcc main.c -Wl,--no-as-needed -libverbs"), [true, false, false]);
+    assert_eq!(spoken_of("gcc -D_GNU_SOURCE /mnt/programs/loaded_late.c"), [true, false, false]);
+    assert_eq!(spoken_of("cp /usr/bin/fi_info a.out"), [true, true, false]);
+    assert_eq!(spoken_of("mpicc -Wl,--no-as-needed main.c"), [true, true, true]);
+}
+
+fn a_provider_list_without_efa_is_named() {
+    run("FI_PROVIDER=tcp softefa doctor fi_info").exited(1).printed("since FI_PROVIDER is tcp");
+    run("FI_PROVIDER=^tcp softefa doctor fi_info; FI_PROVIDER=tcp softefa doctor ibv_devinfo").succeeded();
+}
+
+fn a_missing_symbol_version_names_its_release() {
+    sandbox::script(Stack::Host, "doctor/newer_libefa.sh")
+        .exited(1)
+        .printed("`EFA_1.4' not found")
+        .printed("install rdma-core 59 or later");
+}
+
+/// The machine's own libraries are old enough on Debian 12, and Debian 13's have every feature.
+fn each_feature_that_a_library_is_too_old_for_is_named() {
+    for stack in [Stack::Host, Stack::Debian13] {
+        let outcome = sandbox::run(stack, "softefa doctor; fi_info --version").succeeded();
+        let (_, version) = outcome.stdout.split_once("libfabric api: ").unwrap();
+        let libfabric: Vec<u32> = version.trim().split('.').map(|it| it.parse().unwrap()).collect();
+        for (feature, is_missing) in [
+            ("RDMA write over SRD", stack.rdma_core() < 46),
+            ("unsolicited write-receive", stack.rdma_core() < 52),
+            ("the card's RDMA write", libfabric < vec![1, 18]),
+            ("the fabric efa-direct", libfabric < vec![2, 1]),
+        ] {
+            let is_named = outcome.stdout.contains(&format!("is too old for {feature}"));
+            assert_eq!(is_named, is_missing, "{feature} on {stack}:\n{}", outcome.stdout);
+        }
+    }
+}
+
+fn open_mpi_5_without_an_interface_is_named() {
+    let program = sandbox::build(Stack::Debian13, "mpi_hosts", "OMPI_CC=gcc mpicc mpi_hosts.c");
+    let script = format!("softefa doctor -- mpirun --mca mtl ofi {program}");
+    sandbox::run(Stack::Debian13, &script).succeeded().printed("has no other interface");
+    let outcome = sandbox::run_with(Stack::Debian13, &WITH_AN_INTERFACE, &script).succeeded();
+    assert!(!outcome.stdout.contains("Open MPI"), "{}", outcome.stdout);
+}
+
+fn advice_leads_to_the_cards(stack: Stack, name: &str, prefix: &str) {
+    let program = sandbox::build(stack, "mpi_hosts", "gcc mpi_hosts.c -lmpi");
+    let (module, no_local) = (format!("{prefix}_CH4_NETMOD=ofi"), format!("{prefix}_NOLOCAL=1"));
+    sandbox::run(stack, &format!("softefa doctor {program}"))
+        .succeeded()
+        .printed(&format!("{name} will send through ucx, and not through libfabric; set {module}"))
+        .printed(&format!("or set {no_local}"));
+    for launcher in [format!("env {no_local} mpiexec"), "mpiexec -hosts node0,node1".into()] {
+        let command = format!("env {module} {launcher} -n 2 {program}");
+        let script =
+            format!("softefa doctor {command}; softefa run --nodes 2 --report report.json {command}");
+        let outcome = sandbox::run(stack, &script).succeeded().printed("libfabric.so.1 finds the card");
+        assert!(!outcome.stdout.contains(name), "{}", outcome.stdout);
+        assert!(outcome.bytes("node0", "node1", &["send"]) > 0);
+    }
+}
+
+fn go_programs_are_told_what_they_cannot_see() {
+    let with = |cgo: u8, source: &str, script: &str| {
+        let build = format!("CGO_ENABLED={cgo} CC=gcc go build -o app /mnt/programs/go/{source}.go");
+        sandbox::run(Stack::Go, &format!("{build}; softefa run -- ./app; {script}"))
+    };
+    let cause = "./app is a Go program that makes its system calls without libc";
+    with(0, "plain", "softefa doctor ./app").exited(1).said(cause).printed(cause);
+    with(1, "cgo", "softefa doctor ./app")
+        .succeeded()
+        .printed("C sees 1 and Go sees 0")
+        .printed("only the C code in it sees the cards")
+        .printed("libibverbs.so.1 finds the card");
 }

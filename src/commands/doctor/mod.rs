@@ -1,12 +1,16 @@
 //! `softefa doctor`: whether this machine or a program can be served, and what to do if not.
 
+mod abi;
+mod command_line;
+mod libraries;
+mod linkage;
+mod mpich;
 mod open_mpi;
 pub mod trial;
+mod verdict;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,155 +18,106 @@ use clap::Args;
 use rustix::fs::{Dir, Mode, OFlags};
 use softefa_fabric::topology::NodeName;
 
-use self::trial::{Subject, TrialResult};
+use self::command_line::CommandLine;
+use self::linkage::Linkage;
+use self::verdict::{Grade, Verdict};
 use crate::options::RunOptions;
-use crate::session::program::{Program, find_on_path};
-use crate::session::variables::NodeChoice;
+use crate::session::program::{Program, file_contains};
 use crate::session::{Session, program};
 
 #[derive(Args)]
 pub struct Doctor {
-    /// A program to look at; it is not run
+    /// A program to look at, or a launcher with its options and its program; nothing is run
     #[arg(trailing_var_arg = true)]
     pub program: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
-#[strum(serialize_all = "lowercase")]
-enum Grade {
-    Ok,
-    Warning,
-    Problem,
-}
-
-type Verdict = (Grade, String);
-
 pub fn run(arguments: &Doctor) -> Result<u8> {
-    let mut verdicts = Vec::new();
-    let mut libraries = Libraries::default();
-    if let Some(name) = arguments.program.first() {
-        let program = Program::inspect(name)
-            .with_context(|| format!("{} is not a program that can be read", name.display()))?;
-        verdicts.push(match &program.loader {
-            Ok(loader) => {
-                libraries = Libraries::of(&program.path, loader);
-                (Grade::Ok, format!("the shim can enter {}", program.path.display()))
-            }
-            Err(obstacle) => (Grade::Problem, format!("{} {obstacle}", program.path.display())),
-        });
-    }
-    let own = arguments
-        .program
-        .first()
-        .and_then(|name| find_on_path(name))
-        .filter(|path| Some(path) != std::env::current_exe().ok().as_ref());
-    let files = own.iter().chain(&libraries.0).filter(|path| !path.to_string_lossy().contains("libcuda"));
-    verdicts.extend(files.filter(|path| program::has_static_cudart(path)).map(|path| {
-        (
-            Grade::Warning,
-            format!(
-                "{} has cudart linked in, and so cannot use --gpus; build it with `--cudart shared`",
-                path.display()
-            ),
-        )
-    }));
+    let command = CommandLine(&arguments.program);
+    let name = program_in(command);
+    let mut verdicts = name.map(examine_file).transpose()?.unwrap_or_default();
+    let linkage = name.map(|name| Linkage::of(name).unwrap_or_default());
+    verdicts.extend(linkage.iter().flat_map(examine_linkage));
+
     let options = RunOptions { timeout: Some(Duration::from_secs(120)), ..RunOptions::default() };
     match Session::start(&options, &[NodeName::numbered(0)]) {
         Ok(mut session) => {
-            verdicts.extend(try_libraries(&mut session, &libraries)?);
+            if linkage.as_ref().is_none_or(Linkage::uses_libibverbs) {
+                verdicts.extend(libraries::examine(&mut session, linkage.as_ref(), command)?);
+            }
             session.check_for_panic()?;
         }
         Err(error) => verdicts.push((Grade::Problem, format!("{error:#}"))),
     }
-    verdicts.extend(open_mpi_settings(&libraries).into_iter().chain(real_cards()));
+    match &linkage {
+        Some(linkage) => verdicts.extend(examine_mpi(linkage, command, Grade::Problem)),
+        None => {
+            let installed =
+                ["ompi_info", "mpichversion"].into_iter().filter_map(|it| Linkage::of(it.as_ref()));
+            verdicts.extend(installed.flat_map(|mpi| examine_mpi(&mpi, command, Grade::Warning)));
+        }
+    }
+    verdicts.extend(real_cards());
+
     for (grade, text) in &verdicts {
         writeln!(io::stdout(), "{:8} {}", format!("{grade}:"), text.replace(char::is_control, "?"))?;
     }
     Ok(verdicts.iter().any(|(grade, _)| *grade == Grade::Problem).into())
 }
 
-/// Lists the libraries that a program is linked with.
-#[derive(Default)]
-struct Libraries(Vec<PathBuf>);
-
-impl Libraries {
-    fn of(program: &Path, loader: &Path) -> Self {
-        let listing =
-            Command::new(loader).arg("--list").arg(program.canonicalize().unwrap_or_default()).output();
-        let listing =
-            String::from_utf8_lossy(&listing.map(|output| output.stdout).unwrap_or_default()).into_owned();
-        Self(
-            listing
-                .lines()
-                .filter_map(|line| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into()))
-                .collect(),
-        )
-    }
-
-    fn find(&self, stem: &str) -> Option<&PathBuf> {
-        self.0.iter().find(|path| {
-            path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&format!("{stem}.so")))
-        })
-    }
+/// Returns the first word that is a program with RDMA libraries, which may follow a launcher, or else the first.
+fn program_in(command: CommandLine<'_>) -> Option<&OsStr> {
+    let (first, rest) = command.0.split_first()?;
+    let uses_rdma = |word: &&OsString| Linkage::of(word).is_some_and(|it| it.uses_libibverbs());
+    let is_launcher = Linkage::of(first).is_some_and(|it| !it.uses_libibverbs());
+    Some(rest.iter().filter(|_| is_launcher).find(uses_rdma).unwrap_or(first))
 }
 
-fn try_libraries(session: &mut Session, linked: &Libraries) -> Result<Vec<Verdict>> {
-    let own_path = std::env::current_exe()?;
-    let mut ask = |subject: Subject| {
-        let library = linked.find(&subject.to_string()).cloned().unwrap_or(format!("{subject}.so.1").into());
-        let words: [OsString; 4] = [
-            own_path.clone().into(),
-            "try-library".into(),
-            subject.to_string().into(),
-            library.clone().into(),
-        ];
-        let mut trial = session.command(&words, NodeChoice::On(&NodeName::numbered(0)));
-        trial.env("FI_PROVIDER", "efa").stdin(Stdio::null()).stdout(Stdio::null());
-        (TrialResult::from_repr(session.run_to_end(&mut trial)), library.display().to_string())
-    };
-    let verbs = ask(Subject::Libibverbs);
-    let fabric = ask(Subject::Libfabric);
-    let judge = |(result, library): &(_, String), if_absent: Verdict, if_no_card: &str| match result {
-        Some(TrialResult::Card) => (Grade::Ok, format!("{library} finds the card")),
-        Some(TrialResult::NoCard) => (Grade::Problem, format!("{library} {if_no_card}")),
-        Some(TrialResult::NoLibrary) => if_absent,
-        None => (
-            Grade::Problem,
-            format!("{library} crashed while it looked for the card; SOFTEFA_LOG=debug shows where"),
+fn examine_file(name: &OsStr) -> Result<Vec<Verdict>> {
+    let Program { path, loader } = Program::inspect(name)
+        .with_context(|| format!("{} is not a program that can be read", name.display()))?;
+    let shown = path.display();
+    Ok(vec![match loader {
+        Err(obstacle) => (Grade::Problem, format!("{shown} {obstacle}")),
+        Ok(_) if program::is_go(&path) => (
+            Grade::Warning,
+            format!(
+                "{shown} is a Go program, so only the C code in it sees the cards and the node's name; \
+                 if its Go code reads /sys or /dev/infiniband, use `softefa vm`"
+            ),
         ),
-    };
-    const INSTALL: &str = "install rdma-core with its providers, such as the package ibverbs-providers";
-    let why_no_card = if verbs.0 == Some(TrialResult::Card) {
-        "was built without its efa provider; install one that has it, or configure yours with --enable-efa"
-    } else {
-        "cannot find the card until libibverbs does"
-    };
-    Ok(vec![
-        judge(
-            &verbs,
-            (Grade::Problem, format!("libibverbs is missing; {INSTALL}")),
-            &format!("has no efa provider; {INSTALL}"),
-        ),
-        judge(&fabric, (Grade::Warning, "libfabric is missing; MPI and NCCL need it".into()), why_no_card),
-    ])
+        Ok(_) => (Grade::Ok, format!("the shim can enter {shown}")),
+    }])
 }
 
-fn open_mpi_settings(linked: &Libraries) -> Option<Verdict> {
-    let installed =
-        linked.find("libmpi").cloned().or_else(|| find_on_path("ompi_info".as_ref()))?.canonicalize().ok()?;
-    let prefix = installed
-        .ancestors()
-        .find(|path| path.ends_with("bin") || path.ends_with("lib") || path.ends_with("lib64"))?
-        .parent()?;
-    let (value, source) = open_mpi::exclusion(prefix)?;
-    let grade = if linked.find("libmpi").is_some() { Grade::Problem } else { Grade::Warning };
-    Some((
-        grade,
-        format!(
-            "Open MPI will not use the card, since {source} sets mtl to {value}; \
-             give mpirun `--mca pml cm --mca mtl ofi`"
-        ),
-    ))
+fn examine_linkage(linkage: &Linkage) -> Vec<Verdict> {
+    let Linkage { program, libraries, errors } = linkage;
+    let mut verdicts: Vec<_> = errors.iter().map(|error| libraries::loader_error(program, error)).collect();
+    let own_path = std::env::current_exe().ok();
+    let files = [program].into_iter().chain(libraries);
+    for path in files.filter(|it| Some(*it) != own_path.as_ref() && !it.to_string_lossy().contains("libcuda"))
+    {
+        if program::has_static_cudart(path) {
+            let text = "has cudart linked in, and so cannot use --gpus; build it with `--cudart shared`";
+            verdicts.push((Grade::Warning, format!("{} {text}", path.display())));
+        }
+    }
+    if !libraries.is_empty() && !linkage.uses_libibverbs() {
+        let text =
+            "names no RDMA library; if it loads one later, `softefa doctor` alone tries this machine's";
+        verdicts.push((Grade::Ok, format!("{} {text}", program.display())));
+    }
+    verdicts
+}
+
+fn examine_mpi(linkage: &Linkage, command: CommandLine, grade: Grade) -> Vec<Verdict> {
+    match linkage.mpi() {
+        Some(library) if file_contains(library, &["ompi_mpi_comm_world"]) => {
+            open_mpi::examine(library, linkage, command, grade)
+        }
+        Some(library) => mpich::examine(library, command, grade),
+        None => Vec::new(),
+    }
 }
 
 /// Looks for real cards with raw system calls, which an enclosing run's shim does not redirect.

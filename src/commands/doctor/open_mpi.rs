@@ -1,12 +1,39 @@
-//! Whether Open MPI's settings keep it off libfabric.
+//! Whether Open MPI's settings keep it off the cards.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use softefa_fabric::topology::hostname::OPEN_MPI_5_NEEDS_AN_INTERFACE;
+use softefa_os::interfaces;
+
+use super::command_line::{CommandLine, excludes};
+use super::linkage::Linkage;
+use super::verdict::{Grade, Verdict};
+
 const VARIABLE: &str = "OMPI_MCA_mtl";
 
-/// Returns the setting that excludes OFI, and where it is made. `prefix` is where Open MPI is installed.
-pub fn exclusion(prefix: &Path) -> Option<(String, String)> {
+/// `grade` is that of a setting with which no data would cross a card.
+pub fn examine(library: &Path, linkage: &Linkage, command: CommandLine, grade: Grade) -> Vec<Verdict> {
+    let mut verdicts = Vec::new();
+    if let Some((value, source)) = setting(library, command).filter(|(value, _)| excludes(value, "ofi")) {
+        let remedy = "give mpirun `--mca pml cm --mca mtl ofi`";
+        verdicts.push((
+            grade,
+            format!("Open MPI will not use the card, since {source} sets mtl to {value}; {remedy}"),
+        ));
+    }
+    // Open MPI 5 has replaced this library with a program of its own.
+    if linkage.find("libopen-rte").is_none() && interfaces::has_only_loopback() {
+        verdicts.push((Grade::Warning, OPEN_MPI_5_NEEDS_AN_INTERFACE.into()));
+    }
+    verdicts
+}
+
+/// Returns the value of `mtl`, and where it is set.
+fn setting(library: &Path, command: CommandLine) -> Option<(String, String)> {
+    let library = library.canonicalize().ok()?;
+    let prefix =
+        library.ancestors().find(|path| path.ends_with("lib") || path.ends_with("lib64"))?.parent()?;
     let user = env::home_dir().map(|home| home.join(".openmpi/mca-params.conf"));
     let mut system = vec![prefix.join("etc/openmpi-mca-params.conf")];
     // Debian moves the system's file.
@@ -15,10 +42,9 @@ pub fn exclusion(prefix: &Path) -> Option<(String, String)> {
     }
     let in_file =
         |path: PathBuf| Some((setting_in(&fs::read_to_string(&path).ok()?)?, path.display().to_string()));
-    let in_variable = env::var(VARIABLE).ok().map(|value| (value, VARIABLE.into()));
-    in_variable
-        .or_else(|| user.into_iter().chain(system).find_map(in_file))
-        .filter(|(value, _)| excludes_ofi(value))
+    let in_option = command.given("mtl").map(|value| (value, "the command".into()));
+    let in_variable = || command.variable(VARIABLE).map(|value| (value, VARIABLE.into()));
+    in_option.or_else(in_variable).or_else(|| user.into_iter().chain(system).find_map(in_file))
 }
 
 fn setting_in(text: &str) -> Option<String> {
@@ -26,21 +52,4 @@ fn setting_in(text: &str) -> Option<String> {
         .rev()
         .find_map(|line| line.split_once('=').filter(|(key, _)| key.trim() == "mtl"))
         .map(|(_, value)| value.trim().into())
-}
-
-/// A list names the components to use, or after `^` those to leave out.
-fn excludes_ofi(list: &str) -> bool {
-    let names_it = list.trim_start_matches('^').split(',').any(|name| name.trim() == "ofi");
-    !list.is_empty() && names_it == list.starts_with('^')
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_list_excludes_by_naming_or_by_leaving_out() {
-        assert_eq!(
-            ["^ofi", "^psm,ofi", "psm2", "ofi", "^psm", ""].map(super::excludes_ofi),
-            [true, true, true, false, false, false]
-        );
-    }
 }
