@@ -23,9 +23,23 @@ pub fn add(suite: &mut Suite) {
             both_ends_of_a_write_get_the_credit,
             a_nested_runs_traffic_counts,
             nodes_without_traffic_get_a_warning,
-            a_bad_demand_is_refused,
+            a_bad_demand_is_refused
         ],
     );
+    suite.add_all(Tier::Quick, Stack::Mpich, "demands", cases![mpis_wire_up_alone_is_not_enough]);
+}
+
+/// By default, MPICH finds all its ranks on one host, and uses the cards at most to exchange addresses.
+fn mpis_wire_up_alone_is_not_enough() {
+    let program = sandbox::build(Stack::Mpich, "mpi_phases", "MPICH_CC=gcc mpicc mpi_phases.c");
+    let run = |options| {
+        sandbox::run(
+            Stack::Mpich,
+            &format!("softefa run --nodes 4 {options} -- mpiexec -n 4 {program} 4 allreduce"),
+        )
+    };
+    run("--require-traffic").succeeded().said(WARNING);
+    run("--require every-node,bytes=64K").exited(125).said("--require bytes=65536 fails the run: only ");
 }
 
 fn pair(options: &str, program: &str) -> Outcome {

@@ -7,15 +7,15 @@ pub const EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV: u32 = 1 << 4;
 #[derive(Default)]
 #[repr(C)]
 pub struct EfadvDeviceAttr {
-    comp_mask: u64,
-    max_sq_wr: u32,
-    max_rq_wr: u32,
-    max_sq_sge: u16,
-    max_rq_sge: u16,
-    inline_buf_size: u16,
-    inline_buf_size_ex: u16,
+    pub comp_mask: u64,
+    pub max_sq_wr: u32,
+    pub max_rq_wr: u32,
+    pub max_sq_sge: u16,
+    pub max_rq_sge: u16,
+    pub inline_buf_size: u16,
+    pub inline_buf_size_ex: u16,
     pub device_caps: u32,
-    max_rdma_size: u32,
+    pub max_rdma_size: u32,
 }
 
 /// This is `FI_VERSION`.
