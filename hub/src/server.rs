@@ -161,7 +161,7 @@ impl Server {
                 let connection = &mut self.connections[index];
                 connection.awaits = if is_shared { registry.remote_hosts.revision } else { 0 };
                 connection.outbox.push_back(reply.unwrap_or_else(|error| match error {
-                    RequestError::Exhausted(resource) => (Reply::Exhausted(resource), Vec::new()),
+                    RequestError::Exhausted(resource, why) => (Reply::Exhausted(resource, why), Vec::new()),
                     error => (Reply::Refused(error.to_string()), Vec::new()),
                 }));
             }

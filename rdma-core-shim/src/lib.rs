@@ -12,6 +12,7 @@ mod interpose;
 mod abi;
 mod descriptors;
 mod device;
+mod efadv;
 mod ffi;
 mod gpu;
 mod heap;

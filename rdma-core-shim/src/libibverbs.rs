@@ -9,12 +9,12 @@ use std::sync::Once;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use az::Az;
+use az::{Az, WrappingAs};
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
 use softefa_verbs::process::progress;
 
-use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex};
+use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr};
 use crate::ffi::ffi_guard;
 use crate::trampoline::{Call, Hook, as_int, wrap};
 use crate::{descriptors, refusals};
@@ -87,6 +87,14 @@ unsafe fn field<T: Copy>(object: usize, offset: usize) -> T {
     unsafe { *((object + offset) as *const T) }
 }
 
+/// # Safety
+///
+/// `qp` is a live QP.
+unsafe fn number_of(qp: usize) -> u16 {
+    // SAFETY: the caller promises a QP.
+    unsafe { field::<u32>(qp, ibv_qp::QP_NUM) }.wrapping_as()
+}
+
 /// Says whether this is a forked child, which shares the object's rings and must not write to them.
 ///
 /// # Safety
@@ -144,7 +152,9 @@ unsafe fn post_list(verb: &'static str, call: Call) -> isize {
         unsafe { *(bad_wr as *mut usize) = wr };
         return EIO;
     }
-    refusals::post(verb, call)
+    let result = call.proceed();
+    // SAFETY: the program passes a live QP.
+    refusals::posted(verb, unsafe { number_of(qp) }, result)
 }
 
 /// The card looks at a receive doorbell when a packet comes, so there is nothing to step.
@@ -156,7 +166,18 @@ unsafe fn post_recv(call: Call) -> isize {
 unsafe fn post_send(call: Call) -> isize {
     // SAFETY: the call posts a list of requests.
     let result = unsafe { post_list("post_send", call) };
-    ffi_guard(progress::after_post);
+    let [qp, mut wr, bad_wr, ..] = *call.arguments;
+    // SAFETY: a call that fails has stored the first request that it did not post.
+    let end = if as_int(result) == 0 { 0 } else { unsafe { field(bad_wr, 0) } };
+    let wr_ids = std::iter::from_fn(|| {
+        let request = Some(wr).filter(|&wr| wr != end && wr != 0)?;
+        // SAFETY: the library has just read this request.
+        wr = unsafe { field(request, ibv_send_wr::NEXT) };
+        // SAFETY: as above.
+        Some(unsafe { field(request, ibv_send_wr::WR_ID) })
+    });
+    // SAFETY: the program passes a live QP.
+    ffi_guard(|| progress::after_post_list(unsafe { number_of(qp) }, wr_ids));
     result
 }
 
@@ -168,7 +189,9 @@ unsafe fn wr_complete(call: Call) -> isize {
         unsafe { field::<unsafe extern "C" fn(usize)>(qp, ibv_qp_ex::WR_ABORT)(qp) };
         return EIO;
     }
-    let result = refusals::post("wr_complete", call);
-    ffi_guard(progress::after_post);
-    result
+    // SAFETY: the QP is a live, extended one.
+    let (number, wr_id) = unsafe { (number_of(qp), field(qp, ibv_qp_ex::WR_ID)) };
+    let mut result = 0;
+    ffi_guard(|| progress::post_batch(number, wr_id, || result = call.proceed()));
+    refusals::posted("wr_complete", number, result)
 }

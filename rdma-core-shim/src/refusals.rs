@@ -93,25 +93,28 @@ fn attach_mcast(call: Call) -> isize {
     call.proceed()
 }
 
-/// Runs a verb that posts, and explains its failure.
+/// Explains the `result` of a verb that has posted to `qp`, if it is a failure, and passes it on.
 #[inline]
-pub fn post(verb: &'static str, call: Call) -> isize {
-    let result = call.proceed();
+pub fn posted(verb: &'static str, qp: u16, result: isize) -> isize {
     if as_int(result) != 0 {
-        explain_post(verb, as_int(result));
+        explain_post(verb, qp, as_int(result));
     }
     result
 }
 
 #[cold]
-fn explain_post(verb: &'static str, errno: c_int) {
+fn explain_post(verb: &'static str, qp: u16, errno: c_int) {
     let error = match errno {
         libc::ENOMEM => Error::QueueFull,
+        _ if verb == "post_recv" => Error::Library(
+            errno,
+            "libefa takes no receive in RESET or ERR, nor one with more than max_recv_sge buffers",
+        ),
         _ => Error::Library(
             errno,
-            "libefa takes only the operations, buffers and inline bytes that the queue pair was made for, \
-             from RTS",
+            "libefa takes a request only in RTS, only if it is signaled, and only with the operations, \
+             buffers and inline bytes that the QP was made for",
         ),
     };
-    ffi_guard(|| process::refused_by_library(verb, &error));
+    ffi_guard(|| process::post_refused_by_library(qp, verb, &error));
 }

@@ -1,14 +1,18 @@
 //! Findings as users see them: in the summary, in `status` and `top`, and as JSON.
 
-use std::cmp::Reverse;
+use std::collections::HashMap;
 
 use serde::Serialize;
 use softefa_device_model::error::{FindingKind, Severity};
-use softefa_fabric::telemetry::{CardSnapshot, Finding, Relevance};
-use softefa_fabric::topology::NodeName;
+use softefa_fabric::telemetry::{CallSite, CardSnapshot, Finding, Relevance};
+use softefa_fabric::topology::{NodeName, NodeUse};
 
+use super::blame::{self, Case, Role};
 use super::symbols::{SourceLocation, Symbols};
 use super::text::counted;
+
+/// The summary shows this many groups of one kind, and counts the rest.
+const MAX_GROUPS_OF_KIND: usize = 8;
 
 /// Users store this and script against it: add fields, and change none.
 #[derive(Serialize)]
@@ -21,16 +25,22 @@ pub struct FindingReport {
     program: String,
     pid: Option<u32>,
     qp: Option<u16>,
+    wr_id: Option<u64>,
     peer: Option<NodeName>,
     pub message: String,
-    fix: &'static str,
+    fix: String,
     sites: Vec<SiteReport>,
     routine: bool,
     pub allowed: bool,
     #[serde(skip)]
     relevance: Relevance,
     #[serde(skip)]
-    topic: String,
+    role: Role,
+    /// Findings that are alike have the same number. The likeliest cause of a failure has the lowest.
+    #[serde(skip)]
+    group: usize,
+    #[serde(skip)]
+    is_guest: bool,
 }
 
 #[derive(Serialize)]
@@ -49,73 +59,91 @@ pub fn subtract(findings: &mut Vec<Finding>, earlier: &[Finding]) {
     });
 }
 
-/// Returns the findings that are `of_interest`, the gravest first.
+/// Returns the findings that are `of_interest`, the gravest first. Those that are alike are adjacent.
 pub fn reports(
     findings: &[Finding],
     stats: &[CardSnapshot],
     symbols: &mut Symbols,
     of_interest: impl Fn(&Finding) -> bool,
 ) -> Vec<FindingReport> {
-    let cards = || stats.iter().map(|it| &it.card);
-    let is_target_side = |it: &&Finding| it.group.relevance == Relevance::TargetSide;
-    let report = |finding @ Finding { group, note, .. }: &Finding| {
-        let target_side = findings
-            .iter()
-            .filter(is_target_side)
-            .find(|it| it.note.key == note.key && note.sites.is_empty());
-        let Finding { node, note: with_sites, .. } = target_side.unwrap_or(finding);
+    let nodes: HashMap<_, _> = stats.iter().map(|it| (it.card.gid, &it.card.node)).collect();
+    let cases = findings
+        .iter()
+        .filter(|it| it.group.relevance != Relevance::TargetSide && of_interest(it))
+        .map(|it| Case::new(it, it.note.peer.and_then(|gid| nodes.get(&gid).copied()), findings));
+    let mut reports = Vec::new();
+    for (group, cases) in blame::groups(cases.collect()).iter().enumerate() {
+        reports.extend(cases.iter().map(|case| FindingReport::new(case, group, stats, symbols)));
+    }
+    reports.sort_by_key(|it| (it.role == Role::Harmless, it.severity));
+    reports
+}
+
+/// Orders the findings of a command that has failed. What may have ended it no longer counts as routine.
+pub fn put_cause_first(reports: &mut [FindingReport]) {
+    reports.sort_by_key(|it| it.group);
+    for report in reports {
+        report.routine &= report.role > Role::Suspect;
+    }
+}
+
+impl FindingReport {
+    fn new(case: &Case, group: usize, stats: &[CardSnapshot], symbols: &mut Symbols) -> Self {
+        let &Case { finding, peer, with_sites, role } = case;
+        let Finding { group: key, note, node, .. } = finding;
         // Reading a library's symbols takes longer than a short run.
-        let sites = with_sites.sites.iter().filter(|site| !site.frames.is_empty()).map(|site| SiteReport {
+        let wants_names = role != Role::Harmless;
+        let sites = with_sites.note.sites.iter().map(|site| SiteReport {
             what: site.call_kind.to_string(),
-            node: node.clone(),
-            frames: site
-                .frames
-                .iter()
-                .flat_map(|frame| symbols.locations(frame, group.relevance == Relevance::Always))
-                .collect(),
+            node: with_sites.node.clone(),
+            frames: locations(site, symbols, wants_names),
         });
-        FindingReport {
-            kind: group.kind,
-            severity: group.kind.severity(),
+        let mut cards = stats.iter().map(|it| &it.card).filter(|card| card.node == *node);
+        Self {
+            kind: key.kind,
+            severity: key.kind.severity(),
             count: finding.count,
-            node: finding.node.clone(),
-            device: cards()
-                .filter(|card| card.node == finding.node)
-                .nth(note.card)
-                .map(|card| card.device_name()),
+            node: node.clone(),
+            device: cards.nth(note.card).map(|card| card.device_name()),
             program: finding.program.clone(),
             pid: finding.pid,
             qp: note.qp,
-            peer: cards().find(|card| Some(card.gid) == note.peer).map(|card| card.node.clone()),
+            wr_id: note.wr_id,
+            peer: peer.cloned(),
             message: note.message.clone(),
-            fix: group.kind.fix(),
-            sites: sites.collect(),
-            routine: group.relevance != Relevance::Always,
+            fix: note.fix.clone().unwrap_or_else(|| key.kind.fix().into()),
+            sites: sites.filter(|site| !site.frames.is_empty()).collect(),
+            routine: key.relevance != Relevance::Always,
             allowed: false,
-            relevance: group.relevance,
-            topic: group.topic.clone(),
+            relevance: key.relevance,
+            role,
+            group,
+            is_guest: finding.node_use == NodeUse::Exclusive,
         }
-    };
-    let mut reports: Vec<_> =
-        findings.iter().filter(|it| !is_target_side(it) && of_interest(it)).map(report).collect();
-    reports.sort_by_cached_key(|it| {
-        (it.severity, it.kind, it.topic.clone(), it.relevance, Reverse(it.count), it.node.to_string())
-    });
-    reports
+    }
+}
+
+fn locations(site: &CallSite, symbols: &mut Symbols, wants_names: bool) -> Vec<SourceLocation> {
+    let native = site.frames.iter().flat_map(|frame| symbols.locations(frame, wants_names));
+    let native = native.filter(|it| site.python_frames.is_empty() || !it.is_python_glue());
+    native.chain(site.python_frames.iter().map(Into::into)).collect()
 }
 
 /// Returns the findings to show, in groups of those that are alike.
 pub fn shown(reports: &[FindingReport], has_failed: bool) -> Vec<&[FindingReport]> {
-    let least = if has_failed { Relevance::OnFailure } else { Relevance::Always };
-    let alike = reports.chunk_by(|one, next| {
-        (one.kind, &one.topic, one.relevance) == (next.kind, &next.topic, next.relevance)
-    });
-    alike.filter(|all| all[0].relevance <= least && !all[0].allowed).collect()
+    let is_shown = |it: &FindingReport| {
+        !it.allowed && it.role != Role::Harmless && (has_failed || it.relevance == Relevance::Always)
+    };
+    reports.chunk_by(|one, next| one.group == next.group).filter(|alike| is_shown(&alike[0])).collect()
 }
 
 pub fn headline(alike: &[FindingReport]) -> String {
-    let FindingReport { severity, kind, node, program, pid, peer, message, .. } = &alike[0];
-    let pid = pid.map_or(String::new(), |pid| format!(" {pid}"));
+    let FindingReport { severity, kind, node, program, pid, peer, message, is_guest, .. } = &alike[0];
+    let process = match pid {
+        _ if *is_guest => format!("guest {node}"),
+        Some(pid) => format!("{node} ({program} {pid})"),
+        None => format!("{node} ({program})"),
+    };
     let peer =
         peer.as_ref().filter(|&peer| peer != node).map_or(String::new(), |peer| format!(" with {peer}"));
     let mut nodes: Vec<_> = alike.iter().map(|it| it.node.as_str()).collect();
@@ -126,21 +154,47 @@ pub fn headline(alike: &[FindingReport]) -> String {
         (count, 1) => format!(" ({count} times)"),
         (count, nodes) => format!(" ({count} times on {})", counted(nodes as u64, "node")),
     };
-    format!("{severity}[{kind}] {node} ({program}{pid}){peer}: {message}{times}")
+    format!("{severity}[{kind}] {process}{peer}: {message}{times}")
 }
 
 pub fn lines(reports: &[FindingReport], has_failed: bool) -> Vec<String> {
+    let shown = shown(reports, has_failed);
+    let mut groups_seen = HashMap::new();
     let mut lines = Vec::new();
-    for alike in shown(reports, has_failed) {
-        lines.push(headline(alike));
-        for SiteReport { what, node, frames } in &alike[0].sites {
-            let node = if *node == alike[0].node { String::new() } else { format!(" on {node}") };
-            lines.push(format!(
-                "  {what}{node} in {}",
-                frames.iter().map(SourceLocation::to_string).collect::<Vec<_>>().join(" < ")
-            ));
+    for alike in &shown {
+        let kind = alike[0].kind;
+        let earlier: &mut usize = groups_seen.entry(kind).or_default();
+        if *earlier < MAX_GROUPS_OF_KIND {
+            lines.extend(group_lines(alike, has_failed));
+        } else if *earlier == MAX_GROUPS_OF_KIND {
+            let more = shown.iter().filter(|it| it[0].kind == kind).count() - MAX_GROUPS_OF_KIND;
+            lines.push(format!("{}[{kind}]: {more} more of this kind, in the JSON only", kind.severity()));
         }
-        lines.push(format!("  fix: {}", alike[0].fix));
+        *earlier += 1;
     }
+    lines
+}
+
+fn group_lines(alike: &[FindingReport], has_failed: bool) -> Vec<String> {
+    let FindingReport { kind, node: own_node, fix, sites, role, peer, .. } = &alike[0];
+    // Nearly every MPI job has this note, and it is about the machine and not the program.
+    if *kind == FindingKind::AboveMemlock {
+        return vec![format!("{}; {fix}", headline(alike))];
+    }
+    let mut lines = vec![headline(alike)];
+    for SiteReport { what, node, frames } in sites {
+        let node = if node == own_node { String::new() } else { format!(" on {node}") };
+        let frames: Vec<_> = frames.iter().map(SourceLocation::to_string).collect();
+        lines.push(format!("  {what}{node} in {}", frames.join(" < ")));
+    }
+    if has_failed && *role == Role::Outlived {
+        lines.push("  the process went on after this".into());
+    }
+    lines.push(match peer {
+        Some(peer) if has_failed && *role == Role::Consequence && *kind != FindingKind::BadReceive => {
+            format!("  fix: start with the error on {peer}, which came first")
+        }
+        _ => format!("  fix: {fix}"),
+    });
     lines
 }

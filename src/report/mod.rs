@@ -1,5 +1,6 @@
 //! What a run's cards did, in the shape that `--report` writes.
 
+mod blame;
 pub mod capture;
 pub mod findings;
 pub mod output;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use addr2line::Loader;
 use serde::Serialize;
-use softefa_fabric::telemetry::Frame;
+use softefa_fabric::telemetry::{Frame, PythonFrame};
 
 #[derive(Clone, Serialize)]
 pub struct SourceLocation {
@@ -16,6 +16,28 @@ pub struct SourceLocation {
     function: Option<String>,
     file: Option<String>,
     line: Option<u32>,
+}
+
+impl From<&PythonFrame> for SourceLocation {
+    fn from(PythonFrame { function, file, line }: &PythonFrame) -> Self {
+        Self {
+            module: file.clone(),
+            address: 0,
+            function: Some(function.clone()),
+            file: Some(file.clone()),
+            line: Some(*line),
+        }
+    }
+}
+
+impl SourceLocation {
+    /// Says whether this is code that Cython generated, or nameless code in a Python extension module.
+    pub fn is_python_glue(&self) -> bool {
+        match &self.function {
+            Some(function) => function.starts_with("__pyx") || function.starts_with("__Pyx"),
+            None => self.module.contains(".cpython-") || self.module.contains(".abi3."),
+        }
+    }
 }
 
 impl fmt::Display for SourceLocation {

@@ -40,8 +40,10 @@ impl<'a> Instruments<'a> {
     pub fn reason_to_fail(&self, findings: &[FindingReport]) -> Option<String> {
         let failing =
             findings.iter().filter(|it| self.options.check && it.severity == Severity::Misuse && !it.allowed);
-        let mut kinds: Vec<_> = failing.map(|it| it.kind.to_string()).collect();
+        let mut kinds: Vec<_> = failing.map(|it| it.kind).collect();
+        kinds.sort_unstable();
         kinds.dedup();
+        let kinds: Vec<_> = kinds.iter().map(ToString::to_string).collect();
         if kinds.is_empty() {
             return None;
         }

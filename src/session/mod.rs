@@ -276,6 +276,9 @@ impl<'a> Session<'a> {
         let mut findings =
             findings::reports(&findings, &stats, &mut Symbols::default(), |it| is_ours(&it.node));
         self.instruments.mark_allowed(&mut findings);
+        if status != 0 {
+            findings::put_cause_first(&mut findings);
+        }
         let mut report = Report {
             exit_status: status,
             faults: rules.into_iter().map(Into::into).collect(),

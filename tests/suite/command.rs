@@ -132,7 +132,7 @@ fn errors_are_counted_and_logged_with_their_cause() {
     let program = scenarios::program(Stack::Host);
     let scenario = format!("{program} ones_own_rkey_is_not_the_peers");
     let outcome = run(&format!("SOFTEFA_LOG=info softefa run --report report.json -- {scenario}"));
-    let outcome = outcome.succeeded().said("names no region").said("error[unknown-key] node0");
+    let outcome = outcome.succeeded().said("names no MR").said("error[unknown-key] node0");
     assert_eq!(outcome.report()["cards"][0]["errors"][0]["vendor_err"], 7);
 }
 

@@ -113,7 +113,8 @@ fn a_security_group_without_a_rule_to_itself_blocks_efa_and_not_tcp() {
     assert_ne!(
         run(&script("default"))
             .printed("remote address")
-            .said("vendor_err 15: the destination has never answered")
+            .said("vendor_err 15: the destination has never sent an ACK")
+            .said("node1 is in the security group `default` and node0 is in the security group `default`")
             .status,
         0
     );

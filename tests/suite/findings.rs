@@ -11,7 +11,7 @@ use crate::{Suite, Tier, mpi};
 
 /// Each row has a kind, the options that it needs, and part of what must be said.
 const BUGS: &[(&str, &str, &str)] = &[
-    ("buffer-changed", "", "changed while request 1 on QP 256 was sending them"),
+    ("buffer-changed", "", "changed while request 1 (wr_id 1) on QP 256 was sending them"),
     ("unmapped-memory", "", "registered in unmapped_memory (bugs.c:"),
     ("early-deregistration", "", "deregistered in early_deregistration (bugs.c:"),
     ("early-ah-destruction", "", "called in early_ah_destruction (bugs.c:"),
@@ -20,7 +20,7 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("reserved-bits", "", "in the ctrl2 of a WQE on QP 256"),
     ("out-of-bounds", "", "run 96 bytes past the end of"),
     ("stale-key", "", "deregistered in stale_key (bugs.c:"),
-    ("unknown-key", "", "names no region"),
+    ("unknown-key", "", "names no MR"),
     ("foreign-key", "", "belongs to another protection domain"),
     ("missing-right", "", "registered in missing_right (bugs.c:"),
     ("invalid-ah", "", "vendor_err 4"),
@@ -40,7 +40,7 @@ const BUGS: &[(&str, &str, &str)] = &[
     (
         "injected-fault",
         "--fault status=7,nth=2",
-        "request 2 on QP 256, a write of 8 bytes for QP 257, failed",
+        "request 2 (wr_id 77) on QP 256, a write of 8 bytes for QP 257, failed",
     ),
     ("unsupported", "", "create_qp was refused with EOPNOTSUPP: RC is not an EFA transport"),
     ("limit-reached", "", "supply of protection domains is used up (46 times)"),

@@ -13,7 +13,7 @@ pub fn add(suite: &mut Suite) {
         let endpoints: &[_] = match stack {
             Stack::Host => &["-e dgram", "-e rdm"],
             Stack::Debian13 | Stack::Docker => &["-e dgram", "-e rdm -f efa", "-e rdm -f efa-direct"],
-            Stack::Conda => &["-e dgram", "-e rdm -f efa-direct"],
+            Stack::Conda | Stack::Mpich | Stack::Mvapich => &["-e dgram", "-e rdm -f efa-direct"],
         };
         for &endpoint in endpoints {
             for progress in [CALLERS, THREAD] {

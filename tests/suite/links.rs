@@ -65,7 +65,8 @@ fn a_cut_link_gives_13_and_then_heals() {
     let program = sandbox::build(Stack::Host, "cut_link", &compile);
     let outcome = on_three_hosts(Stack::Host, &format!("links/cut.sh {program}"))
         .succeeded()
-        .said("error[peer-unresponsive] node0");
+        .said("error[peer-unresponsive] node0")
+        .said("the link to the peer's host is cut");
     assert_eq!(outcome.bytes("node0", "far", &["read"]), 2 << 20);
 }
 

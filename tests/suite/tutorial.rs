@@ -77,7 +77,7 @@ fn masked(output: &str) -> String {
     let words: Vec<_> = output.split_whitespace().collect();
     let mask = |(index, &word): (usize, &&str)| {
         let is_hex = |digits: &str| digits.chars().all(|it| it.is_ascii_hexdigit());
-        if word.strip_prefix("0x").is_some_and(is_hex) {
+        if word.trim_end_matches(')').strip_prefix("0x").is_some_and(is_hex) {
             "ADDRESS-OR-KEY".into()
         } else if word.len() == 16 && is_hex(word) {
             "GUID".into()

@@ -11,6 +11,10 @@ use softefa_fabric::control::ClientError;
 use crate::abi::ib_user_ioctl_verbs::{IB_UVERBS_QPT_RAW_PACKET, IB_UVERBS_QPT_RC, IB_UVERBS_QPT_UC};
 use crate::abi::ib_verbs::AttributeMask;
 
+// The program's own memory is unpinnable if it is not mapped in one of these ways.
+pub(crate) const READABLE: &str = "readable";
+pub(crate) const WRITABLE: &str = "writable";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -38,6 +42,8 @@ pub enum Error {
     ShortBuffers,
     #[error("{value:#x} is not a valid {what}")]
     Invalid { what: &'static str, value: u64 },
+    #[error("{value} is not a valid {what}")]
+    AboveLimit { what: &'static str, value: u32, limit: u32 },
     #[error("{0}")]
     Misuse(&'static str),
     #[error("EFA has no {0}")]
@@ -113,6 +119,7 @@ impl Error {
             Self::Card(_)
             | Self::BadAttribute { .. }
             | Self::Invalid { .. }
+            | Self::AboveLimit { .. }
             | Self::Misuse(_)
             | Self::WrongKind { .. }
             | Self::QpAttributes { .. } => Errno::INVAL,
@@ -136,6 +143,34 @@ impl Error {
         }
     }
 
+    /// Returns the fix for this case, where it has a better one than its kind. The card's errors are not here.
+    pub(crate) fn fix(&self) -> Option<String> {
+        Some(match *self {
+            Self::AboveLimit { limit, .. } => format!("ask for {limit} at most"),
+            Self::Unpinnable { needed: WRITABLE, .. } => {
+                "check the address and the length; register read-only memory without IBV_ACCESS_LOCAL_WRITE, \
+                 and in libfabric with FI_SEND alone"
+                    .into()
+            }
+            Self::Unpinnable { needed: READABLE, .. } => "check the address and the length".into(),
+            Self::Unpinnable { .. } => {
+                "register GPU memory within one allocation, and only on an instance type with GPUDirect"
+                    .into()
+            }
+            Self::Memlock { wanted, .. } => format!(
+                "raise `ulimit -l` to {} or more, or give the container `--ulimit memlock=-1`",
+                wanted.div_ceil(1024)
+            ),
+            Self::Transport(_) => "make an SRD QP with efadv_create_qp_ex, or a UD QP".into(),
+            _ => return None,
+        })
+    }
+
+    /// Says whether the program's own memory could not be pinned. No library probes for that.
+    pub(crate) fn is_about_host_memory(&self) -> bool {
+        matches!(self, Self::Unpinnable { needed: READABLE | WRITABLE, .. })
+    }
+
     /// Returns whether softefa itself failed, where real hardware would not have. The user must be told.
     pub fn is_ours(&self) -> bool {
         matches!(self, Self::Card(AdminError::FabricDown(_)) | Self::Fabric(_) | Self::System { .. })
@@ -145,6 +180,11 @@ impl Error {
 /// Refuses the call with `EINVAL` unless `valid` holds.
 pub(crate) fn require(valid: bool, what: &'static str, value: impl Into<u64>) -> Result<(), Error> {
     if valid { Ok(()) } else { Err(Error::Invalid { what, value: value.into() }) }
+}
+
+/// Refuses the call with `EINVAL` if `value` is above `limit`.
+pub(crate) fn require_within(limit: u32, what: &'static str, value: u32) -> Result<(), Error> {
+    if value <= limit { Ok(()) } else { Err(Error::AboveLimit { what, value, limit }) }
 }
 
 /// Names the step that a system call was part of.

@@ -100,10 +100,10 @@ impl Card {
         if let LocalData::Buffers([first, _]) = request.work.local
             && self.digest(platform, request).is_some_and(|now| Some(now) != request.digest)
         {
-            let WqeInfo { qp, ordinal, length, .. } = request.wqe_info;
+            let WqeInfo { qp, length, .. } = request.wqe_info;
             platform.observer().warn(Violation::BufferChanged {
                 qp,
-                ordinal,
+                request: request.wqe_info.name(),
                 length,
                 address: first.address,
                 key: first.key,

@@ -25,7 +25,7 @@ use crate::abi::io::Cqe;
 use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
 use crate::error::{FailedWr, Violation, WcError, WqeError, WrKind};
 use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, QueuePair, Rotation};
-use crate::platform::{Memory, Observer, PacketPort, Platform};
+use crate::platform::{Fetch, Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
 
 /// One owner's part of a card.
@@ -95,6 +95,12 @@ impl Card {
         [self.requester.requests.len() as u64, receives.sum()]
     }
 
+    /// Returns the id that software gave an outstanding request, if it is known.
+    pub fn wr_id(&self, qp: QpNumber, ordinal: u64) -> Option<u64> {
+        let mut outstanding = self.requester.requests.values().map(|request| &request.wqe_info);
+        outstanding.find(|it| (it.qp, it.ordinal) == (qp, ordinal))?.wr_id
+    }
+
     /// Returns whether software may be asleep until a completion arrives.
     pub fn has_armed_cq(&self) -> bool {
         self.cqs.values().any(CompletionQueue::is_armed)
@@ -130,12 +136,14 @@ impl Card {
                 return true;
             }
         };
-        for _ in 0..posted {
-            match self.qps[index].fetch_send(platform.memory(), number) {
-                (wqe_info, Ok(wqe)) => self.start_request(platform, port, wqe_info, &wqe),
-                (wqe_info, Err(_)) => {
-                    self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into()))
-                }
+        let has_long_ids = qp.config.long_request_ids;
+        for position in 0..posted {
+            let (mut wqe_info, wqe) = self.qps[index].fetch_send(platform.memory(), number);
+            let seen_id = platform.wr_id(Fetch { qp: number, ordinal: wqe_info.ordinal, position, posted });
+            wqe_info.wr_id = if has_long_ids { Some(wqe_info.long_id()) } else { seen_id };
+            match wqe {
+                Ok(wqe) => self.start_request(platform, port, wqe_info, &wqe),
+                Err(_) => self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into())),
             }
         }
         posted > 0

@@ -357,6 +357,9 @@ impl Card {
             }
             self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));
         }
+        if outcome.is_ok() {
+            platform.observer().succeeded(wqe_info.qp, wqe_info.to);
+        }
         let qp = &mut self.qps[&wqe_info.qp];
         qp.outstanding -= 1;
         let QpConfig { send_cq, long_request_ids, pd, .. } = qp.config;

@@ -11,7 +11,7 @@ use crate::abi::{AhNumber, Gid, Key, Operation, QpNumber, QpState, Status, Trans
 /// Why a key did not open a range of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
 pub enum AccessError {
-    #[error("{0} names no region")]
+    #[error("{0} names no MR")]
     UnknownKey(Key),
     #[error("{key} was deregistered {ago:.1?} earlier")]
     Deregistered { key: Key, ago: Duration },
@@ -26,7 +26,7 @@ pub enum AccessError {
     OutOfBounds { key: Key, address: u64, length: u32, iova: u64, size: u64 },
     #[error("the memory at {address:#x} was unmapped or protected after {key} was registered")]
     Unmapped { key: Key, address: u64 },
-    #[error("the fast region of {0} must be invalidated first")]
+    #[error("the fast MR of {0} must be invalidated first")]
     StillRegistered(Key),
 }
 
@@ -98,7 +98,7 @@ pub enum Nak {
     UnknownPeer,
     #[error("only one of the two queue pairs has unsolicited write-receive")]
     UnsolicitedMismatch,
-    #[error("the packet or its answer was garbled")]
+    #[error("the packet or its ACK was garbled")]
     Garbled,
     /// No ACK or NAK came, so the requester tries again.
     #[error("the link to the destination's host is down")]
@@ -151,9 +151,9 @@ pub enum WcError {
     Rejected(#[from] Nak),
     #[error("part-way through the operation, {0}")]
     Aborted(Nak),
-    #[error("the destination answered before, and now every packet or answer is lost")]
+    #[error("the destination sent ACKs before, and now every packet or ACK is lost")]
     Unresponsive,
-    #[error("the destination has never answered; a security group, a fault rule or a cut link blocks it")]
+    #[error("the destination has never sent an ACK")]
     Unreachable,
     #[error("a fault rule chose this status")]
     Injected(Status),
@@ -177,17 +177,31 @@ impl WcError {
     }
 }
 
+/// Names a request to its user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestName {
+    /// This counts the queue pair's requests from 1.
+    pub ordinal: u64,
+    pub wr_id: Option<u64>,
+}
+
+impl fmt::Display for RequestName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "request {}", self.ordinal)?;
+        match self.wr_id {
+            None => Ok(()),
+            // So large an id is a pointer, or has several fields.
+            Some(id) if id > u32::MAX.into() => write!(f, " (wr_id {id:#x})"),
+            Some(id) => write!(f, " (wr_id {id})"),
+        }
+    }
+}
+
 /// What completed in error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WrKind {
     Receive,
-    /// `ordinal` counts the queue pair's requests from 1.
-    Request {
-        ordinal: u64,
-        operation: Option<Operation>,
-        length: u32,
-        to: QpNumber,
-    },
+    Request { name: RequestName, operation: Option<Operation>, length: u32, to: QpNumber },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -204,9 +218,9 @@ impl fmt::Display for FailedWr {
         let Self { qp, cause, .. } = self;
         match self.subject {
             WrKind::Receive => write!(f, "a receive on {qp}"),
-            WrKind::Request { ordinal, operation: None, .. } => write!(f, "request {ordinal} on {qp}"),
-            WrKind::Request { ordinal, operation: Some(operation), length, to } => {
-                write!(f, "request {ordinal} on {qp}, a {operation} of {length} bytes for {to},")
+            WrKind::Request { name, operation: None, .. } => write!(f, "{name} on {qp}"),
+            WrKind::Request { name, operation: Some(operation), length, to } => {
+                write!(f, "{name} on {qp}, a {operation} of {length} bytes for {to},")
             }
         }?;
         write!(f, " failed with vendor_err {}: {cause}", cause.status() as u8)
@@ -217,12 +231,12 @@ impl fmt::Display for FailedWr {
 pub enum PageListError {
     #[error("the page list at {0:#x} is outside the memory that the card may reach")]
     Unmapped(u64),
-    #[error("the region spans {needed} pages, and its list has room for {room}")]
+    #[error("the MR spans {needed} pages, and its list has room for {room}")]
     TooShort { needed: u64, room: u64 },
     #[error("the listed address {0:#x} is not the start of a page")]
     Misaligned(u64),
     #[error("the card has no pages of 2^{0} bytes")]
     PageSize(u8),
-    #[error("the region is empty or wraps around the address space")]
+    #[error("the MR is empty or wraps around the address space")]
     Range,
 }

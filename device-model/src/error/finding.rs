@@ -43,7 +43,7 @@ kinds! {
         BufferChanged: "leave a buffer alone until its completion has been polled, or send it inline",
         UnmappedMemory: "deregister memory before it is unmapped or freed; a cache of registrations must \
             hear of that",
-        EarlyDeregistration: "poll the completions of a region's requests before deregistering it",
+        EarlyDeregistration: "poll the completions of an MR's requests before deregistering it",
         EarlyAhDestruction: "poll the completions of an address handle's requests before destroying it",
         CqOverflow: "poll more often, or make the CQ as deep as all that can complete on it",
         DoorbellOverrun: "write the count of all entries ever posted, and post no more than the ring has \
@@ -52,9 +52,9 @@ kinds! {
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
     }
     Error {
-        OutOfBounds: "register the whole buffer; a remote address is the region's iova plus an offset",
-        StaleKey: "keep a region registered until both ends are done with it",
-        UnknownKey: "use the lkey of your own region, and the rkey that the target sent for this card",
+        OutOfBounds: "register the whole buffer",
+        StaleKey: "keep an MR registered until both ends are done with it",
+        UnknownKey: "use the lkey of your own MR, and the rkey that the target sent for this card",
         ForeignKey: "register the memory in the protection domain of the queue pair",
         MissingRight: "register it with LOCAL_WRITE to receive or read into it, and REMOTE_READ or \
             REMOTE_WRITE for peers",
@@ -68,8 +68,8 @@ kinds! {
         UnknownPeer: "have the target call ibv_create_ah or fi_av_insert for the sender before any RDMA",
         UnsolicitedMismatch: "give both queue pairs EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV, or neither",
         PeerFailed: "look for why the peer ended; have it wait until all are done",
-        PeerUnresponsive: "look for a partition or a lost node",
-        PeerUnreachable: "let the security group allow all traffic to and from itself",
+        PeerUnresponsive: "look for a fault rule or a cut link that has come between the two cards",
+        PeerUnreachable: "look for a security group, a fault rule or a cut link between the two cards",
         MalformedRequest: "compare the descriptor with efa_io_defs.h",
         Flushed: "none is needed at teardown; otherwise look for what put the queue pair in ERR",
         InjectedFault: "none: a fault rule asked for it",
@@ -77,7 +77,7 @@ kinds! {
         LimitReached: "reuse or destroy objects: all processes on a node share each card's limits",
         OutOfResources: "this is softefa's own need: raise `ulimit -n`, `-v` or `-f`, or free some memory",
         QueueFull: "poll for completions, and post again",
-        ObjectInUse: "destroy queue pairs first, then handles, regions and CQs, and the protection \
+        ObjectInUse: "destroy queue pairs first, then AHs, MRs and CQs, and the protection \
             domain last",
         BadTransition: "go to INIT with PKEY_INDEX, PORT and QKEY, then to RTR, then to RTS with SQ_PSN",
         UnknownDestination: "set is_global and the peer's GID, and keep both nodes in one availability zone",

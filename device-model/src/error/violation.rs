@@ -3,11 +3,12 @@
 use thiserror::Error;
 
 use super::admin::AdminError;
+use super::completion::RequestName;
 use crate::abi::admin::Opcode;
 use crate::abi::regs::Register;
 use crate::abi::{AhNumber, CqNumber, Key, QpNumber};
 
-#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Error, strum::IntoStaticStr)]
 pub enum Violation {
     #[error(
         "the send doorbell of {qp} is past the ring: it announces {posted} requests, and there is room \
@@ -46,8 +47,8 @@ pub enum Violation {
     PartialWord { bar: u32, offset: u64, length: usize },
     #[error("{0} was armed, and does not exist")]
     ArmedNothing(String),
-    #[error("the {length} bytes at {address:#x} changed while request {ordinal} on {qp} was sending them")]
-    BufferChanged { qp: QpNumber, ordinal: u64, length: u32, address: u64, key: Key },
+    #[error("the {length} bytes at {address:#x} changed while {request} on {qp} was sending them")]
+    BufferChanged { qp: QpNumber, request: RequestName, length: u32, address: u64, key: Key },
     #[error(
         "{key} was deregistered while in use by {requests} of the outstanding requests, one of them on {qp}"
     )]

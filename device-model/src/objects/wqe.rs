@@ -8,7 +8,7 @@ use super::config::QpConfig;
 use super::mr::{Sge, total_length};
 use crate::abi::io::{Cqe, MAX_INLINE, NUM_BUFS, NUM_RDMA_BUFS, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use crate::abi::{Access, AhNumber, Gid, Key, Operation, QpNumber, Transport};
-use crate::error::{WcError, WqeError, WrKind};
+use crate::error::{RequestName, WcError, WqeError, WrKind};
 use crate::platform::Header;
 use crate::profile::Profile;
 
@@ -29,6 +29,8 @@ pub(crate) struct WqeInfo {
     pub is_signaled: bool,
     /// This field and those after it serve to report a failure.
     pub ordinal: u64,
+    /// This is the id that software gave the request, if it is known.
+    pub wr_id: Option<u64>,
     pub length: u32,
     pub ah: AhNumber,
     pub to: QpNumber,
@@ -44,6 +46,7 @@ impl WqeInfo {
         };
         Self {
             ordinal,
+            wr_id: None,
             length,
             ah: AhNumber(meta.ah.get()),
             to: QpNumber(meta.dest_qp_num.get()),
@@ -55,9 +58,19 @@ impl WqeInfo {
         }
     }
 
+    /// Returns the request id of a QP whose ids have 64 bits. libefa puts the whole `wr_id` there.
+    pub fn long_id(self) -> u64 {
+        let high = self.req_id_ex.iter().rev().fold(0, |id, word| id << u16::BITS | u64::from(word.get()));
+        high << u16::BITS | u64::from(self.req_id)
+    }
+
+    pub fn name(self) -> RequestName {
+        RequestName { ordinal: self.ordinal, wr_id: self.wr_id }
+    }
+
     pub fn subject(self) -> WrKind {
-        let Self { ordinal, length, to, .. } = self;
-        WrKind::Request { ordinal, operation: Operation::from_repr(self.opcode), length, to }
+        let Self { length, to, .. } = self;
+        WrKind::Request { name: self.name(), operation: Operation::from_repr(self.opcode), length, to }
     }
 
     pub fn cqe(self, long_ids: bool) -> Cqe {

@@ -26,6 +26,21 @@ pub trait Platform {
     /// Raises the completion event of an armed queue.
     fn interrupt(&self, cq: CqNumber);
     fn observer(&self) -> impl Observer;
+
+    /// Returns the `wr_id` of a request, if the machine saw it being posted. The card asks once for each.
+    fn wr_id(&self, _fetch: Fetch) -> Option<u64> {
+        None
+    }
+}
+
+/// A WQE that the card is fetching.
+#[derive(Clone, Copy)]
+pub struct Fetch {
+    pub qp: QpNumber,
+    pub ordinal: u64,
+    /// This is its place among the `posted` WQEs that the doorbell announces.
+    pub position: u32,
+    pub posted: u32,
 }
 
 /// One path through the fabric. Packets that wait for one route never delay another.

@@ -1,7 +1,7 @@
 //! Where the card reports what it does: counters, findings and captures.
 
 use super::{Header, SharedBytes};
-use crate::abi::{Counter, Gid, Operation};
+use crate::abi::{Counter, Gid, Operation, QpNumber};
 use crate::error::{AccessError, FailedWr, Violation};
 
 /// A packet that leaves a card.
@@ -22,6 +22,8 @@ pub trait Observer {
     fn served(&self, requester: Gid, operation: Operation, bytes: u32);
     /// The card calls this once for each packet that `tx_pkts` counts.
     fn sent(&self, packet: &TxPacket);
+    /// A request of `qp` for the QP `to` is about to complete without an error.
+    fn succeeded(&self, _qp: QpNumber, _to: QpNumber) {}
     /// A work request is about to complete in error.
     fn failed(&self, failure: FailedWr);
     /// The card is about to refuse a peer's RDMA read or write.

@@ -16,6 +16,7 @@ use softefa_device_model::abi::{Key, QpNumber};
 use softefa_device_model::profile::Resource;
 
 use crate::ring::{RingSlots, RxPacket};
+use crate::telemetry::Shortage;
 use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable};
 
 /// This version covers these messages and every layout in shared memory.
@@ -107,7 +108,8 @@ pub enum Reply {
         process: ProcessId,
         is_checked: bool,
     },
-    Exhausted(Resource),
+    /// The shortage is missing if the whole fabric has run out, and not one card.
+    Exhausted(Resource, Option<Box<Shortage>>),
     Qp(QpNumber),
     RuleId(u64),
     Keys {

@@ -70,12 +70,16 @@ impl Table {
         self.rules.iter().filter_map(move |it| Some((it, it.rule.limit(card_name?, resource)?)))
     }
 
-    pub(super) fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
+    pub(crate) fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
         self.cards.get(card.index()).map(|it| (&it.node, it.position))
     }
 
     fn placement(&self, card: CardId) -> &Placement {
         self.cards.get(card.index()).map_or(&Placement { zone: None, group: None }, |it| &it.placement)
+    }
+
+    pub(crate) fn group_name(&self, card: CardId) -> Option<&str> {
+        self.placement(card).group.as_ref().map(|group| group.name.as_str())
     }
 
     pub(super) fn has_groups(&self) -> bool {
@@ -88,7 +92,7 @@ impl Table {
     }
 
     /// Says whether the security groups let two cards talk. A card can always reach itself.
-    pub(super) fn groups_allow(&self, cards: [CardId; 2]) -> bool {
+    pub(crate) fn groups_allow(&self, cards: [CardId; 2]) -> bool {
         let [one, other] = cards.map(|card| self.placement(card).group.as_ref());
         let allows = |own: Option<&SecurityGroup>, peer: Option<&SecurityGroup>| {
             own.is_none_or(|own| peer.is_some_and(|peer| own.allows.contains(&peer.name)))
@@ -125,7 +129,7 @@ impl Published {
     }
 
     /// Returns the version and the table, or `None` while the hub is writing.
-    pub(super) fn read(&self) -> Option<(u32, Table)> {
+    pub(crate) fn read(&self) -> Option<(u32, Table)> {
         let version = Some(self.version.load(Acquire)).filter(|version| version % 2 == 0)?;
         let bytes: Vec<_> = self
             .bytes

@@ -37,7 +37,10 @@ impl HubAllocator<'_> {
 
     fn call(&mut self, request: &Request) -> Result<Reply, AdminError> {
         match self.port.client.call(request).map_err(fabric_down)?.0 {
-            Reply::Exhausted(resource) => Err(AdminError::Exhausted(resource)),
+            Reply::Exhausted(resource, shortage) => {
+                self.port.telemetry.note_shortage(shortage);
+                Err(AdminError::Exhausted(resource))
+            }
             reply => Ok(reply),
         }
     }

@@ -57,8 +57,14 @@ impl Port {
     ) -> Result<Self, ClientError> {
         let mut client = Client::connect(fabric)?;
         let cards = client.describe(node)?;
-        let program = std::fs::read("/proc/self/comm").unwrap_or_default();
-        let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
+        let program = match node_use {
+            // A guest has its node's name for its host name.
+            NodeUse::Exclusive => node.to_string(),
+            NodeUse::Shared => {
+                let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+                String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
+            }
+        };
         let (Reply::Attached { process: owner, is_checked }, fds) =
             client.call(&Request::Attach { node: node.clone(), node_use, program })?
         else {
@@ -79,7 +85,8 @@ impl Port {
             telemetry: Arc::new(Telemetry::new(
                 Shared::map(stats, Others::Write).map_err(ClientError::Map)?,
                 routes.clone(),
-                cards.iter().map(|card| card.gid).collect(),
+                Shared::map(&faults, Others::Read).map_err(ClientError::Map)?,
+                cards.clone(),
                 capture_writer,
             )),
             is_checked,

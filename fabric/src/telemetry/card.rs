@@ -1,19 +1,38 @@
 //! Turns what one card reports into counters, findings and captured packets, for processes and guests alike.
 
-use softefa_device_model::abi::{Counter, Gid, Operation, QpNumber};
-use softefa_device_model::error::{AccessError, FailedWr, Violation};
+use softefa_device_model::abi::{Counter, Gid, Key, Operation, QpNumber};
+use softefa_device_model::error::{AccessError, FailedWr, FindingKind, Nak, Violation, WcError, WrKind};
 use softefa_device_model::platform::{Observer, TxPacket};
 
 use super::Telemetry;
+use super::causes::Blockage;
 use super::counters::CardStats;
-use super::findings::{FindingDetail, FindingKey, Relevance};
+use super::findings::{FindingDetail, FindingKey, Relevance, fingerprint};
+use super::recorder::Flow;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QpMaker {
+    Program,
+    /// A well-known library recovers from some errors, and its `wr_id`s mean nothing to the program.
+    Library,
+    Unknown,
+}
 
 /// Whoever runs a card, and knows more of the software on it than the card does.
 pub trait CardOwner {
     fn telemetry(&self) -> &Telemetry;
 
-    /// Says whether a well-known library made the QP. Such a library recovers from some errors.
-    fn is_stock_qp(&self, card: usize, qp: QpNumber) -> bool;
+    fn qp_maker(&self, qp: QpNumber) -> QpMaker;
+
+    /// Returns the fingerprint of the site at which an MR was registered, or zero.
+    fn site_of(&self, _mr: Key) -> u64 {
+        0
+    }
+
+    /// Says whether the calling thread is in the call that has posted this request.
+    fn is_posting(&self, _qp: QpNumber, _ordinal: u64) -> bool {
+        false
+    }
 
     /// Records a finding. `is_in_call` says that the calling thread has brought it about.
     fn record(
@@ -38,6 +57,97 @@ impl<O: CardOwner> CardObserver<'_, O> {
     fn stats(&self) -> &CardStats {
         self.owner.telemetry().card(self.card)
     }
+
+    fn key_of_failure(&self, failure: &FailedWr, maker: QpMaker) -> FindingKey<&'static str> {
+        use FindingKind::*;
+        let kind = failure.cause.kind();
+        let relevance = match kind {
+            Flushed => Relevance::Routine,
+            ReceiverNotReady | NoSuchQp | WrongQkey | PeerFailed if maker != QpMaker::Program => {
+                Relevance::OnFailure
+            }
+            _ => Relevance::Always,
+        };
+        let (site, object) = match failure.cause {
+            _ if relevance != Relevance::Always || matches!(kind, ReceiverNotReady | InjectedFault) => (0, 0),
+            WcError::Access(error) => (self.owner.site_of(error.key()), object_of(error)),
+            WcError::Rejected(Nak::Access(error)) => (0, object_of(error)),
+            WcError::Unreachable | WcError::Unresponsive => (0, fingerprint((self.card, failure.peer))),
+            _ => (0, failure.qp.0.into()),
+        };
+        let topic = if matches!(failure.cause, WcError::Rejected(_)) { FindingKey::REMOTE } else { "" };
+        FindingKey { kind, relevance, topic, site, object }
+    }
+
+    fn describe_failure(&self, failure: &FailedWr, maker: QpMaker) -> FindingDetail {
+        let blockage = match (failure.cause, failure.peer) {
+            (WcError::Unreachable | WcError::Unresponsive, Some(peer)) => {
+                self.owner.telemetry().blockage(self.card, peer)
+            }
+            _ => None,
+        };
+        let (fix, rule) = match blockage {
+            Some(Blockage { fix, rule }) => (Some(fix), rule),
+            None => (failure.fix(maker == QpMaker::Library), None),
+        };
+        FindingDetail {
+            message: failure.to_string(),
+            fix,
+            card: self.card,
+            qp: Some(failure.qp.0),
+            wr_id: match failure.subject {
+                WrKind::Request { name, .. } => name.wr_id,
+                WrKind::Receive => None,
+            },
+            peer: failure.peer,
+            key: match failure.cause {
+                WcError::Access(error) | WcError::Rejected(Nak::Access(error)) => Some(error.key()),
+                _ => None,
+            },
+            rule,
+            sites: Vec::new(),
+        }
+    }
+
+    fn key_of_violation(&self, violation: &Violation) -> FindingKey<&'static str> {
+        let kind = violation.kind();
+        let object = match violation {
+            Violation::Refused(opcode, _) | Violation::PassedOn(opcode, _) => {
+                let site = *opcode as u64;
+                let object = fingerprint(violation.to_string());
+                return FindingKey { topic: violation.into(), site, object, ..FindingKey::of(kind) };
+            }
+            Violation::CqOverflow { cq, .. } => fingerprint((self.card, cq)),
+            _ => violation.key().map_or(0, fingerprint),
+        };
+        let site = violation.key().map_or(0, |mr| self.owner.site_of(mr));
+        FindingKey { topic: violation.into(), site, object, ..FindingKey::of(kind) }
+    }
+
+    fn describe_violation(&self, violation: &Violation) -> FindingDetail {
+        FindingDetail {
+            message: violation.to_string(),
+            fix: match violation {
+                Violation::PassedOn(_, error) => self.owner.telemetry().fix_for_refusal(self.card, error),
+                _ => None,
+            },
+            card: self.card,
+            wr_id: match violation {
+                Violation::BufferChanged { request, .. } => request.wr_id,
+                _ => None,
+            },
+            key: violation.key(),
+            ..FindingDetail::default()
+        }
+    }
+}
+
+/// Two buffers that miss one MR are two mistakes.
+fn object_of(error: AccessError) -> u64 {
+    match error {
+        AccessError::OutOfBounds { key, address, length, .. } => fingerprint((key, address, length)),
+        _ => fingerprint(error.key()),
+    }
 }
 
 impl<O: CardOwner> Observer for CardObserver<'_, O> {
@@ -56,24 +166,56 @@ impl<O: CardOwner> Observer for CardObserver<'_, O> {
         self.owner.telemetry().capture(self.card, packet);
     }
 
-    fn failed(&self, failure: FailedWr) {
+    #[inline]
+    fn succeeded(&self, qp: QpNumber, to: QpNumber) {
+        self.owner.telemetry().count_success(Flow { from: qp, to });
+    }
+
+    fn failed(&self, mut failure: FailedWr) {
+        let maker = self.owner.qp_maker(failure.qp);
+        if let (WrKind::Request { name, .. }, QpMaker::Library) = (&mut failure.subject, maker) {
+            name.wr_id = None;
+        }
         self.stats().count_failure(&failure);
-        let key = FindingKey::of_failure(&failure, self.owner.is_stock_qp(self.card, failure.qp));
-        self.owner.record(key, false, || FindingDetail::of_failure(self.card, &failure));
+        let key = self.key_of_failure(&failure, maker);
+        let describe = || self.describe_failure(&failure, maker);
+        match failure.subject {
+            WrKind::Request { to, .. } if key.kind == FindingKind::ReceiverNotReady => {
+                self.owner.telemetry().record_stall(key, Flow { from: failure.qp, to }, describe);
+            }
+            // The other errors come with a NAK, and the thread that hears of them is a matter of chance.
+            WrKind::Request { name, .. }
+                if maker == QpMaker::Program
+                    && !matches!(failure.cause, WcError::Rejected(_) | WcError::Injected(_)) =>
+            {
+                self.owner.record(key, self.owner.is_posting(failure.qp, name.ordinal), describe);
+            }
+            _ => self.owner.record(key, false, describe),
+        }
     }
 
     /// The finding is the requester's, but only this side knows where the MR was registered.
     fn denied_access(&self, error: AccessError) {
-        let key = FindingKey { relevance: Relevance::TargetSide, ..FindingKey::of(error.kind()) };
+        let key = FindingKey {
+            relevance: Relevance::TargetSide,
+            site: self.owner.site_of(error.key()),
+            object: fingerprint(error.key()),
+            ..FindingKey::of(error.kind())
+        };
         let detail = || FindingDetail { card: self.card, key: Some(error.key()), ..FindingDetail::default() };
         self.owner.record(key, false, detail);
     }
 
-    fn warn(&self, violation: Violation) {
+    fn warn(&self, mut violation: Violation) {
+        if let Violation::BufferChanged { qp, request, .. } = &mut violation
+            && self.owner.qp_maker(*qp) == QpMaker::Library
+        {
+            request.wr_id = None;
+        }
         tracing::info!("{violation}");
         let is_in_call = matches!(violation, Violation::EarlyAhDestruction { .. });
-        let detail = || FindingDetail::of_violation(self.card, &violation);
-        self.owner.record(FindingKey::of(violation.kind()), is_in_call, detail);
+        self.owner
+            .record(self.key_of_violation(&violation), is_in_call, || self.describe_violation(&violation));
         self.owner.on_violation(&violation);
     }
 }

@@ -9,7 +9,8 @@ use softefa_device_model::profile::Resource;
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
-use super::findings::{Finding, FindingLog};
+use super::findings::Finding;
+use super::log::FindingLog;
 use super::resources::{ResEntry, ResTrack};
 use super::snapshot::{CardSnapshot, DriverCounter, GpuCounter, STATUS_CODES};
 use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE, ProcessInfo};

@@ -1,20 +1,14 @@
-//! A process's findings. They are written where the hub can read them before the program hears of the error,
-//! so they survive its abort. Only the first finding with each key is described; the rest are counted.
+//! What a finding says, and how the hub merges the findings of many processes.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::hash::{BuildHasher, Hash};
 
-use az::SaturatingAs;
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::{Gid, Key};
-use softefa_device_model::error::{FailedWr, FindingKind, Nak, Violation, WcError};
-use zerocopy::FromBytes;
+use softefa_device_model::error::FindingKind;
 
-use crate::topology::{NodeName, ProcessInfo};
+use crate::topology::{NodeName, NodeUse};
 
-/// This is more than the number of kinds, with the few topics that each has.
-pub(super) const MAX_KEYS: usize = 256;
-const ENTRY_BYTES: usize = 2032;
 /// The hub keeps this many findings, and then drops the oldest.
 const MAX_MERGED: usize = 4096;
 
@@ -22,12 +16,25 @@ const MAX_MERGED: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Relevance {
     Always,
-    /// A stock library copes with it, in flow control or at teardown.
+    /// Correct programs cope with it, in flow control or at teardown.
     OnFailure,
-    /// It comes from a probe for a feature, or from a flush.
+    /// A stock library was refused a feature. It was only probing if it then made another object.
+    Probe,
+    /// It never explains a failure.
     Routine,
     /// It is the target's side of a requester's finding, to which it only adds call sites.
     TargetSide,
+}
+
+/// What the process did after a finding had last recurred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Aftermath {
+    /// Nothing shows that the process got past it.
+    Stopped,
+    /// The process did other work.
+    WentOn,
+    /// What had failed was done after all, or done without.
+    Recovered,
 }
 
 /// Findings with the same key are counted together.
@@ -37,58 +44,43 @@ pub struct FindingKey<Topic> {
     pub relevance: Relevance,
     /// Tells apart findings of one kind, for example by the verb that was refused.
     pub topic: Topic,
+    /// This is a [`fingerprint`] of the call sites, the same in every process of a program, or zero.
+    pub site: u64,
+    /// This is a [`fingerprint`] of the object concerned. The log has the object's place among those of its
+    /// site instead, because keys and addresses differ between processes.
+    pub object: u64,
 }
 
 impl FindingKey<&'static str> {
-    pub fn of(kind: FindingKind) -> Self {
-        Self { kind, relevance: Relevance::Always, topic: "" }
-    }
+    /// This is the topic of an error that the peer reported.
+    pub const REMOTE: &'static str = "remote";
 
-    /// `is_stock` says that a well-known library made the QP.
-    pub(super) fn of_failure(failure: &FailedWr, is_stock: bool) -> Self {
-        use FindingKind::*;
-        let relevance = match failure.cause.kind() {
-            Flushed => Relevance::Routine,
-            ReceiverNotReady | NoSuchQp | WrongQkey | PeerFailed if is_stock => Relevance::OnFailure,
-            _ => Relevance::Always,
-        };
-        let topic = if matches!(failure.cause, WcError::Rejected(_)) { "remote" } else { "" };
-        Self { kind: failure.cause.kind(), relevance, topic }
+    pub fn of(kind: FindingKind) -> Self {
+        Self { kind, relevance: Relevance::Always, topic: "", site: 0, object: 0 }
     }
 }
 
-/// Describes the first finding with a given key.
+/// Returns a hash that is the same in every process.
+pub fn fingerprint(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one(value)
+}
+
+/// Describes one of the findings with a given key.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FindingDetail {
     pub message: String,
+    /// This replaces the usual fix of the kind.
+    pub fix: Option<String>,
     /// This is the card's position on its node.
     pub card: usize,
     pub qp: Option<u16>,
+    pub wr_id: Option<u64>,
     pub peer: Option<Gid>,
     /// This is the key of the MR concerned. No two MRs on a fabric have the same.
     pub key: Option<Key>,
+    /// This is the text of the fault rule that lost the packets.
+    pub rule: Option<String>,
     pub sites: Vec<CallSite>,
-}
-
-impl FindingDetail {
-    pub(super) fn of_failure(card: usize, failure: &FailedWr) -> Self {
-        let key = match failure.cause {
-            WcError::Access(error) | WcError::Rejected(Nak::Access(error)) => Some(error.key()),
-            _ => None,
-        };
-        Self {
-            message: failure.to_string(),
-            card,
-            qp: Some(failure.qp.0),
-            peer: failure.peer,
-            key,
-            sites: Vec::new(),
-        }
-    }
-
-    pub(super) fn of_violation(card: usize, violation: &Violation) -> Self {
-        Self { message: violation.to_string(), card, key: violation.key(), ..Self::default() }
-    }
 }
 
 /// Where in a program something was done.
@@ -97,12 +89,15 @@ pub struct CallSite {
     pub call_kind: CallKind,
     /// The innermost frame comes first.
     pub frames: Vec<Frame>,
+    /// These frames are further out than all of `frames`.
+    pub python_frames: Vec<PythonFrame>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum CallKind {
     Called,
+    Posted,
     Registered,
     Deregistered,
 }
@@ -116,72 +111,56 @@ pub struct Frame {
     pub address: u64,
 }
 
-#[derive(FromBytes)]
-#[repr(C)]
-struct Entry {
-    count: AtomicU64,
-    length: AtomicU64,
-    bytes: [AtomicU8; ENTRY_BYTES],
+#[derive(Clone, Debug, Hash, Serialize, Deserialize)]
+pub struct PythonFrame {
+    pub function: String,
+    pub file: String,
+    pub line: u32,
 }
 
-/// A table of findings in shared memory, which is filled from its start.
-#[derive(FromBytes)]
-#[repr(C)]
-pub(super) struct FindingLog([Entry; MAX_KEYS]);
-
-impl FindingLog {
-    pub fn begin(&self, index: usize, key: &FindingKey<&str>, mut detail: FindingDetail) {
-        let mut buffer = [0; ENTRY_BYTES];
-        let bytes = loop {
-            if let Ok(bytes) = postcard::to_slice(&(key, &detail), &mut buffer) {
-                break bytes;
-            }
-            if detail.sites.pop().is_none() {
-                detail.message = detail.message.chars().take(256).collect();
-            }
-        };
-        self.0[index].bytes.iter().zip(&*bytes).for_each(|(to, &byte)| to.store(byte, Relaxed));
-        self.0[index].length.store(bytes.len() as u64, Relaxed);
-    }
-
-    pub fn count(&self, index: usize) {
-        self.0[index].count.fetch_add(1, Release);
-    }
-
-    /// Merges the log into `findings`. It skips corrupt entries, since the process could have written
-    /// anything.
-    pub fn add_to(&self, findings: &mut Vec<Finding>, info: &ProcessInfo) {
-        for entry in &self.0 {
-            let count @ 1.. = entry.count.load(Acquire) else { return };
-            let bytes = entry.bytes.iter().take(entry.length.load(Relaxed).saturating_as());
-            let bytes: Vec<_> = bytes.map(|byte| byte.load(Relaxed)).collect();
-            let Ok((group, note)) = postcard::from_bytes(&bytes) else { continue };
-            let ProcessInfo { node, program, pid, .. } = info.clone();
-            let mut new = Finding { group, node, program, pid, count, note };
-            if let Some(alike) = findings.iter().position(|old| old.is_like(&new)) {
-                new.count = count.saturating_add(findings.remove(alike).count);
-            } else if findings.len() >= MAX_MERGED {
-                findings.remove(0);
-            }
-            findings.push(new);
-        }
-    }
-}
-
-/// The findings with one key, over all processes of one program on one node. The details are those of the
-/// latest process.
+/// The findings with one key, over all processes of one program on one node. All fields but `count`
+/// describe one process. Times are those of [`softefa_os::clock`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub group: FindingKey<String>,
     pub node: NodeName,
+    pub node_use: NodeUse,
     pub program: String,
     pub pid: Option<u32>,
     pub count: u64,
+    pub first_at: u64,
+    pub last_at: u64,
+    pub aftermath: Aftermath,
+    /// The process was attached until this time at least.
+    pub(super) seen_at: u64,
     pub note: FindingDetail,
 }
 
 impl Finding {
     pub fn is_like(&self, other: &Self) -> bool {
         (&self.group, &self.node, &self.program) == (&other.group, &other.node, &other.program)
+    }
+
+    /// Notes that a process has attached, which shows that it outlived its probes on a device it had closed.
+    pub fn on_attach(&mut self, pid: Option<u32>) {
+        if self.group.relevance == Relevance::Probe && pid.is_some() && pid == self.pid {
+            self.aftermath = Aftermath::Recovered;
+        }
+    }
+
+    /// Of processes that ran together, the one that is likeliest to be a cause describes them all. A process
+    /// that attached after the others had left may be of another run, and so it takes their place.
+    pub(super) fn merge_into(mut self, findings: &mut Vec<Self>, attached_at: u64) {
+        if let Some(alike) = findings.iter().position(|old| old.is_like(&self)) {
+            let old = findings.remove(alike);
+            let (count, seen_at) = (self.count.saturating_add(old.count), self.seen_at);
+            if attached_at < old.seen_at && (old.aftermath, old.first_at) < (self.aftermath, self.first_at) {
+                self = old;
+            }
+            (self.count, self.seen_at) = (count, seen_at);
+        } else if findings.len() >= MAX_MERGED {
+            findings.remove(0);
+        }
+        findings.push(self);
     }
 }

@@ -2,35 +2,51 @@
 
 pub mod capture;
 mod card;
+mod causes;
 mod counters;
 mod findings;
+mod log;
+mod recorder;
 mod resources;
 mod snapshot;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::FxHashMap;
 use softefa_device_model::abi::{Gid, Operation};
+use softefa_device_model::error::AdminError;
 use softefa_device_model::platform::TxPacket;
 use softefa_os::shm::Shared;
 use softefa_os::sync::locked;
 
 use self::capture::CaptureWriter;
-pub use self::card::{CardObserver, CardOwner};
+pub use self::card::{CardObserver, CardOwner, QpMaker};
+use self::causes::Blockage;
+pub use self::causes::Shortage;
 pub use self::counters::{CardStats, ProcessStats};
-use self::findings::MAX_KEYS;
-pub use self::findings::{CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, Relevance};
+pub use self::findings::{
+    Aftermath, CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, PythonFrame, Relevance,
+    fingerprint,
+};
+pub use self::recorder::MAX_OBJECTS_OF_SITE;
+use self::recorder::{Flow, Recorder};
 pub use self::resources::{ResEntry, ResRow};
 pub use self::snapshot::{CardSnapshot, DriverCounter, GpuCounter, StatsSnapshot, Volume};
-use crate::topology::RouteTable;
+use crate::fault::Published;
+use crate::topology::{CardInfo, HostId, RouteTable};
 
 pub struct Telemetry {
     stats: Shared<ProcessStats>,
     routes: Arc<Shared<RouteTable>>,
-    /// Maps each key to its entry in the finding log.
-    log_indexes: Mutex<FxHashMap<FindingKey<&'static str>, usize>>,
-    /// These are the addresses of the node's cards.
-    gids: Vec<Gid>,
+    faults: Shared<Published>,
+    recorder: Mutex<Recorder>,
+    /// This is set while the recorder must hear of requests that succeed.
+    has_stalled_flows: AtomicBool,
+    /// This is the hub's reason for the refusal that is on its way to the program.
+    shortage: Mutex<Option<Box<Shortage>>>,
+    /// These are the node's cards.
+    cards: Vec<CardInfo>,
     capture_writer: Option<CaptureWriter>,
 }
 
@@ -38,10 +54,25 @@ impl Telemetry {
     pub(crate) fn new(
         stats: Shared<ProcessStats>,
         routes: Arc<Shared<RouteTable>>,
-        gids: Vec<Gid>,
+        faults: Shared<Published>,
+        cards: Vec<CardInfo>,
         capture_writer: Option<CaptureWriter>,
     ) -> Self {
-        Self { stats, routes, gids, log_indexes: Mutex::default(), capture_writer }
+        stats.finding_log.open();
+        Self {
+            stats,
+            routes,
+            faults,
+            recorder: Mutex::default(),
+            has_stalled_flows: false.into(),
+            shortage: Mutex::default(),
+            cards,
+            capture_writer,
+        }
+    }
+
+    pub fn card_info(&self, card: usize) -> &CardInfo {
+        &self.cards[card]
     }
 
     pub fn card(&self, card: usize) -> &CardStats {
@@ -58,15 +89,60 @@ impl Telemetry {
     /// Counts a finding. It calls `describe` only for the first with that key.
     #[cold]
     pub fn record(&self, key: FindingKey<&'static str>, describe: impl FnOnce() -> FindingDetail) {
-        let mut log_indexes = locked(&self.log_indexes);
-        let next = log_indexes.len();
-        if next < MAX_KEYS && !log_indexes.contains_key(&key) {
-            self.stats.finding_log.begin(next, &key, describe());
-            log_indexes.insert(key.clone(), next);
+        locked(&self.recorder).record(&self.stats.finding_log, &key, describe);
+    }
+
+    #[cold]
+    fn record_stall(
+        &self,
+        key: FindingKey<&'static str>,
+        flow: Flow,
+        describe: impl FnOnce() -> FindingDetail,
+    ) {
+        locked(&self.recorder).record_stall(&self.stats.finding_log, &key, flow, describe);
+        self.has_stalled_flows.store(true, Relaxed);
+    }
+
+    #[inline]
+    fn count_success(&self, flow: Flow) {
+        self.stats.finding_log.count_request();
+        if self.has_stalled_flows.load(Relaxed) {
+            self.recover(flow);
         }
-        if let Some(&index) = log_indexes.get(&key) {
-            self.stats.finding_log.count(index);
+    }
+
+    #[cold]
+    fn recover(&self, flow: Flow) {
+        let any_left = locked(&self.recorder).recover(&self.stats.finding_log, flow);
+        self.has_stalled_flows.store(any_left, Relaxed);
+    }
+
+    /// Notes that the process has made an object, and so has got past its earlier refusals.
+    pub fn count_object(&self) {
+        self.stats.finding_log.count_object();
+    }
+
+    pub(crate) fn note_shortage(&self, shortage: Option<Box<Shortage>>) {
+        *locked(&self.shortage) = shortage;
+    }
+
+    /// Returns the fix for a command that the card has just refused.
+    pub fn fix_for_refusal(&self, card: usize, error: &AdminError) -> Option<String> {
+        let CardInfo { profile, instance, .. } = &self.cards[card];
+        match locked(&self.shortage).take() {
+            Some(shortage) if *error == AdminError::Exhausted(shortage.resource) => {
+                Some(shortage.to_string())
+            }
+            _ => error.fix(profile, instance.as_deref()),
         }
+    }
+
+    /// Looks at once, because rules end and links heal before a run does.
+    fn blockage(&self, card: usize, peer: Gid) -> Option<Blockage> {
+        let (_, table) = self.faults.read().unwrap_or_default();
+        let own = &self.cards[card];
+        let is_remote = HostId::of(peer) != HostId::of(own.gid);
+        Blockage::find(&table, own, card, self.routes.card(peer)?, is_remote)
     }
 
     /// Lists an object for `rdma resource`. `index` must be one of the lowest that are free, or the object's
@@ -82,7 +158,7 @@ impl Telemetry {
     #[inline]
     fn capture(&self, card: usize, packet: &TxPacket) {
         if let Some(writer) = &self.capture_writer {
-            writer.push(self.gids[card], packet);
+            writer.push(self.cards[card].gid, packet);
         }
     }
 

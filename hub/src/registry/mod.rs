@@ -3,6 +3,7 @@
 pub(crate) mod exports;
 pub(crate) mod remote_hosts;
 pub(crate) mod rules;
+mod shortage;
 
 use std::collections::VecDeque;
 use std::io;
@@ -20,7 +21,7 @@ use softefa_device_model::profile::{Instance, Resource};
 use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
 use softefa_fabric::fault::{BadRule, Placement, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
-use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, StatsSnapshot};
+use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot};
 use softefa_fabric::topology::{
     CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
     NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable,
@@ -38,7 +39,7 @@ use crate::node_files::NodeFiles;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RequestError {
     #[error("no {0} are left")]
-    Exhausted(Resource),
+    Exhausted(Resource, Option<Box<Shortage>>),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
     Version(u32),
     #[error("a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}")]
@@ -314,6 +315,7 @@ impl Registry {
             self.rule_set.rule_stats.1.try_clone()?,
         ];
         let process = self.next_id().ok_or(RequestError::TooManyProcesses)?;
+        self.findings.iter_mut().for_each(|finding| finding.on_attach(info.pid));
         let granted = vec![Amounts::default(); cards.len()];
         self.processes.insert(
             process,
@@ -391,7 +393,7 @@ impl Registry {
         let credit = limit
             .saturating_sub(taken)
             .checked_sub(amount)
-            .ok_or(RequestError::Exhausted(resource))?
+            .ok_or_else(|| self.shortage(process, id, resource, amount, limit))?
             .min(limit / 256);
         let state = self.process(process)?;
         state.granted[card][resource as usize] += amount + credit;
@@ -406,10 +408,11 @@ impl Registry {
         let numbers = (first..first + QP_TABLE_SIZE).map(|number| QpNumber(number.wrapping_as()));
         let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
+        let limit = self.limit(id, Resource::Qp).min(QP_TABLE_SIZE as u64);
         let qp = free
             .next()
-            .filter(|_| in_use < self.limit(id, Resource::Qp))
-            .ok_or(RequestError::Exhausted(Resource::Qp))?;
+            .filter(|_| in_use < limit)
+            .ok_or_else(|| self.shortage(process, id, Resource::Qp, 1, limit))?;
         self.routes.0.set_owner(id, qp, Some(process));
         self.cards[id.index()].queue_pairs += 1;
         self.process(process)?.qps.push((id, qp));
@@ -425,7 +428,7 @@ impl Registry {
     }
 
     pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
-        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr))?;
+        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr, None))?;
         self.process(process)?.key_blocks.push(block);
         Ok(block)
     }

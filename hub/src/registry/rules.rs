@@ -131,6 +131,11 @@ impl RuleSet {
             .collect()
     }
 
+    /// Returns the text of a rule that sets just this limit.
+    pub fn rule_with_limit(&self, card: CardId, resource: Resource, limit: u64) -> Option<&str> {
+        self.table.limits(card, resource).find(|&(_, its)| its == limit).map(|(it, _)| it.rule.text.as_str())
+    }
+
     /// Returns the lowest limit that a rule sets. Asking counts as a match of each such rule.
     pub fn limit(&self, card: CardId, resource: Resource) -> Option<u64> {
         let limits =

@@ -15,7 +15,9 @@ use softefa_device_model::platform::{
 };
 use softefa_device_model::profile::PcieLink;
 use softefa_fabric::port::{HubAllocator, Port};
-use softefa_fabric::telemetry::{CardObserver, CardOwner, CardStats, FindingDetail, FindingKey, Telemetry};
+use softefa_fabric::telemetry::{
+    CardObserver, CardOwner, CardStats, FindingDetail, FindingKey, QpMaker, Telemetry,
+};
 use tracing::Span;
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX as CONFIG;
 
@@ -192,8 +194,8 @@ impl CardOwner for PciBus {
     }
 
     /// The server cannot tell which library made a guest's QP.
-    fn is_stock_qp(&self, _: usize, _: QpNumber) -> bool {
-        true
+    fn qp_maker(&self, _: QpNumber) -> QpMaker {
+        QpMaker::Unknown
     }
 
     fn record(&self, key: FindingKey<&'static str>, _: bool, describe: impl FnOnce() -> FindingDetail) {

@@ -18,6 +18,7 @@ pub mod ibv_context {
 
 /// This structure ends in the `ibv_context` and grows at its start, so its offsets count back from there.
 pub mod verbs_context {
+    pub const QUERY_DEVICE_EX: isize = -136;
     pub const PRIV: isize = -112;
     pub const CREATE_QP_EX: isize = -56;
     pub const CREATE_SRQ_EX: isize = -40;
@@ -34,18 +35,50 @@ pub mod ibv_qp {
     pub const SEND_CQ: usize = 24;
     pub const RECV_CQ: usize = 32;
     pub const HANDLE: usize = 48;
+    pub const QP_NUM: usize = 52;
 }
 
 /// This structure starts with a `struct ibv_qp`.
 pub mod ibv_qp_ex {
+    pub const WR_ID: usize = 168;
     pub const WR_COMPLETE: usize = 328;
     pub const WR_ABORT: usize = 336;
 }
 
 /// `struct ibv_qp_init_attr_ex` starts with the same fields.
 pub mod ibv_qp_init_attr {
+    pub const CAP: usize = 32;
     pub const QP_TYPE: usize = 52;
 }
+
+pub mod ibv_qp_init_attr_ex {
+    pub const COMP_MASK: usize = 60;
+    pub const SEND_OPS_FLAGS: usize = 128;
+}
+
+pub mod efadv_qp_init_attr {
+    pub const FLAGS: usize = 12;
+}
+
+pub mod ibv_pd {
+    pub const CONTEXT: usize = 0;
+}
+
+pub mod ibv_send_wr {
+    pub const WR_ID: usize = 0;
+    pub const NEXT: usize = 8;
+}
+
+pub const IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: u32 = 1 << 6;
+
+// These are the members of `enum ibv_qp_create_send_ops_flags` that some EFA cards have.
+pub const IBV_QP_EX_WITH_RDMA_WRITE: u64 = 1 << 0;
+pub const IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM: u64 = 1 << 1;
+pub const IBV_QP_EX_WITH_SEND: u64 = 1 << 2;
+pub const IBV_QP_EX_WITH_SEND_WITH_IMM: u64 = 1 << 3;
+pub const IBV_QP_EX_WITH_RDMA_READ: u64 = 1 << 4;
+
+pub const EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV: u16 = 1 << 0;
 
 // These are the members of `enum ibv_qp_type` that EFA lacks.
 pub const IBV_QPT_RC: u32 = 2;

@@ -25,15 +25,26 @@ fn check(include_directory: &str) {
         ("ibv_qp", "send_cq", ibv_qp::SEND_CQ),
         ("ibv_qp", "recv_cq", ibv_qp::RECV_CQ),
         ("ibv_qp", "handle", ibv_qp::HANDLE),
+        ("ibv_qp", "qp_num", ibv_qp::QP_NUM),
+        ("ibv_pd", "context", ibv_pd::CONTEXT),
+        ("ibv_send_wr", "wr_id", ibv_send_wr::WR_ID),
+        ("ibv_send_wr", "next", ibv_send_wr::NEXT),
+        ("ibv_qp_ex", "wr_id", ibv_qp_ex::WR_ID),
         ("ibv_qp_ex", "qp_base.context", ibv_qp::CONTEXT),
         ("ibv_qp_ex", "wr_complete", ibv_qp_ex::WR_COMPLETE),
         ("ibv_qp_ex", "wr_abort", ibv_qp_ex::WR_ABORT),
         ("ibv_qp_init_attr", "qp_type", ibv_qp_init_attr::QP_TYPE),
         ("ibv_qp_init_attr_ex", "qp_type", ibv_qp_init_attr::QP_TYPE),
+        ("ibv_qp_init_attr", "cap", ibv_qp_init_attr::CAP),
+        ("ibv_qp_init_attr_ex", "cap", ibv_qp_init_attr::CAP),
+        ("ibv_qp_init_attr_ex", "comp_mask", ibv_qp_init_attr_ex::COMP_MASK),
+        ("ibv_qp_init_attr_ex", "send_ops_flags", ibv_qp_init_attr_ex::SEND_OPS_FLAGS),
+        ("efadv_qp_init_attr", "flags", efadv_qp_init_attr::FLAGS),
     ] {
         headers.value(&format!("offsetof(struct {structure}, {field})"), ours);
     }
     for (field, ours) in [
+        ("query_device_ex", verbs_context::QUERY_DEVICE_EX),
         ("priv", verbs_context::PRIV),
         ("create_qp_ex", verbs_context::CREATE_QP_EX),
         ("create_srq_ex", verbs_context::CREATE_SRQ_EX),
@@ -46,6 +57,13 @@ fn check(include_directory: &str) {
     headers.value("IBV_QPT_RAW_PACKET", IBV_QPT_RAW_PACKET);
     headers.value("IBV_QPT_XRC_SEND", IBV_QPT_XRC_SEND);
     headers.value("IBV_QPT_XRC_RECV", IBV_QPT_XRC_RECV);
+    headers.value("IBV_QP_INIT_ATTR_SEND_OPS_FLAGS", IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+    headers.value("IBV_QP_EX_WITH_RDMA_WRITE", IBV_QP_EX_WITH_RDMA_WRITE);
+    headers.value("IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM", IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM);
+    headers.value("IBV_QP_EX_WITH_SEND", IBV_QP_EX_WITH_SEND);
+    headers.value("IBV_QP_EX_WITH_SEND_WITH_IMM", IBV_QP_EX_WITH_SEND_WITH_IMM);
+    headers.value("IBV_QP_EX_WITH_RDMA_READ", IBV_QP_EX_WITH_RDMA_READ);
+    headers.value("EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV", EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV);
     headers.check();
 }
 

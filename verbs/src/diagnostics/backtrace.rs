@@ -1,12 +1,15 @@
 //! Where in the program a call came from. Only addresses are taken; the command finds their names.
 #![allow(unsafe_code, reason = "asks the unwinder and the loader")]
 
+use std::cell::OnceCell;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use az::Az;
-use softefa_fabric::telemetry::{CallKind, CallSite, Frame};
+use softefa_fabric::telemetry::{CallKind, CallSite, Frame, PythonFrame, fingerprint};
+
+use super::python;
 
 const MAX_DEPTH: usize = 32;
 /// A call site has at most this many frames.
@@ -17,6 +20,8 @@ const SYSTEM_LIBRARIES: [&str; 5] = ["libibverbs", "libefa", "libc.so", "libpthr
 /// These libraries probe for features, and cope with some errors.
 const STOCK_LIBRARIES: [&str; 7] =
     ["libfabric", "libuc", "libmpi", "libopen-pal", "mca_", "libnccl", "librdmacm"];
+/// Python's own frames say more than those of its interpreter, and of `ctypes` and `cffi`.
+const INTERPRETER: [&str; 4] = ["libpython", "libffi", "_ctypes", "_cffi_backend"];
 
 // These are from the compiler's `unwind.h`. The walk stops when `visit` returns anything but zero.
 unsafe extern "C" {
@@ -49,24 +54,27 @@ impl RawBacktrace {
     }
 }
 
-/// Holds an address within each call, the innermost first.
-#[derive(Clone)]
-pub(crate) struct Backtrace(Box<[usize]>);
+pub(crate) struct Backtrace {
+    /// Holds an address within each call, the innermost first.
+    calls: Box<[usize]>,
+    python_frames: Vec<PythonFrame>,
+    fingerprint: OnceCell<u64>,
+}
 
 impl From<RawBacktrace> for Backtrace {
     fn from(raw: RawBacktrace) -> Self {
-        Self(raw.calls[..raw.depth].into())
+        Self { calls: raw.calls[..raw.depth].into(), python_frames: Vec::new(), fingerprint: OnceCell::new() }
     }
 }
 
 impl Backtrace {
     pub fn here() -> Self {
-        RawBacktrace::here().into()
+        Self { python_frames: python::frames(FRAMES_SHOWN), ..RawBacktrace::here().into() }
     }
 
     fn callers(&self) -> impl Iterator<Item = (Module, usize)> {
         let own = Module::containing(Self::here as *const () as usize).map(|module| module.base);
-        let located = self.0.iter().filter_map(|&call| Some((Module::containing(call)?, call)));
+        let located = self.calls.iter().filter_map(|&call| Some((Module::containing(call)?, call)));
         located.filter(move |(module, _)| Some(module.base) != own && !module.is_among(&SYSTEM_LIBRARIES))
     }
 
@@ -74,24 +82,51 @@ impl Backtrace {
         self.callers().next().is_some_and(|(module, _)| module.is_among(&STOCK_LIBRARIES))
     }
 
-    /// Returns the innermost caller, even if a stock library, and then the program's own frames.
+    /// Returns the innermost caller, even if a stock library, and then the program's own frames. Under
+    /// Python they end with the first that is in an extension module, since the rest only lead there.
+    fn chosen_calls(&self) -> Vec<(Module, u64)> {
+        let is_python = !self.python_frames.is_empty();
+        let mut chosen = Vec::new();
+        for (depth, (module, call)) in self.callers().enumerate() {
+            if is_python && (module.is_program() || module.is_among(&INTERPRETER)) {
+                break;
+            }
+            let is_last = is_python && module.is_python_extension();
+            if depth == 0 || !module.is_among(&STOCK_LIBRARIES) {
+                let address = (call - module.base) as u64;
+                chosen.push((module, address));
+            }
+            if is_last || chosen.len() == FRAMES_SHOWN {
+                break;
+            }
+        }
+        chosen
+    }
+
+    /// Returns a number that is the same for the same site in every process.
+    pub fn fingerprint(&self) -> u64 {
+        *self.fingerprint.get_or_init(|| {
+            let calls = self.chosen_calls();
+            let calls: Vec<_> =
+                calls.iter().map(|(module, address)| (module.path.file_name(), address)).collect();
+            fingerprint((calls, &self.python_frames))
+        })
+    }
+
     pub fn site(&self, call_kind: CallKind) -> CallSite {
-        let chosen = self
-            .callers()
-            .enumerate()
-            .filter(|(depth, (module, _))| *depth == 0 || !module.is_among(&STOCK_LIBRARIES));
-        let frame = |(_, (Module { path, base }, call)): (_, (_, usize))| {
+        let frame = |(module, address): (Module, u64)| {
             let path =
-                if path.as_os_str().is_empty() { std::env::current_exe().unwrap_or(path) } else { path };
+                if module.is_program() { std::env::current_exe().unwrap_or_default() } else { module.path };
             let inode = rustix::fs::stat(&path).map_or(0, |file| file.st_ino);
-            Frame { module: path.to_string_lossy().into(), inode, address: (call - base) as u64 }
+            Frame { module: path.to_string_lossy().into(), inode, address }
         };
-        CallSite { call_kind, frames: chosen.take(FRAMES_SHOWN).map(frame).collect() }
+        let frames = self.chosen_calls().into_iter().map(frame).collect();
+        CallSite { call_kind, frames, python_frames: self.python_frames.clone() }
     }
 }
 
 pub(crate) fn is_within_libfabric() -> bool {
-    Backtrace::here().callers().any(|(module, _)| module.is_among(&["libfabric"]))
+    Backtrace::from(RawBacktrace::here()).callers().any(|(module, _)| module.is_among(&["libfabric"]))
 }
 
 struct Module {
@@ -129,6 +164,15 @@ impl Module {
         // SAFETY: `visit` takes the `Search` that it is given here.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
         search.found
+    }
+
+    fn is_program(&self) -> bool {
+        self.path.as_os_str().is_empty()
+    }
+
+    fn is_python_extension(&self) -> bool {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        name.contains(".cpython-") || name.contains(".abi3.")
     }
 
     fn is_among(&self, names: &[&str]) -> bool {

@@ -1,17 +1,24 @@
 //! Turns what went wrong into findings, with what is remembered of the objects concerned.
 
 pub(crate) mod backtrace;
+pub(crate) mod libefa;
+mod post;
+pub(crate) mod python;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::mem::discriminant;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use softefa_device_model::abi::{Key, QpNumber};
-use softefa_device_model::error::FindingKind;
-use softefa_fabric::telemetry::{CallKind, CardOwner, FindingDetail, FindingKey, Relevance, Telemetry};
+use softefa_device_model::error::{AdminError, FindingKind};
+use softefa_fabric::telemetry::{
+    CallKind, CardOwner, FindingDetail, FindingKey, QpMaker, Relevance, Telemetry, fingerprint,
+};
 
 use self::backtrace::Backtrace;
+use self::post::Post;
 use crate::Error;
 
 thread_local! {
@@ -25,8 +32,9 @@ pub(crate) struct Diagnostics {
     mr_calls: FxHashMap<Key, Vec<(CallKind, Backtrace)>>,
     /// Lists the keys in `mr_calls` whose MRs are gone, the oldest first.
     deregistered: VecDeque<Key>,
-    /// Holds the card and number of each QP that a well-known library made.
-    stock_qps: FxHashSet<(usize, QpNumber)>,
+    /// Holds the card and the maker of each QP. No two cards of a node have the same QP numbers.
+    qps: FxHashMap<QpNumber, (usize, QpMaker)>,
+    pub post: Post,
 }
 
 impl Diagnostics {
@@ -35,7 +43,8 @@ impl Diagnostics {
             telemetry,
             mr_calls: FxHashMap::default(),
             deregistered: VecDeque::new(),
-            stock_qps: FxHashSet::default(),
+            qps: FxHashMap::default(),
+            post: Post::default(),
         }
     }
 
@@ -56,37 +65,71 @@ impl Diagnostics {
     }
 
     pub fn made_qp(&mut self, card: usize, qp: QpNumber) {
-        if Backtrace::here().is_from_stock_library() {
-            self.stock_qps.insert((card, qp));
-        } else {
-            self.stock_qps.remove(&(card, qp));
-        }
+        let maker =
+            if Backtrace::here().is_from_stock_library() { QpMaker::Library } else { QpMaker::Program };
+        self.qps.insert(qp, (card, maker));
+    }
+
+    pub fn key_for_mr(&self, kind: FindingKind, mr: Key) -> FindingKey<&'static str> {
+        FindingKey { site: self.site_of(mr), object: fingerprint(mr), ..FindingKey::of(kind) }
     }
 
     pub fn refused(&self, card: usize, verb: &'static str, error: &Error) {
         HAS_REFUSED.set(true);
-        let kind = error.kind();
-        let may_be_probe = matches!(
+        // That is how libibverbs learns whether there are ioctls at all. No verb is behind it.
+        if matches!(error, Error::ShortBuffers) {
+            return;
+        }
+        let (kind, trace) = (error.kind(), Backtrace::here());
+        let may_be_expected = matches!(
             kind,
-            FindingKind::Unsupported
-                | FindingKind::InvalidArgument
-                | FindingKind::UnpinnableMemory
-                | FindingKind::QueueFull
+            FindingKind::Unsupported | FindingKind::InvalidArgument | FindingKind::UnpinnableMemory
         );
         let relevance = match error {
             // libibverbs itself tries the newest methods first.
             Error::UnknownToAbi(_) => Relevance::Routine,
-            // That is how libibverbs learns whether there are ioctls at all. No verb is behind it.
-            Error::ShortBuffers => return,
-            _ if may_be_probe && Backtrace::here().is_from_stock_library() => Relevance::Routine,
-            Error::QueueFull => Relevance::OnFailure,
-            _ => Relevance::Always,
+            _ if !may_be_expected || !trace.is_from_stock_library() => Relevance::Always,
+            // The library may copy the buffer instead, or hand the error to the program.
+            _ if error.is_about_host_memory() => Relevance::OnFailure,
+            _ => Relevance::Probe,
         };
-        let message = || format!("{verb} was refused with {}: {error}", error.errno_name());
+        let (site, object) = (trace.fingerprint(), fingerprint(discriminant(error)));
+        let key = FindingKey { kind, relevance, topic: verb, site, object };
+        // The hub's reason must be taken now, or it could be mistaken for that of a later refusal.
+        let fix = match error {
+            Error::Card(error) => self.telemetry.fix_for_refusal(card, error),
+            _ => error.fix(),
+        };
+        let instance = match (error, &self.telemetry.card_info(card).instance) {
+            (Error::Card(AdminError::Unsupported(_)), Some(instance)) => format!(" on {instance}"),
+            _ => String::new(),
+        };
+        let message = format!("{verb} was refused with {}: {error}{instance}", error.errno_name());
+        tracing::info!("{message}");
+        self.telemetry.record(key, || FindingDetail {
+            message,
+            fix,
+            card,
+            sites: vec![trace.site(CallKind::Called)],
+            ..FindingDetail::default()
+        });
+    }
+
+    /// A full queue is ordinary flow control, so only the first refusal of each QP unwinds the stack.
+    pub fn refused_post(&self, qp: QpNumber, verb: &'static str, error: &Error) {
+        let Some(&(card, maker)) = self.qps.get(&qp) else { return };
+        if !matches!(error, Error::QueueFull) {
+            return self.refused(card, verb, error);
+        }
+        let relevance = if maker == QpMaker::Library { Relevance::Routine } else { Relevance::OnFailure };
+        let key = FindingKey { relevance, topic: verb, object: qp.0.into(), ..FindingKey::of(error.kind()) };
+        let message = || format!("{verb} on {qp} was refused with {}: {error}", error.errno_name());
         tracing::info!("{}", message());
-        self.record(FindingKey { kind, relevance, topic: verb }, true, || FindingDetail {
+        self.telemetry.record(key, || FindingDetail {
             message: message(),
             card,
+            qp: Some(qp.0),
+            sites: vec![Backtrace::here().site(CallKind::Called)],
             ..FindingDetail::default()
         });
     }
@@ -98,23 +141,34 @@ impl CardOwner for Diagnostics {
         &self.telemetry
     }
 
-    fn is_stock_qp(&self, card: usize, qp: QpNumber) -> bool {
-        self.stock_qps.contains(&(card, qp))
+    fn qp_maker(&self, qp: QpNumber) -> QpMaker {
+        self.qps.get(&qp).map_or(QpMaker::Unknown, |&(_, maker)| maker)
+    }
+
+    fn site_of(&self, mr: Key) -> u64 {
+        self.mr_calls.get(&mr).and_then(|calls| calls.first()).map_or(0, |(_, trace)| trace.fingerprint())
+    }
+
+    fn is_posting(&self, qp: QpNumber, ordinal: u64) -> bool {
+        self.post.has(qp, ordinal)
     }
 
     fn record(
         &self,
-        key: FindingKey<&'static str>,
+        mut key: FindingKey<&'static str>,
         is_in_call: bool,
         describe: impl FnOnce() -> FindingDetail,
     ) {
+        let trace = is_in_call.then(Backtrace::here);
+        if let Some(trace) = &trace {
+            key.site = fingerprint((key.site, trace.fingerprint()));
+        }
         self.telemetry.record(key, || {
             let mut detail = describe();
+            let call_kind = if detail.qp.is_some() { CallKind::Posted } else { CallKind::Called };
             let calls = detail.key.and_then(|key| self.mr_calls.get(&key)).into_iter().flatten();
             detail.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
-            if is_in_call {
-                detail.sites.push(Backtrace::here().site(CallKind::Called));
-            }
+            detail.sites.extend(trace.map(|trace| trace.site(call_kind)));
             detail
         });
     }

@@ -9,15 +9,16 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::abi::{CqNumber, Key};
+use softefa_device_model::abi::{CqNumber, Key, QpNumber};
 use softefa_device_model::card::{ActiveSet, Card, Scan};
 use softefa_device_model::error::{AdminError, FindingKind};
 use softefa_device_model::platform::{
-    AdminFault, Backing, Extent, Memory, Observer, Platform, ResourceAllocator,
+    AdminFault, Backing, Extent, Fetch, Memory, Observer, Platform, ResourceAllocator,
 };
 use softefa_fabric::port::{HubAllocator, Port};
 use softefa_fabric::telemetry::{
-    CardObserver, CardOwner, CardStats, DriverCounter, FindingDetail, FindingKey, ResEntry, Telemetry,
+    CardObserver, CardOwner, CardStats, DriverCounter, FindingDetail, FindingKey, QpMaker, ResEntry,
+    Telemetry,
 };
 use softefa_fabric::topology::NodeUse;
 
@@ -156,7 +157,8 @@ impl Engine {
         };
         let detail =
             || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
-        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, detail);
+        let diagnostics = &self.platform.diagnostics;
+        diagnostics.record(diagnostics.key_for_mr(FindingKind::UnmappedMemory, key), false, detail);
     }
 
     /// Releases the requests that `--check` holds back, because the program now waits for them.
@@ -200,6 +202,13 @@ impl Engine {
         for (index, card) in self.cards.iter().enumerate() {
             self.stats(index).set_depths(card.depths(&self.platform.memory));
         }
+    }
+
+    /// Returns the program's own id for an outstanding request, if it is known.
+    #[allow(dead_code, reason = "the report of a hang names requests by it")]
+    pub fn wr_id(&self, card: usize, qp: QpNumber, ordinal: u64) -> Option<u64> {
+        let is_programs = self.platform.diagnostics.qp_maker(qp) == QpMaker::Program;
+        is_programs.then(|| self.cards[card].wr_id(qp, ordinal)).flatten()
     }
 
     pub fn has_armed_cq(&self) -> bool {
@@ -306,6 +315,11 @@ impl Platform for CardPlatform<'_> {
         {
             sink.posted.set(sink.posted.get().wrapping_add(1));
         }
+    }
+
+    #[inline]
+    fn wr_id(&self, fetch: Fetch) -> Option<u64> {
+        self.platform.diagnostics.post.wr_id(fetch)
     }
 
     fn observer(&self) -> impl Observer {

@@ -11,7 +11,7 @@ use super::abi::{
     PROCMAP_QUERY, PROCMAP_QUERY_VMA_READABLE as READABLE, PROCMAP_QUERY_VMA_WRITABLE as WRITABLE,
     ProcmapQuery,
 };
-use crate::error::Step;
+use crate::error::{self, Step};
 use crate::{Error, PAGE_SIZE};
 
 pub(super) struct Mapping {
@@ -22,7 +22,7 @@ pub(super) struct Mapping {
 
 /// Checks that all of `range` has the right, and returns its smallest page size if the kernel tells.
 pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<u64, Error> {
-    let (right, needed) = if writable { (WRITABLE, "writable") } else { (READABLE, "readable") };
+    let (right, needed) = if writable { (WRITABLE, error::WRITABLE) } else { (READABLE, error::READABLE) };
     let mappings = mappings_of(range.clone()).step("read the list of mappings")?;
     match first_gap(&mappings, range, right) {
         Some(address) => Err(Error::Unpinnable { address, needed }),

@@ -15,12 +15,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once, TryLockError};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use softefa_device_model::abi::QpNumber;
 use softefa_os::file_id::FileId;
 use softefa_os::sync::locked;
 use softefa_os::trycopy::signal;
 
 use self::progress::Background;
-use crate::diagnostics::HAS_REFUSED;
+pub use crate::diagnostics::libefa::QpRequest;
+use crate::diagnostics::{HAS_REFUSED, python};
 use crate::engine::Engine;
 use crate::engine::channel::Channels;
 use crate::error::Step;
@@ -160,6 +162,7 @@ pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Er
     if card >= node.cards.len() {
         return Err(Error::NoSuchCard(card));
     }
+    python::find_interpreter();
     let fd = device_file::create(card, close_on_exec)?;
     let file = FileId::of(&fd).step("identify the device file")?;
     lock_with_handlers()?.attach(node)?.contexts.insert(file, Context::new(card));
@@ -190,6 +193,18 @@ pub fn has_refused() -> bool {
 
 pub fn refused_by_library(verb: &'static str, error: &Error) {
     with_engine(|engine| engine.platform.diagnostics.refused(0, verb, error));
+}
+
+/// Explains a QP that libefa has refused with `errno`, without asking the kernel.
+pub fn qp_refused_by_library(card: usize, request: &QpRequest, errno: i32) {
+    with_engine(|engine| {
+        let error = request.explain(engine.cards[card].profile(), errno);
+        engine.platform.diagnostics.refused(card, "create_qp", &error);
+    });
+}
+
+pub fn post_refused_by_library(qp: u16, verb: &'static str, error: &Error) {
+    with_engine(|engine| engine.platform.diagnostics.refused_post(QpNumber(qp), verb, error));
 }
 
 /// Destroys what a device or a channel holds, when the program closes its last descriptor of it.

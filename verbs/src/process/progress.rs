@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use softefa_device_model::abi::QpNumber;
 use softefa_device_model::card::Scan;
 use softefa_fabric::ring::{WakeOn, WakerHandle};
 use softefa_os::scheduling::ask_for_quick_wakeups;
@@ -86,13 +87,40 @@ fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
     }
 }
 
+fn step_after_post(engine: &mut Engine) -> bool {
+    let mut progressed = engine.send(Scan::Active);
+    if !progressed || engine.platform.diagnostics.post.awaits_fetch() {
+        progressed |= engine.send(Scan::All);
+    }
+    engine.platform.diagnostics.post.end();
+    // A program that only posts would fill the ring, unless it took in ACKs too.
+    progressed | (engine.port.is_congested() && engine.receive())
+}
+
 /// Steps the engine after the caller has rung a doorbell.
 pub fn after_post() {
-    // A program that only posts would fill the ring, unless it took in ACKs too.
+    as_caller(step_after_post);
+}
+
+/// Works like [`after_post`], for a caller that has posted just these requests to `qp`.
+pub fn after_post_list(qp: u16, wr_ids: impl Iterator<Item = u64>) {
     as_caller(|engine| {
-        (engine.send(Scan::Active) || engine.send(Scan::All))
-            | (engine.port.is_congested() && engine.receive())
+        engine.platform.diagnostics.post.begin_list(QpNumber(qp), wr_ids);
+        step_after_post(engine)
     });
+}
+
+/// Runs `ring`, which posts a batch that ends with `last_wr_id` to `qp`, and steps the engine. It runs under
+/// the lock, so that no other thread fetches the batch without the id.
+pub fn post_batch(qp: u16, last_wr_id: u64, ring: impl FnOnce()) {
+    let mut ring = Some(ring);
+    let mut ring_once = || ring.take().map(|ring| ring());
+    as_caller(|engine| {
+        ring_once();
+        engine.platform.diagnostics.post.begin_batch(QpNumber(qp), last_wr_id);
+        step_after_post(engine)
+    });
+    ring_once();
 }
 
 /// Steps the engine after a poll, which may have rung a doorbell.

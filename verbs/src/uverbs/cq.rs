@@ -29,7 +29,7 @@ use crate::abi::ib_user_verbs::{
 };
 use crate::engine::EventSink;
 use crate::engine::channel::{Channel, USES_EVENTS};
-use crate::error::{Step, require};
+use crate::error::{Step, require, require_within};
 use crate::{Error, PAGE_SIZE};
 
 pub(super) const CREATE_CHANNEL: Command = Command {
@@ -149,7 +149,8 @@ fn own_ring(call: &Call) -> Result<Option<Range>, Error> {
 /// Returns the CQ and the size of its ring.
 fn create_on_card(Request { driver, call, .. }: &mut Request, depth: u32) -> Result<(Cq, u64), Error> {
     let uar = driver.context.uar()?;
-    require((1..=driver.profile().max_cq_depth).contains(&depth), "CQ depth", depth)?;
+    require(depth > 0, "CQ depth", depth)?;
+    require_within(driver.profile().max_cq_depth, "CQ depth", depth)?;
     let efa: efa_ibv_create_cq = call.driver_input(std::mem::offset_of!(efa_ibv_create_cq, flags))?;
     require_no_extension(efa.comp_mask, efa.reserved_58)?;
     require([Cqe::NARROW, Cqe::WIDE].contains(&efa.cq_entry_size), "CQ entry size", efa.cq_entry_size)?;

@@ -223,6 +223,7 @@ impl Request<'_, '_> {
     /// Enters a new object in the context and in the resource table, and returns its handle.
     fn insert(&mut self, object: Object, entry: Option<ResEntry>) -> u32 {
         let slot = self.driver.engine.platform.list(self.driver.context.card, entry);
+        self.driver.engine.platform.telemetry.count_object();
         let handle = self.driver.context.insert(object, slot);
         self.call.created = Some((handle, object.kind()));
         handle.0.az()

@@ -76,7 +76,7 @@ impl Range {
                     };
                     engine.platform.diagnostics.record(
                         FindingKey::of(FindingKind::AboveMemlock),
-                        true,
+                        false,
                         detail,
                     );
                 }

@@ -20,15 +20,15 @@ use crate::abi::ib_user_ioctl_cmds::*;
 use crate::abi::ib_user_ioctl_verbs::*;
 use crate::abi::ib_user_verbs::{ib_uverbs_destroy_qp_resp, ib_uverbs_query_qp, ib_uverbs_query_qp_resp};
 use crate::abi::ib_verbs::AttributeMask;
-use crate::error::require;
+use crate::error::{require, require_within};
 use crate::{Error, PAGE_SIZE};
 
 fn check_capacity(cap: ib_uverbs_qp_cap, profile: &Profile) -> Result<(), Error> {
-    require(cap.max_send_wr <= profile.max_sq_depth, "max_send_wr", cap.max_send_wr)?;
-    require(cap.max_recv_wr <= profile.max_rq_depth, "max_recv_wr", cap.max_recv_wr)?;
-    require(cap.max_send_sge <= profile.max_sq_sge.into(), "max_send_sge", cap.max_send_sge)?;
-    require(cap.max_recv_sge <= profile.max_rq_sge.into(), "max_recv_sge", cap.max_recv_sge)?;
-    require(cap.max_inline_data <= profile.max_inline_wide.into(), "max_inline_data", cap.max_inline_data)
+    require_within(profile.max_sq_depth, "max_send_wr", cap.max_send_wr)?;
+    require_within(profile.max_rq_depth, "max_recv_wr", cap.max_recv_wr)?;
+    require_within(profile.max_sq_sge.into(), "max_send_sge", cap.max_send_sge)?;
+    require_within(profile.max_rq_sge.into(), "max_recv_sge", cap.max_recv_sge)?;
+    require_within(profile.max_inline_wide.into(), "max_inline_data", cap.max_inline_data)
 }
 
 const HANDLE: Attribute = Attribute::object(UVERBS_ATTR_CREATE_QP_HANDLE);
