@@ -110,6 +110,11 @@ fn explain_post(verb: &'static str, qp: u16, errno: c_int) {
             errno,
             "libefa takes no receive in RESET or ERR, nor one with more than max_recv_sge buffers",
         ),
+        _ if verb == "post_send" => Error::Library(
+            errno,
+            "libefa takes only signaled sends here, in RTS, and within the QP's buffers and inline bytes; RDMA \
+             needs ibv_wr_rdma_read or ibv_wr_rdma_write",
+        ),
         _ => Error::Library(
             errno,
             "libefa takes a request only in RTS, only if it is signaled, and only with the operations, \

@@ -78,9 +78,10 @@ impl Symbols {
         let loader =
             wants_names.then(|| self.0.entry((module.clone(), *inode)).or_insert_with(load).as_ref());
         let Some(loader) = loader.flatten() else { return vec![bare] };
-        let mut locations = Vec::new();
+        let (mut locations, mut has_debug_info) = (Vec::new(), false);
         if let Ok(mut frames) = loader.find_frames(*address) {
             while let Ok(Some(frame)) = frames.next() {
+                has_debug_info = true;
                 let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
                 let (file, line) = frame.location.map_or((None, None), |it| (it.file, it.line));
                 // The wrappers in the libraries' headers are not the program's.
@@ -94,7 +95,7 @@ impl Symbols {
                 }
             }
         }
-        if locations.is_empty() {
+        if !has_debug_info {
             // In a stripped file the nearest name is rarely the right one.
             let symbol =
                 loader.find_symbol(*address).filter(|_| loader.get_section_range(b".symtab").is_some());

@@ -83,8 +83,9 @@ fn misuse_comes_first_only_if_it_is_what_fails_the_run() {
 
 fn a_recovered_rnr_is_not_blamed(stack: Stack) {
     let outcome = never_said(libfabric(stack, "", "a_message_is_delivered_late"), "receiver-not-ready");
+    let outcome = never_said(outcome, "object-in-use");
     assert!(findings(&outcome).iter().any(|it| it["kind"] == "receiver-not-ready" && it["routine"] == true));
-    assert_ne!(outcome.bytes("node0", "node1", &["send"]), 0);
+    assert_ne!(outcome.bytes("node0", "node0", &["send"]), 0);
 }
 
 fn a_lasting_rnr_is_shown(stack: Stack) {
@@ -97,7 +98,7 @@ fn a_libfabric_bug_is_shown_alone(stack: Stack) {
     shows(libfabric(stack, "", "a_write_takes_an_offset_for_an_address"), &["out-of-bounds"])
         .said("0x10 looks like an offset")
         .said("FI_MR_VIRT_ADDR")
-        .said("connect_nodes (libfabric.c:");
+        .said("connect_pair (libfabric.c:");
 }
 
 fn a_refusal_that_ends_the_run_is_not_routine(stack: Stack) {

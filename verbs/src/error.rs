@@ -161,6 +161,7 @@ impl Error {
                 "raise `ulimit -l` to {} or more, or give the container `--ulimit memlock=-1`",
                 wanted.div_ceil(1024)
             ),
+            Self::Misuse(_) | Self::Library(..) => "change the call so that it meets those terms".into(),
             Self::Transport(_) => "make an SRD QP with efadv_create_qp_ex, or a UD QP".into(),
             _ => return None,
         })

@@ -1,4 +1,4 @@
-/* Programs that fail after libfabric has met errors of its own. The parent is on node0, and its child on node1. */
+/* Programs that fail after libfabric has met errors of its own. */
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
@@ -31,9 +31,10 @@ static void open_domain(void)
 	EQUAL(fi_endpoint(domain, info, &ep, NULL), 0);
 }
 
-static struct partner connect_nodes(void)
+static struct partner connect_pair(void)
 {
-	struct partner partner = fork_onto("node1");
+	setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", 1);
+	struct partner partner = fork_onto("node0");
 	char name[64];
 	open_domain();
 	EQUAL(fi_ep_bind(ep, &av->fid, 0), 0);
@@ -82,7 +83,7 @@ static void deliver(struct partner partner)
 
 SCENARIO(a_message_is_delivered_late)
 {
-	struct partner partner = connect_nodes();
+	struct partner partner = connect_pair();
 	send_too_early(partner);
 	deliver(partner);
 	join(partner);
@@ -91,7 +92,7 @@ SCENARIO(a_message_is_delivered_late)
 
 SCENARIO(a_message_is_never_delivered)
 {
-	struct partner partner = connect_nodes();
+	struct partner partner = connect_pair();
 	send_too_early(partner);
 	join(partner);
 	exit(1);
@@ -99,7 +100,7 @@ SCENARIO(a_message_is_never_delivered)
 
 SCENARIO(a_write_takes_an_offset_for_an_address)
 {
-	struct partner partner = connect_nodes();
+	struct partner partner = connect_pair();
 	uint64_t key = fi_mr_key(mr);
 	exchange(partner, &key, sizeof(key));
 	send_too_early(partner);

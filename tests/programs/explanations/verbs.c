@@ -104,7 +104,9 @@ SCENARIO(two_processes_use_up_the_card)
 
 SCENARIO(a_qp_with_write)
 {
-	open_endpoint((struct options){ 0 });
+	struct endpoint without_mr = { .context = open_card() };
+	CHECK(without_mr.pd = ibv_alloc_pd(without_mr.context));
+	open_endpoint((struct options){ .beside = &without_mr });
 }
 
 SCENARIO(a_qp_that_is_too_deep)

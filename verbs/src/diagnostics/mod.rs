@@ -83,12 +83,17 @@ impl Diagnostics {
         let (kind, trace) = (error.kind(), Backtrace::here());
         let may_be_expected = matches!(
             kind,
-            FindingKind::Unsupported | FindingKind::InvalidArgument | FindingKind::UnpinnableMemory
+            FindingKind::Unsupported
+                | FindingKind::InvalidArgument
+                | FindingKind::UnpinnableMemory
+                | FindingKind::ObjectInUse
         );
         let relevance = match error {
             // libibverbs itself tries the newest methods first.
             Error::UnknownToAbi(_) => Relevance::Routine,
             _ if !may_be_expected || !trace.is_from_stock_library() => Relevance::Always,
+            // libfabric frees its PDs at exit, whatever the program has left in them.
+            _ if kind == FindingKind::ObjectInUse => Relevance::Routine,
             // The library may copy the buffer instead, or hand the error to the program.
             _ if error.is_about_host_memory() => Relevance::OnFailure,
             _ => Relevance::Probe,
