@@ -112,8 +112,8 @@ fn explain_post(verb: &'static str, qp: u16, errno: c_int) {
         ),
         _ if verb == "post_send" => Error::Library(
             errno,
-            "libefa takes only signaled sends here, in RTS, and within the QP's buffers and inline bytes; RDMA \
-             needs ibv_wr_rdma_read or ibv_wr_rdma_write",
+            "libefa takes only signaled sends here, in RTS, and within the QP's buffers and inline bytes; \
+             RDMA needs ibv_wr_rdma_read or ibv_wr_rdma_write",
         ),
         _ => Error::Library(
             errno,

@@ -107,6 +107,10 @@ fn a_refusal_that_ends_the_run_is_not_routine(stack: Stack) {
     assert_eq!(findings(&outcome.said("a_buffer_is_read_only (libfabric.c:"))[0]["routine"], false);
 }
 
+fn a_feature_that_a_library_needed_is_not_a_probe(stack: Stack) {
+    shows(libfabric(stack, "", "a_cq_is_too_deep"), &["invalid-argument"]).said("fix: ask for 32768 at most");
+}
+
 fn probes_that_were_outlived_are_not_blamed() {
     let program = sandbox::build(Stack::Conda, "mpi_hosts", "OMPI_CC=gcc mpicc mpi_hosts.c");
     let command = format!("sh -c 'mpirun -n 2 --oversubscribe {} {program}; false'", mpi::UCX);
@@ -133,7 +137,8 @@ fn a_loop_is_one_finding_and_hides_no_other() {
 fn one_bug_in_many_processes_is_one_group() {
     let program = build(STACK, "verbs", "");
     let command = format!(
-        "sh -c 'for rank in $(seq 32); do SOFTEFA_NODE=node$((rank % 8)) {program} two_sends_miss_one_mr & done; wait'"
+        "sh -c 'for rank in $(seq 32); do \
+         SOFTEFA_NODE=node$((rank % 8)) {program} two_sends_miss_one_mr & done; wait'"
     );
     shows(run(STACK, "", &command).succeeded(), &["out-of-bounds"; 2]).said("(32 times on 8 nodes)");
 }
@@ -147,8 +152,8 @@ fn the_fix_knows_which_end_is_out_of_bounds() {
 fn a_dead_rail_has_its_card_and_rule() {
     let options = "--cards 2 --fault loss=1% --fault block,node=node1,card=1 --fault timeout=50ms";
     verbs(options, "a_send_on_the_second_card").succeeded().said(
-        "fix: the rule `block,node=node1,card=1` drops packets between card 1 (rdmap80s0) of node0 and card 1 \
-         of node1",
+        "fix: the rule `block,node=node1,card=1` drops packets between card 1 (rdmap80s0) of node0 and \
+         card 1 of node1",
     );
 }
 
@@ -242,6 +247,7 @@ pub fn add(suite: &mut Suite) {
         a_lasting_rnr_is_shown,
         a_libfabric_bug_is_shown_alone,
         a_refusal_that_ends_the_run_is_not_routine,
+        a_feature_that_a_library_needed_is_not_a_probe,
         a_qp_that_libefa_refuses_is_explained,
         a_request_has_its_wr_id,
     ];

@@ -143,7 +143,7 @@ impl Error {
         }
     }
 
-    /// Returns the fix for this case, where it has a better one than its kind. The card's errors are not here.
+    /// Returns the fix for this case, if that is better than its kind's. The card's errors have their own.
     pub(crate) fn fix(&self) -> Option<String> {
         Some(match *self {
             Self::AboveLimit { limit, .. } => format!("ask for {limit} at most"),

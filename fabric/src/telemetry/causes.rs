@@ -68,8 +68,8 @@ impl Blockage {
                 None => "no security group".into(),
             });
             let fix = format!(
-                "{} is in {own_group} and {peer_node} is in {peer_group}; each must be in a group that allows \
-                 all traffic to and from the other's",
+                "{} is in {own_group} and {peer_node} is in {peer_group}; each must be in a group that \
+                 allows all traffic to and from the other's",
                 own.node
             );
             return Some(Self { fix, rule: None });

@@ -18,8 +18,8 @@ pub mod ibv_context {
 
 /// This structure ends in the `ibv_context` and grows at its start, so its offsets count back from there.
 pub mod verbs_context {
-    pub const QUERY_DEVICE_EX: isize = -136;
     pub const PRIV: isize = -112;
+    pub const QUERY_DEVICE_EX: isize = -104;
     pub const CREATE_QP_EX: isize = -56;
     pub const CREATE_SRQ_EX: isize = -40;
 }

@@ -118,3 +118,9 @@ SCENARIO(a_buffer_is_read_only)
 	open_domain();
 	EQUAL(fi_mr_reg(domain, map_pages(PAGE, PROT_READ), PAGE, FI_SEND | FI_RECV, 0, 0, 0, &mr, NULL), 0);
 }
+
+SCENARIO(a_cq_is_too_deep)
+{
+	open_domain();
+	EQUAL(fi_cq_open(domain, &(struct fi_cq_attr){ .size = 1 << 16, .format = FI_CQ_FORMAT_CONTEXT }, &cq, NULL), 0);
+}

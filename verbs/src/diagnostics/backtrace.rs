@@ -106,7 +106,11 @@ impl Backtrace {
     /// Returns a number that is the same for the same site in every process.
     pub fn fingerprint(&self) -> u64 {
         *self.fingerprint.get_or_init(|| {
-            let calls = self.chosen_calls();
+            let mut calls = self.chosen_calls();
+            // A library may try one call of the program's in several ways.
+            if calls.len() + self.python_frames.len() > 1 {
+                calls.retain(|(module, _)| !module.is_among(&STOCK_LIBRARIES));
+            }
             let calls: Vec<_> =
                 calls.iter().map(|(module, address)| (module.path.file_name(), address)).collect();
             fingerprint((calls, &self.python_frames))

@@ -25,7 +25,7 @@ impl QpRequest {
         let found = self.check_features(profile).and_then(|()| self.check_limits(profile));
         found.err().filter(|error| error.errno().raw_os_error() == errno).unwrap_or(Error::Library(
             errno,
-            "libefa needs IBV_QPT_DRIVER, a PD and both CQs, and takes no SRQ and only the flags that it knows",
+            "libefa needs IBV_QPT_DRIVER, a PD and both CQs, and takes no SRQ and only known flags",
         ))
     }
 
