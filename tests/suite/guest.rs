@@ -121,6 +121,8 @@ fn vfio_probe() {
         .printed("passed: a function-level reset destroys everything")
         .said("warning: an admin command has the checksum")
         .said("warning: DESTROY_CQ was refused: CQ 0 is still in use")
+        .said("misuse[driver-mistake] guest node0: an admin command has the checksum")
+        .said("misuse[driver-mistake] guest node0: DESTROY_CQ was refused")
         .said("is outside the memory that the card may reach")
         .said("--check fails the run; `--allow unmapped-memory,doorbell-overrun,driver-mistake`")
         .said("node0 -> node0: 17 sends");
