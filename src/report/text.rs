@@ -1,6 +1,16 @@
-//! Numbers as the summary prints them.
+//! Numbers and names as the summary prints them.
 
 use std::time::Duration;
+
+use softefa_fabric::topology::NodeName;
+
+pub fn process_name(node: &NodeName, program: &str, pid: Option<u32>, is_guest: bool) -> String {
+    match pid {
+        _ if is_guest => format!("guest {node}"),
+        Some(pid) => format!("{node} ({program} {pid})"),
+        None => format!("{node} ({program})"),
+    }
+}
 
 pub fn seconds(time: Duration) -> String {
     format!("{:.1} s", time.as_secs_f64())

@@ -73,7 +73,7 @@ impl Session<'_> {
         let earlier_error = if waits.has_definite_cause() {
             None
         } else {
-            findings::likeliest_error(&self.findings(&counts)?)
+            findings::likeliest_error(&self.findings(&counts, true)?)
         };
         let lines = waits.verdict(event, earlier_error);
         self.waits = Some(waits.list);
@@ -101,12 +101,15 @@ impl Session<'_> {
         self.hub.is_some() || counts.nodes.contains(node)
     }
 
-    fn findings(&mut self, counts: &Counts) -> Result<Vec<FindingReport>> {
+    fn findings(&mut self, counts: &Counts, has_failed: bool) -> Result<Vec<FindingReport>> {
         let mut findings = self.client().findings()?;
         findings::subtract(&mut findings, &self.findings_at_start);
         let is_ours = |it: &Finding| self.is_ours(counts, &it.node);
         let mut findings = findings::reports(&findings, &counts.fabric, &mut Symbols::default(), is_ours);
         self.instruments.mark_allowed(&mut findings);
+        if has_failed {
+            findings::put_cause_first(&mut findings);
+        }
         Ok(findings)
     }
 
@@ -118,7 +121,7 @@ impl Session<'_> {
         let mut report = Report {
             exit_status: status,
             faults: rules.into_iter().map(Into::into).collect(),
-            findings: self.findings(&counts)?,
+            findings: self.findings(&counts, status != 0)?,
             waits: self.waits.clone().unwrap_or_default(),
             ..Report::new(&counts.fabric, |card| card.host.is_none() && self.is_ours(&counts, &card.node))
         };

@@ -303,7 +303,7 @@ fn a_guest_is_explained_too() {
     let outcome = sandbox::script(STACK, &format!("hangs/interrupt.sh {words}"));
     was_interrupted(
         outcome,
-        &["QP * of the guest node0 has no receive posted", "request 1 on QP * of the guest node0"],
+        &["QP * of guest node0 has no receive posted", "request 1 on QP * of guest node0"],
     );
 }
 

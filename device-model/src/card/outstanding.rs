@@ -143,10 +143,10 @@ impl Card {
 fn report_change(platform: &impl Platform, request: &Request) {
     let (Some(watch), LocalData::Buffers([first, _])) = (&request.watch, &request.work.local) else { return };
     watch.is_reported.set(true);
-    let WqeInfo { qp, ordinal, length, .. } = request.wqe_info;
+    let WqeInfo { qp, length, .. } = request.wqe_info;
     platform.observer().warn(Violation::BufferChanged {
         qp,
-        ordinal,
+        request: request.wqe_info.name(),
         length,
         address: first.address,
         key: first.key,

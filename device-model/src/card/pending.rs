@@ -43,6 +43,8 @@ pub struct PendingRequest {
     pub qp: QpNumber,
     /// Counts the QP's requests from 1.
     pub ordinal: u64,
+    /// This is the id that software gave the request, where it is known.
+    pub wr_id: Option<u64>,
     pub operation: Operation,
     pub length: u32,
     pub destination: Gid,
@@ -172,10 +174,11 @@ impl Card {
     }
 
     fn describe(&self, wqe_info: WqeInfo, destination: Gid, obstacle: Obstacle) -> Option<Pending> {
-        let WqeInfo { qp, ordinal, length, to: dest_qp, opcode, .. } = wqe_info;
+        let WqeInfo { qp, ordinal, length, to: dest_qp, opcode, wr_id, .. } = wqe_info;
         Some(Pending::Request(PendingRequest {
             qp,
             ordinal,
+            wr_id,
             operation: Operation::from_repr(opcode)?,
             length,
             destination,

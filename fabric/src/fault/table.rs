@@ -17,7 +17,7 @@ const MAX_BYTES: usize = 4 << 20;
 
 /// Where EC2 has put a node. Without a zone or a group, it is not restricted by one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
+pub struct Location {
     pub zone: Option<String>,
     pub group: Option<SecurityGroup>,
 }
@@ -45,7 +45,7 @@ pub struct ActiveRule {
 struct TableCard {
     node: NodeName,
     position: usize,
-    placement: Placement,
+    location: Location,
 }
 
 /// The rules, and what a process must know of each card to apply them.
@@ -58,9 +58,9 @@ pub struct Table {
 
 impl Table {
     /// Enters a node's `cards`, which follow all others or replace those of a node that has gone.
-    pub fn set_node(&mut self, node: &NodeName, cards: Range<usize>, placement: &Placement) {
+    pub fn set_node(&mut self, node: &NodeName, cards: Range<usize>, location: &Location) {
         let replaced = cards.start..cards.end.min(self.cards.len());
-        let card = |position| TableCard { node: node.clone(), position, placement: placement.clone() };
+        let card = |position| TableCard { node: node.clone(), position, location: location.clone() };
         self.cards.splice(replaced, (0..cards.len()).map(card));
     }
 
@@ -70,26 +70,30 @@ impl Table {
         self.rules.iter().filter_map(move |it| Some((it, it.rule.limit(card_name?, resource)?)))
     }
 
-    pub(super) fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
+    pub(crate) fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
         self.cards.get(card.index()).map(|it| (&it.node, it.position))
     }
 
-    fn placement(&self, card: CardId) -> &Placement {
-        self.cards.get(card.index()).map_or(&Placement { zone: None, group: None }, |it| &it.placement)
+    fn location(&self, card: CardId) -> &Location {
+        self.cards.get(card.index()).map_or(&Location { zone: None, group: None }, |it| &it.location)
+    }
+
+    pub(crate) fn group_name(&self, card: CardId) -> Option<&str> {
+        self.location(card).group.as_ref().map(|group| group.name.as_str())
     }
 
     pub(super) fn has_groups(&self) -> bool {
-        self.cards.iter().any(|it| it.placement.group.is_some())
+        self.cards.iter().any(|it| it.location.group.is_some())
     }
 
     pub(super) fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {
-        let [one, other] = cards.map(|card| self.placement(card).zone.as_ref());
+        let [one, other] = cards.map(|card| self.location(card).zone.as_ref());
         one.zip(other).is_none_or(|(one, other)| one == other)
     }
 
     /// Says whether the security groups let two cards talk. A card can always reach itself.
-    pub(super) fn groups_allow(&self, cards: [CardId; 2]) -> bool {
-        let [one, other] = cards.map(|card| self.placement(card).group.as_ref());
+    pub(crate) fn groups_allow(&self, cards: [CardId; 2]) -> bool {
+        let [one, other] = cards.map(|card| self.location(card).group.as_ref());
         let allows = |own: Option<&SecurityGroup>, peer: Option<&SecurityGroup>| {
             own.is_none_or(|own| peer.is_some_and(|peer| own.allows.contains(&peer.name)))
         };

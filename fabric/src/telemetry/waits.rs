@@ -14,7 +14,7 @@ use softefa_os::clock;
 use softefa_os::process_state::Ending;
 use zerocopy::FromBytes;
 
-use super::findings::Frame;
+use super::findings::CallSite;
 use crate::seqlock::SeqLock;
 use crate::topology::ProcessInfo;
 
@@ -42,16 +42,14 @@ pub struct Item {
     /// The item has made no progress for at least this long.
     pub age: Duration,
     pub pending: Pending,
-    /// This is the program's own id for a request, where that is known.
-    pub wr_id: Option<u64>,
 }
 
 /// What the hooks have seen of a program. Nothing is seen of a guest's.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Calls {
     pub last_poll: LastPoll,
-    /// The program has lately polled from here. The innermost frame comes first.
-    pub poll_site: Vec<Frame>,
+    /// The program has lately polled from here.
+    pub poll_site: Option<CallSite>,
     /// A fault rule is stalling this admin command.
     pub stalled_command: Option<String>,
 }
@@ -121,11 +119,11 @@ impl Sampler {
     }
 
     pub fn add_item(&mut self, card: usize, mark: Mark, pending: Pending) {
-        self.next.items.push(Item { card, age: Duration::ZERO, pending, wr_id: None });
+        self.next.items.push(Item { card, age: Duration::ZERO, pending });
         self.next_marks.push(mark);
     }
 
-    /// Gives the next sample's items, so that the caller can add what only it knows.
+    /// Gives the next sample's items, so that the caller can amend them with what only it knows.
     pub fn items(&mut self) -> &mut [Item] {
         &mut self.next.items
     }

@@ -4,6 +4,7 @@ pub(crate) mod exports;
 pub(crate) mod remote_hosts;
 pub(crate) mod rules;
 mod runs;
+mod shortage;
 mod waits;
 
 use std::collections::VecDeque;
@@ -22,9 +23,9 @@ use rustix::rand::GetRandomFlags;
 use softefa_device_model::abi::{Key, QpNumber};
 use softefa_device_model::profile::{Instance, Resource};
 use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
-use softefa_fabric::fault::{BadRule, Placement, Rule};
+use softefa_fabric::fault::{BadRule, Location, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
-use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, StatsSnapshot};
+use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot};
 use softefa_fabric::topology::{
     CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
     NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable, RunId,
@@ -45,7 +46,7 @@ use crate::node_files::NodeFiles;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RequestError {
     #[error("no {0} are left")]
-    Exhausted(Resource),
+    Exhausted(Resource, Option<Box<Shortage>>),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
     Version(u32),
     #[error("a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}")]
@@ -102,7 +103,7 @@ pub(crate) struct Registry {
     fabric: FabricDir,
     files: Box<dyn NodeFiles>,
     default_spec: NodeSpec,
-    placements: Vec<(NodeName, Placement)>,
+    locations: Vec<(NodeName, Location)>,
     pub rule_set: RuleSet,
     pub remote_hosts: RemoteHosts,
     pub(crate) exports: Arc<Exports>,
@@ -144,7 +145,7 @@ impl Registry {
             rule_set,
             remote_hosts,
             exports: Arc::default(),
-            placements: hub_config.placements.clone(),
+            locations: hub_config.locations.clone(),
             fabric,
             files,
             default_spec: hub_config.default_spec.clone(),
@@ -188,11 +189,11 @@ impl Registry {
         self.nodes.contains_key(node)
     }
 
-    pub(crate) fn placement(&self, node: &NodeName) -> Placement {
-        self.placements
+    pub(crate) fn location(&self, node: &NodeName) -> Location {
+        self.locations
             .iter()
             .find(|(it, _)| it == node)
-            .map(|(_, placement)| placement.clone())
+            .map(|(_, location)| location.clone())
             .unwrap_or_default()
     }
 
@@ -241,7 +242,7 @@ impl Registry {
             let _ = std::fs::remove_dir_all(self.fabric.node_root(node));
             RequestError::Files(self.fabric.path().into(), cause)
         })?;
-        self.rule_set.set_node(node, first..first + count, &self.placement(node))?;
+        self.rule_set.set_node(node, first..first + count, &self.location(node))?;
         cards.iter().for_each(|it| self.routes.0.add_card(it.card.gid, it.card.id));
         self.cards.extend(cards);
         self.remote_hosts.revision += 1;
@@ -335,6 +336,7 @@ impl Registry {
             self.rule_set.rule_stats.1.try_clone()?,
         ];
         let process = self.next_id().ok_or(RequestError::TooManyProcesses)?;
+        self.findings.iter_mut().for_each(|finding| finding.on_attach(info.pid));
         let granted = vec![Amounts::default(); cards.len()];
         if let Some(pid) = info.pid {
             self.departed.came_back(pid);
@@ -428,7 +430,7 @@ impl Registry {
         let credit = limit
             .saturating_sub(taken)
             .checked_sub(amount)
-            .ok_or(RequestError::Exhausted(resource))?
+            .ok_or_else(|| self.shortage(process, id, resource, amount, limit))?
             .min(limit / 256);
         let state = self.process(process)?;
         state.granted[card][resource as usize] += amount + credit;
@@ -443,10 +445,11 @@ impl Registry {
         let numbers = (first..first + QP_TABLE_SIZE).map(|number| QpNumber(number.wrapping_as()));
         let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
+        let limit = self.limit(id, Resource::Qp).min(QP_TABLE_SIZE as u64);
         let qp = free
             .next()
-            .filter(|_| in_use < self.limit(id, Resource::Qp))
-            .ok_or(RequestError::Exhausted(Resource::Qp))?;
+            .filter(|_| in_use < limit)
+            .ok_or_else(|| self.shortage(process, id, Resource::Qp, 1, limit))?;
         self.routes.0.set_owner(id, qp, Some(process));
         self.cards[id.index()].queue_pairs += 1;
         let state = self.process(process)?;
@@ -464,7 +467,7 @@ impl Registry {
     }
 
     pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
-        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr))?;
+        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr, None))?;
         self.process(process)?.key_blocks.push(block);
         Ok(block)
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use az::Az;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use softefa_fabric::fault::{MAX_RULES, Placement};
+use softefa_fabric::fault::{Location, MAX_RULES};
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::telemetry::waits::{FabricWaits, ProcessWaits};
 use softefa_fabric::topology::{
@@ -20,7 +20,7 @@ use super::{Registry, RequestError};
 pub(crate) struct HostState {
     pub revision: u64,
     /// Each node is given by its cards.
-    pub nodes: Vec<(Vec<CardInfo>, Placement)>,
+    pub nodes: Vec<(Vec<CardInfo>, Location)>,
     /// Each rule comes with its seed.
     pub rules: Vec<(String, u64)>,
 }
@@ -88,7 +88,7 @@ impl Registry {
             .cards
             .chunk_by(|one, next| one.card.node == next.card.node && one.card.host == next.card.host);
         let node = |cards: &[CardSnapshot]| {
-            (cards.iter().map(|it| it.card.clone()).collect(), self.placement(&cards[0].card.node))
+            (cards.iter().map(|it| it.card.clone()).collect(), self.location(&cards[0].card.node))
         };
         HostState {
             revision: self.remote_hosts.revision,
@@ -128,8 +128,8 @@ impl Registry {
         let waits = self.remote_hosts.hosts.remove(&host).map(|it| it.waits).unwrap_or_default();
         self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true, waits });
         self.routes.0.add_host(host);
-        for (cards, placement) in host_state.nodes {
-            self.import_node(host, address, cards, &placement)?;
+        for (cards, location) in host_state.nodes {
+            self.import_node(host, address, cards, &location)?;
         }
         Ok(self.rule_set.import(host, rules)?)
     }
@@ -152,7 +152,7 @@ impl Registry {
         host: HostId,
         address: &str,
         cards: Vec<CardInfo>,
-        placement: &Placement,
+        location: &Location,
     ) -> Result<(), RequestError> {
         let (name, end) = (cards[0].node.clone(), self.cards.len());
         let numbers = match self.remote_hosts.nodes.get(&name) {
@@ -163,7 +163,7 @@ impl Registry {
             _ if end + cards.len() > MAX_CARDS => return Err(RequestError::TooManyCards),
             _ => end..end + cards.len(),
         };
-        self.rule_set.set_node(&name, numbers.clone(), placement)?;
+        self.rule_set.set_node(&name, numbers.clone(), location)?;
         for (number, card) in numbers.clone().zip(cards) {
             let card = CardInfo { id: CardId(number.az()), host: Some(address.into()), ..card };
             self.routes.0.add_card(card.gid, card.id);

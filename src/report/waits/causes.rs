@@ -13,9 +13,9 @@ use softefa_fabric::topology::{CardInfo, NodeUse};
 use softefa_os::process_state::Ending;
 
 use super::view::FabricView;
-use super::{Completions, Reason, Request, Wait, process_name};
+use super::{Completions, Reason, Request, Wait};
 use crate::report::symbols::Symbols;
-use crate::report::text::{counted, seconds};
+use crate::report::text::{counted, process_name, seconds};
 
 pub fn of(view: &FabricView, symbols: &mut Symbols) -> Vec<Wait> {
     let mut waits = Vec::new();
@@ -102,7 +102,7 @@ fn of_item(view: &FabricView, process: &ProcessWaits, item: &Item) -> Option<Wai
             let (reason, cause) = of_request(view, &request, (card, item.card), peer)?;
             let described = Request {
                 number: request.ordinal,
-                wr_id: item.wr_id,
+                wr_id: request.wr_id,
                 operation: request.operation.to_string(),
                 bytes: request.length,
                 peer: peer.0.node.clone(),
@@ -293,7 +293,7 @@ fn polls_in_vain(process: &ProcessWaits, symbols: &mut Symbols) -> Wait {
     let cause = format!("{} {one} with nothing on its way to it", name(process));
     Wait {
         plural: Some(format!("{many} with nothing on its way to them")),
-        frames: calls.poll_site.iter().flat_map(|frame| symbols.locations(frame, true)).collect(),
+        frames: calls.poll_site.iter().flat_map(|site| symbols.site(site, true)).collect(),
         ..wait(process, Reason::Polling, FabricView::quiet_for(process), cause)
     }
 }

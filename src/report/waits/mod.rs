@@ -13,7 +13,7 @@ use softefa_fabric::topology::NodeName;
 
 use self::view::FabricView;
 use super::symbols::{SourceLocation, Symbols};
-use super::text::{counted, seconds, size};
+use super::text::{counted, process_name, seconds, size};
 
 /// Work that has stood still for less time than this is not reported.
 pub const USUAL_MIN_AGE: Duration = Duration::from_secs(1);
@@ -164,14 +164,6 @@ impl Waits {
 impl Wait {
     fn rank(&self) -> (Reason, bool) {
         (if self.is_doubtful { Reason::Polling } else { self.reason }, self.is_doubtful)
-    }
-}
-
-fn process_name(node: &NodeName, program: &str, pid: Option<u32>, is_guest: bool) -> String {
-    match pid {
-        _ if is_guest => format!("the guest {node}"),
-        Some(pid) => format!("{node} ({program} {pid})"),
-        None => format!("{node} ({program})"),
     }
 }
 

@@ -15,7 +15,7 @@ use softefa_device_model::abi::{CqNumber, Key};
 use softefa_device_model::card::{ActiveSet, Card, Scan};
 use softefa_device_model::error::{AdminError, FindingKind};
 use softefa_device_model::platform::{
-    AdminFault, Backing, Extent, Memory, Observer, Platform, ResourceAllocator,
+    AdminFault, Backing, Extent, Fetch, Memory, Observer, Platform, ResourceAllocator,
 };
 use softefa_fabric::port::{HubAllocator, Port};
 use softefa_fabric::telemetry::{
@@ -168,7 +168,8 @@ impl Engine {
         };
         let detail =
             || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
-        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, detail);
+        let diagnostics = &self.platform.diagnostics;
+        diagnostics.record(diagnostics.key_for_mr(FindingKind::UnmappedMemory, key), false, detail);
     }
 
     /// Releases the requests that `--check` holds back, because the program now waits for them.
@@ -328,6 +329,11 @@ impl Platform for CardPlatform<'_> {
         {
             sink.posted.set(sink.posted.get().wrapping_add(1));
         }
+    }
+
+    #[inline]
+    fn wr_id(&self, fetch: Fetch) -> Option<u64> {
+        self.platform.diagnostics.post.wr_id(fetch)
     }
 
     fn observer(&self) -> impl Observer {

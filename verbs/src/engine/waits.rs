@@ -5,8 +5,9 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{CqNumber, QpNumber};
-use softefa_fabric::telemetry::Frame;
+use softefa_device_model::card::Pending;
 use softefa_fabric::telemetry::waits::{Calls, LastPoll, Sampler};
+use softefa_fabric::telemetry::{CallSite, CardOwner, QpMaker};
 
 use super::{Engine, calls};
 use crate::diagnostics::backtrace::Backtrace;
@@ -22,7 +23,7 @@ pub(crate) struct Waits {
     is_within_libfabric: bool,
     last_poll: Option<Instant>,
     wants_poll_site: bool,
-    poll_site: Vec<Frame>,
+    poll_site: Option<CallSite>,
 }
 
 impl Waits {
@@ -41,7 +42,7 @@ impl Waits {
     #[cold]
     fn take_poll_site(&mut self) {
         self.wants_poll_site = false;
-        self.poll_site = Backtrace::here().program_frames();
+        self.poll_site = Some(Backtrace::here().site_in_program());
     }
 
     fn last_poll(&mut self) -> LastPoll {
@@ -86,6 +87,14 @@ impl Engine {
                 waits.sampler.add_item(position, mark, pending);
             }
         }
+        for item in waits.sampler.items() {
+            // A library's ids are its own pointers, which would mean nothing to its user.
+            if let Pending::Request(request) = &mut item.pending
+                && platform.diagnostics.qp_maker(request.qp) != QpMaker::Program
+            {
+                request.wr_id = None;
+            }
+        }
         let calls = Calls {
             last_poll: waits.last_poll(),
             poll_site: waits.poll_site.clone(),
@@ -95,7 +104,7 @@ impl Engine {
         // A backtrace takes too long for a process that is moving data.
         waits.wants_poll_site = !waits.sampler.quiet_for().is_zero();
         if !waits.wants_poll_site {
-            waits.poll_site.clear();
+            waits.poll_site = None;
         }
     }
 }
