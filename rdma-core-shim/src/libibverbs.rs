@@ -9,12 +9,14 @@ use std::sync::Once;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use az::Az;
+use az::{Az, WrappingAs};
+use softefa_verbs::calls;
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
+use softefa_verbs::process::polls::{self, Polled};
 use softefa_verbs::process::progress;
 
-use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex};
+use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr};
 use crate::ffi::ffi_guard;
 use crate::trampoline::{Call, Hook, as_int, wrap};
 use crate::{descriptors, refusals};
@@ -68,11 +70,22 @@ pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
         (context + ibv_context::REQ_NOTIFY_CQ, req_notify_cq),
         (context + ibv_context::POST_SEND, post_send),
         (context + ibv_context::POST_RECV, post_recv),
+        (qp + ibv_qp_ex::WR_START, wr_start),
         (qp + ibv_qp_ex::WR_COMPLETE, wr_complete),
+        (qp + ibv_qp_ex::WR_ABORT, wr_abort),
         (send_cq + ibv_cq_ex::START_POLL, start_poll),
         (recv_cq + ibv_cq_ex::START_POLL, start_poll),
     ];
-    for (slot, hook) in hooks {
+    let counting_hooks: [(usize, Hook); _] = [
+        (context + ibv_context::POLL_CQ, counted_poll_cq),
+        (send_cq + ibv_cq_ex::NEXT_POLL, counted_next_poll),
+        (recv_cq + ibv_cq_ex::NEXT_POLL, counted_next_poll),
+        (send_cq + ibv_cq_ex::START_POLL, counted_start_poll),
+        (recv_cq + ibv_cq_ex::START_POLL, counted_start_poll),
+    ];
+    // A slot keeps the first hook that it gets.
+    let counting_hooks = if polls::are_counted() { &counting_hooks[..] } else { &[] };
+    for &(slot, hook) in counting_hooks.iter().chain(&hooks) {
         // SAFETY: each hook is for the function in its slot. libefa allocates every QP and CQ in its
         // extended form.
         unsafe { wrap(slot as *mut usize, hook) };
@@ -85,6 +98,14 @@ pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
 unsafe fn field<T: Copy>(object: usize, offset: usize) -> T {
     // SAFETY: the caller promises a `T` there.
     unsafe { *((object + offset) as *const T) }
+}
+
+/// # Safety
+///
+/// `qp` is a live QP.
+unsafe fn number_of(qp: usize) -> u16 {
+    // SAFETY: the caller promises a QP.
+    unsafe { field::<u32>(qp, ibv_qp::QP_NUM) }.wrapping_as()
 }
 
 /// Says whether this is a forked child, which shares the object's rings and must not write to them.
@@ -102,24 +123,68 @@ unsafe fn is_inherited(object: usize) -> bool {
     descriptors::is_inherited(fd, own_pid)
 }
 
-unsafe fn poll(call: Call, refusal: isize) -> isize {
+unsafe fn poll(call: Call, refusal: isize, proceed: impl FnOnce() -> isize) -> isize {
     let [cq, ..] = *call.arguments;
     // SAFETY: the program passes a live CQ.
     if unsafe { is_inherited(cq) } {
         return refusal;
     }
     ffi_guard(|| progress::before_poll(Some(cq as u64)));
-    call.proceed()
+    proceed()
+}
+
+unsafe fn plain_poll(call: Call, proceed: impl FnOnce() -> isize) -> isize {
+    // SAFETY: the first argument is a CQ.
+    let result = unsafe { poll(call, -EIO, proceed) };
+    calls::polled();
+    result
+}
+
+unsafe fn extended_poll(call: Call, proceed: impl FnOnce() -> isize) -> isize {
+    let [cq, ..] = *call.arguments;
+    // SAFETY: the first argument is a CQ.
+    let result = unsafe { poll(call, EIO, proceed) };
+    calls::polled_extended(cq as u64);
+    result
 }
 
 unsafe fn poll_cq(call: Call) -> isize {
     // SAFETY: the first argument is a CQ.
-    unsafe { poll(call, -EIO) }
+    unsafe { plain_poll(call, || call.proceed()) }
 }
 
 unsafe fn start_poll(call: Call) -> isize {
     // SAFETY: the first argument is a CQ.
-    unsafe { poll(call, EIO) }
+    unsafe { extended_poll(call, || call.proceed()) }
+}
+
+/// Makes a poll, and tells the card what `polled` makes of its result.
+fn count_poll(call: Call, polled: impl FnOnce(c_int) -> Polled) -> isize {
+    let [cq, ..] = *call.arguments;
+    ffi_guard(|| polls::begin(cq as u64));
+    let result = call.proceed();
+    ffi_guard(|| polls::end(cq as u64, polled(as_int(result))));
+    result
+}
+
+unsafe fn counted_poll_cq(call: Call) -> isize {
+    let [_cq, wanted, ..] = *call.arguments;
+    // libefa also stops early at a CQE whose QP is gone, which it consumes without a word.
+    let polled = |found: c_int| match u32::try_from(found) {
+        Ok(count) if count == 0 || found == as_int(wanted) => Polled::Exactly(count),
+        _ => Polled::UpToAll,
+    };
+    // SAFETY: the first argument is a CQ.
+    unsafe { plain_poll(call, || count_poll(call, polled)) }
+}
+
+unsafe fn counted_start_poll(call: Call) -> isize {
+    // SAFETY: the first argument is a CQ.
+    unsafe { extended_poll(call, || counted_next_poll(call)) }
+}
+
+fn counted_next_poll(call: Call) -> isize {
+    count_poll(call, |result| Polled::Exactly((result != libc::ENOENT).into()))
 }
 
 unsafe fn req_notify_cq(call: Call) -> isize {
@@ -144,7 +209,9 @@ unsafe fn post_list(verb: &'static str, call: Call) -> isize {
         unsafe { *(bad_wr as *mut usize) = wr };
         return EIO;
     }
-    refusals::post(verb, call)
+    let result = call.proceed();
+    // SAFETY: the program passes a live QP.
+    refusals::posted(verb, unsafe { number_of(qp) }, result)
 }
 
 /// The card looks at a receive doorbell when a packet comes, so there is nothing to step.
@@ -156,19 +223,45 @@ unsafe fn post_recv(call: Call) -> isize {
 unsafe fn post_send(call: Call) -> isize {
     // SAFETY: the call posts a list of requests.
     let result = unsafe { post_list("post_send", call) };
-    ffi_guard(progress::after_post);
+    let [qp, mut wr, bad_wr, ..] = *call.arguments;
+    // SAFETY: a call that fails has stored the first request that it did not post.
+    let end = if as_int(result) == 0 { 0 } else { unsafe { field(bad_wr, 0) } };
+    let wr_ids = std::iter::from_fn(|| {
+        let request = Some(wr).filter(|&wr| wr != end && wr != 0)?;
+        // SAFETY: the library has just read this request.
+        wr = unsafe { field(request, ibv_send_wr::NEXT) };
+        // SAFETY: as above.
+        Some(unsafe { field(request, ibv_send_wr::WR_ID) })
+    });
+    // SAFETY: the program passes a live QP.
+    ffi_guard(|| progress::after_post_list(unsafe { number_of(qp) }, wr_ids));
     result
+}
+
+fn wr_start(call: Call) -> isize {
+    let [qp, ..] = *call.arguments;
+    calls::began_batch(qp as u64);
+    call.proceed()
+}
+
+fn wr_abort(call: Call) -> isize {
+    let [qp, ..] = *call.arguments;
+    calls::ended_batch(qp as u64);
+    call.proceed()
 }
 
 unsafe fn wr_complete(call: Call) -> isize {
     let [qp, ..] = *call.arguments;
+    calls::ended_batch(qp as u64);
     // SAFETY: the program passes a live QP.
     if unsafe { is_inherited(qp) } {
         // SAFETY: the QP is an extended one. Aborting releases the lock that `wr_start` took.
         unsafe { field::<unsafe extern "C" fn(usize)>(qp, ibv_qp_ex::WR_ABORT)(qp) };
         return EIO;
     }
-    let result = refusals::post("wr_complete", call);
-    ffi_guard(progress::after_post);
-    result
+    // SAFETY: the QP is a live, extended one.
+    let (number, wr_id) = unsafe { (number_of(qp), field(qp, ibv_qp_ex::WR_ID)) };
+    let mut result = 0;
+    ffi_guard(|| progress::post_batch(number, wr_id, || result = call.proceed()));
+    refusals::posted("wr_complete", number, result)
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::Deserialize;
-use softefa_fabric::fault::{BadRule, MAX_RULES, Placement, SecurityGroup};
+use softefa_fabric::fault::{BadRule, Location, MAX_RULES, SecurityGroup};
 use softefa_fabric::topology::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec};
 use softefa_hub::HubConfig;
 use softefa_os::spelling::unknown_word;
@@ -111,7 +111,7 @@ fn parse(text: &str, directory: &Path) -> Result<HubConfig, ParseError> {
         let instance = instance.transpose()?.map(Box::new);
         let zone = zone.map(|zone| zone.trim().to_lowercase());
         let group = security_group.as_ref().map(group_named).transpose()?.map(|index| groups[index].clone());
-        config.placements.push((name.get_ref().clone(), Placement { zone, group }));
+        config.locations.push((name.get_ref().clone(), Location { zone, group }));
         config.nodes.push((name.into_inner(), NodeSpec { instance, cards: cards.map(Spanned::into_inner) }));
     }
     Ok(config)

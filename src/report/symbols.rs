@@ -7,7 +7,7 @@ use std::path::Path;
 
 use addr2line::Loader;
 use serde::Serialize;
-use softefa_fabric::telemetry::Frame;
+use softefa_fabric::telemetry::{CallSite, Frame, PythonFrame};
 
 #[derive(Clone, Serialize)]
 pub struct SourceLocation {
@@ -16,6 +16,28 @@ pub struct SourceLocation {
     function: Option<String>,
     file: Option<String>,
     line: Option<u32>,
+}
+
+impl From<&PythonFrame> for SourceLocation {
+    fn from(PythonFrame { function, file, line }: &PythonFrame) -> Self {
+        Self {
+            module: file.clone(),
+            address: 0,
+            function: Some(function.clone()),
+            file: Some(file.clone()),
+            line: Some(*line),
+        }
+    }
+}
+
+impl SourceLocation {
+    /// Says whether this is code that Cython generated, or nameless code in a Python extension module.
+    fn is_python_glue(&self) -> bool {
+        match &self.function {
+            Some(function) => function.starts_with("__pyx") || function.starts_with("__Pyx"),
+            None => self.module.contains(".cpython-") || self.module.contains(".abi3."),
+        }
+    }
 }
 
 impl fmt::Display for SourceLocation {
@@ -36,8 +58,14 @@ impl fmt::Display for SourceLocation {
 pub struct Symbols(HashMap<(String, u64), Option<Loader>>);
 
 impl Symbols {
+    pub fn site(&mut self, site: &CallSite, wants_names: bool) -> Vec<SourceLocation> {
+        let native = site.frames.iter().flat_map(|frame| self.locations(frame, wants_names));
+        let native = native.filter(|it| site.python_frames.is_empty() || !it.is_python_glue());
+        native.chain(site.python_frames.iter().map(Into::into)).collect()
+    }
+
     /// Returns several locations where functions were inlined, the innermost first.
-    pub fn locations(
+    fn locations(
         &mut self,
         Frame { module, inode, address }: &Frame,
         wants_names: bool,
@@ -56,9 +84,10 @@ impl Symbols {
         let loader =
             wants_names.then(|| self.0.entry((module.clone(), *inode)).or_insert_with(load).as_ref());
         let Some(loader) = loader.flatten() else { return vec![bare] };
-        let mut locations = Vec::new();
+        let (mut locations, mut has_debug_info) = (Vec::new(), false);
         if let Ok(mut frames) = loader.find_frames(*address) {
             while let Ok(Some(frame)) = frames.next() {
+                has_debug_info = true;
                 let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
                 let (file, line) = frame.location.map_or((None, None), |it| (it.file, it.line));
                 // The wrappers in the libraries' headers are not the program's.
@@ -72,7 +101,7 @@ impl Symbols {
                 }
             }
         }
-        if locations.is_empty() {
+        if !has_debug_info {
             // In a stripped file the nearest name is rarely the right one.
             let symbol =
                 loader.find_symbol(*address).filter(|_| loader.get_section_range(b".symtab").is_some());

@@ -65,7 +65,8 @@ fn a_cut_link_gives_13_and_then_heals() {
     let program = sandbox::build(Stack::Host, "cut_link", &compile);
     let outcome = on_three_hosts(Stack::Host, &format!("links/cut.sh {program}"))
         .succeeded()
-        .said("error[peer-unresponsive] node0");
+        .said("error[peer-unresponsive] node0")
+        .said("the link to the peer's host is cut");
     assert_eq!(outcome.bytes("node0", "far", &["read"]), 2 << 20);
 }
 
@@ -110,7 +111,7 @@ fn a_key_is_the_same_however_it_was_saved() {
 fn another_version_or_protocol_is_refused_by_name() {
     script("links/other_protocol.sh")
         .succeeded()
-        .said("refused 127.0.0.1: it speaks link protocol 99, and this softefa speaks 1")
+        .said("refused 127.0.0.1: it speaks link protocol 99, and this softefa speaks 2")
         .said("no link with localhost:7001: it speaks link protocol 99");
 }
 

@@ -6,6 +6,8 @@ mod checker;
 mod device;
 mod event_counter;
 mod fast_mr;
+mod outstanding;
+mod pending;
 mod requester;
 mod responder;
 mod retransmit;
@@ -19,13 +21,14 @@ pub use self::device::Device;
 pub use self::event_counter::CounterChange;
 use self::event_counter::EventCounters;
 use self::fast_mr::FastMrTable;
+pub use self::pending::{Arming, Mark, Obstacle, Pending, PendingRequest, QpSummary};
 use self::requester::Requester;
 use self::retransmit::AckCache;
 use crate::abi::io::Cqe;
 use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
-use crate::error::{FailedWr, Violation, WcError, WqeError, WrKind};
+use crate::error::{FailedWr, WcError, WqeError, WrKind};
 use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, QueuePair, Rotation};
-use crate::platform::{Memory, Observer, PacketPort, Platform};
+use crate::platform::{Fetch, Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
 
 /// One owner's part of a card.
@@ -47,8 +50,8 @@ pub struct Card {
     pub(crate) requester: Requester,
     pub(crate) acks: AckCache,
     pub(crate) active_set: ActiveSet,
-    /// This is set once any CQ has been created with events.
-    pub(crate) has_events: bool,
+    /// This is set once any CQ has been created with events, or with checks enabled.
+    pub(crate) reads_cq_doorbells: bool,
     pub(crate) checker: Option<Checker>,
 }
 
@@ -75,8 +78,11 @@ impl Card {
         });
         self.active_set = active_set;
         progressed |= self.has_requests() && self.transmit(platform, port);
-        if !self.has_events {
+        if !self.reads_cq_doorbells {
             return progressed;
+        }
+        if self.checker.is_some() {
+            self.cqs.values_mut().for_each(|cq| cq.inspect_doorbell(platform));
         }
         for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
             progressed |= cq.sample_doorbell(platform);
@@ -130,12 +136,14 @@ impl Card {
                 return true;
             }
         };
-        for _ in 0..posted {
-            match self.qps[index].fetch_send(platform.memory(), number) {
-                (wqe_info, Ok(wqe)) => self.start_request(platform, port, wqe_info, &wqe),
-                (wqe_info, Err(_)) => {
-                    self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into()))
-                }
+        let has_long_ids = qp.config.long_request_ids;
+        for position in 0..posted {
+            let (mut wqe_info, wqe) = self.qps[index].fetch_send(platform.memory(), number);
+            let seen_id = platform.wr_id(Fetch { qp: number, ordinal: wqe_info.ordinal, position, posted });
+            wqe_info.wr_id = if has_long_ids { Some(wqe_info.long_id()) } else { seen_id };
+            match wqe {
+                Ok(wqe) => self.start_request(platform, port, wqe_info, &wqe),
+                Err(_) => self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into())),
             }
         }
         posted > 0
@@ -190,10 +198,6 @@ impl Card {
             cqe.status = failure.cause.status() as u8;
             platform.observer().failed(failure);
         }
-        let queue = &mut self.cqs[&cq];
-        if self.checker.as_ref().is_some_and(|it| queue.is_full(platform, it.trusts_cq_doorbells)) {
-            platform.observer().warn(Violation::CqOverflow { cq, qp, depth: queue.config.depth });
-        }
-        queue.push(platform, cqe);
+        self.cqs[&cq].push(platform, cqe);
     }
 }

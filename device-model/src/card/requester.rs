@@ -10,7 +10,9 @@ use super::retransmit::UnackedPackets;
 use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
-use crate::objects::{LocalData, Path, QpConfig, Request, RnrQueue, RnrRetry, WorkRequest, WqeInfo};
+use crate::objects::{
+    LocalData, Path, QpConfig, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
+};
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, TxContext,
     TxPacket,
@@ -135,14 +137,14 @@ impl Card {
             packets_in_flight: 0,
             any_acked: false,
             rnr_retries: 0,
-            digest: None,
+            watch: None,
         })
     }
 
     /// Sends packets until every route is full or has nothing ready. Returns whether any left.
     pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
-        if self.holds_requests() {
-            self.release_due(platform.now());
+        if self.checker.is_some() {
+            self.step_checker(platform, port);
         }
         if !self.requester.rnr.is_empty() {
             let now = platform.now();
@@ -209,7 +211,7 @@ impl Card {
         platform: &impl Platform,
         port: &mut impl PacketPort,
         context: TxContext,
-        trailer: Option<&FaultTrailer>,
+        mut trailer: Option<&FaultTrailer>,
     ) -> TxResult {
         let request = &self.requester.requests[context.request];
         let work = &request.work;
@@ -227,6 +229,14 @@ impl Card {
             Err(Blocked::Gone) => return dropped(Nak::ProcessGone),
             Err(Blocked::Broken(nak)) => return dropped(nak),
         };
+        let mut header = request.header_of(context);
+        // A packet that the target may have executed is not read again: its buffer could be gone by now.
+        if self.requester.unacked.may_have_arrived(context) {
+            count_sent(platform, request, &header, payload_length, &[]);
+            header.flags |= Header::ACK_ONLY;
+            port.send(route, request.path.destination, &header, context, trailer);
+            return TxResult::Sent;
+        }
         match &work.local {
             LocalData::Inline(bytes) => {
                 for (to, &byte) in payload.iter().zip(&bytes[context.offset as usize..]) {
@@ -234,13 +244,21 @@ impl Card {
                 }
             }
             LocalData::Buffers(list) => {
-                let view = self.mrs.view(request.pd, work.local_access());
+                let view = self
+                    .mrs
+                    .view(request.pd, work.local_access())
+                    .between(self.gid, request.path.destination);
                 if let Err(error) = view.gather(platform.memory(), list, context.offset, payload) {
+                    Self::inspect_failed_read(platform, request, error);
                     return TxResult::Failed(error.into());
                 }
             }
         }
-        let header = request.header_of(context);
+        if request.watch.is_some() {
+            self.inspect_packet(platform, context);
+            // The fabric can tell whether a packet is on its way only if it has a trailer.
+            trailer = trailer.or(Some(&FaultTrailer::NO_FAULTS));
+        }
         count_sent(platform, request, &header, payload_length, payload);
         port.send(route, request.path.destination, &header, context, trailer);
         TxResult::Sent
@@ -279,7 +297,10 @@ impl Card {
         if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
             let data = &slot[..context.length as usize];
             platform.observer().count_received(data.len());
-            let view = self.mrs.view(request.pd, request.work.local_access());
+            let view = self
+                .mrs
+                .view(request.pd, request.work.local_access())
+                .between(self.gid, request.path.destination);
             if let Err(error) = view.scatter(platform.memory(), list, context.offset, data) {
                 return self.finish(platform, id, Err(error.into()));
             }
@@ -311,15 +332,14 @@ impl Card {
         } else if used < allowed.0.into() {
             self.requester.rnr.retry_later(platform.now(), id);
         } else {
+            let failure = RnrFailure { wqe_info: request.wqe_info, destination: request.path.destination };
             self.finish(platform, id, Err(Nak::ReceiverNotReady.into()));
+            self.qps[&failure.wqe_info.qp].note_rnr_failure(failure);
         }
     }
 
     pub(crate) fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
         let Some(request) = self.requester.requests.remove(id) else { return };
-        if request.digest.is_some() {
-            self.compare_digest(platform, &request);
-        }
         if request.rnr_retries > 0 {
             // Each success releases two parked requests, so a backlog drains ever faster, and stops at once
             // if receives run out again.
@@ -356,6 +376,9 @@ impl Card {
                 (Err(_), None) => {}
             }
             self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));
+        }
+        if outcome.is_ok() {
+            platform.observer().succeeded(wqe_info.qp, wqe_info.to);
         }
         let qp = &mut self.qps[&wqe_info.qp];
         qp.outstanding -= 1;

@@ -1,11 +1,12 @@
 //! A completion ring, and the events that software arms on it.
 
-use az::WrappingAs;
+use az::{SaturatingAs, WrappingAs};
 use zerocopy::IntoBytes;
 
 use super::config::CqConfig;
-use crate::abi::CqNumber;
+use super::cq_overflow::{OverflowDetector, Polled};
 use crate::abi::io::{CqDoorbell, Cqe};
+use crate::abi::{CqNumber, QpNumber};
 use crate::error::Violation;
 use crate::platform::{DmaFault, Memory, Observer, Platform, publish};
 
@@ -21,6 +22,12 @@ pub(crate) struct CompletionQueue {
     produced_at_event: u32,
     /// This is the consumer index that software last wrote, if it has written one.
     consumed: Option<u16>,
+    /// Software may have read this many CQEs without saying so.
+    assumed_read: u32,
+    /// Only a card with checks enabled has this.
+    overflows: Option<OverflowDetector>,
+    /// With checks enabled, this is the QP of the latest entry.
+    latest_qp: QpNumber,
     events_raised: u8,
     armed: bool,
     /// Every arm is reported through [`CompletionQueue::arm`], so none needs to be guessed.
@@ -36,30 +43,85 @@ impl CompletionQueue {
             produced: 0,
             produced_at_event: 0,
             consumed: None,
+            assumed_read: 0,
+            overflows: None,
+            latest_qp: QpNumber(0),
             events_raised: 0,
             armed: false,
             arms_are_trapped: false,
         })
     }
 
+    /// Returns how many CQEs are unread, and the index of the first.
+    pub fn unread(&self, memory: &impl Memory) -> (u16, u16) {
+        let rung = memory.load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
+        let consumed = rung.map(|word| CqDoorbell(word).consumed()).or(self.consumed).unwrap_or(0);
+        let produced: u16 = self.produced.wrapping_as();
+        let count = produced
+            .wrapping_sub(consumed)
+            .min(self.produced.wrapping_sub(self.assumed_read).saturating_as());
+        (count, produced.wrapping_sub(count))
+    }
+
+    pub fn assume_read(&mut self) {
+        self.assumed_read = self.produced;
+    }
+
     pub fn is_armed(&self) -> bool {
         self.armed
     }
 
-    /// Returns whether the ring is known to be full. Some software polls without ever writing the doorbell,
-    /// so an unwritten one proves nothing unless `is_trusted`.
-    pub fn is_full(&self, platform: &impl Platform, is_trusted: bool) -> bool {
-        let doorbell =
-            platform.memory().load_word(self.config.doorbell).ok().filter(|&word| word != DOORBELL_SEEN);
-        let consumed =
-            doorbell.map(|word| CqDoorbell(word).consumed()).or(self.consumed).or(is_trusted.then_some(0));
-        consumed.is_some_and(|consumed| {
-            u32::from(self.produced.wrapping_as::<u16>().wrapping_sub(consumed)) >= self.config.depth
-        })
+    pub fn enable_checks(&mut self) {
+        self.overflows.get_or_insert_default();
+    }
+
+    pub fn begin_poll(&mut self) {
+        if let Some(overflows) = &mut self.overflows {
+            overflows.begin_poll();
+        }
+    }
+
+    pub fn end_poll(&mut self, polled: Polled) {
+        if let Some(overflows) = &mut self.overflows {
+            overflows.end_poll(polled, self.produced);
+        }
+    }
+
+    #[cold]
+    fn check_room(&mut self, platform: &impl Platform, qp: QpNumber) {
+        self.inspect_doorbell(platform);
+        self.latest_qp = qp;
+        if let Some(overflows) = &mut self.overflows
+            && overflows.is_full(platform.memory(), &self.config, self.produced)
+        {
+            self.report_overflow(platform);
+        }
+    }
+
+    /// Looks for a sign of an overflow in the doorbell, and leaves the doorbell as it is.
+    pub fn inspect_doorbell(&mut self, platform: &impl Platform) {
+        let word = platform.memory().load_word(self.config.doorbell).ok();
+        self.judge_doorbell(platform, word.filter(|&word| word != DOORBELL_SEEN).map(CqDoorbell));
+    }
+
+    fn judge_doorbell(&mut self, platform: &impl Platform, doorbell: Option<CqDoorbell>) {
+        if let Some(overflows) = &mut self.overflows
+            && overflows.has_overflowed(doorbell, self.config.depth, self.produced)
+        {
+            self.report_overflow(platform);
+        }
+    }
+
+    fn report_overflow(&self, platform: &impl Platform) {
+        let (cq, qp, depth) = (self.number, self.latest_qp, self.config.depth);
+        platform.observer().warn(Violation::CqOverflow { cq, qp, depth });
     }
 
     /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
     pub fn push(&mut self, platform: &impl Platform, mut cqe: Cqe) {
+        if self.overflows.is_some() {
+            self.check_room(platform, QpNumber(cqe.qp_num.get()));
+        }
         let CqConfig { ring, depth, entry_size, .. } = self.config;
         if self.produced & depth == 0 {
             cqe.flags |= Cqe::PHASE;
@@ -104,6 +166,7 @@ impl CompletionQueue {
         }
         let doorbell = CqDoorbell(platform.memory().swap_word(self.config.doorbell, DOORBELL_SEEN).ok()?);
         self.consumed = Some(doorbell.consumed());
+        self.judge_doorbell(platform, Some(doorbell));
         Some(doorbell)
     }
 

@@ -7,7 +7,7 @@ mod packet;
 use std::time::Duration;
 
 pub use self::memory::{
-    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, SharedBytes, shared_bytes,
+    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, shared_bytes,
 };
 pub(crate) use self::memory::{publish, read_value};
 pub use self::observer::{Observer, TxPacket};
@@ -26,6 +26,21 @@ pub trait Platform {
     /// Raises the completion event of an armed queue.
     fn interrupt(&self, cq: CqNumber);
     fn observer(&self) -> impl Observer;
+
+    /// Returns the `wr_id` of a request, if the machine saw it being posted. The card asks once for each.
+    fn wr_id(&self, _fetch: Fetch) -> Option<u64> {
+        None
+    }
+}
+
+/// A WQE that the card is fetching.
+#[derive(Clone, Copy)]
+pub struct Fetch {
+    pub qp: QpNumber,
+    pub ordinal: u64,
+    /// This is its place among the `posted` WQEs that the doorbell announces.
+    pub position: u32,
+    pub posted: u32,
 }
 
 /// One path through the fabric. Packets that wait for one route never delay another.
@@ -42,11 +57,18 @@ pub enum Blocked {
     Broken(Nak),
 }
 
+/// The packets that a card has sent, and whose ACKs it has not been given.
+pub trait Transit {
+    /// Returns whether a packet that `matches` has certainly not been accepted by its destination. This can
+    /// be known only of one that was sent with a trailer.
+    fn is_on_its_way(&self, route: Route, matches: impl Fn(TxContext) -> bool) -> bool;
+}
+
 /// The fabric, as a requester uses it.
 ///
 /// A packet travels in a slot, and its ACK comes back in the same slot, so a responder never waits for room.
 /// Each [`TxContext`] comes back once, through [`Device::on_ack`](crate::card::Device::on_ack).
-pub trait PacketPort {
+pub trait PacketPort: Transit {
     /// Returns the route to the owner of a QP, if `card` has such a QP.
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
     /// Returns the payload area of the next slot, which has [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD)
@@ -76,7 +98,7 @@ pub trait PacketPort {
 }
 
 /// Allocates the resources, QP numbers and keys that the users of one card share.
-pub trait ResourceAllocator {
+pub trait ResourceAllocator: Transit {
     fn take(&mut self, resource: Resource, amount: u64) -> Result<(), AdminError>;
     fn give_back(&mut self, resource: Resource, amount: u64);
     /// Takes one queue pair, and routes its number here.

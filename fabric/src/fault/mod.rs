@@ -11,6 +11,6 @@ mod table;
 pub(crate) use self::injector::Injector;
 pub use self::parse::BadRule;
 pub use self::rule::{ListedRule, Rule};
-pub use self::table::{ActiveRule, Placement, Published, RuleStats, SecurityGroup, Table};
+pub use self::table::{ActiveRule, Location, Published, RuleStats, SecurityGroup, Table};
 
 pub const MAX_RULES: usize = 256;

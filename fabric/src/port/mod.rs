@@ -20,6 +20,7 @@ use self::card_port::CardPort;
 use self::peers::{Inbound, Outbound};
 use crate::control::protocol::{Reply, Request};
 use crate::control::{Client, ClientError};
+use crate::environment;
 use crate::fault::Injector;
 use crate::ring::{RingSlots, Urgency, WakerHandle};
 use crate::telemetry::Telemetry;
@@ -57,10 +58,20 @@ impl Port {
     ) -> Result<Self, ClientError> {
         let mut client = Client::connect(fabric)?;
         let cards = client.describe(node)?;
-        let program = std::fs::read("/proc/self/comm").unwrap_or_default();
-        let program = String::from_utf8_lossy(program.trim_ascii_end()).into_owned();
-        let (Reply::Attached { process: owner, is_checked }, fds) =
-            client.call(&Request::Attach { node: node.clone(), node_use, program })?
+        let program = match node_use {
+            // A guest has its node's name for its host name.
+            NodeUse::Exclusive => node.to_string(),
+            NodeUse::Shared => {
+                let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+                String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
+            }
+        };
+        let (Reply::Attached { process: owner, is_checked }, fds) = client.call(&Request::Attach {
+            node: node.clone(),
+            node_use,
+            program,
+            runs: environment::runs(),
+        })?
         else {
             return Err(ClientError::Unexpected);
         };
@@ -79,7 +90,8 @@ impl Port {
             telemetry: Arc::new(Telemetry::new(
                 Shared::map(stats, Others::Write).map_err(ClientError::Map)?,
                 routes.clone(),
-                cards.iter().map(|card| card.gid).collect(),
+                Shared::map(&faults, Others::Read).map_err(ClientError::Map)?,
+                cards.clone(),
                 capture_writer,
             )),
             is_checked,

@@ -4,7 +4,7 @@ pub(crate) mod key;
 
 use std::net::TcpListener;
 
-use softefa_fabric::fault::{Placement, Rule};
+use softefa_fabric::fault::{Location, Rule};
 use softefa_fabric::topology::{NodeName, NodeSpec};
 
 use self::key::SharedKey;
@@ -15,7 +15,7 @@ pub struct HubConfig {
     pub nodes: Vec<(NodeName, NodeSpec)>,
     /// Nodes that are made on first use get this.
     pub default_spec: NodeSpec,
-    pub placements: Vec<(NodeName, Placement)>,
+    pub locations: Vec<(NodeName, Location)>,
     pub rules: Vec<Rule>,
     pub seed: u64,
     pub links: Option<Links>,

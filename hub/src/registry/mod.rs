@@ -3,6 +3,9 @@
 pub(crate) mod exports;
 pub(crate) mod remote_hosts;
 pub(crate) mod rules;
+mod runs;
+mod shortage;
+mod waits;
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,26 +14,31 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use az::{Az, WrappingAs};
 use rustc_hash::FxHashMap;
+use rustix::process::Pid;
 use rustix::rand::GetRandomFlags;
 use softefa_device_model::abi::{Key, QpNumber};
 use softefa_device_model::profile::{Instance, Resource};
 use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
-use softefa_fabric::fault::{BadRule, Placement, Rule};
+use softefa_fabric::fault::{BadRule, Location, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
-use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, StatsSnapshot};
+use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot};
 use softefa_fabric::topology::{
     CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
-    NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable,
+    NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable, RunId,
 };
+use softefa_os::process_state::WatchedProcess;
 use softefa_os::shm::{Others, Shared};
 use strum::EnumCount;
 
 use self::exports::Exports;
 use self::remote_hosts::RemoteHosts;
 use self::rules::RuleSet;
+use self::runs::Run;
+use self::waits::Departed;
 use crate::config::HubConfig;
 use crate::identity;
 use crate::node_files::NodeFiles;
@@ -38,7 +46,7 @@ use crate::node_files::NodeFiles;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RequestError {
     #[error("no {0} are left")]
-    Exhausted(Resource),
+    Exhausted(Resource, Option<Box<Shortage>>),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
     Version(u32),
     #[error("a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}")]
@@ -84,13 +92,18 @@ struct Process {
     granted: Vec<Amounts>,
     qps: Vec<(CardId, QpNumber)>,
     key_blocks: Vec<Key>,
+    has_had_qp: bool,
+    attached_at: Instant,
+    /// This is `None` if the process is not visible in the hub's pid namespace.
+    watched: Option<WatchedProcess>,
+    runs: Vec<RunId>,
 }
 
 pub(crate) struct Registry {
     fabric: FabricDir,
     files: Box<dyn NodeFiles>,
     default_spec: NodeSpec,
-    placements: Vec<(NodeName, Placement)>,
+    locations: Vec<(NodeName, Location)>,
     pub rule_set: RuleSet,
     pub remote_hosts: RemoteHosts,
     pub(crate) exports: Arc<Exports>,
@@ -102,6 +115,8 @@ pub(crate) struct Registry {
     /// These are the findings of the processes that have left.
     findings: Vec<Finding>,
     processes: FxHashMap<ProcessId, Process>,
+    departed: Departed,
+    runs: FxHashMap<RunId, Run>,
     /// Holds the next id for each index of the process table that has been given up.
     free_ids: VecDeque<ProcessId>,
     indexes_used: usize,
@@ -130,7 +145,7 @@ impl Registry {
             rule_set,
             remote_hosts,
             exports: Arc::default(),
-            placements: hub_config.placements.clone(),
+            locations: hub_config.locations.clone(),
             fabric,
             files,
             default_spec: hub_config.default_spec.clone(),
@@ -140,6 +155,8 @@ impl Registry {
             cards: Vec::new(),
             findings: Vec::new(),
             processes: FxHashMap::default(),
+            departed: Departed::default(),
+            runs: FxHashMap::default(),
             free_ids: VecDeque::new(),
             indexes_used: 0,
             salt,
@@ -172,11 +189,11 @@ impl Registry {
         self.nodes.contains_key(node)
     }
 
-    pub(crate) fn placement(&self, node: &NodeName) -> Placement {
-        self.placements
+    pub(crate) fn location(&self, node: &NodeName) -> Location {
+        self.locations
             .iter()
             .find(|(it, _)| it == node)
-            .map(|(_, placement)| placement.clone())
+            .map(|(_, location)| location.clone())
             .unwrap_or_default()
     }
 
@@ -225,7 +242,7 @@ impl Registry {
             let _ = std::fs::remove_dir_all(self.fabric.node_root(node));
             RequestError::Files(self.fabric.path().into(), cause)
         })?;
-        self.rule_set.set_node(node, first..first + count, &self.placement(node))?;
+        self.rule_set.set_node(node, first..first + count, &self.location(node))?;
         cards.iter().for_each(|it| self.routes.0.add_card(it.card.gid, it.card.id));
         self.cards.extend(cards);
         self.remote_hosts.revision += 1;
@@ -298,7 +315,12 @@ impl Registry {
         listings.collect()
     }
 
-    pub fn attach(&mut self, info: ProcessInfo) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
+    /// `runs` are those that the process's environment names.
+    pub fn attach(
+        &mut self,
+        info: ProcessInfo,
+        runs: &[RunId],
+    ) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
         let (node, node_use) = (&info.node.clone(), info.node_use);
         let cards = self.node(node, &NodeSpec::default())?;
         let mut processes = self.processes.values().filter(|state| state.cards == cards);
@@ -314,11 +336,24 @@ impl Registry {
             self.rule_set.rule_stats.1.try_clone()?,
         ];
         let process = self.next_id().ok_or(RequestError::TooManyProcesses)?;
+        self.findings.iter_mut().for_each(|finding| finding.on_attach(info.pid));
         let granted = vec![Amounts::default(); cards.len()];
-        self.processes.insert(
-            process,
-            Process { cards, info, stats, granted, qps: Vec::new(), key_blocks: Vec::new() },
-        );
+        if let Some(pid) = info.pid {
+            self.departed.came_back(pid);
+        }
+        let state = Process {
+            watched: info.pid.and_then(|pid| Pid::from_raw(pid.az())).map(WatchedProcess::new),
+            runs: self.runs_of(&info, &cards, runs),
+            cards,
+            info,
+            stats,
+            granted,
+            qps: Vec::new(),
+            key_blocks: Vec::new(),
+            has_had_qp: false,
+            attached_at: Instant::now(),
+        };
+        self.processes.insert(process, state);
         self.routes.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))
@@ -336,16 +371,20 @@ impl Registry {
 
     pub fn detach(&mut self, process: ProcessId) {
         let Some(state) = self.processes.remove(&process) else { return };
-        for (card, qp) in state.qps {
+        for &(card, qp) in &state.qps {
             self.routes.0.set_owner(card, qp, None);
         }
         self.routes.0.detach(process);
         let all_cards = self.cards.len();
-        for (position, snapshot) in self.cards[state.cards].iter_mut().enumerate() {
+        for (position, snapshot) in self.cards[state.cards.clone()].iter_mut().enumerate() {
             state.stats.card(position).add_to(snapshot, all_cards);
         }
         state.stats.add_findings_to(&mut self.findings, &state.info);
-        self.free_key_blocks.extend(state.key_blocks);
+        self.add_to_runs(&state.runs, state.cards.clone(), &state.stats);
+        self.free_key_blocks.extend(&state.key_blocks);
+        if state.has_had_qp {
+            self.departed.add(self.waits_of(&state), state);
+        }
         self.free_ids.push_back(process.successor());
         tracing::debug!(?process, "detached");
     }
@@ -391,7 +430,7 @@ impl Registry {
         let credit = limit
             .saturating_sub(taken)
             .checked_sub(amount)
-            .ok_or(RequestError::Exhausted(resource))?
+            .ok_or_else(|| self.shortage(process, id, resource, amount, limit))?
             .min(limit / 256);
         let state = self.process(process)?;
         state.granted[card][resource as usize] += amount + credit;
@@ -406,13 +445,16 @@ impl Registry {
         let numbers = (first..first + QP_TABLE_SIZE).map(|number| QpNumber(number.wrapping_as()));
         let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
+        let limit = self.limit(id, Resource::Qp).min(QP_TABLE_SIZE as u64);
         let qp = free
             .next()
-            .filter(|_| in_use < self.limit(id, Resource::Qp))
-            .ok_or(RequestError::Exhausted(Resource::Qp))?;
+            .filter(|_| in_use < limit)
+            .ok_or_else(|| self.shortage(process, id, Resource::Qp, 1, limit))?;
         self.routes.0.set_owner(id, qp, Some(process));
         self.cards[id.index()].queue_pairs += 1;
-        self.process(process)?.qps.push((id, qp));
+        let state = self.process(process)?;
+        state.qps.push((id, qp));
+        state.has_had_qp = true;
         Ok(qp)
     }
 
@@ -425,7 +467,7 @@ impl Registry {
     }
 
     pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
-        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr))?;
+        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr, None))?;
         self.process(process)?.key_blocks.push(block);
         Ok(block)
     }

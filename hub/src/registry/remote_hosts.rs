@@ -6,8 +6,9 @@ use std::ops::Range;
 use az::Az;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use softefa_fabric::fault::{MAX_RULES, Placement};
+use softefa_fabric::fault::{Location, MAX_RULES};
 use softefa_fabric::telemetry::CardSnapshot;
+use softefa_fabric::telemetry::waits::{FabricWaits, ProcessWaits};
 use softefa_fabric::topology::{
     CardId, CardInfo, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer,
 };
@@ -19,7 +20,7 @@ use super::{Registry, RequestError};
 pub(crate) struct HostState {
     pub revision: u64,
     /// Each node is given by its cards.
-    pub nodes: Vec<(Vec<CardInfo>, Placement)>,
+    pub nodes: Vec<(Vec<CardInfo>, Location)>,
     /// Each rule comes with its seed.
     pub rules: Vec<(String, u64)>,
 }
@@ -27,6 +28,8 @@ pub(crate) struct HostState {
 struct RemoteHost {
     address: String,
     is_linked: bool,
+    /// This is what the host last said of its processes.
+    waits: Vec<ProcessWaits>,
 }
 
 #[derive(Default)]
@@ -59,6 +62,21 @@ impl RemoteHosts {
         }
     }
 
+    pub fn set_waits(&mut self, host: HostId, waits: Vec<ProcessWaits>) {
+        if let Some(host) = self.hosts.get_mut(&host) {
+            host.waits = waits;
+        }
+    }
+
+    /// Nothing is known of the processes behind a link that is down.
+    pub(super) fn waits(&self) -> FabricWaits {
+        let (linked, cut): (Vec<_>, Vec<_>) = self.hosts.values().partition(|it| it.is_linked);
+        FabricWaits {
+            processes: linked.into_iter().flat_map(|it| it.waits.clone()).collect(),
+            cut_hosts: cut.into_iter().map(|it| it.address.clone()).collect(),
+        }
+    }
+
     pub fn have_acked(&self, revision: u64) -> bool {
         self.acked_revision.is_none_or(|acked_revision| acked_revision >= revision)
     }
@@ -70,7 +88,7 @@ impl Registry {
             .cards
             .chunk_by(|one, next| one.card.node == next.card.node && one.card.host == next.card.host);
         let node = |cards: &[CardSnapshot]| {
-            (cards.iter().map(|it| it.card.clone()).collect(), self.placement(&cards[0].card.node))
+            (cards.iter().map(|it| it.card.clone()).collect(), self.location(&cards[0].card.node))
         };
         HostState {
             revision: self.remote_hosts.revision,
@@ -107,10 +125,11 @@ impl Registry {
         }
         replaced.into_iter().for_each(|host| self.forget(host));
         self.make_room_for(host)?;
-        self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true });
+        let waits = self.remote_hosts.hosts.remove(&host).map(|it| it.waits).unwrap_or_default();
+        self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true, waits });
         self.routes.0.add_host(host);
-        for (cards, placement) in host_state.nodes {
-            self.import_node(host, address, cards, &placement)?;
+        for (cards, location) in host_state.nodes {
+            self.import_node(host, address, cards, &location)?;
         }
         Ok(self.rule_set.import(host, rules)?)
     }
@@ -133,7 +152,7 @@ impl Registry {
         host: HostId,
         address: &str,
         cards: Vec<CardInfo>,
-        placement: &Placement,
+        location: &Location,
     ) -> Result<(), RequestError> {
         let (name, end) = (cards[0].node.clone(), self.cards.len());
         let numbers = match self.remote_hosts.nodes.get(&name) {
@@ -144,7 +163,7 @@ impl Registry {
             _ if end + cards.len() > MAX_CARDS => return Err(RequestError::TooManyCards),
             _ => end..end + cards.len(),
         };
-        self.rule_set.set_node(&name, numbers.clone(), placement)?;
+        self.rule_set.set_node(&name, numbers.clone(), location)?;
         for (number, card) in numbers.clone().zip(cards) {
             let card = CardInfo { id: CardId(number.az()), host: Some(address.into()), ..card };
             self.routes.0.add_card(card.gid, card.id);

@@ -6,9 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use softefa_device_model::profile::Resource;
-use softefa_fabric::fault::{
-    ActiveRule, ListedRule, MAX_RULES, Placement, Published, Rule, RuleStats, Table,
-};
+use softefa_fabric::fault::{ActiveRule, ListedRule, Location, MAX_RULES, Published, Rule, RuleStats, Table};
 use softefa_fabric::topology::{CardId, HostId, NodeName};
 use softefa_os::clock;
 use softefa_os::shm::{Others, Shared};
@@ -40,15 +38,10 @@ impl RuleSet {
     }
 
     /// Enters a node's `cards`, which follow all others or replace those of a node that has gone.
-    pub fn set_node(
-        &mut self,
-        node: &NodeName,
-        cards: Range<usize>,
-        placement: &Placement,
-    ) -> io::Result<()> {
-        self.table.set_node(node, cards, placement);
+    pub fn set_node(&mut self, node: &NodeName, cards: Range<usize>, location: &Location) -> io::Result<()> {
+        self.table.set_node(node, cards, location);
         // Until there is a fault, processes have no use for the table.
-        let is_needed = self.published.0.version() > 0 || *placement != Placement::default();
+        let is_needed = self.published.0.version() > 0 || *location != Location::default();
         if is_needed { self.publish() } else { Ok(()) }
     }
 
@@ -129,6 +122,11 @@ impl RuleSet {
                 matches: self.rule_stats.0.matches(it),
             })
             .collect()
+    }
+
+    /// Returns the text of a rule that sets just this limit.
+    pub fn rule_with_limit(&self, card: CardId, resource: Resource, limit: u64) -> Option<&str> {
+        self.table.limits(card, resource).find(|&(_, its)| its == limit).map(|(it, _)| it.rule.text.as_str())
     }
 
     /// Returns the lowest limit that a rule sets. Asking counts as a match of each such rule.

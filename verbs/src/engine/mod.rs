@@ -1,6 +1,8 @@
 //! Joins the node's cards to this process's memory and to the fabric.
 
+pub mod calls;
 pub(crate) mod channel;
+pub(crate) mod waits;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -13,7 +15,7 @@ use softefa_device_model::abi::{CqNumber, Key};
 use softefa_device_model::card::{ActiveSet, Card, Scan};
 use softefa_device_model::error::{AdminError, FindingKind};
 use softefa_device_model::platform::{
-    AdminFault, Backing, Extent, Memory, Observer, Platform, ResourceAllocator,
+    AdminFault, Backing, Extent, Fetch, Memory, Observer, Platform, ResourceAllocator,
 };
 use softefa_fabric::port::{HubAllocator, Port};
 use softefa_fabric::telemetry::{
@@ -22,6 +24,7 @@ use softefa_fabric::telemetry::{
 use softefa_fabric::topology::NodeUse;
 
 use self::channel::Channel;
+use self::waits::Waits;
 use crate::Error;
 use crate::diagnostics::Diagnostics;
 use crate::diagnostics::backtrace::is_within_libfabric;
@@ -58,6 +61,9 @@ pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
     pub platform: ProcessPlatform,
+    pub waits: Waits,
+    /// Under `--check`, this maps the cookie by which the library knows a CQ to its card and number.
+    checked_cqs: FxHashMap<u64, (usize, CqNumber)>,
     active_set: ActiveSet,
     /// This has a bit for each card that may have requests outstanding.
     waiting: u32,
@@ -71,10 +77,8 @@ impl Engine {
             port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
         if port.is_checked() {
             let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
-            // Some versions of libfabric read CQs themselves, and never ring their doorbells.
-            let rings_cq_doorbells = !is_within_libfabric();
             for card in &mut cards {
-                card.enable_checks(hold, rings_cq_doorbells);
+                card.enable_checks(hold);
             }
         }
         let platform = ProcessPlatform {
@@ -86,7 +90,15 @@ impl Engine {
             restrack_slots: Slab::new(),
             started: Instant::now(),
         };
-        Ok(Self { port, cards, platform, active_set: ActiveSet::default(), waiting: 0 })
+        Ok(Self {
+            port,
+            cards,
+            platform,
+            waits: Waits::new(node.callers_make_progress(), is_within_libfabric()),
+            checked_cqs: FxHashMap::default(),
+            active_set: ActiveSet::default(),
+            waiting: 0,
+        })
     }
 
     /// Drops the engine in a forked child, which did not inherit the mappings and must not unmap them.
@@ -104,7 +116,7 @@ impl Engine {
     /// Acts on doorbells and timers.
     #[inline]
     pub fn send(&mut self, scan: Scan) -> bool {
-        let Self { port, cards, platform, active_set, waiting } = self;
+        let Self { port, cards, platform, active_set, waiting, .. } = self;
         let mut progressed = active_set.look(scan, cards.len(), |index| {
             let stepped =
                 cards[index].step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
@@ -156,7 +168,8 @@ impl Engine {
         };
         let detail =
             || FindingDetail { message: message(), card, key: Some(key), ..FindingDetail::default() };
-        self.platform.diagnostics.record(FindingKey::of(FindingKind::UnmappedMemory), false, detail);
+        let diagnostics = &self.platform.diagnostics;
+        diagnostics.record(diagnostics.key_for_mr(FindingKind::UnmappedMemory, key), false, detail);
     }
 
     /// Releases the requests that `--check` holds back, because the program now waits for them.
@@ -164,6 +177,18 @@ impl Engine {
         if self.port.is_checked() {
             self.cards.iter_mut().for_each(Card::release_held);
         }
+    }
+
+    pub fn made_cq(&mut self, card: usize, cq: CqNumber, cookie: u64) {
+        if self.port.is_checked() {
+            self.checked_cqs.retain(|_, earlier| *earlier != (card, cq));
+            self.checked_cqs.insert(cookie, (card, cq));
+        }
+    }
+
+    /// Under `--check`, finds the CQ that the library knows as `cookie`.
+    pub fn checked_cq(&mut self, cookie: u64) -> Option<(&mut Card, CqNumber)> {
+        self.checked_cqs.get(&cookie).map(|&(card, cq)| (&mut self.cards[card], cq))
     }
 
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
@@ -193,12 +218,6 @@ impl Engine {
                 ..FindingDetail::default()
             };
             self.platform.diagnostics.record(FindingKey::of(FindingKind::LeakedObjects), false, detail);
-        }
-    }
-
-    pub fn publish_depths(&self) {
-        for (index, card) in self.cards.iter().enumerate() {
-            self.stats(index).set_depths(card.depths(&self.platform.memory));
         }
     }
 
@@ -243,6 +262,10 @@ impl Engine {
         // A card that is slow to complete a command goes on moving packets.
         let stalled_at = Instant::now();
         while stalled_at.elapsed() < stall {
+            // This thread has the lock, so the background thread cannot publish.
+            if self.is_sample_due() {
+                self.publish_waits(Some(opcode));
+            }
             if !self.step() {
                 std::thread::sleep(STALL_POLL_INTERVAL);
             }
@@ -306,6 +329,11 @@ impl Platform for CardPlatform<'_> {
         {
             sink.posted.set(sink.posted.get().wrapping_add(1));
         }
+    }
+
+    #[inline]
+    fn wr_id(&self, fetch: Fetch) -> Option<u64> {
+        self.platform.diagnostics.post.wr_id(fetch)
     }
 
     fn observer(&self) -> impl Observer {

@@ -4,9 +4,11 @@
 
 mod cpu_access;
 pub mod gpu;
+pub mod polls;
 pub mod progress;
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
@@ -14,13 +16,16 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once, TryLockError};
 
+use az::WrappingAs;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use softefa_device_model::abi::QpNumber;
 use softefa_os::file_id::FileId;
 use softefa_os::sync::locked;
 use softefa_os::trycopy::signal;
 
 use self::progress::Background;
-use crate::diagnostics::HAS_REFUSED;
+pub use crate::diagnostics::libefa::QpRequest;
+use crate::diagnostics::{HAS_REFUSED, python};
 use crate::engine::Engine;
 use crate::engine::channel::Channels;
 use crate::error::Step;
@@ -28,6 +33,11 @@ use crate::node::Node;
 use crate::uverbs::context::Context;
 use crate::uverbs::{Driver, Effect, device_file};
 use crate::{Error, uverbs};
+
+unsafe extern "C" {
+    /// This is glibc's variant of `atexit`, from `stdlib.h`, which passes on the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
 
 /// Exists while any device is open.
 pub(crate) struct Attachment {
@@ -124,6 +134,7 @@ impl ProcessState {
                 let engine = Engine::attach(node)?;
                 let background = Background::start(engine.port.waker().clone())?;
                 cpu_access::set_has_recorder(true);
+                node.settle();
                 Ok(vacant.insert(Attachment {
                     engine,
                     contexts: FxHashMap::default(),
@@ -146,7 +157,7 @@ fn lock_with_handlers() -> Result<Locked, Error> {
     // SAFETY: the handlers are plain functions of a library that is never unloaded.
     HANDLERS.call_once(|| unsafe {
         libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
-        libc::atexit(before_exit);
+        on_exit(before_exit, std::ptr::null_mut());
     });
     ProcessState::lock()
 }
@@ -160,6 +171,7 @@ pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Er
     if card >= node.cards.len() {
         return Err(Error::NoSuchCard(card));
     }
+    python::find_interpreter();
     let fd = device_file::create(card, close_on_exec)?;
     let file = FileId::of(&fd).step("identify the device file")?;
     lock_with_handlers()?.attach(node)?.contexts.insert(file, Context::new(card));
@@ -190,6 +202,18 @@ pub fn has_refused() -> bool {
 
 pub fn refused_by_library(verb: &'static str, error: &Error) {
     with_engine(|engine| engine.platform.diagnostics.refused(0, verb, error));
+}
+
+/// Explains a QP that libefa has refused with `errno`, without asking the kernel.
+pub fn qp_refused_by_library(card: usize, request: &QpRequest, errno: i32) {
+    with_engine(|engine| {
+        let error = request.explain(engine.cards[card].profile(), errno);
+        engine.platform.diagnostics.refused(card, "create_qp", &error);
+    });
+}
+
+pub fn post_refused_by_library(qp: u16, verb: &'static str, error: &Error) {
+    with_engine(|engine| engine.platform.diagnostics.refused_post(QpNumber(qp), verb, error));
 }
 
 /// Destroys what a device or a channel holds, when the program closes its last descriptor of it.
@@ -230,6 +254,7 @@ extern "C" fn after_fork_in_parent() {
 /// The queues stay the parent's. A device that the child opens attaches anew.
 extern "C" fn after_fork_in_child() {
     signal::adopt_after_fork();
+    crate::node::unsettle();
     WAITING.store(0, Relaxed);
     let Some(mut state) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
     state.channels.clear();
@@ -240,7 +265,7 @@ extern "C" fn after_fork_in_child() {
 }
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
-extern "C" fn before_exit() {
+extern "C" fn before_exit(status: c_int, _: *mut c_void) {
     if let Ok(mut state) = ProcessState::lock()
         && let Some(Attachment { engine, contexts, .. }) = &mut state.attachment
     {
@@ -250,5 +275,6 @@ extern "C" fn before_exit() {
             engine.look_for_leaks(context.card, || context.census());
         }
         engine.platform.telemetry.finish_capture();
+        engine.platform.telemetry.set_exit_status(status.wrapping_as());
     }
 }

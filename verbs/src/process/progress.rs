@@ -11,8 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use softefa_device_model::abi::QpNumber;
 use softefa_device_model::card::Scan;
 use softefa_fabric::ring::{WakeOn, WakerHandle};
+use softefa_fabric::telemetry::waits::SAMPLE_INTERVAL;
 use softefa_os::scheduling::ask_for_quick_wakeups;
 use softefa_os::thread::RawThread;
 use softefa_os::trycopy::{is_under_valgrind, keep_thread_out_of_leak_reports};
@@ -21,6 +23,7 @@ use super::{ProcessState, cpu_access, with_engine};
 use crate::Error;
 use crate::engine::Engine;
 use crate::engine::channel::USES_EVENTS;
+
 use crate::error::Step;
 
 /// The background thread sleeps no longer than this while callers are active or requests are outstanding.
@@ -32,7 +35,7 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
 const IDLE_DIVISOR: u32 = 4;
 /// The background thread stays awake this long for a program that sleeps until an event.
 const LINGER: Duration = Duration::from_micros(100);
-const DEPTHS_INTERVAL: Duration = Duration::from_millis(200);
+
 /// After this many empty polls, a caller suspects that its peer is not running.
 const POLLS_BEFORE_STALL: u32 = 400;
 /// From then on, it yields once in this many empty polls.
@@ -86,13 +89,40 @@ fn as_caller(work: impl FnOnce(&mut Engine) -> bool) {
     }
 }
 
+fn step_after_post(engine: &mut Engine) -> bool {
+    let mut progressed = engine.send(Scan::Active);
+    if !progressed || engine.platform.diagnostics.post.awaits_fetch() {
+        progressed |= engine.send(Scan::All);
+    }
+    engine.platform.diagnostics.post.end();
+    // A program that only posts would fill the ring, unless it took in ACKs too.
+    progressed | (engine.port.is_congested() && engine.receive())
+}
+
 /// Steps the engine after the caller has rung a doorbell.
 pub fn after_post() {
-    // A program that only posts would fill the ring, unless it took in ACKs too.
+    as_caller(step_after_post);
+}
+
+/// Works like [`after_post`], for a caller that has posted just these requests to `qp`.
+pub fn after_post_list(qp: u16, wr_ids: impl Iterator<Item = u64>) {
     as_caller(|engine| {
-        (engine.send(Scan::Active) || engine.send(Scan::All))
-            | (engine.port.is_congested() && engine.receive())
+        engine.platform.diagnostics.post.begin_list(QpNumber(qp), wr_ids);
+        step_after_post(engine)
     });
+}
+
+/// Runs `ring`, which posts a batch that ends with `last_wr_id` to `qp`, and steps the engine. It runs under
+/// the lock, so that no other thread fetches the batch without the id.
+pub fn post_batch(qp: u16, last_wr_id: u64, ring: impl FnOnce()) {
+    let mut ring = Some(ring);
+    let mut ring_once = || ring.take().map(|ring| ring());
+    as_caller(|engine| {
+        ring_once();
+        engine.platform.diagnostics.post.begin_batch(QpNumber(qp), last_wr_id);
+        step_after_post(engine)
+    });
+    ring_once();
 }
 
 /// Steps the engine after a poll, which may have rung a doorbell.
@@ -115,6 +145,7 @@ pub fn before_poll(cookie: Option<u64>) {
         card.trap_cq_arms(cq);
     }
     CALLED.store(true, Relaxed);
+    engine.waits.before_poll();
     engine.release_held();
     if noting_arms(engine, |engine| engine.send(Scan::Active) | engine.receive()) {
         return EMPTY_POLLS.set(0);
@@ -164,6 +195,7 @@ pub fn arm(cookie: u64, ring: impl FnOnce() -> bool) {
 /// Hands over to the background thread, because the caller is about to wait inside a library.
 pub fn before_wait() {
     with_engine(|engine| {
+        engine.waits.before_poll();
         engine.release_held();
         step(engine);
         CALLED.store(false, Relaxed);
@@ -203,17 +235,21 @@ fn run(waker: &WakerHandle, stopping: &AtomicBool) {
     }
     let mut was_woken = false;
     let mut last_progress = Instant::now();
-    let mut depths_published = Instant::now();
+    let mut sampled_at = Instant::now();
+    let mut callers_were_active = false;
     while !stopping.load(Relaxed) {
         record_cpu_access();
-        if depths_published.elapsed() >= DEPTHS_INTERVAL {
+        if sampled_at.elapsed() >= SAMPLE_INTERVAL {
             with_engine(|engine| {
-                engine.publish_depths();
+                engine.publish_waits(None);
                 engine.port.watch_hub();
             });
-            depths_published = Instant::now();
+            sampled_at = Instant::now();
         }
         let callers_are_active = CALLED.swap(false, Relaxed);
+        if std::mem::replace(&mut callers_were_active, callers_are_active) && !callers_are_active {
+            with_engine(Engine::account_for_polls);
+        }
         if callers_are_active {
             last_progress = Instant::now();
             waker.prepare_to_wait(WakeOn::Stall);
