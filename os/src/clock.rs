@@ -8,7 +8,10 @@ pub fn since(then: u64) -> Duration {
 }
 
 /// Returns `CLOCK_MONOTONIC` in nanoseconds.
+#[allow(unsafe_code, reason = "rustix's clock would use the vDSO, which Valgrind unmaps")]
 pub fn now() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid for the write.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
