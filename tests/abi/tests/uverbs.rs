@@ -54,7 +54,8 @@ fn kernel_enums(names: &[&str]) -> String {
         let start = header.find(&format!("enum {name} {{")).unwrap_or_else(|| panic!("no enum {name}"));
         header[start..].split_inclusive("};").next().unwrap()
     };
-    names.iter().map(definition).collect()
+    let genmask = "#define GENMASK(high, low) ((2ULL << (high)) - (1ULL << (low)))\n";
+    [genmask].into_iter().chain(names.iter().map(definition)).collect()
 }
 
 #[test]

@@ -16,7 +16,7 @@ super::constants! {
     pub const IB_QP_ALT_PATH: u32 = 1 << 14;
     pub const IB_QP_SQ_PSN: u32 = 1 << 16;
     pub const IB_QP_CAP: u32 = 1 << 19;
-    pub const IB_QP_DEST_QPN: u32 = 1 << 20;
+    pub const IB_QP_ATTR_STANDARD_BITS: u32 = (1 << 21) - 1;
 }
 
 bitflags::bitflags! {

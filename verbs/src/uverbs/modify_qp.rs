@@ -11,7 +11,7 @@ use super::context::Handle;
 use super::{Command, Effect, Request};
 use crate::Error;
 use crate::abi::ib_user_verbs::ib_uverbs_modify_qp;
-use crate::abi::ib_verbs::{AttributeMask, IB_QP_ALT_PATH, IB_QP_AV, IB_QP_DEST_QPN};
+use crate::abi::ib_verbs::{AttributeMask, IB_QP_ALT_PATH, IB_QP_ATTR_STANDARD_BITS, IB_QP_AV};
 use crate::error::require;
 
 impl AttributeMask {
@@ -37,8 +37,6 @@ impl AttributeMask {
     }
 }
 
-/// The kernel knows these attributes, which it calls `IB_QP_ATTR_STANDARD_BITS`.
-const STANDARD_BITS: u32 = (IB_QP_DEST_QPN << 1) - 1;
 /// Only a privileged process may use a Q_Key that has this bit, the kernel's `IB_QP_SET_QKEY`.
 const PRIVILEGED_QKEY: u32 = 1 << 31;
 
@@ -51,7 +49,7 @@ pub(super) const MODIFY: Command = Command {
 
 fn modify(request: &mut Request) -> Result<Effect, Error> {
     let command: ib_uverbs_modify_qp = request.core_input()?;
-    if command.attr_mask & !STANDARD_BITS != 0 {
+    if command.attr_mask & !IB_QP_ATTR_STANDARD_BITS != 0 {
         return Err(Error::Unsupported("such QP attribute"));
     }
     let handle = Handle(command.qp_handle.into());
