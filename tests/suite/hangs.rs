@@ -172,7 +172,7 @@ pub fn add(suite: &mut Suite) {
         Tier::Quick,
         Stack::Host,
         "hangs",
-        cases![status_top_and_the_terminals_interrupt_say_the_same],
+        cases![status_top_and_the_terminals_interrupt_say_the_same, memcheck_finds_no_fault_in_the_sampling],
     );
     suite.add_all(Tier::Quick, Stack::Conda, "hangs", cases![the_odd_rank_out_comes_first]);
     suite.add_all(Tier::Quick, Stack::Docker, "hangs", cases![a_paused_container_is_named]);
@@ -231,6 +231,12 @@ fn was_interrupted(outcome: Outcome, lines: &[&str]) -> Outcome {
     assert!(says(&outcome, "interrupted", lines), "expected {lines:#?}, and got:\n{}", outcome.stderr);
     assert!(!outcome.stderr.contains("TCP"), "{}", outcome.stderr);
     outcome
+}
+
+fn memcheck_finds_no_fault_in_the_sampling() {
+    let command = format!("valgrind -q {} armed", verbs_on(Stack::Host));
+    let outcome = times_out(Stack::Host, "run", &command, &["unread in CQ * of node1", "node0 (*) polls"]);
+    assert!(!outcome.stderr.contains("=="), "{}", outcome.stderr);
 }
 
 fn the_report_has_the_request() {

@@ -86,8 +86,10 @@ impl Samples {
 #[derive(Default)]
 pub struct Sampler {
     first_seen: FxHashMap<(usize, Mark), u64>,
-    /// Holds the sum of the traffic counters, and the time at which it was first seen.
-    traffic: Option<(u64, u64)>,
+    /// This is the sum of the traffic counters. It is no `Option`, because the compiler would compare the
+    /// payload of a `None`, and Valgrind would report that to the user.
+    traffic: u64,
+    traffic_seen_at: u64,
     next: Sample,
     next_marks: Vec<Mark>,
     next_traffic: u64,
@@ -101,7 +103,7 @@ impl Sampler {
 
     /// Returns how long no data has reached or left the process, as of the last sample.
     pub fn quiet_for(&self) -> Duration {
-        Duration::from_nanos(self.traffic.map_or(0, |(_, since)| self.sampled_at - since))
+        Duration::from_nanos(self.sampled_at - self.traffic_seen_at)
     }
 
     /// Adds one card to the next sample.
@@ -130,9 +132,11 @@ impl Sampler {
 
     pub fn publish(&mut self, telemetry: &super::Telemetry, calls: Calls) {
         let now = clock::now();
-        self.sampled_at = now;
+        let is_first = std::mem::replace(&mut self.sampled_at, now) == 0;
         let traffic = std::mem::take(&mut self.next_traffic);
-        self.traffic = self.traffic.filter(|&(earlier, _)| earlier == traffic).or(Some((traffic, now)));
+        if is_first || traffic != self.traffic {
+            (self.traffic, self.traffic_seen_at) = (traffic, now);
+        }
 
         let mut sample = Sample {
             quiet_for: self.quiet_for(),
