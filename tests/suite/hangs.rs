@@ -96,8 +96,8 @@ const HANGS: &[(&str, &str, &str, &[&str])] = &[
         "polling",
         &[
             DEADLOCK,
-            "node* polls *in poll_for_ever (verbs.c:*be_",
-            "node* polls *in poll_for_ever (verbs.c:*be_",
+            "node0 (*) polls *in poll_for_ever (verbs.c:*be_initiator",
+            "node1 (*) polls *in poll_for_ever (verbs.c:*be_target",
         ],
     ),
     (

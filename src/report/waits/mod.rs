@@ -3,6 +3,7 @@
 mod causes;
 mod view;
 
+use std::cmp::Ordering;
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -119,7 +120,7 @@ impl Waits {
     pub fn find(client: &mut Client, symbols: &mut Symbols, scope: &Scope) -> Result<Self> {
         let view = FabricView::fetch(client, scope)?;
         let mut list = causes::of(&view, symbols);
-        list.sort_by(|one, other| one.rank().cmp(&other.rank()).then(other.seconds.total_cmp(&one.seconds)));
+        list.sort_by(Wait::by_likelihood);
         let is_deadlock =
             view.sees_all_calls() && list.len() > 1 && list.iter().all(|it| it.reason == Reason::Polling);
         Ok(Self { list, is_data_moving: view.is_data_moving(), is_deadlock })
@@ -162,6 +163,16 @@ impl Waits {
 }
 
 impl Wait {
+    /// Among waits of one rank the oldest comes first. Which process began to poll first is a matter of
+    /// chance, so those go by their nodes, and the same hang always reads the same.
+    fn by_likelihood(&self, other: &Self) -> Ordering {
+        let by_node = match self.rank() {
+            (Reason::Polling, false) => node_order(self.node.as_str()).cmp(&node_order(other.node.as_str())),
+            _ => Ordering::Equal,
+        };
+        self.rank().cmp(&other.rank()).then(by_node).then(other.seconds.total_cmp(&self.seconds))
+    }
+
     fn rank(&self) -> (Reason, bool) {
         (if self.is_doubtful { Reason::Polling } else { self.reason }, self.is_doubtful)
     }
@@ -234,10 +245,15 @@ fn process_lines(waits: &[Wait]) -> Vec<String> {
     lines
 }
 
+/// Puts `node2` before `node10`.
+fn node_order(node: &str) -> (usize, &str) {
+    (node.len(), node)
+}
+
 fn nodes_of(waits: &[&Wait]) -> String {
     let mut nodes: Vec<_> =
         waits.iter().map(|it| it.node.as_str()).collect::<HashSet<_>>().into_iter().collect();
-    nodes.sort_by_key(|node| (node.len(), *node));
+    nodes.sort_by_key(|node| node_order(node));
     match &nodes[..] {
         [one] => (*one).into(),
         [first @ .., last] if nodes.len() <= 3 => format!("{} and {last}", first.join(", ")),
