@@ -1,7 +1,7 @@
 //! Moves packets between emulated cards. This is the part of a fabric that runs in every process.
 //!
-//! A fabric is a directory in which a hub listens. Each attached process has a [`port::Port`], whose
-//! packets travel through rings that it shares with one peer each. A module uses only those below it:
+//! A fabric is a directory in which a hub listens. An attached process has one or more [`port::Port`]s,
+//! whose packets travel through rings that each shares with one peer. A module uses only those below it:
 //!
 //! | Module | Its job |
 //! |---|---|

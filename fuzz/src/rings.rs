@@ -12,6 +12,7 @@ use softefa_device_model::platform::{
 };
 use softefa_fabric::control::Client;
 use softefa_fabric::port::Port;
+use softefa_fabric::ring::Ring;
 use softefa_fabric::topology::{FabricDir, NodeName, NodeUse};
 use softefa_hub::fuzzing::FuzzClient;
 use softefa_hub::{Hub, HubConfig, NoFiles};
@@ -66,14 +67,14 @@ pub fn run(bytes: &[u8]) {
         let mut port = port.packet_port(0);
         let route = port.route(source, qp).unwrap();
         let has_room = port.next_slot(route).is_ok();
-        has_room.then(|| port.send(route, source, &header, TxContext::default(), None)).into_iter().count()
+        has_room.then(|| port.send(route, &header, TxContext::default(), None)).into_iter().count()
     };
     victim.unacked += send(&mut port);
     // Each call comes after the hub has passed on what was sent before it.
     port.allocator(0).claim_qp().unwrap();
     let rings = [inbound, client.take_ring().unwrap()];
 
-    let slot_size = rings[0].metadata().unwrap().len() / 64;
+    let slot_size = (rings[0].metadata().unwrap().len() - Ring::FIRST_SLOT) / 64;
     for _ in 0..input.below(200) {
         match input.below(8) {
             0 => drop(port.receive(std::slice::from_mut(&mut victim), |_| ())),
@@ -86,7 +87,10 @@ pub fn run(bytes: &[u8]) {
                 );
                 let mark = u32::from(slot) << 2;
                 let word = input.number(&[mark | 1, mark | 2, mark | 3, 0, 12, 1 << 16, 3 << 16, 1 << 18]);
-                let at = u64::from(slot) * slot_size + u64::from(field) % (slot_size - 4);
+                let in_slot =
+                    Ring::FIRST_SLOT + u64::from(slot) * slot_size + u64::from(field) % (slot_size - 4);
+                // The words before the slots say who watches the ring.
+                let at = if input.below(16) == 0 { in_slot % 8 } else { in_slot };
                 rings[input.below(2)].write_all_at(&word.to_le_bytes(), at).unwrap();
             }
         }

@@ -17,7 +17,7 @@ use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::Serialize;
 use softefa_fabric::control::protocol;
 use softefa_fabric::control::protocol::{Reply, Request, VERSION};
-use softefa_fabric::topology::{ProcessId, ProcessInfo, RunId};
+use softefa_fabric::topology::{PortId, ProcessId, ProcessInfo, RunId};
 
 use crate::registry::{Registry, RequestError};
 use crate::state::{HubState, RunState};
@@ -145,11 +145,12 @@ impl Server {
     fn serve(&mut self, registry: &mut Registry, index: usize) -> bool {
         let connection = &mut self.connections[index];
         match (protocol::receive(&connection.socket, RecvFlags::empty()), connection.role) {
-            (Ok((Request::Offer { to, slots, serial }, ring)), Role::Attached(from)) => {
-                self.notify(to, Reply::Offer { origin: registry.origin(from), slots, serial }, ring)
+            (Ok((Request::Offer { from, to, slots, serial }, ring)), Role::Attached(process)) => {
+                let origin = registry.origin(PortId { process, index: from });
+                self.notify(to.process, Reply::Offer { origin, to: to.index, slots, serial }, ring)
             }
             (Ok((Request::Decline { to, serial }, _)), Role::Attached(by)) => {
-                self.notify(to, Reply::Declined { by, serial }, Vec::new())
+                self.notify(to.process, Reply::Declined { by, to: to.index, serial }, Vec::new())
             }
             (Ok((Request::WakeGateway, _)), Role::Attached(_)) => self.hub.gateway.end_sleep(),
             (Ok((request, fds)), _) => {
@@ -262,8 +263,8 @@ impl Server {
             (Request::Take { card, resource, amount }, Role::Attached(process)) => {
                 registry.take(process, card, resource, amount).map(|()| Reply::Done)?
             }
-            (Request::ClaimQp { card }, Role::Attached(process)) => {
-                Reply::Qp(registry.claim_qp(process, card)?)
+            (Request::ClaimQp { card, port: index }, Role::Attached(process)) => {
+                Reply::Qp(registry.claim_qp(PortId { process, index }, card)?)
             }
             (Request::ReleaseQp { card, qp }, Role::Attached(process)) => {
                 registry.release_qp(process, card, qp).map(|()| Reply::Done)?

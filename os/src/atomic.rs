@@ -6,8 +6,11 @@ pub trait Word {
     fn load(&self, order: Ordering) -> u32;
     fn store(&self, value: u32, order: Ordering);
     fn swap(&self, value: u32, order: Ordering) -> u32;
+    fn set_bits(&self, bits: u32, order: Ordering);
     /// Stores `value` if the word holds `expected`, with relaxed ordering.
     fn replace_if(&self, expected: u32, value: u32);
+    /// Stores what `change` makes of the word, with relaxed ordering. Says whether it made anything.
+    fn update_with(&self, change: &dyn Fn(u32) -> Option<u32>) -> bool;
     fn fence(&self, order: Ordering);
 }
 
@@ -29,8 +32,16 @@ macro_rules! word_of {
                 self.swap(value, order)
             }
 
+            fn set_bits(&self, bits: u32, order: Ordering) {
+                self.fetch_or(bits, order);
+            }
+
             fn replace_if(&self, expected: u32, value: u32) {
                 let _ = self.compare_exchange(expected, value, Ordering::Relaxed, Ordering::Relaxed);
+            }
+
+            fn update_with(&self, change: &dyn Fn(u32) -> Option<u32>) -> bool {
+                self.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change).is_ok()
             }
 
             #[inline]

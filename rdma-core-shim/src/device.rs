@@ -10,7 +10,7 @@ use softefa_verbs::{Effect, Error, RDMA_VERBS_IOCTL, process};
 
 use crate::descriptors::{self, Kind};
 use crate::ffi::system_call;
-use crate::libibverbs;
+use crate::{libfabric, libibverbs};
 
 const MODE: u32 = libc::S_IFCHR | 0o666;
 
@@ -105,7 +105,10 @@ unsafe fn verbs_ioctl(file: BorrowedFd, header: *mut c_void) -> Result<c_int, Er
             descriptors::hand_over(channel, Kind::Channel);
         }
         Effect::CqMade { cookie } => libibverbs::wrap_context_of(fd, cookie),
-        Effect::QpInUse { cookie, handle } => libibverbs::wrap_queue_pair(fd, cookie, handle),
+        Effect::QpInUse { cookie, handle, engine } => {
+            libfabric::note_engine(engine);
+            libibverbs::wrap_queue_pair(fd, cookie, handle, engine);
+        }
     }
     Ok(0)
 }

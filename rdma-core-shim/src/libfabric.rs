@@ -4,6 +4,7 @@
 //! `fi_fabric` is interposed, and each object below an efa fabric gets copies of its tables of
 //! operations, with hooks in them.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_int, c_void};
 use std::mem::{offset_of, transmute};
@@ -11,9 +12,9 @@ use std::sync::Mutex;
 
 use softefa_os::stderr::say;
 use softefa_os::sync::locked;
-use softefa_verbs::calls;
 use softefa_verbs::node::Node;
 use softefa_verbs::process::progress;
+use softefa_verbs::{EngineId, calls};
 
 use crate::abi::libfabric::{
     FI_CLASS_CNTR, FI_CLASS_CQ, FI_ENABLE, FiFabricAttr, FiOps, FiOpsCntr, FiOpsCq, FiOpsDomain, FiOpsFabric,
@@ -91,33 +92,44 @@ const COUNTER: Table = Table {
     hooks: &[(offset_of!(FiOpsCntr, read), poll), (offset_of!(FiOpsCntr, wait), wait)],
 };
 
-/// This maps each of libfabric's tables, which are static and so few, to our copy. A copy maps to itself.
-static COPIES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+/// This maps each of libfabric's tables, which are static and so few, to our copy for an engine. A copy maps
+/// to itself.
+static COPIES: Mutex<BTreeMap<(usize, EngineId), usize>> = Mutex::new(BTreeMap::new());
 /// This maps each endpoint that is not yet enabled to the objects that are bound to it.
 static BOUND: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    /// This is the engine of the QP that this thread modified last.
+    static LATEST_ENGINE: Cell<Option<EngineId>> = const { Cell::new(None) };
+}
+
+/// Enabling an endpoint modifies its QP, and so shows which engine the endpoint uses.
+pub fn note_engine(engine: EngineId) {
+    LATEST_ENGINE.set(Some(engine));
+}
 
 /// Points `object` to a copy of one of its tables, with our hooks in it.
 ///
 /// # Safety
 ///
 /// `object` is a live libfabric object of the class that `table` describes.
-unsafe fn wrap_table(object: usize, table: &Table) {
+unsafe fn wrap_table(object: usize, table: &Table, engine: EngineId) {
     let mut copies = locked(&COPIES);
     let pointer = (object + table.pointer) as *mut *const usize;
     // SAFETY: an object of this class has the pointer there.
     let original = unsafe { pointer.read() };
     // SAFETY: every table starts with its size in bytes.
     let Some(&size) = (unsafe { original.as_ref() }) else { return };
-    let copy = *copies.entry(original as usize).or_insert_with(|| {
+    let copy = *copies.entry((original as usize, engine)).or_insert_with(|| {
         // SAFETY: the table is that long.
         let words = unsafe { std::slice::from_raw_parts(original, size / size_of::<usize>()) };
         words.to_vec().leak().as_mut_ptr() as usize
     });
-    copies.insert(copy, copy);
+    copies.extend(EngineId::all().map(|engine| ((copy, engine), copy)));
     for &(offset, hook) in table.hooks {
         if offset + size_of::<usize>() <= size {
             // SAFETY: the slot is within the copy, and the hook is for its function.
-            unsafe { wrap((copy + offset) as *mut usize, hook) };
+            unsafe { wrap((copy + offset) as *mut usize, hook, engine) };
         }
     }
     // SAFETY: the copy is never freed, and does all that the original does.
@@ -129,7 +141,7 @@ unsafe fn open_domain(call: Call) -> isize {
     let result = call.proceed();
     if as_int(result) == 0 {
         // SAFETY: the call has stored a new domain there.
-        unsafe { wrap_table(*(domain as *const usize), &DOMAIN) };
+        unsafe { wrap_table(*(domain as *const usize), &DOMAIN, EngineId::FIRST) };
     }
     result
 }
@@ -141,7 +153,7 @@ unsafe fn open_endpoint(call: Call) -> isize {
         // SAFETY: the call has stored a new endpoint there.
         let endpoint = unsafe { *(endpoint as *const usize) };
         // SAFETY: the program cannot have closed it yet.
-        unsafe { wrap_table(endpoint, &NEW_ENDPOINT) };
+        unsafe { wrap_table(endpoint, &NEW_ENDPOINT, EngineId::FIRST) };
         // An earlier endpoint at this address may have been closed before it was enabled.
         locked(&BOUND).remove(&endpoint);
     }
@@ -160,13 +172,16 @@ fn bind(call: Call) -> isize {
 /// Enabling may replace the tables of an endpoint and of its CQs, so they are wrapped only then.
 unsafe fn control(call: Call) -> isize {
     let [endpoint, command, ..] = *call.arguments;
+    LATEST_ENGINE.set(None);
     let result = call.proceed();
-    if as_int(command) != FI_ENABLE || as_int(result) != 0 {
+    let Some(engine) = LATEST_ENGINE.get().filter(|_| as_int(command) == FI_ENABLE && as_int(result) == 0)
+    else {
         return result;
-    }
+    };
+    ffi_guard(|| progress::expect_hooks(engine));
     for table in &ENABLED_ENDPOINT {
         // SAFETY: the program has just enabled this endpoint.
-        unsafe { wrap_table(endpoint, table) };
+        unsafe { wrap_table(endpoint, table, engine) };
     }
     let bound = locked(&BOUND).remove(&endpoint).unwrap_or_default();
     for object in bound {
@@ -177,23 +192,23 @@ unsafe fn control(call: Call) -> isize {
             _ => continue,
         };
         // SAFETY: the object is live, and of that class.
-        unsafe { wrap_table(object, table) };
+        unsafe { wrap_table(object, table, engine) };
     }
     result
 }
 
 fn post(call: Call) -> isize {
     let result = call.proceed();
-    ffi_guard(progress::after_post);
+    ffi_guard(|| progress::after_post(call.engine()));
     result
 }
 
 /// Steps afterwards too, because libfabric posts from inside a read as its protocols advance.
 fn poll(call: Call) -> isize {
-    ffi_guard(|| progress::before_poll(None));
+    ffi_guard(|| progress::before_poll(call.engine(), None));
     let result = call.proceed();
     calls::polled_libfabric();
-    ffi_guard(progress::after_poll);
+    ffi_guard(|| progress::after_poll(call.engine()));
     result
 }
 
@@ -276,7 +291,7 @@ unsafe extern "C-unwind" fn fi_fabric(
         && Node::current().is_some_and(Node::callers_make_progress)
     {
         // SAFETY: the call has stored a new fabric there.
-        unsafe { wrap_table(*fabric as usize, &FABRIC) };
+        unsafe { wrap_table(*fabric as usize, &FABRIC, EngineId::FIRST) };
     }
     0
 }

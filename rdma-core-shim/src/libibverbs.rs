@@ -10,11 +10,11 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use az::{Az, WrappingAs};
-use softefa_verbs::calls;
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::node::Node;
 use softefa_verbs::process::polls::{self, Polled};
-use softefa_verbs::process::progress;
+use softefa_verbs::process::progress::{self, Posted};
+use softefa_verbs::{EngineId, calls};
 
 use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr};
 use crate::ffi::ffi_guard;
@@ -54,7 +54,7 @@ pub fn wrap_context_of(fd: c_int, cq: u64) {
 
 /// Wraps the data path of a QP. This waits for `modify_qp`, because libefa fills in some pointers only
 /// after the QP is created.
-pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
+pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32, engine: EngineId) {
     static FORK_HANDLER: Once = Once::new();
     let qp: usize = cookie.az();
     let has_handle = read_from_program(qp.wrapping_add(ibv_qp::HANDLE) as u64).ok() == Some(handle);
@@ -84,11 +84,11 @@ pub fn wrap_queue_pair(fd: c_int, cookie: u64, handle: u32) {
         (recv_cq + ibv_cq_ex::START_POLL, counted_start_poll),
     ];
     // A slot keeps the first hook that it gets.
-    let counting_hooks = if polls::are_counted() { &counting_hooks[..] } else { &[] };
+    let counting_hooks = if polls::are_counted(engine) { &counting_hooks[..] } else { &[] };
     for &(slot, hook) in counting_hooks.iter().chain(&hooks) {
         // SAFETY: each hook is for the function in its slot. libefa allocates every QP and CQ in its
         // extended form.
-        unsafe { wrap(slot as *mut usize, hook) };
+        unsafe { wrap(slot as *mut usize, hook, engine) };
     }
 }
 
@@ -129,7 +129,7 @@ unsafe fn poll(call: Call, refusal: isize, proceed: impl FnOnce() -> isize) -> i
     if unsafe { is_inherited(cq) } {
         return refusal;
     }
-    ffi_guard(|| progress::before_poll(Some(cq as u64)));
+    ffi_guard(|| progress::before_poll(call.engine(), Some(cq as u64)));
     proceed()
 }
 
@@ -161,9 +161,9 @@ unsafe fn start_poll(call: Call) -> isize {
 /// Makes a poll, and tells the card what `polled` makes of its result.
 fn count_poll(call: Call, polled: impl FnOnce(c_int) -> Polled) -> isize {
     let [cq, ..] = *call.arguments;
-    ffi_guard(|| polls::begin(cq as u64));
+    ffi_guard(|| polls::begin(call.engine(), cq as u64));
     let result = call.proceed();
-    ffi_guard(|| polls::end(cq as u64, polled(as_int(result))));
+    ffi_guard(|| polls::end(call.engine(), cq as u64, polled(as_int(result))));
     result
 }
 
@@ -196,46 +196,56 @@ unsafe fn req_notify_cq(call: Call) -> isize {
             result = call.proceed();
             as_int(result) == 0
         };
-        ffi_guard(|| progress::arm(cq as u64, ring_doorbell));
+        ffi_guard(|| progress::arm(call.engine(), cq as u64, ring_doorbell));
     }
     result
 }
 
-unsafe fn post_list(verb: &'static str, call: Call) -> isize {
+/// Fails a forked child's list of requests, and says whether it has.
+unsafe fn refuses_list(call: Call) -> bool {
     let [qp, wr, bad_wr, ..] = *call.arguments;
     // SAFETY: the program passes a live QP.
-    if unsafe { is_inherited(qp) } {
+    let is_refused = unsafe { is_inherited(qp) };
+    if is_refused {
         // SAFETY: the program passes a place for the request that fails.
         unsafe { *(bad_wr as *mut usize) = wr };
-        return EIO;
     }
-    let result = call.proceed();
-    // SAFETY: the program passes a live QP.
-    refusals::posted(verb, unsafe { number_of(qp) }, result)
+    is_refused
 }
 
 /// The card looks at a receive doorbell when a packet comes, so there is nothing to step.
 unsafe fn post_recv(call: Call) -> isize {
+    let [qp, ..] = *call.arguments;
     // SAFETY: the call posts a list of requests.
-    unsafe { post_list("post_recv", call) }
+    if unsafe { refuses_list(call) } {
+        return EIO;
+    }
+    // SAFETY: the program passes a live QP.
+    refusals::posted(call.engine(), "post_recv", unsafe { number_of(qp) }, call.proceed())
 }
 
 unsafe fn post_send(call: Call) -> isize {
-    // SAFETY: the call posts a list of requests.
-    let result = unsafe { post_list("post_send", call) };
     let [qp, mut wr, bad_wr, ..] = *call.arguments;
-    // SAFETY: a call that fails has stored the first request that it did not post.
-    let end = if as_int(result) == 0 { 0 } else { unsafe { field(bad_wr, 0) } };
-    let wr_ids = std::iter::from_fn(|| {
-        let request = Some(wr).filter(|&wr| wr != end && wr != 0)?;
-        // SAFETY: the library has just read this request.
-        wr = unsafe { field(request, ibv_send_wr::NEXT) };
-        // SAFETY: as above.
-        Some(unsafe { field(request, ibv_send_wr::WR_ID) })
-    });
+    // SAFETY: the call posts a list of requests.
+    if unsafe { refuses_list(call) } {
+        return EIO;
+    }
     // SAFETY: the program passes a live QP.
-    ffi_guard(|| progress::after_post_list(unsafe { number_of(qp) }, wr_ids));
-    result
+    let (number, mut result) = (unsafe { number_of(qp) }, 0);
+    let ring = || {
+        result = call.proceed();
+        // SAFETY: a call that fails has stored the first request that it did not post.
+        let end = if as_int(result) == 0 { 0 } else { unsafe { field(bad_wr, 0) } };
+        Posted::List(std::iter::from_fn(move || {
+            let request = Some(wr).filter(|&wr| wr != end && wr != 0)?;
+            // SAFETY: the library has just read this request.
+            wr = unsafe { field(request, ibv_send_wr::NEXT) };
+            // SAFETY: as above.
+            Some(unsafe { field(request, ibv_send_wr::WR_ID) })
+        }))
+    };
+    ffi_guard(|| progress::post(call.engine(), number, ring));
+    refusals::posted(call.engine(), "post_send", number, result)
 }
 
 fn wr_start(call: Call) -> isize {
@@ -262,6 +272,10 @@ unsafe fn wr_complete(call: Call) -> isize {
     // SAFETY: the QP is a live, extended one.
     let (number, wr_id) = unsafe { (number_of(qp), field(qp, ibv_qp_ex::WR_ID)) };
     let mut result = 0;
-    ffi_guard(|| progress::post_batch(number, wr_id, || result = call.proceed()));
-    refusals::posted("wr_complete", number, result)
+    let ring = || {
+        result = call.proceed();
+        Posted::<std::iter::Empty<_>>::Batch(wr_id)
+    };
+    ffi_guard(|| progress::post(call.engine(), number, ring));
+    refusals::posted(call.engine(), "wr_complete", number, result)
 }

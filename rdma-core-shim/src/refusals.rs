@@ -12,7 +12,7 @@ use std::ffi::c_int;
 
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::process::has_refused;
-use softefa_verbs::{Error, process};
+use softefa_verbs::{EngineId, Error, process};
 
 use crate::abi::libibverbs::{
     IBV_QPT_RAW_PACKET, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_XRC_RECV, IBV_QPT_XRC_SEND, ibv_context,
@@ -40,7 +40,7 @@ pub unsafe fn wrap_context(context: usize) {
     for (slot, hook) in slots {
         if let Some(slot) = slot {
             // SAFETY: each hook is for the function in its slot, and only passes its arguments on.
-            unsafe { wrap(slot as *mut usize, hook) };
+            unsafe { wrap(slot as *mut usize, hook, EngineId::FIRST) };
         }
     }
 }
@@ -95,15 +95,15 @@ fn attach_mcast(call: Call) -> isize {
 
 /// Explains the `result` of a verb that has posted to `qp`, if it is a failure, and passes it on.
 #[inline]
-pub fn posted(verb: &'static str, qp: u16, result: isize) -> isize {
+pub fn posted(engine: EngineId, verb: &'static str, qp: u16, result: isize) -> isize {
     if as_int(result) != 0 {
-        explain_post(verb, qp, as_int(result));
+        explain_post(engine, verb, qp, as_int(result));
     }
     result
 }
 
 #[cold]
-fn explain_post(verb: &'static str, qp: u16, errno: c_int) {
+fn explain_post(engine: EngineId, verb: &'static str, qp: u16, errno: c_int) {
     let error = match errno {
         libc::ENOMEM => Error::QueueFull,
         _ if verb == "post_recv" => Error::Library(
@@ -121,5 +121,5 @@ fn explain_post(verb: &'static str, qp: u16, errno: c_int) {
              buffers and inline bytes that the QP was made for",
         ),
     };
-    ffi_guard(|| process::post_refused_by_library(qp, verb, &error));
+    ffi_guard(|| process::post_refused_by_library(engine, qp, verb, &error));
 }

@@ -4,7 +4,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | [`process`] | Holds the process's state under one lock, and decides which thread steps the engine |
+//! | [`process`] | Holds the process's state, and decides which thread steps an engine |
 //! | `uverbs` | Serves the commands on an opened device |
 //! | `engine` | Joins the node's cards to the process's memory and to the fabric |
 //! | [`discovery`] | Lets a program find its cards, through netlink and sysfs |
@@ -23,7 +23,7 @@ pub mod node;
 pub mod process;
 mod uverbs;
 
-pub use engine::calls;
+pub use engine::{EngineId, calls};
 pub use error::Error;
 pub use uverbs::{Effect, RDMA_VERBS_IOCTL};
 

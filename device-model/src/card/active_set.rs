@@ -27,12 +27,27 @@ struct Entry {
 }
 
 impl ActiveSet {
-    /// Calls `visit` with indexes below `count`, and returns whether it found work at any.
+    /// Works like [`ActiveSet::look`], for a set that is a field of what `visit` needs.
     #[inline]
-    pub fn look(&mut self, scan: Scan, count: usize, mut visit: impl FnMut(usize) -> bool) -> bool {
+    pub fn look_within<T>(
+        owner: &mut T,
+        field: impl Fn(&mut T) -> &mut Self,
+        scan: Scan,
+        count: usize,
+        mut visit: impl FnMut(&mut T, usize) -> bool,
+    ) -> bool {
         if count <= 1 {
-            return count == 1 && visit(0);
+            return count == 1 && visit(owner, 0);
         }
+        let mut set = std::mem::take(field(owner));
+        let any = set.look(scan, count, |index| visit(owner, index));
+        *field(owner) = set;
+        any
+    }
+
+    /// Calls `visit` with indexes below `count`, and returns whether it found work at any.
+    #[inline(never)]
+    fn look(&mut self, scan: Scan, count: usize, mut visit: impl FnMut(usize) -> bool) -> bool {
         self.scans = self.scans.wrapping_add(1);
         let scans = self.scans;
         let mut any = false;
@@ -59,7 +74,7 @@ impl ActiveSet {
     }
 
     /// Records that `index` has had work. When many have, the rest are found by [`Scan::All`].
-    pub fn note(&mut self, index: usize) {
+    fn note(&mut self, index: usize) {
         if self.active.iter().all(|entry| entry.index != index) {
             if self.active.len() == MAX_ACTIVE {
                 self.active.sort_unstable_by_key(|entry| self.scans.wrapping_sub(entry.last));

@@ -63,9 +63,10 @@ impl Card {
     }
 
     pub fn alloc_uar(&mut self, allocator: &mut impl ResourceAllocator) -> Result<UarNumber, AdminError> {
-        let free = self.uar_numbers.next_free(u32::MAX, |n| self.uars.contains(&UarNumber(n)));
+        let free = self.numbering.uars.next_free(u32::MAX);
         let uar = UarNumber(free.ok_or(AdminError::Exhausted(Resource::Uar))?);
         allocator.take(Resource::Uar, 1)?;
+        self.numbering.uars.take(uar.0);
         self.uars.insert(uar);
         Ok(uar)
     }
@@ -80,14 +81,16 @@ impl Card {
             || self.event_counters.any_in(uar);
         require_unused(in_use, uar)?;
         require_object(self.uars.remove(&uar), uar)?;
+        self.numbering.uars.give_back(uar.0);
         allocator.give_back(Resource::Uar, 1);
         Ok(())
     }
 
     pub fn alloc_pd(&mut self, allocator: &mut impl ResourceAllocator) -> Result<PdNumber, AdminError> {
-        let free = self.pd_numbers.next_free(self.profile.max_pd, |n| self.pds.contains(&PdNumber(n)));
+        let free = self.numbering.pds.next_free(self.profile.max_pd);
         let pd = PdNumber(free.ok_or(AdminError::Exhausted(Resource::Pd))?);
         allocator.take(Resource::Pd, 1)?;
+        self.numbering.pds.take(pd.0);
         self.pds.insert(pd);
         Ok(pd)
     }
@@ -103,6 +106,7 @@ impl Card {
             || self.address_handles.any_in(pd);
         require_unused(in_use, pd)?;
         require_object(self.pds.remove(&pd), pd)?;
+        self.numbering.pds.give_back(pd.0);
         allocator.give_back(Resource::Pd, 1);
         Ok(())
     }
@@ -146,7 +150,7 @@ impl Card {
     fn remove_mr(&mut self, allocator: &mut impl ResourceAllocator, key: Key) -> Result<(), AdminError> {
         let (claimed, pages) = match self.remove_fast_mr(key) {
             Some(claim) => claim,
-            None => (key, self.mrs.by_key.remove(&key).ok_or_else(|| missing(key))?.pages),
+            None => (key, self.mrs.by_key.swap_remove(&key).ok_or_else(|| missing(key))?.pages),
         };
         allocator.release_key(claimed);
         allocator.give_back(Resource::Page, pages);
@@ -168,11 +172,10 @@ impl Card {
         if let Some(ah) = self.address_handles.share(pd, card) {
             return Ok(ah);
         }
-        let ah = self
-            .address_handles
-            .free_number(self.profile.max_ah)
-            .ok_or(AdminError::Exhausted(Resource::Ah))?;
+        let free = self.numbering.ahs.next_free(self.profile.max_ah);
+        let ah = AhNumber(free.ok_or(AdminError::Exhausted(Resource::Ah))?);
         allocator.take(Resource::Ah, 1)?;
+        self.numbering.ahs.take(ah.0);
         self.address_handles.insert(ah, pd, card);
         Ok(ah)
     }
@@ -185,6 +188,7 @@ impl Card {
         ah: AhNumber,
     ) -> Result<(), AdminError> {
         if self.address_handles.release(pd, ah).ok_or_else(|| missing(ah))? == 0 {
+            self.numbering.ahs.give_back(ah.0);
             allocator.give_back(Resource::Ah, 1);
             if self.checker.is_some() {
                 self.warn_if_ah_is_needed(platform, allocator, ah);
@@ -216,13 +220,14 @@ impl Card {
             entry_size,
         )?;
 
-        let free = self.cq_numbers.next_free(self.profile.max_cq, |n| self.cqs.contains_key(&CqNumber(n)));
+        let free = self.numbering.cqs.next_free(self.profile.max_cq);
         let number = CqNumber(free.ok_or(AdminError::Exhausted(Resource::Cq))?);
         let mut cq = CompletionQueue::new(platform, number, command)?;
         if self.checker.is_some() {
             cq.enable_checks();
         }
         allocator.take(Resource::Cq, 1)?;
+        self.numbering.cqs.take(number.0);
         self.cqs.insert(number, cq);
         self.reads_cq_doorbells |= command.interrupts || self.checker.is_some();
         Ok(number)
@@ -237,7 +242,9 @@ impl Card {
             self.qps.values().any(|qp| [qp.config.send_cq, qp.config.receive_cq].contains(&cq)),
             cq,
         )?;
-        require_object(self.cqs.swap_remove(&cq).is_some(), cq)?;
+        let destroyed = self.cqs.swap_remove(&cq).ok_or_else(|| missing(cq))?;
+        self.armed_cqs -= usize::from(destroyed.is_armed());
+        self.numbering.cqs.give_back(cq.0);
         allocator.give_back(Resource::Cq, 1);
         Ok(())
     }

@@ -12,6 +12,8 @@ use crate::platform::{Observer, Platform, RequestId, Transit};
 
 /// Each new request or receive is compared with this many others that are outstanding.
 pub(crate) const OVERLAP_WINDOW: usize = 16;
+/// A card with outstanding requests asks for a step this often, to compare a part of their buffers.
+const COMPARISON_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Checker {
     hold: Duration,
@@ -20,6 +22,14 @@ pub(crate) struct Checker {
     recent_writes: VecDeque<RequestId>,
     /// These requests take turns to have their buffers compared.
     pub watched: VecDeque<RequestId>,
+}
+
+impl Checker {
+    /// Returns when the next request is to be released, or else the next buffer compared.
+    pub fn deadline(&self, now: Duration) -> Option<Duration> {
+        let comparison = (!self.watched.is_empty()).then_some(now + COMPARISON_INTERVAL);
+        comparison.into_iter().chain(self.held.front().map(|&(due, _)| due)).min()
+    }
 }
 
 impl Card {
@@ -33,6 +43,13 @@ impl Card {
             watched: VecDeque::new(),
         });
         self.cqs.values_mut().for_each(CompletionQueue::enable_checks);
+    }
+
+    /// Changes how long a request waits for [`Card::release_held`].
+    pub fn set_hold(&mut self, hold: Duration) {
+        if let Some(checker) = &mut self.checker {
+            checker.hold = hold;
+        }
     }
 
     /// Reports that software is about to poll `cq`. Whoever reports one poll of a CQ must report them all.

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::Card;
 use crate::abi::{CounterNumber, QpEvents, QpNumber, QpState, UarNumber};
 use crate::error::{AdminError, Violation, missing, require_object, require_support, require_unused};
-use crate::objects::{AttachedCounter, Rotation};
+use crate::objects::AttachedCounter;
 use crate::platform::{Address, Memory, Observer, Platform, ResourceAllocator};
 use crate::profile::{Profile, Resource};
 
@@ -25,7 +25,6 @@ struct EventCounter {
 #[derive(Default)]
 pub(crate) struct EventCounters {
     by_number: FxHashMap<CounterNumber, EventCounter>,
-    numbers: Rotation,
 }
 
 impl EventCounters {
@@ -48,13 +47,12 @@ impl Card {
     ) -> Result<CounterNumber, AdminError> {
         require_support(true, self.profile.capabilities.event_counters, "event counters")?;
         require_object(self.uars.contains(&uar), uar)?;
-        let EventCounters { by_number, numbers } = &mut self.event_counters;
-        let free =
-            numbers.next_free(self.profile.max_event_counters, |n| by_number.contains_key(&CounterNumber(n)));
+        let free = self.numbering.counters.next_free(self.profile.max_event_counters);
         let number = CounterNumber(free.ok_or(AdminError::Exhausted(Resource::EventCounter))?);
         platform.memory().store_count(at, 0)?;
         allocator.take(Resource::EventCounter, 1)?;
-        by_number.insert(number, EventCounter { uar, at, value: 0 });
+        self.numbering.counters.take(number.0);
+        self.event_counters.by_number.insert(number, EventCounter { uar, at, value: 0 });
         Ok(number)
     }
 
@@ -66,6 +64,7 @@ impl Card {
         let mut attached = self.qps.values().flat_map(|qp| &qp.event_counters);
         require_unused(attached.any(|it| it.counter == counter), counter)?;
         require_object(self.event_counters.by_number.remove(&counter).is_some(), counter)?;
+        self.numbering.counters.give_back(counter.0);
         allocator.give_back(Resource::EventCounter, 1);
         Ok(())
     }

@@ -68,7 +68,7 @@ impl Card {
     pub(crate) fn remove_fast_mr(&mut self, key: Key) -> Option<(Key, u64)> {
         let mr = self.fast_mrs.0.remove(&key_index(key))?;
         if let Some(key) = mr.registered {
-            self.mrs.by_key.remove(&key);
+            self.mrs.by_key.swap_remove(&key);
         }
         Some((mr.claimed, mr.max_pages))
     }
@@ -98,7 +98,7 @@ impl Card {
             }
             (_, Some(current)) if current != key => return Err(AccessError::UnknownKey(key).into()),
             (_, Some(_)) => {
-                self.mrs.by_key.remove(&key);
+                self.mrs.by_key.swap_remove(&key);
                 fast.registered = None;
             }
             (_, None) => {}

@@ -12,8 +12,9 @@ mod requester;
 mod responder;
 mod retransmit;
 
-use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
 
 pub use self::active_set::{ActiveSet, Scan};
 use self::checker::Checker;
@@ -27,7 +28,7 @@ use self::retransmit::AckCache;
 use crate::abi::io::Cqe;
 use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
 use crate::error::{FailedWr, WcError, WqeError, WrKind};
-use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, QueuePair, Rotation};
+use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, Numbering, QueuePair, Table};
 use crate::platform::{Fetch, Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
 
@@ -42,14 +43,14 @@ pub struct Card {
     pub(crate) fast_mrs: FastMrTable,
     pub(crate) event_counters: EventCounters,
     pub(crate) address_handles: AddressHandles,
-    pub(crate) cqs: IndexMap<CqNumber, CompletionQueue, FxBuildHasher>,
-    pub(crate) qps: IndexMap<QpNumber, QueuePair, FxBuildHasher>,
-    pub(crate) uar_numbers: Rotation,
-    pub(crate) pd_numbers: Rotation,
-    pub(crate) cq_numbers: Rotation,
+    pub(crate) cqs: Table<CqNumber, CompletionQueue>,
+    pub(crate) qps: Table<QpNumber, QueuePair>,
+    pub(crate) numbering: Numbering,
     pub(crate) requester: Requester,
     pub(crate) acks: AckCache,
-    pub(crate) active_set: ActiveSet,
+    pub(crate) active_qps: ActiveSet,
+    pub(crate) active_cqs: ActiveSet,
+    pub(crate) armed_cqs: usize,
     /// This is set once any CQ has been created with events, or with checks enabled.
     pub(crate) reads_cq_doorbells: bool,
     pub(crate) checker: Option<Checker>,
@@ -59,6 +60,11 @@ impl Card {
     pub fn new(gid: Gid, profile: Profile) -> Self {
         let mrs = MrTable::new(BlockOrder(profile.capabilities.ordered_blocks));
         Self { gid, profile, mrs, ..Self::default() }
+    }
+
+    /// Makes this one of several parts of a card that are driven apart, as by a thread each.
+    pub fn with_numbering(self, numbering: Numbering) -> Self {
+        Self { numbering, ..self }
     }
 
     pub fn profile(&self) -> &Profile {
@@ -72,27 +78,80 @@ impl Card {
 
     #[inline]
     pub fn step_within(&mut self, scan: Scan, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
-        let mut active_set = std::mem::take(&mut self.active_set);
-        let mut progressed = active_set.look(scan, self.qps.len(), |index| {
-            !self.qps[index].is_idle(platform.memory()) && self.fetch_requests(platform, port, index)
-        });
-        self.active_set = active_set;
-        progressed |= self.has_requests() && self.transmit(platform, port);
-        if !self.reads_cq_doorbells {
-            return progressed;
-        }
+        let mut progressed = ActiveSet::look_within(
+            self,
+            |card| &mut card.active_qps,
+            scan,
+            self.qps.len(),
+            |card, index| {
+                let has_work =
+                    card.qps.get_index(index).is_some_and(|(_, qp)| !qp.is_idle(platform.memory()));
+                has_work && card.fetch_requests(platform, port, index)
+            },
+        );
+        progressed |= self.has_unsent() && self.transmit(platform, port);
+        progressed | (self.reads_cq_doorbells && self.sample_cq_doorbells(scan, platform))
+    }
+
+    /// Acts on the send doorbell of one QP, which software has just rung.
+    #[inline]
+    pub fn step_qp(&mut self, qp: QpNumber, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        let fetched = self.qps.index_of(&qp).is_some_and(|index| self.fetch_requests(platform, port, index));
+        fetched | (self.has_unsent() && self.transmit(platform, port))
+    }
+
+    #[inline(never)]
+    fn sample_cq_doorbells(&mut self, scan: Scan, platform: &impl Platform) -> bool {
         if self.checker.is_some() {
             self.cqs.values_mut().for_each(|cq| cq.inspect_doorbell(platform));
         }
-        for cq in self.cqs.values_mut().filter(|cq| cq.config.interrupts) {
-            progressed |= cq.sample_doorbell(platform);
-        }
-        progressed
+        ActiveSet::look_within(
+            self,
+            |card| &mut card.active_cqs,
+            scan,
+            self.cqs.len(),
+            |card, index| {
+                let Some((&number, cq)) = card.cqs.get_index(index) else { return false };
+                cq.config.interrupts
+                    && (scan == Scan::All || !cq.arms_are_trapped)
+                    && card.change_cq(number, |cq| cq.sample_doorbell(platform))
+            },
+        )
     }
 
-    /// Returns whether the card may have work even if no doorbell is written.
-    pub fn has_requests(&self) -> bool {
-        !self.requester.requests.is_empty() || self.requester.unacked.has_timers()
+    /// Does anything to a CQ that may arm or disarm it.
+    #[inline]
+    fn change_cq<T>(&mut self, cq: CqNumber, change: impl FnOnce(&mut CompletionQueue) -> T) -> T {
+        let cq = &mut self.cqs[&cq];
+        self.armed_cqs -= usize::from(cq.is_armed());
+        let result = change(cq);
+        self.armed_cqs += usize::from(cq.is_armed());
+        result
+    }
+
+    /// Returns whether [`Card::transmit`] may have work, even if no doorbell is written.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.requester.has_unsent() || self.checker.is_some() && !self.requester.requests.is_empty()
+    }
+
+    /// Returns the [time](Platform::now) at which the card next needs a step, if nothing else happens.
+    pub fn deadline(&self, now: Duration) -> Option<Duration> {
+        let checker = self.checker.as_ref().filter(|_| self.has_unsent()).and_then(|it| it.deadline(now));
+        checker.into_iter().chain(self.requester.deadline()).min()
+    }
+
+    /// Counts the requests that the card has ever taken on.
+    pub fn requests_started(&self) -> u64 {
+        self.requester.posted
+    }
+
+    pub fn has_qp(&self, qp: QpNumber) -> bool {
+        self.qps.get(&qp).is_some()
+    }
+
+    pub fn has_qps(&self) -> bool {
+        !self.qps.is_empty()
     }
 
     /// Returns the number of outstanding requests, and that of posted receive descriptors.
@@ -103,7 +162,7 @@ impl Card {
 
     /// Returns whether software may be asleep until a completion arrives.
     pub fn has_armed_cq(&self) -> bool {
-        self.cqs.values().any(CompletionQueue::is_armed)
+        self.armed_cqs > 0
     }
 
     /// Promises that every arm of `cq` will be reported through [`Card::cq_armed`].
@@ -115,8 +174,8 @@ impl Card {
 
     /// Reports that software has armed `cq` through its doorbell since the last step.
     pub fn cq_armed(&mut self, platform: &impl Platform, cq: CqNumber) {
-        if let Some(cq) = self.cqs.get_mut(&cq) {
-            cq.arm(platform);
+        if self.cqs.contains_key(&cq) {
+            self.change_cq(cq, |cq| cq.arm(platform));
         }
     }
 
@@ -138,7 +197,7 @@ impl Card {
         };
         let has_long_ids = qp.config.long_request_ids;
         for position in 0..posted {
-            let (mut wqe_info, wqe) = self.qps[index].fetch_send(platform.memory(), number);
+            let (mut wqe_info, wqe) = self.qps[&number].fetch_send(platform.memory(), number);
             let seen_id = platform.wr_id(Fetch { qp: number, ordinal: wqe_info.ordinal, position, posted });
             wqe_info.wr_id = if has_long_ids { Some(wqe_info.long_id()) } else { seen_id };
             match wqe {
@@ -198,6 +257,6 @@ impl Card {
             cqe.status = failure.cause.status() as u8;
             platform.observer().failed(failure);
         }
-        self.cqs[&cq].push(platform, cqe);
+        self.change_cq(cq, |cq| cq.push(platform, cqe));
     }
 }

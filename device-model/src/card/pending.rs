@@ -104,7 +104,7 @@ impl Card {
             }
         }
         let mut pending = Vec::new();
-        for (&number, qp) in &self.qps {
+        for (&number, qp) in self.qps.iter() {
             if let Some(request) = oldest.get(&number) {
                 pending.extend(self.describe_outstanding(request));
             }
@@ -123,7 +123,7 @@ impl Card {
                 pending.push((mark, Pending::DroppedDatagram { qp: number, reason }));
             }
         }
-        for (&number, cq) in &self.cqs {
+        for (&number, cq) in self.cqs.iter() {
             if let (count @ 1.., consumed) = cq.unread(memory) {
                 let arming = match (cq.config.interrupts, cq.is_armed()) {
                     (false, _) => Arming::NoEvents,

@@ -1,7 +1,7 @@
 //! The sending side: from a fetched WQE, through its packets and their ACKs, to one completion.
 
-use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use slotmap::SlotMap;
 
@@ -11,7 +11,7 @@ use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
 use crate::objects::{
-    LocalData, Path, QpConfig, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
+    Flows, LocalData, Path, QpConfig, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
 };
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, TxContext,
@@ -19,11 +19,12 @@ use crate::platform::{
 };
 
 /// What became of a request's turn to send.
+#[derive(PartialEq, Eq)]
 enum Turn {
     RouteFull,
     MoreToSend,
-    AwaitAcks,
-    Ended(Result<(), WcError>),
+    /// The request has ended, or waits for ACKs.
+    Done,
 }
 
 /// What became of one packet.
@@ -35,33 +36,30 @@ pub(crate) enum TxResult {
     Failed(WcError),
 }
 
-/// The requests that have a packet ready for one path. They take turns, one packet each.
-struct Flow {
-    path: Path,
-    ready: VecDeque<RequestId>,
-}
-
 #[derive(Default)]
 pub(crate) struct Requester {
     pub requests: SlotMap<RequestId, Request>,
     pub unacked: UnackedPackets,
-    /// An empty flow is reused for any path, so the data path soon stops allocating.
-    flows: Vec<Flow>,
+    flows: Flows,
     rnr: RnrQueue,
-    posted: u64,
+    pub posted: u64,
 }
 
 impl Requester {
     pub fn make_ready(&mut self, id: RequestId) {
-        let Some(path) = self.requests.get(id).map(|request| request.path) else { return };
-        let index = (self.flows.iter().position(|flow| flow.path == path))
-            .or_else(|| self.flows.iter().position(|flow| flow.ready.is_empty()))
-            .unwrap_or_else(|| {
-                self.flows.push(Flow { path, ready: VecDeque::new() });
-                self.flows.len() - 1
-            });
-        self.flows[index].path = path;
-        self.flows[index].ready.push_back(id);
+        if let Some(request) = self.requests.get(id) {
+            self.flows.push(request.path, id);
+        }
+    }
+
+    /// Says whether any packet waits for room or for a timer, and not just for its ACK.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.flows.is_empty() || !self.rnr.is_empty() || self.unacked.has_timers()
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.rnr.deadline().into_iter().chain(self.unacked.deadline()).min()
     }
 
     /// Removes the matching requests, oldest first.
@@ -71,9 +69,7 @@ impl Requester {
         let mut cancelled: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
         cancelled.sort_by_key(|request| request.sequence);
         self.rnr.retain(|id| self.requests.contains_key(id));
-        for flow in &mut self.flows {
-            flow.ready.retain(|&id| self.requests.contains_key(id));
-        }
+        self.flows.retain(|id| self.requests.contains_key(id));
         cancelled
     }
 }
@@ -94,10 +90,13 @@ impl Card {
         match self.prepare(port, wqe_info, wqe) {
             Ok(request) => {
                 self.requester.posted += 1;
+                // A request of one packet that finds no other waiting needs no place in a flow.
+                let leaves_at_once =
+                    request.bytes_left() <= self.profile.mtu && self.requester.flows.is_empty();
                 let id = self.requester.requests.insert(request);
                 if self.checker.is_some() {
                     self.inspect_and_hold(platform, id, wqe);
-                } else {
+                } else if !leaves_at_once || self.take_turn(platform, port, id) != Turn::Done {
                     self.requester.make_ready(id);
                 }
             }
@@ -153,25 +152,30 @@ impl Card {
             }
         }
         let mut progressed = self.requester.unacked.has_timers() && self.retransmit(platform, port);
-        for flow in 0..self.requester.flows.len() {
-            while let Some(id) = self.requester.flows[flow].ready.pop_front() {
-                match self.send_packet(platform, port, id) {
-                    Turn::RouteFull => {
-                        self.requester.flows[flow].ready.push_front(id);
-                        break;
-                    }
-                    Turn::MoreToSend => self.requester.flows[flow].ready.push_back(id),
-                    Turn::AwaitAcks => {}
-                    Turn::Ended(outcome) => self.finish(platform, id, outcome),
+        let mut flow = 0;
+        while flow < self.requester.flows.len() {
+            let Some(id) = self.requester.flows.queue(flow).pop_front() else {
+                self.requester.flows.remove(flow);
+                continue;
+            };
+            match self.take_turn(platform, port, id) {
+                Turn::RouteFull => {
+                    self.requester.flows.queue(flow).push_front(id);
+                    flow += 1;
+                    continue;
                 }
-                progressed = true;
+                Turn::MoreToSend => self.requester.flows.queue(flow).push_back(id),
+                Turn::Done => {}
             }
+            progressed = true;
         }
         progressed
     }
 
-    fn send_packet(&mut self, platform: &impl Platform, port: &mut impl PacketPort, id: RequestId) -> Turn {
-        let Some(request) = self.requester.requests.get_mut(id) else { return Turn::AwaitAcks };
+    /// Sends the next packet of a request.
+    #[inline(always)]
+    fn take_turn(&mut self, platform: &impl Platform, port: &mut impl PacketPort, id: RequestId) -> Turn {
+        let Some(request) = self.requester.requests.get_mut(id) else { return Turn::Done };
         let offset = request.bytes_sent;
         let length = request.next_length(self.profile.mtu, self.mrs.order);
         let context = TxContext { request: id, offset, length, unacked: None };
@@ -186,23 +190,23 @@ impl Card {
         };
 
         let request = &mut self.requester.requests[id];
-        match result {
+        let outcome = match result {
             TxResult::RouteFull => return Turn::RouteFull,
-            TxResult::Failed(cause) => return Turn::Ended(Err(cause)),
-            _ if request.work.header.has(Header::DATAGRAM) => return Turn::Ended(Ok(())),
+            TxResult::Failed(cause) => Err(cause),
+            _ if request.work.header.has(Header::DATAGRAM) => Ok(()),
             TxResult::Nak(nak) => {
                 self.address_handles.note_ack(request.wqe_info.ah);
-                return Turn::Ended(Err(request.cause_of(nak)));
+                Err(request.cause_of(nak))
             }
-            TxResult::Sent => {}
-        }
-        request.bytes_sent += length;
-        request.packets_in_flight += 1;
-        if request.bytes_left() == 0 || request.last_packet_must_wait(self.profile.mtu) {
-            Turn::AwaitAcks
-        } else {
-            Turn::MoreToSend
-        }
+            TxResult::Sent => {
+                request.bytes_sent += length;
+                request.packets_in_flight += 1;
+                let must_wait = request.bytes_left() == 0 || request.last_packet_must_wait(self.profile.mtu);
+                return if must_wait { Turn::Done } else { Turn::MoreToSend };
+            }
+        };
+        self.finish(platform, id, outcome);
+        Turn::Done
     }
 
     /// Fills a slot and sends it.
@@ -234,7 +238,7 @@ impl Card {
         if self.requester.unacked.may_have_arrived(context) {
             count_sent(platform, request, &header, payload_length, &[]);
             header.flags |= Header::ACK_ONLY;
-            port.send(route, request.path.destination, &header, context, trailer);
+            port.send(route, &header, context, trailer);
             return TxResult::Sent;
         }
         match &work.local {
@@ -260,7 +264,7 @@ impl Card {
             trailer = trailer.or(Some(&FaultTrailer::NO_FAULTS));
         }
         count_sent(platform, request, &header, payload_length, payload);
-        port.send(route, request.path.destination, &header, context, trailer);
+        port.send(route, &header, context, trailer);
         TxResult::Sent
     }
 
@@ -344,7 +348,7 @@ impl Card {
             // Each success releases two parked requests, so a backlog drains ever faster, and stops at once
             // if receives run out again.
             for _ in 0..2 {
-                if let Some(next) = self.requester.rnr.unpark(request.qp_flow()) {
+                if let Some(next) = self.requester.rnr.unpark(platform.now(), request.qp_flow()) {
                     self.requester.make_ready(next);
                 }
             }

@@ -59,6 +59,10 @@ impl UnackedPackets {
         !self.timers.is_empty()
     }
 
+    pub fn deadline(&self) -> Option<Duration> {
+        self.timers.peek().map(|&Reverse((due, _))| due)
+    }
+
     /// Says whether a packet on the path has been lost more often than chance would explain.
     pub fn keeps_losing(&self, path: Path) -> bool {
         self.by_id.values().any(|packet| packet.path == path && packet.losses >= PERSISTENT_LOSSES)
@@ -177,11 +181,7 @@ impl Card {
             count_dropped(platform, request, context);
         } else {
             let key = context.unacked.map(|id| id.data().as_ffi());
-            let packet_id = key.map(|key| PacketId {
-                sender: port.sender(),
-                tag: key.wrapping_as(),
-                version: (key >> 32) as u32,
-            });
+            let packet_id = key.map(|key| port.packet_id(key.wrapping_as(), (key >> 32) as u32));
             match self.fill_and_send(
                 platform,
                 port,

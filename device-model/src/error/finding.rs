@@ -92,6 +92,7 @@ kinds! {
         OverlappingWrites: "wait for the first write's completion, if their order matters",
         AboveMemlock: "raise `ulimit -l` where this will run",
         LeakedObjects: "destroy them, if the process could live on",
+        NoHooks: "none is needed but for speed: post through libibverbs, or through a shared libfabric",
     }
 }
 

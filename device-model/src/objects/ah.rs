@@ -1,8 +1,6 @@
 //! Address handles, looked up by number when sending and by address when receiving.
 
-use rustc_hash::FxHashMap;
-
-use super::rotation::Rotation;
+use super::table::Table;
 use crate::abi::{AhNumber, Gid, PdNumber};
 
 struct Handle {
@@ -14,13 +12,13 @@ struct Handle {
 
 #[derive(Default)]
 pub(crate) struct AddressHandles {
-    by_number: FxHashMap<AhNumber, Handle>,
-    by_address: FxHashMap<(PdNumber, Gid), AhNumber>,
-    numbers: Rotation,
+    by_number: Table<AhNumber, Handle>,
+    by_address: Table<(PdNumber, Gid), AhNumber>,
 }
 
 impl AddressHandles {
     /// Returns the AH's destination, and whether that has ever acknowledged a packet.
+    #[inline]
     pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<(Gid, bool)> {
         self.by_number
             .get(&ah)
@@ -38,6 +36,7 @@ impl AddressHandles {
         }
     }
 
+    #[inline]
     pub fn find(&self, pd: PdNumber, card: Gid) -> Option<AhNumber> {
         self.by_address.get(&(pd, card)).copied()
     }
@@ -57,10 +56,6 @@ impl AddressHandles {
         Some(number)
     }
 
-    pub fn free_number(&mut self, limit: u32) -> Option<AhNumber> {
-        self.numbers.next_free(limit, |n| self.by_number.contains_key(&AhNumber(n))).map(AhNumber)
-    }
-
     pub fn insert(&mut self, number: AhNumber, pd: PdNumber, destination: Gid) {
         self.by_number.insert(number, Handle { pd, destination, references: 1, has_acked: false });
         self.by_address.insert((pd, destination), number);
@@ -72,8 +67,8 @@ impl AddressHandles {
         handle.references -= 1;
         let left = handle.references;
         if left == 0 {
-            self.by_address.remove(&(pd, handle.destination));
-            self.by_number.remove(&ah);
+            self.by_address.swap_remove(&(pd, handle.destination));
+            self.by_number.swap_remove(&ah);
         }
         Some(left)
     }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use az::Az;
-use rustc_hash::FxHashMap;
 
 use super::config::MrConfig;
+use super::table::Table;
 use crate::abi::{Access, Gid, Key, PdNumber};
 use crate::error::AccessError;
 use crate::platform::{Address, Direction, DmaFault, Extent, Memory, MrUse, Platform, SharedBytes};
@@ -94,7 +94,7 @@ impl BlockOrder {
 
 #[derive(Default)]
 pub(crate) struct MrTable {
-    pub by_key: FxHashMap<Key, Mr>,
+    pub by_key: Table<Key, Mr>,
     pub order: BlockOrder,
     /// These keys were deregistered last. Each has its time, and the newest is first.
     retired: VecDeque<(Key, Duration)>,
@@ -121,10 +121,11 @@ impl MrTable {
     /// Tells a key that was good from one that never was.
     #[cold]
     pub fn explain(&self, platform: &impl Platform, error: &mut AccessError) {
-        if let Some(&(key, at)) = self.retired.iter().find(|(key, _)| *error == AccessError::UnknownKey(*key))
-        {
-            *error = AccessError::Deregistered { key, ago: platform.now() - at };
-        }
+        let AccessError::UnknownKey(key) = *error else { return };
+        *error = match self.retired.iter().find(|(retired, _)| *retired == key) {
+            Some(&(_, at)) => AccessError::Deregistered { key, ago: platform.now() - at },
+            None => platform.explain_key(key).unwrap_or(*error),
+        };
     }
 
     pub fn view(&self, pd: PdNumber, access: Access) -> View<'_> {

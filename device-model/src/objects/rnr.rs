@@ -1,14 +1,19 @@
 //! Requests that found no receive posted, and wait to be sent again.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
+use az::Az;
 use rustc_hash::FxHashMap;
 
 use crate::abi::{Gid, QpNumber};
 use crate::platform::RequestId;
 
 const RETRY_INTERVAL: Duration = Duration::from_micros(100);
+/// The interval between a flow's probes doubles after this many, up to 25.6 ms.
+const PROBES_PER_DOUBLING: u32 = 2;
+const MAX_DOUBLINGS: u32 = 8;
 
 /// How often a queue pair sends again after "receiver not ready".
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,63 +24,89 @@ impl RnrRetry {
 }
 
 /// A sending and a receiving queue pair.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct QpFlow {
     pub source: QpNumber,
     pub destination: Gid,
     pub dest_qp: QpNumber,
 }
 
-enum Due {
-    Request(RequestId),
-    Probe(QpFlow),
+#[derive(Default)]
+struct Parked {
+    requests: VecDeque<RequestId>,
+    /// Counts the probes since one last found a receive.
+    probes: u32,
+    due: Duration,
+}
+
+impl Parked {
+    /// Sets the time of the next probe. It is a multiple of the interval, so that all flows which have
+    /// waited long share one wake-up.
+    fn schedule(&mut self, now: Duration) -> Duration {
+        let interval = RETRY_INTERVAL * (1 << (self.probes / PROBES_PER_DOUBLING).min(MAX_DOUBLINGS));
+        let past_multiple = if self.probes == 0 { 0 } else { now.as_nanos() % interval.as_nanos() };
+        self.due = now + interval - Duration::from_nanos(past_multiple.az());
+        self.due
+    }
 }
 
 /// A request with counted retries has a timer of its own. Endless ones are parked by [`QpFlow`], and only one
 /// of each flow probes: thousands retrying at once would crowd out other queue pairs.
 #[derive(Default)]
 pub(crate) struct RnrQueue {
-    /// These are in order of time, because the interval is constant.
-    timers: VecDeque<(Duration, Due)>,
-    /// Each entry has exactly one timer.
-    parked: FxHashMap<QpFlow, VecDeque<RequestId>>,
+    /// These are in order of time, because their interval is constant.
+    retries: VecDeque<(Duration, RequestId)>,
+    parked: FxHashMap<QpFlow, Parked>,
+    /// A timer counts only if it has its flow's [`Parked::due`].
+    probes: BinaryHeap<Reverse<(Duration, QpFlow)>>,
 }
 
 impl RnrQueue {
     pub fn is_empty(&self) -> bool {
-        self.timers.is_empty()
+        self.retries.is_empty() && self.probes.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        let probe = self.probes.peek().map(|&Reverse((due, _))| due);
+        probe.into_iter().chain(self.retries.front().map(|&(due, _)| due)).min()
     }
 
     pub fn retry_later(&mut self, now: Duration, request: RequestId) {
-        self.timers.push_back((now + RETRY_INTERVAL, Due::Request(request)));
+        self.retries.push_back((now + RETRY_INTERVAL, request));
     }
 
     /// Parks a request. One that was parked before keeps its place at the front.
     pub fn park(&mut self, now: Duration, qp_flow: QpFlow, request: RequestId, again: bool) {
-        let parked = self.parked.entry(qp_flow).or_insert_with(|| {
-            self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(qp_flow)));
-            VecDeque::new()
+        let Parked { requests, .. } = self.parked.entry(qp_flow).or_insert_with(|| {
+            let mut parked = Parked::default();
+            self.probes.push(Reverse((parked.schedule(now), qp_flow)));
+            parked
         });
-        if again { parked.push_front(request) } else { parked.push_back(request) }
+        if again { requests.push_front(request) } else { requests.push_back(request) }
     }
 
-    /// Returns the next request parked in `qp_flow`, to be sent without waiting for the timer.
-    pub fn unpark(&mut self, qp_flow: QpFlow) -> Option<RequestId> {
-        self.parked.get_mut(&qp_flow)?.pop_front()
+    /// Ends the back-off of a flow in which a request has ended, and returns its next parked request.
+    pub fn unpark(&mut self, now: Duration, qp_flow: QpFlow) -> Option<RequestId> {
+        let parked = self.parked.get_mut(&qp_flow)?;
+        if std::mem::take(&mut parked.probes) >= PROBES_PER_DOUBLING {
+            self.probes.push(Reverse((parked.schedule(now), qp_flow)));
+        }
+        parked.requests.pop_front()
     }
 
     pub fn next_due(&mut self, now: Duration) -> Option<RequestId> {
-        while self.timers.front()?.0 <= now {
-            match self.timers.pop_front()?.1 {
-                Due::Request(request) => return Some(request),
-                Due::Probe(qp_flow) => {
-                    if let Some(request) = self.unpark(qp_flow) {
-                        self.timers.push_back((now + RETRY_INTERVAL, Due::Probe(qp_flow)));
-                        return Some(request);
-                    }
-                    self.parked.remove(&qp_flow);
-                }
+        if self.retries.front().is_some_and(|&(due, _)| due <= now) {
+            return self.retries.pop_front().map(|(_, request)| request);
+        }
+        while let Some(&Reverse((due, qp_flow))) = self.probes.peek().filter(|timer| timer.0.0 <= now) {
+            self.probes.pop();
+            let Some(parked) = self.parked.get_mut(&qp_flow).filter(|it| it.due == due) else { continue };
+            if let Some(request) = parked.requests.pop_front() {
+                parked.probes = parked.probes.saturating_add(1);
+                self.probes.push(Reverse((parked.schedule(now), qp_flow)));
+                return Some(request);
             }
+            self.parked.remove(&qp_flow);
         }
         None
     }
@@ -83,7 +114,7 @@ impl RnrQueue {
     /// Forgets parked requests that have ended, so that they do not use up probes.
     pub fn retain(&mut self, is_live: impl Fn(RequestId) -> bool) {
         for parked in self.parked.values_mut() {
-            parked.retain(|&request| is_live(request));
+            parked.requests.retain(|&request| is_live(request));
         }
     }
 }

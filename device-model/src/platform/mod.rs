@@ -15,7 +15,7 @@ pub use self::packet::{Ack, Attempt, FaultAction, FaultTrailer, Header, PacketId
 pub(crate) use self::packet::{RequestId, UnackedId};
 use crate::abi::admin::Opcode;
 use crate::abi::{CqNumber, Gid, Key, Operation, QpNumber, Status};
-use crate::error::{AdminError, Errno, Nak};
+use crate::error::{AccessError, AdminError, Errno, Nak};
 use crate::profile::Resource;
 
 /// The machine that the card is plugged into.
@@ -29,6 +29,11 @@ pub trait Platform {
 
     /// Returns the `wr_id` of a request, if the machine saw it being posted. The card asks once for each.
     fn wr_id(&self, _fetch: Fetch) -> Option<u64> {
+        None
+    }
+
+    /// Says what is wrong with a key that the card does not know, if it is one of another context's.
+    fn explain_key(&self, _key: Key) -> Option<AccessError> {
         None
     }
 }
@@ -45,7 +50,7 @@ pub struct Fetch {
 
 /// One path through the fabric. Packets that wait for one route never delay another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Route(pub u64);
+pub struct Route(pub u128);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blocked {
@@ -75,20 +80,13 @@ pub trait PacketPort: Transit {
     /// bytes.
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
     /// Sends the slot that [`PacketPort::next_slot`] has just offered.
-    fn send(
-        &mut self,
-        route: Route,
-        card: Gid,
-        header: &Header,
-        context: TxContext,
-        trailer: Option<&FaultTrailer>,
-    );
+    fn send(&mut self, route: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>);
 
     /// Returns whether packets for `card` may meet faults. If not, each arrives once, and the card calls none
     /// of the methods below.
     fn has_faults(&self, card: Gid) -> bool;
-    /// Returns the `sender` of this port's [`PacketId`]s.
-    fn sender(&self) -> u32;
+    /// Returns the id of one use of a tag, which differs from those of the card's other users.
+    fn packet_id(&self, tag: u32, version: u32) -> PacketId;
     /// Returns the faults of a packet. The card asks once for each attempt.
     fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction;
     /// Returns the status with which a request must fail. The card asks once for each request.

@@ -191,14 +191,7 @@ impl PacketPort for Cable {
         if self.in_flight.len() < ROUTE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
     }
 
-    fn send(
-        &mut self,
-        _: Route,
-        _: Gid,
-        header: &Header,
-        context: TxContext,
-        trailer: Option<&FaultTrailer>,
-    ) {
+    fn send(&mut self, _: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>) {
         if let Some(trailer) = trailer.filter(|it| it.faults.is_repeated) {
             self.repeats.push((
                 *header,
@@ -213,8 +206,8 @@ impl PacketPort for Cable {
         self.faults.is_some()
     }
 
-    fn sender(&self) -> u32 {
-        1
+    fn packet_id(&self, tag: u32, version: u32) -> PacketId {
+        PacketId { sender: 1, tag, version }
     }
 
     fn faults(&mut self, _: Gid, _: &Attempt) -> FaultAction {

@@ -1,11 +1,13 @@
 //! A connection to the hub.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use az::SaturatingAs;
 use rustix::event::{PollFd, PollFlags};
@@ -14,6 +16,7 @@ use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 use serde::de::DeserializeOwned;
 use softefa_device_model::profile::Instance;
 use softefa_os::private_fd::PrivateFd;
+use softefa_os::sync::locked;
 
 use super::protocol;
 use super::protocol::{Origin, Reply, Request, RunScope, VERSION};
@@ -21,7 +24,9 @@ use crate::fault::{ListedRule, Rule};
 use crate::ring::{Consumer, RingSlots};
 use crate::telemetry::waits::FabricWaits;
 use crate::telemetry::{CardSnapshot, Finding, ResRow, StatsSnapshot};
-use crate::topology::{CardInfo, FabricDir, NodeName, NodeSpec, Peer, ProcessId, ProcessInfo, RunId};
+use crate::topology::{
+    CardInfo, FabricDir, NodeName, NodeSpec, Peer, PortId, PortIndex, ProcessId, ProcessInfo, RunId,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -76,11 +81,14 @@ pub enum Notice {
     },
 }
 
+/// Each notice comes with the port that it is for.
+type Notices = Vec<(PortIndex, Notice)>;
+
 pub struct Client {
     socket: PrivateFd,
-    /// These notices arrived while a call was waiting for its reply.
-    notices: VecDeque<Notice>,
-    offers_made: u64,
+    /// Holds the notices that have been read and not taken. Whoever reads the socket has this lock.
+    notices: Mutex<Notices>,
+    offers_made: AtomicU64,
 }
 
 impl Client {
@@ -90,14 +98,16 @@ impl Client {
             fabric.with_socket_address(|address| rustix::net::connect(&socket, address))?;
             Self::over(socket)
         };
-        let mut client =
+        let client =
             connect().map_err(|cause| ClientError::Connect { fabric: fabric.path().into(), cause })?;
         match client.call(&Request::Hello { version: VERSION }) {
             // A hub that is out of descriptors says so and hangs up, without reading.
-            Err(error @ ClientError::Connection(_)) => match client.next_reply(RecvFlags::DONTWAIT) {
-                Ok(Some((Reply::Refused(reason), _))) => Err(ClientError::Refused(reason)),
-                _ => Err(error),
-            },
+            Err(error @ ClientError::Connection(_)) => {
+                match client.next_reply(&mut Notices::new(), RecvFlags::DONTWAIT) {
+                    Ok(Some((Reply::Refused(reason), _))) => Err(ClientError::Refused(reason)),
+                    _ => Err(error),
+                }
+            }
             result => result.map(|_| client),
         }
     }
@@ -108,7 +118,7 @@ impl Client {
 
     /// Wraps a socket that is already connected, and skips the exchange of versions.
     pub fn over(socket: OwnedFd) -> io::Result<Self> {
-        Ok(Self { socket: PrivateFd::new(socket)?, notices: VecDeque::new(), offers_made: 0 })
+        Ok(Self { socket: PrivateFd::new(socket)?, notices: Mutex::default(), offers_made: 0.into() })
     }
 
     /// Keeps the hub serving while this connection lasts, even if the run that hosts it has ended.
@@ -210,18 +220,15 @@ impl Client {
         postcard::from_bytes(&bytes).map_err(|_| ClientError::Unexpected)
     }
 
-    pub fn call(&mut self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+    pub fn call(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
         self.call_with(request, &[])
     }
 
-    fn call_with(
-        &mut self,
-        request: &Request,
-        fds: &[BorrowedFd],
-    ) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+    fn call_with(&self, request: &Request, fds: &[BorrowedFd]) -> Result<(Reply, Vec<OwnedFd>), ClientError> {
+        let notices = &mut locked(&self.notices);
         protocol::send(self.socket.get()?, request, fds, SendFlags::empty())?;
         loop {
-            match self.next_reply(RecvFlags::empty())? {
+            match self.next_reply(notices, RecvFlags::empty())? {
                 None => {}
                 Some((Reply::Refused(reason), _)) => return Err(ClientError::Refused(reason)),
                 Some(reply) => return Ok(reply),
@@ -230,12 +237,16 @@ impl Client {
     }
 
     /// Reads one message. If that is a notice, it queues the notice and returns `None`.
-    fn next_reply(&mut self, flags: RecvFlags) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
-        self.notices.push_back(match protocol::receive(self.socket.get()?, flags)? {
-            (Reply::Offer { origin, slots, serial }, mut fds) => {
-                Notice::Offer(Offer { origin, slots, serial, ring: fds.pop() })
+    fn next_reply(
+        &self,
+        notices: &mut Notices,
+        flags: RecvFlags,
+    ) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
+        notices.push(match protocol::receive(self.socket.get()?, flags)? {
+            (Reply::Offer { origin, to, slots, serial }, mut fds) => {
+                (to, Notice::Offer(Offer { origin, slots, serial, ring: fds.pop() }))
             }
-            (Reply::Declined { by, serial }, _) => Notice::Declined { by, serial },
+            (Reply::Declined { by, to, serial }, _) => (to, Notice::Declined { by, serial }),
             reply => return Ok(Some(reply)),
         });
         Ok(None)
@@ -244,11 +255,11 @@ impl Client {
 
 /// None of these waits for a reply.
 impl Client {
-    /// Offers a ring to a process, and returns the offer's serial number.
-    pub fn offer(&mut self, to: ProcessId, slots: RingSlots, ring: BorrowedFd) -> io::Result<u64> {
-        self.offers_made += 1;
-        let offer = Request::Offer { to, slots, serial: self.offers_made };
-        protocol::send(self.socket.get()?, &offer, &[ring], SendFlags::DONTWAIT).map(|()| self.offers_made)
+    /// Offers a ring from a port of this process to any port, and returns the offer's serial number.
+    pub fn offer(&self, from: PortIndex, to: PortId, slots: RingSlots, ring: BorrowedFd) -> io::Result<u64> {
+        let serial = self.offers_made.fetch_add(1, Relaxed);
+        let offer = Request::Offer { from, to, slots, serial };
+        protocol::send(self.socket.get()?, &offer, &[ring], SendFlags::DONTWAIT).map(|()| serial)
     }
 
     /// Maps an offered ring. If that fails, it tells the producer.
@@ -256,7 +267,7 @@ impl Client {
         let ring =
             offer.ring.as_ref().ok_or(Errno::MFILE.into()).and_then(|ring| Consumer::open(ring, offer.slots));
         if ring.is_err() {
-            let decline = Request::Decline { to: offer.origin.process, serial: offer.serial };
+            let decline = Request::Decline { to: offer.origin.port, serial: offer.serial };
             self.post(&decline, SendFlags::empty());
         }
         ring
@@ -270,10 +281,11 @@ impl Client {
         let _ = self.socket.get().and_then(|socket| protocol::send(socket, request, &[], flags));
     }
 
-    pub fn next_notice(&mut self) -> Option<Notice> {
-        self.notices
-            .pop_front()
-            .or_else(|| self.next_reply(RecvFlags::DONTWAIT).ok().and_then(|_| self.notices.pop_front()))
+    /// Returns the notices for `port`, or `None` while another thread is reading the socket.
+    pub fn take_notices(&self, port: PortIndex) -> Option<Vec<Notice>> {
+        let notices = &mut *self.notices.try_lock().ok()?;
+        while self.next_reply(notices, RecvFlags::DONTWAIT).is_ok() {}
+        Some(notices.extract_if(.., |(to, _)| *to == port).map(|(_, notice)| notice).collect())
     }
 
     pub(crate) fn check_connection(&self) -> io::Result<()> {

@@ -17,10 +17,12 @@ use softefa_device_model::profile::Resource;
 
 use crate::ring::{RingSlots, RxPacket};
 use crate::telemetry::Shortage;
-use crate::topology::{CardId, CardInfo, NodeName, NodeSpec, NodeUse, ProcessId, RouteTable, RunId};
+use crate::topology::{
+    CardId, CardInfo, NodeName, NodeSpec, NodeUse, PortId, PortIndex, ProcessId, RouteTable, RunId,
+};
 
 /// This version covers these messages and every layout in shared memory.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;
@@ -78,6 +80,7 @@ pub enum Request {
     },
     ClaimQp {
         card: usize,
+        port: PortIndex,
     },
     ReleaseQp {
         card: usize,
@@ -87,12 +90,13 @@ pub enum Request {
     Peers,
     /// Carries a ring. This request and those below it get no reply.
     Offer {
-        to: ProcessId,
+        from: PortIndex,
+        to: PortId,
         slots: RingSlots,
         serial: u64,
     },
     Decline {
-        to: ProcessId,
+        to: PortId,
         serial: u64,
     },
     /// Wakes the gateway, which sleeps on sockets and not on a futex.
@@ -123,11 +127,13 @@ pub enum Reply {
     /// Carries a ring. This and the next are notices, which may come at any time.
     Offer {
         origin: Origin,
+        to: PortIndex,
         slots: RingSlots,
         serial: u64,
     },
     Declined {
         by: ProcessId,
+        to: PortIndex,
         serial: u64,
     },
 }
@@ -150,7 +156,7 @@ pub struct RunScope {
 /// The producer of a ring, as the hub identifies it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origin {
-    pub process: ProcessId,
+    pub port: PortId,
     pub cards: Range<usize>,
 }
 
@@ -160,10 +166,10 @@ impl Origin {
     #[inline]
     pub fn may_send(&self, routes: &RouteTable, RxPacket { header, packet_id, .. }: &RxPacket) -> bool {
         let card = CardId::within(header.source);
-        self.process == ProcessId::GATEWAY
+        self.port.process == ProcessId::GATEWAY
             || self.cards.contains(&card.index())
                 && header.source == routes.own_host().gid(card)
-                && packet_id.is_none_or(|it| it.sender == self.process.0)
+                && packet_id.is_none_or(|it| it.sender == self.port.process.0)
     }
 }
 

@@ -1,93 +1,25 @@
-//! Applies the rules to one process's packets, requests and commands.
+//! Applies the rules to one port's packets, requests and commands.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use az::{SaturatingAs, WrappingAs};
+use az::WrappingAs;
 use rustc_hash::FxHashMap;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Operation, Status};
 use softefa_device_model::platform::{AdminFault, Attempt, FaultAction};
 use softefa_device_model::profile::Resource;
-use softefa_os::clock;
-use softefa_os::shm::Shared;
 
-use super::rule::{CardName, Interval, Rule};
-use super::table::{ActiveRule, Published, RuleStats, Table};
+use super::rule::{CardName, Rule};
+use super::shared::SharedRules;
+use super::table::{ActiveRule, Table};
 use crate::topology::CardId;
 
 const DEFAULT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A reordered packet is held long enough for the next message of a busy program to pass it.
 const SHORTEST_HOLD: Duration = Duration::from_micros(50);
 const LONGEST_HOLD: Duration = Duration::from_micros(500);
-
-/// No real queue under a `rate` rule holds more than this.
-const LONGEST_QUEUE_BITS: f64 = 8e8;
-
-/// The state of a rule's `after=` and `for=` in this process.
-#[derive(Default)]
-struct TriggerState {
-    seen: u64,
-    start: Option<Start>,
-}
-
-/// The point at which a rule came into force.
-#[derive(Clone, Copy)]
-struct Start {
-    count: u64,
-    time: u64,
-}
-
-struct Triggers {
-    rule_stats: Shared<RuleStats>,
-    states: FxHashMap<u64, TriggerState>,
-}
-
-impl Triggers {
-    /// Counts one more packet, request or command in the rule's scope, and says whether the rule applies to
-    /// it.
-    fn is_in_force(&mut self, active: &ActiveRule) -> bool {
-        let state = self.states.entry(active.id).or_default();
-        let now = clock::now();
-        let seen = state.seen;
-        state.seen += 1;
-        if state.start.is_none() {
-            state.start = match active.rule.after.unwrap_or(Interval::Time(Duration::ZERO)) {
-                Interval::Count(count) => (seen >= count).then_some(Start { count: seen, time: now }),
-                Interval::Time(delay) => {
-                    let time = active.added_at + delay.as_nanos().saturating_as::<u64>();
-                    (now >= time).then_some(Start { count: seen, time })
-                }
-            };
-        }
-        let in_force = state.start.is_some_and(|start| match active.rule.lasting {
-            Some(Interval::Count(count)) => seen - start.count < count,
-            Some(Interval::Time(time)) => u128::from(now - start.time) < time.as_nanos(),
-            None => true,
-        });
-        if in_force {
-            self.rule_stats.count_match(active);
-        }
-        in_force
-    }
-
-    /// Queues `bits` on a card whose rate is limited, and returns the time until the last of them has
-    /// passed.
-    fn queue(&self, card: CardId, is_arriving: bool, bits: f64, per_second: f64) -> Duration {
-        let nanoseconds = |bits: f64| (bits / per_second * 1e9).saturating_as::<u64>();
-        let now = clock::now();
-        let needed = nanoseconds(bits);
-        // Any process can write that time, so one that no real queue would reach is not believed.
-        let horizon = now.saturating_add(nanoseconds(LONGEST_QUEUE_BITS));
-        let book = |busy_until: u64| {
-            if (now..horizon).contains(&busy_until) { busy_until } else { now }.saturating_add(needed)
-        };
-        let queues = &self.rule_stats.busy_until[card.index()];
-        let busy_until = if is_arriving { &queues.rx } else { &queues.tx };
-        let before = busy_until.fetch_update(Relaxed, Relaxed, |it| Some(book(it))).unwrap_or(0);
-        Duration::from_nanos(book(before) - now)
-    }
-}
 
 /// A packet's random numbers. They depend on nothing that timing could change.
 struct Rng(u64);
@@ -118,24 +50,67 @@ impl Rng {
     }
 }
 
+/// A rule that covers the path between two cards, in one direction or in both.
+struct Match {
+    /// This is the rule's index in the table.
+    rule: usize,
+    there: bool,
+    back: bool,
+    is_random: bool,
+}
+
+/// What the table says of the path from one card to another. It is worked out once, so that a packet pays
+/// only for the rules that concern it.
+#[derive(Default)]
+struct PathRules {
+    is_blocked: bool,
+    on_packets: Vec<Match>,
+    with_status: Vec<usize>,
+    with_timeout: Option<usize>,
+}
+
+impl PathRules {
+    fn find(table: &Table, cards @ [from, to]: [CardId; 2]) -> Self {
+        let mut found = Self { is_blocked: !table.groups_allow(cards), ..Self::default() };
+        let Some((source, target)) = table.card_name(from).zip(table.card_name(to)) else { return found };
+        for (index, ActiveRule { rule, .. }) in table.rules.iter().enumerate() {
+            let (there, back) = (rule.covers_path(source, target), rule.covers_path(target, source));
+            if (there || back) && rule.acts_on_packets() {
+                found.on_packets.push(Match { rule: index, there, back, is_random: rule.is_random() });
+            }
+            found.with_status.extend((there && rule.status.is_some()).then_some(index));
+            found.with_timeout = (there && rule.timeout.is_some()).then_some(index).or(found.with_timeout);
+        }
+        found
+    }
+}
+
+#[derive(Default)]
+struct Paths(FxHashMap<[CardId; 2], PathRules>);
+
+impl Paths {
+    fn between(&mut self, table: &Table, cards: [CardId; 2]) -> &PathRules {
+        self.0.entry(cards).or_insert_with(|| PathRules::find(table, cards))
+    }
+}
+
 pub(crate) struct Injector {
-    published: Shared<Published>,
+    shared: Arc<SharedRules>,
     version: u32,
     table: Table,
+    paths: Paths,
     has_faults: bool,
-    triggers: Triggers,
 }
 
 impl Injector {
-    pub fn new(published: Shared<Published>, rule_stats: Shared<RuleStats>) -> Self {
-        let triggers = Triggers { rule_stats, states: FxHashMap::default() };
-        Self { published, version: 0, table: Table::default(), has_faults: false, triggers }
+    pub fn new(shared: Arc<SharedRules>) -> Self {
+        Self { shared, version: 0, table: Table::default(), paths: Paths::default(), has_faults: false }
     }
 
     /// Reloads the rules if they have changed. Otherwise it costs one load.
     #[inline]
     pub fn refresh(&mut self) {
-        if self.published.version() != self.version {
+        if self.shared.published.version() != self.version {
             self.reload();
         }
     }
@@ -143,15 +118,17 @@ impl Injector {
     #[cold]
     fn reload(&mut self) {
         // A hub that was killed while it wrote never finishes.
-        let mut attempts = (0..1000).map(|_| self.published.read().ok_or_else(std::thread::yield_now));
+        let mut attempts = (0..1000).map(|_| self.shared.published.read().ok_or_else(std::thread::yield_now));
         let Some(read) = attempts.find_map(Result::ok) else { return };
         (self.version, self.table) = read;
         let rules = &self.table.rules;
-        self.triggers.states.retain(|id, _| rules.iter().any(|it| it.id == *id));
+        self.shared.keep_only(rules);
+        self.paths.0.clear();
         self.has_faults = self.table.has_groups()
             || rules.iter().any(|it| it.rule.acts_on_packets() || it.rule.status.is_some());
     }
 
+    #[inline]
     pub fn has_faults(&self) -> bool {
         self.has_faults
     }
@@ -161,36 +138,35 @@ impl Injector {
     }
 
     pub fn fault_action(&mut self, cards @ [from, to]: [CardId; 2], attempt: &Attempt) -> FaultAction {
-        let mut action = FaultAction { is_lost: !self.table.groups_allow(cards), ..FaultAction::default() };
+        let PathRules { is_blocked, on_packets, .. } = self.paths.between(&self.table, cards);
+        let mut action = FaultAction { is_lost: *is_blocked, ..FaultAction::default() };
         let Some((source, target)) = self.table.card_name(from).zip(self.table.card_name(to)) else {
             return action;
         };
-        for active @ ActiveRule { rule, .. } in &self.table.rules {
-            let (there, back) = (rule.covers_path(source, target), rule.covers_path(target, source));
-            if !((there || back)
-                && rule.acts_on_packets()
-                && rule.covers_operation(attempt.operation)
-                && self.triggers.is_in_force(active))
-            {
+        for &Match { rule, there, back, is_random } in on_packets {
+            let active @ ActiveRule { rule, .. } = &self.table.rules[rule];
+            if !(rule.covers_operation(attempt.operation) && self.shared.is_in_force(active)) {
                 continue;
             }
-            let mut rng = Rng::new(active, [source, target], attempt);
             let path = &rule.path;
-            let [loss, loss_back, duplicate, reorder, hold, jitter, jitter_back] =
-                std::array::from_fn(|_| rng.next_fraction());
+            let [loss, loss_back, duplicate, reorder, hold, jitter, jitter_back] = if is_random {
+                let mut rng = Rng::new(active, [source, target], attempt);
+                std::array::from_fn(|_| rng.next_fraction())
+            } else {
+                Default::default()
+            };
+            let part_of = |whole: Duration, part| if whole.is_zero() { whole } else { whole.mul_f64(part) };
             if there {
                 action.is_lost |= loss < path.loss;
                 action.is_repeated |= duplicate < path.duplicate;
-                let held = if reorder < path.reorder {
-                    SHORTEST_HOLD + (LONGEST_HOLD - SHORTEST_HOLD).mul_f64(hold)
-                } else {
-                    Duration::ZERO
-                };
-                action.delay += path.delay + path.jitter.mul_f64(jitter) + held;
+                action.delay += path.delay + part_of(path.jitter, jitter);
+                if reorder < path.reorder {
+                    action.delay += SHORTEST_HOLD + part_of(LONGEST_HOLD - SHORTEST_HOLD, hold);
+                }
             }
             if back {
                 action.ack_is_lost |= loss_back < path.loss;
-                action.ack_delay += path.delay + path.jitter.mul_f64(jitter_back);
+                action.ack_delay += path.delay + part_of(path.jitter, jitter_back);
             }
             // The data of a read travels back. It queues on the card that the rule names.
             let is_read = attempt.operation == Operation::Read;
@@ -199,7 +175,7 @@ impl Injector {
                     if is_read { (to, target, from) } else { (from, source, to) };
                 let is_arriving = !rule.from.covers(card_name)
                     || rule.from == Default::default() && rule.to != Default::default();
-                action.delay += self.triggers.queue(
+                action.delay += self.shared.queue(
                     if is_arriving { receiver } else { sender },
                     is_arriving,
                     8.0 * f64::from(attempt.length),
@@ -215,27 +191,18 @@ impl Injector {
         table.rules.iter().filter(move |it| is_about(&it.rule))
     }
 
-    pub fn injected_status(&mut self, [from, to]: [CardId; 2], operation: Operation) -> Option<Status> {
-        let (from, to) = self.table.card_name(from).zip(self.table.card_name(to))?;
-        let rules = Self::select(&self.table, |rule| {
-            rule.status.is_some() && rule.covers_path(from, to) && rule.covers_operation(operation)
-        });
+    pub fn injected_status(&mut self, cards: [CardId; 2], operation: Operation) -> Option<Status> {
+        let rules =
+            self.paths.between(&self.table, cards).with_status.iter().map(|&it| &self.table.rules[it]);
         // Every rule counts the request, and the last that is in force decides.
-        Status::from_repr(
-            rules.filter(|it| self.triggers.is_in_force(it)).fold(None, |_, it| it.rule.status)?,
-        )
+        let in_force = rules.filter(|it| it.rule.covers_operation(operation) && self.shared.is_in_force(it));
+        Status::from_repr(in_force.fold(None, |_, it| it.rule.status)?)
     }
 
-    pub fn retry_timeout(&mut self, [from, to]: [CardId; 2]) -> Duration {
-        let covers = |rule: &Rule| {
-            self.table
-                .card_name(from)
-                .zip(self.table.card_name(to))
-                .is_some_and(|(from, to)| rule.covers_path(from, to))
-        };
-        let latest = Self::select(&self.table, |rule| rule.timeout.is_some() && covers(rule)).last();
+    pub fn retry_timeout(&mut self, cards: [CardId; 2]) -> Duration {
+        let latest = self.paths.between(&self.table, cards).with_timeout.map(|it| &self.table.rules[it]);
         let Some(latest) = latest else { return DEFAULT_RETRY_TIMEOUT };
-        self.triggers.rule_stats.matches[latest.stats_index].fetch_max(1, Relaxed);
+        self.shared.rule_stats.matches[latest.stats_index].fetch_max(1, Relaxed);
         latest.rule.timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT)
     }
 
@@ -245,7 +212,7 @@ impl Injector {
         for active in Self::select(&self.table, |rule| rule.from.covers(card_name)) {
             if let Some(admin) =
                 active.rule.admin.as_ref().filter(|admin| admin.opcode.is_none_or(|it| it == opcode as u8))
-                && self.triggers.is_in_force(active)
+                && self.shared.is_in_force(active)
             {
                 total = AdminFault { stall: total.stall + admin.stall, fail: total.fail.or(admin.fail) };
             }
@@ -263,7 +230,7 @@ impl Injector {
         let Some(card_name) = self.table.card_name(card) else { return false };
         // This must not stop at the first rule, because each counts the request.
         Self::select(&self.table, |rule| rule.memlock && rule.from.covers(card_name))
-            .filter(|it| self.triggers.is_in_force(it))
+            .filter(|it| self.shared.is_in_force(it))
             .count()
             > 0
     }

@@ -6,11 +6,13 @@
 mod injector;
 mod parse;
 mod rule;
+mod shared;
 mod table;
 
 pub(crate) use self::injector::Injector;
 pub use self::parse::BadRule;
 pub use self::rule::{ListedRule, Rule};
+pub(crate) use self::shared::SharedRules;
 pub use self::table::{ActiveRule, Location, Published, RuleStats, SecurityGroup, Table};
 
 pub const MAX_RULES: usize = 256;

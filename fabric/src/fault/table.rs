@@ -42,9 +42,9 @@ pub struct ActiveRule {
 }
 
 #[derive(Serialize, Deserialize)]
-struct TableCard {
-    node: NodeName,
-    position: usize,
+struct TableNode {
+    name: NodeName,
+    cards: Range<usize>,
     location: Location,
 }
 
@@ -52,16 +52,21 @@ struct TableCard {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Table {
     pub rules: Vec<ActiveRule>,
-    /// A [`CardId`] indexes this.
-    cards: Vec<TableCard>,
+    /// These are in the order of their cards.
+    nodes: Vec<TableNode>,
 }
 
 impl Table {
     /// Enters a node's `cards`, which follow all others or replace those of a node that has gone.
     pub fn set_node(&mut self, node: &NodeName, cards: Range<usize>, location: &Location) {
-        let replaced = cards.start..cards.end.min(self.cards.len());
-        let card = |position| TableCard { node: node.clone(), position, location: location.clone() };
-        self.cards.splice(replaced, (0..cards.len()).map(card));
+        self.nodes.retain(|it| it.cards.end <= cards.start || cards.end <= it.cards.start);
+        let position = self.nodes.partition_point(|it| it.cards.start < cards.start);
+        self.nodes.insert(position, TableNode { name: node.clone(), cards, location: location.clone() });
+    }
+
+    fn node_of(&self, card: CardId) -> Option<&TableNode> {
+        let position = self.nodes.partition_point(|it| it.cards.end <= card.index());
+        self.nodes.get(position).filter(|it| it.cards.contains(&card.index()))
     }
 
     /// Returns each rule that limits a card's use of `resource`, with its limit.
@@ -71,11 +76,11 @@ impl Table {
     }
 
     pub(crate) fn card_name(&self, card: CardId) -> Option<CardName<'_>> {
-        self.cards.get(card.index()).map(|it| (&it.node, it.position))
+        self.node_of(card).map(|it| (&it.name, card.index() - it.cards.start))
     }
 
     fn location(&self, card: CardId) -> &Location {
-        self.cards.get(card.index()).map_or(&Location { zone: None, group: None }, |it| &it.location)
+        self.node_of(card).map_or(&Location { zone: None, group: None }, |it| &it.location)
     }
 
     pub(crate) fn group_name(&self, card: CardId) -> Option<&str> {
@@ -83,7 +88,7 @@ impl Table {
     }
 
     pub(super) fn has_groups(&self) -> bool {
-        self.cards.iter().any(|it| it.location.group.is_some())
+        self.nodes.iter().any(|it| it.location.group.is_some())
     }
 
     pub(super) fn are_in_one_zone(&self, cards: [CardId; 2]) -> bool {

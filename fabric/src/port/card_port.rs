@@ -5,38 +5,51 @@ use std::time::Duration;
 use az::WrappingAs;
 use softefa_device_model::abi::{Gid, Operation, QpNumber, Status};
 use softefa_device_model::platform::{
-    Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketPort, Route, SharedBytes, Transit, TxContext,
+    Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketId, PacketPort, Route, SharedBytes, Transit,
+    TxContext,
 };
 
 use super::Port;
 use super::peers::InFlight;
-use crate::topology::{CardId, ProcessId};
+use crate::topology::{CardId, MAX_PORTS, PortId};
 
-/// The [`PacketPort`] of one card. Each [`Route`] has a ring of its own. Its low half is the process that
-/// takes the packets, and its high half is a *lane*, which is zero except in two cases:
-///
-/// - Under faults a lane is two cards, so that packets held between them take no slots from others.
-/// - To another host it is two cards and a queue pair, so that a link never waits for one process.
+/// The [`PacketPort`] of one card. A [`Route`] has the destination card in its top bits, and a [`RingKey`] in
+/// the others.
 pub(super) struct CardPort<'a> {
     pub port: &'a mut Port,
     pub card: usize,
 }
 
-const PROCESS_BITS: u32 = u32::BITS;
-const CARD_BITS: u32 = crate::topology::MAX_CARDS.ilog2();
+/// Names a ring of a port. Its low half is the port that takes the packets, and its high half is a *lane*,
+/// which is zero except in two cases:
+///
+/// - Under faults a lane is two cards, so that packets held between them take no slots from others.
+/// - To another host it is two cards and a queue pair, so that a link never waits for one process.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct RingKey(u128);
 
-pub(super) fn process_of(route: Route) -> ProcessId {
-    ProcessId(route.0.wrapping_as())
+const KEY_BITS: u32 = u128::BITS - u16::BITS;
+/// A tag has its port in the bits above these.
+const TAG_BITS: u32 = u32::BITS - MAX_PORTS.ilog2();
+
+impl RingKey {
+    #[inline]
+    pub fn of(route: Route) -> Self {
+        Self(route.0 & ((1 << KEY_BITS) - 1))
+    }
+
+    pub fn peer(self) -> PortId {
+        PortId::from_bits(self.0.wrapping_as())
+    }
 }
 
 impl CardPort<'_> {
     fn ends(&self, destination: Gid) -> [CardId; 2] {
-        [self.port.cards[self.card].id, self.port.routes.card(destination).unwrap_or(CardId::NONE)]
+        [self.port.cards()[self.card].id, self.port.routes.card(destination).unwrap_or(CardId::NONE)]
     }
 
     fn lane(&self, to: CardId, qp: QpNumber) -> u64 {
-        const { assert!(crate::topology::MAX_CARDS_PER_NODE < 1 << (16 - CARD_BITS)) };
-        u64::from(qp.0) << 16 | (self.card as u64 + 1) << CARD_BITS | u64::from(to.0)
+        (self.card as u64 + 1) << 32 | u64::from(qp.0) << 16 | u64::from(to.0)
     }
 }
 
@@ -47,45 +60,47 @@ impl Transit for CardPort<'_> {
 }
 
 impl PacketPort for CardPort<'_> {
+    #[inline]
     fn route(&self, gid: Gid, qp: QpNumber) -> Option<Route> {
         let routes = &self.port.routes;
         let card = routes.card(gid)?;
-        let (lane, process) = match (routes.is_remote(gid), self.port.injector.has_faults()) {
-            (true, _) => (self.lane(card, qp), ProcessId::GATEWAY),
+        let (lane, peer) = match (routes.is_remote(gid), self.port.injector.has_faults()) {
+            (true, _) => (self.lane(card, qp), PortId::GATEWAY),
             (false, true) => (self.lane(card, QpNumber(0)), routes.owner(card, qp)?),
             (false, false) => (0, routes.owner(card, qp)?),
         };
-        Some(Route(lane << PROCESS_BITS | u64::from(process.0)))
+        Some(Route(
+            u128::from(card.0) << KEY_BITS | u128::from(lane) << u64::BITS | u128::from(peer.to_bits()),
+        ))
     }
 
+    #[inline]
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked> {
-        let index = self.port.outbound_for(route)?;
+        let index = self.port.outbound_for(RingKey::of(route))?;
         let payload = self.port.outbound[index].ring.next_payload();
         self.port.is_congested = payload.is_none();
         payload.ok_or(Blocked::Full)
     }
 
-    fn send(
-        &mut self,
-        _: Route,
-        card: Gid,
-        header: &Header,
-        context: TxContext,
-        trailer: Option<&FaultTrailer>,
-    ) {
-        let [_, to] = self.ends(card);
-        let outbound = &mut self.port.outbound[self.port.latest_outbound];
+    #[inline]
+    fn send(&mut self, route: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>) {
+        let (_, index) = self.port.latest_outbound.expect("a slot has been offered");
+        let (outbound, to) = (&mut self.port.outbound[index], CardId((route.0 >> KEY_BITS).wrapping_as()));
         outbound.ring.send(to, header, InFlight { card: self.card, context }, trailer);
-        outbound.needs_kick = true;
+        if !std::mem::replace(&mut outbound.needs_kick, true) {
+            self.port.unkicked.push(index);
+        }
     }
 
     /// Packets to another host are always tracked, because a link can be cut at any time.
+    #[inline]
     fn has_faults(&self, card: Gid) -> bool {
         self.port.injector.has_faults() || self.port.routes.is_remote(card)
     }
 
-    fn sender(&self) -> u32 {
-        self.port.process_id().0
+    fn packet_id(&self, tag: u32, version: u32) -> PacketId {
+        let PortId { process, index } = self.port.id;
+        PacketId { sender: process.0, tag: index.index().wrapping_as::<u32>() << TAG_BITS | tag, version }
     }
 
     fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction {

@@ -7,12 +7,17 @@ use crate::ring::RxPacket;
 
 /// The cards behind a port. A card is named by its position on the node.
 pub(super) trait Cards {
+    fn count(&self) -> usize;
     fn respond(&mut self, card: usize, packet: &RxPacket);
     fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes);
 }
 
 /// The pair is the devices and a function that returns the platform of each.
 impl<P, D: Device<P>, F: Fn(usize) -> P> Cards for (&mut [D], F) {
+    fn count(&self) -> usize {
+        self.0.len()
+    }
+
     #[inline]
     fn respond(&mut self, card: usize, packet: &RxPacket) {
         let (devices, platform_of) = self;

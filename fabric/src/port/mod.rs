@@ -1,138 +1,135 @@
-//! An attached process's end of the fabric.
+//! An attached process's ends of the fabric.
 
 mod allocator;
+mod attachment;
 mod card_port;
 mod device;
 mod peers;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::card::Device;
 use softefa_device_model::error::Nak;
-use softefa_device_model::platform::{PacketPort, Route};
-use softefa_os::private_fd::PrivateFd;
-use softefa_os::shm::{Others, Shared};
+use softefa_device_model::platform::PacketPort;
+use softefa_os::clock;
+use softefa_os::shm::Shared;
 
-pub use self::allocator::HubAllocator;
-use self::allocator::KeyPool;
-use self::card_port::CardPort;
+pub use self::allocator::{Claims, HubAllocator};
+pub use self::attachment::Attachment;
+use self::card_port::{CardPort, RingKey};
 use self::peers::{Inbound, Outbound};
-use crate::control::protocol::{Reply, Request};
 use crate::control::{Client, ClientError};
-use crate::environment;
 use crate::fault::Injector;
-use crate::ring::{RingSlots, Urgency, WakerHandle};
+use crate::ring::{Activity, RingSlots, Urgency, WakerHandle, Wakers, Watchlist};
 use crate::telemetry::Telemetry;
-use crate::telemetry::capture::CaptureWriter;
-use crate::topology::{CardInfo, FabricDir, Generation, NodeName, NodeUse, ProcessId, RouteTable};
+use crate::topology::{
+    CardId, CardInfo, FabricDir, Generation, NodeName, NodeUse, PortId, PortIndex, ProcessId, RouteTable,
+};
 
+/// A port looks again after this long if it could not read its notices, or make an offer.
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The rings through which one thread at a time moves packets. The ports of a process share no lock, and
+/// write no memory in common, on the data path.
 pub struct Port {
-    client: Client,
+    id: PortId,
+    attachment: Arc<Attachment>,
     routes: Arc<Shared<RouteTable>>,
+    wakers: Arc<Shared<Wakers>>,
     telemetry: Arc<Telemetry>,
-    is_checked: bool,
-    keys: KeyPool,
     injector: Injector,
-    waker: WakerHandle,
-    cards: Vec<CardInfo>,
-    ring_slots: RingSlots,
-    outbound: Vec<Outbound>,
-    outbound_by_route: FxHashMap<Route, usize>,
-    /// This is the index in `outbound` of the ring that was last asked for.
-    latest_outbound: usize,
-    inbound: Vec<Inbound>,
+    first_card: CardId,
+    outbound: Watchlist<Outbound>,
+    outbound_by_key: FxHashMap<RingKey, usize>,
+    /// This is the ring that was last asked for, and its index in `outbound`.
+    latest_outbound: Option<(RingKey, usize)>,
+    /// These rings have had packets since their peers were last kicked.
+    unkicked: Vec<usize>,
+    /// These have had packets since their peers were last roused.
+    unroused: Vec<usize>,
+    inbound: Watchlist<Inbound>,
     is_congested: bool,
+    /// An offer has had to wait since the last [`Port::prepare_to_sleep`].
+    has_waiting_offer: bool,
+    is_hub_gone: bool,
     /// The port has acted on everything up to this generation. `None` forces another look.
     seen: Option<Generation>,
+    has_ended_rings: bool,
+    /// This says whether an offer has arrived since the last [`Port::watch_hub`].
+    has_had_offer: bool,
     /// Keeps the same error from being printed twice in a row.
     last_reported: Option<Nak>,
 }
 
 impl Port {
+    /// Attaches this process to the fabric, and returns its first port.
     pub fn attach(
         fabric: &FabricDir,
         node: &NodeName,
         node_use: NodeUse,
         ring_slots: RingSlots,
     ) -> Result<Self, ClientError> {
-        let mut client = Client::connect(fabric)?;
-        let cards = client.describe(node)?;
-        let program = match node_use {
-            // A guest has its node's name for its host name.
-            NodeUse::Exclusive => node.to_string(),
-            NodeUse::Shared => {
-                let name = std::fs::read("/proc/self/comm").unwrap_or_default();
-                String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
-            }
-        };
-        let (Reply::Attached { process: owner, is_checked }, fds) = client.call(&Request::Attach {
-            node: node.clone(),
-            node_use,
-            program,
-            runs: environment::runs(),
-        })?
-        else {
-            return Err(ClientError::Unexpected);
-        };
-        let mut fds = fds.into_iter();
-        let mut next_fd = || fds.next().ok_or_else(ClientError::no_descriptors);
-        let [routes, wakers, stats, faults, rule_stats] =
-            [next_fd()?, next_fd()?, next_fd()?, next_fd()?, next_fd()?];
-        let capture_writer = fds.next().map(|spool| CaptureWriter::start(PrivateFd::new(spool)?));
-        let capture_writer = capture_writer.transpose().map_err(ClientError::Map)?;
-        let routes: Arc<Shared<RouteTable>> =
-            Arc::new(Shared::map(routes, Others::Read).map_err(ClientError::Map)?);
-        let wakers = Arc::new(Shared::map(wakers, Others::Write).map_err(ClientError::Map)?);
-        let waker = WakerHandle { wakers, owner };
-        Ok(Self {
-            client,
-            telemetry: Arc::new(Telemetry::new(
-                Shared::map(stats, Others::Write).map_err(ClientError::Map)?,
-                routes.clone(),
-                Shared::map(&faults, Others::Read).map_err(ClientError::Map)?,
-                cards.clone(),
-                capture_writer,
-            )),
-            is_checked,
-            keys: KeyPool::default(),
-            injector: Injector::new(
-                Shared::map(faults, Others::Read).map_err(ClientError::Map)?,
-                Shared::map(rule_stats, Others::Write).map_err(ClientError::Map)?,
-            ),
-            seen: None,
-            last_reported: None,
-            latest_outbound: 0,
-            routes,
-            waker,
-            cards,
-            ring_slots,
-            outbound: Vec::new(),
-            outbound_by_route: FxHashMap::default(),
-            inbound: Vec::new(),
+        Ok(Self::new(Attachment::new(fabric, node, node_use, ring_slots)?.into(), PortIndex::FIRST))
+    }
+
+    /// Returns another port of the same process. Each `index` may be used once.
+    pub fn sibling(&self, index: PortIndex) -> Self {
+        Self::new(self.attachment.clone(), index)
+    }
+
+    fn new(attachment: Arc<Attachment>, index: PortIndex) -> Self {
+        let Attachment { routes, telemetry, rules, waker, cards, .. } = &*attachment;
+        Self {
+            id: PortId { process: waker.owner, index },
+            routes: routes.clone(),
+            wakers: waker.wakers.clone(),
+            telemetry: Arc::new(Telemetry::new(telemetry.clone(), routes.clone(), index)),
+            injector: Injector::new(rules.clone()),
+            first_card: cards[0].id,
+            outbound: Watchlist::default(),
+            outbound_by_key: FxHashMap::default(),
+            latest_outbound: None,
+            unkicked: Vec::new(),
+            unroused: Vec::new(),
+            inbound: Watchlist::default(),
             is_congested: false,
-        })
+            has_waiting_offer: false,
+            is_hub_gone: false,
+            seen: None,
+            has_ended_rings: false,
+            has_had_offer: false,
+            last_reported: None,
+            attachment,
+        }
     }
 
-    /// Closes a forked child's copy of the hub's socket, so that the hub notices when the parent ends. The
-    /// child did not inherit the mappings, so it must not unmap them.
+    /// Drops the port in a forked child, which did not inherit the mappings and must not unmap them.
     pub fn abandon(self) {
-        let Self { client, routes, telemetry, injector, waker, outbound, inbound, .. } = self;
-        std::mem::forget((routes, telemetry, injector, waker, outbound, inbound));
-        drop(client);
+        let Self { attachment, routes, wakers, telemetry, injector, outbound, inbound, .. } = self;
+        std::mem::forget((routes, wakers, telemetry, injector, outbound, inbound));
+        if let Some(attachment) = Arc::into_inner(attachment) {
+            attachment.abandon();
+        }
     }
 
-    pub fn process_id(&self) -> ProcessId {
-        self.waker.owner
+    pub fn id(&self) -> PortId {
+        self.id
+    }
+
+    pub fn attachment(&self) -> Arc<Attachment> {
+        self.attachment.clone()
     }
 
     pub fn cards(&self) -> &[CardInfo] {
-        &self.cards
+        &self.attachment.cards
     }
 
     /// Says whether `--check` was on when this process attached.
+    #[inline]
     pub fn is_checked(&self) -> bool {
-        self.is_checked
+        self.attachment.is_checked
     }
 
     pub fn telemetry(&self) -> Arc<Telemetry> {
@@ -140,25 +137,38 @@ impl Port {
     }
 
     pub fn waker(&self) -> &WakerHandle {
-        &self.waker
+        &self.attachment.waker
     }
 
+    /// Returns an allocator that waits for the hub whenever it needs it.
     pub fn allocator(&mut self, card: usize) -> HubAllocator<'_> {
         self.injector.refresh();
-        HubAllocator { port: self, card }
+        HubAllocator { port: self, card, deferred: None }
+    }
+
+    /// Returns an allocator that never waits. It fails instead, and notes in `claims` what it lacks.
+    pub fn deferring_allocator<'a>(&'a mut self, card: usize, claims: &'a mut Claims) -> HubAllocator<'a> {
+        HubAllocator { deferred: Some(claims), ..self.allocator(card) }
     }
 
     /// Returns the port through which a card sends. Call [`Port::kick`] after using it.
+    #[inline]
     pub fn packet_port(&mut self, card: usize) -> impl PacketPort {
         self.injector.refresh();
         CardPort { port: self, card }
     }
 
-    /// Wakes the sleeping peers that have been sent something.
+    /// Tells the peers that have been sent something, and wakes those that sleep.
+    #[inline]
     pub fn kick(&mut self) {
-        for outbound in self.outbound.iter_mut().filter(|it| it.needs_kick) {
+        while let Some(index) = self.unkicked.pop() {
+            let Some(outbound) = self.outbound.get_mut(index) else { continue };
             outbound.needs_kick = false;
-            kick_peer(&self.waker, &self.client, outbound.peer, Urgency::Ordinary);
+            outbound.ring.announce(self.wakers.packets(outbound.peer));
+            kick_peer(&self.wakers, &self.attachment.client, outbound.peer.process);
+            if !std::mem::replace(&mut outbound.needs_rouse, true) {
+                self.unroused.push(index);
+            }
         }
     }
 
@@ -167,43 +177,69 @@ impl Port {
         self.is_congested
     }
 
-    /// Wakes the peers that owe an ACK, even those whose program was recently seen polling.
-    pub fn kick_unacked_peers(&self) {
-        for outbound in
-            self.outbound.iter().filter(|it| it.ring.in_flight() > 0 && it.peer != ProcessId::GATEWAY)
-        {
-            self.waker.of(outbound.peer).wake(Urgency::Stalled);
-        }
+    /// Wakes the peers that owe an ACK, even those whose program was recently seen polling. Each is woken
+    /// once for what it has been sent, so two sleeping processes do not keep each other awake.
+    pub fn rouse_unacked_peers(&mut self) {
+        self.unroused.retain(|&index| {
+            let Some(Outbound { ring, peer, needs_rouse, .. }) = self.outbound.get_mut(index) else {
+                return false;
+            };
+            *needs_rouse &=
+                ring.in_flight() > 0 && *peer != PortId::GATEWAY && !self.wakers.of(peer.process).rouse();
+            *needs_rouse
+        });
+    }
+
+    /// Returns the time after which the port needs a step although no peer has woken it.
+    pub fn prepare_to_sleep(&mut self) -> Option<Duration> {
+        self.inbound.sweep();
+        self.outbound.sweep();
+        let packets = self.inbound.watched().filter_map(|it| it.ring.next_due());
+        let due = packets.chain(self.outbound.watched().filter_map(|it| it.ring.next_due())).min();
+        let must_retry = std::mem::take(&mut self.has_waiting_offer) || self.seen.is_none();
+        let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(clock::now())));
+        until_due.into_iter().chain(must_retry.then_some(RETRY_INTERVAL)).min()
     }
 
     /// Delivers the packets and ACKs that have arrived, and says whether there were any.
     #[inline]
     pub fn receive<P>(&mut self, devices: &mut [impl Device<P>], platform_of: impl Fn(usize) -> P) -> bool {
         let devices = &mut (devices, platform_of);
-        let generation = Some(self.routes.generation(self.waker.owner));
-        let mut progressed =
-            std::mem::replace(&mut self.seen, generation) != generation && self.catch_up(devices);
-        for inbound in &mut self.inbound {
-            if inbound.serve(false, &self.routes, &self.cards, devices) {
-                kick_peer(&self.waker, &self.client, inbound.origin.process, Urgency::Ordinary);
-                if inbound.ring.is_closed() {
-                    self.seen = None;
-                }
-                progressed = true;
+        let generation = self.routes.generation(self.id.process);
+        let caught_up = self.seen != Some(generation) && self.catch_up(generation, devices);
+        let wakers = &**self.wakers;
+        let served = self.inbound.look(wakers.packets(self.id), |inbound| {
+            if !inbound.ring.has_work() {
+                return Activity::Idle;
             }
-        }
-        for outbound in self.outbound.iter_mut().filter(|it| it.ring.in_flight() > 0) {
-            progressed |= outbound.take_acks(devices);
-        }
-        progressed
+            if !inbound.serve(false, &self.routes, self.first_card, devices) {
+                return Activity::Timed;
+            }
+            inbound.ring.announce(wakers.acks(inbound.origin.port));
+            kick_peer(wakers, &self.attachment.client, inbound.origin.port.process);
+            if inbound.ring.is_closed() {
+                (self.seen, self.has_ended_rings) = (None, true);
+            }
+            Activity::Worked
+        });
+        let acked = self.outbound.look(wakers.acks(self.id), |outbound| {
+            if outbound.ring.in_flight() > 0 && outbound.take_acks(devices) {
+                Activity::Worked
+            } else if outbound.ring.next_due().is_some() {
+                Activity::Timed
+            } else {
+                Activity::Idle
+            }
+        });
+        caught_up | served | acked
     }
 }
 
 #[inline]
-fn kick_peer(wakers: &WakerHandle, hub: &Client, peer: ProcessId, urgency: Urgency) {
+fn kick_peer(wakers: &Wakers, hub: &Client, peer: ProcessId) {
     if peer != ProcessId::GATEWAY {
-        wakers.of(peer).wake(urgency);
-    } else if wakers.of(peer).claim_sleeper(urgency) {
+        wakers.of(peer).wake(Urgency::Ordinary);
+    } else if wakers.of(peer).claim_sleeper(Urgency::Ordinary) {
         hub.wake_gateway();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::error::Nak;
@@ -9,23 +10,24 @@ use softefa_device_model::platform::{Blocked, Route, TxContext};
 use softefa_os::stderr::say;
 
 use super::Port;
-use super::card_port::process_of;
+use super::card_port::RingKey;
 use super::device::Cards;
 use crate::control::protocol::Origin;
 use crate::control::{Notice, protocol};
-use crate::ring::{Consumer, Producer};
-use crate::topology::{CardInfo, ProcessId, RouteTable};
+use crate::ring::{Consumer, Producer, Watch, Watched};
+use crate::topology::{CardId, Generation, PortId, RouteTable};
 
 /// Without the hub, nobody can tell a peer that is stopped from one that is dead.
 const TIMEOUT_WITHOUT_HUB: Duration = Duration::from_secs(5);
 
 /// A ring through which this process sends.
 pub(super) struct Outbound {
-    pub peer: ProcessId,
-    route: Route,
+    pub peer: PortId,
+    key: RingKey,
     pub ring: Producer<InFlight>,
-    /// Says whether packets have been sent since the peer was last kicked.
+    /// These say whether the ring is in [`Port::unkicked`] and in [`Port::unroused`].
     pub needs_kick: bool,
+    pub needs_rouse: bool,
     serial: u64,
     /// This is kept only once the hub is gone.
     stalled: Option<Stall>,
@@ -51,8 +53,16 @@ impl Outbound {
     #[inline]
     pub fn take_acks(&mut self, devices: &mut impl Cards) -> bool {
         self.ring.take_acks(self.end, |InFlight { card, context }, ack, slot| {
-            devices.on_ack(card, context, self.peer.checked_ack(ack), slot)
+            devices.on_ack(card, context, self.peer.process.checked_ack(ack), slot)
         })
+    }
+}
+
+impl Watched for Outbound {
+    type Word = AtomicU32;
+
+    fn watch(&self) -> &Watch<AtomicU32> {
+        self.ring.watch()
     }
 }
 
@@ -62,18 +72,26 @@ pub(super) struct Inbound {
     pub ring: Consumer,
 }
 
+impl Watched for Inbound {
+    type Word = AtomicU32;
+
+    fn watch(&self) -> &Watch<AtomicU32> {
+        self.ring.watch()
+    }
+}
+
 impl Inbound {
     #[inline]
     pub fn serve(
         &mut self,
         peer_is_gone: bool,
         routes: &RouteTable,
-        cards: &[CardInfo],
+        first_card: CardId,
         devices: &mut impl Cards,
     ) -> bool {
         self.ring.serve(peer_is_gone, |packet| {
-            let card = packet.card.index().wrapping_sub(cards[0].id.index());
-            if card < cards.len() && self.origin.may_send(routes, packet) {
+            let card = packet.card.index().wrapping_sub(first_card.index());
+            if card < devices.count() && self.origin.may_send(routes, packet) {
                 devices.respond(card, packet);
             } else {
                 packet.ack(Err(Nak::Garbled));
@@ -84,14 +102,21 @@ impl Inbound {
 
 impl Port {
     #[inline]
-    pub(super) fn outbound_for(&mut self, route: Route) -> Result<usize, Blocked> {
-        if self.outbound.get(self.latest_outbound).is_none_or(|it| it.route != route) {
-            self.latest_outbound = match self.outbound_by_route.get(&route) {
-                Some(&index) => index,
-                None => self.connect(route)?,
-            };
+    pub(super) fn outbound_for(&mut self, key: RingKey) -> Result<usize, Blocked> {
+        match self.latest_outbound {
+            Some((latest, index)) if latest == key => Ok(index),
+            _ => self.find_outbound(key),
         }
-        Ok(self.latest_outbound)
+    }
+
+    #[inline(never)]
+    fn find_outbound(&mut self, key: RingKey) -> Result<usize, Blocked> {
+        let index = match self.outbound_by_key.get(&key) {
+            Some(&index) => index,
+            None => self.connect(key)?,
+        };
+        self.latest_outbound = Some((key, index));
+        Ok(index)
     }
 
     pub(super) fn is_on_its_way(
@@ -100,37 +125,44 @@ impl Port {
         route: Route,
         matches: impl Fn(TxContext) -> bool,
     ) -> bool {
-        self.outbound_by_route.get(&route).is_some_and(|&index| {
+        self.outbound_by_key.get(&RingKey::of(route)).is_some_and(|&index| {
             let Outbound { peer, ring, .. } = &self.outbound[index];
-            ring.is_on_its_way(*peer == ProcessId::GATEWAY, |it| it.card == card && matches(it.context))
+            ring.is_on_its_way(*peer == PortId::GATEWAY, |it| it.card == card && matches(it.context))
         })
     }
 
     #[cold]
-    fn connect(&mut self, route: Route) -> Result<usize, Blocked> {
-        let peer = process_of(route);
-        if !self.routes.is_attached(peer) {
+    fn connect(&mut self, key: RingKey) -> Result<usize, Blocked> {
+        let peer = key.peer();
+        if !self.routes.is_attached(peer.process) {
             return Err(Blocked::Gone);
         }
-        let slots = self.ring_slots.among(self.outbound.len());
+        // The gateway takes offers at once, and without a hub they fail at once.
+        let takes_turns = peer != PortId::GATEWAY && !self.is_hub_gone;
+        let offered = if takes_turns && !self.wakers.offers(peer.process).join(self.routes.attached()) {
+            Err(Blocked::Full)
+        } else {
+            self.offer(peer).inspect_err(|_| self.wakers.offers(peer.process).leave())
+        };
+        let (ring, serial) = offered.inspect_err(|_| self.has_waiting_offer = true)?;
+        let (needs_kick, needs_rouse) = (false, false);
+        let outbound =
+            Outbound { peer, key, ring, needs_kick, needs_rouse, serial, stalled: None, end: None };
+        let index = self.outbound.insert(outbound);
+        self.outbound_by_key.insert(key, index);
+        Ok(index)
+    }
+
+    /// Makes a ring to `peer`, and returns it with the serial number of its offer.
+    fn offer(&mut self, peer: PortId) -> Result<(Producer<InFlight>, u64), Blocked> {
+        let slots = self.attachment.ring_slots.among(self.outbound.len(), self.routes.attached());
         let (ring, fd) =
             Producer::create(slots).map_err(|error| Blocked::Broken(self.report_no_ring(&error)))?;
-        let serial = match self.client.offer(peer, slots, fd.as_fd()) {
-            Ok(serial) => serial,
-            Err(error) if protocol::is_congestion(&error) => return Err(Blocked::Full),
-            Err(error) => return Err(Blocked::Broken(self.report_hub_gone(&error))),
-        };
-        self.outbound_by_route.insert(route, self.outbound.len());
-        self.outbound.push(Outbound {
-            peer,
-            route,
-            ring,
-            needs_kick: false,
-            serial,
-            stalled: None,
-            end: None,
-        });
-        Ok(self.outbound.len() - 1)
+        match self.attachment.client.offer(self.id.index, peer, slots, fd.as_fd()) {
+            Ok(serial) => Ok((ring, serial)),
+            Err(error) if protocol::is_congestion(&error) => Err(Blocked::Full),
+            Err(error) => Err(Blocked::Broken(self.report_hub_gone(&error))),
+        }
     }
 
     fn report_no_ring(&mut self, cause: &io::Error) -> Nak {
@@ -150,56 +182,79 @@ impl Port {
 
     /// Handles the hub's notices, and removes the rings that have ended.
     #[cold]
-    pub(super) fn catch_up(&mut self, devices: &mut impl Cards) -> bool {
-        while let Some(notice) = self.client.next_notice() {
-            match notice {
-                Notice::Offer(offer) => match self.client.accept(&offer) {
-                    Ok(ring) => self.inbound.push(Inbound { origin: offer.origin, ring }),
+    pub(super) fn catch_up(&mut self, generation: Generation, devices: &mut impl Cards) -> bool {
+        let seen = self.seen.take();
+        self.has_ended_rings |= seen.is_none_or(|seen| seen.departures != generation.departures);
+        let Some(notices) = self.attachment.client.take_notices(self.id.index) else { return false };
+        self.seen = Some(generation);
+        notices.into_iter().for_each(|notice| self.act_on(notice));
+        std::mem::take(&mut self.has_ended_rings) && self.remove_ended_rings(devices)
+    }
+
+    fn act_on(&mut self, notice: Notice) {
+        match notice {
+            Notice::Offer(offer) => {
+                self.wakers.offers(self.id.process).leave();
+                self.has_had_offer = true;
+                self.has_ended_rings |= !self.routes.is_attached(offer.origin.port.process);
+                match self.attachment.client.accept(&offer) {
+                    Ok(ring) => _ = self.inbound.insert(Inbound { origin: offer.origin, ring }),
                     Err(error) => _ = self.report_no_ring(&error),
-                },
-                Notice::Declined { by, serial } => {
-                    for outbound in self.outbound.iter_mut().filter(|it| it.peer == by && it.serial == serial)
-                    {
-                        outbound.end = Some(Nak::NoRing);
-                    }
                 }
             }
+            Notice::Declined { by, serial } => {
+                let declined =
+                    self.outbound.iter_mut().filter(|it| it.peer.process == by && it.serial == serial);
+                declined.for_each(|outbound| outbound.end = Some(Nak::NoRing));
+                self.has_ended_rings = true;
+            }
         }
-        // The packets and ACKs that a dead peer wrote are still delivered.
+    }
+
+    /// The packets and ACKs that a dead peer wrote are still delivered.
+    fn remove_ended_rings(&mut self, devices: &mut impl Cards) -> bool {
         let mut progressed = false;
-        let has_ended = |it: &mut Inbound| it.ring.is_closed() || !self.routes.is_attached(it.origin.process);
-        for mut inbound in self.inbound.extract_if(.., has_ended) {
-            progressed |= inbound.serve(true, &self.routes, &self.cards, devices);
+        let has_ended =
+            |it: &Inbound| it.ring.is_closed() || !self.routes.is_attached(it.origin.port.process);
+        for mut inbound in self.inbound.remove_if(has_ended) {
+            progressed |= inbound.serve(true, &self.routes, self.first_card, devices);
         }
-        for outbound in self.outbound.iter_mut().filter(|outbound| !self.routes.is_attached(outbound.peer)) {
+        for outbound in self.outbound.iter_mut().filter(|it| !self.routes.is_attached(it.peer.process)) {
             outbound.end = Some(Nak::ProcessGone);
         }
-        for mut outbound in self.outbound.extract_if(.., |it| it.end.is_some()) {
+        for mut outbound in self.outbound.remove_if(|it| it.end.is_some()) {
             progressed |= outbound.take_acks(devices);
+            self.outbound_by_key.remove(&outbound.key);
+            self.latest_outbound = None;
         }
-        self.outbound_by_route =
-            self.outbound.iter().enumerate().map(|(index, outbound)| (outbound.route, index)).collect();
         progressed
     }
 
     /// Fails the requests that wait for a notice which a dead hub will never send. Call it a few times a
-    /// second.
-    pub fn watch_hub(&mut self) {
-        if self.outbound.iter().all(|it| it.ring.in_flight() == 0) {
+    /// second, and say whether any packet has yet to find a slot.
+    pub fn watch_hub(&mut self, has_unsent: bool) {
+        // A peer may have died between joining the queue of offers and making its offer.
+        if !std::mem::take(&mut self.has_had_offer) && self.id.index == Default::default() {
+            self.wakers.offers(self.id.process).leave();
+        }
+        if !has_unsent && self.outbound.iter_mut().all(|it| it.ring.in_flight() == 0) {
             return;
         }
-        let Err(cause) = self.client.check_connection() else { return };
-        for outbound in &mut self.outbound {
+        let Err(cause) = self.attachment.client.check_connection() else { return };
+        self.is_hub_gone = true;
+        let mut has_failed = false;
+        for outbound in self.outbound.iter_mut() {
             let Some(awaited) = outbound.ring.awaited() else { continue };
             let stall = outbound.stalled.filter(|it| it.packet == awaited);
             let stall = stall.unwrap_or_else(|| Stall { packet: awaited, since: Instant::now() });
             outbound.stalled = Some(stall);
-            if outbound.peer == ProcessId::GATEWAY || stall.since.elapsed() >= TIMEOUT_WITHOUT_HUB {
+            if outbound.peer == PortId::GATEWAY || stall.since.elapsed() >= TIMEOUT_WITHOUT_HUB {
                 outbound.end = Some(Nak::HubGone);
-                self.seen = None;
+                has_failed = true;
             }
         }
-        if self.seen.is_none() {
+        if has_failed {
+            self.seen = None;
             self.report_hub_gone(&cause);
         }
     }

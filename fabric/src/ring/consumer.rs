@@ -16,7 +16,7 @@ use softefa_os::shm::{Others, Shared};
 use zerocopy::FromZeros;
 
 use super::slot::{Label, RxPacket, Slot, TAKEN};
-use super::{Ring, RingSlots};
+use super::{ReadyMap, Ring, RingSlots, Watch, Watched};
 
 /// A packet that a fault rule delays. The order of the fields makes the earliest sort first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,8 +50,28 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
         self.is_closed
     }
 
+    /// Makes sure that the producer, whose map is `ready`, will look at the ACKs.
+    #[inline]
+    pub fn announce(&self, ready: &ReadyMap<W>) {
+        self.ring.producer_watch.announce(ready);
+    }
+
+    /// Returns the [time](now) at which the first packet that a rule delays falls due.
+    pub(crate) fn next_due(&self) -> Option<u64> {
+        self.held.peek().map(|Reverse(held)| held.due)
+    }
+
     fn slot(&self, number: u32) -> &Slot<W> {
-        &self.ring[self.slots.index(number)]
+        &self.ring.slots[self.slots.index(number)]
+    }
+
+    /// Says whether a packet has arrived, or is being held.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        let slot = self.slot(self.received);
+        // Fetches the start of the payload beside the mark, and not after it.
+        std::hint::black_box(slot.payload[0].load(Relaxed));
+        slot.label(self.received).is_some() || !self.held.is_empty()
     }
 
     /// Serves one ring's worth at most, so that a fast sender cannot keep the caller here.
@@ -61,8 +81,6 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
         for _ in self.held.len()..self.slots.0 as usize {
             let number = self.received;
             let slot = self.slot(number);
-            // Fetches the start of the payload beside the mark, and not after it.
-            std::hint::black_box(slot.payload[0].load(Relaxed));
             match slot.label(number) {
                 None => break,
                 Some(Label::CLOSED) => self.is_closed = true,
@@ -97,6 +115,14 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
             any = true;
         }
         any
+    }
+}
+
+impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Watched for Consumer<R> {
+    type Word = W;
+
+    fn watch(&self) -> &Watch<W> {
+        &self.ring.consumer_watch
     }
 }
 

@@ -1,4 +1,4 @@
-//! loom runs the ring and the waker through every interleaving and reordering that the memory model allows.
+//! loom runs the protocols between processes through every interleaving and reordering that the memory model allows.
 
 use std::sync::Arc;
 
@@ -9,13 +9,14 @@ use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{Ack, Header};
 use zerocopy::FromZeros;
 
+use super::offers::OfferQueue;
 use super::slot::Slot;
 use super::waker::{Urgency, WakeOn, Waker};
-use super::{Consumer, MAX_SLOTS, Producer, Ring, RingSlots};
+use super::{Activity, Consumer, MAX_SLOTS, Producer, ReadyMap, Ring, RingSlots, Watch, Watched, Watchlist};
 use crate::topology::CardId;
 
 type Memory = Arc<Ring<AtomicU32>>;
-const STACK: usize = 1 << 17;
+const STACK: usize = 1 << 19;
 
 fn spawn<T: 'static + Send>(work: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
     thread::Builder::new().stack_size(STACK).spawn(work).unwrap()
@@ -27,7 +28,10 @@ fn model(slots: u32, test: fn(Producer<u32, Memory>, Consumer<Memory>)) {
             let Slot::<u32> { label, header, payload, due, packet_id, .. } = FromZeros::new_zeroed();
             Slot { mark: AtomicU32::new(0), label, header, payload, due, packet_id }
         };
-        let ring: Memory = (0..MAX_SLOTS).map(slot).collect::<Arc<[_]>>().try_into().ok().unwrap();
+        let slot_array: Box<[_; MAX_SLOTS]> =
+            (0..MAX_SLOTS).map(slot).collect::<Vec<_>>().try_into().ok().unwrap();
+        let [consumer_watch, producer_watch] = [(); 2].map(|()| Watch(AtomicU32::new(0)));
+        let ring = Arc::new(Ring { consumer_watch, producer_watch, slots: *slot_array });
         test(Producer::over(ring.clone(), RingSlots(slots)), Consumer::over(ring, RingSlots(slots)));
     };
     loom::model(move || spawn(with_ring).join().unwrap());
@@ -149,5 +153,86 @@ fn a_requester_that_falls_asleep_misses_no_ack() {
         waker.prepare_to_wait(WakeOn::Any);
         let has_ack = !acks(&mut producer, None).is_empty();
         assert!(responder.join().unwrap() || has_ack);
+    });
+}
+
+fn ready_map() -> Arc<ReadyMap<AtomicU32>> {
+    Arc::new(ReadyMap { top: AtomicU32::new(0), words: std::array::from_fn(|_| AtomicU32::new(0)) })
+}
+
+/// Lets `ring` go idle and its watcher fall asleep, while `publish` gives it work and says whether it has
+/// announced that. `serve` says whether it found the work.
+fn race_to_stop_watching<T: Watched<Word = AtomicU32> + Send + 'static>(
+    ring: T,
+    serve: fn(&mut T) -> bool,
+    publish: impl FnOnce(&ReadyMap<AtomicU32>),
+) {
+    let (ready, waker) = (ready_map(), Arc::new(Waker::over(AtomicU32::new(0))));
+    let look = move |list: &mut Watchlist<T>, ready: &ReadyMap<_>| {
+        list.look(ready, |ring| if serve(ring) { Activity::Worked } else { Activity::Idle })
+    };
+    let watcher = spawn({
+        let (ready, waker) = (ready.clone(), waker.clone());
+        move || {
+            let mut list = Watchlist::default();
+            list.patience = 1;
+            list.insert(ring);
+            let found_early = look(&mut list, &ready) | look(&mut list, &ready);
+            waker.prepare_to_wait(WakeOn::Any);
+            (found_early | look(&mut list, &ready), list)
+        }
+    });
+    publish(&ready);
+    let must_wake = waker.claim_sleeper(Urgency::Ordinary);
+    let (was_found, mut list) = watcher.join().unwrap();
+    assert!(was_found || must_wake && look(&mut list, &ready), "work waits in a ring that nobody watches");
+}
+
+fn serve_all(consumer: &mut Consumer<Memory>) -> bool {
+    consumer.serve(false, |packet| packet.ack(Ok(())))
+}
+
+#[test]
+fn no_packet_is_missed_in_a_ring_that_goes_idle() {
+    model(1, |mut producer, consumer| {
+        race_to_stop_watching(consumer, serve_all, |ready| {
+            send(&mut producer, 0);
+            producer.announce(ready);
+        });
+    });
+}
+
+#[test]
+fn no_ack_is_missed_in_a_ring_that_goes_idle() {
+    model(1, |mut producer, mut consumer| {
+        send(&mut producer, 0);
+        race_to_stop_watching(
+            producer,
+            |producer| !acks(producer, None).is_empty(),
+            |ready| {
+                assert!(serve_all(&mut consumer));
+                consumer.announce(ready);
+            },
+        );
+    });
+}
+
+/// Shows that the model can fail.
+#[test]
+#[should_panic(expected = "work waits in a ring that nobody watches")]
+fn a_packet_that_is_not_announced_is_missed() {
+    model(1, |mut producer, consumer| race_to_stop_watching(consumer, serve_all, |_| send(&mut producer, 0)));
+}
+
+#[test]
+fn a_queue_of_offers_admits_no_more_than_its_room_and_then_frees_it() {
+    const PROCESSES_WITH_ROOM_FOR_ONE: u32 = 1000;
+    loom::model(|| {
+        let queue = Arc::new(OfferQueue(AtomicU32::new(0)));
+        let its_queue = queue.clone();
+        let rival = thread::spawn(move || its_queue.join(PROCESSES_WITH_ROOM_FOR_ONE));
+        assert!(queue.join(PROCESSES_WITH_ROOM_FOR_ONE) != rival.join().unwrap());
+        queue.leave();
+        assert!(queue.join(PROCESSES_WITH_ROOM_FOR_ONE));
     });
 }

@@ -8,28 +8,46 @@
 //!
 //! A packet under fault rules has a trailer that says when it is due. The consumer holds it until
 //! then and serves later ones, so ACKs too are then taken out of order.
+//!
+//! An end does not poll all its rings. It stops watching an idle one, and its peer then marks the ring in a
+//! [`ReadyMap`]. See [`Watchlist`].
 
 mod consumer;
 #[cfg(test)]
 mod interleavings;
+mod offers;
 mod producer;
 mod slot;
 mod waker;
+mod watchlist;
 
 use std::str::FromStr;
 use std::sync::atomic::AtomicU32;
 
 use az::Az;
 use serde::{Deserialize, Serialize};
+use zerocopy::FromBytes;
 
 pub use self::consumer::Consumer;
 pub use self::producer::Producer;
 pub use self::slot::RxPacket;
 pub use self::waker::{Urgency, WakeOn, WakerHandle, Wakers};
+pub use self::watchlist::ReadyMap;
+pub(crate) use self::watchlist::{Activity, Watch, Watched, Watchlist};
 
 pub const MAX_SLOTS: usize = 64;
 
-pub type Ring<W = AtomicU32> = [slot::Slot<W>; MAX_SLOTS];
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Ring<W = AtomicU32> {
+    consumer_watch: Watch<W>,
+    producer_watch: Watch<W>,
+    slots: [slot::Slot<W>; MAX_SLOTS],
+}
+
+impl Ring {
+    pub const FIRST_SLOT: u64 = std::mem::offset_of!(Self, slots) as u64;
+}
 
 /// The number of packets that may be in flight in a ring. It is a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,18 +78,21 @@ impl FromStr for RingSlots {
 }
 
 impl RingSlots {
-    /// Returns the size of the next ring of a process that already has that many. Later rings are smaller,
-    /// because their number grows with the square of a job's size.
-    pub(crate) fn among(self, rings: usize) -> Self {
-        Self(self.0.min(match rings {
-            ..8 => 64,
-            8..24 => 16,
-            _ => 8,
+    /// Returns the size of the next ring of a port that already has that many `rings`, on a host with that
+    /// many `processes`. Later rings are smaller, because their number grows with the square of a job's size.
+    pub(crate) fn among(self, rings: usize, processes: u32) -> Self {
+        Self(self.0.min(match (processes, rings) {
+            (..=96, ..8) | (..=160, ..4) | (_, ..2) => 64,
+            (..=96, ..24) => 16,
+            (..=96, _) => 8,
+            (..=160, _) => 4,
+            _ => 2,
         }))
     }
 
+    #[inline]
     pub fn index(self, packet: u32) -> usize {
-        (packet & (self.0 - 1)) as usize
+        (packet & (self.0 - 1)) as usize % MAX_SLOTS
     }
 }
 
@@ -128,7 +149,7 @@ mod tests {
     fn a_scribbled_mark_fails_its_packet() {
         let (mut producer, fd) = Producer::create(RingSlots(2)).unwrap();
         producer.send(CardId(0), &Header::default(), (), None);
-        rustix::io::pwrite(fd, b"junk", 0).unwrap();
+        rustix::io::pwrite(fd, b"junk", Ring::FIRST_SLOT).unwrap();
         assert_eq!(acks(&mut producer, false), [Err(Nak::Garbled)]);
     }
 

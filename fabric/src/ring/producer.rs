@@ -14,7 +14,7 @@ use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
 
 use super::slot::{Label, TAKEN};
-use super::{MAX_SLOTS, Ring, RingSlots};
+use super::{MAX_SLOTS, ReadyMap, Ring, RingSlots, Watch, Watched};
 use crate::topology::CardId;
 
 #[derive(Clone, Copy, Default)]
@@ -32,6 +32,8 @@ pub struct Producer<T, R = Shared<Ring>> {
     slots: RingSlots,
     sent: u32,
     acked: u32,
+    /// An ACK that has arrived may be taken at this time.
+    next_due: Option<u64>,
     pending: [Pending<T>; MAX_SLOTS],
 }
 
@@ -44,7 +46,7 @@ impl<T: Copy + Default> Producer<T> {
 
 impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<T, R> {
     pub(super) fn over(ring: R, slots: RingSlots) -> Self {
-        Self { ring, slots, sent: 0, acked: 0, pending: [Default::default(); MAX_SLOTS] }
+        Self { ring, slots, sent: 0, acked: 0, next_due: None, pending: [Default::default(); MAX_SLOTS] }
     }
 
     pub fn in_flight(&self) -> u32 {
@@ -57,14 +59,14 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
     }
 
     pub fn next_payload(&self) -> Option<&SharedBytes> {
-        (self.in_flight() < self.slots.0).then(|| &self.ring[self.slots.index(self.sent)].payload[..])
+        (self.in_flight() < self.slots.0).then(|| &self.ring.slots[self.slots.index(self.sent)].payload[..])
     }
 
     /// Sends the slot of [`Producer::next_payload`].
     #[inline]
     pub fn send(&mut self, to: CardId, header: &Header, context: T, trailer: Option<&FaultTrailer>) {
         let index = self.slots.index(self.sent);
-        let slot = &self.ring[index];
+        let slot = &self.ring.slots[index];
         slot.set_header(header);
         let mut label = Label(to.0.into());
         let mut ack_due = 0;
@@ -84,6 +86,17 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         self.sent = self.sent.wrapping_add(1);
     }
 
+    /// Makes sure that the consumer, whose map is `ready`, will look at what has been sent.
+    #[inline]
+    pub fn announce(&self, ready: &ReadyMap<W>) {
+        self.ring.consumer_watch.announce(ready);
+    }
+
+    /// Returns the [time](now) at which the first ACK that a rule delays may be taken.
+    pub(crate) fn next_due(&self) -> Option<u64> {
+        self.next_due
+    }
+
     /// Returns whether a packet that `matches` has certainly not been accepted. If the ring `is_relayed`,
     /// its consumer only forwards packets, so one that is due may have arrived.
     pub(crate) fn is_on_its_way(&self, is_relayed: bool, matches: impl Fn(T) -> bool) -> bool {
@@ -91,7 +104,7 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         fence(Acquire);
         (0..self.in_flight()).map(|later| self.acked.wrapping_add(later)).any(|number| {
             let index = self.slots.index(number);
-            let (slot, pending) = (&self.ring[index], self.pending[index]);
+            let (slot, pending) = (&self.ring.slots[index], self.pending[index]);
             let waits = || slot.due.load(Relaxed) > if is_relayed { now() } else { TAKEN };
             pending.has_trailer
                 && !pending.is_taken
@@ -101,8 +114,9 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
     }
 
     /// Lets the consumer drop the ring, although this process lives on. Nothing may be in flight.
-    pub fn close(self) {
-        self.ring[self.slots.index(self.sent)].publish(self.sent, Label::CLOSED);
+    pub fn close(self, ready: &ReadyMap<W>) {
+        self.ring.slots[self.slots.index(self.sent)].publish(self.sent, Label::CLOSED);
+        self.announce(ready);
     }
 
     /// Passes each ACK that has arrived to `take`, and says whether there was any. If the ring has ended,
@@ -110,10 +124,11 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
     #[inline]
     pub fn take_acks(&mut self, end: Option<Nak>, mut take: impl FnMut(T, Ack, &SharedBytes)) -> bool {
         let oldest = self.acked;
+        self.next_due = None;
         let mut any = false;
         for number in (0..self.in_flight()).map(|later| oldest.wrapping_add(later)) {
             let index = self.slots.index(number);
-            let slot = &self.ring[index];
+            let slot = &self.ring.slots[index];
             let pending = &mut self.pending[index];
             if !pending.is_taken {
                 // The NAK for a dead process is not a packet, so no rule delays it.
@@ -123,8 +138,12 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
                         || *ack == Err(Nak::ProcessGone)
                         || pending.ack_due <= now()
                 };
-                match slot.ack(number).or(end.map(Err)).filter(is_due) {
-                    Some(ack) => take(pending.context, ack, &slot.payload),
+                match slot.ack(number).or(end.map(Err)) {
+                    Some(ack) if is_due(&ack) => take(pending.context, ack, &slot.payload),
+                    Some(_) => {
+                        self.next_due = Some(pending.ack_due.min(self.next_due.unwrap_or(u64::MAX)));
+                        continue;
+                    }
                     None if pending.has_trailer => continue,
                     None => break,
                 }
@@ -134,5 +153,13 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
             self.acked = self.acked.wrapping_add((number == self.acked).into());
         }
         any
+    }
+}
+
+impl<T, W: Word + 'static, R: Deref<Target = Ring<W>>> Watched for Producer<T, R> {
+    type Word = W;
+
+    fn watch(&self) -> &Watch<W> {
+        &self.ring.producer_watch
     }
 }

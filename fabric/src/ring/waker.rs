@@ -12,7 +12,9 @@ use softefa_os::atomic::Word;
 use softefa_os::shm::Shared;
 use zerocopy::FromBytes;
 
-use crate::topology::{PROCESS_TABLE_SIZE, ProcessId};
+use super::ReadyMap;
+use super::offers::OfferQueue;
+use crate::topology::{MAX_PORTS, PROCESS_TABLE_SIZE, PortId, ProcessId};
 
 const AWAKE: u32 = 0;
 
@@ -38,7 +40,48 @@ pub struct Waker<W = AtomicU32> {
     sleep: W,
 }
 
-pub type Wakers = [Waker; PROCESS_TABLE_SIZE];
+/// All that peers write to get one process's attention.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Attention {
+    waker: Waker,
+    offers: OfferQueue,
+    /// Each port has a map for its packets and one for its ACKs.
+    ready: [[ReadyMap; 2]; MAX_PORTS],
+}
+
+/// The table that all processes of a host can write.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Wakers([Attention; PROCESS_TABLE_SIZE]);
+
+impl Wakers {
+    #[inline]
+    pub fn of(&self, process: ProcessId) -> &Waker {
+        &self.0[process.index()].waker
+    }
+
+    pub(crate) fn offers(&self, process: ProcessId) -> &OfferQueue {
+        &self.0[process.index()].offers
+    }
+
+    /// Returns the map of the rings that bring packets to `port`.
+    #[inline]
+    pub fn packets(&self, port: PortId) -> &ReadyMap {
+        &self.0[port.process.index()].ready[port.index.index()][0]
+    }
+
+    /// Returns the map of the rings that bring ACKs to `port`.
+    #[inline]
+    pub fn acks(&self, port: PortId) -> &ReadyMap {
+        &self.0[port.process.index()].ready[port.index.index()][1]
+    }
+
+    /// Forgets the offers that were meant for the last process with this one's index.
+    pub fn reset(&self, process: ProcessId) {
+        self.offers(process).0.store(0, Relaxed);
+    }
+}
 
 impl<W: Word> Waker<W> {
     #[cfg(test)]
@@ -48,6 +91,7 @@ impl<W: Word> Waker<W> {
 
     /// Says whether the caller, who has published its work, must wake the sleeper. The fence pairs with
     /// that of [`Waker::prepare_to_wait`]: either the sleeper sees the work, or this sees the sleeper.
+    #[inline]
     pub(crate) fn claim_sleeper(&self, urgency: Urgency) -> bool {
         self.sleep.fence(SeqCst);
         let sleep = self.sleep.load(Relaxed);
@@ -73,10 +117,26 @@ impl<W: Word> Waker<W> {
 }
 
 impl Waker {
+    #[inline]
     pub fn wake(&self, urgency: Urgency) {
         if self.claim_sleeper(urgency) {
-            let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
+            self.wake_claimed();
         }
+    }
+
+    #[cold]
+    fn wake_claimed(&self) {
+        let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
+    }
+
+    /// Wakes a thread that sleeps through ordinary kicks. Returns false if the thread is awake, because it
+    /// may then be about to sleep without a look.
+    pub(crate) fn rouse(&self) -> bool {
+        let sleep = self.sleep.load(Relaxed);
+        if sleep == WakeOn::Stall as u32 {
+            self.wake(Urgency::Stalled);
+        }
+        sleep != AWAKE
     }
 }
 
@@ -88,16 +148,8 @@ pub struct WakerHandle {
 }
 
 impl WakerHandle {
-    pub(crate) fn of(&self, process: ProcessId) -> &Waker {
-        &self.wakers[process.index()]
-    }
-
-    pub fn owner(&self) -> ProcessId {
-        self.owner
-    }
-
     fn own(&self) -> &Waker {
-        self.of(self.owner)
+        self.wakers.of(self.owner)
     }
 
     /// Says that the thread is about to sleep. Look for work once more before [`WakerHandle::wait`].

@@ -1,66 +1,47 @@
 //! A process's counters and credit. The hub maps them too, so they outlive `kill -9`.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use softefa_device_model::abi::{Counter, Operation};
+use softefa_device_model::abi::Counter;
 use softefa_device_model::error::FailedWr;
 use softefa_device_model::platform::MrUse;
 use softefa_device_model::profile::Resource;
 use strum::EnumCount;
 use zerocopy::FromBytes;
 
+use super::count::Count;
 use super::findings::Finding;
 use super::log::FindingLog;
 use super::resources::{ResEntry, ResTrack};
+use super::served::ServedTable;
 use super::snapshot::{CardSnapshot, DriverCounter, GpuCounter, STATUS_CODES};
 use super::waits::{Sample, Samples};
-use crate::topology::{CardId, MAX_CARDS, MAX_CARDS_PER_NODE, ProcessInfo};
+use crate::topology::{MAX_CARDS_PER_NODE, MAX_PORTS, PortIndex, ProcessInfo};
 
-/// A count with one writer, which therefore needs no locked instruction.
-#[derive(FromBytes)]
-#[repr(transparent)]
-struct Count(AtomicU64);
-
-impl Count {
-    fn add(&self, amount: u64) {
-        self.0.store(self.0.load(Relaxed).wrapping_add(amount), Relaxed);
-    }
-
-    fn add_to(&self, total: &mut u64) {
-        *total = total.wrapping_add(self.0.load(Relaxed));
-    }
-}
-
-/// One process's use of one card.
+/// One port's use of one card.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct CardStats {
-    /// The hub has granted these amounts and they are not in use. It takes them back when the card runs
-    /// short, so limits are exact.
-    credit: [AtomicU64; Resource::COUNT],
     depths: [AtomicU64; 2],
     port: [Count; Counter::COUNT],
     driver: [Count; DriverCounter::COUNT],
     gpu: [Count; GpuCounter::COUNT],
     errors: [Count; STATUS_CODES],
-    /// This is indexed by requesting card, and then by operation.
-    served: [[VolumeCount; Operation::COUNT]; MAX_CARDS],
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
-struct VolumeCount {
-    operations: Count,
-    bytes: Count,
 }
 
 /// The memory in which a process keeps its telemetry.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct ProcessStats {
-    cards: [CardStats; MAX_CARDS_PER_NODE],
+    /// The hub has granted these amounts of each card, and they are not in use. It takes them back when the
+    /// card runs short, so limits are exact.
+    credit: [[AtomicU64; Resource::COUNT]; MAX_CARDS_PER_NODE],
+    /// The hub reads the counters of this many ports, because even a read takes a page.
+    ports: AtomicUsize,
+    cards: [[CardStats; MAX_CARDS_PER_NODE]; MAX_PORTS],
+    pub(super) served: ServedTable,
     pub(super) finding_log: FindingLog,
     pub(super) restrack: ResTrack,
     pub(super) samples: Samples,
@@ -80,10 +61,35 @@ impl ProcessStats {
         self.samples.read()
     }
 
-    /// Returns the counters of the card at that position on the node.
+    pub(super) fn open_port(&self, port: PortIndex) {
+        self.ports.fetch_max(port.index() + 1, Relaxed);
+    }
+
     #[inline]
-    pub fn card(&self, position: usize) -> &CardStats {
-        &self.cards[position]
+    pub(super) fn card(&self, port: PortIndex, position: usize) -> &CardStats {
+        &self.cards[port.index()][position]
+    }
+
+    fn of_each_port(&self, position: usize) -> impl Iterator<Item = &CardStats> {
+        self.cards.iter().take(self.ports.load(Relaxed)).map(move |cards| &cards[position])
+    }
+
+    pub fn credit(&self, position: usize, resource: Resource) -> &AtomicU64 {
+        &self.credit[position][resource as usize]
+    }
+
+    /// Adds the counts of the card at `position` on the node to `snapshot`, on a fabric of that many `cards`.
+    pub fn add_to(&self, position: usize, snapshot: &mut CardSnapshot, cards: usize) {
+        self.of_each_port(position).for_each(|stats| stats.add_to(snapshot));
+        self.served.add_to(position, snapshot, cards);
+    }
+
+    pub fn add_depths_to(&self, position: usize, snapshot: &mut CardSnapshot) {
+        for stats in self.of_each_port(position) {
+            for (total, depth) in snapshot.depths.iter_mut().zip(&stats.depths) {
+                *total = total.saturating_add(depth.load(Relaxed));
+            }
+        }
     }
 
     /// Merges this process's findings into `findings`. `info` describes the process.
@@ -98,6 +104,7 @@ impl ProcessStats {
 }
 
 impl CardStats {
+    #[inline]
     pub fn count(&self, counter: Counter, amount: u64) {
         self.port[counter as usize].add(amount);
     }
@@ -118,7 +125,7 @@ impl CardStats {
     }
 
     pub fn total(&self, counter: Counter) -> u64 {
-        self.port[counter as usize].0.load(Relaxed)
+        self.port[counter as usize].get()
     }
 
     pub(super) fn count_failure(&self, failure: &FailedWr) {
@@ -131,26 +138,7 @@ impl CardStats {
         self.depths.iter().zip(depths).for_each(|(to, depth)| to.store(depth, Relaxed));
     }
 
-    pub fn add_depths_to(&self, snapshot: &mut CardSnapshot) {
-        for (total, depth) in snapshot.depths.iter_mut().zip(&self.depths) {
-            *total = total.saturating_add(depth.load(Relaxed));
-        }
-    }
-
-    pub(super) fn count_served(&self, requester: CardId, operation: Operation, length: u32) {
-        if let Some(served) = self.served.get(requester.index()) {
-            let VolumeCount { operations, bytes } = &served[operation as usize];
-            operations.add(1);
-            bytes.add(length.into());
-        }
-    }
-
-    pub fn credit(&self, resource: Resource) -> &AtomicU64 {
-        &self.credit[resource as usize]
-    }
-
-    /// Adds the counts to `snapshot`, on a fabric of that many `cards`.
-    pub fn add_to(&self, snapshot: &mut CardSnapshot, cards: usize) {
+    fn add_to(&self, snapshot: &mut CardSnapshot) {
         let counts = self.port.iter().chain(&self.driver).chain(&self.gpu).chain(&self.errors);
         let totals = snapshot
             .port
@@ -159,15 +147,5 @@ impl CardStats {
             .chain(&mut snapshot.gpu)
             .chain(&mut snapshot.errors);
         counts.zip(totals).for_each(|(count, total)| count.add_to(total));
-
-        for (requester, served) in (0..).map(CardId).zip(&self.served[..cards]) {
-            if served.iter().any(|it| it.operations.0.load(Relaxed) != 0) {
-                let totals = snapshot.served.entry(requester).or_default();
-                for (count, total) in served.iter().zip(totals) {
-                    count.operations.add_to(&mut total.operations);
-                    count.bytes.add_to(&mut total.bytes);
-                }
-            }
-        }
     }
 }

@@ -9,8 +9,9 @@ use softefa_device_model::error::{FindingKind, Severity};
 use softefa_os::clock;
 use zerocopy::FromBytes;
 
+use super::count::Count;
 use super::findings::{Aftermath, Finding, FindingDetail, FindingKey, Relevance};
-use crate::topology::ProcessInfo;
+use crate::topology::{MAX_PORTS, PortIndex, ProcessInfo};
 
 /// Half of this is more than the number of kinds, with the few topics that each has.
 pub(super) const MAX_ENTRIES: usize = 256;
@@ -21,7 +22,7 @@ const SHORTENED: usize = 256;
 /// has gone on.
 const MANY_REQUESTS: u64 = 4096;
 
-/// Counts what a process has got done. It has one writer at a time.
+/// What a process has got done.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Work {
@@ -48,14 +49,15 @@ struct Entry {
 #[repr(C)]
 pub(super) struct FindingLog {
     attached_at: AtomicU64,
-    work: Work,
+    objects: Count,
+    requests: [PortRequests; MAX_PORTS],
     entries: [Entry; MAX_ENTRIES],
 }
 
-#[inline]
-fn increment(count: &AtomicU64) {
-    count.store(count.load(Relaxed).wrapping_add(1), Relaxed);
-}
+/// Each port counts its requests in cache lines of its own.
+#[derive(FromBytes)]
+#[repr(C, align(128))]
+struct PortRequests(Count);
 
 impl FindingLog {
     pub fn open(&self) {
@@ -63,12 +65,16 @@ impl FindingLog {
     }
 
     #[inline]
-    pub fn count_request(&self) {
-        increment(&self.work.requests);
+    pub fn count_request(&self, port: PortIndex) {
+        self.requests[port.index()].0.add(1);
+    }
+
+    fn requests(&self) -> u64 {
+        self.requests.iter().fold(0, |sum, PortRequests(count)| sum.wrapping_add(count.get()))
     }
 
     pub fn count_object(&self) {
-        increment(&self.work.objects);
+        self.objects.add(1);
     }
 
     pub fn describe(&self, index: usize, key: &FindingKey<&str>, mut detail: FindingDetail, now: u64) {
@@ -92,8 +98,8 @@ impl FindingLog {
     pub fn count(&self, index: usize, now: u64) -> u64 {
         let entry = &self.entries[index];
         entry.last_at.store(now, Relaxed);
-        entry.work.requests.store(self.work.requests.load(Relaxed), Relaxed);
-        entry.work.objects.store(self.work.objects.load(Relaxed), Relaxed);
+        entry.work.requests.store(self.requests(), Relaxed);
+        entry.work.objects.store(self.objects.get(), Relaxed);
         entry.count.fetch_add(1, Release).wrapping_add(1)
     }
 
@@ -123,9 +129,9 @@ impl FindingLog {
         Finding { group, note, .. }: &Finding,
         has_newer_error: bool,
     ) -> Aftermath {
-        let since = |now: &AtomicU64, then: &AtomicU64| now.load(Relaxed).wrapping_sub(then.load(Relaxed));
-        let requests = since(&self.work.requests, &entry.work.requests);
-        let has_made_objects = since(&self.work.objects, &entry.work.objects) > 0;
+        let since = |now: u64, then: &AtomicU64| now.wrapping_sub(then.load(Relaxed));
+        let requests = since(self.requests(), &entry.work.requests);
+        let has_made_objects = since(self.objects.get(), &entry.work.objects) > 0;
         // A refusal reaches the program at once, and an error completion only when it polls.
         let has_gone_on = if note.qp.is_none() || has_newer_error {
             requests > 0 || has_made_objects

@@ -3,21 +3,24 @@
 pub mod capture;
 mod card;
 mod causes;
+mod count;
 mod counters;
 mod findings;
 mod log;
 mod recorder;
 mod resources;
+mod served;
 mod snapshot;
 pub mod waits;
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use softefa_device_model::abi::{Gid, Operation};
 use softefa_device_model::error::AdminError;
 use softefa_device_model::platform::TxPacket;
+use softefa_device_model::profile::Resource;
 use softefa_os::shm::Shared;
 use softefa_os::sync::locked;
 
@@ -33,14 +36,15 @@ pub use self::findings::{
 pub use self::recorder::MAX_OBJECTS_OF_SITE;
 use self::recorder::{Flow, Recorder};
 pub use self::resources::{ResEntry, ResRow};
+use self::served::ServedIndex;
 pub use self::snapshot::{CardSnapshot, DriverCounter, GpuCounter, StatsSnapshot, Volume};
-use crate::fault::Published;
-use crate::topology::{CardInfo, HostId, RouteTable};
+use crate::fault::SharedRules;
+use crate::topology::{CardInfo, HostId, PortIndex, RouteTable};
 
-pub struct Telemetry {
+/// What the ports of a process have in common.
+pub(crate) struct ProcessTelemetry {
     stats: Shared<ProcessStats>,
-    routes: Arc<Shared<RouteTable>>,
-    faults: Shared<Published>,
+    rules: Arc<SharedRules>,
     recorder: Mutex<Recorder>,
     /// This is set while the recorder must hear of requests that succeed.
     has_stalled_flows: AtomicBool,
@@ -51,46 +55,65 @@ pub struct Telemetry {
     capture_writer: Option<CaptureWriter>,
 }
 
-impl Telemetry {
-    pub(crate) fn new(
+impl ProcessTelemetry {
+    pub fn new(
         stats: Shared<ProcessStats>,
-        routes: Arc<Shared<RouteTable>>,
-        faults: Shared<Published>,
+        rules: Arc<SharedRules>,
         cards: Vec<CardInfo>,
         capture_writer: Option<CaptureWriter>,
     ) -> Self {
         stats.finding_log.open();
-        Self {
-            stats,
-            routes,
-            faults,
-            recorder: Mutex::default(),
-            has_stalled_flows: false.into(),
-            shortage: Mutex::default(),
-            cards,
-            capture_writer,
-        }
+        let (recorder, shortage) = Default::default();
+        Self { stats, rules, recorder, has_stalled_flows: false.into(), shortage, cards, capture_writer }
+    }
+
+    pub fn credit(&self, card: usize, resource: Resource) -> &AtomicU64 {
+        self.stats.credit(card, resource)
+    }
+
+    pub fn note_shortage(&self, shortage: Option<Box<Shortage>>) {
+        *locked(&self.shortage) = shortage;
+    }
+}
+
+/// A process's telemetry, as one of its ports writes it. Each port has counters of its own.
+pub struct Telemetry {
+    process: Arc<ProcessTelemetry>,
+    routes: Arc<Shared<RouteTable>>,
+    port: PortIndex,
+    served: ServedIndex,
+}
+
+impl Telemetry {
+    pub(crate) fn new(
+        process: Arc<ProcessTelemetry>,
+        routes: Arc<Shared<RouteTable>>,
+        port: PortIndex,
+    ) -> Self {
+        process.stats.open_port(port);
+        Self { process, routes, port, served: ServedIndex::default() }
     }
 
     pub fn card_info(&self, card: usize) -> &CardInfo {
-        &self.cards[card]
+        &self.process.cards[card]
     }
 
+    #[inline]
     pub fn card(&self, card: usize) -> &CardStats {
-        self.stats.card(card)
+        self.process.stats.card(self.port, card)
     }
 
     #[inline]
     fn count_served(&self, card: usize, requester: Gid, operation: Operation, length: u32) {
         if let Some(requester) = self.routes.card(requester) {
-            self.card(card).count_served(requester, operation, length);
+            self.served.count(&self.process.stats.served, card, requester, operation, length);
         }
     }
 
     /// Counts a finding. It calls `describe` only for the first with that key.
     #[cold]
     pub fn record(&self, key: FindingKey<&'static str>, describe: impl FnOnce() -> FindingDetail) {
-        locked(&self.recorder).record(&self.stats.finding_log, &key, describe);
+        locked(&self.process.recorder).record(&self.process.stats.finding_log, &key, describe);
     }
 
     #[cold]
@@ -100,37 +123,33 @@ impl Telemetry {
         flow: Flow,
         describe: impl FnOnce() -> FindingDetail,
     ) {
-        locked(&self.recorder).record_stall(&self.stats.finding_log, &key, flow, describe);
-        self.has_stalled_flows.store(true, Relaxed);
+        locked(&self.process.recorder).record_stall(&self.process.stats.finding_log, &key, flow, describe);
+        self.process.has_stalled_flows.store(true, Relaxed);
     }
 
     #[inline]
     fn count_success(&self, flow: Flow) {
-        self.stats.finding_log.count_request();
-        if self.has_stalled_flows.load(Relaxed) {
+        self.process.stats.finding_log.count_request(self.port);
+        if self.process.has_stalled_flows.load(Relaxed) {
             self.recover(flow);
         }
     }
 
     #[cold]
     fn recover(&self, flow: Flow) {
-        let any_left = locked(&self.recorder).recover(&self.stats.finding_log, flow);
-        self.has_stalled_flows.store(any_left, Relaxed);
+        let any_left = locked(&self.process.recorder).recover(&self.process.stats.finding_log, flow);
+        self.process.has_stalled_flows.store(any_left, Relaxed);
     }
 
     /// Notes that the process has made an object, and so has got past its earlier refusals.
     pub fn count_object(&self) {
-        self.stats.finding_log.count_object();
-    }
-
-    pub(crate) fn note_shortage(&self, shortage: Option<Box<Shortage>>) {
-        *locked(&self.shortage) = shortage;
+        self.process.stats.finding_log.count_object();
     }
 
     /// Returns the fix for a command that the card has just refused.
     pub fn fix_for_refusal(&self, card: usize, error: &AdminError) -> Option<String> {
-        let CardInfo { profile, instance, .. } = &self.cards[card];
-        match locked(&self.shortage).take() {
+        let CardInfo { profile, instance, .. } = &self.process.cards[card];
+        match locked(&self.process.shortage).take() {
             Some(shortage) if *error == AdminError::Exhausted(shortage.resource) => {
                 Some(shortage.to_string())
             }
@@ -140,8 +159,8 @@ impl Telemetry {
 
     /// Looks at once, because rules end and links heal before a run does.
     fn blockage(&self, card: usize, peer: Gid) -> Option<Blockage> {
-        let (_, table) = self.faults.read().unwrap_or_default();
-        let own = &self.cards[card];
+        let (_, table) = self.process.rules.published.read().unwrap_or_default();
+        let own = &self.process.cards[card];
         let is_remote = HostId::of(peer) != HostId::of(own.gid);
         Blockage::find(&table, own, card, self.routes.card(peer)?, is_remote)
     }
@@ -149,28 +168,28 @@ impl Telemetry {
     /// Lists an object for `rdma resource`. `index` must be one of the lowest that are free, or the object's
     /// own.
     pub fn list(&self, index: usize, card: usize, item: ResEntry) {
-        self.stats.restrack.set(index, Some((card, item)));
+        self.process.stats.restrack.set(index, Some((card, item)));
     }
 
     pub fn unlist(&self, index: usize) {
-        self.stats.restrack.set(index, None);
+        self.process.stats.restrack.set(index, None);
     }
 
     #[inline]
     fn capture(&self, card: usize, packet: &TxPacket) {
-        if let Some(writer) = &self.capture_writer {
-            writer.push(self.cards[card].gid, packet);
+        if let Some(writer) = &self.process.capture_writer {
+            writer.push(self.process.cards[card].gid, packet);
         }
     }
 
     /// Records the status with which the process is exiting.
     pub fn set_exit_status(&self, status: u8) {
-        self.stats.exit_status.store(ProcessStats::HAS_EXITED | u64::from(status), Relaxed);
+        self.process.stats.exit_status.store(ProcessStats::HAS_EXITED | u64::from(status), Relaxed);
     }
 
     /// Writes out the captured packets, for a process that is about to exit.
     pub fn finish_capture(&self) {
-        if let Some(writer) = &self.capture_writer {
+        if let Some(writer) = &self.process.capture_writer {
             writer.finish();
         }
     }

@@ -152,7 +152,7 @@ impl Sampler {
         }
         sample.items.sort_by_key(|item| std::cmp::Reverse(item.age));
         sample.items.truncate(MAX_ITEMS);
-        telemetry.stats.samples.write(&sample);
+        telemetry.process.stats.samples.write(&sample);
     }
 }
 

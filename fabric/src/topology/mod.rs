@@ -15,10 +15,12 @@ use softefa_device_model::abi::Gid;
 use softefa_device_model::profile::{Instance, PciAddress, Profile};
 
 pub use self::dir::FabricDir;
-pub use self::routes::{Generation, PROCESS_TABLE_SIZE, ProcessId, QP_TABLE_SIZE, RouteTable};
+pub use self::routes::{
+    Generation, MAX_PORTS, PROCESS_TABLE_SIZE, PortId, PortIndex, ProcessId, QP_TABLE_SIZE, RouteTable,
+};
 
 /// A fabric has at most this many cards, over all its hosts.
-pub const MAX_CARDS: usize = 1024;
+pub const MAX_CARDS: usize = 8192;
 pub const MAX_CARDS_PER_NODE: usize = Instance::MAX_CARDS;
 /// At most this many processes of one host can have a device open.
 pub const MAX_PROCESSES: usize = PROCESS_TABLE_SIZE - 1;

@@ -43,11 +43,65 @@ impl ProcessId {
     }
 }
 
+/// A process has this many ports at most, so that as many threads can move packets at once.
+pub const MAX_PORTS: usize = 8;
+
+/// Tells the ports of one process apart. It is less than [`MAX_PORTS`], whoever has chosen it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "u8")]
+pub struct PortIndex(u8);
+
+impl From<u8> for PortIndex {
+    #[inline]
+    fn from(index: u8) -> Self {
+        Self(index % MAX_PORTS as u8)
+    }
+}
+
+impl PortIndex {
+    pub const FIRST: Self = Self(0);
+
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
+        (0..MAX_PORTS as u8).map(Self)
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        usize::from(self.0) % MAX_PORTS
+    }
+}
+
+/// One end of a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PortId {
+    pub process: ProcessId,
+    pub index: PortIndex,
+}
+
+impl PortId {
+    pub const GATEWAY: Self = Self::first_of(ProcessId::GATEWAY);
+    pub(crate) const BITS: u32 = 40;
+
+    pub const fn first_of(process: ProcessId) -> Self {
+        Self { process, index: PortIndex::FIRST }
+    }
+
+    #[inline]
+    pub(crate) fn to_bits(self) -> u64 {
+        u64::from(self.index.0) << u32::BITS | u64::from(self.process.0)
+    }
+
+    #[inline]
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self { process: ProcessId(bits.wrapping_as()), index: (bits >> u32::BITS).wrapping_as::<u8>().into() }
+    }
+}
+
 /// Changes whenever a process has something to learn from the hub: a notice, or that a peer has detached.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Generation {
     notices: u32,
-    departures: u32,
+    pub(crate) departures: u32,
 }
 
 /// Maps GIDs to cards, and QPs to processes. Only the hub can write it.
@@ -56,6 +110,8 @@ pub struct Generation {
 pub struct RouteTable {
     /// Counts the processes that have detached.
     departures: AtomicU32,
+    /// This many processes are attached.
+    attached: AtomicU32,
     /// This host comes first, and an unused entry is zero.
     hosts: [AtomicU64; MAX_HOSTS],
     /// Maps a host and a card's number there to one more than its number here.
@@ -65,11 +121,12 @@ pub struct RouteTable {
     processes: [AtomicU32; PROCESS_TABLE_SIZE],
     /// Counts the notices that the hub has sent to each process.
     notices: [AtomicU32; PROCESS_TABLE_SIZE],
-    /// Each entry has a QP number in its high half and the QP's owner in its low half.
+    /// Each entry has a QP number above the bits of the port that owns the QP.
     owners: [[AtomicU64; QP_TABLE_SIZE]; MAX_CARDS],
 }
 
 impl RouteTable {
+    #[inline]
     pub fn own_host(&self) -> HostId {
         HostId(self.hosts[0].load(Relaxed))
     }
@@ -79,6 +136,7 @@ impl RouteTable {
         HostId::of(gid) != self.own_host()
     }
 
+    #[inline]
     fn index_of(&self, host: HostId) -> Option<usize> {
         self.hosts.iter().position(|it| it.load(Relaxed) == host.0)
     }
@@ -96,13 +154,19 @@ impl RouteTable {
     }
 
     /// Returns the owner and the number of the QP that has the same table entry as `qp`.
-    pub fn occupant(&self, card: CardId, qp: QpNumber) -> Option<(ProcessId, QpNumber)> {
+    #[inline]
+    pub fn occupant(&self, card: CardId, qp: QpNumber) -> Option<(PortId, QpNumber)> {
         let entry = self.owners.get(card.index())?[usize::from(qp.0) % QP_TABLE_SIZE].load(Relaxed);
-        (entry != 0).then_some((ProcessId(entry.wrapping_as()), QpNumber((entry >> 32).wrapping_as())))
+        (entry != 0).then_some((PortId::from_bits(entry), QpNumber((entry >> PortId::BITS).wrapping_as())))
     }
 
-    pub fn owner(&self, card: CardId, qp: QpNumber) -> Option<ProcessId> {
+    #[inline]
+    pub fn owner(&self, card: CardId, qp: QpNumber) -> Option<PortId> {
         self.occupant(card, qp).filter(|&(_, number)| number == qp).map(|(owner, _)| owner)
+    }
+
+    pub(crate) fn attached(&self) -> u32 {
+        self.attached.load(Relaxed)
     }
 
     /// Once this is false, all that the process wrote to its rings is visible.
@@ -146,17 +210,19 @@ impl RouteTable {
         }
     }
 
-    pub fn set_owner(&self, card: CardId, qp: QpNumber, owner: Option<ProcessId>) {
-        let entry = owner.map_or(0, |owner| u64::from(qp.0) << 32 | u64::from(owner.0));
+    pub fn set_owner(&self, card: CardId, qp: QpNumber, owner: Option<PortId>) {
+        let entry = owner.map_or(0, |owner| u64::from(qp.0) << PortId::BITS | owner.to_bits());
         self.owners[card.index()][usize::from(qp.0) % QP_TABLE_SIZE].store(entry, Release);
     }
 
     pub fn attach(&self, process: ProcessId) {
         self.processes[process.index()].store(process.0, Release);
+        self.attached.fetch_add(1, Relaxed);
     }
 
     pub fn detach(&self, process: ProcessId) {
         self.processes[process.index()].store(0, Release);
+        self.attached.fetch_sub(1, Relaxed);
         self.departures.fetch_add(1, Release);
     }
 }

@@ -135,7 +135,7 @@ impl Watched {
     pub fn check_that_requests_end(&mut self) {
         self.node.cable.faults.iter_mut().for_each(Vec::clear);
         let mut idle_rounds = 0;
-        while self.node.card.has_requests() {
+        while self.node.card.has_unsent() || self.node.card.depths(&self.node.machine)[0] > 0 {
             self.node.wait(1_000_000);
             self.step();
             let in_flight = std::mem::take(&mut self.node.cable.in_flight);

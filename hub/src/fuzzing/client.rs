@@ -12,7 +12,7 @@ use softefa_fabric::control::protocol::{Reply, Request, RunScope, VERSION};
 use softefa_fabric::control::{Client, ClientError, Notice};
 use softefa_fabric::port::Port;
 use softefa_fabric::ring::{Producer, RingSlots};
-use softefa_fabric::topology::{FabricDir, NodeName, NodeSpec, NodeUse, ProcessId, RunId};
+use softefa_fabric::topology::{FabricDir, NodeName, NodeSpec, NodeUse, PortId, PortIndex, ProcessId, RunId};
 
 pub struct FuzzClient(Client);
 
@@ -28,7 +28,7 @@ impl FuzzClient {
     /// Returns one encoded request of each kind, for the fuzzer to start from.
     pub fn requests() -> Vec<Vec<u8>> {
         use Request::*;
-        let (node, to, card) = (|| NodeName::numbered(1), ProcessId(1), 0);
+        let (node, to, card) = (|| NodeName::numbered(1), PortId::first_of(ProcessId(1)), 0);
         let spec = NodeSpec {
             instance: Some(softefa_device_model::profile::Instance::default().into()),
             cards: Some(2),
@@ -55,10 +55,10 @@ impl FuzzClient {
             Rules,
             attach(node()),
             Take { card, resource: Resource::Mr, amount: 1 },
-            ClaimQp { card },
+            ClaimQp { card, port: to.index },
             ReleaseQp { card, qp: QpNumber(512) },
             LeaseKeys,
-            Offer { to, slots: RingSlots::default(), serial: 1 },
+            Offer { from: to.index, to, slots: RingSlots::default(), serial: 1 },
             Decline { to, serial: 1 },
             WakeGateway,
         ];
@@ -88,11 +88,11 @@ impl FuzzClient {
                 .map(|packet_id| FaultTrailer { packet_id: Some(packet_id), faults: Default::default() });
             ring.send(victim.cards()[0].id, header, (), trailer.as_ref());
         }
-        self.0.offer(victim.waker().owner(), RingSlots::default(), fd.as_fd()).map(|_| fd.into())
+        self.0.offer(PortIndex::FIRST, victim.id(), RingSlots::default(), fd.as_fd()).map(|_| fd.into())
     }
 
     pub fn claim_qp(&mut self) -> Result<QpNumber, ClientError> {
-        match self.0.call(&Request::ClaimQp { card: 0 })?.0 {
+        match self.0.call(&Request::ClaimQp { card: 0, port: PortIndex::FIRST })?.0 {
             Reply::Qp(qp) => Ok(qp),
             _ => Err(ClientError::Unexpected),
         }
@@ -100,7 +100,7 @@ impl FuzzClient {
 
     /// Returns the memory of a ring that has been offered to this client.
     pub fn take_ring(&mut self) -> Option<File> {
-        let Notice::Offer(offer) = self.0.next_notice()? else { return None };
+        let Notice::Offer(offer) = self.0.take_notices(PortIndex::FIRST)?.pop()? else { return None };
         offer.ring.map(File::from)
     }
 }

@@ -13,7 +13,7 @@ use softefa_fabric::control::protocol::Reply;
 use softefa_fabric::ring::{Producer, RingSlots};
 use softefa_fabric::telemetry::StatsSnapshot;
 use softefa_fabric::topology::{
-    CardId, CardInfo, FabricDir, HostId, NodeName, NodeSpec, NodeUse, ProcessInfo,
+    CardId, CardInfo, FabricDir, HostId, NodeName, NodeSpec, NodeUse, PortId, ProcessInfo,
 };
 use zerocopy::transmute;
 
@@ -62,7 +62,8 @@ impl FuzzHost {
             queue_pairs: 0,
         };
         let (process, _) = registry.attach(info, &[])?;
-        let (qp, (parts, socket)) = (registry.claim_qp(process, 0)?, GatewayParts::new(&registry)?);
+        let port = PortId::first_of(process);
+        let (qp, (parts, socket)) = (registry.claim_qp(port, 0)?, GatewayParts::new(&registry)?);
 
         let ((mut ring, fd), slots) = (Producer::create(RingSlots::default())?, RingSlots::default());
         let read = Header {
@@ -73,7 +74,7 @@ impl FuzzHost {
             ..Header::default()
         };
         (0..2).for_each(|_| ring.send(CardId(1), &read, (), None));
-        let offer = Reply::Offer { origin: registry.origin(process), slots, serial: 1 };
+        let offer = Reply::Offer { origin: registry.origin(port), to: port.index, slots, serial: 1 };
         protocol::send(&socket, &offer, &[fd.as_fd()], SendFlags::empty())?;
         Ok(Self {
             hub: HubState::new(registry)?,

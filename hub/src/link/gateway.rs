@@ -117,7 +117,7 @@ impl Gateway {
 
     fn sleep(&mut self) {
         self.relay.kick(Urgency::Stalled);
-        self.relay.wakers[ProcessId::GATEWAY.index()].prepare_to_wait(WakeOn::Any);
+        self.relay.wakers.of(ProcessId::GATEWAY).prepare_to_wait(WakeOn::Any);
         if !self.relay.collect(&mut self.links) {
             let interest = |it: &Connection| {
                 if it.has_unsent() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
@@ -132,7 +132,7 @@ impl Gateway {
             let _ = rustix::event::poll(&mut fds, LONGEST_SLEEP.try_into().ok().as_ref());
             self.hub.gateway.drain();
         }
-        self.relay.wakers[ProcessId::GATEWAY.index()].mark_awake();
+        self.relay.wakers.of(ProcessId::GATEWAY).mark_awake();
     }
 
     fn read_link(

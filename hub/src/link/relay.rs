@@ -16,7 +16,7 @@ use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_fabric::control::protocol::Origin;
 use softefa_fabric::control::{Client, Notice, protocol};
 use softefa_fabric::ring::{Consumer, MAX_SLOTS, Producer, RingSlots, Urgency, Wakers};
-use softefa_fabric::topology::{CardId, Generation, HostId, ProcessId, RouteTable};
+use softefa_fabric::topology::{CardId, Generation, HostId, PortId, ProcessId, RouteTable};
 use softefa_os::shm::{Shared, copy_in};
 use softefa_os::stderr::say;
 use zerocopy::transmute;
@@ -74,9 +74,9 @@ pub(crate) struct Relay {
     flows_made: u64,
     /// The next round starts here, so that a full link starves no flow.
     next_turn: FlowId,
-    mirrors: BTreeMap<(HostId, FlowId, ProcessId), Mirror>,
+    mirrors: BTreeMap<(HostId, FlowId, PortId), Mirror>,
     /// Mirrors of flows that have ended stay here until their processes have emptied them.
-    draining: Vec<(ProcessId, Mirror)>,
+    draining: Vec<(PortId, Mirror)>,
     seen: Option<Generation>,
 }
 
@@ -118,25 +118,25 @@ impl Relay {
             let gone: Vec<_> = self
                 .flows
                 .iter()
-                .filter(|(_, it)| !self.routes.is_attached(it.origin.process))
+                .filter(|(_, it)| !self.routes.is_attached(it.origin.port.process))
                 .map(|(id, _)| *id)
                 .collect();
             gone.into_iter().for_each(|id| self.end_flow(id, links));
             let routes = self.routes.clone();
-            let orphans = self.all_mirrors().filter(|(owner, _)| !routes.is_attached(*owner));
+            let orphans = self.all_mirrors().filter(|(owner, _)| !routes.is_attached(owner.process));
             orphans.for_each(|(_, mirror)| mirror.end = Some(Nak::ProcessGone));
         }
         has_news | self.collect_acks(links) | self.collect_packets(links)
     }
 
     /// Lists every mirror with the process that consumes it.
-    fn all_mirrors(&mut self) -> impl Iterator<Item = (ProcessId, &mut Mirror)> {
+    fn all_mirrors(&mut self) -> impl Iterator<Item = (PortId, &mut Mirror)> {
         let live = self.mirrors.iter_mut().map(|((.., owner), mirror)| (*owner, mirror));
         live.chain(self.draining.iter_mut().map(|(owner, mirror)| (*owner, mirror)))
     }
 
     fn read_notices(&mut self) {
-        while let Some(notice) = self.client.next_notice() {
+        for notice in self.client.take_notices(PortId::GATEWAY.index).into_iter().flatten() {
             match notice {
                 Notice::Offer(offer) => match self.client.accept(&offer) {
                     Ok(ring) => {
@@ -155,7 +155,7 @@ impl Relay {
                 },
                 Notice::Declined { by, serial } => {
                     let declined =
-                        self.all_mirrors().filter(|(owner, it)| (*owner, it.serial) == (by, serial));
+                        self.all_mirrors().filter(|(owner, it)| (owner.process, it.serial) == (by, serial));
                     declined.for_each(|(_, it)| it.end = Some(Nak::NoRing));
                 }
             }
@@ -177,7 +177,7 @@ impl Relay {
         for part in [first..FlowId(u64::MAX), FlowId(0)..first] {
             for (&id, flow) in self.flows.range_mut(part) {
                 if flow.pass_on(id, TURN, Outbox::has_room, &self.routes, links) {
-                    self.wakers[flow.origin.process.index()].wake(Urgency::Ordinary);
+                    flow.kick(&self.wakers);
                     (any, self.next_turn) = (true, FlowId(id.0 + 1));
                 }
             }
@@ -190,7 +190,7 @@ impl Relay {
         self.mirrors.retain(|&(host, flow, owner), Mirror { ring, end, .. }| {
             let Some(outbox) = links.to(host).filter(|it| it.has_room()) else { return true };
             any |= ring.take_acks(*end, |(number, length), ack, slot| {
-                let ack = owner.checked_ack(ack);
+                let ack = owner.process.checked_ack(ack);
                 outbox
                     .post(&Message::Ack { flow, number, ack }, &slot[..if ack.is_ok() { length } else { 0 }]);
             });
@@ -200,7 +200,7 @@ impl Relay {
             ring.take_acks(*end, |_, _, _| ());
             ring.in_flight() == 0
         });
-        drained.for_each(|(_, mirror)| mirror.ring.close());
+        drained.for_each(|(owner, mirror)| mirror.ring.close(self.wakers.packets(owner)));
         any
     }
 
@@ -231,10 +231,10 @@ impl Relay {
         Ok(())
     }
 
-    fn make_mirror(&mut self, owner: ProcessId, slots: RingSlots) -> Result<Mirror, Nak> {
+    fn make_mirror(&mut self, owner: PortId, slots: RingSlots) -> Result<Mirror, Nak> {
         let (ring, fd) = Producer::create(slots).or(Err(Nak::NoRing))?;
         let refusal = |error| if protocol::is_congestion(&error) { Nak::Lost } else { Nak::NoRing };
-        let serial = self.client.offer(owner, slots, fd.as_fd()).map_err(refusal)?;
+        let serial = self.client.offer(PortId::GATEWAY.index, owner, slots, fd.as_fd()).map_err(refusal)?;
         // Its owner may be on its way out.
         self.seen = None;
         Ok(Mirror { ring, serial, needs_kick: false, end: None })
@@ -260,7 +260,7 @@ impl Relay {
         let packet = flow.ring.revisit(number);
         copy_in(data, &packet.payload()[..data.len()]);
         packet.ack(ack);
-        self.wakers[flow.origin.process.index()].wake(Urgency::Ordinary);
+        flow.kick(&self.wakers);
     }
 
     /// Wakes the processes that have been sent something or, for a stall, all that owe an ACK.
@@ -269,7 +269,7 @@ impl Relay {
             if std::mem::take(&mut mirror.needs_kick)
                 || urgency == Urgency::Stalled && mirror.ring.in_flight() > 0
             {
-                self.wakers[owner.index()].wake(urgency);
+                mirror.kick(&self.wakers, *owner, urgency);
             }
         }
     }
@@ -278,8 +278,9 @@ impl Relay {
         let ended: Vec<_> =
             self.mirrors.keys().filter(|key| key.0 == host && is_ended(key.1)).copied().collect();
         for key @ (.., owner) in ended {
-            self.draining.extend(self.mirrors.remove(&key).map(|mirror| (owner, mirror)));
-            self.wakers[owner.index()].wake(Urgency::Ordinary);
+            let mirror = self.mirrors.remove(&key).expect("it was just listed");
+            mirror.kick(&self.wakers, owner, Urgency::Ordinary);
+            self.draining.push((owner, mirror));
         }
     }
 
@@ -289,12 +290,25 @@ impl Relay {
             for lost in flow.forwarded.iter_mut().filter_map(|entry| entry.take_if(|it| it.host == host)) {
                 flow.ring.revisit(lost.number).ack(Err(Nak::Lost));
             }
-            self.wakers[flow.origin.process.index()].wake(Urgency::Ordinary);
+            flow.kick(&self.wakers);
         }
     }
 }
 
+impl Mirror {
+    fn kick(&self, wakers: &Wakers, owner: PortId, urgency: Urgency) {
+        self.ring.announce(wakers.packets(owner));
+        wakers.of(owner.process).wake(urgency);
+    }
+}
+
 impl Flow {
+    /// Tells the flow's process that it has ACKs.
+    fn kick(&self, wakers: &Wakers) {
+        self.ring.announce(wakers.acks(self.origin.port));
+        wakers.of(self.origin.port.process).wake(Urgency::Ordinary);
+    }
+
     /// Forwards up to `most` packets, and says whether there were any.
     fn pass_on(
         &mut self,

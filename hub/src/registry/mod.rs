@@ -28,7 +28,7 @@ use softefa_fabric::ring::{Urgency, Wakers};
 use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot};
 use softefa_fabric::topology::{
     CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
-    NodeSpec, NodeUse, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable, RunId,
+    NodeSpec, NodeUse, PortId, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable, RunId,
 };
 use softefa_os::process_state::WatchedProcess;
 use softefa_os::shm::{Others, Shared};
@@ -80,6 +80,17 @@ pub(crate) enum RequestError {
 }
 
 const ID_QUARANTINE: usize = 16;
+
+/// Returns a card's QP numbers, in the order of their use. libfabric's tests expect the lowest that is free.
+///
+/// There are ranges for 256 cards. A card that must share a range starts at another place in it, so the
+/// numbers still differ while each card has up to eight QPs.
+fn qp_numbers(card: usize) -> impl Iterator<Item = QpNumber> + Clone {
+    const RANGES: usize = (1 << u16::BITS) / QP_TABLE_SIZE;
+    let offset = card / RANGES * (QP_TABLE_SIZE * RANGES / MAX_CARDS);
+    let number = move |turn| card * QP_TABLE_SIZE + (offset + turn) % QP_TABLE_SIZE;
+    (0..QP_TABLE_SIZE).map(move |turn| QpNumber(number(turn).wrapping_as()))
+}
 
 type Amounts = [u64; Resource::COUNT];
 
@@ -167,11 +178,11 @@ impl Registry {
     /// Tells a process that a notice has been sent to it.
     pub fn alert(&self, process: ProcessId) {
         self.routes.0.count_notice(process);
-        self.wakers.0[process.index()].wake(Urgency::Stalled);
+        self.wakers.0.of(process).wake(Urgency::Stalled);
     }
 
-    pub fn origin(&self, process: ProcessId) -> Origin {
-        Origin { process, cards: self.processes.get(&process).map_or(0..0, |state| state.cards.clone()) }
+    pub fn origin(&self, port: PortId) -> Origin {
+        Origin { port, cards: self.processes.get(&port.process).map_or(0..0, |state| state.cards.clone()) }
     }
 
     pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, RequestError> {
@@ -265,10 +276,9 @@ impl Registry {
         let mut snapshot = self.cards[cards.clone()].to_vec();
         for state in self.processes.values() {
             for (position, card) in state.cards.clone().enumerate() {
-                let stats = state.stats.card(position);
                 if cards.contains(&card) {
-                    stats.add_to(&mut snapshot[card - cards.start], self.cards.len());
-                    stats.add_depths_to(&mut snapshot[card - cards.start]);
+                    state.stats.add_to(position, &mut snapshot[card - cards.start], self.cards.len());
+                    state.stats.add_depths_to(position, &mut snapshot[card - cards.start]);
                 }
             }
         }
@@ -354,6 +364,7 @@ impl Registry {
             attached_at: Instant::now(),
         };
         self.processes.insert(process, state);
+        self.wakers.0.reset(process);
         self.routes.0.attach(process);
         tracing::debug!(%node, ?process, "attached");
         Ok((process, fds))
@@ -377,7 +388,7 @@ impl Registry {
         self.routes.0.detach(process);
         let all_cards = self.cards.len();
         for (position, snapshot) in self.cards[state.cards.clone()].iter_mut().enumerate() {
-            state.stats.card(position).add_to(snapshot, all_cards);
+            state.stats.add_to(position, snapshot, all_cards);
         }
         state.stats.add_findings_to(&mut self.findings, &state.info);
         self.add_to_runs(&state.runs, state.cards.clone(), &state.stats);
@@ -422,7 +433,7 @@ impl Registry {
         if limit.saturating_sub(taken) < amount {
             for user in &mut users {
                 let granted = &mut user.granted[card][resource as usize];
-                let unused = user.stats.card(card).credit(resource).swap(0, Relaxed).min(*granted);
+                let unused = user.stats.credit(card, resource).swap(0, Relaxed).min(*granted);
                 *granted -= unused;
                 taken -= unused;
             }
@@ -434,15 +445,14 @@ impl Registry {
             .min(limit / 256);
         let state = self.process(process)?;
         state.granted[card][resource as usize] += amount + credit;
-        state.stats.card(card).credit(resource).fetch_add(credit, Relaxed);
+        state.stats.credit(card, resource).fetch_add(credit, Relaxed);
         Ok(())
     }
 
-    pub fn claim_qp(&mut self, process: ProcessId, card: usize) -> Result<QpNumber, RequestError> {
+    pub fn claim_qp(&mut self, port: PortId, card: usize) -> Result<QpNumber, RequestError> {
+        let process = port.process;
         let id = self.card_of(process, card)?;
-        // libfabric's tests expect the lowest free number. Each card has a range of its own.
-        let first = (id.index() + 1 + self.salt) * QP_TABLE_SIZE;
-        let numbers = (first..first + QP_TABLE_SIZE).map(|number| QpNumber(number.wrapping_as()));
+        let numbers = qp_numbers(id.index() + 1 + self.salt % QP_TABLE_SIZE);
         let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
         let limit = self.limit(id, Resource::Qp).min(QP_TABLE_SIZE as u64);
@@ -450,7 +460,7 @@ impl Registry {
             .next()
             .filter(|_| in_use < limit)
             .ok_or_else(|| self.shortage(process, id, Resource::Qp, 1, limit))?;
-        self.routes.0.set_owner(id, qp, Some(process));
+        self.routes.0.set_owner(id, qp, Some(port));
         self.cards[id.index()].queue_pairs += 1;
         let state = self.process(process)?;
         state.qps.push((id, qp));
@@ -470,5 +480,18 @@ impl Registry {
         let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr, None))?;
         self.process(process)?.key_blocks.push(block);
         Ok(block)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn the_first_qp_numbers_of_all_cards_differ() {
+        let numbers: HashSet<_> = (1..=MAX_CARDS).flat_map(|card| qp_numbers(card).take(8)).collect();
+        assert_eq!(numbers.len(), 8 * MAX_CARDS);
     }
 }

@@ -72,6 +72,6 @@ fn add(
 ) {
     for (position, card) in cards.enumerate() {
         let total = totals.entry(card).or_insert_with(|| CardSnapshot::new(all[card].card.clone()));
-        stats.card(position).add_to(total, all.len());
+        stats.add_to(position, total, all.len());
     }
 }

@@ -70,7 +70,8 @@ pub fn poll(guest: &Mutex<GuestCards>) {
                 card.add_to_sample(&mut sampler);
             }
             sampler.publish(&guest.port.telemetry(), Calls::default());
-            guest.port.watch_hub();
+            let has_unsent = guest.cards.iter().any(|card| card.device.card().has_unsent());
+            guest.port.watch_hub(has_unsent);
         }
         if guest.step() {
             last_progress = Instant::now();
@@ -83,8 +84,9 @@ pub fn poll(guest: &Mutex<GuestCards>) {
             SLEEP_WITHOUT_QPS
         };
         if timeout == MAX_SLEEP {
-            guest.port.kick_unacked_peers();
+            guest.port.rouse_unacked_peers();
         }
+        let timeout = guest.port.prepare_to_sleep().map_or(timeout, |until_due| until_due.min(timeout));
         MutexGuard::unlocked(&mut guest, || waker.wait(WakeOn::Any, timeout));
     }
 }

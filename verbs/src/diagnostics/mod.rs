@@ -2,11 +2,11 @@
 
 pub(crate) mod backtrace;
 pub(crate) mod libefa;
+mod mr_history;
 mod post;
 pub(crate) mod python;
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::mem::discriminant;
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ use softefa_fabric::telemetry::{
 };
 
 use self::backtrace::Backtrace;
+pub(crate) use self::mr_history::MrHistory;
 use self::post::Post;
 use crate::Error;
 
@@ -28,40 +29,19 @@ thread_local! {
 
 pub(crate) struct Diagnostics {
     telemetry: Arc<Telemetry>,
-    /// Records where each MR was registered and deregistered.
-    mr_calls: FxHashMap<Key, Vec<(CallKind, Backtrace)>>,
-    /// Lists the keys in `mr_calls` whose MRs are gone, the oldest first.
-    deregistered: VecDeque<Key>,
+    pub mr_history: Arc<MrHistory>,
     /// Holds the card and the maker of each QP. No two cards of a node have the same QP numbers.
     qps: FxHashMap<QpNumber, (usize, QpMaker)>,
     pub post: Post,
 }
 
 impl Diagnostics {
-    pub fn new(telemetry: Arc<Telemetry>) -> Self {
-        Self {
-            telemetry,
-            mr_calls: FxHashMap::default(),
-            deregistered: VecDeque::new(),
-            qps: FxHashMap::default(),
-            post: Post::default(),
-        }
+    pub fn new(telemetry: Arc<Telemetry>, mr_history: Arc<MrHistory>) -> Self {
+        Self { telemetry, mr_history, qps: FxHashMap::default(), post: Post::default() }
     }
 
-    pub fn registered(&mut self, key: Key) {
-        self.mr_calls.insert(key, vec![(CallKind::Registered, Backtrace::here())]);
-    }
-
-    pub fn deregistering(&mut self, key: Key) {
-        self.mr_calls.entry(key).or_default().push((CallKind::Deregistered, Backtrace::here()));
-        self.deregistered.push_back(key);
-        if self.deregistered.len() > Key::REMEMBERED
-            && let Some(oldest) = self.deregistered.pop_front()
-            // The key may be in use again.
-            && self.mr_calls.get(&oldest).is_some_and(|calls| calls.len() > 1)
-        {
-            self.mr_calls.remove(&oldest);
-        }
+    pub fn card_of(&self, qp: QpNumber) -> Option<usize> {
+        self.qps.get(&qp).map(|&(card, _)| card)
     }
 
     pub fn made_qp(&mut self, card: usize, qp: QpNumber) {
@@ -151,7 +131,7 @@ impl CardOwner for Diagnostics {
     }
 
     fn site_of(&self, mr: Key) -> u64 {
-        self.mr_calls.get(&mr).and_then(|calls| calls.first()).map_or(0, |(_, trace)| trace.fingerprint())
+        self.mr_history.site_of(mr)
     }
 
     fn is_posting(&self, qp: QpNumber, ordinal: u64) -> bool {
@@ -171,8 +151,7 @@ impl CardOwner for Diagnostics {
         self.telemetry.record(key, || {
             let mut detail = describe();
             let call_kind = if detail.qp.is_some() { CallKind::Posted } else { CallKind::Called };
-            let calls = detail.key.and_then(|key| self.mr_calls.get(&key)).into_iter().flatten();
-            detail.sites.extend(calls.map(|(call_kind, trace)| trace.site(*call_kind)));
+            detail.sites.extend(detail.key.into_iter().flat_map(|key| self.mr_history.sites(key)));
             detail.sites.extend(trace.map(|trace| trace.site(call_kind)));
             detail
         });

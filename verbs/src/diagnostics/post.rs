@@ -45,11 +45,6 @@ impl Post {
     }
 
     #[inline]
-    pub fn awaits_fetch(&self) -> bool {
-        self.qp.is_some() && self.first.get().is_none()
-    }
-
-    #[inline]
     pub fn wr_id(&self, Fetch { qp, ordinal, position, posted }: Fetch) -> Option<u64> {
         // Another thread may have posted to the same QP, and then there is no telling whose request this is.
         let is_mixed = matches!(self.ids, Ids::List) && self.list.len() != posted as usize;

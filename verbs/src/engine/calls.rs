@@ -14,10 +14,22 @@ static HAS_POLLED_LIBFABRIC: AtomicBool = AtomicBool::new(false);
 /// A shared entry makes both CQs count as polled, which at worst hides an unread completion.
 static POLLED_EXTENDED: [AtomicBool; ENTRIES] = [const { AtomicBool::new(false) }; ENTRIES];
 /// Holds the cookie of each QP that is within a batch. A shared entry at worst hides one of two batches.
-static OPEN_BATCHES: [AtomicU64; ENTRIES] = [const { AtomicU64::new(0) }; ENTRIES];
+static OPEN_BATCHES: [OwnLine; ENTRIES] = [const { OwnLine(AtomicU64::new(0)) }; ENTRIES];
 /// Counts the threads that are inside a call of libfabric that waits.
 static WAITERS: AtomicUsize = AtomicUsize::new(0);
 static SEES_LIBFABRIC: AtomicBool = AtomicBool::new(false);
+
+/// Keeps threads that use different QPs from taking a cache line from each other.
+#[repr(align(64))]
+struct OwnLine(AtomicU64);
+
+/// Sets a flag that many threads set, and leaves its cache line shared if it is set already.
+#[inline]
+fn raise(flag: &AtomicBool) {
+    if !flag.load(Relaxed) {
+        flag.store(true, Relaxed);
+    }
+}
 
 /// This is Fibonacci hashing, since a cookie is an aligned address.
 #[inline]
@@ -28,21 +40,21 @@ fn entry(cookie: u64) -> usize {
 /// Follows `ibv_poll_cq`, which tells the CQ's doorbell of every CQE that it reads.
 #[inline]
 pub fn polled() {
-    HAS_POLLED.store(true, Relaxed);
+    raise(&HAS_POLLED);
 }
 
 /// Follows `ibv_start_poll`. libefa does not ring the doorbell after such a poll if it has emptied the CQ.
 #[inline]
 pub fn polled_extended(cq: u64) {
     polled();
-    POLLED_EXTENDED[entry(cq)].store(true, Relaxed);
+    raise(&POLLED_EXTENDED[entry(cq)]);
 }
 
 /// Follows a poll on libfabric's direct data path, which is like an extended poll of any of the CQs.
 #[inline]
 pub fn polled_libfabric() {
     polled();
-    HAS_POLLED_LIBFABRIC.store(true, Relaxed);
+    raise(&HAS_POLLED_LIBFABRIC);
 }
 
 /// Runs `wait`, a call of libfabric that may poll for a long time without passing a hook.
@@ -62,16 +74,20 @@ pub fn found_libfabric() {
 /// Follows `ibv_wr_start`. Until the batch ends, libefa keeps it in its own memory, where the card cannot see it.
 #[inline]
 pub fn began_batch(qp: u64) {
-    OPEN_BATCHES[entry(qp)].store(qp, Relaxed);
+    OPEN_BATCHES[entry(qp)].0.store(qp, Relaxed);
 }
 
 #[inline]
 pub fn ended_batch(qp: u64) {
-    OPEN_BATCHES[entry(qp)].store(0, Relaxed);
+    OPEN_BATCHES[entry(qp)].0.store(0, Relaxed);
 }
 
 pub(crate) fn is_within_batch(qp: u64) -> bool {
-    qp != 0 && OPEN_BATCHES[entry(qp)].load(Relaxed) == qp
+    qp != 0 && OPEN_BATCHES[entry(qp)].0.load(Relaxed) == qp
+}
+
+pub(crate) fn has_waiters() -> bool {
+    WAITERS.load(Relaxed) > 0
 }
 
 pub(crate) fn sees_libfabric() -> bool {
@@ -80,12 +96,12 @@ pub(crate) fn sees_libfabric() -> bool {
 
 /// Says whether the program has polled since the last call of this function.
 pub(crate) fn take_polls() -> bool {
-    HAS_POLLED.swap(false, Relaxed) || WAITERS.load(Relaxed) > 0
+    HAS_POLLED.swap(false, Relaxed) || has_waiters()
 }
 
 /// Returns a test for whether a CQ may have been read without its doorbell, since the last call of this function.
 pub(crate) fn take_unannounced_polls() -> impl Fn(u64) -> bool {
-    let all = HAS_POLLED_LIBFABRIC.swap(false, Relaxed) || WAITERS.load(Relaxed) > 0;
+    let all = HAS_POLLED_LIBFABRIC.swap(false, Relaxed) || has_waiters();
     let some = POLLED_EXTENDED.each_ref().map(|it| it.load(Relaxed) && it.swap(false, Relaxed));
     move |cq| all || some[entry(cq)]
 }

@@ -1,111 +1,124 @@
 //! Joins the node's cards to this process's memory and to the fabric.
+//!
+//! An engine has one port, and the part of each card that its contexts use. Each opened context belongs to
+//! one engine, so threads that use different contexts share no lock.
 
 pub mod calls;
 pub(crate) mod channel;
+mod command;
+mod platform;
+pub(crate) mod table;
 pub(crate) mod waits;
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use slab::Slab;
-use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::abi::{CqNumber, Key};
+use softefa_device_model::abi::{CqNumber, Key, QpNumber};
 use softefa_device_model::card::{ActiveSet, Card, Scan};
-use softefa_device_model::error::{AdminError, FindingKind};
-use softefa_device_model::platform::{
-    AdminFault, Backing, Extent, Fetch, Memory, Observer, Platform, ResourceAllocator,
-};
-use softefa_fabric::port::{HubAllocator, Port};
-use softefa_fabric::telemetry::{
-    CardObserver, CardOwner, CardStats, DriverCounter, FindingDetail, FindingKey, ResEntry, Telemetry,
-};
-use softefa_fabric::topology::NodeUse;
+use softefa_device_model::error::FindingKind;
+use softefa_device_model::platform::{Backing, Extent, Memory};
+use softefa_fabric::port::Port;
+use softefa_fabric::telemetry::{CardOwner, CardStats, FindingDetail, FindingKey};
+use softefa_fabric::topology::{MAX_CARDS_PER_NODE, NodeUse};
 
-use self::channel::Channel;
+pub(crate) use self::platform::EventSink;
+use self::platform::{CardPlatform, Common, EnginePlatform};
+pub use self::table::EngineId;
 use self::waits::Waits;
 use crate::Error;
-use crate::diagnostics::Diagnostics;
-use crate::diagnostics::backtrace::is_within_libfabric;
+use crate::memory::GpuMr;
 use crate::memory::remaps::StaleUse;
-use crate::memory::{GpuMr, ProcessMemory, check_headroom};
 use crate::node::Node;
 
 /// `--check` holds a request this long if its program does not poll.
 const HOLD_UNTIL_POLL: Duration = Duration::from_millis(20);
 const HOLD_WITHOUT_HOOKS: Duration = Duration::from_micros(100);
-const STALL_POLL_INTERVAL: Duration = Duration::from_micros(100);
 
-/// Says where a CQ's events go.
-pub(crate) struct EventSink {
-    pub channel: Arc<Channel>,
-    pub cookie: u64,
-    pub posted: Cell<u32>,
-}
-
-/// Holds what the cards use of the process.
-pub(crate) struct ProcessPlatform {
-    pub memory: ProcessMemory,
-    pub sinks: FxHashMap<(usize, CqNumber), EventSink>,
-    /// This is what `RLIMIT_MEMLOCK` would count.
-    pub locked_bytes: u64,
-    pub diagnostics: Diagnostics,
-    pub telemetry: Arc<Telemetry>,
-    /// Allocates the slots of the table behind `rdma resource`.
-    restrack_slots: Slab<()>,
-    started: Instant,
+/// Says how the engine hears of the program's posts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hooks {
+    /// The user has turned them off.
+    Off,
+    Unseen,
+    /// Requests have come without them, and the report says so.
+    Missed,
+    Seen,
 }
 
 pub(crate) struct Engine {
     pub port: Port,
     pub cards: Vec<Card>,
-    pub platform: ProcessPlatform,
+    pub platform: EnginePlatform,
     pub waits: Waits,
-    /// Under `--check`, this maps the cookie by which the library knows a CQ to its card and number.
-    checked_cqs: FxHashMap<u64, (usize, CqNumber)>,
-    active_set: ActiveSet,
-    /// This has a bit for each card that may have requests outstanding.
-    waiting: u32,
+    /// Maps the cookie by which the library knows a CQ to its card and number.
+    cqs: FxHashMap<u64, (usize, CqNumber)>,
+    active_cards: ActiveSet,
+    /// The latest post was to this card.
+    latest_card: usize,
+    /// This has a bit for each card that may have packets to send although no doorbell is written.
+    unsent: u32,
+    /// This has a bit for each card with a CQ that has a channel.
+    with_events: u32,
+    hooks: Hooks,
+}
+
+const _: () = assert!(MAX_CARDS_PER_NODE <= u32::BITS as usize);
+
+fn cards_in(mut bits: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let card = bits.trailing_zeros() as usize;
+        bits &= bits.checked_sub(1)?;
+        Some(card)
+    })
 }
 
 impl Engine {
+    /// Attaches the process, and returns its first engine.
     pub fn attach(node: &Node) -> Result<Self, Error> {
         let Node { fabric, settings, .. } = node;
         let port = Port::attach(fabric, &settings.node, NodeUse::Shared, settings.ring_slots)?;
-        let mut cards: Vec<_> =
-            port.cards().iter().map(|card| Card::new(card.gid, card.profile.clone())).collect();
-        if port.is_checked() {
-            let hold = if node.callers_make_progress() { HOLD_UNTIL_POLL } else { HOLD_WITHOUT_HOOKS };
-            for card in &mut cards {
-                card.enable_checks(hold);
+        let process = Common::new(port.cards().len(), port.is_checked());
+        Ok(Self::new(port, process.into(), node.callers_make_progress()))
+    }
+
+    pub fn sibling(&self, id: EngineId) -> Self {
+        Self::new(self.port.sibling(id), self.platform.process.clone(), self.hooks != Hooks::Off)
+    }
+
+    fn new(port: Port, process: Arc<Common>, has_hooks: bool) -> Self {
+        let cards = port.cards().iter().zip(&process.numberings).map(|(info, numbering)| {
+            let mut card = Card::new(info.gid, info.profile.clone()).with_numbering(numbering.clone());
+            if port.is_checked() {
+                card.enable_checks(HOLD_WITHOUT_HOOKS);
             }
-        }
-        let platform = ProcessPlatform {
-            memory: ProcessMemory::default(),
-            sinks: FxHashMap::default(),
-            locked_bytes: 0,
-            diagnostics: Diagnostics::new(port.telemetry()),
-            telemetry: port.telemetry(),
-            restrack_slots: Slab::new(),
-            started: Instant::now(),
-        };
-        Ok(Self {
+            card
+        });
+        Self {
+            cards: cards.collect(),
+            platform: EnginePlatform::new(process, port.telemetry()),
             port,
-            cards,
-            platform,
-            waits: Waits::new(node.callers_make_progress(), is_within_libfabric()),
-            checked_cqs: FxHashMap::default(),
-            active_set: ActiveSet::default(),
-            waiting: 0,
-        })
+            waits: Waits::default(),
+            cqs: FxHashMap::default(),
+            active_cards: ActiveSet::default(),
+            latest_card: 0,
+            unsent: 0,
+            with_events: 0,
+            hooks: if has_hooks { Hooks::Unseen } else { Hooks::Off },
+        }
     }
 
     /// Drops the engine in a forked child, which did not inherit the mappings and must not unmap them.
     pub fn abandon(self) {
-        let ProcessPlatform { memory, telemetry, diagnostics, .. } = self.platform;
+        let EnginePlatform { memory, telemetry, diagnostics, .. } = self.platform;
         std::mem::forget((memory, telemetry, diagnostics, self.cards));
         self.port.abandon();
+    }
+
+    #[inline]
+    pub fn id(&self) -> EngineId {
+        self.port.id().index
     }
 
     /// Does what there is to do now, and says whether there was anything.
@@ -113,49 +126,122 @@ impl Engine {
         self.send(Scan::All) | self.receive()
     }
 
+    /// Sends even the requests that `--check` holds back.
+    pub fn flush(&mut self) {
+        self.release_held();
+        self.step();
+    }
+
     /// Acts on doorbells and timers.
-    #[inline]
+    #[inline(never)]
     pub fn send(&mut self, scan: Scan) -> bool {
-        let Self { port, cards, platform, active_set, waiting, .. } = self;
-        let mut progressed = active_set.look(scan, cards.len(), |index| {
-            let stepped =
-                cards[index].step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
-            *waiting |= u32::from(stepped) << index;
+        let count = self.cards.len();
+        let look = |engine: &mut Self, index: usize| {
+            let Self { port, cards, platform, unsent, .. } = engine;
+            let card = &mut cards[index];
+            let stepped = card.step_within(scan, &platform.for_card(index), &mut port.packet_port(index));
+            *unsent |= u32::from(card.has_unsent()) << index;
             stepped
-        });
-        // A card outside the active set may have requests too.
-        let mut others = if cards.len() > 1 { *waiting } else { 0 };
-        while others != 0 {
-            let index = others.trailing_zeros() as usize;
-            others &= others - 1;
-            if cards[index].has_requests() {
-                progressed |= cards[index].transmit(&platform.for_card(index), &mut port.packet_port(index));
-            } else {
-                *waiting &= !(1 << index);
-            }
+        };
+        let progressed = ActiveSet::look_within(self, |engine| &mut engine.active_cards, scan, count, look);
+        self.port.kick();
+        // A card outside the active set may have packets too.
+        progressed | (count > 1 && self.send_unsent())
+    }
+
+    /// Acts on the doorbell that a hook has seen being rung.
+    #[inline]
+    pub fn send_from(&mut self, qp: QpNumber) -> bool {
+        if self.cards.len() > 1 && !self.cards[self.latest_card].has_qp(qp) {
+            self.latest_card = self.platform.diagnostics.card_of(qp).unwrap_or(0);
         }
-        if progressed {
-            port.kick();
+        let (index, card) = (self.latest_card, &mut self.cards[self.latest_card]);
+        let progressed = card.step_qp(qp, &self.platform.for_card(index), &mut self.port.packet_port(index));
+        self.unsent |= u32::from(card.has_unsent()) << index;
+        self.port.kick();
+        progressed
+    }
+
+    /// Sends the packets that were waiting for room, or for their time.
+    #[inline]
+    pub fn send_unsent(&mut self) -> bool {
+        self.unsent != 0 && self.transmit()
+    }
+
+    #[inline(never)]
+    fn transmit(&mut self) -> bool {
+        let mut progressed = false;
+        for index in cards_in(std::mem::take(&mut self.unsent)) {
+            let card = &mut self.cards[index];
+            progressed |= card.transmit(&self.platform.for_card(index), &mut self.port.packet_port(index));
+            self.unsent |= u32::from(card.has_unsent()) << index;
         }
+        self.port.kick();
         progressed
     }
 
     /// Takes in packets and ACKs.
-    #[inline]
+    #[inline(never)]
     pub fn receive(&mut self) -> bool {
-        let received = self.port.receive(&mut self.cards, |card| self.platform.for_card(card));
-        // ACKs may have freed slots in a ring.
-        if received && self.has_requests() {
-            self.send(Scan::Active);
+        let touched = Cell::new(0);
+        let received = self.port.receive(&mut self.cards, |card| {
+            touched.set(touched.get() | 1 << card);
+            self.platform.for_card(card)
+        });
+        if received {
+            // ACKs may have freed slots in a ring, or have made a packet ready.
+            for card in cards_in(touched.get()) {
+                self.unsent |= u32::from(self.cards[card].has_unsent()) << card;
+            }
+            self.send_unsent();
         }
-        if let Some(stale_use) = self.platform.memory.remaps.stale_use.take() {
+        if let Some(stale_use) = self.platform.memory.stale_use.take() {
             self.report_stale_use(stale_use);
         }
         received
     }
 
-    pub fn has_requests(&self) -> bool {
-        self.cards[0].has_requests() || self.waiting > 1
+    pub fn has_unsent(&self) -> bool {
+        self.unsent != 0
+    }
+
+    /// Returns the time after which the engine needs a step although nothing has woken it.
+    pub fn prepare_to_sleep(&mut self) -> Option<Duration> {
+        let now = self.platform.now();
+        let timers = cards_in(self.unsent).filter_map(|card| self.cards[card].deadline(now));
+        timers.map(|due| due.saturating_sub(now)).chain(self.port.prepare_to_sleep()).min()
+    }
+
+    pub fn requests_started(&self) -> u64 {
+        self.cards.iter().map(Card::requests_started).sum()
+    }
+
+    /// Notes that the program's posts and polls pass through hooks.
+    #[inline]
+    pub fn see_hooks(&mut self) {
+        if self.hooks != Hooks::Seen {
+            self.hooks = Hooks::Seen;
+            self.cards.iter_mut().for_each(|card| card.set_hold(HOLD_UNTIL_POLL));
+        }
+    }
+
+    /// Says whether a doorbell may be rung at any moment with no hook to tell of it.
+    pub fn lacks_hooks(&self) -> bool {
+        self.hooks == Hooks::Off || self.hooks != Hooks::Seen && self.requests_started() > 0
+    }
+
+    pub fn look_for_missed_hooks(&mut self) {
+        if self.hooks == Hooks::Unseen && self.lacks_hooks() {
+            self.hooks = Hooks::Missed;
+            let detail = || FindingDetail {
+                message: "the program rings doorbells where softefa has no hook, so its requests wait for \
+                          the background thread"
+                    .into(),
+                card: self.cards.iter().position(|card| card.requests_started() > 0).unwrap_or(0),
+                ..FindingDetail::default()
+            };
+            self.platform.diagnostics.record(FindingKey::of(FindingKind::NoHooks), false, detail);
+        }
     }
 
     #[cold]
@@ -173,35 +259,65 @@ impl Engine {
     }
 
     /// Releases the requests that `--check` holds back, because the program now waits for them.
+    #[inline]
     pub fn release_held(&mut self) {
-        if self.port.is_checked() {
-            self.cards.iter_mut().for_each(Card::release_held);
+        if self.unsent != 0 && self.port.is_checked() {
+            cards_in(self.unsent).for_each(|card| self.cards[card].release_held());
         }
     }
 
-    pub fn made_cq(&mut self, card: usize, cq: CqNumber, cookie: u64) {
-        if self.port.is_checked() {
-            self.checked_cqs.retain(|_, earlier| *earlier != (card, cq));
-            self.checked_cqs.insert(cookie, (card, cq));
+    pub fn made_qp(&mut self, card: usize, qp: QpNumber, cookie: u64) {
+        self.platform.diagnostics.made_qp(card, qp);
+        self.waits.qp_cookies.insert((card, qp), cookie);
+        table::mark_in_use(self.id());
+    }
+
+    pub fn made_cq(&mut self, card: usize, cq: CqNumber, cookie: u64, sink: Option<EventSink>) {
+        self.cqs.insert(cookie, (card, cq));
+        self.waits.cq_cookies.insert((card, cq), cookie);
+        if let Some(sink) = sink {
+            self.with_events |= 1 << card;
+            self.platform.sinks.insert((card, cq), sink);
         }
     }
 
-    /// Under `--check`, finds the CQ that the library knows as `cookie`.
-    pub fn checked_cq(&mut self, cookie: u64) -> Option<(&mut Card, CqNumber)> {
-        self.checked_cqs.get(&cookie).map(|&(card, cq)| (&mut self.cards[card], cq))
+    pub fn destroyed_cq(&mut self, card: usize, cq: CqNumber) -> Option<EventSink> {
+        if let Some(cookie) = self.waits.cq_cookies.remove(&(card, cq)) {
+            self.cqs.remove(&cookie);
+        }
+        self.platform.sinks.remove(&(card, cq))
+    }
+
+    /// Finds the CQ that the library knows as `cookie`.
+    pub fn find_cq(&mut self, cookie: u64) -> Option<(&mut Card, CardPlatform<'_>, CqNumber)> {
+        let &(card, cq) = self.cqs.get(&cookie)?;
+        Some((&mut self.cards[card], self.platform.for_card(card), cq))
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        self.with_events != 0
+    }
+
+    #[inline]
+    pub fn has_armed_cq(&self) -> bool {
+        cards_in(self.with_events).any(|card| self.cards[card].has_armed_cq())
     }
 
     pub fn registered(&mut self, card: usize, key: Key, Extent { start, length }: Extent) {
-        self.platform.diagnostics.registered(key);
-        if self.platform.memory.is_peer(start) {
-            self.platform.memory.gpu_mrs.insert(key, GpuMr { telemetry: self.port.telemetry(), card });
-        } else if self.port.is_checked() && start.backing == Backing::Host {
-            self.platform.memory.remaps.add(card, key, start.offset..start.offset + length);
+        self.platform.diagnostics.mr_history.registered(card, key);
+        let memory = &mut self.platform.memory;
+        if memory.is_peer(start) {
+            memory.gpu_mrs.insert(key, GpuMr { telemetry: self.port.telemetry(), card });
+        } else if let (Some(remaps), Backing::Host) = (&memory.remaps, start.backing) {
+            remaps.add(card, key, start.offset..start.offset + length);
         }
     }
 
     pub fn deregistered(&mut self, key: Key, extent: Extent) {
-        self.platform.memory.remaps.remove(key, extent.start.offset);
+        if let Some(remaps) = &self.platform.memory.remaps {
+            remaps.remove(key, extent.start.offset);
+        }
         self.platform.memory.gpu_mrs.remove(&key);
     }
 
@@ -221,122 +337,7 @@ impl Engine {
         }
     }
 
-    pub fn has_armed_cq(&self) -> bool {
-        !self.platform.sinks.is_empty() && self.cards.iter().any(Card::has_armed_cq)
-    }
-
-    /// Finds the CQ with a channel that the library knows as `cookie`.
-    pub fn find_cq(&mut self, cookie: u64) -> Option<(&mut Card, CardPlatform<'_>, CqNumber)> {
-        let (&(card, cq), _) = self.platform.sinks.iter().find(|(_, sink)| sink.cookie == cookie)?;
-        Some((&mut self.cards[card], self.platform.for_card(card), cq))
-    }
-
     pub fn stats(&self, card: usize) -> &CardStats {
         self.platform.telemetry.card(card)
-    }
-
-    /// Runs one admin command, and counts it as the driver does.
-    pub fn command<T>(
-        &mut self,
-        card: usize,
-        opcode: Opcode,
-        command: impl FnOnce(&mut Card, &CardPlatform, &mut HubAllocator) -> Result<T, AdminError>,
-    ) -> Result<T, Error> {
-        // These two are checked against what is still outstanding.
-        if !matches!(opcode, Opcode::DeregMr | Opcode::DestroyAh) && self.port.is_checked() {
-            self.release_held();
-            self.step();
-        }
-        if matches!(
-            opcode,
-            Opcode::RegMr
-                | Opcode::CreateAh
-                | Opcode::AllocPd
-                | Opcode::AllocUar
-                | Opcode::CreateCq
-                | Opcode::CreateQp
-        ) {
-            check_headroom()?;
-        }
-        let AdminFault { stall, fail } = self.port.allocator(card).admin_fault(opcode);
-        // A card that is slow to complete a command goes on moving packets.
-        let stalled_at = Instant::now();
-        while stalled_at.elapsed() < stall {
-            // This thread has the lock, so the background thread cannot publish.
-            if self.is_sample_due() {
-                self.publish_waits(Some(opcode));
-            }
-            if !self.step() {
-                std::thread::sleep(STALL_POLL_INTERVAL);
-            }
-        }
-        let result = match fail {
-            Some(errno) => Err(AdminError::Injected(errno)),
-            None => {
-                command(&mut self.cards[card], &self.platform.for_card(card), &mut self.port.allocator(card))
-            }
-        };
-        let stats = self.stats(card);
-        stats.count_driver(DriverCounter::SubmittedCmds);
-        stats.count_driver(DriverCounter::CompletedCmds);
-        // The kernel finds an object busy before it sends any command.
-        if result.as_ref().is_err_and(|error| !matches!(error, AdminError::InUse(_))) {
-            stats.count_driver(DriverCounter::CmdsErr);
-        }
-        Ok(result?)
-    }
-}
-
-/// This is the process, as one card sees it.
-pub(crate) struct CardPlatform<'a> {
-    platform: &'a ProcessPlatform,
-    card: usize,
-}
-
-impl ProcessPlatform {
-    /// Takes a slot in the table behind `rdma resource`, and returns it.
-    pub fn list(&mut self, card: usize, entry: Option<ResEntry>) -> usize {
-        let slot = self.restrack_slots.insert(());
-        match entry {
-            Some(entry) => self.telemetry.list(slot, card, entry),
-            None => self.telemetry.unlist(slot),
-        }
-        slot
-    }
-
-    pub fn unlist(&mut self, slot: usize) {
-        self.restrack_slots.remove(slot);
-        self.telemetry.unlist(slot);
-    }
-
-    fn for_card(&self, card: usize) -> CardPlatform<'_> {
-        CardPlatform { platform: self, card }
-    }
-}
-
-impl Platform for CardPlatform<'_> {
-    fn memory(&self) -> &impl Memory {
-        &self.platform.memory
-    }
-
-    fn now(&self) -> Duration {
-        self.platform.started.elapsed()
-    }
-
-    fn interrupt(&self, cq: CqNumber) {
-        if let Some(sink) = self.platform.sinks.get(&(self.card, cq))
-            && sink.channel.post(sink.cookie)
-        {
-            sink.posted.set(sink.posted.get().wrapping_add(1));
-        }
-    }
-
-    #[inline]
-    fn wr_id(&self, fetch: Fetch) -> Option<u64> {
-        self.platform.diagnostics.post.wr_id(fetch)
-    }
-
-    fn observer(&self) -> impl Observer {
-        CardObserver { owner: &self.platform.diagnostics, card: self.card }
     }
 }

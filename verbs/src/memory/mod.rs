@@ -8,6 +8,7 @@ pub(crate) mod pinning;
 pub(crate) mod remaps;
 mod ring_reads;
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -23,6 +24,7 @@ use softefa_fabric::telemetry::Telemetry;
 use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use self::remaps::{RemapDetector, StaleUse};
 use crate::Error;
 use crate::error::Step;
 
@@ -69,7 +71,8 @@ pub(crate) fn check_headroom() -> Result<(), Error> {
 #[derive(Default)]
 pub(crate) struct ProcessMemory {
     buffers: Slab<MmapRaw>,
-    pub remaps: remaps::RemapDetector,
+    pub remaps: Option<Arc<RemapDetector>>,
+    pub stale_use: Cell<Option<StaleUse>>,
     pub gpu_mrs: FxHashMap<Key, GpuMr>,
 }
 
@@ -80,6 +83,10 @@ pub(crate) struct GpuMr {
 }
 
 impl ProcessMemory {
+    pub fn new(remaps: Option<Arc<RemapDetector>>) -> Self {
+        Self { remaps, ..Self::default() }
+    }
+
     pub fn map(
         &mut self,
         file: impl AsFd,
@@ -140,7 +147,11 @@ impl Memory for ProcessMemory {
     }
 
     fn note_use(&self, used: MrUse) {
-        self.remaps.note_use(used.key, used.at.offset, used.length);
+        if let Some(remaps) = &self.remaps
+            && let Some(stale_use) = remaps.check_use(used.key, used.at.offset, used.length)
+        {
+            self.stale_use.set(Some(stale_use));
+        }
         if !self.gpu_mrs.is_empty()
             && let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&used.key)
         {

@@ -3,12 +3,13 @@
 //! A registered range is given the NUMA policy "local", which is what it had in effect. A new
 //! mapping has no policy, and one system call tells the difference.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::abi::Key;
+use softefa_os::sync::locked;
 
 use super::abi::MPOL_F_ADDR;
 use super::pinning::mappings_of;
@@ -17,6 +18,7 @@ use crate::PAGE_SIZE;
 /// Each MR can split a mapping in three, and a process may have only 65530 mappings by default.
 const MAX_MRS: usize = 8192;
 
+#[derive(Clone, Copy)]
 struct MarkedMr {
     card: usize,
     /// It was found unmarked before another registration marked it again.
@@ -31,13 +33,16 @@ pub(crate) struct StaleUse {
 }
 
 #[derive(Default)]
-pub(crate) struct RemapDetector {
+struct MarkedMrs {
     by_key: FxHashMap<Key, MarkedMr>,
     /// Maps the start and the key of each MR to its end.
     ranges: BTreeMap<(u64, u32), u64>,
     longest: u64,
-    pub stale_use: Cell<Option<StaleUse>>,
 }
+
+/// All engines share one, since a registration in any of them marks the pages for all.
+#[derive(Default)]
+pub(crate) struct RemapDetector(Mutex<MarkedMrs>);
 
 fn is_marked(address: u64) -> bool {
     let mut policy = libc::MPOL_DEFAULT;
@@ -54,41 +59,42 @@ fn mark(Range { start, end }: Range<u64>) -> bool {
     }
 }
 
-impl RemapDetector {
-    pub fn add(&mut self, card: usize, key: Key, range: Range<u64>) {
-        let pages = range.start - range.start % PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
+impl MarkedMrs {
+    /// Notes that the MRs which have any of these pages were registered on an earlier mapping of them.
+    fn make_stale(&mut self, pages: &Range<u64>) {
         let neighbours = self.ranges.range((pages.start.saturating_sub(self.longest), 0)..(pages.end, 0));
-        for (&(start, other), _) in neighbours.filter(|(_, end)| **end > pages.start) {
-            if !is_marked(start.max(pages.start))
-                && let Some(mr) = self.by_key.get_mut(&Key(other))
-            {
-                mr.is_stale = true;
-            }
-        }
-        // A policy of the program's own is as good a mark, and must stay.
-        if self.by_key.len() < MAX_MRS && mark_where_unmarked(pages) {
-            self.by_key.insert(key, MarkedMr { card, is_stale: false });
-            self.ranges.insert((range.start, key.0), range.end);
-            self.longest = self.longest.max(range.end - range.start);
-        }
-    }
-
-    pub fn remove(&mut self, key: Key, start: u64) {
-        self.by_key.remove(&key);
-        self.ranges.remove(&(start, key.0));
-    }
-
-    #[inline]
-    pub fn note_use(&self, key: Key, address: u64, length: usize) {
-        if !self.by_key.is_empty()
-            && let Some(MarkedMr { card, is_stale }) = self.by_key.get(&key)
-            && (*is_stale || !is_marked(address) || !is_marked(address + length as u64 - 1))
-        {
-            self.stale_use.set(Some(StaleUse { card: *card, key, address }));
+        for (&(_, key), _) in neighbours.filter(|(_, end)| **end > pages.start) {
+            self.by_key.entry(Key(key)).and_modify(|mr| mr.is_stale = true);
         }
     }
 }
 
-fn mark_where_unmarked(pages: Range<u64>) -> bool {
-    mappings_of(pages).is_ok_and(|all| all.into_iter().all(|it| is_marked(it.range.start) || mark(it.range)))
+impl RemapDetector {
+    pub fn add(&self, card: usize, key: Key, range: Range<u64>) {
+        let pages = range.start - range.start % PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
+        let Ok(mappings) = mappings_of(pages) else { return };
+        // A policy of the program's own is as good a mark, and must stay.
+        let unmarked = mappings.into_iter().map(|it| it.range).filter(|it| !is_marked(it.start));
+        let unmarked: Vec<_> = unmarked.collect();
+        let mrs = &mut *locked(&self.0);
+        unmarked.iter().for_each(|pages| mrs.make_stale(pages));
+        if mrs.by_key.len() < MAX_MRS && unmarked.into_iter().all(mark) {
+            mrs.by_key.insert(key, MarkedMr { card, is_stale: false });
+            mrs.ranges.insert((range.start, key.0), range.end);
+            mrs.longest = mrs.longest.max(range.end - range.start);
+        }
+    }
+
+    pub fn remove(&self, key: Key, start: u64) {
+        let mrs = &mut *locked(&self.0);
+        mrs.by_key.remove(&key);
+        mrs.ranges.remove(&(start, key.0));
+    }
+
+    #[cold]
+    pub fn check_use(&self, key: Key, address: u64, length: usize) -> Option<StaleUse> {
+        let MarkedMr { card, is_stale } = *locked(&self.0).by_key.get(&key)?;
+        let is_stale = is_stale || !is_marked(address) || !is_marked(address + length as u64 - 1);
+        is_stale.then_some(StaleUse { card, key, address })
+    }
 }

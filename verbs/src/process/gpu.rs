@@ -3,7 +3,7 @@
 use softefa_device_model::error::FindingKind;
 use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey, GpuCounter};
 
-use super::{cpu_access, with_engine};
+use super::{cpu_access, with_any_engine};
 use crate::Error;
 use crate::memory::gpu::{ARENA, Arena};
 use crate::node::Node;
@@ -20,11 +20,11 @@ pub fn report_unsupported(what: &str) {
         message: format!("{what}, and the answer was \"not supported\""),
         ..FindingDetail::default()
     };
-    with_engine(|engine| {
+    with_any_engine(|engine| {
         engine.platform.diagnostics.record(FindingKey::of(FindingKind::UnsupportedCuda), true, describe);
     });
 }
 
 pub fn count_nvlink(bytes: u64) {
-    with_engine(|engine| engine.stats(0).count_gpu(GpuCounter::Nvlink, bytes));
+    with_any_engine(|engine| engine.stats(0).count_gpu(GpuCounter::Nvlink, bytes));
 }

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "registers fork and exit handlers")]
 
+mod attendance;
+mod background;
 mod cpu_access;
 pub mod gpu;
 pub mod polls;
@@ -10,24 +12,24 @@ pub mod progress;
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, Once, TryLockError};
+use std::sync::{Mutex, MutexGuard, Once};
 
 use az::WrappingAs;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use softefa_device_model::abi::QpNumber;
+use softefa_fabric::topology::MAX_PORTS;
 use softefa_os::file_id::FileId;
 use softefa_os::sync::locked;
 use softefa_os::trycopy::signal;
 
-use self::progress::Background;
+use self::background::Background;
 pub use crate::diagnostics::libefa::QpRequest;
 use crate::diagnostics::{HAS_REFUSED, python};
-use crate::engine::Engine;
 use crate::engine::channel::Channels;
+use crate::engine::table::{self, Guard, Inside, LockedEngine};
+use crate::engine::waits::WaitSampler;
+use crate::engine::{Engine, EngineId};
 use crate::error::Step;
 use crate::node::Node;
 use crate::uverbs::context::Context;
@@ -40,103 +42,62 @@ unsafe extern "C" {
 }
 
 /// Exists while any device is open.
-pub(crate) struct Attachment {
-    pub engine: Engine,
+struct Attachment {
     contexts: FxHashMap<FileId, Context>,
     background: Background,
     /// If this is set, the attachment outlasts the last device.
     is_lasting: bool,
 }
 
-pub(crate) struct ProcessState {
-    pub attachment: Option<Attachment>,
+/// Commands take this lock, and then that of one engine. Posts and polls never take it.
+struct ProcessState {
+    attachment: Option<Attachment>,
     /// A channel may outlive its context.
     channels: Channels,
 }
 
 static STATE: Mutex<ProcessState> =
     Mutex::new(ProcessState { attachment: None, channels: Channels::with_hasher(FxBuildHasher) });
-/// Counts the threads that wait for the lock. Pollers stand aside for them, since the lock is not fair.
-static WAITING: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    /// A signal handler that calls `exit` or a verb must not wait for the call that it interrupted.
-    static INSIDE: Cell<bool> = const { Cell::new(false) };
     /// It has no destructor, because glibc aborts if it has no memory to register one.
-    static HELD_ACROSS_FORK: ManuallyDrop<Cell<Option<Locked>>> =
+    static HELD_ACROSS_FORK: ManuallyDrop<Cell<Option<Everything>>> =
         const { ManuallyDrop::new(Cell::new(None)) };
 }
 
-struct Inside;
-
-impl Inside {
-    fn enter() -> Option<Self> {
-        if INSIDE.replace(true) { None } else { Some(Self) }
-    }
-}
-
-impl Drop for Inside {
-    fn drop(&mut self) {
-        INSIDE.set(false);
-    }
-}
-
-pub(crate) struct Locked {
+struct Locked {
     state: MutexGuard<'static, ProcessState>,
-    _inside: Inside,
+    inside: Inside,
 }
 
-impl Deref for Locked {
-    type Target = ProcessState;
-
-    fn deref(&self) -> &ProcessState {
-        &self.state
-    }
+/// While this is held, no other thread is within softefa.
+struct Everything {
+    engines: [Guard; MAX_PORTS],
+    locked: Locked,
 }
 
-impl DerefMut for Locked {
-    fn deref_mut(&mut self) -> &mut ProcessState {
-        &mut self.state
-    }
-}
-
-impl ProcessState {
-    pub fn lock() -> Result<Locked, Error> {
-        if let Some(state) = Self::try_lock() {
-            return Ok(state);
-        }
+impl Locked {
+    fn new() -> Result<Self, Error> {
         let inside = Inside::enter().ok_or(Error::Reentered)?;
-        WAITING.fetch_add(1, Relaxed);
-        let state = locked(&STATE);
-        WAITING.fetch_sub(1, Relaxed);
-        Ok(Locked { state, _inside: inside })
+        Ok(Self { state: locked(&STATE), inside })
     }
 
-    pub fn try_lock() -> Option<Locked> {
-        let inside = Inside::enter().filter(|_| WAITING.load(Relaxed) == 0)?;
-        let state = match STATE.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(_)) => unreachable!("a panic ends the process"),
-            Err(TryLockError::WouldBlock) => return None,
-        };
-        Some(Locked { state, _inside: inside })
-    }
-
-    pub fn engine(&mut self) -> Option<&mut Engine> {
-        self.attachment.as_mut().map(|attachment| &mut attachment.engine)
+    fn with_engines(self) -> Everything {
+        Everything { engines: table::lock_all(&self.inside), locked: self }
     }
 
     fn attach(&mut self, node: &Node) -> Result<&mut Attachment, Error> {
-        match &mut self.attachment {
+        match &mut self.state.attachment {
             Some(attachment) => Ok(attachment),
             vacant => {
                 signal::install(cpu_access::on_fault);
                 let engine = Engine::attach(node)?;
-                let background = Background::start(engine.port.waker().clone())?;
+                let sampler = WaitSampler::new(node.callers_make_progress());
+                let background = Background::start(engine.port.waker().clone(), sampler)?;
+                *table::lock(EngineId::FIRST, &self.inside) = Some(engine);
                 cpu_access::set_has_recorder(true);
                 node.settle();
                 Ok(vacant.insert(Attachment {
-                    engine,
                     contexts: FxHashMap::default(),
                     background,
                     is_lasting: false,
@@ -144,11 +105,24 @@ impl ProcessState {
             }
         }
     }
+
+    /// Gives a new context the engine that has the fewest.
+    fn add_context(&mut self, node: &Node, file: FileId, card: usize) -> Result<(), Error> {
+        let Attachment { contexts, .. } = self.attach(node)?;
+        let load = |id: &EngineId| contexts.values().filter(|context| context.engine == *id).count();
+        let id = EngineId::all().min_by_key(load).unwrap_or_default();
+        contexts.insert(file, Context::new(card, id));
+        if table::lock(id, &self.inside).is_none() {
+            let engine = LockedEngine::new(EngineId::FIRST, &self.inside).sibling(id);
+            *table::lock(id, &self.inside) = Some(engine);
+        }
+        Ok(())
+    }
 }
 
-/// Runs `act` under the lock. Returns `None` if the process is not attached, or this thread has the lock.
-fn with_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
-    ProcessState::lock().ok()?.engine().map(act)
+/// Runs `act` for something that belongs to no context.
+fn with_any_engine<T>(act: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+    table::with(EngineId::FIRST, act)
 }
 
 /// Registers the fork and exit handlers before it locks, because they take our lock inside libc's own.
@@ -159,7 +133,7 @@ fn lock_with_handlers() -> Result<Locked, Error> {
         libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
         on_exit(before_exit, std::ptr::null_mut());
     });
-    ProcessState::lock()
+    Locked::new()
 }
 
 fn stay_attached(node: &Node) -> Result<(), Error> {
@@ -174,7 +148,7 @@ pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Er
     python::find_interpreter();
     let fd = device_file::create(card, close_on_exec)?;
     let file = FileId::of(&fd).step("identify the device file")?;
-    lock_with_handlers()?.attach(node)?.contexts.insert(file, Context::new(card));
+    lock_with_handlers()?.add_context(node, file, card)?;
     Ok(fd)
 }
 
@@ -186,13 +160,14 @@ pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Er
 /// this ioctl. That holds for the rings and MRs that it makes too, for as long as they last.
 pub unsafe fn ioctl(fd: BorrowedFd, argument: u64) -> Result<Effect, Error> {
     let file = FileId::of(fd).step("identify the device file")?;
-    let state = &mut *ProcessState::lock()?;
-    let Attachment { engine, contexts, .. } = state.attachment.as_mut().ok_or(Error::Inherited)?;
-    let context = contexts.get_mut(&file).ok_or(Error::Inherited)?;
+    let Locked { state, inside } = &mut Locked::new()?;
+    let ProcessState { attachment, channels } = &mut **state;
+    let context = attachment.as_mut().and_then(|it| it.contexts.get_mut(&file)).ok_or(Error::Inherited)?;
+    let mut engine = LockedEngine::new(context.engine, inside);
     // A real card has seen every doorbell that was rung before a command.
-    engine.step();
+    engine.with_idle_others(|engine| _ = engine.step());
     // SAFETY: the caller makes the same promise.
-    unsafe { uverbs::serve(&mut Driver { engine, context, file: fd }, &mut state.channels, argument) }
+    unsafe { uverbs::serve(&mut Driver { engine, context, file: fd }, channels, argument) }
 }
 
 /// Says whether this thread's calls have been refused since it last asked.
@@ -201,50 +176,50 @@ pub fn has_refused() -> bool {
 }
 
 pub fn refused_by_library(verb: &'static str, error: &Error) {
-    with_engine(|engine| engine.platform.diagnostics.refused(0, verb, error));
+    with_any_engine(|engine| engine.platform.diagnostics.refused(0, verb, error));
 }
 
 /// Explains a QP that libefa has refused with `errno`, without asking the kernel.
 pub fn qp_refused_by_library(card: usize, request: &QpRequest, errno: i32) {
-    with_engine(|engine| {
+    with_any_engine(|engine| {
         let error = request.explain(engine.cards[card].profile(), errno);
         engine.platform.diagnostics.refused(card, "create_qp", &error);
     });
 }
 
-pub fn post_refused_by_library(qp: u16, verb: &'static str, error: &Error) {
-    with_engine(|engine| engine.platform.diagnostics.refused_post(QpNumber(qp), verb, error));
+pub fn post_refused_by_library(engine: EngineId, qp: u16, verb: &'static str, error: &Error) {
+    table::with(engine, |engine| engine.platform.diagnostics.refused_post(QpNumber(qp), verb, error));
 }
 
 /// Destroys what a device or a channel holds, when the program closes its last descriptor of it.
 pub fn release(fd: BorrowedFd) {
-    let (Ok(file), Ok(mut state)) = (FileId::of(fd), ProcessState::lock()) else { return };
-    state.channels.remove(&file);
-    let Some(Attachment { engine, contexts, .. }) = &mut state.attachment else { return };
+    let (Ok(file), Ok(mut locked)) = (FileId::of(fd), Locked::new()) else { return };
+    locked.state.channels.remove(&file);
+    let Some(Attachment { contexts, .. }) = &mut locked.state.attachment else { return };
     if let Some(mut context) = contexts.remove(&file) {
-        engine.release_held();
-        engine.step();
+        let mut engine = LockedEngine::new(context.engine, &locked.inside);
+        engine.with_idle_others(Engine::flush);
+        engine.look_for_missed_hooks();
         engine.look_for_leaks(context.card, || context.census());
         Driver { engine, context: &mut context, file: fd }.destroy_all();
     }
-    if let Some(attachment) =
-        state.attachment.take_if(|attachment| attachment.contexts.is_empty() && !attachment.is_lasting)
-    {
+    if let Some(attachment) = locked.state.attachment.take_if(|it| it.contexts.is_empty() && !it.is_lasting) {
         cpu_access::set_has_recorder(false);
-        drop(state);
+        let engines = table::take_all(&mut locked.with_engines().engines, false);
         attachment.background.stop();
+        drop(engines);
     }
 }
 
 /// Moves a [private descriptor](softefa_os::private_fd) whose number the program is about to take.
 pub fn relocate(number: RawFd) {
     // No other thread is about to use the old number while this is held.
-    let _state = ProcessState::lock();
+    let _everything = Locked::new().map(Locked::with_engines);
     softefa_os::private_fd::relocate(number);
 }
 
 extern "C" fn before_fork() {
-    HELD_ACROSS_FORK.with(|held| held.set(ProcessState::lock().ok()));
+    HELD_ACROSS_FORK.with(|held| held.set(Locked::new().ok().map(Locked::with_engines)));
 }
 
 extern "C" fn after_fork_in_parent() {
@@ -255,26 +230,23 @@ extern "C" fn after_fork_in_parent() {
 extern "C" fn after_fork_in_child() {
     signal::adopt_after_fork();
     crate::node::unsettle();
-    WAITING.store(0, Relaxed);
-    let Some(mut state) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
-    state.channels.clear();
-    if let Some(Attachment { engine, contexts, background, .. }) = state.attachment.take() {
-        std::mem::forget((contexts, background));
-        engine.abandon();
-    }
+    let Some(mut everything) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
+    everything.locked.state.channels.clear();
+    std::mem::forget(everything.locked.state.attachment.take());
+    table::take_all(&mut everything.engines, true).into_iter().for_each(Engine::abandon);
 }
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
 extern "C" fn before_exit(status: c_int, _: *mut c_void) {
-    if let Ok(mut state) = ProcessState::lock()
-        && let Some(Attachment { engine, contexts, .. }) = &mut state.attachment
-    {
-        engine.release_held();
-        engine.step();
-        for context in contexts.values() {
-            engine.look_for_leaks(context.card, || context.census());
-        }
-        engine.platform.telemetry.finish_capture();
-        engine.platform.telemetry.set_exit_status(status.wrapping_as());
+    let Ok(Locked { state, inside }) = &Locked::new() else { return };
+    let Some(Attachment { contexts, .. }) = &state.attachment else { return };
+    for context in contexts.values() {
+        let mut engine = LockedEngine::new(context.engine, inside);
+        engine.flush();
+        engine.look_for_missed_hooks();
+        engine.look_for_leaks(context.card, || context.census());
     }
+    let telemetry = &LockedEngine::new(EngineId::FIRST, inside).platform.telemetry;
+    telemetry.finish_capture();
+    telemetry.set_exit_status(status.wrapping_as());
 }

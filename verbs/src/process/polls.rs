@@ -2,17 +2,17 @@
 
 pub use softefa_device_model::objects::Polled;
 
-use super::with_engine;
+use crate::engine::{EngineId, table};
 
-pub fn are_counted() -> bool {
-    with_engine(|engine| engine.port.is_checked()) == Some(true)
+pub fn are_counted(engine: EngineId) -> bool {
+    table::with(engine, |engine| engine.port.is_checked()) == Some(true)
 }
 
 /// Reports that the caller is about to poll the CQ that the library knows as `cookie`.
-pub fn begin(cookie: u64) {
-    with_engine(|engine| engine.checked_cq(cookie).map(|(card, cq)| card.begin_poll(cq)));
+pub fn begin(engine: EngineId, cookie: u64) {
+    table::with(engine, |engine| engine.find_cq(cookie).map(|(card, _, cq)| card.begin_poll(cq)));
 }
 
-pub fn end(cookie: u64, polled: Polled) {
-    with_engine(|engine| engine.checked_cq(cookie).map(|(card, cq)| card.end_poll(cq, polled)));
+pub fn end(engine: EngineId, cookie: u64, polled: Polled) {
+    table::with(engine, |engine| engine.find_cq(cookie).map(|(card, _, cq)| card.end_poll(cq, polled)));
 }

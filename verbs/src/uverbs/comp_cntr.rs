@@ -96,14 +96,14 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     };
     let (completions_start, completions) = pin(driver, &COMP_BUFFER)?;
     let (errors_start, errors) =
-        pin(driver, &ERR_BUFFER).inspect_err(|_| completions.release(driver.engine))?;
+        pin(driver, &ERR_BUFFER).inspect_err(|_| completions.release(&mut driver.engine))?;
     let counter = [completions_start, errors_start]
         .into_iter()
         .try_for_each(|start| require(start.is_multiple_of(VALUE_SIZE), "address of a counter", start))
         .and_then(|()| create_on_card(driver, completions, errors))
         .inspect_err(|_| {
-            completions.release(driver.engine);
-            errors.release(driver.engine);
+            completions.release(&mut driver.engine);
+            errors.release(&mut driver.engine);
         })?;
     let handle = request.insert(Object::Counter(counter), None);
     request.call.output_object(&CREATE_HANDLE, handle.into())?;

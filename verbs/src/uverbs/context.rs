@@ -11,6 +11,7 @@ use super::device_file::Area;
 use super::pinned::Pinned;
 use crate::Error;
 use crate::abi::ib_user_ioctl_verbs::ib_uverbs_qp_cap;
+use crate::engine::EngineId;
 use crate::error::require;
 
 #[derive(Clone, Copy)]
@@ -123,6 +124,7 @@ struct Entry {
 /// The state of one opened device, which the kernel keeps in an `ib_ucontext`.
 pub(crate) struct Context {
     pub card: usize,
+    pub engine: EngineId,
     /// The context has no UAR until `UVERBS_METHOD_GET_CONTEXT` has been served.
     pub uar: Option<UarNumber>,
     /// This is where the context itself is listed in the resource table.
@@ -131,8 +133,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub fn new(card: usize) -> Self {
-        Self { card, uar: None, restrack_slot: None, objects: Slab::new() }
+    pub fn new(card: usize, engine: EngineId) -> Self {
+        Self { card, engine, uar: None, restrack_slot: None, objects: Slab::new() }
     }
 
     pub fn uar(&self) -> Result<UarNumber, Error> {

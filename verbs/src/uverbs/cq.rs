@@ -100,12 +100,8 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     let depth = depth.az();
     let (cq, ring_size) =
         request.create(DriverCounter::CreateCqErr, |request| create_on_card(request, depth))?;
-    request.driver.engine.made_cq(request.driver.context.card, cq.number, cookie);
-    if let Some(channel) = channel {
-        let sink = EventSink { channel, cookie, posted: Cell::new(0) };
-        request.driver.engine.platform.sinks.insert((request.driver.context.card, cq.number), sink);
-    }
-    request.driver.engine.waits.cq_cookies.insert((request.driver.context.card, cq.number), cookie);
+    let sink = channel.map(|channel| EventSink { channel, cookie, posted: Cell::new(0) });
+    request.driver.engine.made_cq(request.driver.context.card, cq.number, cookie, sink);
     let entry = ResEntry::Cq { number: cq.number, uar: request.driver.context.uar()?, depth };
     let handle = request.insert(Object::Cq(cq), Some(entry));
     request.call.output_object(&HANDLE, handle.into())?;
@@ -185,7 +181,7 @@ fn create_on_card(Request { driver, call, .. }: &mut Request, depth: u32) -> Res
     let number = number.inspect_err(|_| {
         area.free(driver.file, &mut driver.engine.platform.memory);
         if let Some(ring) = own_ring {
-            ring.release(driver.engine);
+            ring.release(&mut driver.engine);
         }
     })?;
     Ok((Cq { number, area, own_ring }, ring_size))

@@ -33,8 +33,8 @@ use crate::abi::ib_user_ioctl_cmds::*;
 use crate::abi::ib_user_verbs::*;
 pub use crate::abi::rdma_user_ioctl_cmds::RDMA_VERBS_IOCTL;
 use crate::engine::channel::Channels;
-use crate::engine::{Engine, calls};
-
+use crate::engine::table::LockedEngine;
+use crate::engine::{EngineId, calls};
 use crate::error::require;
 
 /// What a successful ioctl leaves for the shim to do.
@@ -50,12 +50,13 @@ pub enum Effect {
     QpInUse {
         cookie: u64,
         handle: u32,
+        engine: EngineId,
     },
 }
 
 /// One opened device, ready for a command.
 pub(crate) struct Driver<'a> {
-    pub engine: &'a mut Engine,
+    pub engine: LockedEngine<'a>,
     pub context: &'a mut Context,
     pub file: BorrowedFd<'a>,
 }
@@ -248,7 +249,7 @@ impl Driver<'_> {
 
     /// Destroys an object, and returns how many of its events the program has read.
     fn destroy(&mut self, handle: Handle, kind: Kind) -> Result<u32, Error> {
-        let engine = &mut *self.engine;
+        let engine = &mut self.engine;
         let index = self.context.card;
         let mut events_read = 0;
         match *self.context.get(handle, kind)? {
@@ -258,7 +259,7 @@ impl Driver<'_> {
                 card.destroy_ah(platform, allocator, pd, ah)
             })?,
             Object::Mr(key, memory) => {
-                engine.platform.diagnostics.deregistering(key);
+                engine.platform.diagnostics.mr_history.deregistering(key);
                 engine.command(index, Opcode::DeregMr, |card, platform, allocator| {
                     card.deregister_mr(platform, allocator, key)
                 })?;
@@ -285,11 +286,10 @@ impl Driver<'_> {
                 engine
                     .command(index, Opcode::DestroyCq, |card, _, allocator| card.destroy_cq(allocator, cq))?;
                 area.free(self.file, &mut engine.platform.memory);
-                engine.waits.cq_cookies.remove(&(index, cq));
                 if let Some(ring) = own_ring {
                     ring.release(engine);
                 }
-                if let Some(sink) = engine.platform.sinks.remove(&(index, cq)) {
+                if let Some(sink) = engine.destroyed_cq(index, cq) {
                     events_read = sink.posted.get().wrapping_sub(sink.channel.withdraw(sink.cookie));
                 }
             }

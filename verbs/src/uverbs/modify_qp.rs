@@ -92,7 +92,7 @@ fn modify(request: &mut Request) -> Result<Effect, Error> {
     let qp = *qp;
     let slot = driver.context.restrack_slot_of(handle);
     driver.engine.platform.telemetry.list(slot, driver.context.card, qp.res_entry());
-    Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp_handle })
+    Ok(Effect::QpInUse { cookie: qp.cookie, handle: command.qp_handle, engine: driver.context.engine })
 }
 
 fn check(transport: Transport, from: QpState, to: QpState, mask: AttributeMask) -> Result<(), Error> {

@@ -65,7 +65,7 @@ fn register(
         let access = efa_access(access)?;
         let memory = range.pin(driver, access.contains(Access::LOCAL_WRITE))?;
         if iova.checked_add(range.length - 1).is_none() {
-            memory.release(driver.engine);
+            memory.release(&mut driver.engine);
             return Err(Error::Unsupported("size of page for a region whose iova wraps around"));
         }
         // A large page counts as one if the iova has the same offset in it.
@@ -74,7 +74,7 @@ fn register(
         let key = driver.engine.command(driver.context.card, Opcode::RegMr, |card, _, allocator| {
             card.register_mr(allocator, &config)
         });
-        Ok((key.inspect_err(|_| memory.release(driver.engine))?, memory))
+        Ok((key.inspect_err(|_| memory.release(&mut driver.engine))?, memory))
     })?;
     request.driver.engine.registered(request.driver.context.card, key, memory.extent);
     let entry = ResEntry::Mr { key, pd, length: range.length };

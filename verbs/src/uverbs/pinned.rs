@@ -1,6 +1,7 @@
 //! The program's memory that an object holds: a range of its address space, or of a dma-buf.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::SeekFrom;
 use rustix::process::{Resource, getrlimit};
@@ -63,7 +64,7 @@ impl Range {
                 return Err(bad_length());
             }
             None => {
-                let locked = engine.platform.locked_bytes + whole_pages(start, length);
+                let locked = engine.platform.process.locked_bytes.load(Relaxed) + whole_pages(start, length);
                 if engine.port.allocator(context.card).enforces_memlock() {
                     check_memlock(locked)?;
                 } else if engine.port.is_checked()
@@ -80,8 +81,8 @@ impl Range {
                         detail,
                     );
                 }
-                page_size = pinning::check(start..end, writable)?;
-                engine.platform.locked_bytes = locked;
+                page_size = engine.unlocked(|| pinning::check(start..end, writable))?;
+                engine.platform.process.locked_bytes.store(locked, Relaxed);
                 Address::host(start)
             }
             // The card's own mapping holds the pages, whatever the program unmaps or closes.
@@ -123,7 +124,7 @@ impl Range {
     pub fn pin_at_least(self, driver: &mut Driver, size: u64) -> Result<Pinned, Error> {
         let pinned = self.pin(driver, true)?;
         require(self.length >= size, "length of buffer", self.length)
-            .inspect_err(|_| pinned.release(driver.engine))?;
+            .inspect_err(|_| pinned.release(&mut driver.engine))?;
         Ok(pinned)
     }
 }
@@ -141,7 +142,9 @@ impl Pinned {
         match start.backing {
             Backing::Buffer(buffer) => engine.platform.memory.unmap(buffer),
             Backing::Host if gpu::is_window(start.offset) => {}
-            Backing::Host => engine.platform.locked_bytes -= whole_pages(start.offset, length),
+            Backing::Host => {
+                _ = engine.platform.process.locked_bytes.fetch_sub(whole_pages(start.offset, length), Relaxed)
+            }
         }
     }
 }

@@ -91,8 +91,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     }
     let (qp, efa) = request
         .create(DriverCounter::CreateQpErr, |request| create_on_card(request, pd, send_cq, receive_cq))?;
-    request.driver.engine.platform.diagnostics.made_qp(request.driver.context.card, qp.number);
-    request.driver.engine.waits.qp_cookies.insert((request.driver.context.card, qp.number), qp.cookie);
+    request.driver.engine.made_qp(request.driver.context.card, qp.number, qp.cookie);
     let handle = request.insert(Object::Qp(qp), Some(qp.res_entry()));
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&RESP_CAP, &qp.capacity)?;

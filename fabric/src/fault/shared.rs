@@ -1,0 +1,99 @@
+//! The state of the rules that all ports of a process have in common.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use az::SaturatingAs;
+use rustc_hash::FxHashMap;
+use softefa_os::clock;
+use softefa_os::shm::Shared;
+use softefa_os::sync::locked;
+
+use super::rule::Interval;
+use super::table::{ActiveRule, Published, RuleStats};
+use crate::topology::CardId;
+
+/// No real queue under a `rate` rule holds more than this.
+const LONGEST_QUEUE_BITS: f64 = 8e8;
+
+/// The state of a rule's `after=` and `for=` in this process.
+#[derive(Default)]
+struct TriggerState {
+    seen: u64,
+    start: Option<Start>,
+}
+
+/// The point at which a rule came into force.
+#[derive(Clone, Copy)]
+struct Start {
+    count: u64,
+    time: u64,
+}
+
+pub(crate) struct SharedRules {
+    pub published: Shared<Published>,
+    pub(super) rule_stats: Shared<RuleStats>,
+    states: Mutex<FxHashMap<u64, TriggerState>>,
+}
+
+impl SharedRules {
+    pub fn new(published: Shared<Published>, rule_stats: Shared<RuleStats>) -> Self {
+        Self { published, rule_stats, states: Mutex::default() }
+    }
+
+    /// Forgets the rules that have ended. A later id may be that of a rule which another port has seen first.
+    pub(super) fn keep_only(&self, rules: &[ActiveRule]) {
+        let newest = rules.iter().map(|it| it.id).max();
+        locked(&self.states).retain(|id, _| Some(*id) > newest || rules.iter().any(|it| it.id == *id));
+    }
+
+    /// Counts one more packet, request or command in the rule's scope, and says whether the rule applies to
+    /// it.
+    pub(super) fn is_in_force(&self, active: &ActiveRule) -> bool {
+        let in_force = active.rule.after.or(active.rule.lasting).is_none() || self.is_triggered(active);
+        if in_force {
+            self.rule_stats.count_match(active);
+        }
+        in_force
+    }
+
+    fn is_triggered(&self, active: &ActiveRule) -> bool {
+        let states = &mut locked(&self.states);
+        let state = states.entry(active.id).or_default();
+        let now = clock::now();
+        let seen = state.seen;
+        state.seen += 1;
+        if state.start.is_none() {
+            state.start = match active.rule.after.unwrap_or(Interval::Time(Duration::ZERO)) {
+                Interval::Count(count) => (seen >= count).then_some(Start { count: seen, time: now }),
+                Interval::Time(delay) => {
+                    let time = active.added_at + delay.as_nanos().saturating_as::<u64>();
+                    (now >= time).then_some(Start { count: seen, time })
+                }
+            };
+        }
+        state.start.is_some_and(|start| match active.rule.lasting {
+            Some(Interval::Count(count)) => seen - start.count < count,
+            Some(Interval::Time(time)) => u128::from(now - start.time) < time.as_nanos(),
+            None => true,
+        })
+    }
+
+    /// Queues `bits` on a card whose rate is limited, and returns the time until the last of them has
+    /// passed.
+    pub(super) fn queue(&self, card: CardId, is_arriving: bool, bits: f64, per_second: f64) -> Duration {
+        let nanoseconds = |bits: f64| (bits / per_second * 1e9).saturating_as::<u64>();
+        let now = clock::now();
+        let needed = nanoseconds(bits);
+        // Any process can write that time, so one that no real queue would reach is not believed.
+        let horizon = now.saturating_add(nanoseconds(LONGEST_QUEUE_BITS));
+        let book = |busy_until: u64| {
+            if (now..horizon).contains(&busy_until) { busy_until } else { now }.saturating_add(needed)
+        };
+        let queues = &self.rule_stats.busy_until[card.index()];
+        let busy_until = if is_arriving { &queues.rx } else { &queues.tx };
+        let before = busy_until.fetch_update(Relaxed, Relaxed, |it| Some(book(it))).unwrap_or(0);
+        Duration::from_nanos(book(before) - now)
+    }
+}

@@ -1,0 +1,73 @@
+//! Runs admin commands. None keeps its engine locked while it waits for a fault rule or for the hub.
+
+use softefa_device_model::abi::admin::Opcode;
+use softefa_device_model::card::Card;
+use softefa_device_model::error::AdminError;
+use softefa_device_model::platform::{AdminFault, ResourceAllocator};
+use softefa_fabric::port::{Claims, HubAllocator};
+use softefa_fabric::telemetry::DriverCounter;
+
+use super::Engine;
+use super::platform::CardPlatform;
+use super::table::LockedEngine;
+use crate::Error;
+use crate::memory::check_headroom;
+
+/// A command may be tried several times. A try that fails must leave the card as it was.
+pub(crate) trait Command<T>:
+    Fn(&mut Card, &CardPlatform, &mut HubAllocator) -> Result<T, AdminError>
+{
+}
+
+impl<T, F: Fn(&mut Card, &CardPlatform, &mut HubAllocator) -> Result<T, AdminError>> Command<T> for F {}
+
+impl LockedEngine<'_> {
+    /// Runs one admin command, and counts it as the driver does.
+    pub fn command<T>(&mut self, card: usize, opcode: Opcode, command: impl Command<T>) -> Result<T, Error> {
+        use Opcode::*;
+        // These two are checked against what is still outstanding.
+        if !matches!(opcode, DeregMr | DestroyAh) && self.port.is_checked() {
+            self.with_idle_others(Engine::flush);
+        }
+        if matches!(opcode, RegMr | CreateAh | AllocPd | AllocUar | CreateCq | CreateQp) {
+            check_headroom()?;
+        }
+        let AdminFault { stall, fail } = self.port.allocator(card).admin_fault(opcode);
+        if !stall.is_zero() {
+            self.platform.process.set_stalled_command(Some(opcode));
+            self.unlocked(|| std::thread::sleep(stall));
+            self.platform.process.set_stalled_command(None);
+        }
+        let result = match fail {
+            Some(errno) => Err(AdminError::Injected(errno)),
+            None => self.execute(card, command),
+        };
+        let stats = self.stats(card);
+        stats.count_driver(DriverCounter::SubmittedCmds);
+        stats.count_driver(DriverCounter::CompletedCmds);
+        // The kernel finds an object busy before it sends any command.
+        if result.as_ref().is_err_and(|error| !matches!(error, AdminError::InUse(_))) {
+            stats.count_driver(DriverCounter::CmdsErr);
+        }
+        Ok(result?)
+    }
+
+    fn execute<T>(&mut self, card: usize, command: impl Command<T>) -> Result<T, AdminError> {
+        let (attachment, mut claims) = (self.port.attachment(), Claims::default());
+        let result = loop {
+            let Engine { port, cards, platform, .. } = &mut **self;
+            let allocator = &mut port.deferring_allocator(card, &mut claims);
+            let result = command(&mut cards[card], &platform.for_card(card), allocator);
+            if !claims.is_wanting() {
+                break result;
+            }
+            if let Err(refusal) = self.unlocked(|| claims.obtain(&attachment, card)) {
+                break Err(refusal);
+            }
+        };
+        if claims.are_open() {
+            self.unlocked(|| claims.settle(&attachment, card));
+        }
+        result
+    }
+}
