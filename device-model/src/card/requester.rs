@@ -152,6 +152,10 @@ impl Card {
             }
         }
         let mut progressed = self.requester.unacked.has_timers() && self.retransmit(platform, port);
+        let room = port.room_version();
+        if !progressed && room.is_some() && self.requester.flows.all_full_at == room {
+            return false;
+        }
         let mut flow = 0;
         while flow < self.requester.flows.len() {
             let Some(id) = self.requester.flows.queue(flow).pop_front() else {
@@ -169,6 +173,7 @@ impl Card {
             }
             progressed = true;
         }
+        self.requester.flows.all_full_at = room.filter(|_| !progressed);
         progressed
     }
 

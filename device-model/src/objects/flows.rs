@@ -14,6 +14,8 @@ pub(crate) struct Flows {
     ready: IndexMap<Path, VecDeque<RequestId>, FxBuildHasher>,
     /// Empty queues are used again, so the data path soon stops allocating.
     spare: Vec<VecDeque<RequestId>>,
+    /// Every flow found its route full at this [version](crate::platform::PacketPort::room_version).
+    pub all_full_at: Option<u32>,
 }
 
 impl Flows {
@@ -26,6 +28,7 @@ impl Flows {
     }
 
     pub fn push(&mut self, path: Path, request: RequestId) {
+        self.all_full_at = None;
         self.ready.entry(path).or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(request);
     }
 
@@ -39,6 +42,7 @@ impl Flows {
     }
 
     pub fn retain(&mut self, is_live: impl Fn(RequestId) -> bool) {
+        self.all_full_at = None;
         self.ready.values_mut().for_each(|queue| queue.retain(|&request| is_live(request)));
     }
 }

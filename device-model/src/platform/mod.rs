@@ -79,6 +79,10 @@ pub trait PacketPort: Transit {
     /// Returns the payload area of the next slot, which has [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD)
     /// bytes.
     fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
+    /// Returns a number that changes whenever a route that was [full](Blocked::Full) may have got room.
+    fn room_version(&mut self) -> Option<u32> {
+        None
+    }
     /// Sends the slot that [`PacketPort::next_slot`] has just offered.
     fn send(&mut self, route: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>);
 

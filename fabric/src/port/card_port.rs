@@ -82,6 +82,11 @@ impl PacketPort for CardPort<'_> {
         payload.ok_or(Blocked::Full)
     }
 
+    fn room_version(&mut self) -> Option<u32> {
+        self.port.retry_offers_if_due();
+        Some(self.port.room_version)
+    }
+
     #[inline]
     fn send(&mut self, route: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>) {
         let (_, index) = self.port.latest_outbound.expect("a slot has been offered");

@@ -29,7 +29,7 @@ use crate::topology::{
 };
 
 /// A port looks again after this long if it could not read its notices, or make an offer.
-const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The rings through which one thread at a time moves packets. The ports of a process share no lock, and
 /// write no memory in common, on the data path.
@@ -51,8 +51,10 @@ pub struct Port {
     unroused: Vec<usize>,
     inbound: Watchlist<Inbound>,
     is_congested: bool,
-    /// An offer has had to wait since the last [`Port::prepare_to_sleep`].
-    has_waiting_offer: bool,
+    /// Changes when a ring may have got room, or an offer its turn.
+    room_version: u32,
+    /// An offer has had to wait, and is made again at this [time](clock::now).
+    offer_retry_at: Option<u64>,
     is_hub_gone: bool,
     /// The port has acted on everything up to this generation. `None` forces another look.
     seen: Option<Generation>,
@@ -95,7 +97,8 @@ impl Port {
             unroused: Vec::new(),
             inbound: Watchlist::default(),
             is_congested: false,
-            has_waiting_offer: false,
+            room_version: 0,
+            offer_retry_at: None,
             is_hub_gone: false,
             seen: None,
             has_ended_rings: false,
@@ -196,9 +199,22 @@ impl Port {
         self.outbound.sweep();
         let packets = self.inbound.watched().filter_map(|it| it.ring.next_due());
         let due = packets.chain(self.outbound.watched().filter_map(|it| it.ring.next_due())).min();
-        let must_retry = std::mem::take(&mut self.has_waiting_offer) || self.seen.is_none();
-        let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(clock::now())));
-        until_due.into_iter().chain(must_retry.then_some(RETRY_INTERVAL)).min()
+        let (now, due) = (clock::now(), due.into_iter().chain(self.offer_retry_at).min());
+        self.retry_offers_if_due();
+        let until_due = due.map(|due| Duration::from_nanos(due.saturating_sub(now)));
+        until_due.into_iter().chain(self.seen.is_none().then_some(RETRY_INTERVAL)).min()
+    }
+
+    fn retry_offers_if_due(&mut self) {
+        if self.offer_retry_at.take_if(|due| *due <= clock::now()).is_some() {
+            self.room_version = self.room_version.wrapping_add(1);
+        }
+    }
+
+    /// Says whether packets wait for the hub to pass on other offers.
+    #[inline]
+    pub fn has_waiting_offer(&self) -> bool {
+        self.offer_retry_at.is_some()
     }
 
     /// Delivers the packets and ACKs that have arrived, and says whether there were any.
@@ -231,6 +247,7 @@ impl Port {
                 Activity::Idle
             }
         });
+        self.room_version = self.room_version.wrapping_add(acked.into());
         caught_up | served | acked
     }
 }

@@ -5,13 +5,15 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
+use az::Az;
 use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{Blocked, Route, TxContext};
+use softefa_os::clock;
 use softefa_os::stderr::say;
 
-use super::Port;
 use super::card_port::RingKey;
 use super::device::Cards;
+use super::{Port, RETRY_INTERVAL};
 use crate::control::protocol::Origin;
 use crate::control::{Notice, protocol};
 use crate::ring::{Consumer, Producer, Watch, Watched};
@@ -144,7 +146,10 @@ impl Port {
         } else {
             self.offer(peer).inspect_err(|_| self.wakers.offers(peer.process).leave())
         };
-        let (ring, serial) = offered.inspect_err(|_| self.has_waiting_offer = true)?;
+        if matches!(offered, Err(Blocked::Full)) {
+            self.offer_retry_at.get_or_insert_with(|| clock::now() + RETRY_INTERVAL.as_nanos().az::<u64>());
+        }
+        let (ring, serial) = offered?;
         let (needs_kick, needs_rouse) = (false, false);
         let outbound =
             Outbound { peer, key, ring, needs_kick, needs_rouse, serial, stalled: None, end: None };
@@ -226,6 +231,7 @@ impl Port {
             progressed |= outbound.take_acks(devices);
             self.outbound_by_key.remove(&outbound.key);
             self.latest_outbound = None;
+            self.room_version = self.room_version.wrapping_add(1);
         }
         progressed
     }

@@ -191,11 +191,13 @@ pub fn before_poll(id: EngineId, cookie: Option<u64>) {
         if empty_polls.is_multiple_of(POLLS_BEFORE_STALL) {
             engine.port.rouse_unacked_peers();
         }
+        // The hub gets no more of a crowded core than any one of the processes that wait for it.
+        let awaits_hub = engine.port.has_waiting_offer();
         drop(guard);
         if table::has_others_in_use(id) && (is_checked || empty_polls.is_multiple_of(HELP_INTERVAL)) {
             poller.help(id, is_checked, &inside);
         }
-        if poller.empty_polls.get() != 0 && poller.should_yield() {
+        if awaits_hub || poller.empty_polls.get() != 0 && poller.should_yield() {
             poller.yield_core();
         }
     });
