@@ -1,9 +1,10 @@
 //! What is allocated, and where it is mapped.
 
 use std::collections::BTreeMap;
-
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use softefa_os::sync::locked;
@@ -21,12 +22,20 @@ pub struct Pages {
     pub length: u64,
     /// This is `None` for host memory.
     pub device: Option<Device>,
-    pub is_imported: bool,
+    /// This is the total that the pages count towards. Imported pages have none.
+    pub usage: Option<Arc<AtomicU64>>,
+}
+
+impl Pages {
+    pub fn is_imported(&self) -> bool {
+        self.usage.is_none()
+    }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        if !self.is_imported {
+        if let Some(usage) = &self.usage {
+            usage.fetch_sub(self.length, Relaxed);
             let _ = rustix::fs::fallocate(
                 &*self.file,
                 FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
@@ -60,7 +69,8 @@ pub struct Memory {
     /// This file holds all that this process allocates, so that it takes one descriptor.
     file: Arc<OwnedFd>,
     file_length: u64,
-    allocated: Vec<Weak<Pages>>,
+    /// Counts the bytes that are allocated on each device, and on the host.
+    usage: BTreeMap<Option<Device>, Arc<AtomicU64>>,
     mappings: BTreeMap<u64, Mapping>,
     last_id: u64,
     pinned: BTreeMap<u64, Pinned>,
@@ -80,7 +90,7 @@ pub fn initialize(is_reachable: bool) -> Result {
             arena,
             file,
             file_length: 0,
-            allocated: Vec::new(),
+            usage: BTreeMap::new(),
             mappings: BTreeMap::new(),
             last_id: 0,
             pinned: BTreeMap::new(),
@@ -95,15 +105,8 @@ pub fn with<T>(work: impl FnOnce(&mut Memory) -> Result<T>) -> Result<T> {
 }
 
 impl Memory {
-    pub fn free_bytes_on(&mut self, device: Option<Device>) -> Result<u64> {
-        self.allocated.retain(|pages| pages.strong_count() > 0);
-        let used = self
-            .allocated
-            .iter()
-            .filter_map(Weak::upgrade)
-            .filter(|it| it.device == device)
-            .map(|it| it.length);
-        Ok(device::node()?.memory() - used.sum::<u64>())
+    pub fn free_bytes_on(&self, device: Option<Device>) -> Result<u64> {
+        Ok(device::node()?.memory() - self.usage.get(&device).map_or(0, |it| it.load(Relaxed)))
     }
 
     pub fn allocate(&mut self, device: Option<Device>, length: u64) -> Result<Arc<Pages>> {
@@ -112,15 +115,16 @@ impl Memory {
         let length =
             length.checked_next_multiple_of(PAGE).filter(|&it| it <= free).ok_or(Error::OutOfMemory)?;
         rustix::fs::ftruncate(&*self.file, self.file_length + length)?;
+        let usage = self.usage.entry(device).or_default();
+        usage.fetch_add(length, Relaxed);
         let pages = Arc::new(Pages {
             file: self.file.clone(),
             offset: self.file_length,
             length,
             device,
-            is_imported: false,
+            usage: Some(usage.clone()),
         });
         self.file_length += length;
-        self.allocated.push(Arc::downgrade(&pages));
         Ok(pages)
     }
 
@@ -158,7 +162,7 @@ impl Memory {
         require(
             self.mappings
                 .get(&start)
-                .is_some_and(|it| it.context != Context::NONE && it.pages.is_imported == is_imported),
+                .is_some_and(|it| it.context != Context::NONE && it.pages.is_imported() == is_imported),
         )?;
         self.unmap(start).and_then(|_| self.arena.release(start))
     }
@@ -168,7 +172,7 @@ impl Memory {
             .mappings
             .values()
             .filter(|it| it.context == context)
-            .map(|it| (it.start, it.pages.is_imported));
+            .map(|it| (it.start, it.pages.is_imported()));
         for (start, is_imported) in owned.collect::<Vec<_>>() {
             self.free(start, is_imported)?;
         }

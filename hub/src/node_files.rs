@@ -6,9 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
+use rustc_hash::FxHashMap;
 use softefa_device_model::profile::Instance;
 use softefa_fabric::telemetry::CardSnapshot;
-use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_fabric::topology::{CardInfo, FabricDir, NodeFileSet, NodeName};
 use softefa_os::public_files::write_public_file;
 
 use crate::sysfs;
@@ -16,6 +17,8 @@ use crate::sysfs;
 /// A container sees the fabric here. Compose files name it.
 const IN_CONTAINER: &str = "/softefa";
 const LIBRARY: &str = "library";
+/// The nodes of the first so many cards get all their files at once, for scripts that read them directly.
+const EAGER_CARDS: usize = 32;
 
 pub fn in_container() -> FabricDir {
     FabricDir::new(IN_CONTAINER)
@@ -35,6 +38,7 @@ pub struct HubFiles {
     /// then says that it has no hub, and finds the next one.
     is_lasting: bool,
     has_library: bool,
+    written: FxHashMap<NodeName, NodeFileSet>,
 }
 
 impl HubFiles {
@@ -45,6 +49,7 @@ impl HubFiles {
             sysfs: Default::default(),
             is_lasting: false,
             has_library: false,
+            written: FxHashMap::default(),
         }
     }
 
@@ -57,9 +62,32 @@ impl HubFiles {
 
 impl NodeFiles for HubFiles {
     fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
-        let node = &cards[0].card.node;
-        self.sysfs.create(&self.fabric.node_root(node), instance, cards)?;
+        let CardInfo { id, node, .. } = &cards[0].card;
+        self.written.remove(node);
+        if self.is_lasting || id.index() < EAGER_CARDS {
+            self.provide(instance, cards, NodeFileSet::DevicesAndSysfs)?;
+        }
         if self.is_lasting { self.provide_shim(node) } else { Ok(()) }
+    }
+
+    fn provide(
+        &mut self,
+        instance: &Instance,
+        cards: &[CardSnapshot],
+        wanted: NodeFileSet,
+    ) -> io::Result<NodeFileSet> {
+        let node = &cards[0].card.node;
+        let root = self.fabric.node_root(node);
+        let written = self.written.entry(node.clone()).or_insert(NodeFileSet::Identity);
+        if *written < NodeFileSet::Devices && wanted >= NodeFileSet::Devices {
+            sysfs::write_devices(&root, cards.len())?;
+            *written = NodeFileSet::Devices;
+        }
+        if *written < wanted {
+            self.sysfs.create(&root, instance, cards)?;
+            *written = wanted;
+        }
+        Ok(*written)
     }
 
     fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()> {
@@ -93,6 +121,13 @@ impl Drop for HubFiles {
 /// Writes the files that programs on a node need. `cards` are those of one node.
 pub trait NodeFiles: Send + 'static {
     fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()>;
+    /// Writes the `wanted` files unless they are there, and returns those that the node has.
+    fn provide(
+        &mut self,
+        instance: &Instance,
+        cards: &[CardSnapshot],
+        wanted: NodeFileSet,
+    ) -> io::Result<NodeFileSet>;
     fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()>;
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
 }
@@ -103,6 +138,10 @@ pub struct NoFiles;
 impl NodeFiles for NoFiles {
     fn create(&mut self, _: &Instance, _: &[CardSnapshot]) -> io::Result<()> {
         Ok(())
+    }
+
+    fn provide(&mut self, _: &Instance, _: &[CardSnapshot], wanted: NodeFileSet) -> io::Result<NodeFileSet> {
+        Ok(wanted)
     }
 
     fn refresh_counters(&mut self, _: &[CardSnapshot]) -> io::Result<()> {

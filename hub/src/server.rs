@@ -210,6 +210,7 @@ impl Server {
                 Reply::Done
             }
             (Request::Describe { node, spec }, _) => Reply::Cards(registry.describe(&node, &spec)?),
+            (Request::ProvideFiles(node, wanted), _) => Reply::Files(registry.provide_files(&node, wanted)?),
             (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
             (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
             (Request::StatsSnapshot, _) => return in_file(&registry.snapshot()),

@@ -18,6 +18,9 @@ pub fn open(card: usize, flags: c_int) -> c_int {
     system_call(|| {
         let node = Node::current().ok_or(Error::NoSuchCard(card))?;
         let fd = process::open(node, card, flags & libc::O_CLOEXEC != 0)?;
+        if node.callers_make_progress() {
+            libfabric::hook_providers();
+        }
         Ok(descriptors::hand_over(fd, Kind::Device { card: card.az() }))
     })
 }

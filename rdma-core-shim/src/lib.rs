@@ -19,6 +19,7 @@ mod heap;
 mod hosts;
 mod libfabric;
 mod libibverbs;
+mod loaded_libfabric;
 mod netlink;
 mod panics;
 mod paths;

@@ -1,12 +1,12 @@
 //! Steps the engine around libfabric's public operations.
 //!
 //! From 2.3, libfabric's efa provider writes the rings itself and calls nothing in libibverbs. So
-//! `fi_fabric` is interposed, and each object below an efa fabric gets copies of its tables of
+//! the opening of a fabric is hooked, and each object below an efa fabric gets copies of its tables of
 //! operations, with hooks in them.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::{offset_of, transmute};
 use std::sync::Mutex;
 
@@ -21,6 +21,7 @@ use crate::abi::libfabric::{
     FiOpsMsg, FiOpsRma, Fid, FidCntr, FidCq, FidDomain, FidEp, FidFabric, version,
 };
 use crate::ffi::{bytes, ffi_guard};
+use crate::loaded_libfabric;
 use crate::trampoline::{Call, Hook, as_int, wrap};
 
 const FIRST_WITH_DIRECT_PATH: u32 = version(2, 3);
@@ -230,9 +231,9 @@ impl Library {
     /// Looks among the loaded libraries first, because `RTLD_NEXT` misses one that was loaded privately,
     /// as Python and Open MPI load theirs.
     fn find() -> Option<Self> {
-        let handles = loaded_libfabrics().into_iter().map(|path| {
+        let handles = loaded_libfabric::all().into_iter().map(|library| {
             // SAFETY: the path is a C string, and nothing new is loaded.
-            unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+            unsafe { libc::dlopen(library.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
         });
         handles.filter(|handle| !handle.is_null()).chain([libc::RTLD_NEXT]).find_map(|handle| {
             // SAFETY: the handle is valid, and these are the signatures in `rdma/fabric.h`.
@@ -248,21 +249,34 @@ impl Library {
     }
 }
 
-/// Returns the paths of the loaded libraries whose names start with `libfabric`.
-fn loaded_libfabrics() -> Vec<CString> {
-    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry.
-        let path = unsafe { bytes((*info).dlpi_name) };
-        if path.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"libfabric")) {
-            // SAFETY: `paths` is the vector below.
-            unsafe { &mut *paths.cast::<Vec<CString>>() }.extend(CString::new(path));
-        }
-        0
+/// Hooks the efa provider itself, for a program that takes `fi_fabric` from its own handle. libfabric opens a
+/// card when it first lists providers, which is before any fabric is opened.
+pub fn hook_providers() {
+    for library in loaded_libfabric::all() {
+        // SAFETY: a program does not unload libfabric while it opens a card.
+        let Some(provider) = (unsafe { library.efa_provider() }) else { continue };
+        // SAFETY: the provider is a variable of the library.
+        let has_direct_path = unsafe { (*provider).fi_version } >= FIRST_WITH_DIRECT_PATH;
+        let hook: Hook = if has_direct_path { open_fabric } else { open_old_fabric };
+        // SAFETY: as above, and both hooks are for this function.
+        unsafe { wrap(&raw mut (*provider).fabric, hook, EngineId::FIRST) };
     }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the callback takes this vector.
-    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut paths).cast()) };
-    paths
+}
+
+/// Without the direct data path, the hooks of libibverbs see every call.
+fn open_old_fabric(call: Call) -> isize {
+    calls::found_libfabric();
+    call.proceed()
+}
+
+unsafe fn open_fabric(call: Call) -> isize {
+    let [_attributes, fabric, ..] = *call.arguments;
+    let result = open_old_fabric(call);
+    if as_int(result) == 0 {
+        // SAFETY: the call has stored a new fabric there.
+        unsafe { wrap_table(*(fabric as *const usize), &FABRIC, EngineId::FIRST) };
+    }
+    result
 }
 
 #[unsafe(no_mangle)]

@@ -46,9 +46,9 @@ impl Redirect {
         }
         let claim = Claim::on(path)?;
         ffi_guard(|| match claim {
-            Claim::Shared => under(&Node::current()?.root, None).filter(exists),
-            Claim::Ours => under(&Node::current()?.root, None),
-            Claim::Device(card) => under(&Node::current()?.root, Some(card)),
+            Claim::Shared => under(Node::current()?.root_of(path), None).filter(exists),
+            Claim::Ours => under(Node::current()?.root_of(path), None),
+            Claim::Device(card) => under(Node::current()?.root_of(path), Some(card)),
         })
     }
 }

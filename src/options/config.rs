@@ -1,8 +1,9 @@
 //! `softefa.toml`. Users store these files: add keys, and change none.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use softefa_fabric::fault::{BadRule, Location, MAX_RULES, SecurityGroup};
 use softefa_fabric::topology::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec};
@@ -53,7 +54,16 @@ impl HubOptions {
         };
         config.seed = self.faults.seed.unwrap_or(config.seed);
         config.default_spec = self.node_spec.to_spec();
+        let cards = self.cards_in_all(&config);
+        ensure!(cards <= MAX_CARDS, "these nodes have {cards} cards, and a fabric has room for {MAX_CARDS}");
         Ok(config)
+    }
+
+    fn cards_in_all(&self, HubConfig { nodes, default_spec, .. }: &HubConfig) -> usize {
+        let cards = |spec: &NodeSpec| spec.or(default_spec).to_instance().cards().count();
+        let configured: HashSet<_> = nodes.iter().map(|(node, _)| node).collect();
+        let numbered = self.numbered_nodes().filter(|node| !configured.contains(node));
+        nodes.iter().map(|(_, spec)| cards(spec)).sum::<usize>() + numbered.count() * cards(default_spec)
     }
 }
 

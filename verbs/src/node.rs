@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
 use softefa_fabric::environment::{BadVariable, Progress, Settings};
-use softefa_fabric::topology::{CardInfo, FabricDir};
+use softefa_fabric::topology::{CardInfo, FabricDir, NodeFileSet};
 use softefa_os::stderr::say;
 
 pub struct Node {
@@ -23,6 +23,7 @@ pub struct Node {
     /// This directory holds the node's `sys` and `dev`.
     pub root: PathBuf,
     pub cards: Vec<CardInfo>,
+    has_sysfs: AtomicBool,
     is_settled_on: AtomicBool,
     next: OnceLock<Box<Node>>,
 }
@@ -96,8 +97,12 @@ impl Node {
 
     fn describe(fabric: FabricDir, settings: Settings) -> Result<Self, Box<dyn Error>> {
         environment::start_logging()?;
+        let mut hub = Client::connect(&fabric)?;
         Ok(Self {
-            cards: Client::connect(&fabric)?.describe(&settings.node)?,
+            cards: hub.describe(&settings.node)?,
+            has_sysfs: (hub.provide_files(&settings.node, NodeFileSet::Devices)?
+                == NodeFileSet::DevicesAndSysfs)
+                .into(),
             root: fabric.node_root(&settings.node),
             fabric,
             settings,
@@ -114,6 +119,19 @@ impl Node {
     /// Says whether the threads that post and poll should move packets too.
     pub fn callers_make_progress(&self) -> bool {
         self.settings.progress == Progress::Callers
+    }
+
+    /// Returns [`Node::root`], once the hub has written the part of it that has the absolute `path`.
+    pub fn root_of(&self, path: &[u8]) -> &Path {
+        if path.starts_with(b"/sys/") && !self.has_sysfs.load(Relaxed) {
+            let provide =
+                |mut hub: Client| hub.provide_files(&self.settings.node, NodeFileSet::DevicesAndSysfs);
+            if let Err(error) = Client::connect(&self.fabric).and_then(provide) {
+                say(format_args!("this node has no sysfs: {error}"));
+            }
+            self.has_sysfs.store(true, Relaxed);
+        }
+        &self.root
     }
 
     pub fn refresh_counters(&self) {

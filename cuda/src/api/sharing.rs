@@ -48,7 +48,7 @@ impl IpcMemHandle {
             offset: self.offset,
             length: self.pages_length,
             device,
-            is_imported: true,
+            usage: None,
         }))
     }
 }
@@ -69,7 +69,7 @@ api!(
     #[aliases(cudaIpcGetMemHandle)]
     fn cuIpcGetMemHandle(ipc_handle: Out<IpcMemHandle>, address: u64) -> Result {
         let mapping = memory::with(|memory| memory.find(address).cloned())?;
-        require(mapping.context != Context::NONE && !mapping.pages.is_imported)?;
+        require(mapping.context != Context::NONE && !mapping.pages.is_imported())?;
         ipc_handle.set(IpcMemHandle::of(&mapping.pages, mapping.length)?)
     }
 

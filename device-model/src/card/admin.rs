@@ -194,7 +194,7 @@ impl Card {
                 self.warn_if_ah_is_needed(platform, allocator, ah);
             }
             for request in self.requester.cancel(|request| request.ah() == ah) {
-                self.complete_send(platform, request.wqe_info, Err(WcError::AhDestroyed(ah)));
+                self.fail_wqe(platform, request.wqe_info, WcError::AhDestroyed(ah));
             }
         }
         Ok(())

@@ -23,6 +23,7 @@ pub trait Device<P> {
 }
 
 impl<P: Platform> Device<P> for Card {
+    #[inline(always)]
     fn respond(
         &mut self,
         platform: &P,
@@ -37,7 +38,7 @@ impl<P: Platform> Device<P> for Card {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_ack(&mut self, platform: &P, context: TxContext, ack: Ack, slot: &SharedBytes) {
         self.handle_ack(platform, context, ack, slot);
     }

@@ -127,10 +127,15 @@ impl Card {
     }
 
     /// Counts an event. This comes before the event's CQE or ACK, so whoever sees those sees the count.
+    #[inline(always)]
     pub(crate) fn count_event(&mut self, platform: &impl Platform, qp: QpNumber, event: QpEvents) {
-        if self.event_counters.by_number.is_empty() {
-            return;
+        if !self.event_counters.by_number.is_empty() {
+            self.add_to_counter(platform, qp, event);
         }
+    }
+
+    #[inline(never)]
+    fn add_to_counter(&mut self, platform: &impl Platform, qp: QpNumber, event: QpEvents) {
         if let Some(&AttachedCounter { counter, .. }) =
             self.qps[&qp].event_counters.iter().find(|it| it.events.contains(event))
         {

@@ -15,6 +15,7 @@ mod retransmit;
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
+use zerocopy::FromZeros;
 
 pub use self::active_set::{ActiveSet, Scan};
 use self::checker::Checker;
@@ -25,8 +26,8 @@ use self::fast_mr::FastMrTable;
 pub use self::pending::{Arming, Mark, Obstacle, Pending, PendingRequest, QpSummary};
 use self::requester::Requester;
 use self::retransmit::AckCache;
-use crate::abi::io::Cqe;
-use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, UarNumber};
+use crate::abi::io::{Cqe, TxWqe};
+use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, Status, UarNumber};
 use crate::error::{FailedWr, WcError, WqeError, WrKind};
 use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, Numbering, QueuePair, Table};
 use crate::platform::{Fetch, Memory, Observer, PacketPort, Platform};
@@ -120,7 +121,7 @@ impl Card {
     }
 
     /// Does anything to a CQ that may arm or disarm it.
-    #[inline]
+    #[inline(always)]
     fn change_cq<T>(&mut self, cq: CqNumber, change: impl FnOnce(&mut CompletionQueue) -> T) -> T {
         let cq = &mut self.cqs[&cq];
         self.armed_cqs -= usize::from(cq.is_armed());
@@ -197,31 +198,35 @@ impl Card {
         };
         let has_long_ids = qp.config.long_request_ids;
         for position in 0..posted {
-            let (mut wqe_info, wqe) = self.qps[&number].fetch_send(platform.memory(), number);
+            let mut wqe = TxWqe::new_zeroed();
+            let (mut wqe_info, read) = self.qps[&number].fetch_send(platform.memory(), number, &mut wqe);
             let seen_id = platform.wr_id(Fetch { qp: number, ordinal: wqe_info.ordinal, position, posted });
             wqe_info.wr_id = if has_long_ids { Some(wqe_info.long_id()) } else { seen_id };
-            match wqe {
-                Ok(wqe) => self.start_request(platform, port, wqe_info, &wqe),
-                Err(_) => self.complete_send(platform, wqe_info, Err(WqeError::Unreadable.into())),
+            match read {
+                Ok(()) => self.start_request(platform, port, wqe_info, &wqe),
+                Err(_) => self.fail_wqe(platform, wqe_info, WqeError::Unreadable.into()),
             }
         }
         posted > 0
     }
 
+    #[cold]
     pub(crate) fn enter_error_state(&mut self, platform: &impl Platform, qp: QpNumber) {
         self.qps[&qp].state = QpState::Err;
         for request in self.requester.cancel(|request| request.wqe_info.qp == qp) {
-            self.complete_send(platform, request.wqe_info, Err(WcError::QpInError));
+            self.fail_wqe(platform, request.wqe_info, WcError::QpInError);
         }
         self.flush_rings(platform, qp);
     }
 
     /// Completes whatever is posted to a queue pair in ERR.
+    #[cold]
     fn flush_rings(&mut self, platform: &impl Platform, number: QpNumber) -> bool {
         let sends = self.qps[&number].sends_posted(platform.memory(), number).unwrap_or(0);
         for _ in 0..sends {
-            let (wqe_info, _) = self.qps[&number].fetch_send(platform.memory(), number);
-            self.complete_send(platform, wqe_info, Err(WcError::QpInError));
+            let wqe = &mut TxWqe::new_zeroed();
+            let (wqe_info, _) = self.qps[&number].fetch_send(platform.memory(), number, wqe);
+            self.fail_wqe(platform, wqe_info, WcError::QpInError);
         }
         let mut flushed = sends > 0;
         let config = self.qps[&number].config;
@@ -241,6 +246,7 @@ impl Card {
         flushed
     }
 
+    #[inline(always)]
     pub(crate) fn complete(
         &mut self,
         platform: &impl Platform,
@@ -250,13 +256,22 @@ impl Card {
         failure: Option<FailedWr>,
     ) {
         cqe.qp_num = qp.0.into();
-        if let Some(mut failure) = failure {
-            if let WcError::Access(error) = &mut failure.cause {
-                self.mrs.explain(platform, error);
-            }
-            cqe.status = failure.cause.status() as u8;
-            platform.observer().failed(failure);
+        if let Some(failure) = failure {
+            cqe.status = self.report_failure(platform, failure) as u8;
         }
-        self.change_cq(cq, |cq| cq.push(platform, cqe));
+        self.change_cq(
+            cq,
+            #[inline(always)]
+            |cq| cq.push(platform, cqe),
+        );
+    }
+
+    #[cold]
+    fn report_failure(&self, platform: &impl Platform, mut failure: FailedWr) -> Status {
+        if let WcError::Access(error) = &mut failure.cause {
+            self.mrs.explain(platform, error);
+        }
+        platform.observer().failed(failure);
+        failure.cause.status()
     }
 }

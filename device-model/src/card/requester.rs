@@ -11,11 +11,11 @@ use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
 use crate::objects::{
-    Flows, LocalData, Path, QpConfig, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
+    Flows, LocalData, Path, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
 };
 use crate::platform::{
-    Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, TxContext,
-    TxPacket,
+    Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, Stores,
+    TxContext, TxPacket,
 };
 
 /// What became of a request's turn to send.
@@ -46,6 +46,7 @@ pub(crate) struct Requester {
 }
 
 impl Requester {
+    #[inline(never)]
     pub fn make_ready(&mut self, id: RequestId) {
         if let Some(request) = self.requests.get(id) {
             self.flows.push(request.path, id);
@@ -76,6 +77,7 @@ impl Requester {
 
 impl Card {
     /// Takes on a WQE that has been fetched.
+    #[inline(always)]
     pub(crate) fn start_request(
         &mut self,
         platform: &impl Platform,
@@ -84,8 +86,7 @@ impl Card {
         wqe: &TxWqe,
     ) {
         if matches!(wqe_info.opcode, FAST_REG | FAST_INV) {
-            let outcome = self.change_fast_mr(platform.memory(), wqe_info, wqe);
-            return self.complete_send(platform, wqe_info, outcome.map(|()| 0));
+            return self.run_fast_mr_request(platform, wqe_info, wqe);
         }
         match self.prepare(port, wqe_info, wqe) {
             Ok(request) => {
@@ -100,10 +101,17 @@ impl Card {
                     self.requester.make_ready(id);
                 }
             }
-            Err(cause) => self.complete_send(platform, wqe_info, Err(cause)),
+            Err(cause) => self.fail_wqe(platform, wqe_info, cause),
         }
     }
 
+    #[cold]
+    fn run_fast_mr_request(&mut self, platform: &impl Platform, wqe_info: WqeInfo, wqe: &TxWqe) {
+        let outcome = self.change_fast_mr(platform.memory(), wqe_info, wqe);
+        self.complete_send(platform, wqe_info, outcome.map(|()| 0));
+    }
+
+    #[inline(always)]
     fn prepare(
         &self,
         port: &mut impl PacketPort,
@@ -141,6 +149,7 @@ impl Card {
     }
 
     /// Sends packets until every route is full or has nothing ready. Returns whether any left.
+    #[inline(never)]
     pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
         if self.checker.is_some() {
             self.step_checker(platform, port);
@@ -195,26 +204,36 @@ impl Card {
         };
 
         let request = &mut self.requester.requests[id];
-        let outcome = match result {
+        match result {
             TxResult::RouteFull => return Turn::RouteFull,
-            TxResult::Failed(cause) => Err(cause),
-            _ if request.work.header.has(Header::DATAGRAM) => Ok(()),
-            TxResult::Nak(nak) => {
-                self.address_handles.note_ack(request.wqe_info.ah);
-                Err(request.cause_of(nak))
-            }
-            TxResult::Sent => {
+            TxResult::Sent if !request.work.header.has(Header::DATAGRAM) => {
                 request.bytes_sent += length;
                 request.packets_in_flight += 1;
-                let must_wait = request.bytes_left() == 0 || request.last_packet_must_wait(self.profile.mtu);
-                return if must_wait { Turn::Done } else { Turn::MoreToSend };
+                if request.bytes_left() > 0 && !request.last_packet_must_wait(self.profile.mtu) {
+                    return Turn::MoreToSend;
+                }
             }
-        };
-        self.finish(platform, id, outcome);
+            result => self.finish_without_ack(platform, id, result),
+        }
         Turn::Done
     }
 
+    #[cold]
+    fn finish_without_ack(&mut self, platform: &impl Platform, id: RequestId, result: TxResult) {
+        let request = &self.requester.requests[id];
+        let outcome = match result {
+            TxResult::Failed(cause) => Err(cause),
+            TxResult::Nak(nak) if !request.work.header.has(Header::DATAGRAM) => {
+                self.address_handles.note_ack(request.wqe_info.ah);
+                Err(request.cause_of(nak))
+            }
+            _ => Ok(()),
+        };
+        self.finish(platform, id, outcome);
+    }
+
     /// Fills a slot and sends it.
+    #[inline(always)]
     pub(crate) fn fill_and_send(
         &self,
         platform: &impl Platform,
@@ -232,8 +251,8 @@ impl Card {
         let Some(route) = request.path.route else {
             return dropped(Nak::NoSuchQp(work.header.dest_qp));
         };
-        let payload = match port.next_slot(route) {
-            Ok(slot) => &slot[..payload_length],
+        let (payload, stores) = match port.next_slot(route, context.length) {
+            Ok((slot, stores)) => (&slot[..payload_length], stores),
             Err(Blocked::Full) => return TxResult::RouteFull,
             Err(Blocked::Gone) => return dropped(Nak::ProcessGone),
             Err(Blocked::Broken(nak)) => return dropped(nak),
@@ -252,12 +271,13 @@ impl Card {
                     to.store(byte, Relaxed);
                 }
             }
+            LocalData::Buffers(_) if payload.is_empty() => {}
             LocalData::Buffers(list) => {
                 let view = self
                     .mrs
                     .view(request.pd, work.local_access())
                     .between(self.gid, request.path.destination);
-                if let Err(error) = view.gather(platform.memory(), list, context.offset, payload) {
+                if let Err(error) = view.gather(platform.memory(), list, context.offset, (payload, stores)) {
                     Self::inspect_failed_read(platform, request, error);
                     return TxResult::Failed(error.into());
                 }
@@ -269,11 +289,15 @@ impl Card {
             trailer = trailer.or(Some(&FaultTrailer::NO_FAULTS));
         }
         count_sent(platform, request, &header, payload_length, payload);
+        if stores == Stores::Streaming {
+            header.flags |= Header::STREAM;
+        }
         port.send(route, &header, context, trailer);
         TxResult::Sent
     }
 
     /// Handles the ACK or NAK of a packet. `slot` is its payload area, which holds the data of a read.
+    #[inline(always)]
     pub(crate) fn handle_ack(
         &mut self,
         platform: &impl Platform,
@@ -300,7 +324,7 @@ impl Card {
             Err(Nak::ReceiverNotReady) => return self.receiver_not_ready(platform, context),
             Err(nak) => {
                 let cause = request.cause_of(nak);
-                return self.finish(platform, id, Err(cause));
+                return self.fail(platform, id, cause);
             }
         }
         if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
@@ -311,7 +335,7 @@ impl Card {
                 .view(request.pd, request.work.local_access())
                 .between(self.gid, request.path.destination);
             if let Err(error) = view.scatter(platform.memory(), list, context.offset, data) {
-                return self.finish(platform, id, Err(error.into()));
+                return self.fail(platform, id, error.into());
             }
         }
         if request.packets_in_flight == 0 {
@@ -323,6 +347,7 @@ impl Card {
         }
     }
 
+    #[cold]
     fn receiver_not_ready(&mut self, platform: &impl Platform, context: TxContext) {
         let id = context.request;
         let request = &mut self.requester.requests[id];
@@ -330,7 +355,7 @@ impl Card {
         let needs_receive =
             request.work.operation == Operation::Send || request.work.header.has(Header::HAS_IMMEDIATE);
         if !needs_receive || request.bytes_left() > 0 || request.packets_in_flight > 0 {
-            return self.finish(platform, id, Err(Nak::Garbled.into()));
+            return self.fail(platform, id, Nak::Garbled.into());
         }
         let allowed = self.qps[&request.wqe_info.qp].rnr_retry;
         let used = request.rnr_retries;
@@ -342,32 +367,51 @@ impl Card {
             self.requester.rnr.retry_later(platform.now(), id);
         } else {
             let failure = RnrFailure { wqe_info: request.wqe_info, destination: request.path.destination };
-            self.finish(platform, id, Err(Nak::ReceiverNotReady.into()));
+            self.fail(platform, id, Nak::ReceiverNotReady.into());
             self.qps[&failure.wqe_info.qp].note_rnr_failure(failure);
         }
     }
 
-    pub(crate) fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
-        let Some(request) = self.requester.requests.remove(id) else { return };
+    // The functions that end a request are inlined, so that a success carries no error around. Failures
+    // share one copy of them.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn fail(&mut self, platform: &impl Platform, id: RequestId, cause: WcError) {
+        self.finish(platform, id, Err(cause));
+    }
+
+    /// Fails a WQE that is not among the requests.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn fail_wqe(&mut self, platform: &impl Platform, wqe_info: WqeInfo, cause: WcError) {
+        self.complete_send(platform, wqe_info, Err(cause));
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
+        let Some(request) = self.requester.requests.get(id) else { return };
+        let (wqe_info, length) = (request.wqe_info, request.work.header.total_length);
         if request.rnr_retries > 0 {
-            // Each success releases two parked requests, so a backlog drains ever faster, and stops at once
-            // if receives run out again.
-            for _ in 0..2 {
-                if let Some(next) = self.requester.rnr.unpark(platform.now(), request.qp_flow()) {
-                    self.requester.make_ready(next);
-                }
+            self.release_parked(platform, request.qp_flow());
+        }
+        self.requester.requests.remove(id);
+        self.complete_send(platform, wqe_info, outcome.map(|()| length));
+    }
+
+    /// Each success releases two parked requests, so a backlog drains ever faster, and stops at once if
+    /// receives run out again.
+    #[cold]
+    fn release_parked(&mut self, platform: &impl Platform, flow: QpFlow) {
+        for _ in 0..2 {
+            if let Some(next) = self.requester.rnr.unpark(platform.now(), flow) {
+                self.requester.make_ready(next);
             }
         }
-        self.complete_send(platform, request.wqe_info, outcome.map(|()| request.work.header.total_length));
     }
 
     /// Ends a fetched request. No error changes the queue pair's state: EFA keeps it usable.
-    pub(crate) fn complete_send(
-        &mut self,
-        platform: &impl Platform,
-        wqe_info: WqeInfo,
-        outcome: Result<u32, WcError>,
-    ) {
+    #[inline(always)]
+    fn complete_send(&mut self, platform: &impl Platform, wqe_info: WqeInfo, outcome: Result<u32, WcError>) {
         if let Some(operation) = Operation::from_repr(wqe_info.opcode) {
             let (requests, bytes, errors) = match operation {
                 Operation::Send => (Counter::SendWrs, Counter::SendBytes, None),
@@ -403,10 +447,12 @@ impl Card {
 }
 
 /// Counts a packet that leaves the card, and that no other card will receive.
+#[cold]
 pub(super) fn count_dropped(platform: &impl Platform, request: &Request, context: TxContext) {
     count_sent(platform, request, &request.header_of(context), request.payload_length(context), &[]);
 }
 
+#[inline(always)]
 fn count_sent(
     platform: &impl Platform,
     request: &Request,

@@ -5,16 +5,25 @@ use az::{Az, WrappingAs};
 use super::Card;
 use super::checker::OVERLAP_WINDOW;
 use crate::abi::io::{Cqe, GRH_SIZE};
-use crate::abi::{Access, AhNumber, Counter, Operation, PdNumber, QpEvents, Transport};
+use crate::abi::{Access, AhNumber, Counter, CqNumber, Operation, PdNumber, QpEvents, Transport};
 use crate::error::{FailedWr, Nak, WcError, WrKind};
 use crate::objects::{Receive, Sge, total_length};
-use crate::platform::{Ack, Header, Observer, Platform, SharedBytes, TxPacket};
+use crate::platform::{Ack, Header, Observer, Platform, SharedBytes, Stores, TxPacket};
 
-/// A receive completion that becomes visible once the ACK is on its way.
-struct Delivery {
-    cqe: Cqe,
-    error: Option<WcError>,
+enum Refusal {
+    Packet(Nak),
+    /// A receive that cannot take the message is used up, and both ends see an error.
+    Receive(Cqe, WcError),
 }
+
+impl From<Nak> for Refusal {
+    fn from(nak: Nak) -> Self {
+        Self::Packet(nak)
+    }
+}
+
+/// A packet that is executed may have a receive completion, which becomes visible once the ACK is on its way.
+type Served = Result<Option<Cqe>, Refusal>;
 
 /// A packet that has passed the checks on its destination.
 struct Packet<'a> {
@@ -22,6 +31,7 @@ struct Packet<'a> {
     operation: Operation,
     payload: &'a SharedBytes,
     pd: PdNumber,
+    receive_cq: CqNumber,
     /// This is the destination's own AH for the sender.
     sender: Option<AhNumber>,
 }
@@ -35,6 +45,7 @@ impl Card {
         self.read_payload(platform, &self.validate(header, slot)?)
     }
 
+    #[inline(always)]
     pub(crate) fn execute_packet(
         &mut self,
         platform: &impl Platform,
@@ -42,38 +53,68 @@ impl Card {
         slot: &SharedBytes,
         ack: impl FnOnce(Ack),
     ) {
-        let (mut result, delivery) = match self.validate(header, slot) {
-            Ok(packet) => self.serve(platform, &packet),
-            Err(nak) => (Err(nak), None),
+        let packet = match self.validate(header, slot) {
+            Ok(packet) => packet,
+            Err(nak) => return ack(Err(self.refuse(platform, header, nak))),
         };
-        if let Err(nak) = &mut result {
-            if let Nak::Access(error) = nak {
-                self.mrs.explain(platform, error);
-                platform.observer().denied_access(*error);
-            }
-            platform.observer().count(Counter::RxDrops, 1);
-            if header.has(Header::DATAGRAM)
-                && let Some(qp) = self.qps.get_mut(&header.dest_qp)
-            {
-                qp.note_drop(*nak);
-            }
+        let (served, event) = match packet.operation {
+            Operation::Send => (self.serve_send(platform, &packet), QpEvents::of_receive(true)),
+            Operation::Read => (self.serve_read(platform, &packet), QpEvents::REMOTE_READ),
+            Operation::Write => (self.serve_write(platform, &packet), QpEvents::REMOTE_WRITE),
+        };
+        let cqe = match served {
+            Ok(cqe) => cqe,
+            Err(Refusal::Packet(nak)) => return ack(Err(self.refuse(platform, header, nak))),
+            Err(Refusal::Receive(cqe, cause)) => return self.fail_receive(platform, header, cqe, cause, ack),
+        };
+        if header.is_last_packet() {
+            platform.observer().served(header.source, packet.operation, header.total_length);
+            self.count_event(platform, header.dest_qp, event);
         }
-        ack(result);
-        if let Some(Delivery { cqe, error }) = delivery {
-            let cq = self.qps[&header.dest_qp].config.receive_cq;
-            let qp = header.dest_qp;
-            let peer = Some(header.source);
-            self.complete(
-                platform,
-                cq,
-                qp,
-                cqe,
-                error.map(|cause| FailedWr { qp, subject: WrKind::Receive, peer, cause }),
-            );
+        ack(Ok(()));
+        if let Some(cqe) = cqe {
+            self.complete(platform, packet.receive_cq, header.dest_qp, cqe, None);
         }
     }
 
+    /// Counts a packet that is refused, and returns its NAK.
+    #[cold]
+    fn refuse(&mut self, platform: &impl Platform, header: &Header, mut nak: Nak) -> Nak {
+        if let Nak::Access(error) = &mut nak {
+            self.mrs.explain(platform, error);
+            platform.observer().denied_access(*error);
+        }
+        platform.observer().count(Counter::RxDrops, 1);
+        if header.has(Header::DATAGRAM)
+            && let Some(qp) = self.qps.get_mut(&header.dest_qp)
+        {
+            qp.note_drop(nak);
+        }
+        nak
+    }
+
+    #[cold]
+    fn fail_receive(
+        &mut self,
+        platform: &impl Platform,
+        header: &Header,
+        cqe: Cqe,
+        cause: WcError,
+        ack: impl FnOnce(Ack),
+    ) {
+        let nak = match cause {
+            WcError::ReceiveTooShort { length, capacity } => Nak::ReceiveTooShort { length, capacity },
+            _ => Nak::BadReceive,
+        };
+        let (qp, peer) = (header.dest_qp, Some(header.source));
+        self.count_event(platform, qp, QpEvents::of_receive(false));
+        ack(Err(self.refuse(platform, header, nak)));
+        let failure = FailedWr { qp, subject: WrKind::Receive, peer, cause };
+        self.complete(platform, self.qps[&qp].config.receive_cq, qp, cqe, Some(failure));
+    }
+
     /// Checks a packet. The header comes from another process, so nothing in it is trusted.
+    #[inline(always)]
     fn validate<'a>(&self, header: &'a Header, slot: &'a SharedBytes) -> Result<Packet<'a>, Nak> {
         let operation = header.operation().ok_or(Nak::Garbled)?;
         let payload = slot.get(..header.packet_length as usize).ok_or(Nak::Garbled)?;
@@ -108,75 +149,58 @@ impl Card {
         {
             return Err(Nak::UnsolicitedMismatch);
         }
-        Ok(Packet { header, operation, payload, pd: qp.config.pd, sender })
+        Ok(Packet { header, operation, payload, pd: qp.config.pd, receive_cq: qp.config.receive_cq, sender })
     }
 
-    fn serve(&mut self, platform: &impl Platform, packet: &Packet) -> (Ack, Option<Delivery>) {
-        let (result, delivery) = match packet.operation {
-            Operation::Send => self.serve_send(platform, packet),
-            Operation::Read => (self.serve_read(platform, packet), None),
-            Operation::Write => match self.serve_write(platform, packet) {
-                Ok(delivery) => (Ok(()), delivery),
-                Err(nak) => (Err(nak), None),
-            },
-        };
-        if result.is_ok() && packet.header.is_last_packet() {
-            platform.observer().served(packet.header.source, packet.operation, packet.header.total_length);
-        }
-        let event = match packet.operation {
-            Operation::Send => delivery.as_ref().map(|it| QpEvents::of_receive(it.error.is_none())),
-            _ if result.is_err() || !packet.header.is_last_packet() => None,
-            Operation::Read => Some(QpEvents::REMOTE_READ),
-            Operation::Write => Some(QpEvents::REMOTE_WRITE),
-        };
-        if let Some(event) = event {
-            self.count_event(platform, packet.header.dest_qp, event);
-        }
-        (result, delivery)
-    }
-
-    /// Executes a send. A receive that cannot take the message is used up, and both ends see an error.
-    fn serve_send(&mut self, platform: &impl Platform, packet: &Packet) -> (Ack, Option<Delivery>) {
-        let receive = match self.next_receive(platform, packet) {
-            Ok(receive) => receive,
-            Err(nak) => return (Err(nak), None),
-        };
+    #[inline(always)]
+    fn serve_send(&mut self, platform: &impl Platform, packet: &Packet) -> Served {
+        let receive = self.next_receive(platform, packet)?;
         let skip = if packet.header.has(Header::DATAGRAM) { GRH_SIZE } else { 0 };
-        let length = skip + packet.header.total_length;
-        let placed = receive.buffers.map_err(WcError::from).and_then(|buffers| {
-            let capacity: u32 = total_length(&buffers).az();
-            if length > capacity {
-                return Err(WcError::ReceiveTooShort { length, capacity });
-            }
-            let view = self.mrs.view(packet.pd, Access::LOCAL_WRITE).between(self.gid, packet.header.source);
-            view.check(&buffers)?;
-            Ok(view.scatter(platform.memory(), &buffers, skip, packet.payload)?)
-        });
-        let result = placed.map_err(|cause| match cause {
-            WcError::ReceiveTooShort { capacity, .. } => Nak::ReceiveTooShort { length, capacity },
-            _ => Nak::BadReceive,
-        });
-        if result.is_ok() {
-            platform.observer().count_received(packet.payload.len());
-            platform.observer().count(Counter::RecvWrs, 1);
-            platform.observer().count(Counter::RecvBytes, packet.payload.len() as u64);
-        }
-
-        let mut cqe = receive_cqe(packet, receive.req_id, length);
-        let cq = self.qps[&packet.header.dest_qp].config.receive_cq;
-        if packet.sender.is_none() && self.cqs[&cq].config.source_gid {
+        let mut cqe = receive_cqe(packet, receive.req_id, skip + packet.header.total_length);
+        if packet.sender.is_none() && self.cqs[&packet.receive_cq].config.source_gid {
             cqe.extension = packet.header.source.0;
         }
-        (result, Some(Delivery { cqe, error: placed.err() }))
+        self.place(platform, packet, &receive, skip).map_err(|cause| Refusal::Receive(cqe, cause))?;
+        platform.observer().count_received(packet.payload.len());
+        platform.observer().count(Counter::RecvWrs, 1);
+        platform.observer().count(Counter::RecvBytes, packet.payload.len() as u64);
+        Ok(Some(cqe))
     }
 
+    /// Copies a message into a receive, after the first `skip` bytes.
+    #[inline(always)]
+    fn place(
+        &self,
+        platform: &impl Platform,
+        packet: &Packet,
+        receive: &Receive,
+        skip: u32,
+    ) -> Result<(), WcError> {
+        let buffers = receive.buffers.as_ref().map_err(|&error| error)?;
+        let (length, capacity) = (skip + packet.header.total_length, total_length(buffers).az());
+        if length > capacity {
+            return Err(WcError::ReceiveTooShort { length, capacity });
+        }
+        let view = self.mrs.view(packet.pd, Access::LOCAL_WRITE).between(self.gid, packet.header.source);
+        view.check(buffers)?;
+        Ok(view.scatter(platform.memory(), buffers, skip, packet.payload)?)
+    }
+
+    #[inline(always)]
     fn read_payload(&self, platform: &impl Platform, packet: &Packet) -> Ack {
         let view = self.mrs.view(packet.pd, Access::REMOTE_READ).between(self.gid, packet.header.source);
-        view.gather(platform.memory(), &remote_range(packet), packet.header.packet_offset, packet.payload)
-            .map_err(Nak::Access)
+        let stores = if packet.header.has(Header::STREAM) { Stores::Streaming } else { Stores::Cached };
+        view.gather(
+            platform.memory(),
+            &remote_range(packet),
+            packet.header.packet_offset,
+            (packet.payload, stores),
+        )
+        .map_err(Nak::Access)
     }
 
-    fn serve_read(&self, platform: &impl Platform, packet: &Packet) -> Ack {
+    #[inline(always)]
+    fn serve_read(&self, platform: &impl Platform, packet: &Packet) -> Served {
         self.read_payload(platform, packet)?;
         platform.observer().count_received(0);
         let Packet { header, payload, .. } = *packet;
@@ -188,10 +212,11 @@ impl Card {
             payload,
         });
         platform.observer().count(Counter::RdmaReadRespBytes, packet.payload.len() as u64);
-        Ok(())
+        Ok(None)
     }
 
-    fn serve_write(&mut self, platform: &impl Platform, packet: &Packet) -> Result<Option<Delivery>, Nak> {
+    #[inline(always)]
+    fn serve_write(&mut self, platform: &impl Platform, packet: &Packet) -> Served {
         let header = packet.header;
         let view = self.mrs.view(packet.pd, Access::REMOTE_WRITE).between(self.gid, packet.header.source);
         // Placing the data again after "receiver not ready" is harmless; a receive cannot be put back.
@@ -209,13 +234,14 @@ impl Card {
                 cqe.req_id = self.next_receive(platform, packet)?.req_id.into();
                 platform.observer().count(Counter::RecvWrs, 1);
             }
-            delivery = Some(Delivery { cqe, error: None });
+            delivery = Some(cqe);
         }
         platform.observer().count_received(packet.payload.len());
         platform.observer().count(Counter::RdmaWriteRecvBytes, packet.payload.len() as u64);
         Ok(delivery)
     }
 
+    #[inline(always)]
     fn next_receive(&mut self, platform: &impl Platform, packet: &Packet) -> Result<Receive, Nak> {
         let qp = &mut self.qps[&packet.header.dest_qp];
         if self.checker.is_some() {

@@ -119,6 +119,7 @@ struct AckKey {
 
 impl Card {
     /// Makes the first attempt to send a packet. A datagram gets no other.
+    #[inline(never)]
     pub(crate) fn send_tracked(
         &mut self,
         platform: &impl Platform,
@@ -162,7 +163,7 @@ impl Card {
         context: TxContext,
     ) -> TxResult {
         let request = &self.requester.requests[context.request];
-        if request.path.route.is_some_and(|route| matches!(port.next_slot(route), Err(Blocked::Full))) {
+        if request.path.route.is_some_and(|route| matches!(port.next_slot(route, 0), Err(Blocked::Full))) {
             return TxResult::RouteFull;
         }
         let packet = context.unacked.map(|id| &mut self.requester.unacked.by_id[id]);
@@ -225,7 +226,7 @@ impl Card {
                 TxResult::Nak(nak) => self.handle_ack(platform, context, Err(nak), &[]),
                 TxResult::Failed(cause) => {
                     self.requester.unacked.remove(id);
-                    self.finish(platform, context.request, Err(cause));
+                    self.fail(platform, context.request, cause);
                 }
             }
             platform.observer().count(Counter::RetransPkts, 1);
@@ -243,11 +244,12 @@ impl Card {
             if self.address_handles.has_acked(ah) { WcError::Unresponsive } else { WcError::Unreachable };
         platform.observer().count(Counter::UnresponsiveRemoteEvents, 1);
         for request in self.requester.cancel(|request| request.ah() == ah) {
-            self.complete_send(platform, request.wqe_info, Err(cause));
+            self.fail_wqe(platform, request.wqe_info, cause);
         }
     }
 
     /// Returns the ACK to act on, unless it is lost on the way.
+    #[inline(never)]
     pub(crate) fn on_tracked_ack(
         &mut self,
         platform: &impl Platform,
@@ -277,6 +279,7 @@ impl Card {
     }
 
     /// Executes a packet, unless it is a duplicate.
+    #[inline(never)]
     pub(crate) fn respond_tracked(
         &mut self,
         platform: &impl Platform,

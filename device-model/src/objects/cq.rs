@@ -117,7 +117,14 @@ impl CompletionQueue {
         platform.observer().warn(Violation::CqOverflow { cq, qp, depth });
     }
 
+    #[cold]
+    fn report_unmapped(&self, platform: &impl Platform) {
+        let address = self.config.ring.offset;
+        platform.observer().warn(Violation::Unmapped { what: "a completion queue", address });
+    }
+
     /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
+    #[inline(always)]
     pub fn push(&mut self, platform: &impl Platform, mut cqe: Cqe) {
         if self.overflows.is_some() {
             self.check_room(platform, QpNumber(cqe.qp_num.get()));
@@ -130,9 +137,7 @@ impl CompletionQueue {
         self.produced = self.produced.wrapping_add(1);
 
         if publish(platform.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {
-            platform
-                .observer()
-                .warn(Violation::Unmapped { what: "a completion queue", address: ring.offset });
+            self.report_unmapped(platform);
         } else if self.armed {
             self.raise_event(platform);
         }
@@ -182,6 +187,7 @@ impl CompletionQueue {
         }
     }
 
+    #[inline(never)]
     fn raise_event(&mut self, platform: &impl Platform) {
         self.armed = false;
         self.produced_at_event = self.produced;

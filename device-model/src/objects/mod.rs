@@ -24,6 +24,6 @@ pub use self::numbering::Numbering;
 pub(crate) use self::page_list::{PageList, PageSpan};
 pub(crate) use self::qp::{AttachedCounter, QueuePair, Receive, RnrFailure};
 pub(crate) use self::request::{Path, Request, Watch};
-pub(crate) use self::rnr::{RnrQueue, RnrRetry};
+pub(crate) use self::rnr::{QpFlow, RnrQueue, RnrRetry};
 pub(crate) use self::table::Table;
 pub(crate) use self::wqe::{LocalData, WorkRequest, WqeInfo, check_control_bits};

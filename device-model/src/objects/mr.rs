@@ -9,7 +9,7 @@ use super::config::MrConfig;
 use super::table::Table;
 use crate::abi::{Access, Gid, Key, PdNumber};
 use crate::error::AccessError;
-use crate::platform::{Address, Direction, DmaFault, Extent, Memory, MrUse, Platform, SharedBytes};
+use crate::platform::{Address, Direction, DmaFault, Extent, Memory, MrUse, Platform, SharedBytes, Stores};
 
 /// A range of an MR, as a request names it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,6 +40,8 @@ pub(crate) struct Mr {
     access: Access,
     /// Each extent comes with its offset into the MR.
     extents: Vec<(u64, Extent)>,
+    /// This is the start of an MR that has one extent.
+    contiguous: Option<Address>,
 }
 
 impl Mr {
@@ -54,7 +56,16 @@ impl Mr {
         let last = config.iova.checked_add(size.checked_sub(1)?)?;
         let page = |address: u64| address.checked_shr(config.page_shift.into());
         let pages = (page(last)? - page(config.iova)?).checked_add(1)?;
-        Some(Self { pd: config.pd, pages, iova: config.iova, size, access: config.access, extents })
+        let contiguous = (extents.len() == 1).then(|| extents[0].1.start);
+        Some(Self {
+            pd: config.pd,
+            pages,
+            iova: config.iova,
+            size,
+            access: config.access,
+            extents,
+            contiguous,
+        })
     }
 
     pub fn start(&self) -> Address {
@@ -101,6 +112,7 @@ pub(crate) struct MrTable {
 }
 
 /// The registered memory that one protection domain may reach with certain rights.
+#[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
     mrs: &'a MrTable,
     pd: PdNumber,
@@ -139,10 +151,12 @@ impl View<'_> {
         Self { is_loopback: own == peer, ..self }
     }
 
+    #[inline(always)]
     fn note_use(&self, memory: &impl Memory, key: Key, at: Address, length: usize, direction: Direction) {
         memory.note_use(MrUse { key, at, length, direction, is_loopback: self.is_loopback });
     }
 
+    #[inline(always)]
     fn mr(&self, Sge { key, address, length }: Sge) -> Result<&Mr, AccessError> {
         let mr = self.mrs.by_key.get(&key).ok_or(AccessError::UnknownKey(key))?;
         if mr.pd != self.pd {
@@ -159,23 +173,39 @@ impl View<'_> {
     }
 
     /// Checks each buffer. An empty one touches no memory, so its key is ignored.
-    pub fn check(&self, list: &[Sge]) -> Result<(), AccessError> {
-        list.iter().filter(|sge| sge.length > 0).try_for_each(|&sge| self.mr(sge).map(drop))
+    #[inline(always)]
+    pub fn check(self, list: &[Sge]) -> Result<(), AccessError> {
+        for &sge in list {
+            if sge.length > 0 {
+                self.mr(sge)?;
+            }
+        }
+        Ok(())
     }
 
     /// Fills `into` from `list`, starting `skip` bytes into the list.
+    #[inline(always)]
     pub fn gather(
-        &self,
+        self,
         memory: &impl Memory,
         list: &[Sge],
         skip: u32,
-        into: &SharedBytes,
+        (into, stores): (&SharedBytes, Stores),
     ) -> Result<(), AccessError> {
-        self.transfer(list, skip, into, |key, at, run| {
-            memory.read(at, run)?;
-            self.note_use(memory, key, at, run.len(), Direction::FromMemory);
-            Ok(())
-        })
+        self.transfer(
+            list,
+            skip,
+            into,
+            #[inline(always)]
+            move |key, at, run| {
+                match stores {
+                    Stores::Cached => memory.read(at, run)?,
+                    Stores::Streaming => memory.stream(at, run)?,
+                }
+                self.note_use(memory, key, at, run.len(), Direction::FromMemory);
+                Ok(())
+            },
+        )
     }
 
     /// Reads as [`View::gather`] does, but for the checker, so it does not count as a use of the memory.
@@ -190,27 +220,56 @@ impl View<'_> {
     }
 
     /// Spreads `from` over `list`, starting `skip` bytes into the list.
+    #[inline(always)]
     pub fn scatter(
-        &self,
+        self,
         memory: &impl Memory,
         list: &[Sge],
         skip: u32,
         from: &SharedBytes,
     ) -> Result<(), AccessError> {
-        let BlockOrder(in_order) = self.mrs.order;
-        self.transfer(list, skip, from, |key, at, run| {
-            if in_order {
-                memory.write_in_order(at, run)?;
-            } else {
-                memory.write(at, run)?;
-            }
-            self.note_use(memory, key, at, run.len(), Direction::ToMemory);
-            Ok(())
-        })
+        self.transfer(
+            list,
+            skip,
+            from,
+            #[inline(always)]
+            move |key, at, run| {
+                if let BlockOrder(true) = self.mrs.order {
+                    memory.write_in_order(at, run)?;
+                } else {
+                    memory.write(at, run)?;
+                }
+                self.note_use(memory, key, at, run.len(), Direction::ToMemory);
+                Ok(())
+            },
+        )
     }
 
+    #[inline(always)]
     fn transfer(
-        &self,
+        self,
+        list: &[Sge],
+        skip: u32,
+        bytes: &SharedBytes,
+        copy: impl Fn(Key, Address, &SharedBytes) -> Result<(), DmaFault>,
+    ) -> Result<(), AccessError> {
+        // Most packets lie within the first buffer, and in a process every MR is one extent.
+        if let [sge, ..] = *list
+            && !bytes.is_empty()
+            && skip as usize + bytes.len() <= sge.length as usize
+            && let Ok(&Mr { contiguous: Some(start), iova, .. }) = self.mr(sge)
+        {
+            let address = sge.address + u64::from(skip);
+            return copy(sge.key, start.plus(address - iova), bytes)
+                .map_err(|DmaFault| AccessError::Unmapped { key: sge.key, address });
+        }
+        self.transfer_in_runs(list, skip, bytes, copy)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn transfer_in_runs(
+        self,
         list: &[Sge],
         mut skip: u32,
         mut bytes: &SharedBytes,

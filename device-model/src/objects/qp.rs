@@ -1,7 +1,7 @@
 //! A queue pair: its state, and the two rings from which the card fetches work.
 
 use az::{Az, WrappingAs};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::config::{QpConfig, WorkQueue};
 use super::mr::Sge;
@@ -22,6 +22,7 @@ struct Consumer {
 }
 
 impl Consumer {
+    #[inline(always)]
     fn pending(&self, memory: &impl Memory) -> u32 {
         let doorbell = memory.load_word(self.ring.doorbell).map_or(self.fetched, |word| word.wrapping_as());
         doorbell.wrapping_sub(self.fetched).into()
@@ -135,6 +136,7 @@ impl QueuePair {
     }
 
     /// Returns how many send WQEs wait to be fetched.
+    #[inline(always)]
     pub fn sends_posted(&self, memory: &impl Memory, qp: QpNumber) -> Result<u32, Violation> {
         let posted = self.send.pending(memory);
         let room = self.send.ring.entries - self.outstanding;
@@ -142,13 +144,18 @@ impl QueuePair {
     }
 
     /// Copies the next WQE out: any completion lets software reuse the oldest slot.
-    pub fn fetch_send(&mut self, memory: &impl Memory, qp: QpNumber) -> (WqeInfo, Result<TxWqe, DmaFault>) {
+    #[inline(always)]
+    pub fn fetch_send(
+        &mut self,
+        memory: &impl Memory,
+        qp: QpNumber,
+        wqe: &mut TxWqe,
+    ) -> (WqeInfo, Result<(), DmaFault>) {
         self.outstanding += 1;
         self.requests_fetched += 1;
-        let mut wqe = TxWqe::new_zeroed();
         let bytes = &mut wqe.as_mut_bytes()[..self.send.ring.entry_size as usize];
         let read = memory.read(self.send.advance(), shared_bytes(bytes));
-        (WqeInfo::of(qp, self.requests_fetched, &wqe), read.map(|()| wqe))
+        (WqeInfo::of(qp, self.requests_fetched, wqe), read)
     }
 
     /// Returns the number of receive descriptors that are posted.
@@ -156,6 +163,7 @@ impl QueuePair {
         self.receive.pending(memory).min(self.receive.ring.entries)
     }
 
+    #[cold]
     pub fn inspect_next_receive(&self, platform: &impl Platform, qp: QpNumber, window: usize) {
         let posted = (0..self.receives_posted(platform.memory()).az::<u16>()).take(1 + window);
         let mut descriptors = posted
@@ -170,6 +178,7 @@ impl QueuePair {
     }
 
     /// Consumes the next receive. A doorbell past the ring posts nothing.
+    #[inline(always)]
     pub fn fetch_receive(
         &mut self,
         platform: &impl Platform,

@@ -37,6 +37,7 @@ pub(crate) struct WqeInfo {
 }
 
 impl WqeInfo {
+    #[inline(always)]
     pub fn of(qp: QpNumber, ordinal: u64, TxWqe { meta, data }: &TxWqe) -> Self {
         let is_send = meta.ctrl1 & TxMetaDesc::OP_TYPE == Operation::Send as u8;
         let length = match meta.length.get() {
@@ -73,6 +74,7 @@ impl WqeInfo {
         WrKind::Request { name: self.name(), operation: Operation::from_repr(self.opcode), length, to }
     }
 
+    #[inline(always)]
     pub fn cqe(self, long_ids: bool) -> Cqe {
         let flags = Cqe::SEND_QUEUE | (self.opcode << Cqe::OP_TYPE_SHIFT) & Cqe::OP_TYPE;
         let [length, ah, src_qp_num] = if long_ids { self.req_id_ex } else { Default::default() };
@@ -88,6 +90,7 @@ pub(crate) struct WorkRequest {
 }
 
 impl WorkRequest {
+    #[inline(always)]
     pub fn decode(
         wqe: &TxWqe,
         profile: &Profile,
@@ -153,6 +156,7 @@ pub(crate) fn check_control_bits(meta: &TxMetaDesc) -> Result<(), WqeError> {
     Ok(())
 }
 
+#[inline(always)]
 fn decode_operation(
     meta: &TxMetaDesc,
     profile: &Profile,
@@ -174,6 +178,7 @@ fn decode_operation(
     Ok(operation)
 }
 
+#[inline(always)]
 fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
     let limit = limit.min(MAX_INLINE.az());
     if length > limit {
@@ -184,6 +189,7 @@ fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalDa
     Ok((LocalData::Inline(bytes), length.into()))
 }
 
+#[inline(always)]
 fn decode_buffers(data: &[TxBufDesc], count: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
     let mut list = [Sge::default(); NUM_BUFS as usize];
     let limit = limit.min(NUM_BUFS);

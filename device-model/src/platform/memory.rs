@@ -69,8 +69,21 @@ pub struct MrUse {
     pub is_loopback: bool,
 }
 
+/// Says how a payload is stored in its slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stores {
+    #[default]
+    Cached,
+    /// These non-temporal stores are faster if the peer's core shares no cache with ours.
+    Streaming,
+}
+
 pub trait Memory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;
+    /// Reads as [`Memory::read`] does, and keeps what it stores in `into` out of the CPU's cache.
+    fn stream(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
+        self.read(from, into)
+    }
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
     /// Writes as [`Memory::write`] does, and no byte becomes visible before an earlier one.
     fn write_in_order(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault>;
@@ -101,6 +114,7 @@ pub trait Memory {
 }
 
 /// Writes an entry of a ring. The word at byte `phase_at` hands it to software, and so goes last.
+#[inline(always)]
 pub(crate) fn publish(
     memory: &impl Memory,
     at: Address,
@@ -116,6 +130,7 @@ pub(crate) fn publish(
     memory.store_word(at.plus(phase_at as u64), u32::from_le_bytes(*word))
 }
 
+#[inline]
 pub(crate) fn read_value<T: FromBytes + IntoBytes>(memory: &impl Memory, at: Address) -> Result<T, DmaFault> {
     let mut value = T::new_zeroed();
     memory.read(at, shared_bytes(value.as_mut_bytes()))?;

@@ -7,7 +7,7 @@ mod packet;
 use std::time::Duration;
 
 pub use self::memory::{
-    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, shared_bytes,
+    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, Stores, shared_bytes,
 };
 pub(crate) use self::memory::{publish, read_value};
 pub use self::observer::{Observer, TxPacket};
@@ -77,8 +77,8 @@ pub trait PacketPort: Transit {
     /// Returns the route to the owner of a QP, if `card` has such a QP.
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
     /// Returns the payload area of the next slot, which has [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD)
-    /// bytes.
-    fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked>;
+    /// bytes. It also says how best to put `length` bytes there.
+    fn next_slot(&mut self, route: Route, length: u32) -> Result<(&SharedBytes, Stores), Blocked>;
     /// Returns a number that changes whenever a route that was [full](Blocked::Full) may have got room.
     fn room_version(&mut self) -> Option<u32> {
         None

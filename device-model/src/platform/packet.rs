@@ -36,6 +36,8 @@ impl Header {
     /// The packet repeats an earlier one without its payload, and asks only for the same ACK. A responder
     /// that has not seen the earlier one answers [`Nak::Garbled`].
     pub const ACK_ONLY: u16 = 1 << 4;
+    /// The responder should answer this read with [streaming](super::Stores::Streaming) stores.
+    pub(crate) const STREAM: u16 = 1 << 5;
 
     pub fn operation(&self) -> Option<Operation> {
         Operation::from_repr(self.opcode.try_into().ok()?)

@@ -19,7 +19,7 @@ use softefa_device_model::error::{AccessError, AdminError, FailedWr, Violation};
 use softefa_device_model::objects::{CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
 use softefa_device_model::platform::{
     Address, AdminFault, Attempt, Blocked, Direction, DmaFault, Extent, FaultAction, FaultTrailer, Header,
-    Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, Transit,
+    Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, Stores, Transit,
     TxContext, TxPacket, shared_bytes,
 };
 use softefa_device_model::profile::{MAX_PAYLOAD, Profile, Resource};
@@ -183,12 +183,16 @@ impl PacketPort for Cable {
         Some(Route(0))
     }
 
-    fn next_slot(&mut self, _: Route) -> Result<&SharedBytes, Blocked> {
+    fn next_slot(&mut self, _: Route, _: u32) -> Result<(&SharedBytes, Stores), Blocked> {
         if self.peer_is_gone {
             return Err(Blocked::Gone);
         }
         self.offered = empty_slot();
-        if self.in_flight.len() < ROUTE_SLOTS { Ok(&self.offered) } else { Err(Blocked::Full) }
+        if self.in_flight.len() < ROUTE_SLOTS {
+            Ok((&self.offered, Stores::Cached))
+        } else {
+            Err(Blocked::Full)
+        }
     }
 
     fn send(&mut self, _: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>) {

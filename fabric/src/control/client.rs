@@ -25,7 +25,8 @@ use crate::ring::{Consumer, RingSlots};
 use crate::telemetry::waits::FabricWaits;
 use crate::telemetry::{CardSnapshot, Finding, ResRow, StatsSnapshot};
 use crate::topology::{
-    CardInfo, FabricDir, NodeName, NodeSpec, Peer, PortId, PortIndex, ProcessId, ProcessInfo, RunId,
+    CardInfo, FabricDir, NodeFileSet, NodeName, NodeSpec, Peer, PortId, PortIndex, ProcessId, ProcessInfo,
+    RunId,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -146,6 +147,18 @@ impl Client {
     /// Brings the node's `hw_counters` files up to date.
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), ClientError> {
         self.call(&Request::RefreshCounters(node.clone())).map(drop)
+    }
+
+    /// Makes sure that the node has the `wanted` files, and returns those that it has.
+    pub fn provide_files(
+        &mut self,
+        node: &NodeName,
+        wanted: NodeFileSet,
+    ) -> Result<NodeFileSet, ClientError> {
+        match self.call(&Request::ProvideFiles(node.clone(), wanted))? {
+            (Reply::Files(files), _) => Ok(files),
+            _ => Err(ClientError::Unexpected),
+        }
     }
 
     pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), ClientError> {

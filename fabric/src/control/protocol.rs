@@ -18,7 +18,8 @@ use softefa_device_model::profile::Resource;
 use crate::ring::{RingSlots, RxPacket};
 use crate::telemetry::Shortage;
 use crate::topology::{
-    CardId, CardInfo, NodeName, NodeSpec, NodeUse, PortId, PortIndex, ProcessId, RouteTable, RunId,
+    CardId, CardInfo, NodeFileSet, NodeName, NodeSpec, NodeUse, PortId, PortIndex, ProcessId, RouteTable,
+    RunId,
 };
 
 /// This version covers these messages and every layout in shared memory.
@@ -45,6 +46,8 @@ pub enum Request {
     },
     Instance(NodeName),
     RefreshCounters(NodeName),
+    /// Writes a node's files, if the hub has put that off.
+    ProvideFiles(NodeName, NodeFileSet),
     /// Puts the library at [`FabricDir::shim`](crate::topology::FabricDir::shim).
     ProvideShim(NodeName),
     StatsSnapshot,
@@ -121,6 +124,8 @@ pub enum Reply {
     Exhausted(Resource, Option<Box<Shortage>>),
     Qp(QpNumber),
     RuleId(u64),
+    /// The node has these files now.
+    Files(NodeFileSet),
     Keys {
         first: Key,
     },

@@ -5,12 +5,13 @@ use std::time::Duration;
 use az::WrappingAs;
 use softefa_device_model::abi::{Gid, Operation, QpNumber, Status};
 use softefa_device_model::platform::{
-    Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketId, PacketPort, Route, SharedBytes, Transit,
-    TxContext,
+    Attempt, Blocked, FaultAction, FaultTrailer, Header, PacketId, PacketPort, Route, SharedBytes, Stores,
+    Transit, TxContext,
 };
+use softefa_os::clock;
 
 use super::Port;
-use super::peers::InFlight;
+use super::peers::{InFlight, Outbound};
 use crate::topology::{CardId, MAX_PORTS, PortId};
 
 /// The [`PacketPort`] of one card. A [`Route`] has the destination card in its top bits, and a [`RingKey`] in
@@ -60,7 +61,7 @@ impl Transit for CardPort<'_> {
 }
 
 impl PacketPort for CardPort<'_> {
-    #[inline]
+    #[inline(always)]
     fn route(&self, gid: Gid, qp: QpNumber) -> Option<Route> {
         let routes = &self.port.routes;
         let card = routes.card(gid)?;
@@ -74,12 +75,13 @@ impl PacketPort for CardPort<'_> {
         ))
     }
 
-    #[inline]
-    fn next_slot(&mut self, route: Route) -> Result<&SharedBytes, Blocked> {
+    #[inline(always)]
+    fn next_slot(&mut self, route: Route, length: u32) -> Result<(&SharedBytes, Stores), Blocked> {
         let index = self.port.outbound_for(RingKey::of(route))?;
-        let payload = self.port.outbound[index].ring.next_payload();
+        let Outbound { ring, trials, .. } = &mut self.port.outbound[index];
+        let payload = ring.next_payload();
         self.port.is_congested = payload.is_none();
-        payload.ok_or(Blocked::Full)
+        Ok((payload.ok_or(Blocked::Full)?, trials.stores_for(length, clock::now)))
     }
 
     fn room_version(&mut self) -> Option<u32> {
@@ -87,7 +89,7 @@ impl PacketPort for CardPort<'_> {
         Some(self.port.room_version)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, route: Route, header: &Header, context: TxContext, trailer: Option<&FaultTrailer>) {
         let (_, index) = self.port.latest_outbound.expect("a slot has been offered");
         let (outbound, to) = (&mut self.port.outbound[index], CardId((route.0 >> KEY_BITS).wrapping_as()));

@@ -18,7 +18,7 @@ impl<P, D: Device<P>, F: Fn(usize) -> P> Cards for (&mut [D], F) {
         self.0.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn respond(&mut self, card: usize, packet: &RxPacket) {
         let (devices, platform_of) = self;
         let RxPacket { header, packet_id, .. } = packet;
@@ -26,7 +26,7 @@ impl<P, D: Device<P>, F: Fn(usize) -> P> Cards for (&mut [D], F) {
             .respond(&platform_of(card), header, *packet_id, packet.payload(), |ack| packet.ack(ack));
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_ack(&mut self, card: usize, context: TxContext, ack: Ack, slot: &SharedBytes) {
         let (devices, platform_of) = self;
         devices[card].on_ack(&platform_of(card), context, ack, slot);

@@ -5,6 +5,7 @@ mod attachment;
 mod card_port;
 mod device;
 mod peers;
+mod store_trials;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ use self::card_port::{CardPort, RingKey};
 use self::peers::{Inbound, Outbound};
 use crate::control::{Client, ClientError};
 use crate::fault::Injector;
-use crate::ring::{Activity, RingSlots, Urgency, WakerHandle, Wakers, Watchlist};
+use crate::ring::{Activity, Fenced, RingSlots, Urgency, WakerHandle, Wakers, Watchlist};
 use crate::telemetry::Telemetry;
 use crate::topology::{
     CardId, CardInfo, FabricDir, Generation, NodeName, NodeUse, PortId, PortIndex, ProcessId, RouteTable,
@@ -135,6 +136,10 @@ impl Port {
         self.attachment.is_checked
     }
 
+    pub fn processes_on_host(&self) -> u32 {
+        self.routes.attached()
+    }
+
     pub fn telemetry(&self) -> Arc<Telemetry> {
         self.telemetry.clone()
     }
@@ -167,8 +172,8 @@ impl Port {
         while let Some(index) = self.unkicked.pop() {
             let Some(outbound) = self.outbound.get_mut(index) else { continue };
             outbound.needs_kick = false;
-            outbound.ring.announce(self.wakers.packets(outbound.peer));
-            kick_peer(&self.wakers, &self.attachment.client, outbound.peer.process);
+            let fenced = outbound.ring.announce(self.wakers.packets(outbound.peer));
+            kick_peer(&self.wakers, &self.attachment.client, outbound.peer.process, fenced);
             if !std::mem::replace(&mut outbound.needs_rouse, true) {
                 self.unroused.push(index);
             }
@@ -231,8 +236,8 @@ impl Port {
             if !inbound.serve(false, &self.routes, self.first_card, devices) {
                 return Activity::Timed;
             }
-            inbound.ring.announce(wakers.acks(inbound.origin.port));
-            kick_peer(wakers, &self.attachment.client, inbound.origin.port.process);
+            let fenced = inbound.ring.announce(wakers.acks(inbound.origin.port));
+            kick_peer(wakers, &self.attachment.client, inbound.origin.port.process, fenced);
             if inbound.ring.is_closed() {
                 (self.seen, self.has_ended_rings) = (None, true);
             }
@@ -253,10 +258,10 @@ impl Port {
 }
 
 #[inline]
-fn kick_peer(wakers: &Wakers, hub: &Client, peer: ProcessId) {
+fn kick_peer(wakers: &Wakers, hub: &Client, peer: ProcessId, fenced: Fenced) {
     if peer != ProcessId::GATEWAY {
-        wakers.of(peer).wake(Urgency::Ordinary);
-    } else if wakers.of(peer).claim_sleeper(Urgency::Ordinary) {
+        wakers.of(peer).wake_after(fenced, Urgency::Ordinary);
+    } else if wakers.of(peer).claim_sleeper(fenced, Urgency::Ordinary) {
         hub.wake_gateway();
     }
 }

@@ -13,6 +13,7 @@ use softefa_os::stderr::say;
 
 use super::card_port::RingKey;
 use super::device::Cards;
+use super::store_trials::StoreTrials;
 use super::{Port, RETRY_INTERVAL};
 use crate::control::protocol::Origin;
 use crate::control::{Notice, protocol};
@@ -27,6 +28,7 @@ pub(super) struct Outbound {
     pub peer: PortId,
     key: RingKey,
     pub ring: Producer<InFlight>,
+    pub trials: StoreTrials,
     /// These say whether the ring is in [`Port::unkicked`] and in [`Port::unroused`].
     pub needs_kick: bool,
     pub needs_rouse: bool,
@@ -54,9 +56,17 @@ struct Stall {
 impl Outbound {
     #[inline]
     pub fn take_acks(&mut self, devices: &mut impl Cards) -> bool {
-        self.ring.take_acks(self.end, |InFlight { card, context }, ack, slot| {
-            devices.on_ack(card, context, self.peer.process.checked_ack(ack), slot)
-        })
+        let any = self.ring.take_acks(
+            self.end,
+            #[inline(always)]
+            |InFlight { card, context }, ack, slot| {
+                devices.on_ack(card, context, self.peer.process.checked_ack(ack), slot)
+            },
+        );
+        if self.ring.in_flight() == 0 {
+            self.trials.pause(clock::now);
+        }
+        any
     }
 }
 
@@ -150,9 +160,9 @@ impl Port {
             self.offer_retry_at.get_or_insert_with(|| clock::now() + RETRY_INTERVAL.as_nanos().az::<u64>());
         }
         let (ring, serial) = offered?;
-        let (needs_kick, needs_rouse) = (false, false);
+        let (needs_kick, needs_rouse, trials) = Default::default();
         let outbound =
-            Outbound { peer, key, ring, needs_kick, needs_rouse, serial, stalled: None, end: None };
+            Outbound { peer, key, ring, trials, needs_kick, needs_rouse, serial, stalled: None, end: None };
         let index = self.outbound.insert(outbound);
         self.outbound_by_key.insert(key, index);
         Ok(index)

@@ -16,7 +16,7 @@ use softefa_os::shm::{Others, Shared};
 use zerocopy::FromZeros;
 
 use super::slot::{Label, RxPacket, Slot, TAKEN};
-use super::{ReadyMap, Ring, RingSlots, Watch, Watched};
+use super::{Fenced, ReadyMap, Ring, RingSlots, Watch, Watched};
 
 /// A packet that a fault rule delays. The order of the fields makes the earliest sort first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,8 +52,8 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
 
     /// Makes sure that the producer, whose map is `ready`, will look at the ACKs.
     #[inline]
-    pub fn announce(&self, ready: &ReadyMap<W>) {
-        self.ring.producer_watch.announce(ready);
+    pub fn announce(&self, ready: &ReadyMap<W>) -> Fenced {
+        self.ring.producer_watch.announce(ready)
     }
 
     /// Returns the [time](now) at which the first packet that a rule delays falls due.

@@ -12,7 +12,9 @@ use zerocopy::FromZeros;
 use super::offers::OfferQueue;
 use super::slot::Slot;
 use super::waker::{Urgency, WakeOn, Waker};
-use super::{Activity, Consumer, MAX_SLOTS, Producer, ReadyMap, Ring, RingSlots, Watch, Watched, Watchlist};
+use super::{
+    Activity, Consumer, Fenced, MAX_SLOTS, Producer, ReadyMap, Ring, RingSlots, Watch, Watched, Watchlist,
+};
 use crate::topology::CardId;
 
 type Memory = Arc<Ring<AtomicU32>>;
@@ -111,7 +113,7 @@ fn race_to_sleep(
         consumer.serve(false, |packet| packet.ack(Ok(())))
     });
     send(&mut producer, 0);
-    let must_wake = waker.claim_sleeper(urgency);
+    let must_wake = waker.claim_sleeper(waker.fence(), urgency);
     assert!(sleeper.join().unwrap() || must_wake, "a packet waits for a sleeper");
 }
 
@@ -148,7 +150,7 @@ fn a_requester_that_falls_asleep_misses_no_ack() {
         send(&mut producer, 0);
         let responder = spawn(move || {
             assert!(consumer.serve(false, |packet| packet.ack(Ok(()))));
-            its_waker.claim_sleeper(Urgency::Ordinary)
+            its_waker.claim_sleeper(its_waker.fence(), Urgency::Ordinary)
         });
         waker.prepare_to_wait(WakeOn::Any);
         let has_ack = !acks(&mut producer, None).is_empty();
@@ -160,12 +162,12 @@ fn ready_map() -> Arc<ReadyMap<AtomicU32>> {
     Arc::new(ReadyMap { top: AtomicU32::new(0), words: std::array::from_fn(|_| AtomicU32::new(0)) })
 }
 
-/// Lets `ring` go idle and its watcher fall asleep, while `publish` gives it work and says whether it has
-/// announced that. `serve` says whether it found the work.
+/// Lets `ring` go idle and its watcher fall asleep, while `publish` gives it work and announces
+/// that. `serve` says whether it found the work.
 fn race_to_stop_watching<T: Watched<Word = AtomicU32> + Send + 'static>(
     ring: T,
     serve: fn(&mut T) -> bool,
-    publish: impl FnOnce(&ReadyMap<AtomicU32>),
+    publish: impl FnOnce(&ReadyMap<AtomicU32>) -> Fenced,
 ) {
     let (ready, waker) = (ready_map(), Arc::new(Waker::over(AtomicU32::new(0))));
     let look = move |list: &mut Watchlist<T>, ready: &ReadyMap<_>| {
@@ -182,8 +184,7 @@ fn race_to_stop_watching<T: Watched<Word = AtomicU32> + Send + 'static>(
             (found_early | look(&mut list, &ready), list)
         }
     });
-    publish(&ready);
-    let must_wake = waker.claim_sleeper(Urgency::Ordinary);
+    let must_wake = waker.claim_sleeper(publish(&ready), Urgency::Ordinary);
     let (was_found, mut list) = watcher.join().unwrap();
     assert!(was_found || must_wake && look(&mut list, &ready), "work waits in a ring that nobody watches");
 }
@@ -197,7 +198,7 @@ fn no_packet_is_missed_in_a_ring_that_goes_idle() {
     model(1, |mut producer, consumer| {
         race_to_stop_watching(consumer, serve_all, |ready| {
             send(&mut producer, 0);
-            producer.announce(ready);
+            producer.announce(ready)
         });
     });
 }
@@ -211,7 +212,7 @@ fn no_ack_is_missed_in_a_ring_that_goes_idle() {
             |producer| !acks(producer, None).is_empty(),
             |ready| {
                 assert!(serve_all(&mut consumer));
-                consumer.announce(ready);
+                consumer.announce(ready)
             },
         );
     });
@@ -221,7 +222,12 @@ fn no_ack_is_missed_in_a_ring_that_goes_idle() {
 #[test]
 #[should_panic(expected = "work waits in a ring that nobody watches")]
 fn a_packet_that_is_not_announced_is_missed() {
-    model(1, |mut producer, consumer| race_to_stop_watching(consumer, serve_all, |_| send(&mut producer, 0)));
+    model(1, |mut producer, consumer| {
+        race_to_stop_watching(consumer, serve_all, |_| {
+            send(&mut producer, 0);
+            Waker::over(AtomicU32::new(0)).fence()
+        });
+    });
 }
 
 #[test]

@@ -32,8 +32,8 @@ pub use self::consumer::Consumer;
 pub use self::producer::Producer;
 pub use self::slot::RxPacket;
 pub use self::waker::{Urgency, WakeOn, WakerHandle, Wakers};
-pub use self::watchlist::ReadyMap;
 pub(crate) use self::watchlist::{Activity, Watch, Watched, Watchlist};
+pub use self::watchlist::{Fenced, ReadyMap};
 
 pub const MAX_SLOTS: usize = 64;
 

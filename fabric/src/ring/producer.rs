@@ -14,7 +14,7 @@ use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
 
 use super::slot::{Label, TAKEN};
-use super::{MAX_SLOTS, ReadyMap, Ring, RingSlots, Watch, Watched};
+use super::{Fenced, MAX_SLOTS, ReadyMap, Ring, RingSlots, Watch, Watched};
 use crate::topology::CardId;
 
 #[derive(Clone, Copy, Default)]
@@ -63,7 +63,7 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
     }
 
     /// Sends the slot of [`Producer::next_payload`].
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, to: CardId, header: &Header, context: T, trailer: Option<&FaultTrailer>) {
         let index = self.slots.index(self.sent);
         let slot = &self.ring.slots[index];
@@ -88,8 +88,8 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
 
     /// Makes sure that the consumer, whose map is `ready`, will look at what has been sent.
     #[inline]
-    pub fn announce(&self, ready: &ReadyMap<W>) {
-        self.ring.consumer_watch.announce(ready);
+    pub fn announce(&self, ready: &ReadyMap<W>) -> Fenced {
+        self.ring.consumer_watch.announce(ready)
     }
 
     /// Returns the [time](now) at which the first ACK that a rule delays may be taken.
@@ -121,7 +121,7 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
 
     /// Passes each ACK that has arrived to `take`, and says whether there was any. If the ring has ended,
     /// the remaining packets get the NAK in `end`.
-    #[inline]
+    #[inline(always)]
     pub fn take_acks(&mut self, end: Option<Nak>, mut take: impl FnMut(T, Ack, &SharedBytes)) -> bool {
         let oldest = self.acked;
         self.next_due = None;

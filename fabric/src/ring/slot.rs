@@ -82,7 +82,7 @@ impl<W: Word> Slot<W> {
     }
 
     /// Takes the `label` that was read earlier, because the sender could have changed it since.
-    #[inline]
+    #[inline(always)]
     pub(super) fn rx_packet(&self, number: u32, label: Label) -> RxPacket<'_> {
         let words: [u64; HEADER_WORDS] = std::array::from_fn(|i| self.header[i].load(Relaxed));
         let packet_id =
@@ -98,6 +98,7 @@ impl<W: Word> Slot<W> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn ack(&self, packet: u32) -> Option<Ack> {
         match self.mark.load(Acquire) {
             seen if seen == mark(packet, Stage::Sent) => None,
@@ -107,6 +108,7 @@ impl<W: Word> Slot<W> {
         }
     }
 
+    #[cold]
     fn nak(&self) -> Nak {
         let bytes: [u8; NAK_BYTES] = std::array::from_fn(|i| self.payload[i].load(Relaxed));
         postcard::from_bytes(&bytes).unwrap_or(Nak::Garbled)
@@ -129,7 +131,7 @@ impl RxPacket<'_> {
         self.payload
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ack(&self, ack: Ack) {
         let stage = ack.map_or_else(|nak| self.write_nak(nak), |()| Stage::Ack);
         self.mark.store(mark(self.number, stage), Release);

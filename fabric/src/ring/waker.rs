@@ -12,8 +12,8 @@ use softefa_os::atomic::Word;
 use softefa_os::shm::Shared;
 use zerocopy::FromBytes;
 
-use super::ReadyMap;
 use super::offers::OfferQueue;
+use super::{Fenced, ReadyMap};
 use crate::topology::{MAX_PORTS, PROCESS_TABLE_SIZE, PortId, ProcessId};
 
 const AWAKE: u32 = 0;
@@ -89,15 +89,19 @@ impl<W: Word> Waker<W> {
         Self { sleep }
     }
 
-    /// Says whether the caller, who has published its work, must wake the sleeper. The fence pairs with
+    /// Says whether the caller, who has published its work, must wake the sleeper. Its fence pairs with
     /// that of [`Waker::prepare_to_wait`]: either the sleeper sees the work, or this sees the sleeper.
     #[inline]
-    pub(crate) fn claim_sleeper(&self, urgency: Urgency) -> bool {
-        self.sleep.fence(SeqCst);
+    pub(crate) fn claim_sleeper(&self, _: Fenced, urgency: Urgency) -> bool {
         let sleep = self.sleep.load(Relaxed);
         let should_wake =
             sleep == WakeOn::Any as u32 || sleep == WakeOn::Stall as u32 && urgency == Urgency::Stalled;
         should_wake && self.sleep.swap(AWAKE, Relaxed) != AWAKE
+    }
+
+    pub(super) fn fence(&self) -> Fenced {
+        self.sleep.fence(SeqCst);
+        Fenced(())
     }
 
     pub fn prepare_to_wait(&self, sleep: WakeOn) {
@@ -117,9 +121,13 @@ impl<W: Word> Waker<W> {
 }
 
 impl Waker {
-    #[inline]
     pub fn wake(&self, urgency: Urgency) {
-        if self.claim_sleeper(urgency) {
+        self.wake_after(self.fence(), urgency);
+    }
+
+    #[inline]
+    pub fn wake_after(&self, fenced: Fenced, urgency: Urgency) {
+        if self.claim_sleeper(fenced, urgency) {
             self.wake_claimed();
         }
     }

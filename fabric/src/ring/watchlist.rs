@@ -43,6 +43,7 @@ impl<W: Word> ReadyMap<W> {
         let word = bit / u32::BITS as usize;
         self.words[word].set_bits(1 << (bit % u32::BITS as usize), Release);
         self.top.set_bits(1 << word, Release);
+        self.top.fence(SeqCst);
     }
 
     fn take(&self) -> impl Iterator<Item = usize> {
@@ -53,6 +54,9 @@ impl<W: Word> ReadyMap<W> {
     }
 }
 
+/// Shows that a full fence has followed all that the caller has published.
+pub struct Fenced(pub(super) ());
+
 /// Is zero while one end watches a ring. Otherwise it is one more than the bit that the other end must set.
 #[derive(FromBytes)]
 #[repr(transparent)]
@@ -62,11 +66,12 @@ impl<W: Word> Watch<W> {
     /// Draws the watcher's attention to what the caller has published. The fence pairs with that of
     /// [`Watch::stop`]: either the watcher's last look sees the work, or this sees the bit.
     #[inline]
-    pub(super) fn announce(&self, ready: &ReadyMap<W>) {
+    pub(super) fn announce(&self, ready: &ReadyMap<W>) -> Fenced {
         self.0.fence(SeqCst);
         if let Some(bit) = self.0.load(Relaxed).checked_sub(1) {
             ready.mark(bit as usize % BITS);
         }
+        Fenced(())
     }
 
     fn stop(&self, ring: usize) {

@@ -15,11 +15,22 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::net::SocketAddrUnix;
+use serde::{Deserialize, Serialize};
 
 use super::NodeName;
 
 const INNER: &str = "softefa-hub";
 const SOCKET: &str = "socket";
+
+/// How much of a node's files there is. A large cluster's sysfs has over a million files, and a program that
+/// uses only verbs reads none of them, so they are written on first use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum NodeFileSet {
+    /// The node has only the files that give its name and address.
+    Identity,
+    Devices,
+    DevicesAndSysfs,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FabricDir(PathBuf);

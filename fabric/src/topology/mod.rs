@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::Gid;
 use softefa_device_model::profile::{Instance, PciAddress, Profile};
 
-pub use self::dir::FabricDir;
+pub use self::dir::{FabricDir, NodeFileSet};
 pub use self::routes::{
     Generation, MAX_PORTS, PROCESS_TABLE_SIZE, PortId, PortIndex, ProcessId, QP_TABLE_SIZE, RouteTable,
 };
@@ -75,6 +75,17 @@ impl fmt::Display for NodeName {
 pub struct NodeSpec {
     pub instance: Option<Box<Instance>>,
     pub cards: Option<usize>,
+}
+
+impl NodeSpec {
+    /// Returns `default` if this says nothing.
+    pub fn or<'a>(&'a self, default: &'a Self) -> &'a Self {
+        if *self == Self::default() { default } else { self }
+    }
+
+    pub fn to_instance(&self) -> Instance {
+        self.instance.as_deref().cloned().unwrap_or_default().with_cards(self.cards)
+    }
 }
 
 /// A process that has a card open.

@@ -297,16 +297,15 @@ impl Relay {
 
 impl Mirror {
     fn kick(&self, wakers: &Wakers, owner: PortId, urgency: Urgency) {
-        self.ring.announce(wakers.packets(owner));
-        wakers.of(owner.process).wake(urgency);
+        wakers.of(owner.process).wake_after(self.ring.announce(wakers.packets(owner)), urgency);
     }
 }
 
 impl Flow {
     /// Tells the flow's process that it has ACKs.
     fn kick(&self, wakers: &Wakers) {
-        self.ring.announce(wakers.acks(self.origin.port));
-        wakers.of(self.origin.port.process).wake(Urgency::Ordinary);
+        let fenced = self.ring.announce(wakers.acks(self.origin.port));
+        wakers.of(self.origin.port.process).wake_after(fenced, Urgency::Ordinary);
     }
 
     /// Forwards up to `most` packets, and says whether there were any.

@@ -27,8 +27,9 @@ use softefa_fabric::fault::{BadRule, Location, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
 use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot};
 use softefa_fabric::topology::{
-    CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES, NodeName,
-    NodeSpec, NodeUse, PortId, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable, RunId,
+    CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES,
+    NodeFileSet, NodeName, NodeSpec, NodeUse, PortId, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable,
+    RunId,
 };
 use softefa_os::process_state::WatchedProcess;
 use softefa_os::shm::{Others, Shared};
@@ -226,9 +227,7 @@ impl Registry {
             };
         }
         self.remote_hosts.check_is_free(node)?;
-        let NodeSpec { instance, cards } =
-            if *wanted == NodeSpec::default() { &self.default_spec } else { wanted };
-        let instance = instance.as_deref().cloned().unwrap_or_default().with_cards(*cards);
+        let instance = wanted.or(&self.default_spec).to_instance();
         instance.check().map_err(RequestError::Profile)?;
         let (first, count) = (self.cards.len(), instance.cards().count());
         if first + count > MAX_CARDS {
@@ -291,14 +290,25 @@ impl Registry {
         snapshot
     }
 
+    pub fn provide_files(
+        &mut self,
+        node: &NodeName,
+        wanted: NodeFileSet,
+    ) -> Result<NodeFileSet, RequestError> {
+        let cards = self.node(node, &NodeSpec::default())?;
+        let files = self.files.provide(&self.nodes[node].1, &self.cards[cards], wanted);
+        files.map_err(|cause| RequestError::Files(self.fabric.path().into(), cause))
+    }
+
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        self.provide_files(node, NodeFileSet::DevicesAndSysfs)?;
         let cards = self.node(node, &NodeSpec::default())?;
         let snapshot = self.snapshot_of(cards);
         Ok(self.files.refresh_counters(&snapshot)?)
     }
 
     pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), RequestError> {
-        self.node(node, &NodeSpec::default())?;
+        self.provide_files(node, NodeFileSet::DevicesAndSysfs)?;
         Ok(self.files.provide_shim(node)?)
     }
 

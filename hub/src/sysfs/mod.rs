@@ -85,10 +85,15 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
     ] {
         link(&sys, &from, to)?;
     }
-    // The shim shows it as a character device, and opens it as one.
-    let node = root.join(format!("dev/infiniband/uverbs{index}"));
-    write_public_file(&node, "")?;
-    fs::set_permissions(node, Permissions::from_mode(0o666))
+    Ok(())
+}
+
+/// Writes the files that the shim shows as character devices, and opens as such.
+pub fn write_devices(root: &Path, cards: usize) -> io::Result<()> {
+    (0..cards).map(|index| root.join(format!("dev/infiniband/uverbs{index}"))).try_for_each(|device| {
+        write_public_file(&device, "")?;
+        fs::set_permissions(device, Permissions::from_mode(0o666))
+    })
 }
 
 fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Result<()> {
@@ -109,6 +114,11 @@ fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Resu
 impl Writer {
     pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
         let sys = root.join("sys");
+        // An earlier attempt may have failed halfway.
+        for directory in ["bus", "class", "devices"].map(|it| sys.join(it)).iter().filter(|it| it.exists()) {
+            fs::remove_dir_all(directory)?;
+            self.counters.retain(|path, _| !path.starts_with(directory));
+        }
         write(&sys.join("class/infiniband_verbs/abi_version"), IB_USER_VERBS_ABI_VERSION)?;
         write(&sys.join("module/efa/initstate"), "live")?;
         link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;

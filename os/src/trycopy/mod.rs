@@ -8,7 +8,8 @@ pub mod signal;
 mod x86_64;
 
 pub use self::x86_64::{
-    is_under_valgrind, keep_thread_out_of_leak_reports, try_copy, try_copy_in_order, try_store32, try_store64,
+    is_under_valgrind, keep_thread_out_of_leak_reports, try_copy, try_copy_in_order, try_store32,
+    try_store64, try_stream,
 };
 
 /// One of the two ranges is not mapped with the rights that the copy needs.

@@ -5,7 +5,7 @@
 #[cfg(not(target_arch = "x86_64"))]
 compile_error!("softefa runs on x86-64 only");
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::PageFault;
 use crate::abi::{MAKE_MEM_DEFINED_IF_ADDRESSABLE, RUNNING_ON_VALGRIND};
@@ -13,8 +13,10 @@ use crate::abi::{MAKE_MEM_DEFINED_IF_ADDRESSABLE, RUNNING_ON_VALGRIND};
 // None of these touches the stack, so a fault anywhere in them can resume at the last label.
 std::arch::global_asm!(
     ".pushsection .text.softefa_copy, \"ax\", @progbits",
-    ".globl softefa_copy, softefa_copy_in_order, softefa_store32, softefa_store64, softefa_faulted",
-    ".hidden softefa_copy, softefa_copy_in_order, softefa_store32, softefa_store64, softefa_faulted",
+    ".globl softefa_copy, softefa_copy_in_order, softefa_stream, softefa_store32, softefa_store64",
+    ".hidden softefa_copy, softefa_copy_in_order, softefa_stream, softefa_store32, softefa_store64",
+    ".globl softefa_faulted",
+    ".hidden softefa_faulted",
     ".type softefa_copy, @function",
     "softefa_copy:",
     ".cfi_startproc",
@@ -63,6 +65,31 @@ std::arch::global_asm!(
     "    jmp softefa_copy_in_order",
     "3:  mov eax, 1",
     "    ret",
+    // Only whole cache lines bypass the cache well, so the ends are copied as usual.
+    "softefa_stream:",
+    "    mov rcx, rdi",
+    "    neg rcx",
+    "    and ecx, 63",
+    "    cmp rdx, rcx",
+    "    jb softefa_copy",
+    "    sub rdx, rcx",
+    "    rep movsb",
+    "    jmp 9f",
+    "8:  movups xmm0, [rsi]",
+    "    movups xmm1, [rsi + 16]",
+    "    movups xmm2, [rsi + 32]",
+    "    movups xmm3, [rsi + 48]",
+    "    movntps [rdi], xmm0",
+    "    movntps [rdi + 16], xmm1",
+    "    movntps [rdi + 32], xmm2",
+    "    movntps [rdi + 48], xmm3",
+    "    add rsi, 64",
+    "    add rdi, 64",
+    "    sub rdx, 64",
+    "9:  cmp rdx, 64",
+    "    jae 8b",
+    "    sfence",
+    "    jmp softefa_copy",
     "softefa_store32:",
     "    mov [rdi], esi",
     "    mov eax, 1",
@@ -82,6 +109,7 @@ std::arch::global_asm!(
 unsafe extern "C" {
     fn softefa_copy(to: *mut u8, from: *const u8, length: usize) -> bool;
     fn softefa_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> bool;
+    fn softefa_stream(to: *mut u8, from: *const u8, length: usize) -> bool;
     fn softefa_store32(to: *mut u32, value: u32) -> bool;
     fn softefa_store64(to: *mut u64, value: u64) -> bool;
     static softefa_faulted: u8;
@@ -90,6 +118,7 @@ unsafe extern "C" {
 /// # Safety
 ///
 /// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
+#[inline]
 pub unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
     if !unsafe { softefa_copy(to, from, length) } {
@@ -105,6 +134,20 @@ pub unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<()
 pub unsafe fn try_copy_in_order(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
     // SAFETY: as for a copy.
     if !unsafe { softefa_copy_in_order(to, from, length) } {
+        return Err(PageFault);
+    }
+    mark_defined(to, length);
+    Ok(())
+}
+
+/// Copies with stores that bypass the cache. They become visible before any later store.
+///
+/// # Safety
+///
+/// As for [`try_copy`].
+pub unsafe fn try_stream(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
+    // SAFETY: as for a copy.
+    if !unsafe { softefa_stream(to, from, length) } {
         return Err(PageFault);
     }
     mark_defined(to, length);
@@ -131,8 +174,20 @@ pub fn is_under_valgrind() -> bool {
 }
 
 /// Memcheck follows a copy, and would carry undefined padding across the card.
+#[inline]
 fn mark_defined(start: *mut u8, length: usize) {
-    ask_valgrind(MAKE_MEM_DEFINED_IF_ADDRESSABLE, [start as usize, length]);
+    static MAY_BE_UNDER_MEMCHECK: AtomicBool = AtomicBool::new(true);
+
+    #[cold]
+    fn ask(start: *mut u8, length: usize) {
+        // Only Memcheck answers this request with anything but zero.
+        if ask_valgrind(MAKE_MEM_DEFINED_IF_ADDRESSABLE, [start as usize, length]) == 0 {
+            MAY_BE_UNDER_MEMCHECK.store(false, Ordering::Relaxed);
+        }
+    }
+    if MAY_BE_UNDER_MEMCHECK.load(Ordering::Relaxed) {
+        ask(start, length);
+    }
 }
 
 /// glibc points into the middle of a thread's table of thread-local storage, so memcheck calls it
@@ -175,4 +230,21 @@ pub(super) fn resume_after_fault(context: &mut libc::ucontext_t) -> bool {
         *instruction = guarded.end;
     }
     is_ours
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_streamed_copy_is_exact_at_every_alignment() {
+        let from: Vec<u8> = (1..=251).cycle().take(600).collect();
+        for (start, length) in (0..64).flat_map(|start| [0, 1, 63, 64, 65, 127, 500].map(|it| (start, it))) {
+            let mut to = vec![0; 700];
+            // SAFETY: both ranges lie within their vectors.
+            unsafe { try_stream(to[start..].as_mut_ptr(), from[3..].as_ptr(), length) }.unwrap();
+            assert_eq!(to[start..][..length], from[3..][..length]);
+            assert!(to[..start].iter().chain(&to[start + length..]).all(|&byte| byte == 0));
+        }
+    }
 }

@@ -245,6 +245,13 @@ impl Memory for CardMemory {
         })
     }
 
+    fn stream(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
+        // SAFETY: as for a read. A window stays mapped, so the copy meets no fault.
+        self.for_each_chunk(from, into, Rights::READ, |ours, other, length| unsafe {
+            let _ = softefa_os::trycopy::try_stream(other, ours, length);
+        })
+    }
+
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: both chunks have that length, and a window with this right has a writable mapping.
         self.for_each_chunk(to, from, Rights::WRITE, |ours, other, length| unsafe {

@@ -26,6 +26,17 @@ pub struct FiFabricAttr {
     pub prov_name: *const c_char,
 }
 
+/// `rdma/providers/fi_prov.h` defines this.
+#[repr(C)]
+pub struct FiProvider {
+    pub version: u32,
+    pub fi_version: u32,
+    pub context: [usize; 4],
+    pub name: usize,
+    pub getinfo: Function,
+    pub fabric: Function,
+}
+
 /// Every object starts with this.
 #[repr(C)]
 pub struct Fid {

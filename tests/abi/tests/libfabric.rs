@@ -6,7 +6,8 @@ mod abi;
 use abi::*;
 use softefa_abi_tests::{Headers, fields, layout, stack};
 
-const INCLUDES: &str = "#include <rdma/fi_rma.h>\n#include <rdma/fi_tagged.h>";
+const INCLUDES: &str =
+    "#include <rdma/fi_rma.h>\n#include <rdma/fi_tagged.h>\n#include <rdma/providers/fi_prov.h>";
 
 /// Requires the header itself, because the compiler would fall back to that of Debian 13.
 fn check(include_directory: &str) {
@@ -19,6 +20,7 @@ fn check(include_directory: &str) {
     headers.value("FI_VERSION(2, 3)", version(2, 3));
     headers.value("FI_ENOSYS", libc::ENOSYS);
     fields!(headers, FiFabricAttr, "struct fi_fabric_attr", [fabric, name, prov_name]);
+    fields!(headers, FiProvider, "struct fi_provider", [version, fi_version, context, name, getinfo, fabric]);
     layout!(headers, Fid, "struct fid", [fclass, context, ops]);
     fields!(headers, FidFabric, "struct fid_fabric", [fid, ops]);
     fields!(headers, FidDomain, "struct fid_domain", [fid, ops]);

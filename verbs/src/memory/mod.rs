@@ -21,7 +21,7 @@ use slab::Slab;
 use softefa_device_model::abi::Key;
 use softefa_device_model::platform::{Address, Backing, BufferId, DmaFault, Memory, MrUse, SharedBytes};
 use softefa_fabric::telemetry::Telemetry;
-use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64};
+use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64, try_stream};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::remaps::{RemapDetector, StaleUse};
@@ -107,6 +107,7 @@ impl ProcessMemory {
         self.buffers.try_remove(buffer.0 as usize);
     }
 
+    #[inline(always)]
     fn resolve(&self, address: Address, length: usize) -> Result<*mut u8, DmaFault> {
         let Backing::Buffer(buffer) = address.backing else { return Ok(address.offset as *mut u8) };
         let mapping = self.buffers.get(buffer.0 as usize).ok_or(DmaFault)?;
@@ -115,7 +116,20 @@ impl ProcessMemory {
         if in_bounds { Ok(mapping.as_mut_ptr().wrapping_add(offset)) } else { Err(DmaFault) }
     }
 
+    #[inline(never)]
+    fn inspect_use(&self, used: MrUse) {
+        if let Some(remaps) = &self.remaps
+            && let Some(stale_use) = remaps.check_use(used.key, used.at.offset, used.length)
+        {
+            self.stale_use.set(Some(stale_use));
+        }
+        if let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&used.key) {
+            telemetry.card(*card).count_gpu_dma(used);
+        }
+    }
+
     /// Returns a doorbell. All of them are in the device file.
+    #[inline(always)]
     fn word(&self, address: Address) -> Result<&AtomicU32, DmaFault> {
         let word = self.resolve(address, 4)?.cast::<u32>();
         if address.backing == Backing::Host || !word.is_aligned() {
@@ -128,12 +142,20 @@ impl ProcessMemory {
 }
 
 impl Memory for ProcessMemory {
+    #[inline(always)]
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: `into` consists of atomics, which may be written through a shared reference.
         unsafe { try_copy(into.as_ptr().cast_mut().cast(), self.resolve(from, into.len())?, into.len()) }
             .map_err(|PageFault| DmaFault)
     }
 
+    fn stream(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
+        // SAFETY: as for a read.
+        unsafe { try_stream(into.as_ptr().cast_mut().cast(), self.resolve(from, into.len())?, into.len()) }
+            .map_err(|PageFault| DmaFault)
+    }
+
+    #[inline(always)]
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
         // SAFETY: the card writes only to its own buffers and to memory that the program registered.
         unsafe { try_copy(self.resolve(to, from.len())?, from.as_ptr().cast(), from.len()) }
@@ -146,16 +168,10 @@ impl Memory for ProcessMemory {
             .map_err(|PageFault| DmaFault)
     }
 
+    #[inline(always)]
     fn note_use(&self, used: MrUse) {
-        if let Some(remaps) = &self.remaps
-            && let Some(stale_use) = remaps.check_use(used.key, used.at.offset, used.length)
-        {
-            self.stale_use.set(Some(stale_use));
-        }
-        if !self.gpu_mrs.is_empty()
-            && let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&used.key)
-        {
-            telemetry.card(*card).count_gpu_dma(used);
+        if self.remaps.is_some() || !self.gpu_mrs.is_empty() {
+            self.inspect_use(used);
         }
     }
 
@@ -173,10 +189,12 @@ impl Memory for ProcessMemory {
         at.backing == Backing::Host && gpu::is_window(at.offset)
     }
 
+    #[inline(always)]
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
         Ok(self.word(at)?.load(Acquire))
     }
 
+    #[inline(always)]
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
         // SAFETY: as for a write.
         unsafe { try_store32(self.resolve(at, 4)?.cast(), value) }.map_err(|PageFault| DmaFault)

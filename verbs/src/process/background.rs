@@ -31,6 +31,9 @@ const IDLE_DIVISOR: u32 = 4;
 const SAMPLING_TIME: Duration = Duration::from_secs(1);
 /// The thread stays awake this long for a program that sleeps until an event.
 const LINGER: Duration = Duration::from_micros(100);
+/// Each so many processes on the host add one to [`Worker::crowding`].
+const CROWD: u32 = 16;
+const MAX_CROWDING: u32 = 16;
 
 pub(super) struct Background {
     thread: RawThread,
@@ -64,6 +67,8 @@ struct Worker {
     /// Says for each engine whether the program has stepped it since the last look.
     was_called: [bool; MAX_PORTS],
     was_woken: bool,
+    /// Stretches the regular looks, which would otherwise fill the cores of a host with hundreds of processes.
+    crowding: u32,
 }
 
 /// What stepping the engines has found.
@@ -84,6 +89,7 @@ impl Worker {
             samples_doorbells_until: now,
             was_called: [false; _],
             was_woken: false,
+            crowding: 1,
         }
     }
 
@@ -100,7 +106,7 @@ impl Worker {
                 self.progressed_at = Instant::now();
                 self.waker.prepare_to_wait(WakeOn::Stall);
                 if !table::in_use().any(awaits_event) {
-                    let timeout = self.step().until_due.min(SLEEP_BESIDE_CALLERS);
+                    let timeout = self.step().until_due.min(SLEEP_BESIDE_CALLERS * self.crowding);
                     self.was_woken = self.waker.wait(WakeOn::Stall, timeout);
                     continue;
                 }
@@ -121,6 +127,7 @@ impl Worker {
             self.sampler.publish();
             for id in EngineId::all() {
                 table::with(id, |engine| {
+                    self.crowding = (engine.port.processes_on_host() / CROWD).clamp(1, MAX_CROWDING);
                     engine.look_for_missed_hooks();
                     engine.port.watch_hub(engine.has_unsent());
                 });
@@ -151,7 +158,7 @@ impl Worker {
 
     /// Steps the engines that the program is not seeing to, or all of them after a peer's wake-up.
     fn step(&mut self) -> Round {
-        let mut round = Round { progressed: false, until_due: LONGEST_SLEEP };
+        let mut round = Round { progressed: false, until_due: Duration::MAX };
         let mut expects_doorbells = attendance::take_hand_over() || calls::has_waiters();
         for id in
             table::in_use().filter(|&id| self.was_woken || !self.was_called[id.index()] || awaits_event(id))
@@ -179,7 +186,7 @@ impl Worker {
         if Instant::now() < self.samples_doorbells_until {
             (self.progressed_at.elapsed() / IDLE_DIVISOR).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
         } else {
-            LONGEST_SLEEP
+            LONGEST_SLEEP * self.crowding
         }
     }
 }

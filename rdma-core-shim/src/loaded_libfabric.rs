@@ -1,0 +1,76 @@
+//! Finds the copies of libfabric that a process has loaded, and the efa provider in each.
+
+use std::ffi::{CString, c_int, c_void};
+use std::ops::Range;
+
+use az::Az;
+
+use crate::abi::libfabric::FiProvider;
+use crate::ffi::bytes;
+
+const PROVIDER_NAME: &[u8; 4] = b"efa\0";
+
+pub struct Loaded {
+    pub path: CString,
+    /// Each segment comes with the addresses that the file fills.
+    segments: Vec<(libc::Elf64_Phdr, Range<usize>)>,
+}
+
+/// Returns the loaded libraries whose names start with `libfabric`.
+pub fn all() -> Vec<Loaded> {
+    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid entry, and `all` is the vector below.
+        let (info, all) = unsafe { (&*info, &mut *all.cast::<Vec<Loaded>>()) };
+        // SAFETY: an entry's name is a C string.
+        let path = unsafe { bytes(info.dlpi_name) };
+        if path.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"libfabric")) {
+            // SAFETY: the entry has that many headers.
+            let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+            let segments = headers.iter().map(|&header| {
+                let start: usize = info.dlpi_addr.wrapping_add(header.p_vaddr).az();
+                (header, start..start + header.p_filesz.az::<usize>())
+            });
+            all.extend(CString::new(path).map(|path| Loaded { path, segments: segments.collect() }));
+        }
+        0
+    }
+    let mut all = Vec::<Loaded>::new();
+    // SAFETY: the callback takes this vector.
+    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut all).cast()) };
+    all
+}
+
+impl Loaded {
+    fn ranges(&self, kind: u32, flags: u32) -> impl Iterator<Item = &Range<usize>> {
+        let matching =
+            self.segments.iter().filter(move |(it, _)| it.p_type == kind && it.p_flags & flags == flags);
+        matching.map(|(_, range)| range)
+    }
+
+    fn has(&self, flags: u32, address: usize, length: usize) -> bool {
+        self.ranges(libc::PT_LOAD, flags).any(|it| it.contains(&address) && it.end - address >= length)
+    }
+
+    /// Returns the provider's `struct fi_provider`. libfabric exports no way to it, so it is recognised among
+    /// the library's variables: it points to the name `efa`, and then to two of the library's functions.
+    ///
+    /// # Safety
+    ///
+    /// The library is still loaded.
+    pub unsafe fn efa_provider(&self) -> Option<*mut FiProvider> {
+        let variables = self.ranges(libc::PT_LOAD, libc::PF_W).flat_map(|segment| {
+            let constants = self.ranges(libc::PT_GNU_RELRO, 0).filter(|it| it.contains(&segment.start));
+            let start = constants.map(|it| it.end).max().unwrap_or(segment.start);
+            let last = segment.end.saturating_sub(size_of::<FiProvider>());
+            (start.next_multiple_of(align_of::<FiProvider>())..=last).step_by(align_of::<FiProvider>())
+        });
+        variables.map(|address| address as *mut FiProvider).find(|&candidate| {
+            // SAFETY: it lies within a mapped segment, and any bytes are a valid value.
+            let FiProvider { name, getinfo, fabric, .. } = unsafe { candidate.read_volatile() };
+            [getinfo, fabric].iter().all(|&function| self.has(libc::PF_X, function, 1))
+                && self.has(libc::PF_R, name, PROVIDER_NAME.len())
+                // SAFETY: these bytes lie within a mapped segment.
+                && unsafe { (name as *const [u8; 4]).read_volatile() } == *PROVIDER_NAME
+        })
+    }
+}
