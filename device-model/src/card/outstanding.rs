@@ -112,7 +112,7 @@ impl Card {
     }
 
     fn undelivered(&self, fabric: &impl Transit, matches: impl Fn(&Request) -> bool) -> Vec<&Request> {
-        let requests = self.requester.requests.iter();
+        let requests = self.requester.requests.iter().map(|(id, request)| (id, &**request));
         let found = requests.filter(|&(id, request)| matches(request) && self.is_undelivered(fabric, id));
         found.map(|(_, request)| request).collect()
     }

@@ -10,9 +10,7 @@ use super::retransmit::UnackedPackets;
 use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
-use crate::objects::{
-    Flows, LocalData, Path, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, WorkRequest, WqeInfo,
-};
+use crate::objects::{Flows, LocalData, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, WqeInfo};
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, Stores,
     TxContext, TxPacket,
@@ -38,7 +36,10 @@ pub(crate) enum TxResult {
 
 #[derive(Default)]
 pub(crate) struct Requester {
-    pub requests: SlotMap<RequestId, Request>,
+    pub requests: SlotMap<RequestId, Box<Request>>,
+    /// Requests that have ended are filled in again where they lie, so none is moved or allocated.
+    #[expect(clippy::vec_box, reason = "a box goes back into `requests`")]
+    spare: Vec<Box<Request>>,
     pub unacked: UnackedPackets,
     flows: Flows,
     rnr: RnrQueue,
@@ -56,7 +57,7 @@ impl Requester {
     /// Says whether any packet waits for room or for a timer, and not just for its ACK.
     #[inline]
     pub fn has_unsent(&self) -> bool {
-        !self.flows.is_empty() || !self.rnr.is_empty() || self.unacked.has_timers()
+        !self.flows.is_empty() | !self.rnr.is_empty() | self.unacked.has_timers()
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -67,7 +68,8 @@ impl Requester {
     pub fn cancel(&mut self, matches: impl Fn(&Request) -> bool) -> Vec<Request> {
         let ids: Vec<_> =
             self.requests.iter().filter(|(_, request)| matches(request)).map(|(id, _)| id).collect();
-        let mut cancelled: Vec<_> = ids.into_iter().filter_map(|id| self.requests.remove(id)).collect();
+        let mut cancelled: Vec<_> =
+            ids.into_iter().filter_map(|id| Some(*self.requests.remove(id)?)).collect();
         cancelled.sort_by_key(|request| request.sequence);
         self.rnr.retain(|id| self.requests.contains_key(id));
         self.flows.retain(|id| self.requests.contains_key(id));
@@ -88,64 +90,65 @@ impl Card {
         if matches!(wqe_info.opcode, FAST_REG | FAST_INV) {
             return self.run_fast_mr_request(platform, wqe_info, wqe);
         }
-        match self.prepare(port, wqe_info, wqe) {
-            Ok(request) => {
-                self.requester.posted += 1;
-                // A request of one packet that finds no other waiting needs no place in a flow.
-                let leaves_at_once =
-                    request.bytes_left() <= self.profile.mtu && self.requester.flows.is_empty();
-                let id = self.requester.requests.insert(request);
-                if self.checker.is_some() {
-                    self.inspect_and_hold(platform, id, wqe);
-                } else if !leaves_at_once || self.take_turn(platform, port, id) != Turn::Done {
-                    self.requester.make_ready(id);
-                }
-            }
-            Err(cause) => self.fail_wqe(platform, wqe_info, cause),
+        let mut request = self.requester.spare.pop().unwrap_or_default();
+        request.wqe_info = wqe_info;
+        if let Err(cause) = self.prepare(port, &mut request, wqe) {
+            self.fail_wqe(platform, request.wqe_info, cause);
+            return self.requester.spare.push(request);
+        }
+        self.requester.posted += 1;
+        // A request of one packet that finds no other waiting needs no place in a flow.
+        let leaves_at_once = request.bytes_left() <= self.profile.mtu && self.requester.flows.is_empty();
+        let id = self.requester.requests.insert(request);
+        if self.checker.is_some() {
+            self.inspect_and_hold(platform, id, wqe);
+        } else if !leaves_at_once || self.take_turn(platform, port, id) != Turn::Done {
+            self.requester.make_ready(id);
         }
     }
 
     #[cold]
     fn run_fast_mr_request(&mut self, platform: &impl Platform, wqe_info: WqeInfo, wqe: &TxWqe) {
         let outcome = self.change_fast_mr(platform.memory(), wqe_info, wqe);
-        self.complete_send(platform, wqe_info, outcome.map(|()| 0));
+        self.complete_send(platform, &wqe_info, outcome.map(|()| 0));
     }
 
+    /// Fills in all of a request but its `wqe_info`, and checks it.
     #[inline(always)]
-    fn prepare(
-        &self,
-        port: &mut impl PacketPort,
-        wqe_info: WqeInfo,
-        wqe: &TxWqe,
-    ) -> Result<Request, WcError> {
+    fn prepare(&self, port: &mut impl PacketPort, request: &mut Request, wqe: &TxWqe) -> Result<(), WcError> {
+        let Request {
+            wqe_info,
+            work,
+            pd,
+            path,
+            number,
+            sequence,
+            bytes_sent,
+            packets_in_flight,
+            any_acked,
+            destination_has_acked,
+            needs_final_packet,
+            rnr_retries,
+            watch,
+        } = request;
+        (*number, *watch, *sequence) = (None, None, self.requester.posted);
+        (*bytes_sent, *packets_in_flight, *rnr_retries, *any_acked, *needs_final_packet) = Default::default();
         let qp = &self.qps[&wqe_info.qp].config;
-        let work = WorkRequest::decode(wqe, &self.profile, (self.gid, wqe_info.qp), qp)?;
-        let (destination, destination_has_acked) =
-            self.address_handles.destination(qp.pd, wqe_info.ah).ok_or(WcError::InvalidAh(wqe_info.ah))?;
+        *pd = qp.pd;
+        work.decode(wqe, &self.profile, (self.gid, wqe_info.qp), qp)?;
+        let (destination, has_acked) =
+            self.address_handles.destination(*pd, wqe_info.ah).ok_or(WcError::InvalidAh(wqe_info.ah))?;
+        (path.destination, *destination_has_acked) = (*destination, has_acked);
         if let LocalData::Buffers(list) = &work.local {
-            self.mrs.view(qp.pd, work.local_access()).check(list)?;
+            self.mrs.view(*pd, work.local_access()).check(list)?;
         }
-        if port.has_faults(destination)
-            && let Some(status) = port.injected_status(destination, work.operation)
+        if port.has_faults(path.destination)
+            && let Some(status) = port.injected_status(path.destination, work.operation)
         {
             return Err(WcError::Injected(status));
         }
-        let path = Path { destination, route: port.route(destination, work.header.dest_qp) };
-        Ok(Request {
-            wqe_info,
-            work,
-            pd: qp.pd,
-            path,
-            number: None,
-            destination_has_acked,
-            needs_final_packet: false,
-            sequence: self.requester.posted,
-            bytes_sent: 0,
-            packets_in_flight: 0,
-            any_acked: false,
-            rnr_retries: 0,
-            watch: None,
-        })
+        path.route = port.route(path.destination, work.header.dest_qp);
+        Ok(())
     }
 
     /// Sends packets until every route is full or has nothing ready. Returns whether any left.
@@ -305,9 +308,27 @@ impl Card {
         ack: Ack,
         slot: &SharedBytes,
     ) {
-        let Some(ack) = context.unacked.map_or(Some(ack), |id| self.on_tracked_ack(platform, id, ack)) else {
-            return;
-        };
+        match (context.unacked, ack) {
+            (None, Ok(())) => self.apply_ack(platform, context, Ok(()), slot),
+            _ => self.handle_unusual_ack(platform, context, ack, slot),
+        }
+    }
+
+    #[inline(never)]
+    fn handle_unusual_ack(
+        &mut self,
+        platform: &impl Platform,
+        context: TxContext,
+        ack: Ack,
+        slot: &SharedBytes,
+    ) {
+        if let Some(ack) = context.unacked.map_or(Some(ack), |id| self.on_tracked_ack(platform, id, ack)) {
+            self.apply_ack(platform, context, ack, slot);
+        }
+    }
+
+    #[inline(always)]
+    fn apply_ack(&mut self, platform: &impl Platform, context: TxContext, ack: Ack, slot: &SharedBytes) {
         let id = context.request;
         let Some(request) = self.requester.requests.get_mut(id) else { return };
         if !std::mem::replace(&mut request.destination_has_acked, true) {
@@ -327,7 +348,9 @@ impl Card {
                 return self.fail(platform, id, cause);
             }
         }
-        if let (Operation::Read, LocalData::Buffers(list)) = (request.work.operation, &request.work.local) {
+        if request.work.operation == Operation::Read
+            && let LocalData::Buffers(list) = &request.work.local
+        {
             let data = &slot[..context.length as usize];
             platform.observer().count_received(data.len());
             let view = self
@@ -384,18 +407,17 @@ impl Card {
     #[cold]
     #[inline(never)]
     pub(crate) fn fail_wqe(&mut self, platform: &impl Platform, wqe_info: WqeInfo, cause: WcError) {
-        self.complete_send(platform, wqe_info, Err(cause));
+        self.complete_send(platform, &wqe_info, Err(cause));
     }
 
     #[inline(always)]
     fn finish(&mut self, platform: &impl Platform, id: RequestId, outcome: Result<(), WcError>) {
-        let Some(request) = self.requester.requests.get(id) else { return };
-        let (wqe_info, length) = (request.wqe_info, request.work.header.total_length);
+        let Some(request) = self.requester.requests.remove(id) else { return };
         if request.rnr_retries > 0 {
             self.release_parked(platform, request.qp_flow());
         }
-        self.requester.requests.remove(id);
-        self.complete_send(platform, wqe_info, outcome.map(|()| length));
+        self.complete_send(platform, &request.wqe_info, outcome.map(|()| request.work.header.total_length));
+        self.requester.spare.push(request);
     }
 
     /// Each success releases two parked requests, so a backlog drains ever faster, and stops at once if
@@ -411,7 +433,7 @@ impl Card {
 
     /// Ends a fetched request. No error changes the queue pair's state: EFA keeps it usable.
     #[inline(always)]
-    fn complete_send(&mut self, platform: &impl Platform, wqe_info: WqeInfo, outcome: Result<u32, WcError>) {
+    fn complete_send(&mut self, platform: &impl Platform, wqe_info: &WqeInfo, outcome: Result<u32, WcError>) {
         if let Some(operation) = Operation::from_repr(wqe_info.opcode) {
             let (requests, bytes, errors) = match operation {
                 Operation::Send => (Counter::SendWrs, Counter::SendBytes, None),
@@ -422,10 +444,11 @@ impl Card {
                     (Counter::RdmaWriteWrs, Counter::RdmaWriteBytes, Some(Counter::RdmaWriteWrErr))
                 }
             };
-            platform.observer().count(requests, 1);
+            let observer = platform.observer();
+            observer.count(requests, 1);
             match (outcome, errors) {
-                (Ok(length), _) => platform.observer().count(bytes, length.into()),
-                (Err(_), Some(errors)) => platform.observer().count(errors, 1),
+                (Ok(length), _) => observer.count(bytes, length.into()),
+                (Err(_), Some(errors)) => observer.count(errors, 1),
                 (Err(_), None) => {}
             }
             self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));
@@ -437,7 +460,7 @@ impl Card {
         qp.outstanding -= 1;
         let QpConfig { send_cq, long_request_ids, pd, .. } = qp.config;
         let failure = outcome.err().map(|cause| {
-            let peer = self.address_handles.destination(pd, wqe_info.ah).map(|(card, _)| card);
+            let peer = self.address_handles.destination(pd, wqe_info.ah).map(|(&card, _)| card);
             FailedWr { qp: wqe_info.qp, subject: wqe_info.subject(), peer, cause }
         });
         if outcome.is_err() || wqe_info.is_signaled {

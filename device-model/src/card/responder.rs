@@ -161,9 +161,10 @@ impl Card {
             cqe.extension = packet.header.source.0;
         }
         self.place(platform, packet, &receive, skip).map_err(|cause| Refusal::Receive(cqe, cause))?;
-        platform.observer().count_received(packet.payload.len());
-        platform.observer().count(Counter::RecvWrs, 1);
-        platform.observer().count(Counter::RecvBytes, packet.payload.len() as u64);
+        let observer = platform.observer();
+        observer.count_received(packet.payload.len());
+        observer.count(Counter::RecvWrs, 1);
+        observer.count(Counter::RecvBytes, packet.payload.len() as u64);
         Ok(Some(cqe))
     }
 
@@ -236,8 +237,9 @@ impl Card {
             }
             delivery = Some(cqe);
         }
-        platform.observer().count_received(packet.payload.len());
-        platform.observer().count(Counter::RdmaWriteRecvBytes, packet.payload.len() as u64);
+        let observer = platform.observer();
+        observer.count_received(packet.payload.len());
+        observer.count(Counter::RdmaWriteRecvBytes, packet.payload.len() as u64);
         Ok(delivery)
     }
 

@@ -19,11 +19,11 @@ pub(crate) struct AddressHandles {
 impl AddressHandles {
     /// Returns the AH's destination, and whether that has ever acknowledged a packet.
     #[inline]
-    pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<(Gid, bool)> {
+    pub fn destination(&self, pd: PdNumber, ah: AhNumber) -> Option<(&Gid, bool)> {
         self.by_number
             .get(&ah)
             .filter(|handle| handle.pd == pd)
-            .map(|handle| (handle.destination, handle.has_acked))
+            .map(|handle| (&handle.destination, handle.has_acked))
     }
 
     pub fn has_acked(&self, ah: AhNumber) -> bool {

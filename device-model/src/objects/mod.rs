@@ -26,4 +26,4 @@ pub(crate) use self::qp::{AttachedCounter, QueuePair, Receive, RnrFailure};
 pub(crate) use self::request::{Path, Request, Watch};
 pub(crate) use self::rnr::{QpFlow, RnrQueue, RnrRetry};
 pub(crate) use self::table::Table;
-pub(crate) use self::wqe::{LocalData, WorkRequest, WqeInfo, check_control_bits};
+pub(crate) use self::wqe::{LocalData, WqeInfo, check_control_bits};

@@ -10,13 +10,14 @@ use crate::error::{Nak, WcError};
 use crate::platform::{Header, Route, TxContext};
 
 /// Packets that wait for one path never delay another.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Path {
     pub destination: Gid,
     /// This is `None` if the destination has no such QP.
     pub route: Option<Route>,
 }
 
+#[derive(Default)]
 pub(crate) struct Request {
     pub wqe_info: WqeInfo,
     pub work: WorkRequest,

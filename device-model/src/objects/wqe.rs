@@ -20,7 +20,7 @@ pub(crate) enum LocalData {
 }
 
 /// The fields of a WQE that its CQE needs. They are known even for a malformed WQE.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct WqeInfo {
     pub qp: QpNumber,
     pub opcode: u8,
@@ -89,30 +89,40 @@ pub(crate) struct WorkRequest {
     pub header: Header,
 }
 
+impl Default for WorkRequest {
+    fn default() -> Self {
+        Self {
+            operation: Operation::Send,
+            local: LocalData::Buffers(Default::default()),
+            header: Header::default(),
+        }
+    }
+}
+
 impl WorkRequest {
+    /// Overwrites every field. Returning a new value would cost the data path a tenth of its instructions.
     #[inline(always)]
     pub fn decode(
+        &mut self,
         wqe: &TxWqe,
         profile: &Profile,
         (source, source_qp): (Gid, QpNumber),
         qp: &QpConfig,
-    ) -> Result<Self, WcError> {
+    ) -> Result<(), WcError> {
         let meta = &wqe.meta;
         let operation = decode_operation(meta, profile, qp.transport)?;
-        let (remote, data) = match operation {
-            Operation::Send => (TxBufDesc::default(), &wqe.data[..]),
-            Operation::Read | Operation::Write => (wqe.data[0], &wqe.data[1..]),
-        };
-        let (local, length) = if meta.ctrl1 & TxMetaDesc::INLINE_MSG != 0 {
+        self.operation = operation;
+        let data = &wqe.data[usize::from(operation != Operation::Send)..];
+        let length = if meta.ctrl1 & TxMetaDesc::INLINE_MSG != 0 {
             let limit = match (qp.send_ring.entry_size, operation) {
                 (WIDE_WQE, _) => profile.max_inline_wide,
                 (_, Operation::Send) => profile.max_inline,
                 _ => 0,
             };
-            decode_inline(data, meta.length.get(), limit)?
+            self.local.decode_inline(data, meta.length.get(), limit)?
         } else {
             let limit = if operation == Operation::Send { profile.max_sq_sge } else { NUM_RDMA_BUFS };
-            decode_buffers(data, meta.length.get(), limit)?
+            self.local.decode_buffers(data, meta.length.get(), limit)?
         };
         let limit = if operation == Operation::Send { profile.mtu } else { profile.max_rdma_size };
         if length > limit.into() {
@@ -120,7 +130,8 @@ impl WorkRequest {
         }
 
         let flag = |set: bool, flag: u16| if set { flag } else { 0 };
-        let header = Header {
+        let remote = if operation == Operation::Send { TxBufDesc::default() } else { wqe.data[0] };
+        self.header = Header {
             source,
             source_qp,
             dest_qp: QpNumber(meta.dest_qp_num.get()),
@@ -136,7 +147,7 @@ impl WorkRequest {
             packet_offset: 0,
             packet_length: 0,
         };
-        Ok(Self { operation, local, header })
+        Ok(())
     }
 
     pub fn local_access(&self) -> Access {
@@ -178,27 +189,31 @@ fn decode_operation(
     Ok(operation)
 }
 
-#[inline(always)]
-fn decode_inline(data: &[TxBufDesc], length: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
-    let limit = limit.min(MAX_INLINE.az());
-    if length > limit {
-        return Err(WqeError::InlineLength { length, limit });
+/// Each of these returns the length of the data.
+impl LocalData {
+    #[inline(always)]
+    fn decode_inline(&mut self, data: &[TxBufDesc], length: u16, limit: u16) -> Result<u64, WqeError> {
+        let limit = limit.min(MAX_INLINE.az());
+        if length > limit {
+            return Err(WqeError::InlineLength { length, limit });
+        }
+        *self = Self::Inline(*data.as_bytes().first_chunk().expect("a WQE has room for its inline data"));
+        Ok(length.into())
     }
-    let mut bytes = [0; MAX_INLINE];
-    bytes.copy_from_slice(&data.as_bytes()[..MAX_INLINE]);
-    Ok((LocalData::Inline(bytes), length.into()))
-}
 
-#[inline(always)]
-fn decode_buffers(data: &[TxBufDesc], count: u16, limit: u16) -> Result<(LocalData, u64), WqeError> {
-    let mut list = [Sge::default(); NUM_BUFS as usize];
-    let limit = limit.min(NUM_BUFS);
-    if count > limit {
-        return Err(WqeError::BufferCount { count, limit });
+    #[inline(always)]
+    fn decode_buffers(&mut self, data: &[TxBufDesc], count: u16, limit: u16) -> Result<u64, WqeError> {
+        let limit = limit.min(NUM_BUFS);
+        if count > limit {
+            return Err(WqeError::BufferCount { count, limit });
+        }
+        let list = std::array::from_fn(|index| {
+            let TxBufDesc { key, address, length } = data[index];
+            let sge =
+                Sge { key: Key::from_descriptor(key.get()), address: address.get(), length: length.get() };
+            if index < count.into() { sge } else { Sge::default() }
+        });
+        *self = Self::Buffers(list);
+        Ok(total_length(&list))
     }
-    for (sge, buffer) in list.iter_mut().zip(&data[..count.into()]) {
-        let key = Key::from_descriptor(buffer.key.get());
-        *sge = Sge { key, address: buffer.address.get(), length: buffer.length.get() };
-    }
-    Ok((LocalData::Buffers(list), total_length(&list)))
 }

@@ -54,10 +54,10 @@ struct Stall {
 }
 
 impl Outbound {
-    #[inline]
+    #[inline(never)]
     pub fn take_acks(&mut self, devices: &mut impl Cards) -> bool {
         let any = self.ring.take_acks(
-            self.end,
+            &self.end,
             #[inline(always)]
             |InFlight { card, context }, ack, slot| {
                 devices.on_ack(card, context, self.peer.process.checked_ack(ack), slot)
@@ -93,7 +93,7 @@ impl Watched for Inbound {
 }
 
 impl Inbound {
-    #[inline]
+    #[inline(never)]
     pub fn serve(
         &mut self,
         peer_is_gone: bool,
@@ -101,14 +101,18 @@ impl Inbound {
         first_card: CardId,
         devices: &mut impl Cards,
     ) -> bool {
-        self.ring.serve(peer_is_gone, |packet| {
-            let card = packet.card.index().wrapping_sub(first_card.index());
-            if card < devices.count() && self.origin.may_send(routes, packet) {
-                devices.respond(card, packet);
-            } else {
-                packet.ack(Err(Nak::Garbled));
-            }
-        })
+        self.ring.serve(
+            peer_is_gone,
+            #[inline(always)]
+            |packet| {
+                let card = packet.card.index().wrapping_sub(first_card.index());
+                if card < devices.count() && self.origin.may_send(routes, packet) {
+                    devices.respond(card, packet);
+                } else {
+                    packet.ack(Err(Nak::Garbled));
+                }
+            },
+        )
     }
 }
 

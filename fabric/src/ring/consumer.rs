@@ -75,7 +75,7 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
     }
 
     /// Serves one ring's worth at most, so that a fast sender cannot keep the caller here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn serve(&mut self, producer_is_gone: bool, mut serve: impl FnMut(&RxPacket)) -> bool {
         let mut any = false;
         for _ in self.held.len()..self.slots.0 as usize {

@@ -45,7 +45,7 @@ fn send(producer: &mut Producer<u32, Memory>, context: u32) {
 
 fn acks(producer: &mut Producer<u32, Memory>, end: Option<Nak>) -> Vec<Ack> {
     let mut acks = Vec::new();
-    producer.take_acks(end, |_, ack, _| acks.push(ack));
+    producer.take_acks(&end, |_, ack, _| acks.push(ack));
     acks
 }
 
@@ -87,13 +87,13 @@ fn a_slot_has_one_owner_at_a_time_and_each_packet_one_ack() {
                 send(&mut producer, sent);
                 sent += 1;
             }
-            producer.take_acks(None, |context, _, _| {
+            producer.take_acks(&None, |context, _, _| {
                 payloads[context as usize % 2].touch();
                 acked.push(context);
             });
         }
         let served = responder.join().unwrap();
-        producer.take_acks(None, |context, _, _| acked.push(context));
+        producer.take_acks(&None, |context, _, _| acked.push(context));
         assert!(served.iter().copied().eq(0..u32::try_from(served.len()).unwrap()));
         assert_eq!(acked, served);
     });

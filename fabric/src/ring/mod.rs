@@ -115,7 +115,7 @@ mod tests {
 
     fn acks(producer: &mut Producer<()>, consumer_is_gone: bool) -> Vec<Ack> {
         let mut acks = Vec::new();
-        producer.take_acks(consumer_is_gone.then_some(Nak::ProcessGone), |(), ack, _| acks.push(ack));
+        producer.take_acks(&consumer_is_gone.then_some(Nak::ProcessGone), |(), ack, _| acks.push(ack));
         acks
     }
 

@@ -13,7 +13,7 @@ use softefa_os::atomic::Word;
 use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
 
-use super::slot::{Label, TAKEN};
+use super::slot::{Label, Stage, TAKEN};
 use super::{Fenced, MAX_SLOTS, ReadyMap, Ring, RingSlots, Watch, Watched};
 use crate::topology::CardId;
 
@@ -122,9 +122,33 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
     /// Passes each ACK that has arrived to `take`, and says whether there was any. If the ring has ended,
     /// the remaining packets get the NAK in `end`.
     #[inline(always)]
-    pub fn take_acks(&mut self, end: Option<Nak>, mut take: impl FnMut(T, Ack, &SharedBytes)) -> bool {
+    pub fn take_acks(&mut self, end: &Option<Nak>, mut take: impl FnMut(T, Ack, &SharedBytes)) -> bool {
         let oldest = self.acked;
         self.next_due = None;
+        // Without faults, ACKs come in order and are due at once.
+        while self.in_flight() > 0 {
+            let index = self.slots.index(self.acked);
+            let (slot, pending) = (&self.ring.slots[index], &self.pending[index]);
+            if pending.has_trailer || pending.is_taken || end.is_some() {
+                break;
+            }
+            match slot.stage(self.acked) {
+                Some(Stage::Sent) => return self.acked != oldest,
+                Some(Stage::Ack) => take(pending.context, Ok(()), &slot.payload),
+                _ => break,
+            }
+            self.acked = self.acked.wrapping_add(1);
+        }
+        (self.acked != oldest) | (self.in_flight() > 0 && self.take_acks_in_any_order(*end, take))
+    }
+
+    #[inline(never)]
+    fn take_acks_in_any_order(
+        &mut self,
+        end: Option<Nak>,
+        mut take: impl FnMut(T, Ack, &SharedBytes),
+    ) -> bool {
+        let oldest = self.acked;
         let mut any = false;
         for number in (0..self.in_flight()).map(|later| oldest.wrapping_add(later)) {
             let index = self.slots.index(number);

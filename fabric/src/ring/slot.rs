@@ -99,12 +99,17 @@ impl<W: Word> Slot<W> {
     }
 
     #[inline(always)]
+    pub(super) fn stage(&self, packet: u32) -> Option<Stage> {
+        let seen = self.mark.load(Acquire);
+        [Stage::Ack, Stage::Sent, Stage::Nak].into_iter().find(|&stage| seen == mark(packet, stage))
+    }
+
     pub(super) fn ack(&self, packet: u32) -> Option<Ack> {
-        match self.mark.load(Acquire) {
-            seen if seen == mark(packet, Stage::Sent) => None,
-            seen if seen == mark(packet, Stage::Ack) => Some(Ok(())),
-            seen if seen == mark(packet, Stage::Nak) => Some(Err(self.nak())),
-            _ => Some(Err(Nak::Garbled)),
+        match self.stage(packet) {
+            Some(Stage::Sent) => None,
+            Some(Stage::Ack) => Some(Ok(())),
+            Some(Stage::Nak) => Some(Err(self.nak())),
+            None => Some(Err(Nak::Garbled)),
         }
     }
 

@@ -48,14 +48,15 @@ pub trait CardOwner {
 
 /// The [`Observer`] of the card at the position `card` on its node.
 pub struct CardObserver<'a, O> {
-    pub owner: &'a O,
-    pub card: usize,
+    owner: &'a O,
+    card: usize,
+    stats: &'a CardStats,
 }
 
-impl<O: CardOwner> CardObserver<'_, O> {
-    #[inline]
-    fn stats(&self) -> &CardStats {
-        self.owner.telemetry().card(self.card)
+impl<'a, O: CardOwner> CardObserver<'a, O> {
+    #[inline(always)]
+    pub fn new(owner: &'a O, card: usize) -> Self {
+        Self { owner, card, stats: owner.telemetry().card(card) }
     }
 
     fn key_of_failure(&self, failure: &FailedWr, maker: QpMaker) -> FindingKey<&'static str> {
@@ -153,10 +154,10 @@ fn object_of(error: AccessError) -> u64 {
 impl<O: CardOwner> Observer for CardObserver<'_, O> {
     #[inline]
     fn count(&self, counter: Counter, amount: u64) {
-        self.stats().count(counter, amount);
+        self.stats.count(counter, amount);
     }
 
-    #[inline]
+    #[inline(always)]
     fn served(&self, requester: Gid, operation: Operation, bytes: u32) {
         self.owner.telemetry().count_served(self.card, requester, operation, bytes);
     }
@@ -176,7 +177,7 @@ impl<O: CardOwner> Observer for CardObserver<'_, O> {
         if let (WrKind::Request { name, .. }, QpMaker::Library) = (&mut failure.subject, maker) {
             name.wr_id = None;
         }
-        self.stats().count_failure(&failure);
+        self.stats.count_failure(&failure);
         let key = self.key_of_failure(&failure, maker);
         let describe = || self.describe_failure(&failure, maker);
         match failure.subject {

@@ -67,7 +67,7 @@ impl ProcessStats {
 
     #[inline]
     pub(super) fn card(&self, port: PortIndex, position: usize) -> &CardStats {
-        &self.cards[port.index()][position]
+        &self.cards[port.index()][position % MAX_CARDS_PER_NODE]
     }
 
     fn of_each_port(&self, position: usize) -> impl Iterator<Item = &CardStats> {

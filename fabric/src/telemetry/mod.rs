@@ -103,7 +103,7 @@ impl Telemetry {
         self.process.stats.card(self.port, card)
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_served(&self, card: usize, requester: Gid, operation: Operation, length: u32) {
         if let Some(requester) = self.routes.card(requester) {
             self.served.count(&self.process.stats.served, card, requester, operation, length);

@@ -136,16 +136,17 @@ impl RouteTable {
         HostId::of(gid) != self.own_host()
     }
 
-    #[inline]
+    #[inline(never)]
     fn index_of(&self, host: HostId) -> Option<usize> {
         self.hosts.iter().position(|it| it.load(Relaxed) == host.0)
     }
 
     /// Finds the card with that GID, on any host.
-    #[inline]
+    #[inline(always)]
     pub fn card(&self, gid: Gid) -> Option<CardId> {
         let (host, number) = (HostId::of(gid), CardId::within(gid));
-        let entry = self.cards[self.index_of(host)?].get(number.index())?.load(Relaxed);
+        let host_index = if host == self.own_host() { 0 } else { self.index_of(host)? };
+        let entry = self.cards[host_index].get(number.index())?.load(Relaxed);
         entry.checked_sub(1).filter(|_| host.gid(number) == gid).map(CardId)
     }
 

@@ -189,7 +189,7 @@ impl Relay {
         let mut any = false;
         self.mirrors.retain(|&(host, flow, owner), Mirror { ring, end, .. }| {
             let Some(outbox) = links.to(host).filter(|it| it.has_room()) else { return true };
-            any |= ring.take_acks(*end, |(number, length), ack, slot| {
+            any |= ring.take_acks(end, |(number, length), ack, slot| {
                 let ack = owner.process.checked_ack(ack);
                 outbox
                     .post(&Message::Ack { flow, number, ack }, &slot[..if ack.is_ok() { length } else { 0 }]);
@@ -197,7 +197,7 @@ impl Relay {
             end.is_none()
         });
         let drained = self.draining.extract_if(.., |(_, Mirror { ring, end, .. })| {
-            ring.take_acks(*end, |_, _, _| ());
+            ring.take_acks(end, |_, _, _| ());
             ring.in_flight() == 0
         });
         drained.for_each(|(owner, mirror)| mirror.ring.close(self.wakers.packets(owner)));

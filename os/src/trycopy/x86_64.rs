@@ -24,7 +24,20 @@ std::arch::global_asm!(
     "    mov eax, 1",
     "    cmp rdx, 16",
     "    jb 5f",
-    "    cmp rdx, 512",
+    "    cmp rdx, 32",
+    "    jbe 20f",
+    "    cmp rdx, 64",
+    "    ja 21f",
+    "    movups xmm0, [rsi + 16]",
+    "    movups xmm1, [rsi + rdx - 32]",
+    "    movups [rdi + 16], xmm0",
+    "    movups [rdi + rdx - 32], xmm1",
+    "20: movups xmm0, [rsi]",
+    "    movups xmm1, [rsi + rdx - 16]",
+    "    movups [rdi], xmm0",
+    "    movups [rdi + rdx - 16], xmm1",
+    "    ret",
+    "21: cmp rdx, 512",
     "    ja 7f",
     "    lea rcx, [rdx - 16]",
     "    xor edx, edx",
@@ -118,7 +131,7 @@ unsafe extern "C" {
 /// # Safety
 ///
 /// Whatever is mapped at `to` must be the caller's to overwrite. Either range may be unmapped.
-#[inline]
+#[inline(always)]
 pub unsafe fn try_copy(to: *mut u8, from: *const u8, length: usize) -> Result<(), PageFault> {
     // SAFETY: the caller vouches for the destination, and `resume_after_fault` deals with the rest.
     if !unsafe { softefa_copy(to, from, length) } {
@@ -208,6 +221,7 @@ pub fn keep_thread_out_of_leak_reports() {
 /// # Safety
 ///
 /// As for [`try_copy`].
+#[inline(always)]
 pub unsafe fn try_store32(to: *mut u32, value: u32) -> Result<(), PageFault> {
     // SAFETY: as for a copy.
     (to.is_aligned() && unsafe { softefa_store32(to, value) }).then_some(()).ok_or(PageFault)
@@ -237,14 +251,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_streamed_copy_is_exact_at_every_alignment() {
+    fn a_copy_is_exact_at_every_length_and_alignment() {
         let from: Vec<u8> = (1..=251).cycle().take(600).collect();
-        for (start, length) in (0..64).flat_map(|start| [0, 1, 63, 64, 65, 127, 500].map(|it| (start, it))) {
-            let mut to = vec![0; 700];
-            // SAFETY: both ranges lie within their vectors.
-            unsafe { try_stream(to[start..].as_mut_ptr(), from[3..].as_ptr(), length) }.unwrap();
-            assert_eq!(to[start..][..length], from[3..][..length]);
-            assert!(to[..start].iter().chain(&to[start + length..]).all(|&byte| byte == 0));
+        for (start, length) in (0..64).flat_map(|start| (0..530).map(move |length| (start, length))) {
+            for copy in [try_copy, try_copy_in_order, try_stream] {
+                let mut to = [0; 600];
+                // SAFETY: both ranges lie within their arrays.
+                unsafe { copy(to[start..].as_mut_ptr(), from[3..].as_ptr(), length) }.unwrap();
+                assert_eq!(to[start..][..length], from[3..][..length]);
+                assert!(to[..start].iter().chain(&to[start + length..]).all(|&byte| byte == 0));
+            }
         }
     }
 }

@@ -177,7 +177,7 @@ impl Bus for PciBus {
     }
 
     fn observer(&self) -> impl Observer {
-        CardObserver { owner: self, card: self.card }
+        CardObserver::new(self, self.card)
     }
 
     fn signal(&self, vector: u8) {

@@ -137,8 +137,8 @@ impl Platform for CardPlatform<'_> {
         self.platform.process.mr_history.explain(self.card, key)
     }
 
-    #[inline]
+    #[inline(always)]
     fn observer(&self) -> impl Observer {
-        CardObserver { owner: &self.platform.diagnostics, card: self.card }
+        CardObserver::new(&self.platform.diagnostics, self.card)
     }
 }
