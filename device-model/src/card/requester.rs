@@ -10,7 +10,9 @@ use super::retransmit::UnackedPackets;
 use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
-use crate::objects::{Flows, LocalData, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, WqeInfo};
+use crate::objects::{
+    Flows, LocalData, Path, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, WqeInfo,
+};
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, Stores,
     TxContext, TxPacket,
@@ -169,7 +171,14 @@ impl Card {
             return false;
         }
         let mut flow = 0;
-        while flow < self.requester.flows.len() {
+        while let Some(&Path { route, .. }) = self.requester.flows.path(flow) {
+            // Hundreds of flows may be blocked, so their requests are left out of the cache.
+            if !self.requester.flows.queue(flow).is_empty()
+                && route.is_some_and(|route| matches!(port.next_slot(route, 0), Err(Blocked::Full)))
+            {
+                flow += 1;
+                continue;
+            }
             let Some(id) = self.requester.flows.queue(flow).pop_front() else {
                 self.requester.flows.remove(flow);
                 continue;

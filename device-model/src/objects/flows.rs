@@ -19,10 +19,6 @@ pub(crate) struct Flows {
 }
 
 impl Flows {
-    pub fn len(&self) -> usize {
-        self.ready.len()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.ready.is_empty()
     }
@@ -30,6 +26,10 @@ impl Flows {
     pub fn push(&mut self, path: Path, request: RequestId) {
         self.all_full_at = None;
         self.ready.entry(path).or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(request);
+    }
+
+    pub fn path(&self, flow: usize) -> Option<&Path> {
+        self.ready.get_index(flow).map(|(path, _)| path)
     }
 
     pub fn queue(&mut self, flow: usize) -> &mut VecDeque<RequestId> {

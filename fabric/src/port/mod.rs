@@ -31,6 +31,9 @@ use crate::topology::{
 
 /// A port looks again after this long if it could not read its notices, or make an offer.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
+/// Each so many processes on the host add one to [`Port::crowding`].
+const CROWD: u32 = 16;
+const MAX_CROWDING: u32 = 16;
 
 /// The rings through which one thread at a time moves packets. The ports of a process share no lock, and
 /// write no memory in common, on the data path.
@@ -136,8 +139,10 @@ impl Port {
         self.attachment.is_checked
     }
 
-    pub fn processes_on_host(&self) -> u32 {
-        self.routes.attached()
+    /// Returns the factor by which to stretch regular wake-ups, which would otherwise fill the cores of a
+    /// host with hundreds of processes.
+    pub fn crowding(&self) -> u32 {
+        (self.routes.attached() / CROWD).clamp(1, MAX_CROWDING)
     }
 
     pub fn telemetry(&self) -> Arc<Telemetry> {

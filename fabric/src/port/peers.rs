@@ -160,8 +160,9 @@ impl Port {
         } else {
             self.offer(peer).inspect_err(|_| self.wakers.offers(peer.process).leave())
         };
-        if matches!(offered, Err(Blocked::Full)) {
-            self.offer_retry_at.get_or_insert_with(|| clock::now() + RETRY_INTERVAL.as_nanos().az::<u64>());
+        if matches!(offered, Err(Blocked::Full)) && self.offer_retry_at.is_none() {
+            self.offer_retry_at =
+                Some(clock::now() + (RETRY_INTERVAL * self.crowding()).as_nanos().az::<u64>());
         }
         let (ring, serial) = offered?;
         let (needs_kick, needs_rouse, trials) = Default::default();

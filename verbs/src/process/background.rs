@@ -31,9 +31,6 @@ const IDLE_DIVISOR: u32 = 4;
 const SAMPLING_TIME: Duration = Duration::from_secs(1);
 /// The thread stays awake this long for a program that sleeps until an event.
 const LINGER: Duration = Duration::from_micros(100);
-/// Each so many processes on the host add one to [`Worker::crowding`].
-const CROWD: u32 = 16;
-const MAX_CROWDING: u32 = 16;
 
 pub(super) struct Background {
     thread: RawThread,
@@ -67,7 +64,6 @@ struct Worker {
     /// Says for each engine whether the program has stepped it since the last look.
     was_called: [bool; MAX_PORTS],
     was_woken: bool,
-    /// Stretches the regular looks, which would otherwise fill the cores of a host with hundreds of processes.
     crowding: u32,
 }
 
@@ -127,7 +123,7 @@ impl Worker {
             self.sampler.publish();
             for id in EngineId::all() {
                 table::with(id, |engine| {
-                    self.crowding = (engine.port.processes_on_host() / CROWD).clamp(1, MAX_CROWDING);
+                    self.crowding = engine.port.crowding();
                     engine.look_for_missed_hooks();
                     engine.port.watch_hub(engine.has_unsent());
                 });

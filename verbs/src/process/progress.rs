@@ -27,6 +27,7 @@ const CONTENDED: u8 = 4;
 const MAX_CONTENTION: u8 = 32;
 /// A yield that takes longer has let another program run.
 const REAL_YIELD: Duration = Duration::from_micros(3);
+const PAUSE_FOR_HUB: Duration = Duration::from_millis(1);
 /// One empty poll in this many also steps another engine.
 const HELP_INTERVAL: u32 = 2;
 
@@ -80,6 +81,17 @@ impl Poller {
             empty_polls.is_multiple_of(CONTENDED_YIELD_INTERVAL)
         } else {
             empty_polls >= POLLS_BEFORE_STALL && empty_polls.is_multiple_of(YIELD_INTERVAL)
+        }
+    }
+
+    /// The hub gets no more of a crowded core than any one of the hundreds of processes that wait for it, so
+    /// they pause. A core that has nothing else to run is not given up, whatever the hub does.
+    #[cold]
+    fn make_way_for_hub(&self, crowding: u32) {
+        self.yield_core();
+        if crowding > 1 && self.empty_polls.get() != 0 && self.contention.get() >= CONTENDED {
+            // Unlike libc's, this sleep is no cancellation point.
+            let _ = (PAUSE_FOR_HUB * crowding).try_into().map(|pause| rustix::thread::nanosleep(&pause));
         }
     }
 
@@ -191,13 +203,14 @@ pub fn before_poll(id: EngineId, cookie: Option<u64>) {
         if empty_polls.is_multiple_of(POLLS_BEFORE_STALL) {
             engine.port.rouse_unacked_peers();
         }
-        // The hub gets no more of a crowded core than any one of the processes that wait for it.
-        let awaits_hub = engine.port.has_waiting_offer();
+        let awaits_hub = engine.port.has_waiting_offer().then(|| engine.port.crowding());
         drop(guard);
         if table::has_others_in_use(id) && (is_checked || empty_polls.is_multiple_of(HELP_INTERVAL)) {
             poller.help(id, is_checked, &inside);
         }
-        if awaits_hub || poller.empty_polls.get() != 0 && poller.should_yield() {
+        if let Some(crowding) = awaits_hub {
+            poller.make_way_for_hub(crowding);
+        } else if poller.empty_polls.get() != 0 && poller.should_yield() {
             poller.yield_core();
         }
     });
