@@ -162,6 +162,30 @@ impl Case {
         Self::new(Stack::Debian13, script, 16 * count.max(1), 0)
     }
 
+    /// Runs a case of `tests/programs/scale`, in which at least `bytes` cross the cards.
+    pub fn scale(options: &str, case: &str, bytes: u64) -> Self {
+        let program = sandbox::scale_program(Stack::Conda);
+        let script = format!("ulimit -n 1024; softefa run {ON_CARDS} {options} -- {program} {case}");
+        Self::new(Stack::Conda, script, bytes, 0)
+    }
+
+    /// Runs a case of `tests/programs/scale/costs.c`, with that many peers, QPs, cards or threads.
+    pub fn writes(options: &str, case: &str, number: u64, count: u64) -> Self {
+        let count = iterations(count);
+        Self::scale(
+            options,
+            &format!("{case} {number} {count}"),
+            if case == "full_queue" { 8 } else { 8 * count },
+        )
+    }
+
+    /// Counts the instructions of an 8-byte write and its completion.
+    pub fn instructions(options: &str) -> Self {
+        let (program, count) = (sandbox::scale_program(Stack::Conda), iterations(50_000));
+        let script = format!("$SCRIPTS/bench/instructions.sh {count} {program} {options}");
+        Self::new(Stack::Host, script, 8 * count, 0)
+    }
+
     /// Measures the mean milliseconds of a command that runs under `launcher`.
     pub fn timed(launcher: &str, command: &str, count: u64) -> Self {
         let count = if is_rehearsal() { 1 } else { count };

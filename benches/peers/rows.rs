@@ -87,5 +87,65 @@ pub fn all() -> Vec<Row> {
         let case = Case::mpi("alltoall", ranks, 64 << 10, 5, true).column(1);
         rows.push(alone(&format!("all-to-all of 64 KiB, {ranks} nodes"), "MiB", case));
     }
+    rows.extend(costs_of_a_write());
+    rows.extend(large_fabrics());
     rows
+}
+
+fn costs_of_a_write() -> Vec<Row> {
+    let many = if is_rehearsal() { 8 } else { 256 };
+    let write = |options, case, number| Case::writes(options, case, number, 2 * MILLION);
+    let alone_with = |options| write(options, "idle_peers", 0);
+    let one_qp = || ("one QP", write("", "busy_qps", 1));
+    let asleep = |name, options, case| alone(name, "% of a core", Case::scale(options, case, 8));
+    vec![
+        alone("write, instructions", "instructions", Case::instructions("")),
+        beside(
+            "write, instructions beside a rule for commands",
+            "instructions",
+            Case::instructions("--fault admin=create_cq,fail,after=1000"),
+            ("no rule", Case::instructions("")),
+        ),
+        alone("write, allocations", "calls", Case::scale("", "count_allocations 100", MIB)),
+        beside("write, beside 256 idle peers", "ns", write("", "idle_peers", many), ("none", alone_with(""))),
+        beside("write, 250 busy QPs with channels", "ns", write("", "busy_qps", 250), one_qp()),
+        beside("write, 32 busy cards", "ns", write("--cards 32", "busy_cards", 32), one_qp()),
+        beside("write, two threads", "million/s", write("", "threads", 2), ("one", write("", "threads", 1))),
+        beside(
+            "write, under 256 rules",
+            "ns",
+            alone_with("--fault=loss=1%,from=other{1..256}"),
+            ("one", alone_with("--fault=loss=1%,from=other1")),
+        ),
+        alone("write, refused by a full queue", "ns", write("", "full_queue", 0)),
+        asleep("asleep, packets delayed", "--fault delay=1500ms", "asleep_with_packets_delayed"),
+        asleep("asleep, a send without a receive", "", "asleep_without_receives 1"),
+        asleep("asleep, 250 sends without receives", "", "asleep_without_receives 250"),
+    ]
+}
+
+fn large_fabrics() -> Vec<Row> {
+    let nodes: u64 = if is_rehearsal() { 8 } else { 256 };
+    let all_to_all =
+        |nodes, size| Case::scale("", &format!("all_to_all {nodes} {size}"), nodes * (nodes - 1) * size);
+    let cluster = format!("--nodes {nodes} --instance p5.48xlarge");
+    vec![
+        beside(
+            "256 nodes, all-to-all of 8 B",
+            "µs of CPU",
+            all_to_all(nodes, 8),
+            ("64 nodes", all_to_all(nodes / 4, 8)),
+        ),
+        alone("256 nodes, all-to-all of 64 KiB", "MiB", all_to_all(nodes, 64 << 10).column(1)),
+        alone(
+            "256 nodes, start with 8,192 cards",
+            "ms",
+            Case::timed("", &format!("softefa run {cluster} -- true"), 1),
+        ),
+        alone(
+            "256 nodes, ring on 32 rails",
+            "s",
+            Case::scale(&cluster, &format!("ring_on_every_rail {nodes} 32"), nodes * 32 * 4096),
+        ),
+    ]
 }

@@ -156,8 +156,8 @@ fn a_pair_fails_with_whichever_side_fails() {
 
 fn bad_input_gets_one_line() {
     refused("softefa run --timout 2 -- true", "a similar argument exists: '--timeout'");
-    refused("softefa run --nodes 0 -- true", "1..=1024");
-    refused("softefa run --nodes 1025 -- true", "1..=1024");
+    refused("softefa run --nodes 0 -- true", "1..=8192");
+    refused("softefa run --nodes 8193 -- true", "1..=8192");
     refused("softefa run --timeout soon -- true", "positive number of seconds");
     refused("softefa run --node $'../\\e[2J\\n' -- true", "a node's name has");
     refused("softefa run", "no command to run");

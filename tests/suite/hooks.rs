@@ -79,6 +79,8 @@ fn libfabric(stack: Stack, fabric: &str, progress: Progress) {
         command = format!("sh -c 'LD_PRELOAD=$LD_PRELOAD:/mnt/built/{probe} exec $0 \"$@\"' {command}");
         setups.push(("wait", WAITS));
     }
+    let by_handle = format!("env BY_HANDLE=1 {command} {fabric} counter");
+    check(stack, progress, &by_handle, &format!("{POLLS} {COUNTERS}"), has_direct_path);
     for (setup, functions) in setups {
         let (command, functions) = (format!("{command} {fabric} {setup}"), format!("{POLLS} {functions}"));
         let outcome = check(stack, progress, &command, &functions, has_direct_path);

@@ -31,6 +31,7 @@ mod placement;
 mod pyverbs;
 mod released;
 mod sandbox;
+mod scale;
 mod scenarios;
 mod seeing;
 mod serve;
@@ -135,6 +136,7 @@ fn main() -> ExitCode {
         gpus::add,
         links::add,
         survival::add,
+        scale::add,
         panics::add,
         hooks::add,
         guest::add,

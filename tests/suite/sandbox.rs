@@ -207,6 +207,16 @@ pub fn build(stack: Stack, name: &str, compile: &str) -> String {
     program
 }
 
+/// Builds the program in `tests/programs/scale`, which the benchmarks use too.
+pub fn scale_program(stack: Stack) -> String {
+    let sources = "scale/*.c scenarios/endpoint.c";
+    build(
+        stack,
+        "scale",
+        &format!("gcc -DRDMA_CORE={} {sources} -libverbs -lefa -pthread", stack.rdma_core()),
+    )
+}
+
 impl Outcome {
     #[track_caller]
     pub fn exited(self, status: i32) -> Self {

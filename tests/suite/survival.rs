@@ -95,8 +95,10 @@ fn a_run_spares_the_children_of_the_shell_that_it_replaced() {
 
 fn what_is_past_a_limit_is_refused_by_name() {
     for (script, message) in [
-        ("softefa run --nodes 1025 true", "1..=1024"),
-        ("softefa run --nodes 33 --cards 32 true", "room for 1024 cards"),
+        ("softefa run --nodes 8193 true", "1..=8192"),
+        ("softefa run --nodes 257 --cards 32 true", "have 8224 cards, and a fabric has room for 8192"),
+        ("softefa serve --fabric fab --nodes 257 --instance p5.48xlarge", "have 8224 cards"),
+        ("softefa run --nodes 256 --cards 32 --node another true", "room for 8192 cards"),
         ("softefa run --fault=delay={1..257}us true", "room for 256 rules"),
         (
             "echo faults = [ '\"block\",'{,}{,}{,}{,}{,}{,}{,}{,}{,} ] > file; softefa serve --config file",

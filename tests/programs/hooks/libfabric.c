@@ -2,6 +2,7 @@
  * libfabric FABRIC SETUP: tries the operations of an endpoint of the fabric `efa` or `efa-direct`.
  * SETUP is `plain`, `counter` or `wait`. A counter or a wait object makes the provider use other functions.
  */
+#include <dlfcn.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
@@ -50,7 +51,9 @@ static void open_self(struct fi_info *info, bool has_counter, enum fi_wait_obj w
 {
 	struct fid_domain *domain;
 	struct fid_av *av;
-	EQUAL(fi_fabric(info->fabric_attr, &fabric, NULL), 0);
+	/* No preloaded library is searched for a symbol of a handle. */
+	typeof(fi_fabric) *open_fabric = getenv("BY_HANDLE") ? dlsym(dlopen("libfabric.so.1", RTLD_LAZY), "fi_fabric") : fi_fabric;
+	EQUAL(open_fabric(info->fabric_attr, &fabric, NULL), 0);
 	EQUAL(fi_domain(fabric, info, &domain, NULL), 0);
 	EQUAL(fi_av_open(domain, &(struct fi_av_attr){ .type = FI_AV_TABLE }, &av, NULL), 0);
 	struct fi_cq_attr cq_attributes = { .format = FI_CQ_FORMAT_DATA, .wait_obj = wait };
