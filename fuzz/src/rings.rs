@@ -66,7 +66,7 @@ pub fn run(bytes: &[u8]) {
     let send = |port: &mut Port| {
         let mut port = port.packet_port(0);
         let route = port.route(source, qp).unwrap();
-        let has_room = port.next_slot(route).is_ok();
+        let has_room = port.next_slot(route, 0).is_ok();
         has_room.then(|| port.send(route, &header, TxContext::default(), None)).into_iter().count()
     };
     victim.unacked += send(&mut port);

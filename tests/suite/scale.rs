@@ -118,7 +118,7 @@ fn sends_that_wait_for_a_receive_back_off() {
 fn the_data_path_allocates_nothing() {
     let outcome = run("", "count_allocations 100");
     assert_eq!(outcome.total("rdma_read_bytes"), 240 << 20);
-    assert!(matches!(figures(&outcome)[..], [0.0, 100.0..]), "{}", outcome.stdout);
+    assert!(matches!(figures(&outcome)[..], [0.0, set_up] if set_up > 100.0), "{}", outcome.stdout);
 }
 
 fn the_summary_says_when_there_are_no_hooks() {
