@@ -44,7 +44,7 @@ impl ProcessId {
 }
 
 /// A process has this many ports at most, so that as many threads can move packets at once.
-pub const MAX_PORTS: usize = 8;
+pub const MAX_PORTS: usize = PortIndex::COUNT as usize;
 
 /// Tells the ports of one process apart. It is less than [`MAX_PORTS`], whoever has chosen it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -54,15 +54,16 @@ pub struct PortIndex(u8);
 impl From<u8> for PortIndex {
     #[inline]
     fn from(index: u8) -> Self {
-        Self(index % MAX_PORTS as u8)
+        Self(index % Self::COUNT)
     }
 }
 
 impl PortIndex {
     pub const FIRST: Self = Self(0);
+    const COUNT: u8 = 8;
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        (0..MAX_PORTS as u8).map(Self)
+        (0..Self::COUNT).map(Self)
     }
 
     #[inline]

@@ -9,6 +9,6 @@ nodes_with_sysfs() { find fab/softefa-hub/nodes -maxdepth 3 -path '*/sys/class' 
 
 nodes_with_sysfs
 SOFTEFA_NODE=node100 ibv_devices | grep -c rdmap
-SOFTEFA_NODE=node200 ls /sys/class/infiniband | wc -l
+SOFTEFA_NODE=node200 bash -c 'set -- /sys/class/infiniband/*; echo $#'
 SOFTEFA_NODE=node255 bash -c 'cat /sys/class/infiniband/*/ports/1/hw_counters/tx_bytes' | sort -u
 nodes_with_sysfs
