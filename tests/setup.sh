@@ -12,7 +12,7 @@ stack_packages=(
 	"${demo_packages[@]}" ibverbs-utils iproute2 libibverbs-dev libopenmpi-dev librdmacm-dev
 	openmpi-bin perftest python3-pyverbs
 )
-image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server)
+image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server valgrind)
 tool_packages=(
 	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap podman python3-pytest python3-venv shellcheck strace
 	tmux tshark util-linux valgrind

@@ -183,7 +183,7 @@ impl Case {
     pub fn instructions(options: &str) -> Self {
         let (program, count) = (sandbox::scale_program(Stack::Conda), iterations(50_000));
         let script = format!("$SCRIPTS/bench/instructions.sh {count} {program} {options}");
-        Self::new(Stack::Host, script, 8 * count, 0)
+        Self::new(Stack::Conda, script, 8 * count, 0)
     }
 
     /// Measures the mean milliseconds of a command that runs under `launcher`.

@@ -57,7 +57,10 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
 /// The cases of these kinds are among those of guests, GPUs and survival.
-const ELSEWHERE: [&str; 4] = ["out-of-resources", "driver-mistake", "gpu-memory-access", "unsupported-cuda"];
+const ELSEWHERE: [&str; 5] =
+    ["out-of-resources", "driver-mistake", "gpu-memory-access", "unsupported-cuda", "no-hooks"];
+/// These programs ring their doorbells themselves, and so get a `no-hooks` note even when they are correct.
+const WITH_RAW_QUEUES: [&str; 3] = ["doorbell-overrun", "reserved-bits", "malformed-request"];
 
 fn run_bug(options: &str, arguments: &str) -> Outcome {
     // Small buffers keep two endpoints within the usual RLIMIT_MEMLOCK.
@@ -87,11 +90,11 @@ fn bug_and_twin(kind: &str, options: &str, explanation: &str) {
         buggy.stderr
     );
     let twin = run_bug("--check", &format!("{kind} fixed")).succeeded();
-    assert!(
-        findings(&twin).iter().all(|it| it["kind"] == "unsupported" && it["routine"] == true),
-        "{:?}",
-        findings(&twin)
-    );
+    let is_expected = |it: &Value| {
+        it["kind"] == "unsupported" && it["routine"] == true
+            || it["kind"] == "no-hooks" && WITH_RAW_QUEUES.contains(&kind)
+    };
+    assert!(findings(&twin).iter().all(is_expected), "{:?}", findings(&twin));
 }
 
 fn has_no_grave_finding(outcome: Outcome) {
