@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use clap::Args;
+use softefa_os::quantity;
 use softefa_os::spelling::unknown_word;
 
 #[derive(Args, Clone, Default)]
@@ -43,8 +44,7 @@ impl FromStr for Demand {
         let (word, value) = text.split_once('=').unwrap_or((text, ""));
         let word = word.trim().to_ascii_lowercase().replace('_', "-");
         if word == "bytes" {
-            let bytes = parse_size::Config::new().with_binary().parse_size(value.trim());
-            let size = bytes.ok().filter(|&bytes| bytes > 0).map(Self::Bytes);
+            let size = quantity::size(value, 1).filter(|&bytes| bytes > 0).map(Self::Bytes);
             return size
                 .ok_or_else(|| "give a size above zero, as in bytes=4096, bytes=64K or bytes=1.5GiB".into());
         }

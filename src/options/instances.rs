@@ -17,13 +17,23 @@ pub const KNOWN: [(&str, &str); 11] = known! {
     "p5e.48xlarge" "p5en.48xlarge" "p6-b200.48xlarge" "p6-b300.48xlarge"
 };
 
+/// Returns EC2's name for SageMaker's `ml.p5.48xlarge`, and for `p5-48xlarge`, `p5_48xlarge` and `p5.48xl`.
+fn usual_spelling(word: &str) -> String {
+    let word = word.to_ascii_lowercase();
+    let word = word.strip_prefix("ml.").unwrap_or(&word);
+    let (family, size) = word.rsplit_once(['.', '-', '_']).unwrap_or((word, ""));
+    format!("{}.{size}{}", family.replace('_', "-"), if size.ends_with("xl") { "arge" } else { "" })
+}
+
 /// `word` is a type, or a profile's path from `directory`.
 pub fn find(word: &str, directory: &Path) -> Result<Instance> {
     let word = word.trim();
-    if let Some((_, text)) = KNOWN.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
+    let path = directory.join(word);
+    // A file may have a name that only resembles that of a type.
+    let wanted = if path.is_file() { word.to_ascii_lowercase() } else { usual_spelling(word) };
+    if let Some((_, text)) = KNOWN.iter().find(|(name, _)| *name == wanted) {
         return Ok(toml::from_str(text)?);
     }
-    let path = directory.join(word);
     if !word.contains('/') && !word.ends_with(".toml") && !path.is_file() {
         bail!(unknown_word("instance type", word, &KNOWN.map(|(name, _)| name)));
     }
@@ -39,4 +49,17 @@ pub fn find(word: &str, directory: &Path) -> Result<Instance> {
 
 pub fn argument(word: &str) -> Result<Instance, String> {
     find(word, "".as_ref()).map_err(|error| format!("{error:#}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_is_found_under_its_usual_spellings() {
+        for word in ["ml.p6-b200.48xlarge", " P6-B200.48XLARGE", "p6-b200-48xlarge", "p6_b200_48xl"] {
+            assert_eq!(argument(word).unwrap().name.unwrap(), "p6-b200.48xlarge", "{word}");
+        }
+        assert!(argument("ml.p5.49xlarge").unwrap_err().contains("unknown instance type `ml.p5.49xlarge`"));
+    }
 }

@@ -16,6 +16,7 @@ use clap::Args;
 use softefa_device_model::profile::Instance;
 use softefa_fabric::environment;
 use softefa_fabric::topology::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec};
+use softefa_os::quantity;
 use softefa_qemu::server::AdminApi;
 
 use self::demands::DemandOptions;
@@ -128,9 +129,8 @@ pub struct RunOptions {
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const YEAR: f64 = 365.0 * 86_400.0;
-    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= YEAR);
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or("give a positive number of seconds, such as 30 or 0.5, up to a year")
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    quantity::seconds(text)
+        .filter(|time| !time.is_zero() && *time <= YEAR)
+        .ok_or("give a positive number of seconds, or a time such as 500ms or 10m, up to a year")
 }

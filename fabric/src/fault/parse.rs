@@ -3,11 +3,11 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use az::SaturatingAs;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Operation, Status};
 use softefa_device_model::error::Errno;
 use softefa_device_model::profile::Resource;
+use softefa_os::quantity::{self, percentage, rate};
 use softefa_os::spelling::unknown_word;
 
 use super::rule::{AdminEffects, Interval, PathEffects, Rule};
@@ -15,6 +15,7 @@ use crate::topology::MAX_CARDS_PER_NODE;
 
 const MAX_LENGTH: usize = 256;
 const LONGEST_TIME: Duration = Duration::from_secs(86_400);
+const LOWEST_RATE: f64 = 1e3;
 /// `chaos` stands for the faults that correct EFA software must survive.
 const CHAOS: PathEffects = PathEffects {
     loss: 0.02,
@@ -195,12 +196,12 @@ impl Rule {
             return Some(());
         };
         match key {
-            "loss" => self.path.loss = chance(value)?,
-            "duplicate" => self.path.duplicate = chance(value)?,
-            "reorder" => self.path.reorder = chance(value)?,
+            "loss" => self.path.loss = percentage(value)?,
+            "duplicate" => self.path.duplicate = percentage(value)?,
+            "reorder" => self.path.reorder = percentage(value)?,
             "delay" => self.path.delay = time(value)?,
             "jitter" => self.path.jitter = time(value)?,
-            "rate" => self.path.bits_per_second = Some(rate(value)?),
+            "rate" => self.path.bits_per_second = Some(rate(value).filter(|&rate| rate >= LOWEST_RATE)?),
             "timeout" => self.timeout = Some(time(value)?),
             "status" => {
                 self.status = Some(value.parse().ok().filter(|&code| error_codes().any(|it| it == code))?)
@@ -245,31 +246,8 @@ impl Rule {
     }
 }
 
-/// Parses a non-negative number with a unit, and returns their product.
-fn quantity(text: &str, units: &[(&str, f64)]) -> Option<f64> {
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
-    Some(number.parse::<f64>().ok()? * units.iter().find(|(known, _)| *known == unit.trim())?.1)
-}
-
-fn chance(text: &str) -> Option<f64> {
-    quantity(text, &[("%", 1.0)]).filter(|&percent| percent <= 100.0).map(|percent| percent / 100.0)
-}
-
 fn time(text: &str) -> Option<Duration> {
-    let nanoseconds = quantity(
-        text,
-        &[("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("μs", 1e3), ("ms", 1e6), ("s", 1e9), ("min", 6e10)],
-    )?;
-    Some(Duration::from_nanos(nanoseconds.round().saturating_as())).filter(|&time| time <= LONGEST_TIME)
-}
-
-/// The case matters, since a capital B would mean bytes.
-fn rate(text: &str) -> Option<f64> {
-    quantity(
-        text,
-        &[("kbps", 1e3), ("Kbps", 1e3), ("Mbps", 1e6), ("mbps", 1e6), ("Gbps", 1e9), ("gbps", 1e9)],
-    )
-    .filter(|&rate| rate >= 1e3)
+    quantity::duration(text).filter(|&time| time <= LONGEST_TIME)
 }
 
 fn interval(text: &str) -> Option<Interval> {
@@ -303,13 +281,22 @@ mod tests {
     }
 
     #[test]
+    fn times_and_rates_take_their_usual_spellings() {
+        let rule: Rule = "rate=1.6Tbps,delay=0,timeout=1h".parse().unwrap();
+        assert_eq!(
+            (rule.path.bits_per_second, rule.path.delay, rule.timeout),
+            (Some(1.6e12), Duration::ZERO, Some(Duration::from_secs(3600)))
+        );
+    }
+
+    #[test]
     fn a_bad_rule_is_told_what_to_write() {
         for (rule, advice) in [
             ("los=5%", "did you mean `loss`?"),
             ("loss=0.05", "as in loss=5%"),
             ("loss=101%", "as in loss=5%"),
             ("delay=-1ms", "as in delay=20us"),
-            ("rate=1GBps", "as in rate=10Gbps"),
+            ("rate=1GB", "as in rate=10Gbps"),
             ("block=1", "as in block,"),
             ("status=0", "from 1 to 15, or 18"),
             ("status=16", "from 1 to 15, or 18"),
