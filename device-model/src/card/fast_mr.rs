@@ -117,8 +117,8 @@ impl FastMr {
         } else {
             PageList::Direct { at, room: self.max_pages }
         };
-        let extents = PageSpan::new(iova, request.mr_length.get(), page_shift)?.extents(memory, list)?;
+        let layout = PageSpan::new(iova, request.mr_length.get(), page_shift)?.layout(memory, list)?;
         let access = Access::from_bits_truncate(request.permissions);
-        Mr::new(&MrConfig { pd: self.pd, iova, extents, page_shift, access }).ok_or(PageListError::Range)
+        Mr::new(&MrConfig { pd: self.pd, iova, layout, page_shift, access }).ok_or(PageListError::Range)
     }
 }

@@ -235,7 +235,11 @@ impl Card {
         let request = &self.requester.requests[id];
         let outcome = match result {
             TxResult::Failed(cause) => Err(cause),
-            TxResult::Nak(nak) if !request.work.header.has(Header::DATAGRAM) => {
+            _ if request.work.header.has(Header::DATAGRAM) => Ok(()),
+            TxResult::Nak(Nak::NodeGone) if !self.address_handles.has_acked(request.wqe_info.ah) => {
+                Err(WcError::Unreachable)
+            }
+            TxResult::Nak(nak) => {
                 self.address_handles.note_ack(request.wqe_info.ah);
                 Err(request.cause_of(nak))
             }
@@ -261,12 +265,12 @@ impl Card {
             TxResult::Nak(nak)
         };
         let Some(route) = request.path.route else {
-            return dropped(Nak::NoSuchQp(work.header.dest_qp));
+            let is_gone = port.is_gone(request.path.destination);
+            return dropped(if is_gone { Nak::NodeGone } else { Nak::NoSuchQp(work.header.dest_qp) });
         };
         let (payload, stores) = match port.next_slot(route, context.length) {
             Ok((slot, stores)) => (&slot[..payload_length], stores),
             Err(Blocked::Full) => return TxResult::RouteFull,
-            Err(Blocked::Gone) => return dropped(Nak::ProcessGone),
             Err(Blocked::Broken(nak)) => return dropped(nak),
         };
         let mut header = request.header_of(context);

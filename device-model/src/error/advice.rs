@@ -44,6 +44,7 @@ impl FailedWr {
                 Nak::NoSuchQp(qp) => {
                     format!("check that the peer sent the number of {qp}, and keeps it until all are done")
                 }
+                Nak::NodeGone => "treat the peer as a terminated instance, and stop sending to it".into(),
                 Nak::HubGone => "keep the hub running until its programs have ended".into(),
                 _ => return None,
             },

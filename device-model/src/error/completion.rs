@@ -107,6 +107,8 @@ pub enum Nak {
     HubGone,
     #[error("softefa is out of descriptors or memory at one end, and cannot connect the two")]
     NoRing,
+    #[error("the node at one end has been removed from the fabric")]
+    NodeGone,
 }
 
 impl Nak {
@@ -124,7 +126,7 @@ impl Nak {
             Self::UnknownPeer => Status::RemoteErrorUnknownPeer,
             Self::UnsolicitedMismatch => Status::RemoteErrorFeatureMismatch,
             Self::Garbled => Status::RemoteErrorBadStatus,
-            Self::Lost | Self::HubGone | Self::NoRing => Status::LocalErrorUnrespRemote,
+            Self::Lost | Self::HubGone | Self::NoRing | Self::NodeGone => Status::LocalErrorUnrespRemote,
         }
     }
 }

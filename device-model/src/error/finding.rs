@@ -122,7 +122,7 @@ impl Nak {
             Self::Access(error) => error.kind(),
             Self::UnknownPeer => FindingKind::UnknownPeer,
             Self::UnsolicitedMismatch => FindingKind::UnsolicitedMismatch,
-            Self::Lost | Self::HubGone => FindingKind::PeerUnresponsive,
+            Self::Lost | Self::HubGone | Self::NodeGone => FindingKind::PeerUnresponsive,
             Self::NoRing => FindingKind::OutOfResources,
         }
     }

@@ -2,9 +2,10 @@
 
 use az::Az;
 
+use super::page_list::Layout;
 use crate::abi::io::{NARROW_WQE, RxDesc};
 use crate::abi::{Access, CqNumber, PdNumber, QpState, Transport, UarNumber};
-use crate::platform::{Address, Extent};
+use crate::platform::Address;
 
 /// A ring that software fills, with the doorbell that counts its entries.
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +79,7 @@ pub struct MrConfig {
     pub pd: PdNumber,
     /// Requests name the first byte by this address.
     pub iova: u64,
-    pub extents: Vec<Extent>,
+    pub layout: Layout,
     pub page_shift: u8,
     pub access: Access,
 }

@@ -21,6 +21,7 @@ pub use self::cq_overflow::Polled;
 pub(crate) use self::flows::Flows;
 pub(crate) use self::mr::{BlockOrder, Mr, MrTable, Sge, total_length};
 pub use self::numbering::Numbering;
+pub use self::page_list::Layout;
 pub(crate) use self::page_list::{PageList, PageSpan};
 pub(crate) use self::qp::{AttachedCounter, QueuePair, Receive, RnrFailure};
 pub(crate) use self::request::{Path, Request, Watch};

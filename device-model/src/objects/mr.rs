@@ -6,6 +6,7 @@ use std::time::Duration;
 use az::Az;
 
 use super::config::MrConfig;
+use super::page_list::Layout;
 use super::table::Table;
 use crate::abi::{Access, Gid, Key, PdNumber};
 use crate::error::AccessError;
@@ -38,8 +39,7 @@ pub(crate) struct Mr {
     iova: u64,
     size: u64,
     access: Access,
-    /// Each extent comes with its offset into the MR.
-    extents: Vec<(u64, Extent)>,
+    layout: Layout,
     /// This is the start of an MR that has one extent.
     contiguous: Option<Address>,
 }
@@ -47,29 +47,45 @@ pub(crate) struct Mr {
 impl Mr {
     /// Returns `None` if the MR is empty or wraps around the address space.
     pub fn new(config: &MrConfig) -> Option<Self> {
-        let mut size = 0u64;
-        let mut extents = Vec::with_capacity(config.extents.len());
-        for &extent in config.extents.iter().filter(|extent| extent.length > 0) {
-            extents.push((size, extent));
-            size = size.checked_add(extent.length)?;
-        }
+        let (size, contiguous) = match &config.layout {
+            Layout::Extents(extents) => (
+                extents.iter().try_fold(0, |size, extent| extent.length.checked_add(size))?,
+                (extents.len() == 1).then(|| extents[0].start),
+            ),
+            Layout::Pages(pages) => (pages.length(), None),
+        };
         let last = config.iova.checked_add(size.checked_sub(1)?)?;
         let page = |address: u64| address.checked_shr(config.page_shift.into());
         let pages = (page(last)? - page(config.iova)?).checked_add(1)?;
-        let contiguous = (extents.len() == 1).then(|| extents[0].1.start);
         Some(Self {
             pd: config.pd,
             pages,
             iova: config.iova,
             size,
             access: config.access,
-            extents,
+            layout: config.layout.clone(),
             contiguous,
         })
     }
 
     pub fn start(&self) -> Address {
-        self.extents[0].1.start
+        self.run_at(0).start
+    }
+
+    /// Returns contiguous memory that starts `offset` bytes into the MR.
+    fn run_at(&self, mut offset: u64) -> Extent {
+        match &self.layout {
+            Layout::Pages(pages) => pages.rest_of_page(offset),
+            Layout::Extents(extents) => {
+                for &Extent { start, length } in extents {
+                    if offset < length {
+                        return Extent { start: start.plus(offset), length: length - offset };
+                    }
+                    offset -= length;
+                }
+                unreachable!("the offset has been checked")
+            }
+        }
     }
 
     /// Calls `copy` with each contiguous part of `bytes`, which lie at `address`.
@@ -80,14 +96,10 @@ impl Mr {
         copy: impl Fn(Address, &SharedBytes) -> Result<(), DmaFault>,
     ) -> Result<(), DmaFault> {
         let mut offset = address - self.iova;
-        let first = self.extents.partition_point(|&(start, _)| start <= offset) - 1;
-        for (start, extent) in &self.extents[first..] {
-            let within = offset - start;
-            let (run, rest) = bytes.split_at((extent.length - within).min(bytes.len() as u64).az());
-            copy(extent.start.plus(within), run)?;
-            if rest.is_empty() {
-                break;
-            }
+        while !bytes.is_empty() {
+            let Extent { start, length } = self.run_at(offset);
+            let (run, rest) = bytes.split_at(length.min(bytes.len() as u64).az());
+            copy(start, run)?;
             offset += run.len() as u64;
             bytes = rest;
         }
@@ -153,7 +165,8 @@ impl View<'_> {
 
     #[inline(always)]
     fn note_use(&self, memory: &impl Memory, key: Key, at: Address, length: usize, direction: Direction) {
-        memory.note_use(MrUse { key, at, length, direction, is_loopback: self.is_loopback });
+        let is_remote = self.access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
+        memory.note_use(MrUse { key, at, length, direction, is_loopback: self.is_loopback, is_remote });
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! The three forms in which a driver lists an MR's pages.
 
+use std::sync::Arc;
+
 use az::Az;
 use zerocopy::IntoBytes;
 
@@ -23,8 +25,35 @@ pub(crate) enum PageList<'a> {
     },
 }
 
+/// Says where an MR's bytes are.
+#[derive(Clone, Debug)]
+pub enum Layout {
+    Extents(Vec<Extent>),
+    Pages(Pages),
+}
+
+/// Holds one address for each page, so the card's limit on pages bounds the memory that all lists take.
+#[derive(Clone, Debug)]
+pub struct Pages {
+    span: PageSpan,
+    addresses: Arc<Vec<u64>>,
+}
+
+impl Pages {
+    pub(crate) fn length(&self) -> u64 {
+        self.span.length
+    }
+
+    /// Returns the bytes from `offset` into the MR to the end of their page.
+    pub(crate) fn rest_of_page(&self, offset: u64) -> Extent {
+        let (position, size) = (self.span.offset + offset, self.span.page_size);
+        let page = self.addresses[(position / size).az::<usize>()];
+        Extent { start: Address::host(page + position % size), length: size - position % size }
+    }
+}
+
 /// An MR's bytes, before it is known where they are.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct PageSpan {
     page_size: u64,
     /// The MR starts this far into its first page.
@@ -47,24 +76,19 @@ impl PageSpan {
         })
     }
 
-    /// Copies the list, which the driver frees when its command completes. Adjacent pages are merged.
-    pub fn extents(mut self, memory: &impl Memory, list: PageList) -> Result<Vec<Extent>, PageListError> {
-        let mut extents = Vec::<Extent>::new();
+    /// Copies the list, which the driver frees when its command completes.
+    pub fn layout(self, memory: &impl Memory, list: PageList) -> Result<Layout, PageListError> {
+        let mut addresses = Vec::new();
         list.for_each(memory, self.pages, |page| {
-            if !page.is_multiple_of(self.page_size) {
-                return Err(PageListError::Misaligned(page));
-            }
-            let start = Address::host(page + self.offset);
-            let length = self.length.min(self.page_size - self.offset);
-            self.offset = 0;
-            self.length -= length;
-            match extents.last_mut() {
-                Some(last) if last.start.plus(last.length) == start => last.length += length,
-                _ => extents.push(Extent { start, length }),
-            }
-            Ok(())
+            addresses.push(page);
+            if page.is_multiple_of(self.page_size) { Ok(()) } else { Err(PageListError::Misaligned(page)) }
         })?;
-        Ok(extents)
+        if addresses.is_sorted_by(|page, next| page.checked_add(self.page_size) == Some(*next)) {
+            let start = Address::host(addresses[0] + self.offset);
+            return Ok(Layout::Extents(vec![Extent { start, length: self.length }]));
+        }
+        addresses.shrink_to_fit();
+        Ok(Layout::Pages(Pages { span: self, addresses: addresses.into() }))
     }
 }
 
@@ -111,4 +135,20 @@ impl PageList<'_> {
 
 fn unmapped(address: u64) -> impl Fn(DmaFault) -> PageListError {
     move |DmaFault| PageListError::Unmapped(address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_byte_lies_in_its_page() {
+        let span = PageSpan::new(0x1f00, 0x1200, 12).unwrap();
+        let pages = Pages { span, addresses: vec![0x9000, 0x9000, 0x4000].into() };
+        for (offset, start, length) in [(0, 0x9f00, 0x100), (0x100, 0x9000, 0x1000), (0x11ff, 0x40ff, 0xf01)]
+        {
+            let rest = pages.rest_of_page(offset);
+            assert_eq!((rest.start, rest.length), (Address::host(start), length));
+        }
+    }
 }

@@ -14,7 +14,7 @@ use crate::abi::admin::{
 use crate::abi::{Access, CounterNumber, CqNumber, Key, QpEvents, QpNumber, QpState, Transport, admin};
 use crate::card::CounterChange;
 use crate::error::{AdminError, require};
-use crate::objects::{CqConfig, MrConfig, PageList, PageSpan, QpChange, QpConfig, WorkQueue};
+use crate::objects::{CqConfig, Layout, MrConfig, PageList, PageSpan, QpChange, QpConfig, WorkQueue};
 use crate::platform::{Address, Extent, ResourceAllocator};
 use crate::profile::Resource;
 
@@ -186,9 +186,9 @@ impl PciDevice {
             command.arguments();
         let access = Access::from_bits(permissions)
             .ok_or(AdminError::OutOfRange { what: "set of permissions", value: permissions.into() })?;
-        let (extents, page_shift) = if flags & admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN != 0 {
+        let (layout, page_shift) = if flags & admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN != 0 {
             // Nothing is translated, so the MR counts as one page.
-            (vec![Extent { start: Address::host(iova), length }], DMA_ADDRESS_BITS)
+            (Layout::Extents(vec![Extent { start: Address::host(iova), length }]), DMA_ADDRESS_BITS)
         } else {
             let page_shift = flags & admin::RegMrCmd::PHYS_PAGE_SIZE_SHIFT;
             let span = PageSpan::new(iova, length, page_shift)?;
@@ -206,9 +206,9 @@ impl PciDevice {
             } else {
                 PageList::Chained { first_chunk: buffer.address }
             };
-            (span.extents(bus.memory(), list)?, page_shift)
+            (span.layout(bus.memory(), list)?, page_shift)
         };
-        self.card.register_mr(allocator, &MrConfig { pd, iova, extents, page_shift, access })
+        self.card.register_mr(allocator, &MrConfig { pd, iova, layout, page_shift, access })
     }
 
     fn create_cq(

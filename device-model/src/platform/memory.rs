@@ -67,6 +67,8 @@ pub struct MrUse {
     pub direction: Direction,
     /// The request goes from this card to itself.
     pub is_loopback: bool,
+    /// A peer has named the bytes by an rkey, so the program has not posted them.
+    pub is_remote: bool,
 }
 
 /// Says how a payload is stored in its slot.

@@ -56,9 +56,7 @@ pub struct Route(pub u128);
 pub enum Blocked {
     /// Every slot awaits its ACK.
     Full,
-    /// The process at the far end is gone; its card lives on.
-    Gone,
-    /// The fabric itself has failed, and this says how.
+    /// One end has gone or the fabric itself has failed, and this says which.
     Broken(Nak),
 }
 
@@ -76,6 +74,10 @@ pub trait Transit {
 pub trait PacketPort: Transit {
     /// Returns the route to the owner of a QP, if `card` has such a QP.
     fn route(&self, card: Gid, qp: QpNumber) -> Option<Route>;
+    /// Says whether a card for which an AH was once made has left the fabric.
+    fn is_gone(&self, _card: Gid) -> bool {
+        false
+    }
     /// Returns the payload area of the next slot, which has [`MAX_PAYLOAD`](crate::profile::MAX_PAYLOAD)
     /// bytes. It also says how best to put `length` bytes there.
     fn next_slot(&mut self, route: Route, length: u32) -> Result<(&SharedBytes, Stores), Blocked>;

@@ -16,7 +16,7 @@ use softefa_device_model::abi::{
 };
 use softefa_device_model::card::{Card, Device};
 use softefa_device_model::error::{AccessError, AdminError, FailedWr, Violation};
-use softefa_device_model::objects::{CqConfig, MrConfig, QpChange, QpConfig, WorkQueue};
+use softefa_device_model::objects::{CqConfig, Layout, MrConfig, QpChange, QpConfig, WorkQueue};
 use softefa_device_model::platform::{
     Address, AdminFault, Attempt, Blocked, Direction, DmaFault, Extent, FaultAction, FaultTrailer, Header,
     Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, Route, SharedBytes, Stores, Transit,
@@ -185,7 +185,7 @@ impl PacketPort for Cable {
 
     fn next_slot(&mut self, _: Route, _: u32) -> Result<(&SharedBytes, Stores), Blocked> {
         if self.peer_is_gone {
-            return Err(Blocked::Gone);
+            return Err(Blocked::Broken(softefa_device_model::error::Nak::ProcessGone));
         }
         self.offered = empty_slot();
         if self.in_flight.len() < ROUTE_SLOTS {
@@ -322,7 +322,7 @@ pub fn cq_config(uar: UarNumber) -> CqConfig {
     }
 }
 
-pub fn region(pd: PdNumber, unacked: impl IntoIterator<Item = Range<u64>>, access: Access) -> MrConfig {
+pub fn region(pd: PdNumber, extents: impl IntoIterator<Item = Range<u64>>, access: Access) -> MrConfig {
     let extent = |tracked: Range<u64>| Extent {
         start: Address::host(tracked.start),
         length: tracked.end - tracked.start,
@@ -330,7 +330,7 @@ pub fn region(pd: PdNumber, unacked: impl IntoIterator<Item = Range<u64>>, acces
     MrConfig {
         pd,
         iova: DATA.start,
-        extents: unacked.into_iter().map(extent).collect(),
+        layout: Layout::Extents(extents.into_iter().map(extent).collect()),
         page_shift: 12,
         access,
     }
