@@ -5,15 +5,20 @@
 
 mod abi;
 pub mod atomic;
+pub mod caller;
 pub mod clock;
+pub mod fifo;
 pub mod file_id;
 pub mod interfaces;
+pub mod lazy_table;
+pub mod loader;
 pub mod panic;
 pub mod pid;
 pub mod private_fd;
 pub mod process_state;
 pub mod process_tree;
 pub mod public_files;
+pub mod quantity;
 pub mod scheduling;
 pub mod shm;
 pub mod spelling;
@@ -21,3 +26,4 @@ pub mod stderr;
 pub mod sync;
 pub mod thread;
 pub mod trycopy;
+pub mod tsan;

@@ -6,15 +6,10 @@
 #![allow(unsafe_code, reason = "ends the process without its exit handlers")]
 
 use std::cell::Cell;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe, PanicHookInfo};
-use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-
-use rustix::fs::{CWD, FileType, Mode, OFlags};
 
 use crate::stderr::say;
 
@@ -75,41 +70,4 @@ fn on_panic(info: &PanicHookInfo) {
     }
     // SAFETY: `_exit` has no precondition. Exit handlers would call back into the state that has failed.
     unsafe { libc::_exit(EXIT_STATUS.into()) }
-}
-
-/// A FIFO in a run's directory, through which any process of the run reports its panic.
-///
-/// The exit status alone would not do, because a script or a launcher may ignore it.
-pub struct PanicFifo(OwnedFd);
-
-impl PanicFifo {
-    fn path(run_directory: &Path) -> PathBuf {
-        run_directory.join("softefa-panics")
-    }
-
-    pub fn create(run_directory: &Path) -> io::Result<Self> {
-        let path = Self::path(run_directory);
-        rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
-        // As a writer too, it never sees an end of file.
-        Ok(Self(rustix::fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?))
-    }
-
-    /// Does nothing if the directory is not a run's, as in a container.
-    pub fn report(run_directory: &Path) {
-        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        if let Ok(fifo) = rustix::fs::open(Self::path(run_directory), flags, Mode::empty()) {
-            let _ = rustix::io::write(fifo, b"!");
-        }
-    }
-
-    /// Says whether any process has reported a panic so far.
-    pub fn has_report(&self) -> bool {
-        rustix::io::ioctl_fionread(&self.0).is_ok_and(|unread| unread > 0)
-    }
-}
-
-impl AsFd for PanicFifo {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

@@ -12,13 +12,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use zerocopy::FromZeros;
 
+use crate::lazy_table::LazyTable;
 use crate::pid::own_pid;
 
 /// This is above the numbers that programs choose for themselves, or expect to get next.
 const PREFERRED_MINIMUM: RawFd = 256;
 const FALLBACK_MINIMUM: RawFd = 3;
 
+#[derive(FromZeros)]
 struct Entry {
     /// This is the owning process, or zero if the entry is free. A child of `vfork` shares the table.
     owner: AtomicI32,
@@ -26,9 +29,7 @@ struct Entry {
     file: AtomicU64,
 }
 
-static ENTRIES: [Entry; 1 << 15] =
-    [const { Entry { owner: AtomicI32::new(0), number: AtomicI32::new(0), file: AtomicU64::new(0) } };
-        1 << 15];
+static ENTRIES: LazyTable<[Entry; 1 << 15]> = LazyTable::new();
 /// No entry from here on was ever taken.
 static END: AtomicUsize = AtomicUsize::new(0);
 
@@ -56,11 +57,12 @@ impl PrivateFd {
         let file = identify(fd.as_fd())?;
         let pid = own_pid();
         let claim = |entry: &Entry| entry.owner.compare_exchange(0, pid, SeqCst, SeqCst).is_ok();
-        let index = ENTRIES.iter().position(claim).ok_or(Errno::MFILE)?;
+        let entries = ENTRIES.get_or_map()?;
+        let index = entries.iter().position(claim).ok_or(Errno::MFILE)?;
         END.fetch_max(index + 1, SeqCst);
-        ENTRIES[index].file.store(file, SeqCst);
-        ENTRIES[index].number.store(duplicate(fd.as_fd()).unwrap_or(fd).into_raw_fd(), SeqCst);
-        Ok(Self(&ENTRIES[index]))
+        entries[index].file.store(file, SeqCst);
+        entries[index].number.store(duplicate(fd.as_fd()).unwrap_or(fd).into_raw_fd(), SeqCst);
+        Ok(Self(&entries[index]))
     }
 
     pub fn get(&self) -> io::Result<BorrowedFd<'_>> {
@@ -81,7 +83,8 @@ impl Drop for PrivateFd {
 }
 
 fn entries_among(numbers: impl Fn(RawFd) -> bool) -> impl Iterator<Item = &'static Entry> {
-    let candidates = ENTRIES[..END.load(SeqCst)].iter().filter(move |it| numbers(it.number.load(SeqCst)));
+    let used = ENTRIES.get().into_iter().flatten().take(END.load(SeqCst));
+    let candidates = used.filter(move |it| numbers(it.number.load(SeqCst)));
     candidates.filter(|it| it.owner.load(SeqCst) == own_pid() && it.get().is_some())
 }
 

@@ -1,4 +1,4 @@
-//! Whether a process that is not our child runs, and how it has ended.
+//! Whether a process runs, and how it has ended.
 
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -43,10 +43,15 @@ pub(crate) struct Stat(String);
 impl Stat {
     const STATE: usize = 3;
     pub const PARENT: usize = 4;
+    const NUM_THREADS: usize = 20;
     const EXIT_CODE: usize = 52;
 
     pub fn of(pid: Pid) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+        Self::read(&format!("/proc/{}/stat", pid.as_raw_nonzero()))
+    }
+
+    fn read(path: &str) -> Option<Self> {
+        let stat = fs::read(path).ok()?;
         // The name may hold any bytes, parentheses too.
         Some(Self(String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next()?).into_owned()))
     }
@@ -63,6 +68,12 @@ impl Stat {
             _ => TaskState::Asleep,
         })
     }
+}
+
+/// Returns how many other threads this process has, if its main thread has ended.
+pub(crate) fn threads_after_main() -> Option<usize> {
+    let stat = Stat::read("/proc/self/stat").filter(|stat| stat.state() == Some(TaskState::Zombie))?;
+    stat.field::<usize>(Stat::NUM_THREADS)?.checked_sub(1)
 }
 
 pub struct WatchedProcess {

@@ -51,9 +51,10 @@ impl<T: FromBytes + Sync> Shared<T> {
         let mut options = MmapOptions::new();
         options.len(size_of::<T>());
         let mapping = match access {
-            Others::Read => options.map_raw_read_only(fd)?,
-            Others::Write => options.map_raw(fd)?,
+            Others::Read => options.map_raw_read_only(fd),
+            Others::Write => options.map_raw(fd),
         };
+        let mapping = mapping.map_err(blame_mlockall)?;
         // A forked child must not hold its parent's rings, and a core dump has no use for them.
         mapping.advise(Advice::DontFork)?;
         mapping.advise(Advice::DontDump)?;
@@ -69,6 +70,12 @@ impl<T: FromBytes + Sync> Deref for Shared<T> {
         // long as `self`. Any bytes are a valid `T`, and its fields are atomics.
         unsafe { &*self.mapping.as_ptr().cast() }
     }
+}
+
+/// `mmap` fails with EAGAIN only if the memory would have to be locked.
+pub(crate) fn blame_mlockall(error: io::Error) -> io::Error {
+    const CAUSE: &str = "mlockall has locked all future memory, and softefa's exceeds `ulimit -l`";
+    if error.kind() == io::ErrorKind::WouldBlock { io::Error::other(CAUSE) } else { error }
 }
 
 /// Fails past `ulimit -f`, which applies to a memfd too. `ftruncate` would kill the program with SIGXFSZ.

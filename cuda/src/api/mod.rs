@@ -5,7 +5,8 @@ use std::ffi::{c_char, c_int};
 use std::sync::Once;
 
 use az::WrappingAs;
-use softefa_os::panic::{self, PanicFifo};
+use softefa_os::fifo::Topic;
+use softefa_os::panic;
 
 use crate::abi::{NvmlError, SUCCESS};
 use crate::status::{Error, Result, require};
@@ -77,7 +78,7 @@ fn install_panic_hook() {
     INSTALLED.call_once(|| {
         panic::install_hook();
         if let Some(directory) = this_library::run_directory() {
-            panic::set_cleanup(move || PanicFifo::report(directory));
+            panic::set_cleanup(move || Topic::Panics.post(directory, [b"!"]));
         }
     });
 }

@@ -90,6 +90,24 @@ pub unsafe fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc:
     old
 }
 
+/// Runs `work` with SIGSEGV and SIGBUS unblocked, since a fault while they are blocked ends the process. It
+/// tells `work` whether the thread had them unblocked already.
+pub(crate) fn with_faults_unblocked(work: impl FnOnce(bool)) {
+    /// This is the kernel's `sigset_t`, in which bit 0 is signal 1.
+    const FAULTS: u64 = 1 << (SIGSEGV - 1) | 1 << (SIGBUS - 1);
+    let change = |how: c_int, set: u64| {
+        let mut before = 0u64;
+        // SAFETY: both sets have the size that the kernel is told.
+        unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &set, &mut before, size_of_val(&set)) };
+        before
+    };
+    let blocked = change(libc::SIG_UNBLOCK, FAULTS) & FAULTS;
+    work(blocked == 0);
+    if blocked != 0 {
+        change(libc::SIG_BLOCK, blocked);
+    }
+}
+
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {

@@ -1,4 +1,4 @@
-//! All that softefa knows of x86-64: accesses that survive a page fault, and Valgrind's client requests.
+//! Accesses that survive a page fault, and Valgrind's client requests, on x86-64.
 //!
 //! Hardware pins pages and we cannot, so any DMA may meet one.
 
