@@ -8,13 +8,18 @@ use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 
-use az::WrappingAs;
+use az::{SaturatingAs, WrappingAs};
+use softefa_os::caller::is_inside;
 use softefa_os::file_id::FileId;
+use softefa_os::lazy_table::LazyTable;
 use softefa_os::pid::own_pid;
 use softefa_os::private_fd;
-use softefa_verbs::process;
+use softefa_verbs::{Error, process};
+use zerocopy::FromZeros;
 
 use crate::ffi::ffi_guard;
+use crate::heap::keep_reserve;
+use crate::linkage::own_close;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -26,20 +31,28 @@ pub enum Kind {
     },
 }
 
-#[derive(Clone, Copy)]
-struct Entry<'a> {
+#[derive(FromZeros)]
+struct Entry {
     /// This holds what [`encode`] returns, or zero if the descriptor is not ours.
-    file: &'a AtomicU64,
-    opener: &'a AtomicI32,
+    file: AtomicU64,
+    opener: AtomicI32,
 }
 
-/// This is Linux's default limit on descriptors. Only the pages that are written take memory.
+/// This is Linux's default limit on descriptors.
 const MAX_DESCRIPTORS: usize = 1 << 20;
-static FILES: [AtomicU64; MAX_DESCRIPTORS] = [const { AtomicU64::new(0) }; MAX_DESCRIPTORS];
-static OPENERS: [AtomicI32; MAX_DESCRIPTORS] = [const { AtomicI32::new(0) }; MAX_DESCRIPTORS];
+static ENTRIES: LazyTable<[Entry; MAX_DESCRIPTORS]> = LazyTable::new();
+/// No descriptor above this one has ever been ours.
+static HIGHEST: AtomicI32 = AtomicI32::new(-1);
 
-fn entry(fd: c_int) -> Option<Entry<'static>> {
-    Some(Entry { file: FILES.get(fd as usize)?, opener: OPENERS.get(fd as usize)? })
+fn entry(fd: c_int) -> Option<&'static Entry> {
+    ENTRIES.get()?.get(fd as usize)
+}
+
+/// Call this before a descriptor is made for the program.
+pub fn prepare() -> Result<(), Error> {
+    keep_reserve();
+    let mapped = ENTRIES.get_or_map().map(drop);
+    mapped.map_err(|cause| Error::System { step: "map the table of descriptors", cause })
 }
 
 pub fn borrow<'a>(fd: c_int) -> Option<BorrowedFd<'a>> {
@@ -64,6 +77,7 @@ fn encode(file: FileId, kind: Kind) -> u64 {
 
 fn record(fd: c_int, kind: Kind) {
     if let (Some(entry), Some(Ok(file))) = (entry(fd), borrow(fd).map(FileId::of)) {
+        HIGHEST.fetch_max(fd, Relaxed);
         entry.opener.store(own_pid(), Relaxed);
         entry.file.store(encode(file, kind), Relaxed);
     }
@@ -130,6 +144,21 @@ fn before_close(fd: c_int) {
     });
 }
 
+/// Closes those of our descriptors that lie in a range, one by one, so that they are released.
+///
+/// # Safety
+///
+/// The caller gives up the descriptors in the range.
+unsafe fn close_ours(first: c_uint, last: c_uint) {
+    // Closing a device may make any duplicate of it ours.
+    let range = || first.saturating_as()..=HIGHEST.load(Relaxed).min(last.saturating_as());
+    while let Some(fd) = range().find(|&fd| kind_of(fd).is_some()) {
+        before_close(fd);
+        // SAFETY: the caller gives it up.
+        unsafe { own_close(fd) };
+    }
+}
+
 /// Calls `close` for each part of the range between the descriptors that are private to softefa.
 fn close_around_private(mut first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
     while let Some(private) = private_fd::next_private(first).filter(|&private| private <= last) {
@@ -147,16 +176,24 @@ interpose!(
     unsafe fn close(next: _, fd: c_int) -> c_int {
         before_close(fd);
         // SAFETY: the arguments are the caller's own.
-        if private_fd::is_private(fd) { 0 } else { unsafe { next(fd) } }
+        let close = || unsafe { if is_inside() { own_close(fd) } else { next(fd) } };
+        if private_fd::is_private(fd) { 0 } else { close() }
     }
 
     unsafe fn close_range(next: _, first: c_uint, last: c_uint, flags: c_int) -> c_int {
+        if flags == 0 {
+            // SAFETY: the caller gives up the range.
+            unsafe { close_ours(first, last) };
+        }
         // SAFETY: each part lies within the range that the caller gives up.
         close_around_private(first, last, |first, last| unsafe { next(first, last, flags) })
     }
 
     unsafe fn closefrom(next: _, first: c_int) {
-        close_around_private(first.max(0).cast_unsigned(), c_uint::MAX, |first, last| {
+        let first = first.max(0).cast_unsigned();
+        // SAFETY: the caller gives up the range.
+        unsafe { close_ours(first, c_uint::MAX) };
+        close_around_private(first, c_uint::MAX, |first, last| {
             if last == c_uint::MAX {
                 // SAFETY: the caller gives up these descriptors.
                 unsafe { next(first.cast_signed()) };

@@ -10,6 +10,7 @@ use softefa_verbs::{Effect, Error, RDMA_VERBS_IOCTL, process};
 
 use crate::descriptors::{self, Kind};
 use crate::ffi::system_call;
+use crate::linkage::load_unwinder;
 use crate::{libfabric, libibverbs};
 
 const MODE: u32 = libc::S_IFCHR | 0o666;
@@ -17,6 +18,8 @@ const MODE: u32 = libc::S_IFCHR | 0o666;
 pub fn open(card: usize, flags: c_int) -> c_int {
     system_call(|| {
         let node = Node::current().ok_or(Error::NoSuchCard(card))?;
+        descriptors::prepare()?;
+        load_unwinder();
         let fd = process::open(node, card, flags & libc::O_CLOEXEC != 0)?;
         if node.callers_make_progress() {
             libfabric::hook_providers();

@@ -3,10 +3,11 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use rustix::io::Errno;
+use softefa_os::caller;
 use softefa_os::stderr::say;
 use softefa_verbs::Error;
 
-use crate::panics;
+use crate::run;
 
 pub fn errno() -> c_int {
     // SAFETY: every thread has an errno.
@@ -24,11 +25,12 @@ pub fn fail(errno: Errno) -> c_int {
 }
 
 /// Runs our own code, and leaves errno as it was. A panic in it ends the process.
+#[inline(always)]
 pub fn ffi_guard<T>(work: impl FnOnce() -> T) -> T {
     let before = errno();
     // Another library's constructor may call us before ours has run.
-    panics::install_hook();
-    let result = work();
+    run::install_panic_hook();
+    let result = caller::enter(work);
     set_errno(before);
     result
 }

@@ -12,16 +12,14 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Mutex, MutexGuard};
 
 use dlmalloc::{Dlmalloc, GlobalDlmalloc};
+use softefa_os::lazy_table::LazyTable;
 use softefa_os::sync::locked;
 use softefa_os::trycopy::is_under_valgrind;
 
-/// Only the pages that are written take memory.
 const RESERVE_SIZE: usize = 16 << 20;
+const PAGE_SIZE: usize = 4096;
 
-#[repr(align(4096))]
-struct Reserve([AtomicU8; RESERVE_SIZE]);
-
-static RESERVE: Reserve = Reserve([const { AtomicU8::new(0) }; RESERVE_SIZE]);
+static RESERVE: LazyTable<[AtomicU8; RESERVE_SIZE]> = LazyTable::new();
 static RESERVE_HEAP: Mutex<Dlmalloc<WholeReserve>> =
     Mutex::new(Dlmalloc::new_with_allocator(WholeReserve { is_taken: AtomicBool::new(false) }));
 
@@ -32,10 +30,9 @@ struct WholeReserve {
 // SAFETY: it hands out the reserve once, and never takes it back.
 unsafe impl dlmalloc::Allocator for WholeReserve {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        if size <= RESERVE_SIZE && !self.is_taken.swap(true, Relaxed) {
-            (RESERVE.0.as_ptr().cast_mut().cast(), RESERVE_SIZE, 0)
-        } else {
-            (std::ptr::null_mut(), 0, 0)
+        match RESERVE.get().filter(|_| size <= RESERVE_SIZE && !self.is_taken.swap(true, Relaxed)) {
+            Some(reserve) => (reserve.as_ptr().cast_mut().cast(), RESERVE_SIZE, 0),
+            None => (std::ptr::null_mut(), 0, 0),
         }
     }
 
@@ -60,8 +57,13 @@ unsafe impl dlmalloc::Allocator for WholeReserve {
     }
 
     fn page_size(&self) -> usize {
-        align_of::<Reserve>()
+        PAGE_SIZE
     }
+}
+
+/// Call this when the program turns out to use cards. If there is no room, the shim does without.
+pub fn keep_reserve() {
+    let _ = RESERVE.get_or_map();
 }
 
 fn reserve() -> MutexGuard<'static, Dlmalloc<WholeReserve>> {
@@ -87,7 +89,7 @@ unsafe impl GlobalAlloc for Heap {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if RESERVE.0.as_ptr_range().contains(&block.cast_const().cast()) {
+        if RESERVE.get().is_some_and(|reserve| reserve.as_ptr_range().contains(&block.cast_const().cast())) {
             // SAFETY: the block came from the reserve, with this layout.
             unsafe { reserve().free(block, layout.size(), layout.align()) }
         } else {

@@ -15,7 +15,7 @@ use crate::ffi::{fail, ffi_guard};
 type Text = *const c_char;
 
 fn with_identity<T>(work: impl FnOnce(NodeIdentity) -> Option<T>) -> Option<T> {
-    ffi_guard(|| work(NodeIdentity::current()?))
+    if NodeIdentity::is_in_use() { ffi_guard(|| work(NodeIdentity::current()?)) } else { None }
 }
 
 fn own_name() -> Option<CString> {

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
+use softefa_os::loader::is_glibc;
 use softefa_os::stderr::say;
 
 use crate::ffi::set_errno;
@@ -38,15 +39,29 @@ impl Next {
     #[cold]
     fn look_up(&self) -> *mut c_void {
         let name = self.name.as_ptr().cast();
-        if self.version != "\0" {
+        if self.version != "\0" && is_glibc() {
             // SAFETY: both strings end in NUL.
             let address = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, self.version.as_ptr().cast()) };
             if !address.is_null() {
                 return address;
             }
         }
+        // musl's loader takes `open64` for `open`, and its `dlsym` does not.
+        let mut plain = [0; 32];
+        let name = match self.name.strip_suffix("64\0").filter(|_| !is_glibc()) {
+            Some(stem) => {
+                plain[..stem.len()].copy_from_slice(stem.as_bytes());
+                plain.as_ptr().cast()
+            }
+            None => name,
+        };
         // SAFETY: the name ends in NUL.
-        unsafe { libc::dlsym(libc::RTLD_NEXT, name) }
+        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, name) };
+        if address.is_null() {
+            // SAFETY: it has no precondition. The program must not find our error.
+            unsafe { libc::dlerror() };
+        }
+        address
     }
 
     /// Sets errno for a call that has no definition to go to, and says so the first time.

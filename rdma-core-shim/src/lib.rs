@@ -10,6 +10,8 @@
 mod interpose;
 
 mod abi;
+mod bypasses;
+mod conflicts;
 mod descriptors;
 mod device;
 mod efadv;
@@ -19,11 +21,12 @@ mod heap;
 mod hosts;
 mod libfabric;
 mod libibverbs;
+mod linkage;
 mod loaded_libfabric;
 mod netlink;
-mod panics;
 mod paths;
 mod refusals;
+mod run;
 mod signals;
 mod trampoline;
 

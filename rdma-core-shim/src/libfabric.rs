@@ -6,21 +6,19 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
-use std::mem::{offset_of, transmute};
+use std::mem::offset_of;
 use std::sync::Mutex;
 
-use softefa_os::stderr::say;
 use softefa_os::sync::locked;
-use softefa_verbs::node::Node;
-use softefa_verbs::process::progress;
+use softefa_os::tsan;
+use softefa_verbs::process::{self, progress};
 use softefa_verbs::{EngineId, calls};
 
 use crate::abi::libfabric::{
-    FI_CLASS_CNTR, FI_CLASS_CQ, FI_ENABLE, FiFabricAttr, FiOps, FiOpsCntr, FiOpsCq, FiOpsDomain, FiOpsFabric,
-    FiOpsMsg, FiOpsRma, Fid, FidCntr, FidCq, FidDomain, FidEp, FidFabric, version,
+    FI_CLASS_CNTR, FI_CLASS_CQ, FI_ENABLE, FiOps, FiOpsCntr, FiOpsCq, FiOpsDomain, FiOpsFabric, FiOpsMsg,
+    FiOpsRma, Fid, FidCntr, FidCq, FidDomain, FidEp, FidFabric, version,
 };
-use crate::ffi::{bytes, ffi_guard};
+use crate::ffi::ffi_guard;
 use crate::loaded_libfabric;
 use crate::trampoline::{Call, Hook, as_int, wrap};
 
@@ -199,6 +197,7 @@ unsafe fn control(call: Call) -> isize {
 }
 
 fn post(call: Call) -> isize {
+    tsan::before_post();
     let result = call.proceed();
     ffi_guard(|| progress::after_post(call.engine()));
     result
@@ -209,50 +208,26 @@ fn poll(call: Call) -> isize {
     ffi_guard(|| progress::before_poll(call.engine(), None));
     let result = call.proceed();
     calls::polled_libfabric();
+    if result > 0 {
+        tsan::after_completion();
+    }
     ffi_guard(|| progress::after_poll(call.engine()));
     result
 }
 
 fn wait(call: Call) -> isize {
     ffi_guard(progress::before_wait);
-    calls::while_waiting(|| call.proceed())
-}
-
-type FiFabric = unsafe extern "C-unwind" fn(*const FiFabricAttr, *mut *mut FidFabric, *mut c_void) -> c_int;
-type FiVersion = unsafe extern "C" fn() -> u32;
-
-/// The functions of the real libfabric that the shim calls.
-struct Library {
-    fi_fabric: FiFabric,
-    fi_version: FiVersion,
-}
-
-impl Library {
-    /// Looks among the loaded libraries first, because `RTLD_NEXT` misses one that was loaded privately,
-    /// as Python and Open MPI load theirs.
-    fn find() -> Option<Self> {
-        let handles = loaded_libfabric::all().into_iter().map(|library| {
-            // SAFETY: the path is a C string, and nothing new is loaded.
-            unsafe { libc::dlopen(library.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
-        });
-        handles.filter(|handle| !handle.is_null()).chain([libc::RTLD_NEXT]).find_map(|handle| {
-            // SAFETY: the handle is valid, and these are the signatures in `rdma/fabric.h`.
-            unsafe {
-                let fi_fabric = libc::dlsym(handle, c"fi_fabric".as_ptr());
-                let fi_version = libc::dlsym(handle, c"fi_version".as_ptr());
-                Some(Self {
-                    fi_fabric: transmute::<*mut c_void, Option<FiFabric>>(fi_fabric)?,
-                    fi_version: transmute::<*mut c_void, Option<FiVersion>>(fi_version)?,
-                })
-            }
-        })
+    let result = calls::while_waiting(|| call.proceed());
+    if as_int(result) >= 0 {
+        tsan::after_completion();
     }
+    result
 }
 
-/// Hooks the efa provider itself, for a program that takes `fi_fabric` from its own handle. libfabric opens a
+/// Hooks the efa provider of each copy of libfabric, however the program reaches that copy. libfabric opens a
 /// card when it first lists providers, which is before any fabric is opened.
 pub fn hook_providers() {
-    for library in loaded_libfabric::all() {
+    for library in loaded_libfabric::all(process::innermost_caller()) {
         // SAFETY: a program does not unload libfabric while it opens a card.
         let Some(provider) = (unsafe { library.efa_provider() }) else { continue };
         // SAFETY: the provider is a variable of the library.
@@ -271,41 +246,12 @@ fn open_old_fabric(call: Call) -> isize {
 
 unsafe fn open_fabric(call: Call) -> isize {
     let [_attributes, fabric, ..] = *call.arguments;
+    // The direct path posts receives, and its protocols' own buffers, without passing a hook.
+    tsan::hide_dma();
     let result = open_old_fabric(call);
     if as_int(result) == 0 {
         // SAFETY: the call has stored a new fabric there.
         unsafe { wrap_table(*(fabric as *const usize), &FABRIC, EngineId::FIRST) };
     }
     result
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn fi_fabric(
-    attributes: *const FiFabricAttr,
-    fabric: *mut *mut FidFabric,
-    context: *mut c_void,
-) -> c_int {
-    let Some(library) = ffi_guard(Library::find) else {
-        say("fi_fabric fails with FI_ENOSYS, because no libfabric is loaded");
-        return -libc::ENOSYS;
-    };
-    // SAFETY: the arguments are the caller's own.
-    let result = unsafe { (library.fi_fabric)(attributes, fabric, context) };
-    if result != 0 {
-        return result;
-    }
-    // SAFETY: libfabric has accepted the attributes, so they name a provider.
-    let provider = unsafe { bytes((*attributes).prov_name) };
-    // SAFETY: `fi_version` has no precondition.
-    let has_direct_path = unsafe { (library.fi_version)() } >= FIRST_WITH_DIRECT_PATH;
-    calls::found_libfabric();
-    // The shm and rxm providers compare their tables with their own, so only efa is wrapped.
-    if provider.eq_ignore_ascii_case(b"efa")
-        && has_direct_path
-        && Node::current().is_some_and(Node::callers_make_progress)
-    {
-        // SAFETY: the call has stored a new fabric there.
-        unsafe { wrap_table(*fabric as usize, &FABRIC, EngineId::FIRST) };
-    }
-    0
 }

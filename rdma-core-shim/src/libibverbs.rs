@@ -10,11 +10,11 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use az::{Az, WrappingAs};
+use softefa_os::tsan;
 use softefa_verbs::memory::read_from_program;
-use softefa_verbs::node::Node;
 use softefa_verbs::process::polls::{self, Polled};
 use softefa_verbs::process::progress::{self, Posted};
-use softefa_verbs::{EngineId, calls};
+use softefa_verbs::{EngineId, calls, node};
 
 use crate::abi::libibverbs::{ibv_context, ibv_cq_ex, ibv_qp, ibv_qp_ex, ibv_send_wr};
 use crate::ffi::ffi_guard;
@@ -40,7 +40,7 @@ extern "C" fn note_fork() {
 fn context_of(fd: c_int, cookie: u64) -> Option<usize> {
     let context = read_from_program::<usize>(cookie.wrapping_add(CONTEXT as u64)).ok()?;
     let is_ours = read_from_program(context.wrapping_add(ibv_context::CMD_FD) as u64).ok() == Some(fd);
-    (is_ours && Node::current()?.callers_make_progress()).then_some(context)
+    (is_ours && node::settled()?.callers_make_progress()).then_some(context)
 }
 
 /// Wraps the verbs that create objects. A CQ is the first object that leads to the context, and every QP
@@ -220,6 +220,7 @@ unsafe fn post_recv(call: Call) -> isize {
     if unsafe { refuses_list(call) } {
         return EIO;
     }
+    tsan::before_post();
     // SAFETY: the program passes a live QP.
     refusals::posted(call.engine(), "post_recv", unsafe { number_of(qp) }, call.proceed())
 }
@@ -244,6 +245,7 @@ unsafe fn post_send(call: Call) -> isize {
             Some(unsafe { field(request, ibv_send_wr::WR_ID) })
         }))
     };
+    tsan::before_post();
     ffi_guard(|| progress::post(call.engine(), number, ring));
     refusals::posted(call.engine(), "post_send", number, result)
 }
@@ -276,6 +278,7 @@ unsafe fn wr_complete(call: Call) -> isize {
         result = call.proceed();
         Posted::<std::iter::Empty<_>>::Batch(wr_id)
     };
+    tsan::before_post();
     ffi_guard(|| progress::post(call.engine(), number, ring));
     refusals::posted(call.engine(), "wr_complete", number, result)
 }

@@ -1,6 +1,6 @@
 //! Finds the copies of libfabric that a process has loaded, and the efa provider in each.
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use az::Az;
@@ -11,33 +11,36 @@ use crate::ffi::bytes;
 const PROVIDER_NAME: &[u8; 4] = b"efa\0";
 
 pub struct Loaded {
-    pub path: CString,
     /// Each segment comes with the addresses that the file fills.
     segments: Vec<(libc::Elf64_Phdr, Range<usize>)>,
 }
 
-/// Returns the loaded libraries whose names start with `libfabric`.
-pub fn all() -> Vec<Loaded> {
-    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `all` is the vector below.
-        let (info, all) = unsafe { (&*info, &mut *all.cast::<Vec<Loaded>>()) };
+/// Returns the loaded libraries that are named like libfabric or its efa plugin, and whichever has the code at
+/// `caller`, since that may be a copy under another name.
+pub fn all(caller: Option<usize>) -> Vec<Loaded> {
+    type Search = (Option<usize>, Vec<Loaded>);
+    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid entry, and `search` is the one below.
+        let (info, (caller, all)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
         // SAFETY: an entry's name is a C string.
-        let path = unsafe { bytes(info.dlpi_name) };
-        if path.rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(b"libfabric")) {
-            // SAFETY: the entry has that many headers.
-            let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            let segments = headers.iter().map(|&header| {
-                let start: usize = info.dlpi_addr.wrapping_add(header.p_vaddr).az();
-                (header, start..start + header.p_filesz.az::<usize>())
-            });
-            all.extend(CString::new(path).map(|path| Loaded { path, segments: segments.collect() }));
+        let name = unsafe { bytes(info.dlpi_name) }.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+        // SAFETY: the entry has that many headers.
+        let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        let segments = headers.iter().map(|&header| {
+            let start: usize = info.dlpi_addr.wrapping_add(header.p_vaddr).az();
+            (header, start..start + header.p_filesz.az::<usize>())
+        });
+        let library = Loaded { segments: segments.collect() };
+        let has_called = caller.is_some_and(|caller| library.has(libc::PF_X, caller, 1));
+        if has_called || name.starts_with(b"libfabric") || name.starts_with(b"libefa-fi") {
+            all.push(library);
         }
         0
     }
-    let mut all = Vec::<Loaded>::new();
-    // SAFETY: the callback takes this vector.
-    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut all).cast()) };
-    all
+    let mut search: Search = (caller, Vec::new());
+    // SAFETY: the callback takes this search.
+    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut search).cast()) };
+    search.1
 }
 
 impl Loaded {

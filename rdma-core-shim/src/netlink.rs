@@ -10,11 +10,12 @@ use az::Az;
 use libc::{msghdr, size_t, sockaddr, sockaddr_nl, socklen_t, ssize_t};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use softefa_verbs::Error;
 use softefa_verbs::discovery::netlink::{NETLINK_RDMA, answer};
 use softefa_verbs::node::Node;
 
 use crate::descriptors::{self, Kind};
-use crate::ffi::{fail, ffi_guard};
+use crate::ffi::{fail, ffi_guard, system_call};
 
 const KERNEL_PORT: u32 = 0;
 /// All replies to a request wait in the socket, and a list of resources can be long.
@@ -104,7 +105,12 @@ unsafe fn receive_with(
 interpose!(
     unsafe fn socket(next: _, family: c_int, kind: c_int, protocol: c_int) -> c_int {
         if family == libc::AF_NETLINK && protocol == NETLINK_RDMA && ffi_guard(Node::current).is_some() {
-            create(kind).map_or_else(fail, |socket| descriptors::hand_over(socket, Kind::Netlink))
+            system_call(|| {
+                descriptors::prepare()?;
+                let failed =
+                    |errno: Errno| Error::System { step: "make a netlink socket", cause: errno.into() };
+                Ok(descriptors::hand_over(create(kind).map_err(failed)?, Kind::Netlink))
+            })
         } else {
             // SAFETY: the arguments are the caller's own.
             unsafe { next(family, kind, protocol) }

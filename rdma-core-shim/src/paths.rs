@@ -6,6 +6,7 @@ use std::path::{Component, PathBuf};
 
 use libc::{mode_t, size_t, ssize_t};
 use rustix::fs::lstat as raw_lstat;
+use softefa_os::caller::is_inside;
 use softefa_verbs::discovery::hostname::NodeIdentity;
 use softefa_verbs::discovery::paths::{Claim, may_be_counter};
 use softefa_verbs::node::Node;
@@ -13,6 +14,7 @@ use softefa_verbs::node::Node;
 use crate::descriptors::real_link_target;
 use crate::device::{self, Status, card_of, patch_stat};
 use crate::ffi::{bytes, ffi_guard};
+use crate::linkage::own_open;
 
 type Path = *const c_char;
 
@@ -175,7 +177,10 @@ interpose!(
     #[aliases(open64, __open_2, __open64_2)]
     unsafe fn open(next: _, path: Path, flags: c_int, mode: mode_t) -> c_int {
         // SAFETY: the arguments are the caller's own, except that the path may be another C string.
-        unsafe { open_with(path, flags, |path| next(path, flags, mode)) }
+        unsafe {
+            let open = |path| if is_inside() { own_open(path, flags, mode) } else { next(path, flags, mode) };
+            open_with(path, flags, open)
+        }
     }
 
     #[aliases(openat64, __openat_2, __openat64_2)]

@@ -1,8 +1,9 @@
-//! Lets the program set its SIGSEGV and SIGBUS handlers without displacing the one that guards DMA.
+//! Lets the program handle or block SIGSEGV and SIGBUS without disabling the handler that guards DMA.
 
 use std::ffi::c_int;
 
 use libc::sighandler_t;
+use softefa_os::caller::forget_signal_mask;
 use softefa_os::trycopy::signal::{action, is_guarded, swap_action};
 
 /// # Safety
@@ -14,6 +15,19 @@ unsafe fn swap_handler(signal: c_int, handler: sighandler_t, flags: c_int) -> si
 }
 
 interpose!(
+    #[aliases(sigprocmask)]
+    unsafe fn pthread_sigmask(
+        next: _,
+        how: c_int,
+        new: *const libc::sigset_t,
+        old: *mut libc::sigset_t,
+    ) -> c_int {
+        // SAFETY: the arguments are the caller's own.
+        let result = unsafe { next(how, new, old) };
+        forget_signal_mask();
+        result
+    }
+
     unsafe fn sigaction(
         next: _,
         number: c_int,

@@ -15,6 +15,9 @@ use crate::abi::ib_verbs::AttributeMask;
 pub(crate) const READABLE: &str = "readable";
 pub(crate) const WRITABLE: &str = "writable";
 
+pub(crate) const FORKED_WITHOUT_HANDLERS: &str =
+    "this process cannot use a card, because a parent with an open one made it with _Fork or clone; use fork";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -23,8 +26,10 @@ pub enum Error {
     Fabric(#[from] ClientError),
     #[error("cannot {step}: {cause}")]
     System { step: &'static str, cause: io::Error },
-    #[error("the device was opened before this process forked, or is closed")]
+    #[error("the device was opened before this process forked or found another hub, or is closed")]
     Inherited,
+    #[error("{FORKED_WITHOUT_HANDLERS}")]
+    ForkedWithoutHandlers,
     #[error("a signal handler interrupted another RDMA call on this thread")]
     Reentered,
     #[error("the node has no card {0}")]
@@ -108,7 +113,10 @@ impl Error {
             Self::Library(errno, _) => Errno::from_raw_os_error(*errno),
             Self::Card(AdminError::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
             Self::Fabric(error) => error.shortage().unwrap_or(Errno::IO),
-            Self::Card(AdminError::FabricDown(_)) | Self::Inherited | Self::Reentered => Errno::IO,
+            Self::Card(AdminError::FabricDown(_))
+            | Self::Inherited
+            | Self::ForkedWithoutHandlers
+            | Self::Reentered => Errno::IO,
             Self::System { cause, .. } => Errno::from_io_error(cause).unwrap_or(Errno::IO),
             Self::NoSuchCard(_) | Self::NoSuchHandle(_) | Self::AbsentHandle(_) => Errno::NOENT,
             Self::Fault(_) | Self::Unpinnable { .. } => Errno::FAULT,
@@ -174,7 +182,13 @@ impl Error {
 
     /// Returns whether softefa itself failed, where real hardware would not have. The user must be told.
     pub fn is_ours(&self) -> bool {
-        matches!(self, Self::Card(AdminError::FabricDown(_)) | Self::Fabric(_) | Self::System { .. })
+        matches!(
+            self,
+            Self::Card(AdminError::FabricDown(_))
+                | Self::Fabric(_)
+                | Self::System { .. }
+                | Self::ForkedWithoutHandlers
+        )
     }
 }
 

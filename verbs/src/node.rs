@@ -1,11 +1,10 @@
 //! The node that this process is on.
 //!
 //! Until a process opens a card, it follows its environment, since a worker often sets its own rank. From
-//! then on it stays on that card's node. A forked child follows its environment again.
+//! then on it stays on that card's node. A forked child follows its environment again. If the node is removed,
+//! or its hub is replaced, the process asks for a node of the same name.
 
 use std::error::Error;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -14,7 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
 use softefa_fabric::environment::{BadVariable, Progress, Settings};
-use softefa_fabric::topology::{CardInfo, FabricDir, NodeFileSet};
+use softefa_fabric::topology::{CardInfo, FabricDir, NodeFileSet, NodeName};
+use softefa_os::loader::{is_glibc, own_path};
 use softefa_os::stderr::say;
 
 pub struct Node {
@@ -23,9 +23,22 @@ pub struct Node {
     /// This directory holds the node's `sys` and `dev`.
     pub root: PathBuf,
     pub cards: Vec<CardInfo>,
+    /// Tells this node from a later one with the same name.
+    birth: Option<Birth>,
     has_sysfs: AtomicBool,
     is_settled_on: AtomicBool,
     next: OnceLock<Box<Node>>,
+}
+
+/// The inode and the time of a file that the hub writes when it makes a node.
+#[derive(PartialEq, Eq)]
+struct Birth(u64, i64, u64);
+
+impl Birth {
+    fn of(fabric: &FabricDir, node: &NodeName) -> Option<Self> {
+        let file = rustix::fs::stat(fabric.address_file(node)).ok()?;
+        Some(Self(file.st_ino, file.st_mtime, file.st_mtime_nsec))
+    }
 }
 
 /// Starts the list of the nodes that this process has been on. It only grows, so readers need no lock.
@@ -35,7 +48,7 @@ fn known() -> impl Iterator<Item = &'static Node> {
     std::iter::successors(FIRST.get(), |node| node.next.get()).map(Box::as_ref)
 }
 
-fn settled() -> Option<&'static Node> {
+pub fn settled() -> Option<&'static Node> {
     known().find(|node| node.is_settled_on.load(Relaxed))
 }
 
@@ -63,22 +76,28 @@ impl Node {
     /// Returns `None` outside a fabric, or after saying why the hub is unreachable.
     pub fn current() -> Option<&'static Self> {
         static HAS_SAID: AtomicBool = AtomicBool::new(false);
-        if let Some(node) = settled() {
+        if let Some(node) = settled().filter(|node| node.still_exists()) {
             return Some(node);
         }
         let found = Self::look_up();
-        if let Err(error) = &found
-            && !HAS_SAID.swap(true, Relaxed)
-        {
+        let has_said = HAS_SAID.swap(found.is_err(), Relaxed);
+        if let Some(error) = found.as_ref().err().filter(|_| !has_said) {
             say(format_args!("this process has no EFA card: {error}"));
         }
         found.ok()?
+    }
+
+    fn still_exists(&self) -> bool {
+        self.birth == Birth::of(&self.fabric, &self.settings.node)
     }
 
     /// Asks the hub only about a node that is new to this process.
     fn look_up() -> Result<Option<&'static Self>, Box<dyn Error>> {
         let settings = settings()?;
         let Some(fabric) = &settings.fabric else { return Ok(None) };
+        if !is_glibc() {
+            return Err("it does not use glibc; build it with that, or use `softefa vm`".into());
+        }
         let mut link = &FIRST;
         loop {
             let node = match link.get() {
@@ -88,7 +107,7 @@ impl Node {
                     link.get_or_init(|| Box::new(described))
                 }
             };
-            if node.fabric == *fabric && node.settings.node == settings.node {
+            if node.fabric == *fabric && node.settings.node == settings.node && node.still_exists() {
                 return Ok(Some(node));
             }
             link = &node.next;
@@ -104,6 +123,7 @@ impl Node {
                 == NodeFileSet::DevicesAndSysfs)
                 .into(),
             root: fabric.node_root(&settings.node),
+            birth: Birth::of(&fabric, &settings.node),
             fabric,
             settings,
             is_settled_on: AtomicBool::new(false),
@@ -114,6 +134,7 @@ impl Node {
     /// Keeps this process on the node, whatever its environment says later.
     pub(crate) fn settle(&self) {
         self.is_settled_on.store(true, Relaxed);
+        known().filter(|&it| !std::ptr::eq(it, self)).for_each(|it| it.is_settled_on.store(false, Relaxed));
     }
 
     /// Says whether the threads that post and poll should move packets too.
@@ -140,16 +161,5 @@ impl Node {
         if let Err(error) = refreshed {
             say(format_args!("hw_counters are out of date: {error}"));
         }
-    }
-}
-
-/// Returns the path of this library, as it was given to the loader.
-#[allow(unsafe_code, reason = "asks the loader about this library")]
-fn own_path() -> Option<&'static Path> {
-    // SAFETY: `dladdr` fills in the structure, whose name lasts as long as the library.
-    unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        let is_known = libc::dladdr(own_path as *const _, &mut found) != 0 && !found.dli_fname.is_null();
-        is_known.then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).as_ref())
     }
 }

@@ -4,7 +4,7 @@
 //! `FidEp` is `struct fid_ep`, `FiOpsCq` is `struct fi_ops_cq`, and so on. libfabric adds fields only at
 //! the end of a structure, and each one here stops at the last field that the shim needs.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 
 /// The address of a function, or zero.
 type Function = usize;
@@ -17,13 +17,6 @@ pub const FI_ENABLE: c_int = 6;
 /// Does what the macro `FI_VERSION` does.
 pub const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor
-}
-
-#[repr(C)]
-pub struct FiFabricAttr {
-    pub fabric: *mut FidFabric,
-    pub name: *const c_char,
-    pub prov_name: *const c_char,
 }
 
 /// `rdma/providers/fi_prov.h` defines this.

@@ -18,8 +18,6 @@ fn check(include_directory: &str) {
     headers.value("FI_CLASS_CNTR", FI_CLASS_CNTR);
     headers.value("FI_ENABLE", FI_ENABLE);
     headers.value("FI_VERSION(2, 3)", version(2, 3));
-    headers.value("FI_ENOSYS", libc::ENOSYS);
-    fields!(headers, FiFabricAttr, "struct fi_fabric_attr", [fabric, name, prov_name]);
     fields!(headers, FiProvider, "struct fi_provider", [version, fi_version, context, name, getinfo, fabric]);
     layout!(headers, Fid, "struct fid", [fclass, context, ops]);
     fields!(headers, FidFabric, "struct fid_fabric", [fid, ops]);

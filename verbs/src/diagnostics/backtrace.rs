@@ -138,6 +138,11 @@ impl Backtrace {
     }
 }
 
+/// Returns an address in the code that has called libibverbs.
+pub fn innermost_caller() -> Option<usize> {
+    Backtrace::from(RawBacktrace::here()).callers().next().map(|(_, call)| call)
+}
+
 pub(crate) fn is_within_libfabric() -> bool {
     Backtrace::from(RawBacktrace::here()).callers().any(|(module, _)| module.is_among(&["libfabric"]))
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softefa_fabric::environment::{HOSTS, Settings};
 use softefa_fabric::topology::{FabricDir, NodeName, host_list, hostname};
 use softefa_os::interfaces;
+use softefa_os::loader::is_glibc;
 use softefa_os::stderr::say;
 
 use crate::node;
@@ -24,14 +25,19 @@ fn c_string(text: impl ToString) -> CString {
 }
 
 impl NodeIdentity {
+    /// Says whether nodes look like hosts. If not, this neither allocates nor makes a system call.
+    pub fn is_in_use() -> bool {
+        std::env::var_os(HOSTS).is_some_and(|value| !value.is_empty()) && is_glibc()
+    }
+
+    /// Ask [`NodeIdentity::is_in_use`] first.
     pub fn current() -> Option<Self> {
-        std::env::var_os(HOSTS).filter(|value| !value.is_empty())?;
         let Settings { fabric, node, .. } = node::settings().ok()?;
         Some(Self { fabric: fabric?, node })
     }
 
     pub fn has_own_version_of(path: &[u8]) -> bool {
-        hostname::FILES.iter().any(|file| file.as_bytes() == path)
+        hostname::FILES.iter().any(|file| file.as_bytes() == path) && Self::is_in_use()
     }
 
     pub fn root(&self) -> PathBuf {

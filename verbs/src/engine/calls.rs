@@ -59,11 +59,17 @@ pub fn polled_libfabric() {
 
 /// Runs `wait`, a call of libfabric that may poll for a long time without passing a hook.
 pub fn while_waiting<T>(wait: impl FnOnce() -> T) -> T {
+    /// A thread that is cancelled in the call drops this too.
+    struct Waiter;
+    impl Drop for Waiter {
+        fn drop(&mut self) {
+            polled_libfabric();
+            WAITERS.fetch_sub(1, Relaxed);
+        }
+    }
     WAITERS.fetch_add(1, Relaxed);
-    let result = wait();
-    polled_libfabric();
-    WAITERS.fetch_sub(1, Relaxed);
-    result
+    let _waiter = Waiter;
+    wait()
 }
 
 /// Notes that libfabric's polls pass through hooks: its own, or those of libibverbs.

@@ -6,6 +6,7 @@ use softefa_device_model::error::AdminError;
 use softefa_device_model::platform::{AdminFault, ResourceAllocator};
 use softefa_fabric::port::{Claims, HubAllocator};
 use softefa_fabric::telemetry::DriverCounter;
+use softefa_os::tsan;
 
 use super::Engine;
 use super::platform::CardPlatform;
@@ -42,6 +43,13 @@ impl LockedEngine<'_> {
             Some(errno) => Err(AdminError::Injected(errno)),
             None => self.execute(card, command),
         };
+        match opcode {
+            // The card is done with the buffers that these concern.
+            DeregMr | DestroyQp => tsan::after_completion(),
+            // A program reads a counter from memory, and no hook sees that.
+            CreateEventCounter => tsan::hide_dma(),
+            _ => {}
+        }
         let stats = self.stats(card);
         stats.count_driver(DriverCounter::SubmittedCmds);
         stats.count_driver(DriverCounter::CompletedCmds);

@@ -19,9 +19,12 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use softefa_device_model::abi::Key;
-use softefa_device_model::platform::{Address, Backing, BufferId, DmaFault, Memory, MrUse, SharedBytes};
+use softefa_device_model::platform::{
+    Address, Backing, BufferId, Direction, DmaFault, Memory, MrUse, SharedBytes,
+};
 use softefa_fabric::telemetry::Telemetry;
 use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64, try_stream};
+use softefa_os::tsan;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::remaps::{RemapDetector, StaleUse};
@@ -126,6 +129,10 @@ impl ProcessMemory {
         if let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&used.key) {
             telemetry.card(*card).count_gpu_dma(used);
         }
+        // What orders a peer's access lies in another process, where the sanitizer cannot see it.
+        if !used.is_remote && used.at.backing == Backing::Host {
+            tsan::show_dma(used.at.offset, used.length, matches!(used.direction, Direction::ToMemory));
+        }
     }
 
     /// Returns a doorbell. All of them are in the device file.
@@ -170,7 +177,7 @@ impl Memory for ProcessMemory {
 
     #[inline(always)]
     fn note_use(&self, used: MrUse) {
-        if self.remaps.is_some() || !self.gpu_mrs.is_empty() {
+        if self.remaps.is_some() || !self.gpu_mrs.is_empty() || tsan::is_present() {
             self.inspect_use(used);
         }
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use softefa_fabric::ring::{WakeOn, WakerHandle};
 use softefa_fabric::telemetry::waits::SAMPLE_INTERVAL;
 use softefa_fabric::topology::MAX_PORTS;
-use softefa_os::scheduling::ask_for_quick_wakeups;
+use softefa_os::scheduling::{ask_for_quick_wakeups, use_cores_of_parent};
 use softefa_os::thread::RawThread;
 use softefa_os::trycopy::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
@@ -91,6 +91,7 @@ impl Worker {
 
     fn run(mut self, stopping: &AtomicBool) {
         keep_thread_out_of_leak_reports();
+        use_cores_of_parent();
         // Valgrind would complain of a system call that it does not know.
         if !is_under_valgrind() {
             ask_for_quick_wakeups();
@@ -120,6 +121,7 @@ impl Worker {
 
     fn sample_if_due(&mut self) {
         if self.sampled_at.elapsed() >= SAMPLE_INTERVAL {
+            RawThread::exit_if_only_ours_are_left();
             self.sampler.publish();
             for id in EngineId::all() {
                 table::with(id, |engine| {

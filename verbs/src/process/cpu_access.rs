@@ -4,14 +4,14 @@
 //! thread, and waits until that has recorded the finding.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use rustix::thread::{Timespec, nanosleep};
 use softefa_device_model::error::FindingKind;
 use softefa_fabric::telemetry::{CallKind, CardOwner, FindingDetail, FindingKey};
-use softefa_os::pid::own_pid;
 
+use super::owner;
 use crate::diagnostics::Diagnostics;
 use crate::diagnostics::backtrace::{Backtrace, RawBacktrace};
 use crate::memory::gpu::arena_with;
@@ -28,12 +28,6 @@ struct Access {
 /// Nobody ever waits for this lock. The background thread holds it until the finding is recorded.
 static PENDING: Mutex<Option<Access>> = Mutex::new(None);
 static IS_PENDING: AtomicBool = AtomicBool::new(false);
-/// This is the process that has a background thread, or zero. A forked child lacks its parent's thread.
-static RECORDER: AtomicI32 = AtomicI32::new(0);
-
-pub(super) fn set_has_recorder(has_recorder: bool) {
-    RECORDER.store(if has_recorder { own_pid() } else { 0 }, Relaxed);
-}
 
 /// The unwinder sets itself up on first use, which must not happen in the handler.
 pub(super) fn prepare_unwinder() {
@@ -42,7 +36,7 @@ pub(super) fn prepare_unwinder() {
 
 /// Runs in the signal handler, for every fault of the program's own.
 pub(super) fn on_fault(address: u64) {
-    if arena_with(address).is_none() || RECORDER.load(Relaxed) != own_pid() {
+    if arena_with(address).is_none() || !owner::is_attached() {
         return;
     }
     let mut unsent = Some(Access { address, trace: RawBacktrace::here() });

@@ -6,31 +6,38 @@ mod attendance;
 mod background;
 mod cpu_access;
 pub mod gpu;
+mod owner;
 pub mod polls;
 pub mod progress;
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::io::IoSlice;
 use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use az::WrappingAs;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use softefa_device_model::abi::QpNumber;
+use softefa_device_model::abi::{Gid, QpNumber};
 use softefa_fabric::topology::MAX_PORTS;
+use softefa_os::caller;
 use softefa_os::file_id::FileId;
+use softefa_os::stderr::say;
 use softefa_os::sync::locked;
+use softefa_os::thread::RawThread;
 use softefa_os::trycopy::signal;
 
 use self::background::Background;
+pub use self::owner::is_attached;
+pub use crate::diagnostics::backtrace::innermost_caller;
 pub use crate::diagnostics::libefa::QpRequest;
 use crate::diagnostics::{HAS_REFUSED, python};
 use crate::engine::channel::Channels;
 use crate::engine::table::{self, Guard, Inside, LockedEngine};
 use crate::engine::waits::WaitSampler;
 use crate::engine::{Engine, EngineId};
-use crate::error::Step;
+use crate::error::{FORKED_WITHOUT_HANDLERS, Step};
 use crate::node::Node;
 use crate::uverbs::context::Context;
 use crate::uverbs::{Driver, Effect, device_file};
@@ -45,6 +52,8 @@ unsafe extern "C" {
 struct Attachment {
     contexts: FxHashMap<FileId, Context>,
     background: Background,
+    /// A node that is made again, by the same hub or by the next, has other GIDs.
+    first_card: Gid,
     /// If this is set, the attachment outlasts the last device.
     is_lasting: bool,
 }
@@ -78,6 +87,9 @@ struct Everything {
 
 impl Locked {
     fn new() -> Result<Self, Error> {
+        if owner::is_another_process() {
+            return Err(Error::ForkedWithoutHandlers);
+        }
         let inside = Inside::enter().ok_or(Error::Reentered)?;
         Ok(Self { state: locked(&STATE), inside })
     }
@@ -87,23 +99,39 @@ impl Locked {
     }
 
     fn attach(&mut self, node: &Node) -> Result<&mut Attachment, Error> {
+        let mut is_lasting = false;
+        if let Some(old) = self.state.attachment.take_if(|it| it.first_card != node.cards[0].gid) {
+            if !old.contexts.is_empty() {
+                say("the node has been made anew, so the devices that this process opened earlier are dead");
+            }
+            is_lasting = old.is_lasting;
+            self.detach(old);
+        }
         match &mut self.state.attachment {
             Some(attachment) => Ok(attachment),
             vacant => {
-                signal::install(cpu_access::on_fault);
+                signal::install(on_fault);
                 let engine = Engine::attach(node)?;
                 let sampler = WaitSampler::new(node.callers_make_progress());
                 let background = Background::start(engine.port.waker().clone(), sampler)?;
                 *table::lock(EngineId::FIRST, &self.inside) = Some(engine);
-                cpu_access::set_has_recorder(true);
+                owner::set_attached(true);
                 node.settle();
                 Ok(vacant.insert(Attachment {
                     contexts: FxHashMap::default(),
                     background,
-                    is_lasting: false,
+                    first_card: node.cards[0].gid,
+                    is_lasting,
                 }))
             }
         }
+    }
+
+    fn detach(&self, attachment: Attachment) {
+        owner::set_attached(false);
+        let engines = table::take_all(&mut table::lock_all(&self.inside), false);
+        attachment.background.stop();
+        drop(engines);
     }
 
     /// Gives a new context the engine that has the fewest.
@@ -118,6 +146,15 @@ impl Locked {
         }
         Ok(())
     }
+}
+
+/// Runs in the signal handler, for every fault that is not a DMA's.
+fn on_fault(address: u64) {
+    if caller::is_inside() && owner::is_another_process() {
+        let line = ["softefa: ", FORKED_WITHOUT_HANDLERS, "\n"].map(|part| IoSlice::new(part.as_bytes()));
+        let _ = rustix::io::writev(rustix::stdio::stderr(), &line);
+    }
+    cpu_access::on_fault(address);
 }
 
 /// Runs `act` for something that belongs to no context.
@@ -204,10 +241,7 @@ pub fn release(fd: BorrowedFd) {
         Driver { engine, context: &mut context, file: fd }.destroy_all();
     }
     if let Some(attachment) = locked.state.attachment.take_if(|it| it.contexts.is_empty() && !it.is_lasting) {
-        cpu_access::set_has_recorder(false);
-        let engines = table::take_all(&mut locked.with_engines().engines, false);
-        attachment.background.stop();
-        drop(engines);
+        locked.detach(attachment);
     }
 }
 
@@ -229,24 +263,30 @@ extern "C" fn after_fork_in_parent() {
 /// The queues stay the parent's. A device that the child opens attaches anew.
 extern "C" fn after_fork_in_child() {
     signal::adopt_after_fork();
+    RawThread::forget_all_after_fork();
     crate::node::unsettle();
     let Some(mut everything) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
-    everything.locked.state.channels.clear();
-    std::mem::forget(everything.locked.state.attachment.take());
-    table::take_all(&mut everything.engines, true).into_iter().for_each(Engine::abandon);
+    owner::set_attached(false);
+    caller::enter(move || {
+        everything.locked.state.channels.clear();
+        std::mem::forget(everything.locked.state.attachment.take());
+        table::take_all(&mut everything.engines, true).into_iter().for_each(Engine::abandon);
+    });
 }
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
 extern "C" fn before_exit(status: c_int, _: *mut c_void) {
-    let Ok(Locked { state, inside }) = &Locked::new() else { return };
-    let Some(Attachment { contexts, .. }) = &state.attachment else { return };
-    for context in contexts.values() {
-        let mut engine = LockedEngine::new(context.engine, inside);
-        engine.flush();
-        engine.look_for_missed_hooks();
-        engine.look_for_leaks(context.card, || context.census());
-    }
-    let telemetry = &LockedEngine::new(EngineId::FIRST, inside).platform.telemetry;
-    telemetry.finish_capture();
-    telemetry.set_exit_status(status.wrapping_as());
+    caller::enter(|| {
+        let Ok(Locked { state, inside }) = &Locked::new() else { return };
+        let Some(Attachment { contexts, .. }) = &state.attachment else { return };
+        for context in contexts.values() {
+            let mut engine = LockedEngine::new(context.engine, inside);
+            engine.flush();
+            engine.look_for_missed_hooks();
+            engine.look_for_leaks(context.card, || context.census());
+        }
+        let telemetry = &LockedEngine::new(EngineId::FIRST, inside).platform.telemetry;
+        telemetry.finish_capture();
+        telemetry.set_exit_status(status.wrapping_as());
+    });
 }

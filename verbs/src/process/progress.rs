@@ -6,11 +6,11 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::abi::QpNumber;
 use softefa_device_model::card::Scan;
+use softefa_os::scheduling::give_way;
 
 use super::attendance::{self, Caller, note_arms, note_call};
 use crate::engine::channel::USES_EVENTS;
@@ -99,7 +99,7 @@ impl Poller {
     fn yield_core(&self) {
         let started = Instant::now();
         let contention = self.contention.get();
-        thread::yield_now();
+        give_way();
         self.contention.set(if started.elapsed() > REAL_YIELD {
             (contention + 2).min(MAX_CONTENTION)
         } else {
@@ -178,7 +178,7 @@ pub fn before_poll(id: EngineId, cookie: Option<u64>) {
     // Were the CQ not marked before its poll, the poll's doorbell would be taken for an arm.
     let must_mark = || cookie.is_some() && USES_EVENTS.load(Relaxed);
     let guard = table::try_lock(id, &inside).or_else(|| must_mark().then(|| table::lock(id, &inside)));
-    let Some(mut guard) = guard else { return thread::yield_now() };
+    let Some(mut guard) = guard else { return give_way() };
     let Some(engine) = guard.as_mut() else { return };
     if let Some((card, _, cq)) = cookie.filter(|_| engine.has_events()).and_then(|it| engine.find_cq(it)) {
         card.trap_cq_arms(cq);

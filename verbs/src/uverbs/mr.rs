@@ -3,7 +3,7 @@
 use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Access, PdNumber};
-use softefa_device_model::objects::MrConfig;
+use softefa_device_model::objects::{Layout, MrConfig};
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 
 use super::context::{Handle, Kind, Object};
@@ -70,7 +70,7 @@ fn register(
         }
         // A large page counts as one if the iova has the same offset in it.
         let page_shift = ((iova ^ range.start) | memory.page_size).trailing_zeros().az();
-        let config = MrConfig { pd, iova, extents: vec![memory.extent], page_shift, access };
+        let config = MrConfig { pd, iova, layout: Layout::Extents(vec![memory.extent]), page_shift, access };
         let key = driver.engine.command(driver.context.card, Opcode::RegMr, |card, _, allocator| {
             card.register_mr(allocator, &config)
         });

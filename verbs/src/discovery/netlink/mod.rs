@@ -215,7 +215,7 @@ impl Devices for Node {
         Some(
             snapshots
                 .iter()
-                .filter(|it| it.card.node == self.settings.node)
+                .filter(|it| self.cards.iter().any(|card| card.gid == it.card.gid))
                 .map(|it| it.port_counters().collect())
                 .collect(),
         )

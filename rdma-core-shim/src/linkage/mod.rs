@@ -1,0 +1,55 @@
+//! Decides what the shim's own code, `std` included, gets when it calls the C library or the unwinder.
+//!
+//! - A thread with a pending `pthread_cancel` must not be cancelled within softefa. So the functions that
+//!   are cancellation points are replaced by plain system calls.
+//! - The shim must load into any dynamic program, and bring no library into it. So what only glibc has is
+//!   referred to weakly, and the unwinder is loaded when it is needed.
+
+mod unwinder;
+mod x86_64;
+
+use std::ffi::{c_char, c_int, c_long, c_void};
+
+use az::WrappingAs;
+
+pub use self::unwinder::load as load_unwinder;
+use crate::ffi::errno;
+
+/// Makes a system call whose result libc's function of the same name passes on as it is.
+unsafe extern "C" fn system_call<const NUMBER: c_long>(a: usize, b: usize, c: usize, d: usize) -> c_long {
+    // SAFETY: the arguments are those of the function that this stands in for.
+    unsafe { libc::syscall(NUMBER, a, b, c, d) }
+}
+
+unsafe extern "C" fn clock_nanosleep(clock: usize, flags: usize, time: usize, left: usize) -> c_int {
+    // SAFETY: the arguments are those of the function that this stands in for.
+    let result = unsafe { system_call::<{ libc::SYS_clock_nanosleep }>(clock, flags, time, left) };
+    if result == 0 { 0 } else { errno() }
+}
+
+/// The shim exports `open` and `close`, so those choose these two for themselves.
+///
+/// # Safety
+///
+/// `path` is a C string.
+pub unsafe fn own_open(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
+    // SAFETY: the caller promises a C string.
+    unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, flags, mode) }.wrapping_as()
+}
+
+/// # Safety
+///
+/// The caller owns `fd`.
+pub unsafe fn own_close(fd: c_int) -> c_int {
+    // SAFETY: the caller gives the descriptor up.
+    unsafe { libc::syscall(libc::SYS_close, fd) }.wrapping_as()
+}
+
+/// glibc's own is a static function with a strong reference to this one, which is from the Linux Standard Base.
+unsafe extern "C" fn pthread_atfork(prepare: usize, parent: usize, child: usize) -> c_int {
+    unsafe extern "C" {
+        fn __register_atfork(prepare: usize, parent: usize, child: usize, library: *mut c_void) -> c_int;
+    }
+    // SAFETY: the handlers are the caller's own, and this library is never unloaded.
+    unsafe { __register_atfork(prepare, parent, child, std::ptr::null_mut()) }
+}
