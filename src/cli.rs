@@ -12,6 +12,7 @@ use crate::commands::doctor::Doctor;
 use crate::commands::doctor::trial::Subject;
 use crate::commands::fault::Fault;
 use crate::commands::instances::Instances;
+use crate::commands::node::Node;
 use crate::commands::pair::Pair;
 use crate::commands::run::Run;
 use crate::commands::serve::Serve;
@@ -47,6 +48,9 @@ pub enum Command {
     /// Add, list or clear the fault rules of a running fabric
     #[command(subcommand)]
     Fault(Fault),
+    /// Add, list or remove the nodes of a running fabric
+    #[command(subcommand)]
+    Node(Node),
     /// Print the options that give a Docker container the cards of a node
     DockerArgs(DockerArgs),
     /// Print a Container Device Interface spec, for --device softefa.dev/efa=NODE

@@ -84,6 +84,7 @@ fn card(number: u8) -> CardInfo {
         pci: PciAddress { bus: number, device: 0 },
         instance: None,
         host: None,
+        is_removed: false,
         profile: Profile::default(),
     }
 }

@@ -76,7 +76,7 @@ fn ack(input: &mut Input) -> Ack {
     Err(match input.below(24) {
         ..12 => return Ok(()),
         12..16 => Nak::ReceiverNotReady,
-        16 => input.pick(&[Nak::Lost, Nak::ProcessGone, Nak::HubGone, Nak::NoRing]),
+        16 => input.pick(&[Nak::Lost, Nak::ProcessGone, Nak::HubGone, Nak::NoRing, Nak::NodeGone]),
         17 => Nak::NoSuchQp(QpNumber(input.any())),
         18 => Nak::ReceiveTooShort { length: input.any(), capacity: input.any() },
         19 => Nak::Access(AccessError::Deregistered { key, ago: input.any::<Duration>() }),

@@ -25,7 +25,7 @@ mod sysfs;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -34,7 +34,7 @@ use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use softefa_fabric::control::protocol;
-use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_fabric::topology::{FabricDir, HostId, NodeName};
 use softefa_os::public_files::make_public_directory;
 
 pub use self::config::key::{KeyError, SharedKey};
@@ -66,6 +66,9 @@ pub struct Hub {
 }
 
 impl Hub {
+    /// This is the step of [`HubError::Io`] that fails if the directory is not there.
+    pub const OPENING: &str = "open the directory";
+
     /// Starts a hub. Nobody can join before all of `hub_config` is in place.
     pub fn start(
         fabric: &FabricDir,
@@ -73,10 +76,17 @@ impl Hub {
         hub_config: &HubConfig,
     ) -> Result<Self, HubError> {
         let failed = |step| move |cause| HubError::Io { step, fabric: fabric.path().into(), cause };
-        let lock = File::open(fabric.path()).map_err(failed("start a hub"))?;
+        let lock = File::open(fabric.path()).map_err(failed(Self::OPENING))?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => return Err(HubError::Taken(fabric.path().into())),
             result => result.map_err(io::Error::from).map_err(failed("take the hub's lock"))?,
+        }
+        // A run that has ended may have removed the directory meanwhile, and another may have made a new one.
+        let is_same = |now: fs::Metadata| {
+            lock.metadata().is_ok_and(|it| (it.dev(), it.ino()) == (now.dev(), now.ino()))
+        };
+        if !fabric.path().metadata().is_ok_and(is_same) {
+            return Err(HubError::Taken(fabric.path().into()));
         }
         // With the lock held, any files are those of a hub that was killed.
         remove_files(fabric);
@@ -90,7 +100,7 @@ impl Hub {
             Registry::new(fabric.clone(), Box::new(files), hub_config).map_err(failed("start a hub"))?;
         for (node, spec) in &hub_config.nodes {
             registry
-                .describe(node, spec)
+                .add_node(node, spec)
                 .map_err(|error| HubError::Node { node: node.clone(), reason: error.to_string() })?;
         }
         let state = hub.state.insert(HubState::new(registry).map_err(failed("start a hub"))?.into()).clone();
@@ -112,6 +122,11 @@ impl Hub {
         if let Some(state) = &self.state {
             state.set_run_state(RunState::StopWhenReleased);
         }
+    }
+
+    /// The GIDs of all cards that this hub makes have this in common.
+    pub fn host(&self) -> Option<HostId> {
+        self.state.as_ref().map(|state| state.registry().routes.0.own_host())
     }
 
     pub fn has_stopped(&self) -> bool {

@@ -63,7 +63,6 @@ impl HubFiles {
 impl NodeFiles for HubFiles {
     fn create(&mut self, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
         let CardInfo { id, node, .. } = &cards[0].card;
-        self.written.remove(node);
         if self.is_lasting || id.index() < EAGER_CARDS {
             self.provide(instance, cards, NodeFileSet::DevicesAndSysfs)?;
         }
@@ -108,6 +107,12 @@ impl NodeFiles for HubFiles {
         }
         Ok(())
     }
+
+    fn remove(&mut self, node: &NodeName) {
+        self.written.remove(node);
+        self.sysfs.forget(&self.fabric.node_root(node));
+        let _ = [self.fabric.shim(node), preload_list(&self.fabric, node)].map(fs::remove_file);
+    }
 }
 
 impl Drop for HubFiles {
@@ -130,6 +135,8 @@ pub trait NodeFiles: Send + 'static {
     ) -> io::Result<NodeFileSet>;
     fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()>;
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
+    /// Forgets a node whose directory is being removed, and removes its files that lie elsewhere.
+    fn remove(&mut self, node: &NodeName);
 }
 
 /// Writes nothing, for a fabric on which no program uses the shim.
@@ -151,4 +158,6 @@ impl NodeFiles for NoFiles {
     fn provide_shim(&mut self, _: &NodeName) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    fn remove(&mut self, _: &NodeName) {}
 }

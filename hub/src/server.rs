@@ -31,6 +31,8 @@ enum Role {
     Client,
     KeepAlive,
     Attached(ProcessId),
+    /// The process's node has been removed.
+    Evicted(ProcessId),
 }
 
 struct Connection {
@@ -67,9 +69,7 @@ impl Server {
         loop {
             match hub.run_state() {
                 RunState::Stop => return,
-                RunState::StopWhenReleased if self.connections.iter().all(|c| c.role != Role::KeepAlive) => {
-                    return;
-                }
+                RunState::StopWhenReleased if !self.is_held() => return,
                 _ => {}
             }
             let events = self.wait();
@@ -92,6 +92,10 @@ impl Server {
             self.connections.retain(|connection| !connection.closed);
             self.accept();
         }
+    }
+
+    fn is_held(&self) -> bool {
+        self.connections.iter().any(|c| c.role == Role::KeepAlive)
     }
 
     /// Sleeps, and returns the events of each connection.
@@ -153,11 +157,19 @@ impl Server {
                 self.notify(to.process, Reply::Declined { by, to: to.index, serial }, Vec::new())
             }
             (Ok((Request::WakeGateway, _)), Role::Attached(_)) => self.hub.gateway.end_sleep(),
+            (
+                Ok((Request::Offer { .. } | Request::Decline { .. } | Request::WakeGateway, _)),
+                Role::Evicted(_),
+            ) => {}
             (Ok((request, fds)), _) => {
                 tracing::trace!(?request);
                 let is_shared = matches!(
                     request,
-                    Request::Describe { .. } | Request::AddRule { .. } | Request::RemoveRules(_)
+                    Request::Describe { .. }
+                        | Request::AddNode { .. }
+                        | Request::RemoveNode(_)
+                        | Request::AddRule { .. }
+                        | Request::RemoveRules(_)
                 );
                 let reply = self.handle_request(registry, index, request, fds);
                 let connection = &mut self.connections[index];
@@ -174,6 +186,8 @@ impl Server {
                 if let Role::Attached(process) = role {
                     registry.detach(process);
                     self.hub.gateway.end_sleep();
+                } else if let Role::Evicted(process) = role {
+                    registry.release_id(process);
                 }
                 registry.remove_rules(&connection.rules);
                 if let Some(run) = connection.run {
@@ -193,10 +207,12 @@ impl Server {
         request: Request,
         mut fds: Vec<OwnedFd>,
     ) -> Result<(Reply, Vec<OwnedFd>), RequestError> {
-        let is_attaching = matches!(request, Request::Attach { .. } | Request::Capture);
-        let others = || self.connections.iter().filter(|it| is_attaching && !it.closed);
-        let is_checked = others().any(|it| it.checks);
-        let any_spool = others().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?;
+        let is_served_with_capture = || {
+            self.connections
+                .iter()
+                .any(|it| it.role == Role::KeepAlive && it.spool.is_some() && it.run.is_none())
+        };
+        let is_captured = matches!(request, Request::Capture) && is_served_with_capture();
         let Connection { role, socket, rules, run, checks, spool, .. } = &mut self.connections[index];
         let reply = match (request, *role) {
             (Request::Hello { version: VERSION }, Role::Unversioned) => {
@@ -205,11 +221,29 @@ impl Server {
             }
             (Request::Hello { version }, _) => return Err(RequestError::Version(version)),
             (_, Role::Unversioned) => return Err(RequestError::OutOfTurn),
+            // Its QPs are gone already, and it should be able to clean up.
+            (Request::ReleaseQp { .. }, Role::Evicted(_)) => Reply::Done,
+            (_, Role::Evicted(_)) => return Err(RequestError::Evicted),
+            (Request::Release, Role::KeepAlive) => {
+                *role = Role::Client;
+                Reply::Released { is_stopping: self.hub.run_state() != RunState::Serve && !self.is_held() }
+            }
             (Request::Hold, Role::Client) => {
                 *role = Role::KeepAlive;
                 Reply::Done
             }
             (Request::Describe { node, spec }, _) => Reply::Cards(registry.describe(&node, &spec)?),
+            (Request::AddNode { node, spec }, _) => registry.add_node(&node, &spec).map(|()| Reply::Done)?,
+            (Request::RemoveNode(node), _) => {
+                for process in registry.remove_node(&node)? {
+                    let attached =
+                        self.connections.iter_mut().filter(|it| it.role == Role::Attached(process));
+                    attached.for_each(|connection| connection.role = Role::Evicted(process));
+                }
+                self.hub.gateway.end_sleep();
+                Reply::Done
+            }
+            (Request::Nodes, _) => return in_file(&registry.nodes()),
             (Request::ProvideFiles(node, wanted), _) => Reply::Files(registry.provide_files(&node, wanted)?),
             (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
             (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
@@ -238,12 +272,13 @@ impl Server {
                 Reply::Done
             }
             (Request::RunSnapshot(id), _) => return in_file(&registry.run_snapshot(id)),
+            (Request::RunFindings(id), _) => return in_file(&registry.run_findings(id)),
             (Request::ResTrack(node), _) => return in_file(&registry.restrack(&node)),
             (Request::Check, Role::KeepAlive) => {
                 *checks = true;
                 Reply::Done
             }
-            (Request::Capture, Role::KeepAlive) if any_spool.is_some() => return Err(RequestError::Captured),
+            (Request::Capture, Role::KeepAlive) if is_captured => return Err(RequestError::Captured),
             (Request::Capture, Role::KeepAlive) => {
                 *spool = fds.pop();
                 Reply::Done
@@ -253,13 +288,18 @@ impl Server {
             (Request::Attach { node, node_use, program, runs }, Role::Client) => {
                 let peer = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?;
                 let pid = peer.pid().try_into().ok().filter(|&pid| pid != 0);
-                let info = ProcessInfo { node, node_use, program, pid, uid: peer.uid(), queue_pairs: 0 };
-                let (process, fds) = registry.attach(info, &runs)?;
+                let info =
+                    ProcessInfo { node, node_use, program, pid, uid: peer.uid(), queue_pairs: 0, runs };
+                let (process, mut fds) = registry.attach(info)?;
                 *role = Role::Attached(process);
-                return Ok((
-                    Reply::Attached { process, is_checked },
-                    fds.into_iter().chain(any_spool).collect(),
-                ));
+                // One run's instruments are not for another's processes. The innermost run captures.
+                let is_over_it = |it: &&Connection| it.run.is_none_or(|run| registry.is_in_run(process, run));
+                let holders =
+                    || self.connections.iter().filter(|it| it.role == Role::KeepAlive).filter(is_over_it);
+                fds.extend(
+                    holders().rev().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?,
+                );
+                return Ok((Reply::Attached { process, is_checked: holders().any(|it| it.checks) }, fds));
             }
             (Request::Take { card, resource, amount }, Role::Attached(process)) => {
                 registry.take(process, card, resource, amount).map(|()| Reply::Done)?

@@ -5,6 +5,7 @@ pub mod doctor;
 pub mod fault;
 pub mod instances;
 pub mod manual;
+pub mod node;
 pub mod pair;
 pub mod run;
 pub mod serve;

@@ -25,8 +25,8 @@ use crate::ring::{Consumer, RingSlots};
 use crate::telemetry::waits::FabricWaits;
 use crate::telemetry::{CardSnapshot, Finding, ResRow, StatsSnapshot};
 use crate::topology::{
-    CardInfo, FabricDir, NodeFileSet, NodeName, NodeSpec, Peer, PortId, PortIndex, ProcessId, ProcessInfo,
-    RunId,
+    CardInfo, FabricDir, NodeFileSet, NodeInfo, NodeName, NodeSpec, Peer, PortId, PortIndex, ProcessId,
+    ProcessInfo, RunId,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -127,6 +127,14 @@ impl Client {
         self.call(&Request::Hold).map(drop)
     }
 
+    /// Undoes [`Client::hold`], and says whether the hub is stopping because nobody else holds it.
+    pub fn release(&mut self) -> Result<bool, ClientError> {
+        match self.call(&Request::Release)? {
+            (Reply::Released { is_stopping }, _) => Ok(is_stopping),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
     /// Returns the node's cards. The hub makes a node on first use.
     pub fn describe(&mut self, node: &NodeName) -> Result<Vec<CardInfo>, ClientError> {
         self.make_node(node, NodeSpec::default())
@@ -138,6 +146,19 @@ impl Client {
             (Reply::Cards(cards), _) => Ok(cards),
             _ => Err(ClientError::Unexpected),
         }
+    }
+
+    /// Works like [`Client::make_node`], and keeps the node until it is removed.
+    pub fn add_node(&mut self, node: &NodeName, spec: NodeSpec) -> Result<(), ClientError> {
+        self.call(&Request::AddNode { node: node.clone(), spec }).map(drop)
+    }
+
+    pub fn remove_node(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::RemoveNode(node.clone())).map(drop)
+    }
+
+    pub fn nodes(&mut self) -> Result<Vec<NodeInfo>, ClientError> {
+        self.call_for_file(&Request::Nodes)
     }
 
     pub fn instance(&mut self, node: &NodeName) -> Result<Instance, ClientError> {
@@ -193,6 +214,10 @@ impl Client {
     /// Returns the counts of the run's own processes, for the cards of the nodes that they have been on.
     pub fn run_snapshot(&mut self, run: RunId) -> Result<Vec<CardSnapshot>, ClientError> {
         self.call_for_file(&Request::RunSnapshot(run))
+    }
+
+    pub fn run_findings(&mut self, run: RunId) -> Result<Vec<Finding>, ClientError> {
+        self.call_for_file(&Request::RunFindings(run))
     }
 
     pub fn restrack(&mut self, node: &NodeName) -> Result<Vec<ResRow>, ClientError> {
@@ -301,7 +326,7 @@ impl Client {
         Some(notices.extract_if(.., |(to, _)| *to == port).map(|(_, notice)| notice).collect())
     }
 
-    pub(crate) fn check_connection(&self) -> io::Result<()> {
+    pub fn check_connection(&self) -> io::Result<()> {
         let mut fds = [PollFd::from_borrowed_fd(self.socket.get()?, PollFlags::empty())];
         let has_hung_up = rustix::event::poll(&mut fds, Some(&Default::default())) == Ok(1);
         if has_hung_up { Err(Errno::PIPE.into()) } else { Ok(()) }

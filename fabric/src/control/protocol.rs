@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use az::Az;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -13,6 +14,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::{Key, QpNumber};
+use softefa_device_model::error::Nak;
 use softefa_device_model::profile::Resource;
 
 use crate::ring::{RingSlots, RxPacket};
@@ -39,11 +41,20 @@ pub enum Request {
     },
     /// Keeps the hub serving until this connection closes.
     Hold,
+    /// Undoes `Hold`.
+    Release,
     /// Makes the node if it is new. Otherwise the node must match `spec`.
     Describe {
         node: NodeName,
         spec: NodeSpec,
     },
+    /// Does what `Describe` does, and keeps the node until it is removed.
+    AddNode {
+        node: NodeName,
+        spec: NodeSpec,
+    },
+    RemoveNode(NodeName),
+    Nodes,
     Instance(NodeName),
     RefreshCounters(NodeName),
     /// Writes a node's files, if the hub has put that off.
@@ -57,8 +68,10 @@ pub enum Request {
     /// Makes the hub keep a run's counters apart, while this client holds it.
     BeginRun(RunScope),
     RunSnapshot(RunId),
+    RunFindings(RunId),
     ResTrack(NodeName),
-    /// Turns on `--check` for processes that attach while this client holds the hub.
+    /// Turns on `--check` for processes that attach while this client holds the hub. If the client has begun a
+    /// run, that is only for those of the run.
     Check,
     /// Carries the spool file, to which processes that attach while this client holds the hub append their
     /// packets.
@@ -111,6 +124,9 @@ pub enum Reply {
     /// Stays first and unchanged, like [`Request::Hello`].
     Refused(String),
     Done,
+    Released {
+        is_stopping: bool,
+    },
     Cards(Vec<CardInfo>),
     /// Carries a file that holds a reply which could be too large for a datagram.
     InFile,
@@ -153,9 +169,17 @@ impl Reply {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunScope {
     pub id: RunId,
-    pub nodes: Vec<NodeName>,
+    /// The run has this many numbered nodes, which would not fit in a message by name.
+    pub numbered_nodes: u32,
+    pub other_nodes: Vec<NodeName>,
     /// The run has started this hub.
     pub is_host: bool,
+}
+
+impl RunScope {
+    pub fn names(&self, node: &NodeName) -> bool {
+        node.number().is_some_and(|number| number < self.numbered_nodes) || self.other_nodes.contains(node)
+    }
 }
 
 /// The producer of a ring, as the hub identifies it.
@@ -170,11 +194,16 @@ impl Origin {
     /// because it has checked what it forwards.
     #[inline]
     pub fn may_send(&self, routes: &RouteTable, RxPacket { header, packet_id, .. }: &RxPacket) -> bool {
-        let card = CardId::within(header.source);
         self.port.process == ProcessId::GATEWAY
-            || self.cards.contains(&card.index())
-                && header.source == routes.own_host().gid(card)
+            || routes.card(header.source).is_some_and(|card| self.cards.contains(&card.index()))
                 && packet_id.is_none_or(|it| it.sender == self.port.process.0)
+    }
+
+    /// Returns the NAK for a packet that this process may not send.
+    #[cold]
+    pub fn refusal(&self, routes: &RouteTable) -> Nak {
+        let is_removed = |card: usize| routes.card(routes.gid(CardId(card.az()))).is_none();
+        if self.cards.clone().any(is_removed) { Nak::NodeGone } else { Nak::Garbled }
     }
 }
 

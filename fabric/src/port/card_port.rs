@@ -75,6 +75,10 @@ impl PacketPort for CardPort<'_> {
         ))
     }
 
+    fn is_gone(&self, card: Gid) -> bool {
+        self.port.routes.card(card).is_none()
+    }
+
     #[inline(always)]
     fn next_slot(&mut self, route: Route, length: u32) -> Result<(&SharedBytes, Stores), Blocked> {
         let index = self.port.outbound_for(RingKey::of(route))?;

@@ -109,7 +109,7 @@ impl Inbound {
                 if card < devices.count() && self.origin.may_send(routes, packet) {
                     devices.respond(card, packet);
                 } else {
-                    packet.ack(Err(Nak::Garbled));
+                    packet.ack(Err(self.origin.refusal(routes)));
                 }
             },
         )
@@ -150,8 +150,10 @@ impl Port {
     #[cold]
     fn connect(&mut self, key: RingKey) -> Result<usize, Blocked> {
         let peer = key.peer();
-        if !self.routes.is_attached(peer.process) {
-            return Err(Blocked::Gone);
+        if self.is_evicted() {
+            return Err(Blocked::Broken(Nak::NodeGone));
+        } else if !self.routes.is_attached(peer.process) {
+            return Err(Blocked::Broken(self.routes.nak_of_departed(peer.process)));
         }
         // The gateway takes offers at once, and without a hub they fail at once.
         let takes_turns = peer != PortId::GATEWAY && !self.is_hub_gone;
@@ -183,6 +185,16 @@ impl Port {
             Err(error) if protocol::is_congestion(&error) => Err(Blocked::Full),
             Err(error) => Err(Blocked::Broken(self.report_hub_gone(&error))),
         }
+    }
+
+    /// Says whether this process's node has been removed.
+    fn is_evicted(&mut self) -> bool {
+        let is_evicted = self.routes.nak_of_departed(self.id.process) == Nak::NodeGone;
+        if is_evicted {
+            let node = self.cards()[0].node.clone();
+            self.report(Nak::NodeGone, format_args!("this process's node, {node}, has been removed"));
+        }
+        is_evicted
     }
 
     fn report_no_ring(&mut self, cause: &io::Error) -> Nak {
@@ -234,13 +246,17 @@ impl Port {
     /// The packets and ACKs that a dead peer wrote are still delivered.
     fn remove_ended_rings(&mut self, devices: &mut impl Cards) -> bool {
         let mut progressed = false;
+        if self.is_evicted() {
+            self.inbound.remove_if(|_| true).into_iter().for_each(drop);
+            self.outbound.iter_mut().for_each(|outbound| outbound.end = Some(Nak::NodeGone));
+        }
         let has_ended =
             |it: &Inbound| it.ring.is_closed() || !self.routes.is_attached(it.origin.port.process);
         for mut inbound in self.inbound.remove_if(has_ended) {
             progressed |= inbound.serve(true, &self.routes, self.first_card, devices);
         }
         for outbound in self.outbound.iter_mut().filter(|it| !self.routes.is_attached(it.peer.process)) {
-            outbound.end = Some(Nak::ProcessGone);
+            outbound.end = Some(self.routes.nak_of_departed(outbound.peer.process));
         }
         for mut outbound in self.outbound.remove_if(|it| it.end.is_some()) {
             progressed |= outbound.take_acks(devices);

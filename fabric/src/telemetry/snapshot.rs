@@ -55,6 +55,14 @@ impl CardSnapshot {
         }
     }
 
+    /// Returns the cards of each node that has not been removed.
+    pub fn by_node(all: &[Self]) -> impl Iterator<Item = &[Self]> {
+        let is_alike = |one: &Self, next: &Self| {
+            (&one.card.node, one.card.is_removed) == (&next.card.node, next.card.is_removed)
+        };
+        all.chunk_by(is_alike).filter(|cards| !cards[0].card.is_removed)
+    }
+
     pub fn counter(&self, counter: Counter) -> u64 {
         self.port[counter as usize]
     }
@@ -77,8 +85,31 @@ impl CardSnapshot {
         occurred.filter_map(|(code, count)| Some((Status::from_repr(code)?, count)))
     }
 
-    /// Leaves only what has happened since `earlier`.
-    pub fn subtract(&mut self, earlier: &Self) {
+    /// Takes `volumes` off what this card has served for `requester`.
+    pub fn subtract_served(&mut self, requester: CardId, volumes: &[Volume; Operation::COUNT]) {
+        let Some(served) = self.served.get_mut(&requester) else { return };
+        for (now, then) in served.iter_mut().zip(volumes) {
+            now.operations = now.operations.saturating_sub(then.operations);
+            now.bytes = now.bytes.saturating_sub(then.bytes);
+        }
+        if served.iter().all(|volume| volume.operations == 0) {
+            self.served.remove(&requester);
+        }
+    }
+
+    /// Leaves only what has happened since `earlier`. A card may have taken another's number meanwhile.
+    pub fn subtract_all(all: &mut [Self], earlier: &[Self]) {
+        let is_same: Vec<_> =
+            all.iter().zip(earlier).map(|(now, then)| now.card.gid == then.card.gid).collect();
+        for (now, then) in all.iter_mut().zip(earlier).filter(|(now, _)| is_same[now.card.id.index()]) {
+            now.subtract_own_counts(then);
+            for (&requester, volumes) in then.served.iter().filter(|(id, _)| is_same[id.index()]) {
+                now.subtract_served(requester, volumes);
+            }
+        }
+    }
+
+    fn subtract_own_counts(&mut self, earlier: &Self) {
         let now = self
             .port
             .iter_mut()
@@ -94,13 +125,6 @@ impl CardSnapshot {
             .chain(&earlier.errors)
             .chain([&earlier.queue_pairs]);
         now.zip(then).for_each(|(now, then)| *now = now.saturating_sub(*then));
-        self.served.retain(|requester, volumes| {
-            for (now, then) in volumes.iter_mut().zip(earlier.served.get(requester).into_iter().flatten()) {
-                now.operations = now.operations.saturating_sub(then.operations);
-                now.bytes = now.bytes.saturating_sub(then.bytes);
-            }
-            volumes.iter().any(|volume| volume.operations > 0)
-        });
     }
 }
 

@@ -80,11 +80,14 @@ impl FabricDir {
         self.shims().join(format!("{node}.so"))
     }
 
-    /// Gives `act` an address that goes through the open directory, since a path may have only 108 bytes.
+    /// Gives `act` the socket's address. If its path is too long for one, that goes through the open directory.
     pub fn with_socket_address(
         &self,
         act: impl Fn(&SocketAddrUnix) -> rustix::io::Result<()>,
     ) -> io::Result<()> {
+        if let Ok(address) = SocketAddrUnix::new(self.socket()) {
+            return Ok(rustix::io::retry_on_intr(|| act(&address))?);
+        }
         let inner: OwnedFd = rustix::fs::open(
             self.inner(),
             OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,

@@ -25,8 +25,12 @@ impl FabricDir {
         self.nodes().join(".addresses")
     }
 
+    pub fn address_file(&self, node: &NodeName) -> PathBuf {
+        self.node_root(node).join("address")
+    }
+
     pub fn address_of(&self, node: &NodeName) -> Option<Ipv4Addr> {
-        fs::read_to_string(self.node_root(node).join("address")).ok()?.trim().parse().ok()
+        fs::read_to_string(self.address_file(node)).ok()?.trim().parse().ok()
     }
 
     pub fn node_at(&self, address: Ipv4Addr) -> Option<NodeName> {

@@ -40,6 +40,11 @@ impl NodeName {
         Self(format!("node{number}"))
     }
 
+    /// Returns the number for which [`NodeName::numbered`] gives this name.
+    pub fn number(&self) -> Option<u32> {
+        self.0.strip_prefix("node")?.parse().ok().filter(|&number| Self::numbered(number) == *self)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -88,6 +93,20 @@ impl NodeSpec {
     }
 }
 
+/// A node, as `softefa node list` shows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeInfo {
+    pub name: NodeName,
+    pub instance: Option<String>,
+    pub cards: usize,
+    /// This is the address of the node's host, unless that is this host.
+    pub host: Option<String>,
+    /// Counts the processes of this host that have one of its cards open.
+    pub processes: usize,
+    /// The hub may remove the node when it is not in use and the fabric needs its room.
+    pub is_reclaimable: bool,
+}
+
 /// A process that has a card open.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessInfo {
@@ -99,6 +118,8 @@ pub struct ProcessInfo {
     pub pid: Option<u32>,
     pub uid: u32,
     pub queue_pairs: usize,
+    /// It belongs to these runs.
+    pub runs: Vec<RunId>,
 }
 
 /// Tells a run's processes from others on its fabric. It is random, because a process inherits the ids of all
@@ -133,7 +154,7 @@ pub enum NodeUse {
     Exclusive,
 }
 
-/// A card's number at one hub. At the hub of its own host, that is also the end of its GID.
+/// A card's number at one hub. A later card gets the same number once this one has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CardId(pub u16);
 
@@ -143,10 +164,20 @@ impl CardId {
     pub fn index(self) -> usize {
         self.0.into()
     }
+}
 
-    /// Returns the number that the card has on its own host.
-    pub fn within(gid: Gid) -> Self {
+/// The end of a card's GID. A host counts these up, so that packets for a removed card reach no new one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardSerial(pub u16);
+
+impl CardSerial {
+    #[inline]
+    pub fn of(gid: Gid) -> Self {
         Self(u16::from_be_bytes([gid.0[14], gid.0[15]]))
+    }
+
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1))
     }
 }
 
@@ -165,7 +196,7 @@ impl HostId {
     }
 
     /// Returns a link-local address that is made from a MAC, as on EC2.
-    pub fn gid(self, card: CardId) -> Gid {
+    pub fn gid(self, card: CardSerial) -> Gid {
         Gid((0xfe80 << 112 | u128::from(self.0) | u128::from(card.0)).to_be_bytes())
     }
 }
@@ -180,6 +211,8 @@ pub struct CardInfo {
     pub profile: Profile,
     /// This is the address of the card's host, unless that is this host.
     pub host: Option<String>,
+    /// The hub keeps a removed card's counts for a while, for the reports of the runs that have used it.
+    pub is_removed: bool,
 }
 
 impl CardInfo {

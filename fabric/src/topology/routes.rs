@@ -10,7 +10,7 @@ use softefa_device_model::error::Nak;
 use softefa_device_model::platform::{Ack, PacketId};
 use zerocopy::FromBytes;
 
-use super::{CardId, HostId, MAX_CARDS, MAX_HOSTS};
+use super::{CardId, CardSerial, HostId, MAX_CARDS, MAX_HOSTS};
 
 pub const PROCESS_TABLE_SIZE: usize = PacketId::SENDERS as usize;
 
@@ -115,11 +115,14 @@ pub struct RouteTable {
     attached: AtomicU32,
     /// This host comes first, and an unused entry is zero.
     hosts: [AtomicU64; MAX_HOSTS],
-    /// Maps a host and a card's number there to one more than its number here.
+    /// Maps a host and a card's serial to one more than the card's number. The serials of a host's cards differ
+    /// modulo the size of this table.
     cards: [[AtomicU16; MAX_CARDS]; MAX_HOSTS],
     /// Holds the low half of each card's GID.
     gids: [AtomicU64; MAX_CARDS],
     processes: [AtomicU32; PROCESS_TABLE_SIZE],
+    /// Holds the last process at each index that was detached because its node was removed.
+    evicted: [AtomicU32; PROCESS_TABLE_SIZE],
     /// Counts the notices that the hub has sent to each process.
     notices: [AtomicU32; PROCESS_TABLE_SIZE],
     /// Each entry has a QP number above the bits of the port that owns the QP.
@@ -145,14 +148,25 @@ impl RouteTable {
     /// Finds the card with that GID, on any host.
     #[inline(always)]
     pub fn card(&self, gid: Gid) -> Option<CardId> {
-        let (host, number) = (HostId::of(gid), CardId::within(gid));
+        let host = HostId::of(gid);
         let host_index = if host == self.own_host() { 0 } else { self.index_of(host)? };
-        let entry = self.cards[host_index].get(number.index())?.load(Relaxed);
-        entry.checked_sub(1).filter(|_| host.gid(number) == gid).map(CardId)
+        let entry = self.entry(host_index, CardSerial::of(gid)).load(Relaxed);
+        entry.checked_sub(1).map(CardId).filter(|&card| self.gid(card) == gid)
     }
 
+    #[inline(always)]
+    fn entry(&self, host_index: usize, serial: CardSerial) -> &AtomicU16 {
+        &self.cards[host_index][usize::from(serial.0) % MAX_CARDS]
+    }
+
+    /// Says whether a new card of this host may have the serial.
+    pub fn is_free(&self, serial: CardSerial) -> bool {
+        self.entry(0, serial).load(Relaxed) == 0
+    }
+
+    #[inline(always)]
     pub fn gid(&self, card: CardId) -> Gid {
-        HostId(self.gids.get(card.index()).map_or(0, |it| it.load(Relaxed))).gid(CardId(0))
+        HostId(self.gids.get(card.index()).map_or(0, |it| it.load(Relaxed))).gid(CardSerial(0))
     }
 
     /// Returns the owner and the number of the QP that has the same table entry as `qp`.
@@ -176,6 +190,15 @@ impl RouteTable {
         let attached = self.processes[process.index()].load(Relaxed) == process.0;
         fence(Acquire);
         attached
+    }
+
+    /// Returns the NAK for packets to or from a process that is not attached.
+    pub fn nak_of_departed(&self, process: ProcessId) -> Nak {
+        if self.evicted[process.index()].load(Relaxed) == process.0 {
+            Nak::NodeGone
+        } else {
+            Nak::ProcessGone
+        }
     }
 
     #[inline]
@@ -205,11 +228,23 @@ impl RouteTable {
     }
 
     pub fn add_card(&self, gid: Gid, card: CardId) {
-        let number = CardId::within(gid).index();
         self.gids[card.index()].store(u128::from_be_bytes(gid.0).wrapping_as(), Release);
         if let Some(index) = self.index_of(HostId::of(gid)) {
-            self.cards[index][number].store(card.0 + 1, Release);
+            self.entry(index, CardSerial::of(gid)).store(card.0 + 1, Release);
         }
+    }
+
+    pub fn remove_card(&self, card: CardId) {
+        let gid = self.gid(card);
+        if let Some(index) = self.index_of(HostId::of(gid)) {
+            self.entry(index, CardSerial::of(gid)).store(0, Release);
+        }
+        self.gids[card.index()].store(0, Release);
+    }
+
+    /// Call this before [`RouteTable::detach`].
+    pub fn mark_evicted(&self, process: ProcessId) {
+        self.evicted[process.index()].store(process.0, Release);
     }
 
     pub fn set_owner(&self, card: CardId, qp: QpNumber, owner: Option<PortId>) {

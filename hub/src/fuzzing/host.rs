@@ -13,7 +13,7 @@ use softefa_fabric::control::protocol::Reply;
 use softefa_fabric::ring::{Producer, RingSlots};
 use softefa_fabric::telemetry::StatsSnapshot;
 use softefa_fabric::topology::{
-    CardId, CardInfo, FabricDir, HostId, NodeName, NodeSpec, NodeUse, PortId, ProcessInfo,
+    CardId, CardInfo, CardSerial, FabricDir, HostId, NodeName, NodeSpec, NodeUse, PortId, ProcessInfo,
 };
 use zerocopy::transmute;
 
@@ -60,8 +60,9 @@ impl FuzzHost {
             pid: None,
             uid: 0,
             queue_pairs: 0,
+            runs: Vec::new(),
         };
-        let (process, _) = registry.attach(info, &[])?;
+        let (process, _) = registry.attach(info)?;
         let port = PortId::first_of(process);
         let (qp, (parts, socket)) = (registry.claim_qp(port, 0)?, GatewayParts::new(&registry)?);
 
@@ -82,7 +83,7 @@ impl FuzzHost {
             session: LinkSession::new("fuzzer".into()),
             inbox: Buffer::default(),
             outbox: Outbox::default(),
-            own_card: CardInfo { node: NodeName::numbered(1), gid: HOST.gid(card.id), ..card },
+            own_card: CardInfo { node: NodeName::numbered(1), gid: HOST.gid(CardSerial(0)), ..card },
             qp,
             _held: (ring, socket),
         })
@@ -102,7 +103,7 @@ impl FuzzHost {
             flow,
             slots: RingSlots::default(),
             number: 0,
-            card: CardId(0),
+            card: CardSerial(0),
             header: transmute!(header),
             packet_id: Some(PacketId { sender: 1, tag: 1, version: 1 }),
             delay: Duration::from_micros(1),

@@ -8,7 +8,7 @@ use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
 use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_fabric::ring::RingSlots;
 use softefa_fabric::telemetry::waits::ProcessWaits;
-use softefa_fabric::topology::CardId;
+use softefa_fabric::topology::CardSerial;
 use softefa_os::shm::copy_out;
 
 use super::buffer::Buffer;
@@ -29,8 +29,8 @@ pub(crate) struct Packet {
     pub flow: FlowId,
     pub slots: RingSlots,
     pub number: u32,
-    /// This is the card's number on the receiving host.
-    pub card: CardId,
+    /// This card of the receiving host is the destination.
+    pub card: CardSerial,
     pub header: [u64; size_of::<Header>() / 8],
     pub packet_id: Option<PacketId>,
     /// Fault rules have chosen this and the next. The consumer of the last ring applies them.

@@ -16,7 +16,7 @@ use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_fabric::control::protocol::Origin;
 use softefa_fabric::control::{Client, Notice, protocol};
 use softefa_fabric::ring::{Consumer, MAX_SLOTS, Producer, RingSlots, Urgency, Wakers};
-use softefa_fabric::topology::{CardId, Generation, HostId, PortId, ProcessId, RouteTable};
+use softefa_fabric::topology::{CardId, CardSerial, Generation, HostId, PortId, ProcessId, RouteTable};
 use softefa_os::shm::{Shared, copy_in};
 use softefa_os::stderr::say;
 use zerocopy::transmute;
@@ -124,7 +124,7 @@ impl Relay {
             gone.into_iter().for_each(|id| self.end_flow(id, links));
             let routes = self.routes.clone();
             let orphans = self.all_mirrors().filter(|(owner, _)| !routes.is_attached(owner.process));
-            orphans.for_each(|(_, mirror)| mirror.end = Some(Nak::ProcessGone));
+            orphans.for_each(|(owner, mirror)| mirror.end = Some(routes.nak_of_departed(owner.process)));
         }
         has_news | self.collect_acks(links) | self.collect_packets(links)
     }
@@ -210,7 +210,8 @@ impl Relay {
         if HostId::of(header.source) != host || payload.len() != length {
             return Err(Nak::Garbled);
         }
-        let owner = self.routes.owner(packet.card, header.dest_qp).ok_or(Nak::NoSuchQp(header.dest_qp))?;
+        let card = self.routes.card(self.routes.own_host().gid(packet.card)).ok_or(Nak::NodeGone)?;
+        let owner = self.routes.owner(card, header.dest_qp).ok_or(Nak::NoSuchQp(header.dest_qp))?;
         let key = (host, packet.flow, owner);
         if !self.mirrors.contains_key(&key) {
             let mirror = self.make_mirror(owner, packet.slots)?;
@@ -221,12 +222,7 @@ impl Relay {
         let faults =
             FaultAction { delay: packet.delay, is_repeated: packet.is_repeated, ..FaultAction::default() };
         let context = (packet.number, bytes_read(&header).unwrap_or(0));
-        mirror.ring.send(
-            packet.card,
-            &header,
-            context,
-            Some(&FaultTrailer { packet_id: packet.packet_id, faults }),
-        );
+        mirror.ring.send(card, &header, context, Some(&FaultTrailer { packet_id: packet.packet_id, faults }));
         mirror.needs_kick = true;
         Ok(())
     }
@@ -254,8 +250,9 @@ impl Relay {
         if ack.is_ok()
             && header.is_last_packet()
             && packet_id.is_none_or(|it| flow.counted.insert(it.tag, it.version) != Some(it.version))
+            && let Some(requester) = self.routes.card(header.source)
         {
-            self.exports.count(card, &header);
+            self.exports.count([requester, card], &header);
         }
         let packet = flow.ring.revisit(number);
         copy_in(data, &packet.payload()[..data.len()]);
@@ -325,12 +322,12 @@ impl Flow {
             match links.to(host) {
                 // Only a sender that has overrun its own ring gets here.
                 _ if entry.is_some() => return turn > 0,
-                _ if !self.origin.may_send(routes, &packet) => packet.ack(Err(Nak::Garbled)),
+                _ if !self.origin.may_send(routes, &packet) => packet.ack(Err(self.origin.refusal(routes))),
                 None => packet.ack(Err(Nak::Lost)),
                 Some(outbox) if !has_room(outbox) => return turn > 0,
                 Some(outbox) => {
                     let FaultAction { delay, is_repeated, .. } = faults;
-                    let (card, length) = (CardId::within(gid), bytes_carried(&header));
+                    let (card, length) = (CardSerial::of(gid), bytes_carried(&header));
                     let message = Packet {
                         flow: id,
                         slots: self.slots,

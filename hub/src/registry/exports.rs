@@ -1,5 +1,6 @@
 //! Counts the traffic from this host's cards to those of other hosts.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
@@ -15,12 +16,16 @@ use strum::EnumCount;
 pub(crate) struct Exports(Mutex<FxHashMap<[CardId; 2], [Volume; Operation::COUNT]>>);
 
 impl Exports {
-    pub fn count(&self, to: CardId, header: &Header) {
-        let (mut all, from) = (locked(&self.0), CardId::within(header.source));
+    /// `cards` are the requester and the target.
+    pub fn count(&self, cards: [CardId; 2], header: &Header) {
         if let Some(operation) = header.operation() {
-            all.entry([from, to]).or_default()[operation as usize] +=
+            locked(&self.0).entry(cards).or_default()[operation as usize] +=
                 Volume { operations: 1, bytes: header.total_length.into() };
         }
+    }
+
+    pub(super) fn forget(&self, numbers: &Range<usize>) {
+        locked(&self.0).retain(|cards, _| !cards.iter().any(|card| numbers.contains(&card.index())));
     }
 
     pub(crate) fn add_to(&self, snapshot: &mut [CardSnapshot]) {

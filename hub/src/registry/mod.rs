@@ -1,6 +1,8 @@
 //! What the hub knows: nodes, cards, attached processes, and who holds what.
 
+mod card_numbers;
 pub(crate) mod exports;
+mod nodes;
 pub(crate) mod remote_hosts;
 pub(crate) mod rules;
 mod runs;
@@ -20,14 +22,16 @@ use az::{Az, WrappingAs};
 use rustc_hash::FxHashMap;
 use rustix::process::Pid;
 use rustix::rand::GetRandomFlags;
-use softefa_device_model::abi::{Key, QpNumber};
+use softefa_device_model::abi::{Key, Operation, QpNumber};
 use softefa_device_model::profile::{Instance, Resource};
 use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
 use softefa_fabric::fault::{BadRule, Location, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
-use softefa_fabric::telemetry::{CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot};
+use softefa_fabric::telemetry::{
+    CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot, Volume,
+};
 use softefa_fabric::topology::{
-    CardId, CardInfo, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES,
+    CardId, CardInfo, CardSerial, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES,
     NodeFileSet, NodeName, NodeSpec, NodeUse, PortId, ProcessId, ProcessInfo, QP_TABLE_SIZE, RouteTable,
     RunId,
 };
@@ -35,13 +39,14 @@ use softefa_os::process_state::WatchedProcess;
 use softefa_os::shm::{Others, Shared};
 use strum::EnumCount;
 
+use self::card_numbers::CardNumbers;
 use self::exports::Exports;
+use self::nodes::Node;
 use self::remote_hosts::RemoteHosts;
 use self::rules::RuleSet;
 use self::runs::Run;
 use self::waits::Departed;
 use crate::config::HubConfig;
-use crate::identity;
 use crate::node_files::NodeFiles;
 
 #[derive(Debug, thiserror::Error)]
@@ -50,8 +55,17 @@ pub(crate) enum RequestError {
     Exhausted(Resource, Option<Box<Shortage>>),
     #[error("it speaks protocol {VERSION} and this softefa speaks {0}; use one version on a fabric")]
     Version(u32),
-    #[error("a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}")]
+    #[error(
+        "a fabric has room for {MAX_CARDS} cards, and a node for {MAX_CARDS_PER_NODE}; \
+         `softefa node remove` makes room"
+    )]
     TooManyCards,
+    #[error("there is no node {0}")]
+    NoSuchNode(NodeName),
+    #[error("the node {0} is on the host {1}; remove it there")]
+    NotOurs(NodeName, String),
+    #[error("this process's node has been removed")]
+    Evicted,
     #[error("{0} exists already, and its number of cards is {1}")]
     OtherCards(NodeName, usize),
     #[error("{0} exists already, and is not a {1}")]
@@ -68,7 +82,7 @@ pub(crate) enum RequestError {
     TooManyHosts,
     #[error("a host has room for {MAX_PROCESSES} attached processes")]
     TooManyProcesses,
-    #[error("another run is capturing this fabric")]
+    #[error("`softefa serve` is capturing this fabric")]
     Captured,
     #[error("the request is out of turn")]
     OutOfTurn,
@@ -108,7 +122,30 @@ struct Process {
     attached_at: Instant,
     /// This is `None` if the process is not visible in the hub's pid namespace.
     watched: Option<WatchedProcess>,
-    runs: Vec<RunId>,
+    /// Its counters hold these volumes for earlier cards with the same numbers. The key is the position of
+    /// the card that has served, and the requester.
+    forgotten: FxHashMap<(usize, CardId), [Volume; Operation::COUNT]>,
+}
+
+impl Process {
+    /// Adds the counts of its card at `position` to `snapshot`, on a fabric of that many `cards`.
+    fn add_counts(&self, position: usize, snapshot: &mut CardSnapshot, cards: usize) {
+        self.stats.add_to(position, snapshot, cards);
+        for (&(_, requester), volumes) in self.forgotten.iter().filter(|(key, _)| key.0 == position) {
+            snapshot.subtract_served(requester, volumes);
+        }
+    }
+
+    /// Only the process writes its counters, so what they hold for these cards is noted, and taken off later.
+    fn forget_requesters(&mut self, requesters: &Range<usize>, all: &StatsSnapshot) {
+        for (position, card) in self.cards.clone().enumerate() {
+            let mut counts = CardSnapshot::new(all[card].card.clone());
+            self.stats.add_to(position, &mut counts, all.len());
+            let served =
+                counts.served.into_iter().filter(|(requester, _)| requesters.contains(&requester.index()));
+            self.forgotten.extend(served.map(|(requester, volumes)| ((position, requester), volumes)));
+        }
+    }
 }
 
 pub(crate) struct Registry {
@@ -121,7 +158,9 @@ pub(crate) struct Registry {
     pub(crate) exports: Arc<Exports>,
     pub(crate) routes: (Shared<RouteTable>, OwnedFd),
     pub(crate) wakers: (Shared<Wakers>, OwnedFd),
-    nodes: FxHashMap<NodeName, (Range<usize>, Instance)>,
+    nodes: FxHashMap<NodeName, Node>,
+    card_numbers: CardNumbers,
+    next_serial: CardSerial,
     /// Each card has the counts of the processes that have left.
     pub(crate) cards: StatsSnapshot,
     /// These are the findings of the processes that have left.
@@ -164,6 +203,8 @@ impl Registry {
             routes,
             wakers: Shared::create("softefa-wakers", Others::Write)?,
             nodes: FxHashMap::default(),
+            card_numbers: CardNumbers::default(),
+            next_serial: CardSerial::default(),
             cards: Vec::new(),
             findings: Vec::new(),
             processes: FxHashMap::default(),
@@ -209,58 +250,6 @@ impl Registry {
             .unwrap_or_default()
     }
 
-    fn node(&mut self, node: &NodeName, wanted: &NodeSpec) -> Result<Range<usize>, RequestError> {
-        if let Some((cards, instance)) = self.nodes.get(node) {
-            if let Some(other) =
-                wanted.instance.as_ref().filter(|it| (&it.name, &it.card) != (&instance.name, &instance.card))
-            {
-                return Err(RequestError::OtherInstance(
-                    node.clone(),
-                    other.name.clone().unwrap_or_default(),
-                ));
-            }
-            let fits = wanted.cards.is_none_or(|count| count == cards.len());
-            return if fits {
-                Ok(cards.clone())
-            } else {
-                Err(RequestError::OtherCards(node.clone(), cards.len()))
-            };
-        }
-        self.remote_hosts.check_is_free(node)?;
-        let instance = wanted.or(&self.default_spec).to_instance();
-        instance.check().map_err(RequestError::Profile)?;
-        let (first, count) = (self.cards.len(), instance.cards().count());
-        if first + count > MAX_CARDS {
-            return Err(RequestError::TooManyCards);
-        }
-        let card = |(id, pci)| {
-            let (gid, profile) = (self.routes.0.own_host().gid(id), instance.card.clone());
-            CardSnapshot::new(CardInfo {
-                id,
-                node: node.clone(),
-                gid,
-                pci,
-                instance: instance.name.clone(),
-                profile,
-                host: None,
-            })
-        };
-        let cards: Vec<_> = (first.az()..).map(CardId).zip(instance.cards()).map(card).collect();
-        let written =
-            self.files.create(&instance, &cards).and_then(|()| identity::write(&self.fabric, &cards[0].card));
-        written.map_err(|cause| {
-            let _ = std::fs::remove_dir_all(self.fabric.node_root(node));
-            RequestError::Files(self.fabric.path().into(), cause)
-        })?;
-        self.rule_set.set_node(node, first..first + count, &self.location(node))?;
-        cards.iter().for_each(|it| self.routes.0.add_card(it.card.gid, it.card.id));
-        self.cards.extend(cards);
-        self.remote_hosts.revision += 1;
-        self.nodes.insert(node.clone(), (first..self.cards.len(), instance));
-        tracing::debug!(%node, count, "made a node");
-        Ok(first..self.cards.len())
-    }
-
     pub fn describe(&mut self, node: &NodeName, spec: &NodeSpec) -> Result<Vec<CardInfo>, RequestError> {
         let cards = self.node(node, spec)?;
         Ok(self.cards[cards].iter().map(|snapshot| snapshot.card.clone()).collect())
@@ -268,7 +257,7 @@ impl Registry {
 
     pub fn instance(&mut self, node: &NodeName) -> Result<Instance, RequestError> {
         self.node(node, &NodeSpec::default())?;
-        Ok(self.nodes[node].1.clone())
+        Ok(self.nodes[node].instance.clone())
     }
 
     fn snapshot_of(&self, cards: Range<usize>) -> StatsSnapshot {
@@ -276,7 +265,7 @@ impl Registry {
         for state in self.processes.values() {
             for (position, card) in state.cards.clone().enumerate() {
                 if cards.contains(&card) {
-                    state.stats.add_to(position, &mut snapshot[card - cards.start], self.cards.len());
+                    state.add_counts(position, &mut snapshot[card - cards.start], self.cards.len());
                     state.stats.add_depths_to(position, &mut snapshot[card - cards.start]);
                 }
             }
@@ -296,7 +285,7 @@ impl Registry {
         wanted: NodeFileSet,
     ) -> Result<NodeFileSet, RequestError> {
         let cards = self.node(node, &NodeSpec::default())?;
-        let files = self.files.provide(&self.nodes[node].1, &self.cards[cards], wanted);
+        let files = self.files.provide(&self.nodes[node].instance, &self.cards[cards], wanted);
         files.map_err(|cause| RequestError::Files(self.fabric.path().into(), cause))
     }
 
@@ -307,7 +296,9 @@ impl Registry {
         Ok(self.files.refresh_counters(&snapshot)?)
     }
 
+    /// The node is kept, since whoever has been given its shim may start at any time.
     pub fn provide_shim(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        self.add_node(node, &NodeSpec::default())?;
         self.provide_files(node, NodeFileSet::DevicesAndSysfs)?;
         Ok(self.files.provide_shim(node)?)
     }
@@ -335,12 +326,8 @@ impl Registry {
         listings.collect()
     }
 
-    /// `runs` are those that the process's environment names.
-    pub fn attach(
-        &mut self,
-        info: ProcessInfo,
-        runs: &[RunId],
-    ) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
+    /// `info` has the runs that the process's environment names.
+    pub fn attach(&mut self, mut info: ProcessInfo) -> Result<(ProcessId, Vec<OwnedFd>), RequestError> {
         let (node, node_use) = (&info.node.clone(), info.node_use);
         let cards = self.node(node, &NodeSpec::default())?;
         let mut processes = self.processes.values().filter(|state| state.cards == cards);
@@ -356,14 +343,16 @@ impl Registry {
             self.rule_set.rule_stats.1.try_clone()?,
         ];
         let process = self.next_id().ok_or(RequestError::TooManyProcesses)?;
-        self.findings.iter_mut().for_each(|finding| finding.on_attach(info.pid));
+        let of_runs = self.runs.values_mut().flat_map(|run| &mut run.findings);
+        self.findings.iter_mut().chain(of_runs).for_each(|finding| finding.on_attach(info.pid));
+        info.runs = self.runs_of(&info);
         let granted = vec![Amounts::default(); cards.len()];
         if let Some(pid) = info.pid {
             self.departed.came_back(pid);
         }
         let state = Process {
             watched: info.pid.and_then(|pid| Pid::from_raw(pid.az())).map(WatchedProcess::new),
-            runs: self.runs_of(&info, &cards, runs),
+            forgotten: FxHashMap::default(),
             cards,
             info,
             stats,
@@ -391,22 +380,35 @@ impl Registry {
     }
 
     pub fn detach(&mut self, process: ProcessId) {
+        if self.processes.contains_key(&process) {
+            self.withdraw(process);
+            self.release_id(process);
+        }
+    }
+
+    /// Call this once the process has ended, and so has stopped using its entries in the shared tables.
+    pub fn release_id(&mut self, process: ProcessId) {
+        self.free_ids.push_back(process.successor());
+    }
+
+    /// Takes back all that a process holds, except its id.
+    fn withdraw(&mut self, process: ProcessId) {
         let Some(state) = self.processes.remove(&process) else { return };
+        self.nodes.entry(state.info.node.clone()).and_modify(|node| node.used_at = Instant::now());
         for &(card, qp) in &state.qps {
             self.routes.0.set_owner(card, qp, None);
         }
         self.routes.0.detach(process);
         let all_cards = self.cards.len();
         for (position, snapshot) in self.cards[state.cards.clone()].iter_mut().enumerate() {
-            state.stats.add_to(position, snapshot, all_cards);
+            state.add_counts(position, snapshot, all_cards);
         }
         state.stats.add_findings_to(&mut self.findings, &state.info);
-        self.add_to_runs(&state.runs, state.cards.clone(), &state.stats);
+        self.add_to_runs(&state);
         self.free_key_blocks.extend(&state.key_blocks);
         if state.has_had_qp {
             self.departed.add(self.waits_of(&state), state);
         }
-        self.free_ids.push_back(process.successor());
         tracing::debug!(?process, "detached");
     }
 

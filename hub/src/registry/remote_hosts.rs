@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use az::Az;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use softefa_fabric::fault::{Location, MAX_RULES};
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::telemetry::waits::{FabricWaits, ProcessWaits};
 use softefa_fabric::topology::{
-    CardId, CardInfo, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer,
+    CardId, CardInfo, CardSerial, HostId, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer,
 };
 
 use super::{Registry, RequestError};
@@ -35,7 +35,6 @@ struct RemoteHost {
 #[derive(Default)]
 pub(crate) struct RemoteHosts {
     hosts: BTreeMap<HostId, RemoteHost>,
-    /// A forgotten host's nodes stay, so that their card numbers are used again if it comes back.
     nodes: FxHashMap<NodeName, (HostId, Range<usize>)>,
     /// This is the revision of our own [`HostState`].
     pub revision: u64,
@@ -54,6 +53,19 @@ impl RemoteHosts {
     pub(crate) fn check_is_free(&self, node: &NodeName) -> Result<(), RequestError> {
         self.holder_of(node)
             .map_or(Ok(()), |(_, host)| Err(RequestError::RemoteNode(node.clone(), host.address.clone())))
+    }
+
+    pub(super) fn check_is_ours(&self, node: &NodeName) -> Result<(), RequestError> {
+        self.holder_of(node)
+            .map_or(Ok(()), |(_, host)| Err(RequestError::NotOurs(node.clone(), host.address.clone())))
+    }
+
+    pub(super) fn an_unlinked_host(&self) -> Option<HostId> {
+        self.hosts.iter().find(|(_, it)| !it.is_linked).map(|(&host, _)| host)
+    }
+
+    pub(super) fn cards_of_unlinked(&self) -> impl Iterator<Item = Range<usize>> {
+        self.nodes.values().filter(|(host, _)| !self.hosts[host].is_linked).map(|(_, cards)| cards.clone())
     }
 
     pub(crate) fn revoke(&mut self, text: String) {
@@ -84,9 +96,7 @@ impl RemoteHosts {
 
 impl Registry {
     pub fn host_state(&self) -> HostState {
-        let own = self
-            .cards
-            .chunk_by(|one, next| one.card.node == next.card.node && one.card.host == next.card.host);
+        let own = CardSnapshot::by_node(&self.cards);
         let node = |cards: &[CardSnapshot]| {
             (cards.iter().map(|it| it.card.clone()).collect(), self.location(&cards[0].card.node))
         };
@@ -107,7 +117,7 @@ impl Registry {
         let mut replaced = Vec::new();
         for (cards, _) in &host_state.nodes {
             let is_its_own = |it: &CardInfo| {
-                it.id.index() < MAX_CARDS && it.gid == host.gid(it.id) && it.node == cards[0].node
+                it.gid == host.gid(CardSerial::of(it.gid)) && it.node == cards[0].node && !it.is_removed
             };
             if !((1..=MAX_CARDS_PER_NODE).contains(&cards.len()) && cards.iter().all(is_its_own)) {
                 return Err(RequestError::OutOfTurn);
@@ -128,6 +138,8 @@ impl Registry {
         let waits = self.remote_hosts.hosts.remove(&host).map(|it| it.waits).unwrap_or_default();
         self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true, waits });
         self.routes.0.add_host(host);
+        let current: FxHashSet<_> = host_state.nodes.iter().map(|(cards, _)| cards[0].gid).collect();
+        self.remove_nodes_of(host, |first_card| !current.contains(&first_card.gid));
         for (cards, location) in host_state.nodes {
             self.import_node(host, address, cards, &location)?;
         }
@@ -136,13 +148,7 @@ impl Registry {
 
     fn make_room_for(&mut self, host: HostId) -> Result<(), RequestError> {
         if !self.remote_hosts.hosts.contains_key(&host) && self.remote_hosts.hosts.len() + 1 == MAX_HOSTS {
-            let (&unlinked, _) = self
-                .remote_hosts
-                .hosts
-                .iter()
-                .find(|(_, it)| !it.is_linked)
-                .ok_or(RequestError::TooManyHosts)?;
-            self.forget(unlinked);
+            self.forget(self.remote_hosts.an_unlinked_host().ok_or(RequestError::TooManyHosts)?);
         }
         Ok(())
     }
@@ -154,26 +160,27 @@ impl Registry {
         cards: Vec<CardInfo>,
         location: &Location,
     ) -> Result<(), RequestError> {
-        let (name, end) = (cards[0].node.clone(), self.cards.len());
-        let numbers = match self.remote_hosts.nodes.get(&name) {
-            Some((holder, _)) if *holder == host && self.routes.0.card(cards[0].gid).is_some() => {
-                return Ok(());
-            }
-            Some((_, numbers)) if numbers.len() == cards.len() => numbers.clone(),
-            _ if end + cards.len() > MAX_CARDS => return Err(RequestError::TooManyCards),
-            _ => end..end + cards.len(),
-        };
-        self.rule_set.set_node(&name, numbers.clone(), location)?;
-        for (number, card) in numbers.clone().zip(cards) {
-            let card = CardInfo { id: CardId(number.az()), host: Some(address.into()), ..card };
-            self.routes.0.add_card(card.gid, card.id);
-            match self.cards.get_mut(number) {
-                Some(snapshot) => snapshot.card = card,
-                None => self.cards.push(CardSnapshot::new(card)),
-            }
+        let name = cards[0].node.clone();
+        if self.remote_hosts.nodes.contains_key(&name) {
+            return Ok(());
         }
+        let numbers = self.make_room(cards.len())?;
+        self.rule_set.set_node(&name, numbers.clone(), location)?;
+        let renumbered = numbers.clone().zip(cards).map(|(number, card)| {
+            CardSnapshot::new(CardInfo { id: CardId(number.az()), host: Some(address.into()), ..card })
+        });
+        self.enter_cards(renumbered.collect());
         self.remote_hosts.nodes.insert(name, (host, numbers));
         Ok(())
+    }
+
+    fn remove_nodes_of(&mut self, host: HostId, is_gone: impl Fn(&CardInfo) -> bool) {
+        let nodes = &mut self.remote_hosts.nodes;
+        let gone =
+            nodes.extract_if(|_, (holder, cards)| *holder == host && is_gone(&self.cards[cards.start].card));
+        for (_, (_, cards)) in gone.collect::<Vec<_>>() {
+            self.remove_cards(cards);
+        }
     }
 
     /// Notes that a host's link is down. Its nodes' names stay taken, since a link may heal.
@@ -183,6 +190,7 @@ impl Registry {
 
     pub fn forget(&mut self, host: HostId) {
         if self.remote_hosts.hosts.remove(&host).is_some() {
+            self.remove_nodes_of(host, |_| true);
             self.routes.0.remove_host(host);
             let _ = self.rule_set.import(host, Vec::new());
         }
@@ -194,5 +202,41 @@ impl Registry {
             self.rule_set.own_rules().filter(|it| it.rule.text == text).map(|it| it.id).collect();
         self.rule_set.drop_remote(text);
         self.remove_rules(&ids);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use softefa_fabric::topology::{FabricDir, NodeSpec};
+
+    use super::*;
+    use crate::config::HubConfig;
+    use crate::node_files::NoFiles;
+
+    /// Each host brings 256 cards, so a fabric has room for 31 beside one node of its own.
+    #[test]
+    fn the_cards_of_hosts_that_have_left_are_used_again() {
+        for leave in [Registry::forget, Registry::unlink] {
+            let directory = tempfile::tempdir().unwrap();
+            let mut registry =
+                Registry::new(FabricDir::new(directory.path()), Box::new(NoFiles), &HubConfig::default())
+                    .unwrap();
+            registry.add_node(&NodeName::numbered(0), &NodeSpec::default()).unwrap();
+            let model = registry.cards[0].card.clone();
+            for number in 1..=100 {
+                let host = HostId::from_random([0, 0, 0, number]);
+                let card = |serial: u16| CardInfo {
+                    node: format!("host{number}-{}", serial / 32).parse().unwrap(),
+                    gid: host.gid(CardSerial(serial)),
+                    ..model.clone()
+                };
+                let cards: Vec<_> = (0..256).map(card).collect();
+                let nodes = cards.chunks(32).map(|cards| (cards.to_vec(), Location::default())).collect();
+                registry.import(host, "there", HostState { revision: 1, nodes, rules: Vec::new() }).unwrap();
+                assert!(cards.iter().all(|card| registry.routes.0.card(card.gid).is_some()));
+                leave(&mut registry, host);
+            }
+            assert!(registry.has_node(&NodeName::numbered(0)));
+        }
     }
 }

@@ -21,8 +21,9 @@ use softefa_os::public_files::{make_public_directory, write_public_file};
 /// Writes the nodes' files for the hub.
 #[derive(Default)]
 pub struct Writer {
-    /// This is what each counter's file holds, so that only the files that change are written again.
-    counters: FxHashMap<PathBuf, u64>,
+    /// This is what each counter's file holds, so that only the files that change are written again. The outer
+    /// key is the node's directory.
+    counters: FxHashMap<PathBuf, FxHashMap<PathBuf, u64>>,
 }
 
 fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
@@ -117,8 +118,8 @@ impl Writer {
         // An earlier attempt may have failed halfway.
         for directory in ["bus", "class", "devices"].map(|it| sys.join(it)).iter().filter(|it| it.exists()) {
             fs::remove_dir_all(directory)?;
-            self.counters.retain(|path, _| !path.starts_with(directory));
         }
+        self.forget(root);
         write(&sys.join("class/infiniband_verbs/abi_version"), IB_USER_VERBS_ABI_VERSION)?;
         write(&sys.join("module/efa/initstate"), "live")?;
         link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
@@ -136,7 +137,12 @@ impl Writer {
         self.refresh_counters(root, cards)
     }
 
+    pub fn forget(&mut self, root: &Path) {
+        self.counters.remove(root);
+    }
+
     pub fn refresh_counters(&mut self, root: &Path, cards: &[CardSnapshot]) -> io::Result<()> {
+        let written = self.counters.entry(root.into()).or_default();
         for snapshot in cards {
             let device = root.join("sys/class/infiniband").join(snapshot.card.device_name());
             let port = snapshot.port_counters().map(|counter| ("ports/1/hw_counters", counter));
@@ -144,7 +150,7 @@ impl Writer {
                 port.chain(snapshot.driver_counters().map(|counter| ("hw_counters", counter)))
             {
                 let path = device.join(directory).join(name);
-                if self.counters.insert(path.clone(), value) != Some(value) {
+                if written.insert(path.clone(), value) != Some(value) {
                     write(&path, value)?;
                 }
             }
