@@ -21,7 +21,7 @@ use softefa_qemu::init;
 
 use crate::cli::{Command, Parsed};
 use crate::commands::{
-    attach, doctor, fault, instances, manual, pair, run, serve, status, top, vfio_user, vm,
+    attach, doctor, fault, instances, manual, node, pair, run, serve, status, top, vfio_user, vm,
 };
 use crate::report::capture;
 use crate::session::{panics, variables};
@@ -48,6 +48,7 @@ fn dispatch() -> Result<u8> {
         Command::Top(arguments) => top::run(&arguments),
         Command::Dissector => Ok(std::io::stdout().write_all(capture::DISSECTOR.as_bytes()).map(|()| 0)?),
         Command::Fault(command) => fault::run(&command),
+        Command::Node(command) => node::run(&command),
         Command::DockerArgs(arguments) => attach::docker_args(&arguments),
         Command::Cdi(arguments) => attach::cdi(&arguments),
         Command::Env(arguments) => attach::env(&arguments),

@@ -1,6 +1,7 @@
 //! A run's own temporary directory, with the preloaded library written out in it.
 
 use std::fs::{self, File};
+use std::net::Ipv6Addr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -8,6 +9,8 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::StatVfsMountFlags;
+use softefa_device_model::abi::Gid;
+use softefa_fabric::topology::HostId;
 use tempfile::TempDir;
 
 pub const SHIM: &[u8] = include_bytes!(env!("SOFTEFA_SHIM_PATH"));
@@ -44,8 +47,7 @@ impl Scratch {
             !parent.as_os_str().as_bytes().iter().any(is_separator),
             "LD_PRELOAD cannot name a path with a space or colon"
         );
-        let flags = rustix::fs::statvfs(&parent).map_err(io::Error::from)?.f_flag;
-        ensure!(!flags.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+        ensure!(!is_noexec(&parent)?, "it is mounted noexec");
         remove_abandoned(&parent);
 
         let private = fs::Permissions::from_mode(0o700);
@@ -86,6 +88,11 @@ impl Scratch {
     }
 }
 
+/// The loader cannot map a library from such a directory.
+pub fn is_noexec(directory: &Path) -> io::Result<bool> {
+    Ok(rustix::fs::statvfs(directory)?.f_flag.contains(StatVfsMountFlags::NOEXEC))
+}
+
 pub fn is_scratch(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_bytes().starts_with(PREFIX.as_bytes()))
 }
@@ -120,12 +127,12 @@ fn remove_abandoned(parent: &Path) {
     }
 }
 
-/// Removes the files in `/dev/shm` that libfabric names after these GIDs, and leaves when killed.
-pub fn remove_shm_files(gids: &[String]) {
-    let gid_of = |path: &PathBuf| Some(path.file_name()?.to_str()?.split_once('_')?.0.to_owned());
-    for path in
-        entries("/dev/shm".as_ref()).filter(|path| gid_of(path).is_some_and(|gid| gids.contains(&gid)))
-    {
+/// Removes the files in `/dev/shm` that libfabric names after the GIDs of a host, and leaves when killed.
+pub fn remove_shm_files(host: HostId) {
+    let gid_of = |path: &PathBuf| {
+        Some(Gid(path.file_name()?.to_str()?.split_once('_')?.0.parse::<Ipv6Addr>().ok()?.octets()))
+    };
+    for path in entries("/dev/shm".as_ref()).filter(|path| gid_of(path).map(HostId::of) == Some(host)) {
         let _ = fs::remove_file(path);
     }
 }

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -12,6 +11,7 @@ use softefa_fabric::topology::{FabricDir, NodeName};
 use softefa_hub::{in_container, preload_list};
 
 use crate::options::{FabricOption, NodeSpecOptions};
+use crate::scratch::is_noexec;
 use crate::session::variables::{NodeChoice, quoted};
 use crate::session::{fabric_dir, variables};
 
@@ -51,9 +51,6 @@ pub struct Env {
     pub target: DockerArgs,
 }
 
-/// `softefa serve &` may be the line before.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
 /// Makes `docker run $(softefa docker-args)` fail after we have failed, so that nothing runs without cards.
 pub fn stop_docker_if_waiting() {
     if std::env::args_os().nth(1).is_some_and(|command| command == "docker-args") {
@@ -63,7 +60,13 @@ pub fn stop_docker_if_waiting() {
 }
 
 fn connect(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
-    fabric_dir::connect(&fabric.path(), CONNECT_TIMEOUT)
+    let (fabric, client) = fabric_dir::connect(&fabric.path(), fabric_dir::START_UP)?;
+    ensure!(
+        !is_noexec(fabric.path())?,
+        "{} is mounted noexec, so no program could load the shim from it; serve the fabric elsewhere",
+        fabric.path().display()
+    );
+    Ok((fabric, client))
 }
 
 fn prepare_node(client: &mut Client, node: &NodeName, spec: &NodeSpecOptions) -> Result<()> {
@@ -112,12 +115,7 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
     );
     let mut nodes = arguments.node.clone();
     if nodes.is_empty() {
-        nodes = client
-            .snapshot()?
-            .into_iter()
-            .filter(|it| it.card.host.is_none())
-            .map(|it| it.card.node)
-            .collect();
+        nodes = client.nodes()?.into_iter().filter(|it| it.host.is_none()).map(|it| it.name).collect();
     }
     if nodes.is_empty() {
         nodes = [0, 1].map(NodeName::numbered).into();

@@ -18,9 +18,9 @@ use super::vm;
 use super::vm::{Guest, GuestOptions};
 use crate::exit;
 use crate::options::RunOptions;
-use crate::session::Session;
 use crate::session::program::warn_if_closed_to_the_shim;
 use crate::session::variables::NodeChoice;
+use crate::session::{self, Session};
 
 #[derive(Args)]
 #[command(mut_args(|it| if it.get_help_heading() == Some(vm::HEADING) { it.requires("vm") } else { it }))]
@@ -73,18 +73,16 @@ pub fn run(arguments: &Pair) -> Result<u8> {
     let other = NodeName::numbered((server != NodeName::numbered(1)).into());
     let nodes = [server, arguments.node.get(1).cloned().unwrap_or(other)];
     ensure!(!arguments.vm || nodes[0] != nodes[1], "two guests cannot share {}", nodes[0]);
-    let mut session = Session::start(&arguments.common, &nodes)?;
-    let started = if arguments.vm {
-        let guests = prepare_guests(&mut session, arguments, &nodes)?;
-        start_guests(&mut session, guests)
-    } else {
-        start_processes(&mut session, arguments, &nodes)
-    };
-    let status = started
-        .and_then(|client| await_both(&mut session, arguments.stop_server.then_some(client)))
-        .err()
-        .unwrap_or(0);
-    session.finish(status)
+    session::conduct(&arguments.common, &nodes, |session| {
+        let started = if arguments.vm {
+            let guests = prepare_guests(session, arguments, &nodes)?;
+            start_guests(session, guests)
+        } else {
+            start_processes(session, arguments, &nodes)
+        };
+        let ended = started.and_then(|client| await_both(session, arguments.stop_server.then_some(client)));
+        Ok(ended.err().unwrap_or(0))
+    })
 }
 
 impl Pair {

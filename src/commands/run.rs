@@ -9,7 +9,7 @@ use softefa_fabric::environment::Settings;
 use softefa_fabric::topology::{NodeName, host_list};
 
 use crate::options::{RunOptions, UserCommand};
-use crate::session::Session;
+use crate::session;
 use crate::session::program::{find_on_path, warn_if_closed_to_the_shim};
 use crate::session::variables::NodeChoice;
 
@@ -35,10 +35,10 @@ pub fn run(arguments: &Run) -> Result<u8> {
         (None, Some(nodes)) => (NodeChoice::ByRank(nodes), None),
         (None, None) => (NodeChoice::Inherited, Some(Settings::from_environment()?.node)),
     };
-    let mut session = Session::start(&arguments.common, node.as_slice())?;
-    warn_if_closed_to_the_shim(&arguments.command.words[0]);
-    let status = session.run_to_end(&mut session.command(&arguments.command.words, node_choice));
-    session.finish(status)
+    session::conduct(&arguments.common, node.as_slice(), |session| {
+        warn_if_closed_to_the_shim(&arguments.command.words[0]);
+        Ok(session.run_to_end(&mut session.command(&arguments.command.words, node_choice)))
+    })
 }
 
 /// Says whether the command is an MPI launcher with a list or a file of hosts that has `node0` in it.

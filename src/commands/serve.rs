@@ -63,7 +63,7 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     while supervisor.wait(None) != Event::Interrupted {}
     let findings = client.findings()?;
     let stats = client.snapshot()?;
-    let mut findings = findings::reports(&findings, &stats, &mut Symbols::default(), |_| true);
+    let mut findings = findings::reports(&findings, &findings, &stats, &mut Symbols::default());
     instruments.mark_allowed(&mut findings);
     findings::lines(&findings, false).into_iter().for_each(say);
     instruments.write_capture(&stats)?;

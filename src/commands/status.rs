@@ -105,12 +105,11 @@ pub fn run(arguments: &Status) -> Result<u8> {
     let processes = client.processes()?;
     let stats = client.snapshot()?;
     let mut symbols = Symbols::default();
-    let findings = findings::reports(&findings, &stats, &mut symbols, |_| true);
+    let findings = findings::reports(&findings, &findings, &stats, &mut symbols);
     let waits = Waits::find(&mut client, &mut symbols, &Scope::WHOLE_FABRIC)?;
     let wait_lines = waits.lines().iter().map(|line| format!("waiting: {}", printable(line))).collect();
-    let Report { cards, traffic, gpu_memory, .. } = Report::new(&stats, |_| true);
-    let nodes =
-        stats.chunk_by(|one, next| one.card.node == next.card.node).map(|cards| Node::new(cards, &processes));
+    let Report { cards, traffic, gpu_memory, .. } = Report::new(&stats, |card| !card.is_removed);
+    let nodes = CardSnapshot::by_node(&stats).map(|cards| Node::new(cards, &processes));
     let status = FabricStatus {
         format_version: 1,
         peers,

@@ -10,8 +10,8 @@ use softefa_os::stderr::say;
 use softefa_qemu::server::{Server, qemu_options};
 
 use crate::options::{AdminApiOption, RunOptions};
-use crate::session::Session;
 use crate::session::variables::quoted;
+use crate::session::{self, Session};
 
 /// This is the size of `sun_path` in `struct sockaddr_un`, which is `UNIX_PATH_MAX` in `linux/un.h`.
 const SUN_PATH_SIZE: usize = 108;
@@ -37,7 +37,10 @@ pub fn run(arguments: &VfioUser) -> Result<u8> {
     let mut common = arguments.common.clone();
     let cards = &mut common.hub.node_spec.cards;
     *cards = cards.or(arguments.socket.len().try_into().ok());
-    let mut session = Session::start(&common, std::slice::from_ref(&arguments.node))?;
+    session::conduct(&common, std::slice::from_ref(&arguments.node), |session| serve(session, arguments))
+}
+
+fn serve(session: &mut Session, arguments: &VfioUser) -> Result<u8> {
     let server =
         Server::start(session.fabric(), &arguments.node, arguments.api.admin_api, &arguments.socket)?;
     // QEMU may run in another directory, but a socket's path must be short.
@@ -48,7 +51,7 @@ pub fn run(arguments: &VfioUser) -> Result<u8> {
             .unwrap_or(socket.clone())
     };
     let options = qemu_options("2G", &arguments.socket.iter().map(findable).collect::<Vec<_>>());
-    if !common.quiet {
+    if !arguments.common.quiet {
         say(format_args!(
             "serving {} until interrupted; add these options to QEMU 10.1 or later",
             arguments.node
@@ -61,5 +64,5 @@ pub fn run(arguments: &VfioUser) -> Result<u8> {
     )?;
     let status = session.await_interruption();
     drop(server);
-    session.finish(status)
+    Ok(status)
 }

@@ -10,11 +10,12 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use softefa_fabric::topology::NodeName;
+use softefa_os::quantity;
 use softefa_qemu::launcher::{Accelerator, Ending, Role, Spec};
 use softefa_qemu::{KernelChoice, launcher};
 
 use crate::options::{AdminApiOption, RunOptions, UserCommand};
-use crate::session::{Session, cannot_run, panics};
+use crate::session::{self, Session, cannot_run, panics};
 
 #[derive(Args)]
 pub struct Vm {
@@ -112,11 +113,7 @@ fn directory(path: OsString) -> Result<OsString> {
 }
 
 fn mebibytes(text: &str) -> Result<u32, &'static str> {
-    let text = text.to_ascii_uppercase();
-    let text = text.trim_end_matches("IB").trim_end_matches('B');
-    let (number, unit) =
-        text.strip_suffix('G').map_or((text.strip_suffix('M').unwrap_or(text), 1), |number| (number, 1024));
-    let size = number.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));
+    let size = quantity::size(text, 1 << 20).and_then(|bytes| (bytes >> 20).try_into().ok());
     size.filter(|size| (256..=1 << 20).contains(size)).ok_or("give a size from 256M to 1024G")
 }
 
@@ -165,15 +162,11 @@ impl GuestOptions {
 }
 
 pub fn run(arguments: &Vm) -> Result<u8> {
-    let mut session = Session::start(&arguments.common, std::slice::from_ref(&arguments.node))?;
-    let mut guest = arguments.guest.prepare(
-        &mut session,
-        &arguments.node,
-        Role::Alone,
-        arguments.command.words.clone(),
-    )?;
-    let status = session.run_to_end(&mut guest.launcher);
-    session.finish(status)
+    let Vm { node, command, .. } = arguments;
+    session::conduct(&arguments.common, std::slice::from_ref(node), |session| {
+        let mut guest = arguments.guest.prepare(session, node, Role::Alone, command.words.clone())?;
+        Ok(session.run_to_end(&mut guest.launcher))
+    })
 }
 
 /// Runs in the launcher process. `directory` is the guest's, within the run's scratch directory.

@@ -117,8 +117,11 @@ impl<'a> RunTraffic<'a> {
             }
             Demand::EveryCard => {
                 let busy: HashSet<_> = self.busy_cards().collect();
-                let cards =
-                    self.fabric.iter().map(|it| &it.card).filter(|card| self.nodes.contains(&card.node));
+                let cards = self
+                    .fabric
+                    .iter()
+                    .map(|it| &it.card)
+                    .filter(|it| self.nodes.contains(&it.node) && !it.is_removed);
                 unused(
                     "card",
                     cards.map(|it| (format!("{} of {}", it.device_name(), it.node), busy.contains(&it.id))),

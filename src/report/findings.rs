@@ -50,27 +50,19 @@ struct SiteReport {
     frames: Vec<SourceLocation>,
 }
 
-/// Leaves only what has happened since `earlier`.
-pub fn subtract(findings: &mut Vec<Finding>, earlier: &[Finding]) {
-    findings.retain_mut(|now| {
-        now.count =
-            now.count.saturating_sub(earlier.iter().find(|it| it.is_like(now)).map_or(0, |it| it.count));
-        now.count > 0
-    });
-}
-
-/// Returns the findings that are `of_interest`, the gravest first. Those that are alike are adjacent.
+/// Returns `findings` with the gravest first, and those that are alike adjacent. `all` are those of the whole
+/// fabric, which may explain them.
 pub fn reports(
     findings: &[Finding],
+    all: &[Finding],
     stats: &[CardSnapshot],
     symbols: &mut Symbols,
-    of_interest: impl Fn(&Finding) -> bool,
 ) -> Vec<FindingReport> {
     let nodes: HashMap<_, _> = stats.iter().map(|it| (it.card.gid, &it.card.node)).collect();
     let cases = findings
         .iter()
-        .filter(|it| it.group.relevance != Relevance::TargetSide && of_interest(it))
-        .map(|it| Case::new(it, it.note.peer.and_then(|gid| nodes.get(&gid).copied()), findings));
+        .filter(|it| it.group.relevance != Relevance::TargetSide)
+        .map(|it| Case::new(it, it.note.peer.and_then(|gid| nodes.get(&gid).copied()), all));
     let mut reports = Vec::new();
     for (group, cases) in blame::groups(cases.collect()).iter().enumerate() {
         reports.extend(cases.iter().map(|case| FindingReport::new(case, group, stats, symbols)));

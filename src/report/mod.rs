@@ -26,6 +26,8 @@ use self::waits::Wait;
 pub struct Report {
     pub format_version: u32,
     pub exit_status: u8,
+    /// The hub ended before the run did, and took the counters and findings with it.
+    pub hub_lost: bool,
     pub cards: Vec<Card>,
     pub traffic: Vec<Traffic>,
     pub gpu_memory: Vec<GpuMemory>,
@@ -112,11 +114,13 @@ impl Report {
         let cards = stats
             .iter()
             .filter(|it| of_interest(&it.card) && it.card.host.is_none())
+            .filter(|it| !it.card.is_removed || it.queue_pairs > 0)
             .map(Card::new)
             .collect();
         Self {
             format_version: 1,
             exit_status: 0,
+            hub_lost: false,
             cards,
             traffic: traffic.into_values().collect(),
             gpu_memory: stats

@@ -1,20 +1,19 @@
 //! A fabric's directory: making it, and reaching the hub in it.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use rustix::fs::FlockOperation;
 use softefa_fabric::control::{Client, ClientError};
 use softefa_fabric::topology::FabricDir;
-use softefa_hub::{Hub, HubConfig, HubError, HubFiles};
-
-use crate::scratch::SHIM;
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-const JOIN_ATTEMPTS: u32 = 200;
+/// Some commands wait this long for the hub, because `softefa serve &` may be the line before them.
+pub const START_UP: Duration = Duration::from_secs(5);
 
 /// Dropping it removes a directory that it made, unless someone has put something in it.
 pub struct OwnedFabricDir {
@@ -22,7 +21,7 @@ pub struct OwnedFabricDir {
     is_new: bool,
 }
 
-fn unusable(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
+pub fn unusable(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
     anyhow!(
         "cannot use {} as a fabric: {cause}; give --fabric a directory that you can write to",
         path.display()
@@ -31,45 +30,40 @@ fn unusable(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
 
 impl OwnedFabricDir {
     pub fn make(path: &Path) -> Result<Self> {
-        let is_new = match DirBuilder::new().mode(0o700).create(path) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(unusable(path, error)),
-            made => made.is_ok(),
-        };
-        Ok(Self {
-            fabric: FabricDir::new(path.canonicalize().map_err(|error| unusable(path, error))?),
-            is_new,
-        })
-    }
-
-    /// Several runs may start on one directory at once, or as its hub stops. Its lock picks the host.
-    pub fn join_or_host(&self, config: &HubConfig) -> Result<(Client, Option<Hub>)> {
-        let join = || Client::connect(&self.fabric).and_then(|mut client| client.hold().map(|()| client));
-        for attempts_left in (0..JOIN_ATTEMPTS).rev() {
-            match Hub::start(&self.fabric, HubFiles::for_a_run(&self.fabric, SHIM), config) {
-                Ok(hub) => return Ok((join()?, Some(hub))),
-                Err(HubError::Taken(_)) => {}
-                // Its permissions may let us join, and no more.
-                Err(HubError::Io { step, cause, .. }) => {
-                    return join()
-                        .map(|client| (client, None))
-                        .map_err(|_| unusable(self.fabric.path(), format!("cannot {step}: {cause}")));
-                }
-                Err(error) => return Err(error.into()),
-            }
-            match join() {
-                Err(ClientError::Connect { .. } | ClientError::Connection(_)) if attempts_left > 0 => {
-                    std::thread::sleep(RETRY_INTERVAL)
-                }
-                joined => return Ok((joined?, None)),
+        loop {
+            let is_new = make_private(path)?;
+            match path.canonicalize() {
+                Ok(path) => return Ok(Self { fabric: FabricDir::new(path), is_new }),
+                // A run that has just ended has removed it.
+                Err(error)
+                    if error.kind() == ErrorKind::NotFound && !path.components().as_path().is_symlink() => {}
+                Err(error) => return Err(unusable(path, error)),
             }
         }
-        unreachable!("the last attempt returns")
+    }
+
+    /// Makes the directory again, if a run that has ended has removed it.
+    pub fn renew(&mut self) -> Result<()> {
+        self.is_new |= make_private(self.fabric.path())?;
+        Ok(())
+    }
+}
+
+/// Says whether the directory is new.
+fn make_private(path: &Path) -> Result<bool> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(unusable(path, error)),
+        made => Ok(made.is_ok()),
     }
 }
 
 impl Drop for OwnedFabricDir {
+    /// A hub that has the lock may be about to write its first file.
     fn drop(&mut self) {
-        if self.is_new {
+        if self.is_new
+            && let Ok(directory) = File::open(self.fabric.path())
+            && rustix::fs::flock(&directory, FlockOperation::NonBlockingLockExclusive).is_ok()
+        {
             let _ = fs::remove_dir(self.fabric.path());
         }
     }

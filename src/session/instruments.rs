@@ -50,7 +50,7 @@ impl<'a> Instruments<'a> {
         Some(format!("--check fails the run; `--allow {}` would let it pass", kinds.join(",")))
     }
 
-    /// `stats` covers the whole fabric, since the start.
+    /// `stats` are the counts of the processes that were captured.
     pub fn write_capture(&mut self, stats: &[CardSnapshot]) -> Result<()> {
         let Some(capture) = self.capture.take() else { return Ok(()) };
         let sent = stats.iter().map(|card| card.counter(Counter::TxPkts)).fold(0, u64::saturating_add);

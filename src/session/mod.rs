@@ -2,6 +2,7 @@
 
 pub mod fabric_dir;
 pub mod instruments;
+mod membership;
 pub mod panics;
 pub mod program;
 pub mod supervisor;
@@ -22,14 +23,15 @@ use softefa_fabric::control::Client;
 use softefa_fabric::control::protocol::RunScope;
 use softefa_fabric::environment;
 use softefa_fabric::environment::Settings;
-use softefa_fabric::telemetry::{Finding, StatsSnapshot};
+use softefa_fabric::telemetry::StatsSnapshot;
 use softefa_fabric::topology::{CardInfo, FabricDir, NodeName, RunId};
-use softefa_hub::Hub;
-use softefa_os::panic::PanicFifo;
+use softefa_hub::HubConfig;
+use softefa_os::clock;
+use softefa_os::fifo::{RunFifo, Topic};
 use softefa_os::stderr::say;
 
-use self::fabric_dir::OwnedFabricDir;
 use self::instruments::Instruments;
+use self::membership::Membership;
 use self::supervisor::{Event, Supervisor};
 use self::variables::NodeChoice;
 use self::verdict::Verdict;
@@ -37,19 +39,15 @@ use crate::exit;
 use crate::options::RunOptions;
 use crate::report::output::OutputFile;
 use crate::report::waits::Wait;
-use crate::scratch::{self, Scratch};
+use crate::scratch::Scratch;
 use crate::stand_ins::{nvidia, ssh};
 
-/// The fields are dropped in this order.
 pub struct Session<'a> {
     options: &'a RunOptions,
-    supervisor: Supervisor,
-    /// It keeps the hub alive, and so [`Session::finish`] drops it before it waits for the hub.
-    client: Option<Client>,
-    /// This is `None` if the fabric is someone else's.
-    hub: Option<Hub>,
-    directory: OwnedFabricDir,
-    scratch: Scratch,
+    supervisor: &'a mut Supervisor,
+    membership: &'a mut Membership,
+    scratch: &'a Scratch,
+    bypasses: RunFifo,
     report_file: Option<OutputFile>,
     instruments: Instruments<'a>,
     id: RunId,
@@ -59,35 +57,91 @@ pub struct Session<'a> {
     /// Lists the fault rules that this run added.
     rule_ids: Vec<u64>,
     stats_at_start: StatsSnapshot,
-    findings_at_start: Vec<Finding>,
+    /// This is the start on the clock that findings use.
+    started_at: u64,
     interrupted: bool,
     /// This is what the run was waiting for, once it has timed out or been interrupted.
     waits: Option<Vec<Wait>>,
 }
 
-impl<'a> Session<'a> {
-    /// Joins or hosts the fabric, and makes `nodes` and those that the options ask for.
-    pub fn start(options: &'a RunOptions, nodes: &[NodeName]) -> Result<Self> {
-        let started = Instant::now();
+/// What a session borrows. It is given up after the session, in the order of the fields.
+struct Resources {
+    membership: Membership,
+    scratch: Scratch,
+    supervisor: Supervisor,
+    config: HubConfig,
+    report_file: Option<OutputFile>,
+}
+
+impl Resources {
+    fn new(options: &RunOptions) -> Result<Self> {
         let mut supervisor = Supervisor::new(options.timeout)?;
         environment::start_logging()?;
         // The shim would find the same fault, but later and in every process.
         Settings::from_environment()?;
+        supervisor.split()?;
         let report_file =
             options.report.as_deref().map(|path| OutputFile::prepare(path, "--report")).transpose()?;
         let config = options.hub.load()?;
         let scratch = Scratch::create()?;
-        supervisor.watch_for_panics(PanicFifo::create(scratch.path()).context("cannot make a FIFO")?);
-
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
         let path = given.map_or_else(|| scratch.path().join("fabric"), PathBuf::from);
-        let directory = OwnedFabricDir::make(&path)?;
-        let (mut client, hub) = directory.join_or_host(&config)?;
+        let membership = Membership::join_or_host(&path, &config)?;
+        Ok(Self { membership, scratch, supervisor, config, report_file })
+    }
+}
+
+/// Joins or hosts the fabric, and makes `nodes` and those that the options ask for. `act` gets the session or
+/// the reason why there is none, and returns softefa's exit status.
+pub fn open(
+    options: &RunOptions,
+    nodes: &[NodeName],
+    act: impl FnOnce(Result<Session>) -> Result<u8>,
+) -> Result<u8> {
+    let mut resources = match Resources::new(options) {
+        Ok(resources) => resources,
+        Err(error) => return act(Err(error)),
+    };
+    // Other runs may have joined by now, so even after an error the hub must stay for them.
+    let status = act(Session::start(options, nodes, &mut resources)).unwrap_or_else(|error| {
+        say(format_args!("{error:#}"));
+        exit::FAILED
+    });
+    resources.supervisor.end_all();
+    resources.membership.leave(&mut resources.supervisor, status);
+    Ok(status)
+}
+
+/// Runs `commands` in a session, which returns their status. It then reports, and returns softefa's own.
+pub fn conduct(
+    options: &RunOptions,
+    nodes: &[NodeName],
+    commands: impl FnOnce(&mut Session) -> Result<u8>,
+) -> Result<u8> {
+    open(options, nodes, |session| {
+        let mut session = session?;
+        let status = commands(&mut session)?;
+        session.finish(status)
+    })
+}
+
+impl<'a> Session<'a> {
+    fn start(options: &'a RunOptions, nodes: &[NodeName], resources: &'a mut Resources) -> Result<Self> {
+        let Resources { membership, scratch, supervisor, config, report_file } = resources;
+        let (started, started_at) = (Instant::now(), clock::now());
+        let fifo = |topic| RunFifo::create(scratch.path(), topic).context("cannot make a FIFO");
+        supervisor.watch_for_panics(fifo(Topic::Panics)?);
+        let is_host = membership.is_host();
         ensure!(
-            hub.is_some() || options.hub.config.is_none(),
+            is_host || options.hub.config.is_none(),
             "{} has its hub already; give --config to that, or use --fabric= for a new one",
-            path.display()
+            membership.fabric().path().display()
         );
+        let client = &mut membership.client;
+        // From now on the hub gives none of the run's nodes up to make room.
+        let id = RunId(RandomState::new().hash_one(std::process::id()));
+        let numbered_nodes = options.hub.node_count.unwrap_or(0);
+        client.begin_run(RunScope { id, numbered_nodes, other_nodes: nodes.into(), is_host })?;
         if options.hub.node_count.is_some() {
             scratch.stand_in_for(ssh::NAME)?;
         }
@@ -114,13 +168,11 @@ impl<'a> Session<'a> {
         let rule_ids = options
             .hub
             .faults
-            .rules(&config)?
+            .rules(config)?
             .into_iter()
             .map(|rule| client.add_rule(rule, config.seed))
             .collect::<Result<_, _>>()?;
-        let instruments = Instruments::start(&options.instruments, &mut client)?;
-        let id = RunId(RandomState::new().hash_one(std::process::id()));
-        client.begin_run(RunScope { id, nodes: nodes.clone(), is_host: hub.is_some() })?;
+        let instruments = Instruments::start(&options.instruments, client)?;
         // A command runs on node0 by default, which is no reason to expect traffic there if a file names others.
         let mut own_nodes: Vec<_> = config.nodes.iter().map(|(node, _)| node.clone()).collect();
         for node in if own_nodes.is_empty() { nodes } else { options.hub.numbered_nodes().collect() } {
@@ -129,19 +181,17 @@ impl<'a> Session<'a> {
             }
         }
         let stats_at_start = client.snapshot()?;
-        let findings_at_start = client.findings()?;
         Ok(Self {
             options,
             supervisor,
-            client: Some(client),
-            hub,
-            directory,
+            membership,
             scratch,
-            report_file,
+            bypasses: fifo(Topic::Bypasses)?,
+            report_file: report_file.take(),
             nodes: own_nodes,
             rule_ids,
             stats_at_start,
-            findings_at_start,
+            started_at,
             instruments,
             interrupted: false,
             waits: None,
@@ -155,7 +205,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn fabric(&self) -> &FabricDir {
-        &self.directory.fabric
+        self.membership.fabric()
     }
 
     /// Returns a directory that is removed when the run ends.
@@ -164,7 +214,7 @@ impl<'a> Session<'a> {
     }
 
     fn client(&mut self) -> &mut Client {
-        self.client.as_mut().expect("only `finish` drops it")
+        &mut self.membership.client
     }
 
     pub fn cards_of(&mut self, node: &NodeName) -> Result<Vec<CardInfo>> {
@@ -238,7 +288,7 @@ impl<'a> Session<'a> {
                     self.on_interrupt();
                     self.supervisor.resume_commands();
                 }
-                Event::Panicked => return Err(exit::FAILED),
+                Event::Panicked | Event::Parted => return Err(exit::FAILED),
                 Event::TimedOut => return Err(self.time_out()),
             }
         }
@@ -259,46 +309,22 @@ impl<'a> Session<'a> {
     }
 
     /// Ends what is left of the run, reports, and returns softefa's exit status.
-    pub fn finish(mut self, command_status: u8) -> Result<u8> {
+    fn finish(mut self, command_status: u8) -> Result<u8> {
         self.supervisor.end_all();
+        if self.supervisor.has_parted() {
+            // softefa has been killed, so nobody is waiting for a report.
+            return Ok(exit::FAILED);
+        }
         let panicked = self.check_for_panic();
         self.supervisor.stop_watching_for_panics();
         let status = if panicked.is_ok() { command_status } else { exit::FAILED };
 
         let verdict = self.verdict(status)?;
-        self.client = None;
         self.print(&verdict, status);
-        let Verdict { report, stats, .. } = verdict;
+        let Verdict { report, own, .. } = verdict;
         let reported = self.write_report(&report);
-        let captured = self.instruments.write_capture(&stats);
-        if self.hub.is_some() {
-            self.serve_other_runs();
-            scratch::remove_shm_files(&stats.iter().map(|it| it.card.gid.to_string()).collect::<Vec<_>>());
-        }
+        let captured = self.instruments.write_capture(&own);
         panicked.and(reported).and(captured).map(|()| report.exit_status)
-    }
-
-    /// Runs that have joined this one's fabric still need its hub.
-    fn serve_other_runs(&mut self) {
-        let Some(hub) = self.hub.as_ref().filter(|_| !self.interrupted) else { return };
-        hub.stop_when_released();
-        for waited_ms in 0.. {
-            if hub.has_stopped() || self.supervisor.wait(Some(Duration::from_millis(1))) != Event::Nothing {
-                return;
-            }
-            if waited_ms == 1000 && !self.options.quiet {
-                say(format_args!(
-                    "serving {} until the other runs on it end",
-                    self.fabric().path().display()
-                ));
-            }
-        }
-    }
-}
-
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        self.supervisor.end_all();
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use softefa_os::panic::PanicFifo;
+use softefa_os::fifo::Topic;
 
 use super::supervisor;
 
@@ -17,7 +17,7 @@ pub fn set_enclosing_run(scratch: PathBuf) {
 
 pub fn tell_enclosing_run() {
     if let Some(scratch) = ENCLOSING_RUN.get() {
-        PanicFifo::report(scratch);
+        Topic::Panics.post(scratch, [b"!"]);
     }
 }
 

@@ -1,6 +1,12 @@
 //! Starts the commands, passes signals on, and sees to it that no process outlives the run.
+//!
+//! A run is two processes. The *front* is the one that the user has started, and only passes on signals and the
+//! exit status. Its child, the *worker*, does all else. If either is killed, the other ends the run's processes.
 
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
@@ -11,8 +17,10 @@ use nix::libc::SI_KERNEL;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::FdFlags;
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
-use softefa_os::panic::{self, PanicFifo};
+use softefa_os::fifo::RunFifo;
+use softefa_os::panic;
 use softefa_os::process_tree::{descendants, shell_status};
 use softefa_os::stderr::say;
 
@@ -32,6 +40,8 @@ pub enum Event {
     Interrupted,
     /// A process of the run has reported a panic.
     Panicked,
+    /// The run's other process has gone, or the worker has gone to the background.
+    Parted,
     /// The time limit of the whole run is over.
     TimedOut,
     /// The time that the caller was willing to wait is over.
@@ -46,7 +56,9 @@ pub struct Supervisor {
     deadline: Option<Instant>,
     running: Vec<Pid>,
     inherited: InheritedProcesses,
-    panics: Option<PanicFifo>,
+    panics: Option<RunFifo>,
+    /// This socket joins the front and the worker.
+    partner: Option<UnixStream>,
 }
 
 impl Supervisor {
@@ -75,10 +87,82 @@ impl Supervisor {
             running: Vec::new(),
             inherited,
             panics: None,
+            partner: None,
         })
     }
 
-    pub fn watch_for_panics(&mut self, fifo: PanicFifo) {
+    /// Returns in the worker alone. Call it before any thread starts.
+    pub fn split(&mut self) -> Result<()> {
+        let (fronts, workers) = UnixStream::pair().context("cannot make a socket")?;
+        // SAFETY: the process has one thread.
+        #[allow(unsafe_code, reason = "forks")]
+        match unsafe { nix::libc::fork() } {
+            -1 => Err(io::Error::last_os_error()).context("cannot fork"),
+            0 => {
+                (self.partner, self.inherited) = (Some(workers), InheritedProcesses(Vec::new()));
+                process::set_child_subreaper(Some(process::getpid())).context("cannot adopt orphans")
+            }
+            worker => {
+                drop(workers);
+                (self.partner, self.deadline) = (Some(fronts), None);
+                self.running.extend(Pid::from_raw(worker));
+                std::process::exit(self.await_worker().into())
+            }
+        }
+    }
+
+    fn await_worker(&mut self) -> u8 {
+        loop {
+            match self.wait(None) {
+                Event::Interrupted => self.resume_commands(),
+                Event::Parted => {
+                    let mut status = [0];
+                    if self.partner.take().is_some_and(|mut worker| worker.read_exact(&mut status).is_ok()) {
+                        return status[0];
+                    }
+                }
+                Event::Exited(_, status) => {
+                    // A worker that went to the background and then ended has sent the same status.
+                    self.inherited.end_all_others(Duration::ZERO);
+                    return status;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Lets the front exit with `status`, and gives up all that would keep the user waiting for the worker.
+    pub fn go_to_background(&mut self, status: u8) {
+        let _ = process::setsid();
+        let _ = std::env::set_current_dir("/");
+        let listed = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let numbers: Vec<RawFd> = listed.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+        if let Ok(nothing) = File::options().read(true).write(true).open("/dev/null") {
+            #[allow(unsafe_code, reason = "replaces the descriptors that were inherited")]
+            for number in numbers {
+                // SAFETY: all of softefa's own are closed on exec, so nothing here owns any other.
+                unsafe {
+                    if rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(number)) == Ok(FdFlags::empty()) {
+                        nix::libc::dup2(nothing.as_raw_fd(), number);
+                    }
+                }
+            }
+        }
+        if let Some(mut front) = self.partner.take() {
+            let _ = front.write_all(&[status]);
+        }
+        (self.deadline, self.panics) = (None, None);
+    }
+
+    /// In the worker, this says that the front has been killed.
+    pub fn has_parted(&self) -> bool {
+        self.partner.as_ref().is_some_and(|partner| {
+            rustix::event::poll(&mut [PollFd::new(partner, PollFlags::IN)], Some(&Default::default()))
+                == Ok(1)
+        })
+    }
+
+    pub fn watch_for_panics(&mut self, fifo: RunFifo) {
         self.panics = Some(fifo);
     }
 
@@ -87,7 +171,7 @@ impl Supervisor {
     }
 
     pub fn has_seen_panic(&self) -> bool {
-        self.panics.as_ref().is_some_and(PanicFifo::has_report)
+        self.panics.as_ref().is_some_and(RunFifo::has_posts)
     }
 
     pub fn spawn(&mut self, command: &mut Command) -> io::Result<Pid> {
@@ -118,6 +202,9 @@ impl Supervisor {
             if let Some(event) = event {
                 return event;
             }
+            if self.has_parted() {
+                return Event::Parted;
+            }
             let now = Instant::now();
             if self.deadline.is_some_and(|deadline| deadline <= now) {
                 return Event::TimedOut;
@@ -129,13 +216,12 @@ impl Supervisor {
         }
     }
 
-    /// Sleeps until a signal is pending, a panic is reported, or `limit` has passed.
+    /// Sleeps until a signal is pending, a panic is reported, the partner has gone, or `limit` has passed.
     fn sleep(&self, limit: Option<Duration>) {
         let limit = limit.and_then(|limit| limit.try_into().ok());
         let mut fds = vec![PollFd::new(&self.signals, PollFlags::IN)];
-        if let Some(panics) = &self.panics {
-            fds.push(PollFd::new(panics, PollFlags::IN));
-        }
+        fds.extend(self.panics.iter().map(|panics| PollFd::new(panics, PollFlags::IN)));
+        fds.extend(self.partner.iter().map(|partner| PollFd::new(partner, PollFlags::IN)));
         let _ = rustix::event::poll(&mut fds, limit.as_ref());
     }
 
@@ -174,7 +260,7 @@ impl Supervisor {
 
     /// Ends every process of the run, and returns when all are gone.
     pub fn end_all(&mut self) {
-        self.inherited.end_all_others();
+        self.inherited.end_all_others(if self.has_parted() { Duration::ZERO } else { GRACE });
         self.running.clear();
     }
 }
@@ -182,7 +268,7 @@ impl Supervisor {
 /// Does what [`Supervisor::end_all`] does, from any thread, if this process has had a supervisor.
 pub fn end_all_after_panic() {
     if let Some(inherited) = INHERITED.get() {
-        inherited.end_all_others();
+        inherited.end_all_others(GRACE);
     }
 }
 
@@ -202,8 +288,8 @@ impl InheritedProcesses {
         descendants(process::getpid()).into_iter().filter(|it| !spared.contains(it)).collect()
     }
 
-    fn end_all_others(&self) {
-        let kill_at = Instant::now() + GRACE;
+    fn end_all_others(&self, grace: Duration) {
+        let kill_at = Instant::now() + grace;
         let mut has_sent_sigterm = false;
         // `wait` fails once there is no child, and as subreaper we then have no descendant at all.
         while let Ok(reaped) = process::wait(WaitOptions::NOHANG) {

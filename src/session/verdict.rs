@@ -1,15 +1,17 @@
 //! The end of a run: why it hung, what it did, and whether that makes it fail.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use softefa_fabric::telemetry::{CardSnapshot, Finding, StatsSnapshot};
+use softefa_fabric::telemetry::{CardSnapshot, StatsSnapshot};
 use softefa_fabric::topology::NodeName;
 use softefa_os::stderr::say;
 
 use super::Session;
 use crate::exit;
+use crate::options::demands::DemandOptions;
 use crate::report::demands::RunTraffic;
 use crate::report::findings::FindingReport;
 use crate::report::symbols::Symbols;
@@ -18,6 +20,9 @@ use crate::report::{Report, findings, summary};
 
 /// The terminal's interrupt reaches the run's processes when it reaches us, so they may be gone this long.
 const INTERRUPT_DELAY: Duration = Duration::from_millis(500);
+
+/// The summary names this many programs and libraries that have lost the shim.
+const MAX_BYPASSES: usize = 3;
 
 /// What the hub has counted since the run began.
 struct Counts {
@@ -30,8 +35,8 @@ struct Counts {
 
 pub(super) struct Verdict {
     pub report: Report,
-    /// This covers the whole fabric.
-    pub stats: StatsSnapshot,
+    /// These are the counts of the run's own processes.
+    pub own: Vec<CardSnapshot>,
     /// Each says why the run fails although its commands have succeeded.
     failures: Vec<String>,
     /// This says that the cards were hardly used.
@@ -62,10 +67,10 @@ impl Session<'_> {
     fn explain_hang(&mut self, event: &str, min_age: Duration, is_interrupt: bool) -> Result<Vec<String>> {
         self.waits = Some(Vec::new());
         let counts = self.counts()?;
-        let is_host = self.hub.is_some();
         let scope = Scope {
             min_age,
-            is_ours: &|node| is_host || counts.nodes.contains(node),
+            is_ours: &|node| counts.nodes.contains(node),
+            run: Some(self.id),
             overdue_run: (!is_interrupt).then(|| self.started.elapsed()),
             interrupted_within: if is_interrupt { INTERRUPT_DELAY } else { Duration::ZERO },
         };
@@ -84,9 +89,7 @@ impl Session<'_> {
         let id = self.id;
         let own = self.client().run_snapshot(id)?;
         let mut fabric = self.client().snapshot()?;
-        for (now, then) in fabric.iter_mut().zip(&self.stats_at_start) {
-            now.subtract(then);
-        }
+        CardSnapshot::subtract_all(&mut fabric, &self.stats_at_start);
         let mut nodes = self.nodes.clone();
         for card in &own {
             if !nodes.contains(&card.card.node) {
@@ -98,14 +101,14 @@ impl Session<'_> {
 
     /// A run on someone else's fabric reports only on its own nodes.
     fn is_ours(&self, counts: &Counts, node: &NodeName) -> bool {
-        self.hub.is_some() || counts.nodes.contains(node)
+        self.membership.is_host() || counts.nodes.contains(node)
     }
 
     fn findings(&mut self, counts: &Counts, has_failed: bool) -> Result<Vec<FindingReport>> {
-        let mut findings = self.client().findings()?;
-        findings::subtract(&mut findings, &self.findings_at_start);
-        let is_ours = |it: &Finding| self.is_ours(counts, &it.node);
-        let mut findings = findings::reports(&findings, &counts.fabric, &mut Symbols::default(), is_ours);
+        let id = self.id;
+        let (own, mut all) = (self.client().run_findings(id)?, self.client().findings()?);
+        all.retain(|it| it.last_at >= self.started_at);
+        let mut findings = findings::reports(&own, &all, &counts.fabric, &mut Symbols::default());
         self.instruments.mark_allowed(&mut findings);
         if has_failed {
             findings::put_cause_first(&mut findings);
@@ -115,9 +118,32 @@ impl Session<'_> {
 
     /// Judges a run whose commands have ended with `status`. It prints nothing.
     pub(super) fn verdict(&mut self, status: u8) -> Result<Verdict> {
+        match self.verdict_from_hub(status) {
+            Err(_) if self.client().check_connection().is_err() => Ok(self.verdict_without_hub(status)),
+            verdict => verdict,
+        }
+    }
+
+    /// What cannot be confirmed does not pass.
+    fn verdict_without_hub(&self, status: u8) -> Verdict {
+        let DemandOptions { require_traffic, require } = &self.options.demands;
+        let has_demands = self.is_checked() || *require_traffic || !require.is_empty();
+        let failure = (status == 0 && has_demands)
+            .then(|| "without them, the run cannot show that it meets --check or its demands".into());
+        let exit_status = if failure.is_some() { exit::FAILED } else { status };
+        let lost = "the hub ended before the run did, so the counters and findings are lost".into();
+        Verdict {
+            report: Report { exit_status, hub_lost: true, ..Report::new(&[], |_| true) },
+            own: Vec::new(),
+            failures: [lost].into_iter().chain(failure).collect(),
+            warning: None,
+        }
+    }
+
+    fn verdict_from_hub(&mut self, status: u8) -> Result<Verdict> {
         let counts = self.counts().context("cannot read the counters")?;
         let mut rules = self.client().rules()?;
-        rules.retain(|rule| self.hub.is_some() || self.rule_ids.contains(&rule.id));
+        rules.retain(|rule| self.membership.is_host() || self.rule_ids.contains(&rule.id));
         let mut report = Report {
             exit_status: status,
             faults: rules.into_iter().map(Into::into).collect(),
@@ -140,13 +166,17 @@ impl Session<'_> {
             Some(_) => None,
             None => summary::no_traffic_line(&report).or_else(|| traffic.warning().filter(|_| may_be_hollow)),
         };
-        Ok(Verdict { report, stats: counts.fabric, failures, warning })
+        Ok(Verdict { report, own: counts.own, failures, warning })
     }
 
     /// `status` is the one that the verdict was given.
     pub(super) fn print(&self, Verdict { report, failures, warning, .. }: &Verdict, status: u8) {
         if !self.options.quiet {
             summary::lines(report, status != 0).iter().chain(warning).for_each(say);
+            if status != 0 || report.traffic.is_empty() {
+                let bypasses = self.bypasses.take();
+                bypasses.lines().collect::<BTreeSet<_>>().into_iter().take(MAX_BYPASSES).for_each(say);
+            }
         }
         failures.iter().for_each(say);
         if report.exit_status != 0

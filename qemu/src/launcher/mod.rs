@@ -113,8 +113,12 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let modules = image::modules::in_order_of_loading(&kernel, &tools, &own_modules)?;
 
     let fabric = FabricDir::new(&spec.fabric);
-    let everyone: Vec<_> =
-        Client::connect(&fabric)?.snapshot()?.into_iter().map(|snapshot| snapshot.card).collect();
+    let everyone: Vec<_> = Client::connect(&fabric)?
+        .snapshot()?
+        .into_iter()
+        .map(|it| it.card)
+        .filter(|it| !it.is_removed)
+        .collect();
     let cards: Vec<_> = everyone.iter().filter(|card| card.node == spec.node).collect();
     initramfs::write(&job::describe(spec, &everyone, cards[0], &kernel, &modules), &modules)
         .context("cannot make the initramfs")?;

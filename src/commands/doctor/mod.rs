@@ -23,7 +23,7 @@ use self::linkage::Linkage;
 use self::verdict::{Grade, Verdict};
 use crate::options::RunOptions;
 use crate::session::program::{Program, file_contains};
-use crate::session::{Session, program};
+use crate::session::{self, program};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -40,16 +40,23 @@ pub fn run(arguments: &Doctor) -> Result<u8> {
     verdicts.extend(linkage.iter().flat_map(examine_linkage));
 
     let options = RunOptions { timeout: Some(Duration::from_secs(120)), ..RunOptions::default() };
-    match Session::start(&options, &[NodeName::numbered(0)]) {
-        Ok(mut session) => {
-            if linkage.as_ref().is_none_or(Linkage::uses_libibverbs) {
-                verdicts.extend(libraries::examine(&mut session, linkage.as_ref(), command)?);
+    session::open(&options, &[NodeName::numbered(0)], |session| {
+        match session {
+            Ok(mut session) => {
+                if linkage.as_ref().is_none_or(Linkage::uses_libibverbs) {
+                    verdicts.extend(libraries::examine(&mut session, linkage.as_ref(), command)?);
+                }
+                session.check_for_panic()?;
             }
-            session.check_for_panic()?;
+            Err(error) => verdicts.push((Grade::Problem, format!("{error:#}"))),
         }
-        Err(error) => verdicts.push((Grade::Problem, format!("{error:#}"))),
-    }
-    match &linkage {
+        conclude(verdicts, linkage.as_ref(), command)
+    })
+}
+
+/// Adds the verdicts that need no fabric, and prints them all.
+fn conclude(mut verdicts: Vec<Verdict>, linkage: Option<&Linkage>, command: CommandLine) -> Result<u8> {
+    match linkage {
         Some(linkage) => verdicts.extend(examine_mpi(linkage, command, Grade::Problem)),
         None => {
             let installed =

@@ -10,7 +10,7 @@ use clap::Args;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use softefa_fabric::control::Client;
-use softefa_fabric::telemetry::StatsSnapshot;
+use softefa_fabric::telemetry::{CardSnapshot, StatsSnapshot};
 use softefa_fabric::topology::ProcessInfo;
 
 use crate::options::FabricOption;
@@ -49,11 +49,9 @@ impl Sample {
         let totals = client.snapshot()?;
         let taken = Instant::now();
         let mut recent = totals.clone();
-        for (now, then) in recent.iter_mut().zip(earlier.map_or(&totals, |it| &it.totals)) {
-            now.subtract(then);
-        }
+        CardSnapshot::subtract_all(&mut recent, earlier.map_or(&totals, |it| &it.totals));
         let seconds = earlier.map_or(INTERVAL, |it| taken - it.taken).as_secs_f64();
-        let findings = findings::reports(&findings, &totals, symbols, |_| true);
+        let findings = findings::reports(&findings, &findings, &totals, symbols);
         let waits = Waits::find(client, symbols, &Scope::WHOLE_FABRIC)?.lines();
         Ok(Self { totals, recent, seconds, taken, processes, findings, waits })
     }

@@ -26,7 +26,7 @@ pub fn draw(frame: &mut Frame, fabric: &str, sample: &Sample, first_row: usize) 
         if sample.waits.is_empty() { Constraint::Length(0) } else { rows(2 * sample.waits.len() - 1) };
     let [title, top, middle, waiting, bottom] = Layout::vertical([
         Constraint::Length(1),
-        rows(sample.totals.len()),
+        rows(sample.totals.iter().filter(|it| !it.card.is_removed).count()),
         rows(traffic.len().min(12)),
         wait_rows,
         Constraint::Min(6),
@@ -100,6 +100,7 @@ fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
             .totals
             .iter()
             .zip(&sample.recent)
+            .filter(|(total, _)| !total.card.is_removed)
             .filter(|(it, _)| it.card.host.is_none())
             .skip(first_row)
             .map(row),

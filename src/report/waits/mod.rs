@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 use softefa_fabric::control::Client;
-use softefa_fabric::topology::NodeName;
+use softefa_fabric::topology::{NodeName, RunId};
 
 use self::view::FabricView;
 use super::symbols::{SourceLocation, Symbols};
@@ -91,6 +91,8 @@ pub struct Scope<'a> {
     pub min_age: Duration,
     /// These nodes are of interest, and so are those that they have sent to or received from.
     pub is_ours: &'a dyn Fn(&NodeName) -> bool,
+    /// The processes of other runs on those nodes are left out, unless one of this run's waits for them.
+    pub run: Option<RunId>,
     /// A run has lasted this long and is expected to be over, so idle and ended processes matter too.
     pub overdue_run: Option<Duration>,
     /// A process that has left within this time was ended by the interrupt, and counts as still there.
@@ -101,6 +103,7 @@ impl Scope<'_> {
     pub const WHOLE_FABRIC: Self = Self {
         min_age: USUAL_MIN_AGE,
         is_ours: &|_| true,
+        run: None,
         overdue_run: None,
         interrupted_within: Duration::ZERO,
     };

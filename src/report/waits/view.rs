@@ -8,9 +8,9 @@ use softefa_device_model::abi::{Gid, QpNumber};
 use softefa_device_model::card::Pending;
 use softefa_fabric::control::Client;
 use softefa_fabric::fault::ListedRule;
-use softefa_fabric::telemetry::StatsSnapshot;
 use softefa_fabric::telemetry::waits::{FabricWaits, Item, LastPoll, Liveness, ProcessWaits};
-use softefa_fabric::topology::{CardInfo, NodeName};
+use softefa_fabric::telemetry::{CardSnapshot, StatsSnapshot};
+use softefa_fabric::topology::{CardInfo, NodeName, RunId};
 
 use super::Scope;
 
@@ -33,6 +33,9 @@ impl<'a> FabricView<'a> {
         let rules = client.rules()?;
         let nodes = nodes_of_interest(&stats, &processes, scope);
         processes.retain(|it| nodes.contains(&it.info.node));
+        if let Some(run) = scope.run {
+            leave_out_neighbours(&mut processes, run, scope);
+        }
         for process in &mut processes {
             if matches!(process.liveness, Liveness::Left { ago, .. } if ago < scope.interrupted_within) {
                 process.liveness = Liveness::Running;
@@ -57,12 +60,11 @@ impl<'a> FabricView<'a> {
     }
 
     pub fn cards_of(&self, node: &NodeName) -> impl Iterator<Item = &CardInfo> {
-        self.stats.iter().map(|it| &it.card).filter(move |it| it.node == *node)
+        self.stats.iter().map(|it| &it.card).filter(move |it| it.node == *node && !it.is_removed)
     }
 
     pub fn cards(&self) -> impl Iterator<Item = (&CardInfo, usize)> {
-        let nodes = self.stats.chunk_by(|one, next| one.card.node == next.card.node);
-        nodes.flat_map(|cards| cards.iter().map(|it| &it.card).zip(0..))
+        CardSnapshot::by_node(&self.stats).flat_map(|cards| cards.iter().map(|it| &it.card).zip(0..))
     }
 
     pub fn owner(&self, card: Gid, qp: QpNumber) -> Option<&ProcessWaits> {
@@ -106,6 +108,21 @@ impl<'a> FabricView<'a> {
     pub fn is_data_moving(&self) -> bool {
         self.live.iter().any(|it| it.sample.has_moved_data && !self.is_quiet(it))
     }
+}
+
+/// Leaves out the processes that only share a node with the run.
+fn leave_out_neighbours(processes: &mut Vec<ProcessWaits>, run: RunId, scope: &Scope) {
+    let items = processes.iter().filter(|it| it.info.runs.contains(&run)).flat_map(|it| &it.sample.items);
+    let awaited = items.filter_map(|item| match item.pending {
+        Pending::Request(request) => Some((request.destination, request.dest_qp)),
+        _ => None,
+    });
+    let awaited: HashSet<_> = awaited.collect();
+    processes.retain(|it| {
+        it.info.runs.contains(&run)
+            || !(scope.is_ours)(&it.info.node)
+            || it.qps.iter().any(|qp| awaited.contains(qp))
+    });
 }
 
 /// Lists the requester and the target of all traffic so far.
