@@ -14,7 +14,7 @@ stack_packages=(
 )
 image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server valgrind)
 tool_packages=(
-	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap podman python3-pytest python3-venv shellcheck strace
+	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap musl-tools podman python3-pytest python3-venv shellcheck strace
 	tmux tshark util-linux valgrind
 )
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)

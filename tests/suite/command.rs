@@ -16,11 +16,9 @@ pub fn add(suite: &mut Suite) {
             a_signal_is_forwarded,
             a_timeout_ends_even_those_that_resist,
             nothing_is_left_behind,
-            the_files_of_a_killed_run_go_with_the_next,
             the_users_own_preload_is_kept,
             ranks_are_dealt_over_the_nodes,
             two_runs_meet_in_a_fabric_directory,
-            a_host_serves_until_its_guests_end_and_spares_the_users_files,
             the_node_has_a_sysfs_and_a_character_device,
             the_summary_and_the_report_say_what_crossed,
             errors_are_counted_and_logged_with_their_cause,
@@ -80,10 +78,6 @@ fn nothing_is_left_behind() {
     script("command/killed_pair.sh").succeeded();
 }
 
-fn the_files_of_a_killed_run_go_with_the_next() {
-    script("command/killed_run.sh").succeeded();
-}
-
 fn the_users_own_preload_is_kept() {
     let outcome =
         run("LD_PRELOAD=libm.so.6 softefa run -- softefa run -- sh -c 'echo $LD_PRELOAD; ibv_devices'")
@@ -103,10 +97,6 @@ fn ranks_are_dealt_over_the_nodes() {
 fn two_runs_meet_in_a_fabric_directory() {
     let outcome = script(&format!("command/two_runs.sh 'a fabric: {}'", "x".repeat(120))).succeeded();
     assert_eq!(outcome.bytes("right", "left", &["send"]), 6400);
-}
-
-fn a_host_serves_until_its_guests_end_and_spares_the_users_files() {
-    script("command/outlived_host.sh").succeeded().printed("PORT_ACTIVE");
 }
 
 fn the_node_has_a_sysfs_and_a_character_device() {

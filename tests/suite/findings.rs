@@ -62,11 +62,15 @@ const ELSEWHERE: [&str; 5] =
 /// These programs ring their doorbells themselves, and so get a `no-hooks` note even when they are correct.
 const WITH_RAW_QUEUES: [&str; 3] = ["doorbell-overrun", "reserved-bits", "malformed-request"];
 
-fn run_bug(options: &str, arguments: &str) -> Outcome {
+pub fn bugs_program() -> String {
     // Small buffers keep two endpoints within the usual RLIMIT_MEMLOCK.
     let compile = "gcc -DRDMA_CORE=65 -DBUFFER_SIZE=65536 -fno-optimize-sibling-calls \
         bugs.c scenarios/endpoint.c -libverbs -lefa";
-    let program = sandbox::build(Stack::Conda, "bugs", compile);
+    sandbox::build(Stack::Conda, "bugs", compile)
+}
+
+fn run_bug(options: &str, arguments: &str) -> Outcome {
+    let program = bugs_program();
     sandbox::run(
         Stack::Conda,
         &format!("softefa run {options} --report report.json -- {program} {}", arguments.replace('-', "_")),

@@ -81,6 +81,14 @@ fn libfabric(stack: Stack, fabric: &str, progress: Progress) {
     }
     let by_handle = format!("env BY_HANDLE=1 {command} {fabric} counter");
     check(stack, progress, &by_handle, &format!("{POLLS} {COUNTERS}"), has_direct_path);
+    if has_direct_path {
+        let library = format!("{}/lib", stack::conda_prefix());
+        let renamed = format!(
+            "sh -c 'cp {library}/libfabric.so.1 libwheel.so; LD_LIBRARY_PATH={library} \
+             LD_PRELOAD=$LD_PRELOAD:./libwheel.so exec $0 \"$@\"' {command} {fabric} counter"
+        );
+        check(stack, progress, &renamed, &format!("{POLLS} {COUNTERS}"), true);
+    }
     for (setup, functions) in setups {
         let (command, functions) = (format!("{command} {fabric} {setup}"), format!("{POLLS} {functions}"));
         let outcome = check(stack, progress, &command, &functions, has_direct_path);

@@ -23,6 +23,7 @@ mod install;
 mod instances;
 mod launcher;
 mod libfabric;
+mod lifetimes;
 mod links;
 mod mpi;
 mod panics;
@@ -38,6 +39,7 @@ mod serve;
 mod stack;
 mod stock;
 mod survival;
+mod transparency;
 mod tutorial;
 
 use std::env;
@@ -137,6 +139,8 @@ fn main() -> ExitCode {
         links::add,
         survival::add,
         scale::add,
+        transparency::add,
+        lifetimes::add,
         panics::add,
         hooks::add,
         guest::add,

@@ -9,4 +9,4 @@ until grep -q ':4853 .* 0A ' /proc/net/tcp*; do sleep 0.01; done
 softefa run --fabric "$1" --node right --report report.json -- "${program[@]}" 127.0.0.1
 wait $!
 [ ! -e "$1" ]
-nothing_is_left
+await nothing_is_left
