@@ -43,7 +43,7 @@ fn the_config_reads_the_same_however_it_was_saved() {
 fn a_mistake_in_the_config_gets_its_line_and_a_suggestion() {
     for (edit, message) in [
         ("s/instance/instanse/", "line 3: unknown key `instanse`; did you mean `instance`?"),
-        ("s/24xlarge/24xl/", "line 3: unknown instance type `p4d.24xl`; did you mean `p4d.24xlarge`?"),
+        ("s/24xlarge/24large/", "line 3: unknown instance type `p4d.24large`; did you mean `p4d.24xlarge`?"),
         ("5s/node/nodes/", "line 5: unknown key `nodes`; did you mean `node`?"),
         (r"4,$d; s/\[\[node]]/[node]/", "two brackets"),
         ("s/plain/gpu/", "line 6: there is a node gpu already"),

@@ -5,7 +5,8 @@ set -euo pipefail
 
 softefa pair -- fi_pingpong -p efa -e rdm -I 999999999 &
 until [ -n "$(ls /dev/shm)" ]; do sleep 0.01; done
-read -ra children <<<"$(cat /proc/$!/task/$!/children)"
+read -r worker <<<"$(cat /proc/$!/task/$!/children)"
+read -ra children <<<"$(cat "/proc/$worker/task/$worker/children")"
 kill -KILL "${children[@]}"
 wait $! || true
 nothing_is_left
