@@ -10,6 +10,8 @@ import sys
 import unittest
 from importlib import import_module
 
+from pyverbs.device import Context
+
 # Some tests draw their attributes at random, and skip when they draw one that EFA lacks.
 SEEDS = range(24)
 ONLY = set(os.environ.get("ONLY", "").split())
@@ -33,6 +35,10 @@ class ListingResult(unittest.TextTestResult):
 
     def stopTest(self, test):
         super().stopTest(test)
+        # The collector clears the weak references through which a context closes its objects first, and pyverbs
+        # would then destroy those in a context that it has freed.
+        for context in [it for it in gc.get_objects(0) if issubclass(type(it), Context)]:
+            context.close()
         gc.collect(1)
 
 
