@@ -139,9 +139,12 @@ impl Server {
         }
     }
 
-    fn notify(&mut self, process: ProcessId, notice: Reply, fds: Vec<OwnedFd>) {
+    /// Linux limits the descriptors that a user has in transit. One that was just received has made room for
+    /// itself, so it is passed on before another sender can take that room.
+    fn notify(&mut self, registry: &Registry, process: ProcessId, notice: Reply, fds: Vec<OwnedFd>) {
         if let Some(recipient) = self.connections.iter_mut().find(|c| c.role == Role::Attached(process)) {
             recipient.outbox.push_back((notice, fds));
+            recipient.flush(registry, &self.hub);
         }
     }
 
@@ -151,10 +154,10 @@ impl Server {
         match (protocol::receive(&connection.socket, RecvFlags::empty()), connection.role) {
             (Ok((Request::Offer { from, to, slots, serial }, ring)), Role::Attached(process)) => {
                 let origin = registry.origin(PortId { process, index: from });
-                self.notify(to.process, Reply::Offer { origin, to: to.index, slots, serial }, ring)
+                self.notify(registry, to.process, Reply::Offer { origin, to: to.index, slots, serial }, ring)
             }
             (Ok((Request::Decline { to, serial }, _)), Role::Attached(by)) => {
-                self.notify(to.process, Reply::Declined { by, to: to.index, serial }, Vec::new())
+                self.notify(registry, to.process, Reply::Declined { by, to: to.index, serial }, Vec::new())
             }
             (Ok((Request::WakeGateway, _)), Role::Attached(_)) => self.hub.gateway.end_sleep(),
             (

@@ -68,7 +68,7 @@ fn an_all_to_all_of_256_needs_few_descriptors_and_2_gib() {
 
 fn ring(nodes: u64) {
     let options = format!("--nodes {nodes} --instance p5.48xlarge");
-    let outcome = run(&options, &format!("ring_on_every_rail {nodes} 32"));
+    let outcome = run_after("ulimit -n 1024;", &options, &format!("ring_on_every_rail {nodes} 32"));
     assert_eq!(outcome.total("rdma_write_recv_bytes"), nodes * 32 * 4096);
 }
 

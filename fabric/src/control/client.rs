@@ -6,8 +6,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use az::SaturatingAs;
 use rustix::event::{PollFd, PollFlags};
@@ -90,6 +90,7 @@ pub struct Client {
     /// Holds the notices that have been read and not taken. Whoever reads the socket has this lock.
     notices: Mutex<Notices>,
     offers_made: AtomicU64,
+    has_had_offer: AtomicBool,
 }
 
 impl Client {
@@ -119,7 +120,12 @@ impl Client {
 
     /// Wraps a socket that is already connected, and skips the exchange of versions.
     pub fn over(socket: OwnedFd) -> io::Result<Self> {
-        Ok(Self { socket: PrivateFd::new(socket)?, notices: Mutex::default(), offers_made: 0.into() })
+        Ok(Self {
+            socket: PrivateFd::new(socket)?,
+            notices: Mutex::default(),
+            offers_made: 0.into(),
+            has_had_offer: false.into(),
+        })
     }
 
     /// Keeps the hub serving while this connection lasts, even if the run that hosts it has ended.
@@ -282,6 +288,7 @@ impl Client {
     ) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
         notices.push(match protocol::receive(self.socket.get()?, flags)? {
             (Reply::Offer { origin, to, slots, serial }, mut fds) => {
+                self.has_had_offer.store(true, Relaxed);
                 (to, Notice::Offer(Offer { origin, slots, serial, ring: fds.pop() }))
             }
             (Reply::Declined { by, to, serial }, _) => (to, Notice::Declined { by, serial }),
@@ -324,6 +331,11 @@ impl Client {
         let notices = &mut *self.notices.try_lock().ok()?;
         while self.next_reply(notices, RecvFlags::DONTWAIT).is_ok() {}
         Some(notices.extract_if(.., |(to, _)| *to == port).map(|(_, notice)| notice).collect())
+    }
+
+    /// Says whether any port has been offered a ring since the last call.
+    pub(crate) fn take_has_had_offer(&self) -> bool {
+        self.has_had_offer.swap(false, Relaxed)
     }
 
     pub fn check_connection(&self) -> io::Result<()> {

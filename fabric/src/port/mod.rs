@@ -63,8 +63,7 @@ pub struct Port {
     /// The port has acted on everything up to this generation. `None` forces another look.
     seen: Option<Generation>,
     has_ended_rings: bool,
-    /// This says whether an offer has arrived since the last [`Port::watch_hub`].
-    has_had_offer: bool,
+
     /// Keeps the same error from being printed twice in a row.
     last_reported: Option<Nak>,
 }
@@ -106,7 +105,7 @@ impl Port {
             is_hub_gone: false,
             seen: None,
             has_ended_rings: false,
-            has_had_offer: false,
+
             last_reported: None,
             attachment,
         }

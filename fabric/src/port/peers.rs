@@ -227,7 +227,7 @@ impl Port {
         match notice {
             Notice::Offer(offer) => {
                 self.wakers.offers(self.id.process).leave();
-                self.has_had_offer = true;
+
                 self.has_ended_rings |= !self.routes.is_attached(offer.origin.port.process);
                 match self.attachment.client.accept(&offer) {
                     Ok(ring) => _ = self.inbound.insert(Inbound { origin: offer.origin, ring }),
@@ -271,7 +271,7 @@ impl Port {
     /// second, and say whether any packet has yet to find a slot.
     pub fn watch_hub(&mut self, has_unsent: bool) {
         // A peer may have died between joining the queue of offers and making its offer.
-        if !std::mem::take(&mut self.has_had_offer) && self.id.index == Default::default() {
+        if self.id.index == Default::default() && !self.attachment.client.take_has_had_offer() {
             self.wakers.offers(self.id.process).leave();
         }
         if !has_unsent && self.outbound.iter_mut().all(|it| it.ring.in_flight() == 0) {
