@@ -63,7 +63,6 @@ pub struct Port {
     /// The port has acted on everything up to this generation. `None` forces another look.
     seen: Option<Generation>,
     has_ended_rings: bool,
-
     /// Keeps the same error from being printed twice in a row.
     last_reported: Option<Nak>,
 }
@@ -105,7 +104,6 @@ impl Port {
             is_hub_gone: false,
             seen: None,
             has_ended_rings: false,
-
             last_reported: None,
             attachment,
         }

@@ -227,7 +227,6 @@ impl Port {
         match notice {
             Notice::Offer(offer) => {
                 self.wakers.offers(self.id.process).leave();
-
                 self.has_ended_rings |= !self.routes.is_attached(offer.origin.port.process);
                 match self.attachment.client.accept(&offer) {
                     Ok(ring) => _ = self.inbound.insert(Inbound { origin: offer.origin, ring }),
