@@ -80,12 +80,12 @@ pub struct Memory {
 
 static MEMORY: Mutex<Option<Memory>> = Mutex::new(None);
 
-pub fn initialize(is_reachable: bool) -> Result {
+pub fn initialize(gpu: &softefa_device_model::profile::Gpu) -> Result {
     let mut memory = locked(&MEMORY);
     if memory.is_none() {
         let arena = Arena::new()?;
         let file = rustix::fs::memfd_create("softefa-gpu", MemfdFlags::CLOEXEC)?.into();
-        require_or(shim::register_arena(arena.start, arena.length, is_reachable), Error::NoDevice)?;
+        require_or(shim::register_arena(arena.start, arena.length, gpu), Error::NoDevice)?;
         *memory = Some(Memory {
             arena,
             file,

@@ -3,17 +3,19 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::transmute;
 
+use softefa_device_model::profile::Gpu;
+
 fn find(name: &CStr) -> *mut c_void {
     // SAFETY: the name ends in NUL.
     unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
 }
 
 /// Tells the cards where GPU memory is. Returns false if there is no shim, or if it refuses.
-pub fn register_arena(start: u64, length: u64, is_reachable: bool) -> bool {
+pub fn register_arena(start: u64, length: u64, gpu: &Gpu) -> bool {
     // SAFETY: `rdma-core-shim/src/gpu.rs` gives it this signature.
-    let function: Option<extern "C" fn(u64, u64, bool) -> bool> =
+    let function: Option<extern "C" fn(u64, u64, bool, bool) -> bool> =
         unsafe { transmute(find(c"softefa_gpu_arena")) };
-    function.is_some_and(|register| register(start, length, is_reachable))
+    function.is_some_and(|register| register(start, length, gpu.gpudirect, gpu.dmabuf_only))
 }
 
 pub fn count_nvlink(bytes: u64) {

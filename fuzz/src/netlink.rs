@@ -86,6 +86,8 @@ fn card(number: u8) -> CardInfo {
         host: None,
         is_removed: false,
         profile: Profile::default(),
+        place: 0,
+        system: Default::default(),
     }
 }
 

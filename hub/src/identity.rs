@@ -24,7 +24,7 @@ pub(crate) fn write(fabric: &FabricDir, first_card: &CardInfo) -> io::Result<()>
     let (node, root) = (&first_card.node, fabric.node_root(&first_card.node));
     let write = |path: &str, text: String| write_public_file(&root.join(&path[1..]), text + "\n");
     HOSTNAME.into_iter().try_for_each(|path| write(path, node.to_string()))?;
-    let (random, number) = (first_card.node_guid(), first_card.id.0);
+    let (random, number) = (first_card.serial_number(), first_card.id.0);
     write(BOOT_ID, format!("{:08x}-{number:04x}-4efa-8efa-{:012x}", random >> 32, random >> 16))?;
     // A login shell sets PATH anew, and would lose the stand-in for ssh.
     write(

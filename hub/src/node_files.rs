@@ -79,7 +79,7 @@ impl NodeFiles for HubFiles {
         let root = self.fabric.node_root(node);
         let written = self.written.entry(node.clone()).or_insert(NodeFileSet::Identity);
         if *written < NodeFileSet::Devices && wanted >= NodeFileSet::Devices {
-            sysfs::write_devices(&root, cards.len())?;
+            sysfs::write_devices(&root, instance)?;
             *written = NodeFileSet::Devices;
         }
         if *written < wanted {

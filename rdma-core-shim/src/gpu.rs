@@ -10,8 +10,12 @@ use softefa_verbs::process::gpu;
 use crate::ffi::{bytes, ffi_guard};
 
 #[unsafe(no_mangle)]
-extern "C" fn softefa_gpu_arena(start: u64, length: u64, is_reachable: bool) -> bool {
-    let set = || gpu::set_arena(Node::current()?, Arena { start, length, is_reachable }).map_err(say).ok();
+extern "C" fn softefa_gpu_arena(start: u64, length: u64, is_reachable: bool, needs_dmabuf: bool) -> bool {
+    let set = || {
+        gpu::set_arena(Node::current()?, Arena { start, length, is_reachable, needs_dmabuf })
+            .map_err(say)
+            .ok()
+    };
     ffi_guard(set).is_some()
 }
 

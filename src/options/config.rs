@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
+use softefa_device_model::profile::System;
 use softefa_fabric::fault::{BadRule, Location, MAX_RULES, SecurityGroup};
 use softefa_fabric::topology::{MAX_CARDS, MAX_CARDS_PER_NODE, NodeName, NodeSpec};
 use softefa_hub::HubConfig;
@@ -35,6 +36,8 @@ struct NodeEntry {
     cards: Option<Spanned<usize>>,
     zone: Option<String>,
     security_group: Option<Spanned<String>>,
+    #[serde(default)]
+    system: System,
 }
 
 #[derive(Deserialize)]
@@ -102,7 +105,7 @@ fn parse(text: &str, directory: &Path) -> Result<HubConfig, ParseError> {
             .push(SecurityGroup { name: name.get_ref().clone(), allows: allows.collect::<Result<_, _>>()? });
     }
 
-    for NodeEntry { name, instance, cards, zone, security_group } in file.node {
+    for NodeEntry { name, instance, cards, zone, security_group, system } in file.node {
         if config.nodes.iter().any(|(earlier, _)| earlier == name.get_ref()) {
             return Err(ParseError::at(&name, format!("there is a node {} already", name.get_ref())));
         }
@@ -122,7 +125,9 @@ fn parse(text: &str, directory: &Path) -> Result<HubConfig, ParseError> {
         let zone = zone.map(|zone| zone.trim().to_lowercase());
         let group = security_group.as_ref().map(group_named).transpose()?.map(|index| groups[index].clone());
         config.locations.push((name.get_ref().clone(), Location { zone, group }));
-        config.nodes.push((name.into_inner(), NodeSpec { instance, cards: cards.map(Spanned::into_inner) }));
+        config
+            .nodes
+            .push((name.into_inner(), NodeSpec { instance, cards: cards.map(Spanned::into_inner), system }));
     }
     Ok(config)
 }

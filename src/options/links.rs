@@ -26,7 +26,7 @@ pub struct LinkOptions {
     key_file: Option<PathBuf>,
 }
 
-fn address(text: &str) -> Result<String, &'static str> {
+pub fn address(text: &str) -> Result<String, &'static str> {
     let text = text.trim();
     let is_valid = text.rsplit_once(':').is_some_and(|(host, port)| {
         let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');

@@ -6,6 +6,7 @@ pub mod faults;
 pub mod instances;
 pub mod instruments;
 pub mod links;
+mod system;
 pub mod toml_file;
 
 use std::ffi::OsString;
@@ -22,6 +23,7 @@ use softefa_qemu::server::AdminApi;
 use self::demands::DemandOptions;
 use self::faults::FaultOptions;
 use self::instruments::InstrumentOptions;
+use self::system::SystemOptions;
 
 #[derive(Args)]
 pub struct FabricOption {
@@ -46,11 +48,17 @@ pub struct NodeSpecOptions {
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_CARDS_PER_NODE as i64))]
     pub cards: Option<u8>,
+    #[command(flatten)]
+    pub system: SystemOptions,
 }
 
 impl NodeSpecOptions {
     pub fn to_spec(&self) -> NodeSpec {
-        NodeSpec { instance: self.instance.clone().map(Box::new), cards: self.cards.map(Into::into) }
+        NodeSpec {
+            instance: self.instance.clone().map(Box::new),
+            cards: self.cards.map(Into::into),
+            system: self.system.to_system(),
+        }
     }
 }
 

@@ -14,6 +14,10 @@ use crate::abi::ib_verbs::AttributeMask;
 // The program's own memory is unpinnable if it is not mapped in one of these ways.
 pub(crate) const READABLE: &str = "readable";
 pub(crate) const WRITABLE: &str = "writable";
+pub(crate) const OFF_DISK: &str = "privately or from memory: it is a shared mapping of a file on a disk";
+pub(crate) const WITHIN_FILE: &str = "from within its file: it lies past the end";
+/// This says what is wrong with GPU memory that is registered by its address.
+pub(crate) const BY_ADDRESS: &str = "for cards by its address, since this instance type takes only dma-bufs";
 
 pub(crate) const FORKED_WITHOUT_HANDLERS: &str =
     "this process cannot use a card, because a parent with an open one made it with _Fork or clone; use fork";
@@ -34,6 +38,11 @@ pub enum Error {
     Reentered,
     #[error("the node has no card {0}")]
     NoSuchCard(usize),
+    #[error("cannot open /dev/infiniband/uverbs{0}, because it is among the node's denied devices")]
+    DeniedDevice(usize),
+    /// This says which kernel or driver lacks what.
+    #[error("{0}")]
+    TooOld(String),
 
     #[error("the program's memory at {0:#x} cannot be reached")]
     Fault(u64),
@@ -107,9 +116,10 @@ impl Error {
             Self::Card(AdminError::Injected(error::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
             Self::Card(AdminError::Injected(error::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
             Self::Card(AdminError::Exhausted(_)) | Self::RingTooLarge(_) | Self::QueueFull => Errno::NOMEM,
-            Self::Card(AdminError::Unsupported(_)) | Self::Unsupported(_) | Self::Transport(_) => {
-                Errno::OPNOTSUPP
-            }
+            Self::Card(AdminError::Unsupported(_))
+            | Self::Unsupported(_)
+            | Self::TooOld(_)
+            | Self::Transport(_) => Errno::OPNOTSUPP,
             Self::Library(errno, _) => Errno::from_raw_os_error(*errno),
             Self::Card(AdminError::InUse(_)) | Self::AlreadyCounted => Errno::BUSY,
             Self::Fabric(error) => error.shortage().unwrap_or(Errno::IO),
@@ -123,7 +133,7 @@ impl Error {
             Self::UnknownToAbi(_) => Errno::PROTONOSUPPORT,
             Self::ShortBuffers => Errno::NOSPC,
             Self::BadDescriptor { .. } => Errno::BADF,
-            Self::PrivilegedQkey(_) | Self::NoLockedMemory => Errno::PERM,
+            Self::PrivilegedQkey(_) | Self::NoLockedMemory | Self::DeniedDevice(_) => Errno::PERM,
             Self::Card(_)
             | Self::BadAttribute { .. }
             | Self::Invalid { .. }
@@ -160,7 +170,10 @@ impl Error {
                  and in libfabric with FI_SEND alone"
                     .into()
             }
-            Self::Unpinnable { needed: READABLE, .. } => "check the address and the length".into(),
+            Self::Unpinnable { needed: READABLE | WITHIN_FILE, .. } => "check the address and the length".into(),
+Self::Unpinnable { needed: OFF_DISK, .. } => "map the file with MAP_PRIVATE, keep it in /dev/shm, or register it without IBV_ACCESS_LOCAL_WRITE".into(),
+Self::Unpinnable { needed: BY_ADDRESS, .. } => "export it with cuMemGetHandleForAddressRange, and use ibv_reg_dmabuf_mr or FI_MR_DMABUF".into(),
+Self::TooOld(_) => "do without it where the device does not offer it, or require a newer system".into(),
             Self::Unpinnable { .. } => {
                 "register GPU memory within one allocation, and only on an instance type with GPUDirect"
                     .into()
@@ -177,10 +190,10 @@ impl Error {
 
     /// Says whether the program's own memory could not be pinned. No library probes for that.
     pub(crate) fn is_about_host_memory(&self) -> bool {
-        matches!(self, Self::Unpinnable { needed: READABLE | WRITABLE, .. })
+        matches!(self, Self::Unpinnable { needed: READABLE | WRITABLE | OFF_DISK | WITHIN_FILE, .. })
     }
 
-    /// Returns whether softefa itself failed, where real hardware would not have. The user must be told.
+    /// Returns whether softefa itself is the cause, and no finding can say so. The user must be told.
     pub fn is_ours(&self) -> bool {
         matches!(
             self,
@@ -188,6 +201,7 @@ impl Error {
                 | Self::Fabric(_)
                 | Self::System { .. }
                 | Self::ForkedWithoutHandlers
+                | Self::DeniedDevice(_)
         )
     }
 }

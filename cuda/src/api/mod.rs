@@ -51,7 +51,7 @@ thread_local! {
 }
 
 fn initialize() -> Result {
-    crate::device::initialize(|node| crate::memory::initialize(node.model.gpudirect))
+    crate::device::initialize(|node| crate::memory::initialize(&node.model))
 }
 
 fn start_runtime() -> Result {

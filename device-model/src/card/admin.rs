@@ -1,11 +1,14 @@
 //! The admin commands, as typed calls. A driver checks more than this before it sends one.
 
+use std::time::Duration;
+
 use super::Card;
 use crate::abi::io::{Cqe, NARROW_WQE, WIDE_WQE};
 use crate::abi::{Access, AhNumber, CqNumber, Gid, Key, PdNumber, QpNumber, QpState, UarNumber};
 use crate::error::{AdminError, WcError, missing, require, require_object, require_support, require_unused};
 use crate::objects::{
-    CompletionQueue, CqConfig, Mr, MrConfig, QpAttributes, QpChange, QpConfig, QueuePair, RnrRetry, WorkQueue,
+    CompletionQueue, CqConfig, Mr, MrConfig, QpAttributes, QpChange, QpConfig, QueuePair, QueueType,
+    RnrRetry, WorkQueue,
 };
 use crate::platform::{Memory, Platform, ResourceAllocator};
 use crate::profile::Resource;
@@ -161,6 +164,7 @@ impl Card {
     /// Creates or shares an AH. A PD has one AH for each destination, however often it asks.
     pub fn create_ah(
         &mut self,
+        platform: &impl Platform,
         allocator: &mut impl ResourceAllocator,
         pd: PdNumber,
         card: Gid,
@@ -177,6 +181,8 @@ impl Card {
         allocator.take(Resource::Ah, 1)?;
         self.numbering.ahs.take(ah.0);
         self.address_handles.insert(ah, pd, card);
+        let delay = Duration::from_micros(self.profile.ah_delay_us.into());
+        self.address_handles.learn_later(ah, platform.now(), delay);
         Ok(ah)
     }
 
@@ -214,6 +220,7 @@ impl Card {
             "64-bit request ids",
         )?;
         require(depth.is_power_of_two() && depth <= self.profile.max_cq_depth, "CQ depth", depth)?;
+        require(command.sub_cqs == self.profile.sub_cqs, "number of sub-CQs", command.sub_cqs.into())?;
         require(
             entry_size == Cqe::WIDE || entry_size == Cqe::NARROW && !source_gid,
             "CQ entry size",
@@ -270,17 +277,29 @@ impl Card {
         let has_unsolicited = profile.capabilities.unsolicited_write_recv;
         require_support(command.unsolicited_write_recv, has_unsolicited, "unsolicited write-receive")?;
         require([NARROW_WQE, WIDE_WQE].contains(&send.entry_size), "WQE size", send.entry_size)?;
+        let has_wide_wqes = profile.max_inline_wide > profile.max_inline;
+        require_support(send.entry_size == WIDE_WQE, has_wide_wqes, "128-byte WQEs")?;
+        let level = command.service_level;
+        require(level <= profile.max_service_level, "service level", level.into())?;
         let fits = |ring: WorkQueue, limit| {
             ring.entries == 0 || ring.entries.is_power_of_two() && ring.entries <= limit
         };
         let max_send = profile.max_sq_depth.min(profile.max_llq_size / send.entry_size);
-        require(fits(send, max_send), "send queue depth", send.entries)?;
+        let is_too_short = (1..profile.least_sq_depth().into()).contains(&send.entries);
+        require(fits(send, max_send) && !is_too_short, "send queue depth", send.entries)?;
         require(fits(receive, profile.max_rq_depth), "receive queue depth", receive.entries)?;
 
         let qp = QueuePair::new(platform.memory(), command)?;
         let number = allocator.claim_qp()?;
         self.qps.insert(number, qp);
         Ok(number)
+    }
+
+    /// Returns the sub-CQs on which the send queue and the receive queue of a QP complete.
+    pub fn sub_cqs_of(&self, qp: QpNumber) -> [u16; 2] {
+        let QpConfig { send_cq, receive_cq, .. } = self.qps[&qp].config;
+        [(send_cq, QueueType::Send), (receive_cq, QueueType::Receive)]
+            .map(|(cq, queue)| self.cqs[&cq].config.sub_cq_of(qp, queue))
     }
 
     pub fn modify_qp(
@@ -324,14 +343,18 @@ impl Card {
         })
     }
 
-    /// Cancels outstanding requests without completions.
+    /// Flushes the outstanding requests, so the send CQ may hold CQEs of a QP that is gone.
     pub fn destroy_qp(
         &mut self,
+        platform: &impl Platform,
         allocator: &mut impl ResourceAllocator,
         qp: QpNumber,
     ) -> Result<(), AdminError> {
-        require_object(self.qps.swap_remove(&qp).is_some(), qp)?;
-        self.requester.cancel(|request| request.wqe_info.qp == qp);
+        require_object(self.has_qp(qp), qp)?;
+        for request in self.requester.cancel(|request| request.wqe_info.qp == qp) {
+            self.fail_wqe(platform, request.wqe_info, WcError::QpDestroyed);
+        }
+        self.qps.swap_remove(&qp);
         allocator.release_qp(qp);
         Ok(())
     }

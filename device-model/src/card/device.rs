@@ -8,7 +8,7 @@ pub trait Device<P> {
     /// Executes a packet. `slot` holds its payload, or takes the data of a read.
     ///
     /// `ack` is called before any receive completion is written, so a program that exits on seeing its
-    /// last message has acknowledged it.
+    /// last message has acknowledged it. It is not called for a [`Header::FIRST_COPY`].
     fn respond(
         &mut self,
         platform: &P,

@@ -6,6 +6,7 @@ mod checker;
 mod device;
 mod event_counter;
 mod fast_mr;
+mod hazards;
 mod outstanding;
 mod pending;
 mod requester;
@@ -29,7 +30,9 @@ use self::retransmit::AckCache;
 use crate::abi::io::{Cqe, TxWqe};
 use crate::abi::{CqNumber, Gid, PdNumber, QpEvents, QpNumber, QpState, Status, UarNumber};
 use crate::error::{FailedWr, WcError, WqeError, WrKind};
-use crate::objects::{AddressHandles, BlockOrder, CompletionQueue, MrTable, Numbering, QueuePair, Table};
+use crate::objects::{
+    AddressHandles, BLANK_CQE, BlockOrder, CompletionQueue, MrTable, Numbering, QueuePair, Table,
+};
 use crate::platform::{Fetch, Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
 
@@ -87,7 +90,11 @@ impl Card {
             |card, index| {
                 let has_work =
                     card.qps.get_index(index).is_some_and(|(_, qp)| !qp.is_idle(platform.memory()));
-                has_work && card.fetch_requests(platform, port, index)
+                if has_work {
+                    card.fetch_requests(platform, port, index)
+                } else {
+                    scan == Scan::All && card.inspect_batch(platform, index)
+                }
             },
         );
         progressed |= self.has_unsent() && self.transmit(platform, port);
@@ -210,6 +217,18 @@ impl Card {
         posted > 0
     }
 
+    /// Fails a QP whose software has written too many WQEs without a doorbell, and returns whether it did.
+    #[inline(never)]
+    fn inspect_batch(&mut self, platform: &impl Platform, index: usize) -> bool {
+        let Some((&number, qp)) = self.qps.get_index(index) else { return false };
+        let Some(violation) = qp.overlong_batch(platform.memory(), number, self.profile.max_tx_batch) else {
+            return false;
+        };
+        platform.observer().warn(violation);
+        self.enter_error_state(platform, number);
+        true
+    }
+
     #[cold]
     pub(crate) fn enter_error_state(&mut self, platform: &impl Platform, qp: QpNumber) {
         self.qps[&qp].state = QpState::Err;
@@ -236,7 +255,7 @@ impl Card {
             else {
                 break;
             };
-            let cqe = Cqe { req_id: receive.req_id.into(), flags: Cqe::RECV_QUEUE, ..Cqe::default() };
+            let cqe = Cqe { req_id: receive.req_id.into(), flags: Cqe::RECV_QUEUE, ..BLANK_CQE };
             self.count_event(platform, number, QpEvents::RECEIVE_ERROR);
             let failure =
                 FailedWr { qp: number, subject: WrKind::Receive, peer: None, cause: WcError::QpInError };

@@ -11,7 +11,7 @@ use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
 use crate::abi::{Counter, Operation, QpEvents};
 use crate::error::{FailedWr, Nak, WcError};
 use crate::objects::{
-    Flows, LocalData, Path, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, WqeInfo,
+    Flows, LocalData, Path, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, Sge, WqeInfo,
 };
 use crate::platform::{
     Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, Stores,
@@ -130,11 +130,13 @@ impl Card {
             any_acked,
             destination_has_acked,
             needs_final_packet,
+            has_met_faults,
             rnr_retries,
             watch,
         } = request;
         (*number, *watch, *sequence) = (None, None, self.requester.posted);
         (*bytes_sent, *packets_in_flight, *rnr_retries, *any_acked, *needs_final_packet) = Default::default();
+        *has_met_faults = false;
         let qp = &self.qps[&wqe_info.qp].config;
         *pd = qp.pd;
         work.decode(wqe, &self.profile, (self.gid, wqe_info.qp), qp)?;
@@ -142,7 +144,7 @@ impl Card {
             self.address_handles.destination(*pd, wqe_info.ah).ok_or(WcError::InvalidAh(wqe_info.ah))?;
         (path.destination, *destination_has_acked) = (*destination, has_acked);
         if let LocalData::Buffers(list) = &work.local {
-            self.mrs.view(*pd, work.local_access()).check(list)?;
+            self.mrs.view(*pd, work.local_access()).check_each(list, |sge| sge.key != Sge::UNUSED.key)?;
         }
         if port.has_faults(path.destination)
             && let Some(status) = port.injected_status(path.destination, work.operation)
@@ -206,6 +208,7 @@ impl Card {
         let length = request.next_length(self.profile.mtu, self.mrs.order);
         let context = TxContext { request: id, offset, length, unacked: None };
         let has_faults = port.has_faults(request.path.destination);
+        request.has_met_faults |= has_faults;
         let is_last_of_many = offset > 0 && length > 0 && length == request.bytes_left();
         request.needs_final_packet |=
             has_faults && is_last_of_many && !request.work.header.has(Header::HAS_IMMEDIATE);

@@ -6,8 +6,8 @@ use super::Card;
 use super::checker::OVERLAP_WINDOW;
 use crate::abi::io::{Cqe, GRH_SIZE};
 use crate::abi::{Access, AhNumber, Counter, CqNumber, Operation, PdNumber, QpEvents, Transport};
-use crate::error::{FailedWr, Nak, WcError, WrKind};
-use crate::objects::{Receive, Sge, total_length};
+use crate::error::{FailedWr, Nak, Violation, WcError, WrKind};
+use crate::objects::{BLANK_CQE, Receive, Sge, total_length};
 use crate::platform::{Ack, Header, Observer, Platform, SharedBytes, Stores, TxPacket};
 
 enum Refusal {
@@ -45,6 +45,11 @@ impl Card {
         self.read_payload(platform, &self.validate(header, slot)?)
     }
 
+    /// Returns the PD in which a write would land, if it passes the checks on its destination.
+    pub(super) fn pd_for_write(&self, header: &Header, slot: &SharedBytes) -> Option<PdNumber> {
+        self.validate(header, slot).ok().filter(|it| it.operation == Operation::Write).map(|it| it.pd)
+    }
+
     #[inline(always)]
     pub(crate) fn execute_packet(
         &mut self,
@@ -57,6 +62,11 @@ impl Card {
             Ok(packet) => packet,
             Err(nak) => return ack(Err(self.refuse(platform, header, nak))),
         };
+        if header.has(Header::FROM_P4D) != self.profile.is_p4d()
+            && let Err(nak) = self.admit_other_generation(platform, header, packet.operation)
+        {
+            return ack(Err(self.refuse(platform, header, nak)));
+        }
         let (served, event) = match packet.operation {
             Operation::Send => (self.serve_send(platform, &packet), QpEvents::of_receive(true)),
             Operation::Read => (self.serve_read(platform, &packet), QpEvents::REMOTE_READ),
@@ -143,6 +153,11 @@ impl Card {
         if operation != Operation::Send && sender.is_none() {
             return Err(Nak::UnknownPeer);
         }
+        // An empty read or write moves no byte, so nothing else would look at its key.
+        if operation != Operation::Send && header.total_length == 0 {
+            let right = if operation == Operation::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
+            self.mrs.view(qp.config.pd, right).check(remote_range(header)[0]).map_err(Nak::Access)?;
+        }
         if operation == Operation::Write
             && header.has(Header::HAS_IMMEDIATE)
             && header.has(Header::UNSOLICITED) != qp.config.unsolicited_write_recv
@@ -157,7 +172,12 @@ impl Card {
         let receive = self.next_receive(platform, packet)?;
         let skip = if packet.header.has(Header::DATAGRAM) { GRH_SIZE } else { 0 };
         let mut cqe = receive_cqe(packet, receive.req_id, skip + packet.header.total_length);
-        if packet.sender.is_none() && self.cqs[&packet.receive_cq].config.source_gid {
+        let unlearned = packet.sender.filter(|&ah| self.address_handles.is_unlearned(ah, || platform.now()));
+        if let Some(ah) = unlearned {
+            platform.observer().warn(Violation::NewAh { qp: packet.header.dest_qp, ah });
+            cqe.ah = AhNumber::UNKNOWN.0.into();
+        }
+        if cqe.ah == AhNumber::UNKNOWN.0 && self.cqs[&packet.receive_cq].config.source_gid {
             cqe.extension = packet.header.source.0;
         }
         self.place(platform, packet, &receive, skip).map_err(|cause| Refusal::Receive(cqe, cause))?;
@@ -183,7 +203,7 @@ impl Card {
             return Err(WcError::ReceiveTooShort { length, capacity });
         }
         let view = self.mrs.view(packet.pd, Access::LOCAL_WRITE).between(self.gid, packet.header.source);
-        view.check(buffers)?;
+        view.check_each(buffers, |sge| sge.length > 0)?;
         Ok(view.scatter(platform.memory(), buffers, skip, packet.payload)?)
     }
 
@@ -193,7 +213,7 @@ impl Card {
         let stores = if packet.header.has(Header::STREAM) { Stores::Streaming } else { Stores::Cached };
         view.gather(
             platform.memory(),
-            &remote_range(packet),
+            &remote_range(packet.header),
             packet.header.packet_offset,
             (packet.payload, stores),
         )
@@ -221,15 +241,19 @@ impl Card {
         let header = packet.header;
         let view = self.mrs.view(packet.pd, Access::REMOTE_WRITE).between(self.gid, packet.header.source);
         // Placing the data again after "receiver not ready" is harmless; a receive cannot be put back.
-        view.scatter(platform.memory(), &remote_range(packet), header.packet_offset, packet.payload)
+        view.scatter(platform.memory(), &remote_range(header), header.packet_offset, packet.payload)
             .map_err(Nak::Access)?;
 
         let mut delivery = None;
         if header.has(Header::HAS_IMMEDIATE) && header.is_last_packet() {
-            let mut cqe = receive_cqe(packet, 0, header.total_length);
+            let mut cqe = receive_cqe(packet, BLANK_CQE.req_id.get(), header.total_length);
             let length_hi: u16 = (header.total_length >> u16::BITS).az();
             cqe.extension[..size_of::<u16>()].copy_from_slice(&length_hi.to_le_bytes());
             if header.has(Header::UNSOLICITED) {
+                let cq = &mut self.cqs[&packet.receive_cq];
+                if cq.is_certainly_full(platform.memory()) {
+                    return Err(Nak::CqFull { depth: cq.config.capacity() }.into());
+                }
                 cqe.flags |= Cqe::UNSOLICITED;
             } else {
                 cqe.req_id = self.next_receive(platform, packet)?.req_id.into();
@@ -254,7 +278,7 @@ impl Card {
     }
 }
 
-fn remote_range(Packet { header, .. }: &Packet) -> [Sge; 1] {
+pub(super) fn remote_range(header: &Header) -> [Sge; 1] {
     [Sge { key: header.rkey, address: header.remote_address, length: header.total_length }]
 }
 
@@ -265,7 +289,7 @@ fn receive_cqe(packet: &Packet, req_id: u16, length: u32) -> Cqe {
         length: length.wrapping_as::<u16>().into(),
         ah: packet.sender.unwrap_or(AhNumber::UNKNOWN).0.into(),
         src_qp_num: packet.header.source_qp.0.into(),
-        ..Cqe::default()
+        ..BLANK_CQE
     };
     if packet.header.has(Header::HAS_IMMEDIATE) {
         cqe.flags |= Cqe::HAS_IMM;

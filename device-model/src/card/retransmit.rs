@@ -295,16 +295,19 @@ impl Card {
             tag: packet_id.tag,
         };
         match self.acks.0.get(&key).filter(|(latest, _)| latest.sender == packet_id.sender) {
+            Some(&(latest, _)) if header.has(Header::FIRST_COPY) && !packet_id.follows(latest) => {}
+            _ if header.has(Header::FIRST_COPY) => self.land_first_copy(platform, header, slot),
             Some(&(latest, given)) if latest == packet_id => {
                 let needs_data = given.is_ok() && !header.has(Header::ACK_ONLY);
                 ack(if needs_data { self.read_again(platform, header, slot) } else { given });
             }
             _ if header.has(Header::ACK_ONLY) => ack(Err(Nak::Garbled)),
             // The sender has moved on, and will not look at the ACK.
-            Some((latest, _)) if (packet_id.version.wrapping_sub(latest.version) as i32) < 0 => {
-                ack(Err(Nak::Garbled))
-            }
+            Some(&(latest, _)) if !packet_id.follows(latest) => ack(Err(Nak::Garbled)),
             _ => {
+                if header.has(Header::SECOND_COPY) {
+                    self.inspect_second_copy(platform, header, slot);
+                }
                 let mut given = Ok(());
                 self.execute_packet(platform, header, slot, |result| {
                     given = result;

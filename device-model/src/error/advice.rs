@@ -13,6 +13,14 @@ impl FailedWr {
             WrKind::Request { operation, .. } => operation,
         };
         Some(match self.cause {
+            WcError::Access(_) | WcError::Rejected(Nak::Access(_))
+                if matches!(self.subject, WrKind::Request { length: 0, .. }) =>
+            {
+                "EFA checks the keys and addresses of an empty request too, so point it into an MR".into()
+            }
+            WcError::QpDestroyed => {
+                "poll a QP's completions before destroying it, or drain its CQ afterwards and ignore the errors".into()
+            }
             WcError::Access(error) => local_fix(error, by_library)?,
             WcError::Rejected(Nak::Access(error)) => remote_fix(error, operation, by_library)?,
             WcError::TooLong { limit, .. } if operation == Some(Operation::Send) => {
@@ -133,6 +141,7 @@ impl AdminError {
 pub fn cure_for_shortage(resource: Resource) -> &'static str {
     match resource {
         Resource::Page => "use huge pages (MAP_HUGETLB), which count as one page each, or register less",
+        Resource::Uar => "open each device once in a process, and share the context",
         Resource::Qp => "one SRD QP reaches every peer, so share QPs, or use more cards or nodes",
         Resource::Mr => "register larger buffers once, and deregister those that are done with",
         _ => "share them, and destroy those that are done with",

@@ -109,6 +109,10 @@ pub enum Nak {
     NoRing,
     #[error("the node at one end has been removed from the fabric")]
     NodeGone,
+    #[error("all {depth} entries of the target's CQ were unread")]
+    CqFull { depth: u32 },
+    #[error("the card of a P4d cannot read from a later one")]
+    ReadByP4d,
 }
 
 impl Nak {
@@ -121,11 +125,11 @@ impl Nak {
             | Self::WrongQkey(_) => Status::RemoteErrorBadDestQpn,
             Self::ReceiverNotReady => Status::RemoteErrorRnr,
             Self::ReceiveTooShort { .. } => Status::RemoteErrorBadLength,
-            Self::BadReceive => Status::RemoteErrorAbort,
+            Self::BadReceive | Self::CqFull { .. } => Status::RemoteErrorAbort,
             Self::Access(_) => Status::RemoteErrorBadAddress,
             Self::UnknownPeer => Status::RemoteErrorUnknownPeer,
             Self::UnsolicitedMismatch => Status::RemoteErrorFeatureMismatch,
-            Self::Garbled => Status::RemoteErrorBadStatus,
+            Self::Garbled | Self::ReadByP4d => Status::RemoteErrorBadStatus,
             Self::Lost | Self::HubGone | Self::NoRing | Self::NodeGone => Status::LocalErrorUnrespRemote,
         }
     }
@@ -135,6 +139,8 @@ impl Nak {
 pub enum WcError {
     #[error("the queue pair is in state ERR")]
     QpInError,
+    #[error("its queue pair was destroyed, so libefa fails the poll that finds this CQE")]
+    QpDestroyed,
     #[error("{0} was destroyed while the request was outstanding")]
     AhDestroyed(AhNumber),
     #[error("the request is malformed: {0}")]
@@ -164,7 +170,7 @@ pub enum WcError {
 impl WcError {
     pub fn status(self) -> Status {
         match self {
-            Self::QpInError | Self::AhDestroyed(_) => Status::Flushed,
+            Self::QpInError | Self::QpDestroyed | Self::AhDestroyed(_) => Status::Flushed,
             Self::Malformed(_) => Status::LocalErrorQpInternalError,
             Self::UnsupportedOperation { .. } => Status::LocalErrorUnsupportedOp,
             Self::InvalidAh(_) => Status::LocalErrorInvalidAh,

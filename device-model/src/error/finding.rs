@@ -49,6 +49,7 @@ kinds! {
         DoorbellOverrun: "write the count of all entries ever posted, and post no more than the ring has \
             room for",
         ReservedBits: "clear each descriptor before filling it in",
+        MixedGenerations: "give all nodes that talk to a P4d or P4de one of those types",
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
     }
     Error {
@@ -90,6 +91,11 @@ kinds! {
     Note {
         OverlappingReceives: "give each posted receive its own bytes, if their contents matter",
         OverlappingWrites: "wait for the first write's completion, if their order matters",
+        LandedTwice: "leave the target of a write alone until its sender has the completion; polling the \
+            bytes is safe only where ibv_query_qp_data_in_order says so",
+        NewAh: "find such a sender by its GID (EFADV_WC_EX_WITH_SGID), or by an address in the message",
+        ForkWithHugePages: "call ibv_fork_init with RDMAV_HUGEPAGES_SAFE=1, use posix_spawn, or keep as many \
+            huge pages free",
         AboveMemlock: "raise `ulimit -l` where this will run",
         LeakedObjects: "destroy them, if the process could live on",
         NoHooks: "none is needed but for speed: post through libibverbs, or through a shared libfabric",
@@ -124,6 +130,8 @@ impl Nak {
             Self::UnsolicitedMismatch => FindingKind::UnsolicitedMismatch,
             Self::Lost | Self::HubGone | Self::NodeGone => FindingKind::PeerUnresponsive,
             Self::NoRing => FindingKind::OutOfResources,
+            Self::CqFull { .. } => FindingKind::CqOverflow,
+            Self::ReadByP4d => FindingKind::MixedGenerations,
         }
     }
 }
@@ -131,7 +139,7 @@ impl Nak {
 impl WcError {
     pub fn kind(self) -> FindingKind {
         match self {
-            Self::QpInError | Self::AhDestroyed(_) => FindingKind::Flushed,
+            Self::QpInError | Self::QpDestroyed | Self::AhDestroyed(_) => FindingKind::Flushed,
             Self::Malformed(_) => FindingKind::MalformedRequest,
             Self::UnsupportedOperation { .. } => FindingKind::Unsupported,
             Self::InvalidAh(_) => FindingKind::InvalidAh,
@@ -163,7 +171,9 @@ impl AdminError {
 impl Violation {
     pub fn kind(&self) -> FindingKind {
         match self {
-            Self::SendDoorbell { .. } | Self::ReceiveDoorbell { .. } => FindingKind::DoorbellOverrun,
+            Self::SendDoorbell { .. } | Self::ReceiveDoorbell { .. } | Self::OverlongBatch { .. } => {
+                FindingKind::DoorbellOverrun
+            }
             Self::BufferChanged { .. } => FindingKind::BufferChanged,
             Self::EarlyDeregistration { .. } => FindingKind::EarlyDeregistration,
             Self::EarlyAhDestruction { .. } => FindingKind::EarlyAhDestruction,
@@ -171,6 +181,9 @@ impl Violation {
             Self::ReservedBits { .. } => FindingKind::ReservedBits,
             Self::OverlappingReceives { .. } => FindingKind::OverlappingReceives,
             Self::OverlappingWrites { .. } => FindingKind::OverlappingWrites,
+            Self::MixedGenerations { .. } => FindingKind::MixedGenerations,
+            Self::LandedTwice { .. } => FindingKind::LandedTwice,
+            Self::NewAh { .. } => FindingKind::NewAh,
             Self::PassedOn(_, error) => error.kind(),
             _ => FindingKind::DriverMistake,
         }

@@ -63,14 +63,34 @@ pub enum Violation {
     OverlappingReceives { qp: QpNumber, address: u64, key: Key },
     #[error("a write on {qp} and another in flight both cover {address:#x}, and may land in either order")]
     OverlappingWrites { qp: QpNumber, address: u64 },
+    #[error(
+        "more than {limit} WQEs were written to {qp} without a doorbell, and the card takes no more. The \
+         queue pair is now in ERR"
+    )]
+    OverlongBatch { qp: QpNumber, limit: u32 },
+    #[error(
+        "{qp} {}, and AWS supports no EFA traffic between P4d and other types",
+        if *is_from_p4d { "got a packet from a P4d" } else { "is on a P4d and got a packet from another type" }
+    )]
+    MixedGenerations { qp: QpNumber, is_from_p4d: bool },
+    #[error("a write to {qp} landed twice, and its second copy undid a change to the byte at {address:#x}")]
+    LandedTwice { qp: QpNumber, address: u64, key: Key },
+    #[error("{ah} had only just been made, so a receive on {qp} reported its sender as unknown (0xffff)")]
+    NewAh { qp: QpNumber, ah: AhNumber },
 }
 
 impl Violation {
+    /// Says whether this is the card's own doing, with which correct software copes.
+    pub fn is_hazard(&self) -> bool {
+        matches!(self, Self::LandedTwice { .. } | Self::NewAh { .. })
+    }
+
     /// Returns the key of the MR that the violation concerns.
     pub fn key(&self) -> Option<Key> {
         match *self {
             Self::BufferChanged { key, .. }
             | Self::EarlyDeregistration { key, .. }
+            | Self::LandedTwice { key, .. }
             | Self::OverlappingReceives { key, .. } => Some(key),
             _ => None,
         }

@@ -1,5 +1,8 @@
 //! Address handles, looked up by number when sending and by address when receiving.
 
+use std::collections::VecDeque;
+use std::time::Duration;
+
 use super::table::Table;
 use crate::abi::{AhNumber, Gid, PdNumber};
 
@@ -14,6 +17,8 @@ struct Handle {
 pub(crate) struct AddressHandles {
     by_number: Table<AhNumber, Handle>,
     by_address: Table<(PdNumber, Gid), AhNumber>,
+    /// The receiving side of the card learns of each of these AHs at the time beside it, the earliest first.
+    unlearned: VecDeque<(Duration, AhNumber)>,
 }
 
 impl AddressHandles {
@@ -39,6 +44,26 @@ impl AddressHandles {
     #[inline]
     pub fn find(&self, pd: PdNumber, card: Gid) -> Option<AhNumber> {
         self.by_address.get(&(pd, card)).copied()
+    }
+
+    /// Says whether the AH is so new that a receive does not report it yet. It seldom needs the time.
+    #[inline]
+    pub fn is_unlearned(&mut self, ah: AhNumber, now: impl FnOnce() -> Duration) -> bool {
+        if self.unlearned.is_empty() {
+            return false;
+        }
+        self.learn(now());
+        self.unlearned.iter().any(|&(_, unlearned)| unlearned == ah)
+    }
+
+    #[cold]
+    fn learn(&mut self, now: Duration) {
+        self.unlearned.drain(..self.unlearned.partition_point(|&(due, _)| due <= now));
+    }
+
+    pub fn learn_later(&mut self, ah: AhNumber, now: Duration, delay: Duration) {
+        self.learn(now);
+        self.unlearned.push_back((now + delay, ah));
     }
 
     pub fn count(&self) -> usize {

@@ -4,7 +4,7 @@ use az::Az;
 
 use super::page_list::Layout;
 use crate::abi::io::{NARROW_WQE, RxDesc};
-use crate::abi::{Access, CqNumber, PdNumber, QpState, Transport, UarNumber};
+use crate::abi::{Access, CqNumber, PdNumber, QpNumber, QpState, Transport, UarNumber};
 use crate::platform::Address;
 
 /// A ring that software fills, with the doorbell that counts its entries.
@@ -32,7 +32,10 @@ impl WorkQueue {
 #[derive(Clone, Copy, Debug)]
 pub struct CqConfig {
     pub uar: UarNumber,
+    /// The rings of the sub-CQs follow each other from here.
     pub ring: Address,
+    pub sub_cqs: u16,
+    /// Each sub-CQ has this many entries.
     pub depth: u32,
     pub entry_size: u32,
     pub doorbell: Address,
@@ -40,6 +43,25 @@ pub struct CqConfig {
     /// If this is set, a CQE has the GID of a sender that has no AH.
     pub source_gid: bool,
     pub long_request_ids: bool,
+}
+
+/// One of the two queues of a QP.
+#[derive(Clone, Copy, Debug)]
+pub enum QueueType {
+    Send,
+    Receive,
+}
+
+impl CqConfig {
+    pub(crate) fn capacity(&self) -> u32 {
+        self.depth * u32::from(self.sub_cqs)
+    }
+
+    /// Returns the sub-CQ of a queue. The two queues of a QP get different ones, and so keep no order.
+    #[inline]
+    pub(crate) fn sub_cq_of(&self, qp: QpNumber, queue: QueueType) -> u16 {
+        (qp.0 ^ queue as u16) & (self.sub_cqs - 1)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +73,7 @@ pub struct QpConfig {
     pub receive_cq: CqNumber,
     pub send_ring: WorkQueue,
     pub receive_ring: WorkQueue,
+    pub service_level: u8,
     pub unsolicited_write_recv: bool,
     /// The send CQ must have long request ids too.
     pub long_request_ids: bool,

@@ -1,23 +1,35 @@
 //! A completion ring, and the events that software arms on it.
 
 use az::{SaturatingAs, WrappingAs};
-use zerocopy::IntoBytes;
+use zerocopy::{IntoBytes, transmute};
 
-use super::config::CqConfig;
+use super::arbitrary::UNUSED_BYTE;
+use super::config::{CqConfig, QueueType};
 use super::cq_overflow::{OverflowDetector, Polled};
 use crate::abi::io::{CqDoorbell, Cqe};
 use crate::abi::{CqNumber, QpNumber};
 use crate::error::Violation;
 use crate::platform::{DmaFault, Memory, Observer, Platform, publish};
+use crate::profile::Profile;
 
 /// The card leaves this in the doorbell after each read, so that any write shows. Software never sets these
 /// bits.
 const DOORBELL_SEEN: u32 = CqDoorbell::RESERVED;
 
+/// A CQE starts as this, and each completion fills in only the fields that have a meaning for it.
+pub(crate) const BLANK_CQE: Cqe = {
+    let unused: Cqe = transmute!([UNUSED_BYTE; size_of::<Cqe>()]);
+    Cqe { status: 0, flags: 0, ..unused }
+};
+
 pub(crate) struct CompletionQueue {
     number: CqNumber,
     pub config: CqConfig,
+    /// This counts the CQEs of all sub-CQs, as the doorbell does.
     produced: u32,
+    produced_by_sub_cq: [u32; Profile::MAX_SUB_CQS as usize],
+    /// Nothing has shown yet that software reads the ring.
+    may_be_unread: bool,
     /// This was the value of `produced` at the last event.
     produced_at_event: u32,
     /// This is the consumer index that software last wrote, if it has written one.
@@ -41,6 +53,8 @@ impl CompletionQueue {
             number,
             config,
             produced: 0,
+            produced_by_sub_cq: [0; _],
+            may_be_unread: config.ring.backing == config.doorbell.backing,
             produced_at_event: 0,
             consumed: None,
             assumed_read: 0,
@@ -87,6 +101,19 @@ impl CompletionQueue {
         }
     }
 
+    /// Says whether another CQE would certainly overwrite one that is unread.
+    #[inline]
+    pub fn is_certainly_full(&mut self, memory: &impl Memory) -> bool {
+        if let Some(overflows) = self.overflows.as_mut().filter(|it| it.sees_polls()) {
+            return overflows.is_full(memory, &self.config, self.produced);
+        }
+        if !self.may_be_unread || self.produced < self.config.capacity() {
+            return false;
+        }
+        self.may_be_unread = memory.is_unread(self.config.ring);
+        self.may_be_unread
+    }
+
     #[cold]
     fn check_room(&mut self, platform: &impl Platform, qp: QpNumber) {
         self.inspect_doorbell(platform);
@@ -106,14 +133,14 @@ impl CompletionQueue {
 
     fn judge_doorbell(&mut self, platform: &impl Platform, doorbell: Option<CqDoorbell>) {
         if let Some(overflows) = &mut self.overflows
-            && overflows.has_overflowed(doorbell, self.config.depth, self.produced)
+            && overflows.has_overflowed(doorbell, self.config.capacity(), self.produced)
         {
             self.report_overflow(platform);
         }
     }
 
     fn report_overflow(&self, platform: &impl Platform) {
-        let (cq, qp, depth) = (self.number, self.latest_qp, self.config.depth);
+        let (cq, qp, depth) = (self.number, self.latest_qp, self.config.capacity());
         platform.observer().warn(Violation::CqOverflow { cq, qp, depth });
     }
 
@@ -130,10 +157,14 @@ impl CompletionQueue {
             self.check_room(platform, QpNumber(cqe.qp_num.get()));
         }
         let CqConfig { ring, depth, entry_size, .. } = self.config;
-        if self.produced & depth == 0 {
+        let queue = if cqe.flags & Cqe::SEND_QUEUE != 0 { QueueType::Send } else { QueueType::Receive };
+        let sub_cq = self.config.sub_cq_of(QpNumber(cqe.qp_num.get()), queue);
+        let position = &mut self.produced_by_sub_cq[usize::from(sub_cq % Profile::MAX_SUB_CQS)];
+        if *position & depth == 0 {
             cqe.flags |= Cqe::PHASE;
         }
-        let slot = ring.plus(u64::from((self.produced & (depth - 1)) * entry_size));
+        let slot = ring.plus(u64::from((u32::from(sub_cq) * depth + (*position & (depth - 1))) * entry_size));
+        *position = position.wrapping_add(1);
         self.produced = self.produced.wrapping_add(1);
 
         if publish(platform.memory(), slot, &mut cqe.as_mut_bytes()[..entry_size as usize], 0).is_err() {

@@ -34,6 +34,7 @@ enum Reader {
 pub(crate) struct OverflowDetector {
     reader: Reader,
     polls_in_progress: u32,
+    has_counted_a_poll: bool,
     /// This is the doorbell that software last wrote.
     doorbell: Option<CqDoorbell>,
     /// This many entries had been written when the doorbell was last looked at.
@@ -41,12 +42,17 @@ pub(crate) struct OverflowDetector {
 }
 
 impl OverflowDetector {
+    pub fn sees_polls(&self) -> bool {
+        self.has_counted_a_poll
+    }
+
     pub fn begin_poll(&mut self) {
         self.polls_in_progress += 1;
     }
 
     pub fn end_poll(&mut self, polled: Polled, produced: u32) {
         self.polls_in_progress = self.polls_in_progress.saturating_sub(1);
+        self.has_counted_a_poll |= polled != Polled::Exactly(0);
         self.reader = match (self.reader, polled) {
             (Reader::Unreported, _) | (_, Polled::Exactly(0)) => self.reader,
             (_, Polled::UpToAll) => Reader::Counted(produced),
@@ -63,7 +69,7 @@ impl OverflowDetector {
                 self.reader = Reader::Unreported;
             } else if produced == 0 {
                 memory.forget_reads(config.ring);
-            } else if produced >= config.depth && self.polls_in_progress == 0 {
+            } else if produced >= config.capacity() && self.polls_in_progress == 0 {
                 self.reader =
                     if memory.is_unread(config.ring) { Reader::Counted(0) } else { Reader::Unreported };
             }
@@ -71,7 +77,7 @@ impl OverflowDetector {
         let Reader::Counted(consumed) = self.reader else { return false };
         // A poll that is slow to be reported has been counted already if another has emptied the ring.
         let unread = produced.wrapping_sub(consumed).cast_signed();
-        self.polls_in_progress == 0 && unread >= config.depth.cast_signed()
+        self.polls_in_progress == 0 && unread >= config.capacity().cast_signed()
     }
 
     /// Takes what the doorbell holds, if anything. Returns whether that shows an overflow which has happened

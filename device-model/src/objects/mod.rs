@@ -1,6 +1,7 @@
 //! The state of each object on a card. No file here names `Card`.
 
 mod ah;
+pub mod arbitrary;
 mod config;
 mod cq;
 mod cq_overflow;
@@ -15,11 +16,11 @@ mod table;
 mod wqe;
 
 pub(crate) use self::ah::AddressHandles;
-pub use self::config::{CqConfig, MrConfig, QpAttributes, QpChange, QpConfig, WorkQueue};
-pub(crate) use self::cq::CompletionQueue;
+pub use self::config::{CqConfig, MrConfig, QpAttributes, QpChange, QpConfig, QueueType, WorkQueue};
+pub(crate) use self::cq::{BLANK_CQE, CompletionQueue};
 pub use self::cq_overflow::Polled;
 pub(crate) use self::flows::Flows;
-pub(crate) use self::mr::{BlockOrder, Mr, MrTable, Sge, total_length};
+pub(crate) use self::mr::{BlockOrder, Mr, MrTable, Sge, View, total_length};
 pub use self::numbering::Numbering;
 pub use self::page_list::Layout;
 pub(crate) use self::page_list::{PageList, PageSpan};

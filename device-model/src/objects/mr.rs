@@ -21,6 +21,9 @@ pub(crate) struct Sge {
 }
 
 impl Sge {
+    /// No descriptor has room for this key, so it differs from an empty buffer that software has named.
+    pub const UNUSED: Self = Self { key: Key(u32::MAX), address: 0, length: 0 };
+
     /// Returns the first address that both ranges have.
     pub fn overlap(self, other: Self) -> Option<u64> {
         let start = self.address.max(other.address);
@@ -185,12 +188,18 @@ impl View<'_> {
         Ok(mr)
     }
 
-    /// Checks each buffer. An empty one touches no memory, so its key is ignored.
+    /// Checks one buffer, even if it is empty.
     #[inline(always)]
-    pub fn check(self, list: &[Sge]) -> Result<(), AccessError> {
+    pub fn check(self, sge: Sge) -> Result<(), AccessError> {
+        self.mr(sge).map(drop)
+    }
+
+    /// Checks the buffers that are `in_use`.
+    #[inline(always)]
+    pub fn check_each(self, list: &[Sge], in_use: impl Fn(Sge) -> bool) -> Result<(), AccessError> {
         for &sge in list {
-            if sge.length > 0 {
-                self.mr(sge)?;
+            if in_use(sge) {
+                self.check(sge)?;
             }
         }
         Ok(())

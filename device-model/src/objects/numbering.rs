@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use az::Az;
 use rustc_hash::FxHashSet;
 
+use super::arbitrary::FIRST_NUMBER;
+
 /// The numbers of a card's objects. Parts of a card that share these can tell each other's objects from
 /// their own, so a program that mixes up two contexts fails as it would on a real card.
 #[derive(Clone, Default)]
@@ -20,10 +22,15 @@ pub struct Numbering {
 #[derive(Clone, Default)]
 pub(crate) struct Numbers(Arc<Mutex<Rotation>>);
 
-#[derive(Default)]
 struct Rotation {
     next: u16,
     in_use: FxHashSet<u16>,
+}
+
+impl Default for Rotation {
+    fn default() -> Self {
+        Self { next: FIRST_NUMBER, in_use: FxHashSet::default() }
+    }
 }
 
 impl Numbers {

@@ -7,7 +7,7 @@ use super::config::{QpConfig, WorkQueue};
 use super::mr::Sge;
 use super::rnr::RnrRetry;
 use super::wqe::WqeInfo;
-use crate::abi::io::{RxDesc, TxMetaDesc, TxWqe};
+use crate::abi::io::{NARROW_WQE, RxDesc, TxMetaDesc, TxWqe};
 use crate::abi::{CounterNumber, Gid, Key, QpEvents, QpNumber, QpState};
 use crate::error::{Nak, Violation, WqeError};
 use crate::platform::{Address, DmaFault, Memory, Observer, Platform, read_value, shared_bytes};
@@ -141,6 +141,19 @@ impl QueuePair {
         let posted = self.send.pending(memory);
         let room = self.send.ring.entries - self.outstanding;
         if posted > room { Err(Violation::SendDoorbell { qp, posted, room }) } else { Ok(posted) }
+    }
+
+    /// Returns the violation if software has certainly written more WQEs since its last doorbell than the
+    /// card takes. A doorbell's value proves nothing, because sampling may have missed the one before it.
+    pub fn overlong_batch(&self, memory: &impl Memory, qp: QpNumber, max_tx_batch: u16) -> Option<Violation> {
+        let WorkQueue { entries, entry_size, .. } = self.send.ring;
+        let limit = u32::from(max_tx_batch) * NARROW_WQE / entry_size;
+        if limit == 0 || limit >= entries || !self.has_unannounced_send(memory) {
+            return None;
+        }
+        let wraps = (u32::from(self.send.fetched) & (entries - 1)) + limit >= entries;
+        let is_written = self.send.phase_at(memory, limit.az())? == (self.send.phase_at(memory, 0)? != wraps);
+        (is_written && self.send.pending(memory) == 0).then_some(Violation::OverlongBatch { qp, limit })
     }
 
     /// Copies the next WQE out: any completion lets software reuse the oldest slot.

@@ -9,6 +9,8 @@ use crate::abi::{AhNumber, Gid, Operation, PdNumber, Status};
 use crate::error::{Nak, WcError};
 use crate::platform::{Header, Route, TxContext};
 
+const LONG_WRITE: u32 = 64 << 10;
+
 /// Packets that wait for one path never delay another.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Path {
@@ -33,6 +35,7 @@ pub(crate) struct Request {
     pub destination_has_acked: bool,
     /// The request's packets may land in any order, so an empty one tells the target that all have.
     pub needs_final_packet: bool,
+    pub has_met_faults: bool,
     pub rnr_retries: u32,
     /// Only a card with checks enabled has this.
     pub watch: Option<Box<Watch>>,
@@ -98,9 +101,15 @@ impl Request {
     }
 
     /// Returns whether the next packet must wait until all others have landed. That of immediate data does,
-    /// because it announces the whole write.
+    /// because it announces the whole write. So does that of a long write, so that later work overtakes it,
+    /// unless fault rules decide the order: they must be free to land the last packet first.
     pub fn last_packet_must_wait(&self, mtu: u32) -> bool {
-        self.work.header.has(Header::HAS_IMMEDIATE) && self.bytes_left() <= mtu && self.packets_in_flight > 0
+        let Header { total_length, .. } = self.work.header;
+        let is_long_write =
+            self.work.operation == Operation::Write && total_length > LONG_WRITE && !self.has_met_faults;
+        (is_long_write || self.work.header.has(Header::HAS_IMMEDIATE))
+            && self.bytes_left() <= mtu
+            && self.packets_in_flight > 0
     }
 
     pub fn cause_of(&self, nak: Nak) -> WcError {

@@ -5,6 +5,7 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U16;
 
 use super::config::QpConfig;
+use super::cq::BLANK_CQE;
 use super::mr::{Sge, total_length};
 use crate::abi::io::{Cqe, MAX_INLINE, NUM_BUFS, NUM_RDMA_BUFS, TxBufDesc, TxMetaDesc, TxWqe, WIDE_WQE};
 use crate::abi::{Access, AhNumber, Gid, Key, Operation, QpNumber, Transport};
@@ -15,7 +16,7 @@ use crate::profile::Profile;
 /// Where a request's bytes come from or go to.
 pub(crate) enum LocalData {
     Inline([u8; MAX_INLINE]),
-    /// An unused buffer is empty.
+    /// The list ends in [`Sge::UNUSED`] if the request has fewer buffers.
     Buffers([Sge; NUM_BUFS as usize]),
 }
 
@@ -77,8 +78,8 @@ impl WqeInfo {
     #[inline(always)]
     pub fn cqe(self, long_ids: bool) -> Cqe {
         let flags = Cqe::SEND_QUEUE | (self.opcode << Cqe::OP_TYPE_SHIFT) & Cqe::OP_TYPE;
-        let [length, ah, src_qp_num] = if long_ids { self.req_id_ex } else { Default::default() };
-        Cqe { req_id: self.req_id.into(), flags, length, ah, src_qp_num, ..Cqe::default() }
+        let [length, ah, src_qp_num] = if long_ids { self.req_id_ex } else { [BLANK_CQE.length; 3] };
+        Cqe { req_id: self.req_id.into(), flags, length, ah, src_qp_num, ..BLANK_CQE }
     }
 }
 
@@ -139,7 +140,8 @@ impl WorkRequest {
             opcode: operation as u16,
             flags: flag(qp.transport == Transport::Ud, Header::DATAGRAM)
                 | flag(meta.ctrl1 & TxMetaDesc::HAS_IMM != 0, Header::HAS_IMMEDIATE)
-                | flag(qp.unsolicited_write_recv, Header::UNSOLICITED),
+                | flag(qp.unsolicited_write_recv, Header::UNSOLICITED)
+                | flag(profile.is_p4d(), Header::FROM_P4D),
             immediate: meta.immediate_data.get(),
             rkey: Key(remote.key.get()),
             remote_address: remote.address.get(),
@@ -211,7 +213,7 @@ impl LocalData {
             let TxBufDesc { key, address, length } = data[index];
             let sge =
                 Sge { key: Key::from_descriptor(key.get()), address: address.get(), length: length.get() };
-            if index < count.into() { sge } else { Sge::default() }
+            if index < count.into() { sge } else { Sge::UNUSED }
         });
         *self = Self::Buffers(list);
         Ok(total_length(&list))

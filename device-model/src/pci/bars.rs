@@ -12,6 +12,7 @@
 use crate::abi::admin::{DOORBELL_BAR, RING_BAR};
 use crate::abi::{CqNumber, QpNumber};
 use crate::error::AdminError;
+use crate::objects::arbitrary;
 use crate::platform::{Backing, BufferId};
 use crate::profile::{Profile, Resource};
 
@@ -19,7 +20,6 @@ pub const SEND_RINGS: Backing = Backing::Buffer(BufferId(RING_BAR));
 pub const DOORBELLS: Backing = Backing::Buffer(BufferId(DOORBELL_BAR));
 
 const PAGE: u64 = 4096;
-const CACHE_LINE: u64 = 64;
 
 /// Records which queue owns each slot of a BAR.
 pub(super) struct BarSlots<T>(Vec<Option<T>>);
@@ -51,7 +51,7 @@ pub struct Bars {
 impl Bars {
     pub(super) fn new(profile: &Profile) -> Self {
         Self {
-            ring_size: u64::from(profile.max_llq_size).next_multiple_of(PAGE),
+            ring_size: u64::from(arbitrary::SEND_RING + profile.max_llq_size).next_multiple_of(PAGE),
             qps: BarSlots(vec![None; profile.max_qp as usize]),
             cqs: BarSlots(vec![None; profile.max_cq as usize]),
         }
@@ -71,24 +71,25 @@ impl Bars {
     }
 
     pub(super) fn send_ring(&self, slot: usize) -> u64 {
-        slot as u64 * self.ring_size
+        slot as u64 * self.ring_size + u64::from(arbitrary::SEND_RING)
     }
 
     pub(super) fn sq_doorbell(&self, slot: usize) -> u64 {
-        slot as u64 * PAGE
+        slot as u64 * PAGE + u64::from(arbitrary::SEND_DOORBELL)
     }
 
     pub(super) fn rq_doorbell(&self, slot: usize) -> u64 {
-        self.sq_doorbell(slot) + CACHE_LINE
+        slot as u64 * PAGE + u64::from(arbitrary::RECEIVE_DOORBELL)
     }
 
     pub(super) fn cq_doorbell(&self, slot: usize, has_events: bool) -> u64 {
         slot as u64 * PAGE
+            + u64::from(arbitrary::CQ_DOORBELL)
             + if has_events { self.shared_doorbell_bytes() } else { self.qps.0.len() as u64 * PAGE }
     }
 
     pub(super) fn cq_with_doorbell(&self, offset: u64) -> Option<CqNumber> {
-        let within = offset.checked_sub(self.shared_doorbell_bytes()).filter(|within| within % PAGE == 0)?;
+        let within = offset.checked_sub(self.cq_doorbell(0, true)).filter(|within| within % PAGE == 0)?;
         *self.cqs.0.get((within / PAGE) as usize)?
     }
 }

@@ -13,9 +13,9 @@ use crate::abi::admin::{
 };
 use crate::abi::{Access, CounterNumber, CqNumber, Key, QpEvents, QpNumber, QpState, Transport, admin};
 use crate::card::CounterChange;
-use crate::error::{AdminError, require};
+use crate::error::{AdminError, require, require_support};
 use crate::objects::{CqConfig, Layout, MrConfig, PageList, PageSpan, QpChange, QpConfig, WorkQueue};
-use crate::platform::{Address, Extent, ResourceAllocator};
+use crate::platform::{Address, Extent, Memory, ResourceAllocator, shared_bytes};
 use crate::profile::Resource;
 
 /// A handle is opaque, so a driver that passes a QP's number for it must fail.
@@ -96,7 +96,7 @@ impl PciDevice {
 
             Opcode::CreateAh => {
                 let admin::CreateAhCmd { dest_addr, pd, .. } = command.arguments();
-                card.create_ah(allocator, pd, dest_addr).map(respond)?
+                card.create_ah(platform, allocator, pd, dest_addr).map(respond)?
             }
             Opcode::DestroyAh => {
                 let admin::DestroyAhCmd { ah, pd } = command.arguments();
@@ -141,7 +141,7 @@ impl PciDevice {
             }
             Opcode::DestroyQp => {
                 let qp = qp_of(command.arguments())?;
-                card.destroy_qp(allocator, qp)?;
+                card.destroy_qp(platform, allocator, qp)?;
                 self.bars.qps.release(qp);
                 respond(())
             }
@@ -186,6 +186,8 @@ impl PciDevice {
             command.arguments();
         let access = Access::from_bits(permissions)
             .ok_or(AdminError::OutOfRange { what: "set of permissions", value: permissions.into() })?;
+        let is_relaxed = flags & admin::RegMrCmd::RELAXED_ORDERING_ENABLE != 0;
+        require_support(is_relaxed, self.card.profile().capabilities.relaxed_ordering, "relaxed ordering")?;
         let (layout, page_shift) = if flags & admin::RegMrCmd::MEM_ADDR_PHY_MODE_EN != 0 {
             // Nothing is translated, so the MR counts as one page.
             (Layout::Extents(vec![Extent { start: Address::host(iova), length }]), DMA_ADDRESS_BITS)
@@ -222,7 +224,6 @@ impl PciDevice {
         if cq_caps_1 & !admin::CreateCqCmd::INTERRUPT_MODE_ENABLED != 0 {
             return Err(AdminError::Unsupported("such a mode of CQ, or rings at virtual addresses"));
         }
-        require(num_sub_cqs == 1, "number of sub-CQs", num_sub_cqs.into())?;
         let interrupts = cq_caps_1 != 0;
         if interrupts {
             self.events.get_mut().require(eqn)?;
@@ -232,6 +233,7 @@ impl PciDevice {
         let config = CqConfig {
             uar,
             ring: Address::host(cq_ba),
+            sub_cqs: num_sub_cqs,
             depth: sub_cq_depth.into(),
             entry_size: u32::from(admin::WORD_SIZE)
                 * u32::from(cq_caps_2 & admin::CreateCqCmd::CQ_ENTRY_SIZE_WORDS),
@@ -293,17 +295,24 @@ impl PciDevice {
                 recv_queue_ring_size,
                 in_bar(DOORBELLS, receive_doorbell),
             ),
+            service_level: command.sl,
             unsolicited_write_recv: flags & admin::CreateQpCmd::UNSOLICITED_WRITE_RECV != 0,
             long_request_ids: flags & admin::CreateQpCmd::SQ_64_BIT_REQ_ID != 0,
         };
+        // The slot's last QP has left WQEs, which would hide those that are written and never announced.
+        let blank = &mut vec![0; send_queue_ring_size.min(self.card.profile().max_llq_size) as usize];
+        let _ = bus.memory().write(config.send_ring.start, shared_bytes(blank));
         let number = self.card.create_qp(&EqPlatform { bus, events: &self.events }, allocator, config)?;
         self.bars.qps.fill(slot, number);
+        let [send_sub_cq_idx, recv_sub_cq_idx] = self.card.sub_cqs_of(number);
         Ok(admin::CreateQpResp {
             qp_handle: HANDLE_TAG | u32::from(number.0),
             qp_num: number,
             sq_db_offset: send_doorbell.az(),
             rq_db_offset: receive_doorbell.az(),
             llq_descriptors_offset: send_ring.az(),
+            send_sub_cq_idx,
+            recv_sub_cq_idx,
             ..Default::default()
         })
     }

@@ -87,6 +87,7 @@ impl PciDevice {
             (Attr::RDMA_WRITE, has.rdma_write),
             (Attr::UNSOLICITED_WRITE_RECV, has.unsolicited_write_recv),
             (Attr::EVENT_COUNTERS, has.event_counters),
+            (Attr::MR_RELAXED_ORDERING, has.relaxed_ordering),
             (Attr::SQ_64_BIT_REQ_ID, has.long_request_ids),
         ];
         admin::FeatureDeviceAttrDesc {
@@ -128,8 +129,8 @@ fn queue_attributes(profile: &Profile) -> admin::FeatureQueueAttrDesc1 {
         max_rq_depth: profile.max_rq_depth,
         max_cq: profile.max_cq,
         max_cq_depth: profile.max_cq_depth,
-        sub_cqs_per_cq: 1,
-        min_sq_depth: 0,
+        sub_cqs_per_cq: profile.sub_cqs,
+        min_sq_depth: profile.least_sq_depth(),
         max_wr_send_sges: profile.max_sq_sge,
         max_wr_recv_sges: profile.max_rq_sge,
         max_mr: profile.max_mr,
@@ -138,6 +139,6 @@ fn queue_attributes(profile: &Profile) -> admin::FeatureQueueAttrDesc1 {
         max_ah: profile.max_ah,
         max_llq_size: profile.max_llq_size,
         max_wr_rdma_sges: io::NUM_RDMA_BUFS,
-        max_tx_batch: 0,
+        max_tx_batch: profile.max_tx_batch,
     }
 }

@@ -38,6 +38,12 @@ impl Header {
     pub const ACK_ONLY: u16 = 1 << 4;
     /// The responder should answer this read with [streaming](super::Stores::Streaming) stores.
     pub(crate) const STREAM: u16 = 1 << 5;
+    /// The sender [is a P4d](crate::profile::Profile::is_p4d).
+    pub(crate) const FROM_P4D: u16 = 1 << 6;
+    /// The fabric has doubled this write, and the packet is the copy that arrives first. It gets no ACK.
+    pub const FIRST_COPY: u16 = 1 << 7;
+    /// The packet is the other copy, which is executed as usual.
+    pub const SECOND_COPY: u16 = 1 << 8;
 
     pub fn operation(&self) -> Option<Operation> {
         Operation::from_repr(self.opcode.try_into().ok()?)
@@ -78,6 +84,11 @@ pub struct PacketId {
 impl PacketId {
     /// Senders that exist at the same time differ modulo this.
     pub const SENDERS: u32 = 4096;
+
+    /// Says whether this is a later use of the same tag.
+    pub(crate) fn follows(self, other: Self) -> bool {
+        self.version.wrapping_sub(other.version).cast_signed() > 0
+    }
 }
 
 /// One sending of one packet, in terms that do not depend on timing.

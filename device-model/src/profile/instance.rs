@@ -7,7 +7,9 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_PAYLOAD, Profile};
+use crate::abi::io::WIDE_WQE;
+
+use super::{MAX_PAYLOAD, Profile, System};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -60,6 +62,9 @@ pub struct Gpu {
     pub pcie: PcieLink,
     /// This is set if cards can reach the GPU's memory.
     pub gpudirect: bool,
+    /// The cards reach it only through a dma-buf, and not by its address.
+    #[serde(default)]
+    pub dmabuf_only: bool,
 }
 
 /// Devices that are near each other.
@@ -94,9 +99,12 @@ pub struct Instance {
     /// This is the latency in one direction.
     pub latency_us: u16,
     pub card_pcie: PcieLink,
+    /// So many cards in a row are functions of one physical device, which their GUIDs show.
+    pub functions_per_device: u8,
     pub groups: Vec<PciGroup>,
     pub card: Profile,
     pub gpu: Option<Gpu>,
+    pub system: System,
 }
 
 impl Default for Instance {
@@ -110,6 +118,8 @@ impl Default for Instance {
             groups: Vec::new(),
             card: Profile::default(),
             gpu: None,
+            functions_per_device: 1,
+            system: System::default(),
         }
     }
 }
@@ -126,6 +136,19 @@ impl Instance {
 
     pub fn gpus(&self) -> impl Iterator<Item = PciAddress> {
         self.groups.iter().flat_map(|group| &group.gpus).copied()
+    }
+
+    /// Returns the low half of each card's GUID: the PCI domain and the bus of its physical device, and its
+    /// function there. `platform-aws.cpp` in aws-ofi-nccl has this layout.
+    pub fn places_in_guids(&self) -> Vec<u32> {
+        let cards =
+            self.groups.iter().flat_map(|group| group.cards.iter().map(|card| (group.socket, card.bus)));
+        let cards: Vec<_> = cards.collect();
+        let functions = cards.chunks(self.functions_per_device.into()).flat_map(|device| {
+            let (socket, bus) = device[0];
+            (0..).take(device.len()).map(move |function| [0, socket.unwrap_or(0), bus, function])
+        });
+        functions.map(u32::from_be_bytes).collect()
     }
 
     /// Keeps the first cards, or adds more on free root buses. There is at least one.
@@ -163,6 +186,16 @@ impl Instance {
             ("card.link_gbps", card.link_gbps.into(), 1..=u16::MAX.into()),
             ("card.mtu", card.mtu.into(), 4096..=MAX_PAYLOAD as u64),
             ("card.max_rdma_size", card.max_rdma_size.into(), 1..=most.max_rdma_size.into()),
+            ("functions_per_device", self.functions_per_device.into(), 1..=8),
+            ("card.max_contexts", card.max_contexts.into(), 1..=u16::MAX.into()),
+            ("card.usable_mr_pages", card.usable_mr_pages.unwrap_or(1), 1..=u32::MAX.into()),
+            ("card.sub_cqs", card.sub_cqs.into(), 1..=Profile::MAX_SUB_CQS.into()),
+            (
+                "card.min_sq_depth",
+                card.min_sq_depth.into(),
+                0..=(card.max_llq_size.clamp(4096, 1 << 18) / WIDE_WQE).into(),
+            ),
+            ("card.ah_delay_us", card.ah_delay_us.into(), 0..=10_000_000),
             ("card.max_pd", card.max_pd.into(), 1..=u16::MAX.into()),
             ("card.max_cq", card.max_cq.into(), 1..=most.max_cq.into()),
             ("card.max_qp", card.max_qp.into(), 1..=most.max_qp.into()),
@@ -199,7 +232,26 @@ impl Instance {
         if self.gpu.is_none() && self.gpus().next().is_some() {
             return Err("a group has GPUs, and there is no [gpu] table".into());
         }
+        // libefa would never get a WQE into the ring.
+        if card.min_sq_depth == 1 || card.max_tx_batch == 1 {
+            return Err("card.min_sq_depth and card.max_tx_batch must be 0, or else at least 2".into());
+        }
+        self.check_devices()?;
         self.check_buses()
+    }
+
+    fn check_devices(&self) -> Result<(), String> {
+        let cards = self.cards().count();
+        for list in [&self.system.missing_devices, &self.system.denied_devices] {
+            let is_all = list.iter().map(|&position| usize::from(position)).eq(0..Self::MAX_CARDS);
+            if list.len() > Self::MAX_CARDS {
+                return Err(format!("a list of devices has at most {} entries", Self::MAX_CARDS));
+            }
+            if let Some(position) = list.iter().find(|&&it| !is_all && usize::from(it) >= cards) {
+                return Err(format!("there is no device {position}; the node's are 0 to {}", cards - 1));
+            }
+        }
+        Ok(())
     }
 
     fn check_buses(&self) -> Result<(), String> {

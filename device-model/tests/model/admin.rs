@@ -17,7 +17,7 @@ fn an_object_in_use_cannot_be_destroyed() {
 #[test]
 fn destroying_everything_returns_every_supply() {
     let (Node { mut card, machine, mut supply, config, qp, ah, key, .. }, _) = pair();
-    card.destroy_qp(&mut supply, qp).unwrap();
+    card.destroy_qp(&machine, &mut supply, qp).unwrap();
     card.destroy_ah(&machine, &mut supply, config.pd, ah).unwrap();
     card.deregister_mr(&machine, &mut supply, key).unwrap();
     card.destroy_cq(&mut supply, config.send_cq).unwrap();
@@ -38,7 +38,7 @@ fn a_region_of_too_many_pages_takes_nothing() {
 #[test]
 fn a_domain_has_one_counted_handle_for_each_destination() {
     let (Node { mut card, machine, mut supply, config, ah, .. }, _) = pair();
-    assert_eq!(card.create_ah(&mut supply, config.pd, gid(2)), Ok(ah));
+    assert_eq!(card.create_ah(&machine, &mut supply, config.pd, gid(2)), Ok(ah));
     let destroyed = [(); 3].map(|()| card.destroy_ah(&machine, &mut supply, config.pd, ah).is_ok());
     assert_eq!(destroyed, [true, true, false]);
 }

@@ -313,6 +313,7 @@ pub fn cq_config(uar: UarNumber) -> CqConfig {
     CqConfig {
         uar,
         ring: Address::host(CQ_RING),
+        sub_cqs: 1,
         depth: CQ_DEPTH,
         entry_size: Cqe::WIDE,
         doorbell: Address::host(CQ_DOORBELL),
@@ -361,11 +362,12 @@ impl Node {
             receive_cq: cq,
             send_ring: ring(SEND_RING, 128, SEND_DOORBELL),
             receive_ring: ring(RECEIVE_RING, 16, RECEIVE_DOORBELL),
+            service_level: 0,
             unsolicited_write_recv: false,
             long_request_ids: true,
         };
         let qp = card.create_qp(&machine, &mut supply, config).unwrap();
-        let ah = card.create_ah(&mut supply, pd, gid(peer)).unwrap();
+        let ah = card.create_ah(&machine, &mut supply, pd, gid(peer)).unwrap();
         let key = card.register_mr(&mut supply, &region(pd, [DATA], Access::all())).unwrap();
         let cable = Cable::default();
         let mut node =
@@ -396,7 +398,8 @@ impl Node {
         TxWqe { meta, data: [buffer; 6] }
     }
 
-    pub fn post(&mut self, wqe: TxWqe) {
+    pub fn post(&mut self, mut wqe: TxWqe) {
+        wqe.meta.ctrl2 ^= if self.sends & DEPTH == 0 { 0 } else { TxMetaDesc::PHASE };
         let size = self.config.send_ring.entry_size;
         self.machine.put(SEND_RING + u64::from(self.sends % DEPTH * size), &wqe.as_bytes()[..size as usize]);
         self.sends += 1;

@@ -204,8 +204,8 @@ proptest! {
             Some(Teardown::Error) => {
                 a.modify(QpChange { state: Some(QpState::Err), ..QpChange::default() }).unwrap()
             }
-            Some(Teardown::Destroy) => a.card.destroy_qp(&mut a.supply, a.qp).unwrap(),
-            Some(Teardown::DestroyPeer) => b.card.destroy_qp(&mut b.supply, b.qp).unwrap(),
+            Some(Teardown::Destroy) => a.card.destroy_qp(&a.machine, &mut a.supply, a.qp).unwrap(),
+            Some(Teardown::DestroyPeer) => b.card.destroy_qp(&b.machine, &mut b.supply, b.qp).unwrap(),
             None => {}
         }
         (receives..requests.len()).for_each(|_| b.post_receive(MTU.az()));

@@ -25,7 +25,7 @@ use crate::topology::{
 };
 
 /// This version covers these messages and every layout in shared memory.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU32, fence};
 use std::time::Duration;
 
+use softefa_device_model::abi::Operation;
 use softefa_device_model::platform::{FaultAction, Header};
 use softefa_os::atomic::Word;
 use softefa_os::clock::now;
@@ -17,6 +18,9 @@ use zerocopy::FromZeros;
 
 use super::slot::{Label, RxPacket, Slot, TAKEN};
 use super::{Fenced, ReadyMap, Ring, RingSlots, Watch, Watched};
+
+/// The two copies of a doubled write land this far apart, which gives a program time to act on the first.
+const COPY_GAP_NS: u64 = 50_000;
 
 /// A packet that a fault rule delays. The order of the fields makes the earliest sort first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,15 +106,27 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
             && (producer_is_gone || due <= now())
         {
             self.held.pop();
-            let rx_packet = self.slot(number).rx_packet(number, label);
-            self.slot(number).due.store(TAKEN, Relaxed);
+            let slot = &self.ring.slots[self.slots.index(number)];
+            let rx_packet = slot.rx_packet(number, label);
+            slot.due.store(TAKEN, Relaxed);
             fence(Release);
-            serve(&rx_packet);
-            if label.has(Label::IS_REPEATED) {
-                // The packet's own slot is its sender's again by now.
-                let header = Header { flags: rx_packet.header.flags | Header::ACK_ONLY, ..rx_packet.header };
-                let (mark, payload) = (&AtomicU32::new(0), &FromZeros::new_zeroed());
-                serve(&RxPacket { header, mark, payload, ..rx_packet });
+            let with_flag = |flag| Header { flags: rx_packet.header.flags | flag, ..rx_packet.header };
+            let is_write =
+                rx_packet.header.operation() == Some(Operation::Write) && rx_packet.packet_id.is_some();
+            if label.has(Label::HAS_LANDED) {
+                serve(&RxPacket { header: with_flag(Header::SECOND_COPY), ..rx_packet });
+            } else if label.has(Label::IS_REPEATED) && is_write {
+                // The ACK waits for the second copy, so nothing lands after the request has completed.
+                serve(&RxPacket { header: with_flag(Header::FIRST_COPY), ..rx_packet });
+                let label = Label(label.0 | Label::HAS_LANDED);
+                self.held.push(Reverse(Held { due: now() + COPY_GAP_NS, number, label }));
+            } else {
+                serve(&rx_packet);
+                if label.has(Label::IS_REPEATED) {
+                    // The packet's own slot is its sender's again by now.
+                    let (mark, payload) = (&AtomicU32::new(0), &FromZeros::new_zeroed());
+                    serve(&RxPacket { header: with_flag(Header::ACK_ONLY), mark, payload, ..rx_packet });
+                }
             }
             any = true;
         }

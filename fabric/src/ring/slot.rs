@@ -38,6 +38,8 @@ impl Label {
     pub const IS_REPEATED: u32 = 1 << 17;
     /// Marks the end of the ring, and not a packet.
     pub const CLOSED: Self = Self(1 << 18);
+    /// The consumer sets this on a doubled write that it holds, once the first copy has landed.
+    pub const HAS_LANDED: u32 = 1 << 19;
 
     pub fn has(self, flag: u32) -> bool {
         self.0 & flag != 0

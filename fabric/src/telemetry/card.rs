@@ -63,6 +63,9 @@ impl<'a, O: CardOwner> CardObserver<'a, O> {
         use FindingKind::*;
         let kind = failure.cause.kind();
         let relevance = match kind {
+            Flushed if failure.cause == WcError::QpDestroyed && maker == QpMaker::Program => {
+                Relevance::OnFailure
+            }
             Flushed => Relevance::Routine,
             ReceiverNotReady | NoSuchQp | WrongQkey | PeerFailed if maker != QpMaker::Program => {
                 Relevance::OnFailure
@@ -122,13 +125,17 @@ impl<'a, O: CardOwner> CardObserver<'a, O> {
             _ => violation.key().map_or(0, fingerprint),
         };
         let site = violation.key().map_or(0, |mr| self.owner.site_of(mr));
-        FindingKey { topic: violation.into(), site, object, ..FindingKey::of(kind) }
+        let relevance = if violation.is_hazard() { Relevance::OnFailure } else { Relevance::Always };
+        FindingKey { relevance, topic: violation.into(), site, object, ..FindingKey::of(kind) }
     }
 
     fn describe_violation(&self, violation: &Violation) -> FindingDetail {
         FindingDetail {
             message: violation.to_string(),
             fix: match violation {
+                Violation::OverlongBatch { limit, .. } => Some(format!(
+                    "ring the doorbell after every {limit} WQEs, which is max_batch in efadv_query_qp_wqs"
+                )),
                 Violation::PassedOn(_, error) => self.owner.telemetry().fix_for_refusal(self.card, error),
                 _ => None,
             },
@@ -217,6 +224,8 @@ impl<O: CardOwner> Observer for CardObserver<'_, O> {
         let is_in_call = matches!(violation, Violation::EarlyAhDestruction { .. });
         self.owner
             .record(self.key_of_violation(&violation), is_in_call, || self.describe_violation(&violation));
-        self.owner.on_violation(&violation);
+        if !violation.is_hazard() {
+            self.owner.on_violation(&violation);
+        }
     }
 }

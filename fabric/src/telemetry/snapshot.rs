@@ -75,6 +75,10 @@ impl CardSnapshot {
         Counter::VARIANTS.iter().map(Into::into).zip(self.port)
     }
 
+    pub fn set_driver_counter(&mut self, counter: DriverCounter, value: u64) {
+        self.driver[counter as usize] = value;
+    }
+
     pub fn driver_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
         DriverCounter::VARIANTS.iter().map(Into::into).zip(self.driver)
     }

@@ -12,7 +12,7 @@ use std::str::FromStr;
 use az::WrappingAs;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::Gid;
-use softefa_device_model::profile::{Instance, PciAddress, Profile};
+use softefa_device_model::profile::{Feature, Instance, PciAddress, Profile, System};
 
 pub use self::dir::{FabricDir, NodeFileSet};
 pub use self::routes::{
@@ -80,16 +80,19 @@ impl fmt::Display for NodeName {
 pub struct NodeSpec {
     pub instance: Option<Box<Instance>>,
     pub cards: Option<usize>,
+    pub system: System,
 }
 
 impl NodeSpec {
-    /// Returns `default` if this says nothing.
-    pub fn or<'a>(&'a self, default: &'a Self) -> &'a Self {
-        if *self == Self::default() { default } else { self }
+    /// Takes the hardware from `default` if this says nothing of it, and each key of the system likewise.
+    pub fn or(&self, default: &Self) -> Self {
+        let hardware = if self.instance.is_none() && self.cards.is_none() { default } else { self };
+        Self { system: self.system.or(&default.system), ..hardware.clone() }
     }
 
     pub fn to_instance(&self) -> Instance {
-        self.instance.as_deref().cloned().unwrap_or_default().with_cards(self.cards)
+        let instance = self.instance.as_deref().cloned().unwrap_or_default().with_cards(self.cards);
+        Instance { system: self.system.or(&instance.system), ..instance }
     }
 }
 
@@ -209,6 +212,10 @@ pub struct CardInfo {
     pub pci: PciAddress,
     pub instance: Option<String>,
     pub profile: Profile,
+    /// This is the low half of the GUID.
+    pub place: u32,
+    /// Only the shim heeds this, since a guest has a real kernel.
+    pub system: System,
     /// This is the address of the card's host, unless that is this host.
     pub host: Option<String>,
     /// The hub keeps a removed card's counts for a while, for the reports of the runs that have used it.
@@ -221,9 +228,24 @@ impl CardInfo {
         format!("rdmap{}s{}", self.pci.bus, self.pci.device)
     }
 
-    /// Returns the GUID, which is the low bytes of the MAC and then the PCI domain, bus and function.
-    pub fn node_guid(&self) -> u64 {
+    /// Returns the low bytes of the card's MAC, and then its place. This differs for every card.
+    pub fn serial_number(&self) -> u64 {
         let gid = self.gid.0;
-        u64::from_be_bytes([gid[10], gid[13], gid[14], gid[15], 0, 0, self.pci.bus, 0])
+        u64::from(u32::from_be_bytes([gid[10], gid[13], gid[14], gid[15]])) << 32 | u64::from(self.place)
+    }
+
+    /// Returns the GUID that the card gives its driver.
+    pub fn guid(&self) -> u64 {
+        if self.profile.capabilities.guid { self.serial_number() } else { 0 }
+    }
+
+    /// Returns the GUID that the shim reports.
+    pub fn node_guid(&self) -> u64 {
+        if self.system.has(Feature::Guid) { self.guid() } else { 0 }
+    }
+
+    /// Returns the card as the shim shows it.
+    pub fn shown_profile(&self) -> Profile {
+        self.system.view_of(&self.profile)
     }
 }

@@ -1,6 +1,6 @@
 //! The arguments of each admin command, which mostly name objects that exist.
 
-use az::Az;
+use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::{
     AenqGroup, AqCommonDesc, Chunk, CtrlBuffInfo, Opcode, PAGES_PER_LIST_PAGE, QpType,
 };
@@ -19,9 +19,10 @@ const CHUNK: u64 = 0xf000;
 /// This list is two pages long.
 const PAGE_LIST: u64 = 0x1_0000;
 
-/// The card numbers all other objects from zero.
 #[derive(Default)]
 pub struct Objects {
+    /// These are the numbers of all other objects, oldest first, with the command that made each.
+    numbers: Vec<(Opcode, u16)>,
     /// The newest comes first.
     qps: Vec<u32>,
     keys: Vec<u32>,
@@ -33,10 +34,6 @@ fn one_of(input: &mut Input, known: &[u32]) -> u32 {
     input.number(if known.is_empty() { &[0] } else { known })
 }
 
-fn small(input: &mut Input) -> u16 {
-    input.number(&[0, 0, 0, 1])
-}
-
 impl Objects {
     pub fn remember(&mut self, opcode: Opcode, response: u32) {
         match opcode {
@@ -46,19 +43,28 @@ impl Objects {
             }
             Opcode::ModifyQp => self.state += 1,
             Opcode::RegMr | Opcode::AllocMr => self.keys.insert(0, response),
-            _ => {}
+            _ => self.numbers.push((opcode, response.wrapping_as())),
         }
+    }
+
+    /// Mostly returns the first object that `maker` has made, and sometimes the second.
+    fn made_by(&self, maker: Opcode, input: &mut Input) -> u16 {
+        let mut made = self.numbers.iter().filter(|(opcode, _)| *opcode == maker).map(|&(_, number)| number);
+        let first = made.next().unwrap_or(0);
+        input.number(&[first, first, first, made.next().unwrap_or(1)])
     }
 
     /// Returns the flags for a command's header, and its arguments.
     pub fn arguments(&self, opcode: Opcode, machine: &Machine, input: &mut Input) -> (u8, Vec<u8>) {
         use Opcode::*;
-        let number = small(input);
-        let (pd, cntr_handle) = (PdNumber(number), number.into());
+        let (pd, uar) = (PdNumber(self.made_by(AllocPd, input)), UarNumber(self.made_by(AllocUar, input)));
+        let cntr_handle: u32 = self.made_by(CreateEventCounter, input).into();
         let bytes = match opcode {
             RegMr => return register_mr(pd, machine, input),
-            CreateQp => create_qp(pd, input).as_bytes().into(),
-            CreateCq => create_cq(input).as_bytes().into(),
+            CreateQp => {
+                create_qp(pd, uar, [(); 2].map(|()| self.made_by(CreateCq, input)), input).as_bytes().into()
+            }
+            CreateCq => create_cq(uar, EqNumber(self.made_by(CreateEq, input)), input).as_bytes().into(),
             QueryQp | DestroyQp => one_of(input, &self.qps).as_bytes().into(),
             DeregMr => one_of(input, &self.keys).as_bytes().into(),
             ModifyQp => self.modify_qp(input).as_bytes().into(),
@@ -66,7 +72,9 @@ impl Objects {
                 let dest_addr = bench::gid(input.number(&[2, 3]));
                 admin::CreateAhCmd { dest_addr, pd, reserved: 0 }.as_bytes().into()
             }
-            DestroyAh => admin::DestroyAhCmd { ah: AhNumber(small(input)), pd }.as_bytes().into(),
+            DestroyAh => {
+                admin::DestroyAhCmd { ah: AhNumber(self.made_by(CreateAh, input)), pd }.as_bytes().into()
+            }
             AllocMr => {
                 admin::AllocMrCmd { pd, reserved1: 0, max_pages: input.number(&[4, 4096]) }.as_bytes().into()
             }
@@ -77,7 +85,7 @@ impl Objects {
                 admin::AqGetStatsCmd { r#type, scope, ..Default::default() }.as_bytes().into()
             }
             CreateEventCounter => {
-                let (uar, paddr) = (UarNumber(number), input.number(&BUFFERS));
+                let paddr = input.number(&BUFFERS);
                 admin::CreateEventCounterCmd { uar, reserved: 0, paddr }.as_bytes().into()
             }
             ModifyEventCounter => {
@@ -97,8 +105,11 @@ impl Objects {
                     .as_bytes()
                     .into()
             }
-            AllocPd | DeallocPd | AllocUar | DeallocUar | DestroyCq | DestroyEq | DestroyEventCounter
-            | Service => number.as_bytes().into(),
+            AllocPd | DeallocPd => pd.as_bytes().into(),
+            AllocUar | DeallocUar | Service => uar.as_bytes().into(),
+            DestroyCq => self.made_by(CreateCq, input).as_bytes().into(),
+            DestroyEq => self.made_by(CreateEq, input).as_bytes().into(),
+            DestroyEventCounter => cntr_handle.as_bytes().into(),
         };
         (0, bytes)
     }
@@ -114,8 +125,13 @@ impl Objects {
     }
 }
 
-fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQpCmd {
-    let send_queue_depth = input.number(&[4u32, 32, 0]);
+fn create_qp(
+    pd: PdNumber,
+    uar: UarNumber,
+    [send_cq, receive_cq]: [u16; 2],
+    input: &mut Input,
+) -> admin::CreateQpCmd {
+    let send_queue_depth = input.number(&[16u32, 32, 4, 0]);
     admin::CreateQpCmd {
         pd,
         qp_type: input.number(&[QpType::Srd as u8, QpType::Ud as u8]),
@@ -125,26 +141,26 @@ fn create_qp(pd: PdNumber, input: &mut Input) -> admin::CreateQpCmd {
             admin::CreateQpCmd::SQ_64_BIT_REQ_ID,
         ]),
         rq_base_addr: input.number(&BUFFERS),
-        send_cq_idx: small(input).into(),
-        recv_cq_idx: input.number(&[0, 0, 1]),
+        send_cq_idx: send_cq.into(),
+        recv_cq_idx: receive_cq.into(),
         send_queue_ring_size: send_queue_depth.wrapping_mul(input.number(&[64, 128])),
         send_queue_depth,
         recv_queue_ring_size: input.number(&[64, 0, 1024]),
-        uar: UarNumber(small(input)),
+        uar,
         ..Default::default()
     }
 }
 
-fn create_cq(input: &mut Input) -> admin::CreateCqCmd {
+fn create_cq(uar: UarNumber, eqn: EqNumber, input: &mut Input) -> admin::CreateCqCmd {
     use admin::CreateCqCmd as Cq;
     Cq {
         cq_caps_1: input.number(&[Cq::INTERRUPT_MODE_ENABLED, 0]),
         cq_caps_2: input.number(&[8 | Cq::SET_SRC_ADDR | Cq::SQ_COMP_64_BIT_REQ_ID, 4, 8]),
         sub_cq_depth: input.number(&[4, 1, 32_768]),
-        eqn: EqNumber(small(input)),
+        eqn,
         cq_ba: input.number(&BUFFERS),
         num_sub_cqs: input.number(&[1]),
-        uar: UarNumber(small(input)),
+        uar,
         ..Default::default()
     }
 }

@@ -37,7 +37,7 @@ pub fn pair(input: &mut Input) -> [Watched; 2] {
         (if input.one_in(4) { Transport::Ud } else { Transport::Srd }, input.pick(&[WIDE_WQE, NARROW_WQE]));
     let (unsolicited, has_checks, rnr_retry) = (input.any(), input.any(), input.pick(&[7, 0, 2]));
     <[Node; 2]>::from(bench::pair_of(Profile { capabilities, ..Profile::default() })).map(|mut node| {
-        node.card.destroy_qp(&mut node.supply, node.qp).unwrap();
+        node.card.destroy_qp(&node.machine, &mut node.supply, node.qp).unwrap();
         node.config.transport = transport;
         node.config.send_ring.entry_size = wqe_size;
         node.config.unsolicited_write_recv = unsolicited;
@@ -161,7 +161,8 @@ impl Watched {
         let mut ack = None;
         self.node.card.respond(&self.node.machine, header, packet_id, slot, |given| ack = Some(given));
         self.check(|this| this.permits_of_packet(header));
-        ack.expect("every packet gets an ACK or a NAK")
+        let is_first_copy = packet_id.is_some() && header.flags & Header::FIRST_COPY != 0;
+        ack.or(is_first_copy.then_some(Ok(()))).expect("every other packet gets an ACK or a NAK")
     }
 
     fn permits(&self, direction: Direction, buffer: &TxBufDesc) -> impl Iterator<Item = Permit> {
@@ -192,7 +193,10 @@ impl Watched {
             TxBufDesc { length: total_length.into(), key: rkey.0.into(), address: remote_address.into() };
         let start = u64::from(header.packet_offset);
         let ranges = self.regions.locate(&whole, start..start + u64::from(header.packet_length), access);
-        ranges.into_iter().map(|range| (direction, range)).collect()
+        // The checker reads what the second copy of a write is about to overwrite.
+        let inspection = (header.flags & Header::SECOND_COPY != 0).then_some(Direction::FromMemory);
+        let directions = || [direction].into_iter().chain(inspection);
+        ranges.into_iter().flat_map(|range| directions().map(move |way| (way, range.clone()))).collect()
     }
 
     fn check(&self, permits: impl FnOnce(&Self) -> Vec<Permit>) {

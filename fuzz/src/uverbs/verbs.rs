@@ -108,6 +108,15 @@ fn get_context(it: &mut Ioctl) {
     it.method(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT)
         .output(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, 4)
         .output(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, 8)
+        .fields(
+            UVERBS_ATTR_UHW_IN,
+            &[
+                U32(
+                    &[EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_TX_BATCH | EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_MIN_SQ_WR],
+                ),
+                Zeros(4),
+            ],
+        )
         .output(UVERBS_ATTR_UHW_OUT, 24);
 }
 

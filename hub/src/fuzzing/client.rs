@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 
 use rustix::net::{RecvFlags, SendFlags};
 use softefa_device_model::abi::QpNumber;
+use softefa_device_model::objects::arbitrary::FIRST_QP;
 use softefa_device_model::platform::{FaultTrailer, Header, PacketId};
 use softefa_device_model::profile::Resource;
 use softefa_fabric::control::protocol::{Reply, Request, RunScope, VERSION};
@@ -32,6 +33,7 @@ impl FuzzClient {
         let spec = NodeSpec {
             instance: Some(softefa_device_model::profile::Instance::default().into()),
             cards: Some(2),
+            ..NodeSpec::default()
         };
         let requests = [
             Hello { version: VERSION },
@@ -61,7 +63,7 @@ impl FuzzClient {
             attach(node()),
             Take { card, resource: Resource::Mr, amount: 1 },
             ClaimQp { card, port: to.index },
-            ReleaseQp { card, qp: QpNumber(512) },
+            ReleaseQp { card, qp: QpNumber(FIRST_QP + 256) },
             LeaseKeys,
             Offer { from: to.index, to, slots: RingSlots::default(), serial: 1 },
             Decline { to, serial: 1 },

@@ -23,12 +23,13 @@ use rustc_hash::FxHashMap;
 use rustix::process::Pid;
 use rustix::rand::GetRandomFlags;
 use softefa_device_model::abi::{Key, Operation, QpNumber};
+use softefa_device_model::objects::arbitrary;
 use softefa_device_model::profile::{Instance, Resource};
 use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
 use softefa_fabric::fault::{BadRule, Location, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
 use softefa_fabric::telemetry::{
-    CardSnapshot, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot, Volume,
+    CardSnapshot, DriverCounter, Finding, ProcessStats, ResRow, Shortage, StatsSnapshot, Volume,
 };
 use softefa_fabric::topology::{
     CardId, CardInfo, CardSerial, FabricDir, HostId, MAX_CARDS, MAX_CARDS_PER_NODE, MAX_HOSTS, MAX_PROCESSES,
@@ -70,6 +71,8 @@ pub(crate) enum RequestError {
     OtherCards(NodeName, usize),
     #[error("{0} exists already, and is not a {1}")]
     OtherInstance(NodeName, String),
+    #[error("{0} exists already, with another kernel, another driver or other device files")]
+    OtherSystem(NodeName),
     #[error("{0}")]
     Profile(String),
     #[error("{0} is in use, and a guest needs a node to itself; choose another with --node")]
@@ -95,6 +98,9 @@ pub(crate) enum RequestError {
 }
 
 const ID_QUARANTINE: usize = 16;
+/// The blocks start at the second, so that no key is zero.
+const FIRST_KEY_BLOCK: usize = (arbitrary::FIRST_KEY / KEY_BLOCK - 1) as usize;
+const FIRST_QP_RANGE: usize = arbitrary::FIRST_QP as usize / QP_TABLE_SIZE;
 
 /// Returns a card's QP numbers, in the order of their use. libfabric's tests expect the lowest that is free.
 ///
@@ -186,7 +192,7 @@ impl Registry {
         let salt = if hub_config.links.is_some() { u32::from_ne_bytes(prefix) as usize } else { 0 };
         let mut free_key_blocks: VecDeque<_> =
             (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect();
-        free_key_blocks.rotate_left(salt % free_key_blocks.len());
+        free_key_blocks.rotate_left((FIRST_KEY_BLOCK + salt) % free_key_blocks.len());
         let (mut rule_set, mut remote_hosts) = (RuleSet::new()?, RemoteHosts::default());
         remote_hosts.revision = 1;
         for rule in &hub_config.rules {
@@ -292,7 +298,12 @@ impl Registry {
     pub fn refresh_counters(&mut self, node: &NodeName) -> Result<(), RequestError> {
         self.provide_files(node, NodeFileSet::DevicesAndSysfs)?;
         let cards = self.node(node, &NodeSpec::default())?;
-        let snapshot = self.snapshot_of(cards);
+        let mut snapshot = self.snapshot_of(cards);
+        // A card sends its driver a keep-alive each second.
+        let keep_alives = self.nodes[node].made_at.elapsed().as_secs();
+        snapshot
+            .iter_mut()
+            .for_each(|card| card.set_driver_counter(DriverCounter::KeepAliveRcvd, keep_alives));
         Ok(self.files.refresh_counters(&snapshot)?)
     }
 
@@ -464,7 +475,7 @@ impl Registry {
     pub fn claim_qp(&mut self, port: PortId, card: usize) -> Result<QpNumber, RequestError> {
         let process = port.process;
         let id = self.card_of(process, card)?;
-        let numbers = qp_numbers(id.index() + 1 + self.salt % QP_TABLE_SIZE);
+        let numbers = qp_numbers(id.index() + FIRST_QP_RANGE + self.salt % QP_TABLE_SIZE);
         let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
         let limit = self.limit(id, Resource::Qp).min(QP_TABLE_SIZE as u64);
@@ -503,7 +514,8 @@ mod tests {
 
     #[test]
     fn the_first_qp_numbers_of_all_cards_differ() {
-        let numbers: HashSet<_> = (1..=MAX_CARDS).flat_map(|card| qp_numbers(card).take(8)).collect();
+        let numbers: HashSet<_> =
+            (0..MAX_CARDS).flat_map(|card| qp_numbers(card + FIRST_QP_RANGE).take(8)).collect();
         assert_eq!(numbers.len(), 8 * MAX_CARDS);
     }
 }

@@ -26,6 +26,9 @@ impl Node {
         if let Some(other) = wanted.instance.as_ref().filter(|it| (&it.name, &it.card) != own) {
             return Err(RequestError::OtherInstance(name.clone(), other.name.clone().unwrap_or_default()));
         }
+        if wanted.system.or(&self.instance.system) != self.instance.system {
+            return Err(RequestError::OtherSystem(name.clone()));
+        }
         let fits = wanted.cards.is_none_or(|count| count == self.cards.len());
         if fits { Ok(()) } else { Err(RequestError::OtherCards(name.clone(), self.cards.len())) }
     }
@@ -53,7 +56,7 @@ impl Registry {
         let numbers = self.make_room(instance.cards().count())?;
         let serials = std::iter::successors(Some(self.next_serial), |serial| Some(serial.next()));
         let serials = serials.filter(|&serial| self.routes.0.is_free(serial));
-        let card = |((number, serial), pci): ((usize, CardSerial), _)| {
+        let card = |((number, serial), (pci, place)): ((usize, CardSerial), _)| {
             CardSnapshot::new(CardInfo {
                 id: CardId(number.az()),
                 node: name.clone(),
@@ -61,11 +64,14 @@ impl Registry {
                 pci,
                 instance: instance.name.clone(),
                 profile: instance.card.clone(),
+                place,
+                system: instance.system.clone(),
                 host: None,
                 is_removed: false,
             })
         };
-        let cards: Vec<_> = numbers.clone().zip(serials).zip(instance.cards()).map(card).collect();
+        let places = instance.cards().zip(instance.places_in_guids());
+        let cards: Vec<_> = numbers.clone().zip(serials).zip(places).map(card).collect();
         let written =
             self.files.create(&instance, &cards).and_then(|()| identity::write(&self.fabric, &cards[0].card));
         let written = written.map_err(|cause| RequestError::Files(self.fabric.path().into(), cause));
@@ -209,7 +215,9 @@ mod tests {
     use crate::config::HubConfig;
     use crate::node_files::NoFiles;
 
-    const LARGE: NodeSpec = NodeSpec { instance: None, cards: Some(32) };
+    fn large() -> NodeSpec {
+        NodeSpec { cards: Some(32), ..NodeSpec::default() }
+    }
 
     fn with_registry(test: impl FnOnce(&mut Registry)) {
         let directory = tempfile::tempdir().unwrap();
@@ -227,11 +235,11 @@ mod tests {
                 other_nodes: vec![],
                 is_host: false,
             });
-            (0..256).for_each(|number| _ = registry.node(&node(number), &LARGE).unwrap());
-            registry.add_node(&node(1), &LARGE).unwrap();
-            (2..256).rev().for_each(|number| _ = registry.node(&node(number), &LARGE).unwrap());
+            (0..256).for_each(|number| _ = registry.node(&node(number), &large()).unwrap());
+            registry.add_node(&node(1), &large()).unwrap();
+            (2..256).rev().for_each(|number| _ = registry.node(&node(number), &large()).unwrap());
 
-            registry.node(&node(256), &LARGE).unwrap();
+            registry.node(&node(256), &large()).unwrap();
             let gone: Vec<_> = (0..=256).filter(|&number| !registry.has_node(&node(number))).collect();
             assert_eq!((gone, registry.cards.len()), (vec![255], MAX_CARDS));
         });
@@ -241,10 +249,10 @@ mod tests {
     fn a_fabric_of_kept_nodes_refuses_another_and_loses_none() {
         with_registry(|registry| {
             let small = NodeSpec::default();
-            (0..255).for_each(|number| registry.add_node(&NodeName::numbered(number), &LARGE).unwrap());
+            (0..255).for_each(|number| registry.add_node(&NodeName::numbered(number), &large()).unwrap());
             registry.add_node(&NodeName::numbered(255), &small).unwrap();
             registry.node(&NodeName::numbered(256), &small).unwrap();
-            let refused = registry.node(&NodeName::numbered(257), &LARGE);
+            let refused = registry.node(&NodeName::numbered(257), &large());
             assert!(matches!(refused, Err(RequestError::TooManyCards)));
             assert_eq!(registry.nodes().len(), 257);
         });

@@ -18,6 +18,9 @@ use softefa_fabric::topology::ibdev::{
 };
 use softefa_os::public_files::{make_public_directory, write_public_file};
 
+/// The kernel keeps a counter's value for 10 ms, which it rounds up to three ticks of 4 ms.
+const LIFESPAN_MS: u32 = 12;
+
 /// Writes the nodes' files for the hub.
 #[derive(Default)]
 pub struct Writer {
@@ -56,10 +59,10 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (&device, "sys_image_guid", &colon_hex(&[0; 8])),
         (&device, "node_desc", &""),
         (&device, "fw_ver", &""),
-        (&device, "hw_counters/lifespan", &10),
+        (&device, "hw_counters/lifespan", &LIFESPAN_MS),
         (&port, "state", &format!("{IB_PORT_ACTIVE}: ACTIVE")),
         (&port, "phys_state", &format!("{IB_PORT_PHYS_STATE_LINK_UP}: LinkUp")),
-        (&port, "rate", &PortRate::of(&card.profile).text),
+        (&port, "rate", &PortRate::of(&card.shown_profile()).text),
         (&port, "link_layer", &"Unknown"),
         (&port, "lid", &"0x0"),
         (&port, "lid_mask_count", &1),
@@ -68,7 +71,7 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (&port, "cap_mask", &"0x00000000"),
         (&port, "gids/0", &colon_hex(&card.gid.0)),
         (&port, "pkeys/0", &"0xffff"),
-        (&port, "hw_counters/lifespan", &10),
+        (&port, "hw_counters/lifespan", &LIFESPAN_MS),
         (&verbs, "ibdev", &name),
         (&verbs, "abi_version", &EFA_UVERBS_ABI_VERSION),
         (&verbs, "dev", &format!("{major}:{minor}")),
@@ -90,8 +93,9 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
 }
 
 /// Writes the files that the shim shows as character devices, and opens as such.
-pub fn write_devices(root: &Path, cards: usize) -> io::Result<()> {
-    (0..cards).map(|index| root.join(format!("dev/infiniband/uverbs{index}"))).try_for_each(|device| {
+pub fn write_devices(root: &Path, instance: &Instance) -> io::Result<()> {
+    let present = (0..instance.cards().count()).filter(|&index| !instance.system.is_missing(index));
+    present.map(|index| root.join(format!("dev/infiniband/uverbs{index}"))).try_for_each(|device| {
         write_public_file(&device, "")?;
         fs::set_permissions(device, Permissions::from_mode(0o666))
     })
@@ -99,7 +103,7 @@ pub fn write_devices(root: &Path, cards: usize) -> io::Result<()> {
 
 fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Result<()> {
     const ID: &str = "devices/virtual/dmi/id";
-    let instance_id = format!("i-0{:012x}{:04x}", first_card.node_guid() >> 16, first_card.id.index());
+    let instance_id = format!("i-0{:012x}{:04x}", first_card.serial_number() >> 16, first_card.id.index());
     let files = [
         ("product_name", instance_type),
         ("board_asset_tag", &instance_id),
@@ -122,6 +126,9 @@ impl Writer {
         self.forget(root);
         write(&sys.join("class/infiniband_verbs/abi_version"), IB_USER_VERBS_ABI_VERSION)?;
         write(&sys.join("module/efa/initstate"), "live")?;
+        if let Some(version) = instance.system.efa_driver {
+            write(&sys.join("module/efa/version"), format_args!("{version}.0g"))?;
+        }
         link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
         let host_nodes = pci::host_nodes();
         for function in pci::functions(instance) {

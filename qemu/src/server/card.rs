@@ -39,7 +39,7 @@ pub struct GuestCard {
 impl GuestCard {
     pub fn new(port: &Port, card: usize, link: PcieLink, api: AdminApi) -> io::Result<Self> {
         let info = &port.cards()[card];
-        let mut device = PciDevice::new(info.gid, info.node_guid(), info.profile.clone(), api);
+        let mut device = PciDevice::new(info.gid, info.guid(), info.profile.clone(), api);
         if port.is_checked() {
             device.enable_checks();
         }

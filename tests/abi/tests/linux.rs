@@ -16,11 +16,24 @@ fn the_kernel_agrees() {
     headers.value("PROCMAP_QUERY", memory::PROCMAP_QUERY);
     headers.value("PROCMAP_QUERY_VMA_READABLE", memory::PROCMAP_QUERY_VMA_READABLE);
     headers.value("PROCMAP_QUERY_VMA_WRITABLE", memory::PROCMAP_QUERY_VMA_WRITABLE);
+    headers.value("PROCMAP_QUERY_VMA_SHARED", memory::PROCMAP_QUERY_VMA_SHARED);
     fields!(
         headers,
         memory::ProcmapQuery,
         "struct procmap_query",
-        [size, query_flags, query_addr, vma_start, vma_end, vma_flags, vma_page_size]
+        [
+            size,
+            query_flags,
+            query_addr,
+            vma_start,
+            vma_end,
+            vma_flags,
+            vma_page_size,
+            vma_offset,
+            inode,
+            dev_major,
+            dev_minor
+        ]
     );
     headers.check();
 }

@@ -84,5 +84,7 @@ fn values_that_only_the_kernel_defines_match_its_enums() {
     headers.value("IB_SPEED_FDR10", ibdev::IB_SPEED_FDR10);
     headers.value("IB_SPEED_EDR", ibdev::IB_SPEED_EDR);
     headers.value("IB_SPEED_HDR", ibdev::IB_SPEED_HDR);
+    headers.value("IB_SPEED_NDR", ibdev::IB_SPEED_NDR);
+    headers.value("IB_SPEED_XDR", ibdev::IB_SPEED_XDR);
     headers.check();
 }

@@ -1,6 +1,9 @@
 //! The efa driver's part of each request and response, from `rdma/efa-abi.h`.
 
 super::constants! {
+    pub const EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_TX_BATCH: u32 = 1 << 0;
+    pub const EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_MIN_SQ_WR: u32 = 1 << 1;
+
     // enum efa_ibv_user_cmds_supp_udata
     pub const EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE: u32 = 1 << 0;
     pub const EFA_USER_CMDS_SUPP_UDATA_CREATE_AH: u32 = 1 << 1;
@@ -46,6 +49,11 @@ super::constants! {
 }
 
 super::structures! {
+    pub struct efa_ibv_alloc_ucontext_cmd {
+        pub supported_caps: u32,
+        pub reserved_20: [u8; 4],
+    }
+
     pub struct efa_ibv_alloc_ucontext_resp {
         pub comp_mask: u32,
         pub cmds_supp_udata_mask: u32,

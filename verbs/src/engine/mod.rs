@@ -11,6 +11,7 @@ pub(crate) mod table;
 pub(crate) mod waits;
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,8 +29,8 @@ use self::platform::{CardPlatform, Common, EnginePlatform};
 pub use self::table::EngineId;
 use self::waits::Waits;
 use crate::Error;
-use crate::memory::GpuMr;
 use crate::memory::remaps::StaleUse;
+use crate::memory::{GpuMr, huge_pages};
 use crate::node::Node;
 
 /// `--check` holds a request this long if its program does not poll.
@@ -89,7 +90,7 @@ impl Engine {
 
     fn new(port: Port, process: Arc<Common>, has_hooks: bool) -> Self {
         let cards = port.cards().iter().zip(&process.numberings).map(|(info, numbering)| {
-            let mut card = Card::new(info.gid, info.profile.clone()).with_numbering(numbering.clone());
+            let mut card = Card::new(info.gid, info.shown_profile()).with_numbering(numbering.clone());
             if port.is_checked() {
                 card.enable_checks(HOLD_WITHOUT_HOOKS);
             }
@@ -334,6 +335,25 @@ impl Engine {
                 ..FindingDetail::default()
             };
             self.platform.diagnostics.record(FindingKey::of(FindingKind::LeakedObjects), false, detail);
+        }
+    }
+
+    /// Notes a `fork` that needs free huge pages for its copies of the `pinned` ones.
+    pub fn inspect_fork(&self, pinned: &[Range<u64>]) {
+        if !self.port.is_checked() || pinned.is_empty() {
+            return;
+        }
+        let bytes = huge_pages::copied_by_fork(pinned);
+        let detail = || FindingDetail {
+            message: format!(
+                "fork must copy {} KiB of registered huge pages at once, and fails with ENOMEM unless as many \
+                 are free",
+                bytes >> 10
+            ),
+            ..FindingDetail::default()
+        };
+        if bytes > 0 {
+            self.platform.diagnostics.record(FindingKey::of(FindingKind::ForkWithHugePages), true, detail);
         }
     }
 

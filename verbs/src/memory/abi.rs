@@ -7,6 +7,7 @@ pub const MPOL_F_ADDR: usize = 1 << 1;
 pub const PROCMAP_QUERY: u64 = 0xc068_6611;
 pub const PROCMAP_QUERY_VMA_READABLE: u64 = 1 << 0;
 pub const PROCMAP_QUERY_VMA_WRITABLE: u64 = 1 << 1;
+pub const PROCMAP_QUERY_VMA_SHARED: u64 = 1 << 3;
 
 /// This is the head of `struct procmap_query`. The kernel reads and writes only `size` bytes.
 #[derive(Default)]
@@ -19,4 +20,8 @@ pub struct ProcmapQuery {
     pub vma_end: u64,
     pub vma_flags: u64,
     pub vma_page_size: u64,
+    pub vma_offset: u64,
+    pub inode: u64,
+    pub dev_major: u32,
+    pub dev_minor: u32,
 }

@@ -4,6 +4,7 @@
 
 mod abi;
 pub mod gpu;
+pub(crate) mod huge_pages;
 pub(crate) mod pinning;
 pub(crate) mod remaps;
 mod ring_reads;

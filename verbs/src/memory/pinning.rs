@@ -8,9 +8,10 @@ use std::os::fd::AsRawFd;
 use softefa_os::trycopy::is_under_valgrind;
 
 use super::abi::{
-    PROCMAP_QUERY, PROCMAP_QUERY_VMA_READABLE as READABLE, PROCMAP_QUERY_VMA_WRITABLE as WRITABLE,
-    ProcmapQuery,
+    PROCMAP_QUERY, PROCMAP_QUERY_VMA_READABLE as READABLE, PROCMAP_QUERY_VMA_SHARED as SHARED,
+    PROCMAP_QUERY_VMA_WRITABLE as WRITABLE, ProcmapQuery,
 };
+use super::read_from_program;
 use crate::error::{self, Step};
 use crate::{Error, PAGE_SIZE};
 
@@ -18,16 +19,55 @@ pub(super) struct Mapping {
     pub range: Range<u64>,
     rights: u64,
     page_size: u64,
+    source: Source,
+}
+
+/// Where a mapping's pages come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Anonymous,
+    FileInMemory,
+    FileOnDisk,
+}
+
+impl Source {
+    /// A file system in memory has no block device, and so has the major number zero.
+    fn of(inode: u64, major: u32) -> Self {
+        match (inode, major) {
+            (0, _) => Self::Anonymous,
+            (_, 0) => Self::FileInMemory,
+            _ => Self::FileOnDisk,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pin {
+    Read,
+    Write,
+    /// Since Linux 6.5, `writable_file_mapping_allowed` refuses pages that would have to be written back.
+    WriteOffDisk,
 }
 
 /// Checks that all of `range` has the right, and returns its smallest page size if the kernel tells.
-pub(crate) fn check(range: Range<u64>, writable: bool) -> Result<u64, Error> {
-    let (right, needed) = if writable { (WRITABLE, error::WRITABLE) } else { (READABLE, error::READABLE) };
+pub(crate) fn check(range: Range<u64>, pin: Pin) -> Result<u64, Error> {
+    let (right, needed) =
+        if pin == Pin::Read { (READABLE, error::READABLE) } else { (WRITABLE, error::WRITABLE) };
     let mappings = mappings_of(range.clone()).step("read the list of mappings")?;
-    match first_gap(&mappings, range, right) {
-        Some(address) => Err(Error::Unpinnable { address, needed }),
-        None => Ok(mappings.iter().map(|it| it.page_size).min().unwrap_or(PAGE_SIZE)),
+    if let Some(address) = first_gap(&mappings, range, right) {
+        return Err(Error::Unpinnable { address, needed });
     }
+    for Mapping { range, rights, source, .. } in mappings.iter().filter(|it| it.source != Source::Anonymous) {
+        if pin == Pin::WriteOffDisk && *source == Source::FileOnDisk && rights & SHARED != 0 {
+            return Err(Error::Unpinnable { address: range.start, needed: error::OFF_DISK });
+        }
+        // Only a fault tells where the file ends. This is the one page that is touched.
+        let address = range.end - 1;
+        if rights & READABLE != 0 && read_from_program::<u8>(address).is_err() {
+            return Err(Error::Unpinnable { address, needed: error::WITHIN_FILE });
+        }
+    }
+    Ok(mappings.iter().map(|it| it.page_size).min().unwrap_or(PAGE_SIZE))
 }
 
 fn first_gap(mappings: &[Mapping], range: Range<u64>, right: u64) -> Option<u64> {
@@ -59,7 +99,12 @@ fn by_query(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
             return if error.kind() == io::ErrorKind::NotFound { Ok(found) } else { Err(error) };
         }
         let ProcmapQuery { vma_end: end, vma_flags: rights, vma_page_size: page_size, .. } = query;
-        found.push(Mapping { range: range.start..end.min(range.end), rights, page_size });
+        found.push(Mapping {
+            range: range.start..end.min(range.end),
+            rights,
+            page_size,
+            source: Source::of(query.inode, query.dev_major),
+        });
         range.start = end;
     }
     Ok(found)
@@ -70,13 +115,19 @@ fn by_text(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
         let line = String::from_utf8_lossy(line);
         let mut fields = line.split([' ', '-']);
         let mut address = || u64::from_str_radix(fields.next()?, 16).ok();
-        let letters = line.split(' ').nth(1)?;
-        let rights = [('r', READABLE), ('w', WRITABLE)].into_iter().filter(|(it, _)| letters.contains(*it));
-        Some((address()?..address()?, rights.map(|(_, right)| right).sum()))
+        let [_, letters, _, device, inode] = *line.split(' ').take(5).collect::<Vec<_>>() else {
+            return None;
+        };
+        let rights = [('r', READABLE), ('w', WRITABLE), ('s', SHARED)]
+            .into_iter()
+            .filter(|(it, _)| letters.contains(*it));
+        let source =
+            Source::of(inode.parse().ok()?, u32::from_str_radix(device.split_once(':')?.0, 16).ok()?);
+        Some((address()?..address()?, rights.map(|(_, right)| right).sum(), source))
     };
     let mut found = Vec::new();
     for line in BufReader::new(maps).split(b'\n') {
-        let (mapping, rights) = parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
+        let (mapping, rights, source) = parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
         if range.is_empty() || mapping.start > range.start {
             break;
         } else if mapping.end > range.start {
@@ -84,6 +135,7 @@ fn by_text(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
                 range: range.start..mapping.end.min(range.end),
                 rights,
                 page_size: PAGE_SIZE,
+                source,
             });
             range.start = mapping.end;
         }

@@ -179,8 +179,12 @@ fn stay_attached(node: &Node) -> Result<(), Error> {
 
 /// Opens the node's `uverbs<card>`. The first open attaches the process to the fabric.
 pub fn open(node: &Node, card: usize, close_on_exec: bool) -> Result<OwnedFd, Error> {
-    if card >= node.cards.len() {
+    let system = &node.cards[0].system;
+    if card >= node.cards.len() || system.is_missing(card) {
         return Err(Error::NoSuchCard(card));
+    }
+    if system.is_denied(card) {
+        return Err(Error::DeniedDevice(card));
     }
     python::find_interpreter();
     let fd = device_file::create(card, close_on_exec)?;
@@ -253,7 +257,14 @@ pub fn relocate(number: RawFd) {
 }
 
 extern "C" fn before_fork() {
-    HELD_ACROSS_FORK.with(|held| held.set(Locked::new().ok().map(Locked::with_engines)));
+    let locked = Locked::new().ok();
+    if let Some(Locked { state, inside }) = &locked
+        && let Some(Attachment { contexts, .. }) = &state.attachment
+    {
+        let pinned: Vec<_> = contexts.values().flat_map(Context::huge_ranges).collect();
+        caller::enter(|| LockedEngine::new(EngineId::FIRST, inside).inspect_fork(&pinned));
+    }
+    HELD_ACROSS_FORK.with(|held| held.set(locked.map(Locked::with_engines)));
 }
 
 extern "C" fn after_fork_in_parent() {

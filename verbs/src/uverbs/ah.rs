@@ -32,8 +32,8 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     }
     let ah = request.create(DriverCounter::CreateAhErr, |Request { driver, call, .. }| {
         call.driver_input::<()>(0)?;
-        driver.engine.command(driver.context.card, Opcode::CreateAh, |card, _, allocator| {
-            card.create_ah(allocator, pd, destination)
+        driver.engine.command(driver.context.card, Opcode::CreateAh, |card, platform, allocator| {
+            card.create_ah(platform, allocator, pd, destination)
         })
     })?;
     let ah_handle = request.insert(Object::Ah(pd, ah), Some(ResEntry::Ah(pd)));

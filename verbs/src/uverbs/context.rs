@@ -1,5 +1,7 @@
 //! An opened device: the objects that the program has made, by handle.
 
+use std::ops::Range;
+
 use az::SaturatingAs;
 use slab::Slab;
 use softefa_device_model::abi::{
@@ -13,6 +15,7 @@ use crate::Error;
 use crate::abi::ib_user_ioctl_verbs::ib_uverbs_qp_cap;
 use crate::engine::EngineId;
 use crate::error::require;
+use crate::memory::gpu::GPU_PAGE_SIZE;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Qp {
@@ -160,6 +163,16 @@ impl Context {
             .filter(|(_, entry)| entry.object.kind() == kind)
             .map(|(index, _)| Handle(index as u64))
             .collect()
+    }
+
+    /// Lists the ranges of the address space that are registered with huge pages.
+    pub fn huge_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.objects.iter().filter_map(|(_, entry)| match entry.object {
+            Object::Mr(_, Pinned { extent, page_size }) if page_size > GPU_PAGE_SIZE => {
+                Some(extent.start.offset..extent.start.offset + extent.length)
+            }
+            _ => None,
+        })
     }
 
     /// Describes the objects that are left, as in "2 queue pairs, 1 protection domain".

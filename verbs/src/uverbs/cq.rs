@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::io::Cqe;
-use softefa_device_model::objects::CqConfig;
+use softefa_device_model::objects::{CqConfig, arbitrary};
+use softefa_device_model::profile::Feature;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_os::file_id::FileId;
 
@@ -84,7 +85,7 @@ pub(super) const CREATE: Method = Method {
 };
 
 /// The doorbell has the area's first page, and the ring the rest.
-const DOORBELL: u64 = 0;
+const DOORBELL_PAGE: u64 = 0;
 const RING: u64 = PAGE_SIZE;
 
 fn create(request: &mut Request) -> Result<Effect, Error> {
@@ -113,7 +114,8 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
             q_mmap_key: cq.area.mmap_key(RING),
             q_mmap_size: ring_size,
             cq_idx: cq.number.0,
-            db_mmap_key: cq.area.mmap_key(DOORBELL),
+            db_mmap_key: cq.area.mmap_key(DOORBELL_PAGE),
+            db_off: arbitrary::CQ_DOORBELL,
             ..Default::default()
         },
     };
@@ -152,10 +154,14 @@ fn create_on_card(Request { driver, call, .. }: &mut Request, depth: u32) -> Res
     let efa: efa_ibv_create_cq = call.driver_input(std::mem::offset_of!(efa_ibv_create_cq, flags))?;
     require_no_extension(efa.comp_mask, efa.reserved_58)?;
     require([Cqe::NARROW, Cqe::WIDE].contains(&efa.cq_entry_size), "CQ entry size", efa.cq_entry_size)?;
-    require(efa.num_sub_cqs == 1, "number of sub-CQs", efa.num_sub_cqs)?;
+    require(efa.num_sub_cqs == driver.profile().sub_cqs, "number of sub-CQs", efa.num_sub_cqs)?;
 
-    let ring_size = u64::from(depth * efa.cq_entry_size).next_multiple_of(PAGE_SIZE);
+    let ring_size =
+        u64::from(depth * efa.cq_entry_size * u32::from(efa.num_sub_cqs)).next_multiple_of(PAGE_SIZE);
     let own_ring = own_ring(call)?;
+    driver.require(own_ring.is_some(), Feature::OwnCqRing)?;
+    driver.require(efa.flags & EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL != 0, Feature::CqEvents)?;
+    driver.require(efa.flags & EFA_CREATE_CQ_WITH_SGID != 0, Feature::SourceGid)?;
     if own_ring.is_some_and(|ring| ring.dmabuf.is_none() && ring.length > PAGE_SIZE - ring.start % PAGE_SIZE)
     {
         return Err(Error::Misuse(
@@ -168,9 +174,10 @@ fn create_on_card(Request { driver, call, .. }: &mut Request, depth: u32) -> Res
     let config = CqConfig {
         uar,
         ring: own_ring.map_or(area.address(RING), |ring| ring.extent.start),
+        sub_cqs: efa.num_sub_cqs,
         depth,
         entry_size: efa.cq_entry_size,
-        doorbell: area.address(DOORBELL),
+        doorbell: area.address(DOORBELL_PAGE + u64::from(arbitrary::CQ_DOORBELL)),
         interrupts: efa.flags & EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL != 0,
         source_gid: efa.flags & EFA_CREATE_CQ_WITH_SGID != 0,
         long_request_ids: efa.flags & EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID != 0,

@@ -5,9 +5,11 @@ use std::os::fd::AsRawFd;
 use az::{Az, SaturatingAs};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::profile::Profile;
+use softefa_device_model::profile::{Feature, Profile, System};
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
-use softefa_fabric::topology::ibdev::{IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, PORT, PortRate};
+use softefa_fabric::topology::ibdev::{
+    IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, IB_SPEED_NDR, PORT, PortRate,
+};
 
 use super::pinned::duplicate;
 use super::{Attribute, CORE_OUT, Call, Command, Driver, Effect, Method, Request};
@@ -49,6 +51,19 @@ pub(super) const LEGACY_GET_CONTEXT: Command = Command {
     serve: |request| request.core_input::<ib_uverbs_get_context>().and(Err(HAS_CONTEXT)),
 };
 
+/// Refuses a library that would not keep to the card's limits, as `efa_user_supp_handshake` does.
+fn shake_hands(call: &Call, profile: &Profile) -> Result<(), Error> {
+    let efa_ibv_alloc_ucontext_cmd { supported_caps, .. } = call.driver_input(0)?;
+    let limits = [
+        (EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_TX_BATCH, profile.max_tx_batch),
+        (EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_MIN_SQ_WR, profile.least_sq_depth()),
+    ];
+    if limits.iter().any(|&(bit, limit)| limit != 0 && supported_caps & bit == 0) {
+        return Err(Error::Unsupported("support for a libefa that ignores max_tx_batch or min_sq_wr"));
+    }
+    Ok(())
+}
+
 fn get_context(request: &mut Request) -> Result<Effect, Error> {
     if request.driver.context.uar.is_some() {
         return Err(HAS_CONTEXT);
@@ -56,9 +71,12 @@ fn get_context(request: &mut Request) -> Result<Effect, Error> {
     request.call.output(&VECTORS, &completion_vectors())?;
     request.call.output(&CORE_SUPPORT, &IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS)?;
     let profile = request.driver.profile();
+    shake_hands(&request.call, profile)?;
     request.respond_as_driver(&efa_ibv_alloc_ucontext_resp {
         cmds_supp_udata_mask: EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE | EFA_USER_CMDS_SUPP_UDATA_CREATE_AH,
-        sub_cqs_per_cq: 1,
+        sub_cqs_per_cq: profile.sub_cqs,
+        max_tx_batch: profile.max_tx_batch,
+        min_sq_wr: profile.least_sq_depth(),
         inline_buf_size: profile.max_inline,
         inline_buf_size_ex: profile.max_inline_wide,
         max_llq_size: profile.max_llq_size,
@@ -138,17 +156,17 @@ pub(super) const QUERY_DEVICE: Command = Command {
 pub(super) const QUERY_DEVICE_EX: Command =
     Command { name: "query_device_ex", request_size: 0, response_size: 0, serve: query_device_ex };
 
-fn device_caps(profile: &Profile) -> u32 {
+fn device_caps(profile: &Profile, system: &System) -> u32 {
     let has = profile.capabilities;
     let caps = [
         (EFA_QUERY_DEVICE_CAPS_RDMA_READ, has.rdma_read),
         (EFA_QUERY_DEVICE_CAPS_RNR_RETRY, has.rnr_retry),
-        (EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS, true),
-        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID, true),
+        (EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS, system.has(Feature::CqEvents)),
+        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID, system.has(Feature::SourceGid)),
         (EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128, has.ordered_blocks),
         (EFA_QUERY_DEVICE_CAPS_RDMA_WRITE, has.rdma_write),
         (EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV, has.unsolicited_write_recv),
-        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, true),
+        (EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM, system.has(Feature::OwnCqRing)),
         (EFA_QUERY_DEVICE_CAPS_COMP_CNTR, has.event_counters),
         (EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID, has.long_request_ids),
     ];
@@ -173,7 +191,7 @@ fn query_device_ex(request: &mut Request) -> Result<Effect, Error> {
         max_sq_sge: profile.max_sq_sge,
         max_rq_sge: profile.max_rq_sge,
         max_rdma_size: profile.max_rdma_size,
-        device_caps: device_caps(profile),
+        device_caps: device_caps(profile, &request.driver.card().system),
     };
     request.respond(&core, &efa)
 }
@@ -193,7 +211,7 @@ pub(super) const QUERY_PORT: Method = {
         serve: |request| {
             require_port(request, &PORT_NUM)?;
             let legacy_resp = port_attributes(request.driver.profile());
-            let active_speed_ex = legacy_resp.active_speed.into();
+            let active_speed_ex = PortRate::of(request.driver.profile()).speed.into();
             let response =
                 ib_uverbs_query_port_resp_ex { legacy_resp, active_speed_ex, ..Default::default() };
             request.call.output(&RESP, &response)?;
@@ -226,7 +244,8 @@ fn port_attributes(profile: &Profile) -> ib_uverbs_query_port_resp {
         lmc: 1,
         max_vl_num: 1,
         active_width: rate.width,
-        active_speed: rate.speed,
+        // The field has no room for a higher speed.
+        active_speed: rate.speed.min(IB_SPEED_NDR).az(),
         ..Default::default()
     }
 }

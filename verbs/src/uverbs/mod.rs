@@ -20,7 +20,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use az::Az;
 use softefa_device_model::abi::admin::Opcode;
-use softefa_device_model::profile::Profile;
+use softefa_device_model::profile::{Feature, Profile};
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_fabric::topology::CardInfo;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -244,7 +244,13 @@ impl Driver<'_> {
     }
 
     fn profile(&self) -> &Profile {
-        &self.card().profile
+        self.engine.cards[self.context.card].profile()
+    }
+
+    /// Refuses the call if it is `asked` for a feature that the node's kernel or driver is too old for.
+    fn require(&self, asked: bool, feature: Feature) -> Result<(), Error> {
+        let lack = self.card().system.lack_of(feature).filter(|_| asked);
+        lack.map_or(Ok(()), |lack| Err(Error::TooOld(lack)))
     }
 
     /// Destroys an object, and returns how many of its events the program has read.
@@ -275,8 +281,8 @@ impl Driver<'_> {
                 }
             }
             Object::Qp(qp) => {
-                engine.command(index, Opcode::DestroyQp, |card, _, allocator| {
-                    card.destroy_qp(allocator, qp.number)
+                engine.command(index, Opcode::DestroyQp, |card, platform, allocator| {
+                    card.destroy_qp(platform, allocator, qp.number)
                 })?;
                 qp.area.free(self.file, &mut engine.platform.memory);
                 engine.waits.qp_cookies.remove(&(index, qp.number));

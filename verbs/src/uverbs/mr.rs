@@ -4,6 +4,7 @@ use az::{Az, WrappingAs};
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Access, PdNumber};
 use softefa_device_model::objects::{Layout, MrConfig};
+use softefa_device_model::profile::Feature;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 
 use super::context::{Handle, Kind, Object};
@@ -62,6 +63,7 @@ fn register(
 ) -> Result<ib_uverbs_reg_mr_resp, Error> {
     let (key, memory) = request.create(DriverCounter::RegMrErr, |Request { driver, call, .. }| {
         call.driver_input::<()>(0)?;
+        driver.require(range.dmabuf.is_some(), Feature::DmaBuf)?;
         let access = efa_access(access)?;
         let memory = range.pin(driver, access.contains(Access::LOCAL_WRITE))?;
         if iova.checked_add(range.length - 1).is_none() {
@@ -202,6 +204,7 @@ pub(super) const QUERY_INTERCONNECT: Method = Method {
     name: "query_mr",
     attributes: &[QUERY_HANDLE, VALIDITY, RECV_IC_ID, RDMA_READ_IC_ID, RDMA_RECV_IC_ID],
     serve: |request| {
+        request.driver.require(true, Feature::QueryMr)?;
         let Driver { engine, context, .. } = request.driver;
         let Object::Mr(key, _) = *context.get(request.call.handle(&QUERY_HANDLE), Kind::Mr)? else {
             unreachable!("its kind was checked")

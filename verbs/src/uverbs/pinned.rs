@@ -8,6 +8,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use softefa_device_model::error::FindingKind;
 use softefa_device_model::platform::{Address, Backing, Extent};
+use softefa_device_model::profile::Feature;
 use softefa_fabric::gpus::DmaBuf;
 use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
 
@@ -18,6 +19,7 @@ use crate::abi::ib_user_ioctl_verbs::{
 use crate::abi::magic::DMA_BUF_MAGIC;
 use crate::engine::Engine;
 use crate::error::{Step, require};
+use crate::memory::pinning::Pin;
 use crate::memory::{gpu, pinning};
 use crate::{Error, PAGE_SIZE};
 
@@ -81,7 +83,13 @@ impl Range {
                         detail,
                     );
                 }
-                page_size = engine.unlocked(|| pinning::check(start..end, writable))?;
+                let checks_files = engine.port.cards()[context.card].system.has(Feature::FilePinCheck);
+                let pin = match (writable, checks_files) {
+                    (false, _) => Pin::Read,
+                    (true, false) => Pin::Write,
+                    (true, true) => Pin::WriteOffDisk,
+                };
+                page_size = engine.unlocked(|| pinning::check(start..end, pin))?;
                 engine.platform.process.locked_bytes.store(locked, Relaxed);
                 Address::host(start)
             }
@@ -111,8 +119,8 @@ impl Range {
                 exported.address + self.start
             }
         };
-        let Some(window) = gpu::window_of(address)? else { return Ok(None) };
-        pinning::check(window..window.saturating_add(self.length), true)
+        let Some(window) = gpu::window_of(address, dmabuf.is_some())? else { return Ok(None) };
+        pinning::check(window..window.saturating_add(self.length), Pin::Write)
             .or(Err(Error::Unpinnable { address, needed: "on a GPU, or not all of it" }))?;
         Ok(Some(Pinned {
             extent: Extent { start: Address::host(window), length: self.length },

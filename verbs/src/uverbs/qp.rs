@@ -3,8 +3,9 @@
 use az::Az;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{CqNumber, PdNumber, QpState, Transport};
+use softefa_device_model::objects::arbitrary::{RECEIVE_DOORBELL, SEND_DOORBELL, SEND_RING};
 use softefa_device_model::objects::{QpConfig, WorkQueue};
-use softefa_device_model::profile::Profile;
+use softefa_device_model::profile::{Feature, Profile};
 use softefa_fabric::telemetry::DriverCounter;
 use softefa_fabric::topology::ibdev::PORT;
 
@@ -65,15 +66,13 @@ pub(super) const CREATE: Method = Method {
     serve: create,
 };
 
-/// The area's first page has both doorbells, a cache line apart. The two rings follow.
+/// The area's first page has both doorbells. The two rings follow.
 const DOORBELL_PAGE: u64 = 0;
-const SEND_DOORBELL: u32 = 0;
-const RECEIVE_DOORBELL: u32 = 64;
-const SEND_RING: u64 = PAGE_SIZE;
+const SEND_RING_PAGES: u64 = PAGE_SIZE;
 
 /// Returns the offset of the receive ring in the QP's area.
 fn receive_ring(efa: &efa_ibv_create_qp) -> u64 {
-    SEND_RING + u64::from(efa.sq_ring_size).next_multiple_of(PAGE_SIZE)
+    SEND_RING_PAGES + (u64::from(SEND_RING) + u64::from(efa.sq_ring_size)).next_multiple_of(PAGE_SIZE)
 }
 
 fn receive_ring_size(efa: &efa_ibv_create_qp) -> u64 {
@@ -96,10 +95,15 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     request.call.output_object(&HANDLE, handle.into())?;
     request.call.output(&RESP_CAP, &qp.capacity)?;
     request.call.output(&RESP_QP_NUM, &u32::from(qp.number.0))?;
+    let card = &request.driver.engine.cards[request.driver.context.card];
+    let [send_sub_cq_idx, recv_sub_cq_idx] = card.sub_cqs_of(qp.number);
     request.respond_as_driver(&efa_ibv_create_qp_resp {
         sq_db_mmap_key: qp.area.mmap_key(DOORBELL_PAGE),
         sq_db_offset: SEND_DOORBELL,
-        llq_desc_mmap_key: qp.area.mmap_key(SEND_RING),
+        llq_desc_mmap_key: qp.area.mmap_key(SEND_RING_PAGES),
+        llq_desc_offset: SEND_RING,
+        send_sub_cq_idx,
+        recv_sub_cq_idx,
         rq_db_mmap_key: qp.area.mmap_key(DOORBELL_PAGE),
         rq_db_offset: RECEIVE_DOORBELL,
         rq_mmap_key: qp.area.mmap_key(receive_ring(&efa)),
@@ -140,6 +144,8 @@ fn create_on_card(
     }
     let efa: efa_ibv_create_qp = call.driver_input(std::mem::offset_of!(efa_ibv_create_qp, flags))?;
     require_no_extension(efa.comp_mask, efa.reserved_98)?;
+    // An older driver takes the field for a reserved one.
+    require(efa.sl == 0 || driver.card().system.has(Feature::ServiceLevel), "service level", efa.sl)?;
     if efa.flags & !(EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV | EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID) != 0
         || transport == Transport::Srd && efa.driver_qp_type != EFA_QP_DRIVER_TYPE_SRD
     {
@@ -162,7 +168,7 @@ fn create_on_card(
         send_cq,
         receive_cq,
         send_ring: WorkQueue::for_sends(
-            area.address(SEND_RING),
+            area.address(SEND_RING_PAGES + u64::from(SEND_RING)),
             efa.sq_ring_size,
             capacity.max_send_wr,
             send_doorbell,
@@ -172,6 +178,7 @@ fn create_on_card(
             efa.rq_ring_size,
             receive_doorbell,
         ),
+        service_level: efa.sl,
         long_request_ids: efa.flags & EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID != 0,
         unsolicited_write_recv: efa.flags & EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV != 0,
     };

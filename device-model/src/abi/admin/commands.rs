@@ -320,6 +320,7 @@ impl ModifyQpCmd {
 
 impl RegMrCmd {
     pub const PHYS_PAGE_SIZE_SHIFT: u8 = 0x3f;
+    pub const RELAXED_ORDERING_ENABLE: u8 = 1 << 6;
     /// The MR has no page list, and its iova is its DMA address.
     pub const MEM_ADDR_PHY_MODE_EN: u8 = 1 << 7;
 }
@@ -360,5 +361,6 @@ impl FeatureDeviceAttrDesc {
     pub const RDMA_WRITE: u32 = 1 << 3;
     pub const UNSOLICITED_WRITE_RECV: u32 = 1 << 4;
     pub const EVENT_COUNTERS: u32 = 1 << 5;
+    pub const MR_RELAXED_ORDERING: u32 = 1 << 9;
     pub const SQ_64_BIT_REQ_ID: u32 = 1 << 10;
 }

@@ -5,6 +5,7 @@ mod resources;
 
 use az::Az;
 use rustix::io::Errno;
+use softefa_device_model::profile::Feature;
 use softefa_fabric::control::Client;
 use softefa_fabric::telemetry::ResRow;
 use softefa_fabric::topology::CardInfo;
@@ -122,11 +123,9 @@ fn serve(
         }
         // Without copy-on-fork, libfabric aborts a program that forks.
         RDMA_NLDEV_CMD_SYS_GET => {
-            vec![
-                Attributes::default()
-                    .with(RDMA_NLDEV_SYS_ATTR_NETNS_MODE, &1u8)
-                    .with(RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, &1u8),
-            ]
+            let system = Attributes::default().with(RDMA_NLDEV_SYS_ATTR_NETNS_MODE, &1u8);
+            let copies = cards.iter().all(|card| card.system.has(Feature::CopyOnFork));
+            vec![if copies { system.with(RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK, &1u8) } else { system }]
         }
         RDMA_NLDEV_CMD_GET_CHARDEV => {
             match find(request, RDMA_NLDEV_ATTR_CHARDEV_TYPE).ok_or(Errno::INVAL)? {
