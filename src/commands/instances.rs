@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::Args;
-use softefa_device_model::profile::Instance;
+use softefa_device_model::profile::{Instance, System};
 use toml::{Table, Value};
 
 use crate::options::instances::{KNOWN, argument, find};
@@ -19,9 +19,9 @@ pub struct Instances {
 pub fn run(arguments: &Instances) -> Result<u8> {
     let mut out = io::stdout();
     if let Some(instance) = &arguments.instance {
-        return Ok(write_table(&mut out, "", &Table::try_from(instance)?, &instance.seen).map(|()| 0)?);
+        return write_profile(&mut out, instance).map(|()| 0);
     }
-    writeln!(out, "{:18}{:16}{:8}{:13}GPUs", "type", "cards", "PCI id", "RDMA")?;
+    writeln!(out, "{:20}{:16}{:8}{:13}GPUs", "type", "cards", "PCI id", "RDMA")?;
     for (name, _) in KNOWN {
         let instance = find(name, "".as_ref())?;
         let card = &instance.card;
@@ -36,12 +36,20 @@ pub fn run(arguments: &Instances) -> Result<u8> {
                 if gpu.gpudirect { "" } else { ", no GPUDirect" }
             )
         });
-        writeln!(out, "{name:18}{cards:16}{:<#8x}{rdma:13}{gpus}", card.pci_device_id)?;
+        writeln!(out, "{name:20}{cards:16}{:<#8x}{rdma:13}{gpus}", card.pci_device_id)?;
     }
     Ok(0)
 }
 
 /// Writes a profile, and marks each figure as seen or assumed.
+pub fn write_profile(out: &mut impl Write, instance: &Instance) -> Result<()> {
+    let mut table = Table::try_from(instance)?;
+    if instance.system == System::default() {
+        table.remove("system");
+    }
+    Ok(write_table(out, "", &table, &instance.seen)?)
+}
+
 fn write_table(out: &mut impl Write, prefix: &str, table: &Table, seen: &[String]) -> io::Result<()> {
     let is_section = |key: &str, value: &Value| value.is_table() && !key.ends_with("pcie");
     for (key, value) in table.iter().filter(|(key, value)| !is_section(key, value)) {
@@ -79,7 +87,7 @@ mod tests {
             let instance = argument(name).unwrap();
             let mut listing = Vec::new();
             assert_eq!((instance.check(), instance.name.as_deref()), (Ok(()), Some(name)));
-            write_table(&mut listing, "", &Table::try_from(&instance).unwrap(), &instance.seen).unwrap();
+            write_profile(&mut listing, &instance).unwrap();
             let listing = String::from_utf8(listing).unwrap();
             assert_eq!(listing.matches("# seen").count(), instance.seen.len(), "{name}");
             assert_eq!(toml::from_str(&listing), Ok(instance));

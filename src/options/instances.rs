@@ -12,9 +12,11 @@ macro_rules! known {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../profiles/", $name, ".toml")))),*] };
 }
 
-pub const KNOWN: [(&str, &str); 11] = known! {
-    "c5n.18xlarge" "hpc7a.96xlarge" "p3dn.24xlarge" "p4d.24xlarge" "p4de.24xlarge" "p5.4xlarge" "p5.48xlarge"
-    "p5e.48xlarge" "p5en.48xlarge" "p6-b200.48xlarge" "p6-b300.48xlarge"
+pub const KNOWN: [(&str, &str); 22] = known! {
+    "c5n.18xlarge" "c7gn.16xlarge" "c8gn.48xlarge" "g5.48xlarge" "g6e.48xlarge" "g7e.48xlarge" "hpc6a.48xlarge"
+    "hpc7a.96xlarge" "hpc7g.16xlarge" "hpc8a.96xlarge" "p3dn.24xlarge" "p4d.24xlarge" "p4de.24xlarge" "p5.4xlarge"
+    "p5.48xlarge" "p5e.48xlarge" "p5en.48xlarge" "p6-b200.48xlarge" "p6-b300.48xlarge" "p6e-gb200.36xlarge"
+    "trn1.32xlarge" "trn2.48xlarge"
 };
 
 /// Returns EC2's name for SageMaker's `ml.p5.48xlarge`, and for `p5-48xlarge`, `p5_48xlarge` and `p5.48xl`.
@@ -25,14 +27,19 @@ fn usual_spelling(word: &str) -> String {
     format!("{}.{size}{}", family.replace('_', "-"), if size.ends_with("xl") { "arge" } else { "" })
 }
 
+pub fn built_in(name: &str) -> Option<Instance> {
+    let (_, text) = KNOWN.iter().find(|(known, _)| *known == name)?;
+    Some(toml::from_str(text).expect("a test reads every built-in type"))
+}
+
 /// `word` is a type, or a profile's path from `directory`.
 pub fn find(word: &str, directory: &Path) -> Result<Instance> {
     let word = word.trim();
     let path = directory.join(word);
     // A file may have a name that only resembles that of a type.
     let wanted = if path.is_file() { word.to_ascii_lowercase() } else { usual_spelling(word) };
-    if let Some((_, text)) = KNOWN.iter().find(|(name, _)| *name == wanted) {
-        return Ok(toml::from_str(text)?);
+    if let Some(instance) = built_in(&wanted) {
+        return Ok(instance);
     }
     if !word.contains('/') && !word.ends_with(".toml") && !path.is_file() {
         bail!(unknown_word("instance type", word, &KNOWN.map(|(name, _)| name)));
