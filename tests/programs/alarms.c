@@ -103,6 +103,11 @@ static void notify(int times)
 		EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE_WITH_IMM, span(&sender, 0, 8), 0), OK);
 }
 
+static void overflow(void)
+{
+	EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE_WITH_IMM, span(&sender, 0, 8), 0), ABORTED);
+}
+
 /* libefa rings the doorbell only if the batch ends before the CQ is empty. */
 static int poll_batch(int most)
 {
@@ -144,14 +149,16 @@ SCENARIO(batches_that_fall_behind)
 	open_small_cq();
 	notify(2 * DEPTH);
 	EQUAL(poll_batch(3), 3);
-	notify(4);
+	notify(3);
+	overflow();
 }
 
 SCENARIO(a_flood_after_an_empty_poll)
 {
 	open_small_cq();
 	poll_in_vain(target.receive_cq);
-	notify(2 * DEPTH + 1);
+	notify(2 * DEPTH);
+	overflow();
 }
 
 /* After two laps the phase is right again, so the poll finds an entry and writes its index. */

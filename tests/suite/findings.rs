@@ -11,13 +11,13 @@ use crate::{Suite, Tier, mpi};
 
 /// Each row has a kind, the options that it needs, and part of what must be said.
 const BUGS: &[(&str, &str, &str)] = &[
-    ("buffer-changed", "", "changed while request 1 (wr_id 1) on QP 256 was sending them"),
+    ("buffer-changed", "", "changed while request 1 (wr_id 1) on QP 40960 was sending them"),
     ("unmapped-memory", "", "registered in unmapped_memory (bugs.c:"),
     ("early-deregistration", "", "deregistered in early_deregistration (bugs.c:"),
     ("early-ah-destruction", "", "called in early_ah_destruction (bugs.c:"),
-    ("cq-overflow", "", "overwrote the oldest (984 times)"),
+    ("cq-overflow", "", "all 16 entries of the target's CQ were unread (984 times)"),
     ("doorbell-overrun", "", "it announces 1000 requests, and there is room for 256"),
-    ("reserved-bits", "", "in the ctrl2 of a WQE on QP 256"),
+    ("reserved-bits", "", "in the ctrl2 of a WQE on QP 40960"),
     ("out-of-bounds", "", "run 96 bytes past the end of"),
     ("stale-key", "", "deregistered in stale_key (bugs.c:"),
     ("unknown-key", "", "names no MR"),
@@ -28,7 +28,7 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("receive-too-short", "", "needs 100 bytes, and the destination's receive has 64"),
     ("bad-receive", "", "vendor_err 8"),
     ("receiver-not-ready", "", "has no receive posted"),
-    ("no-such-qp", "", "the destination has no QP 357"),
+    ("no-such-qp", "", "the destination has no QP 41061"),
     ("wrong-qkey", "", "qkey 0x1234 is not the destination's"),
     ("unknown-peer", "", "has no address handle for the sender"),
     ("unsolicited-mismatch", "", "only one of the two"),
@@ -40,7 +40,7 @@ const BUGS: &[(&str, &str, &str)] = &[
     (
         "injected-fault",
         "--fault status=7,nth=2",
-        "request 2 (wr_id 77) on QP 256, a write of 8 bytes for QP 257, failed",
+        "request 2 (wr_id 77) on QP 40960, a write of 8 bytes for QP 40961, failed",
     ),
     ("unsupported", "", "create_qp was refused with EOPNOTSUPP: RC is not an EFA transport"),
     ("limit-reached", "", "supply of protection domains is used up (46 times)"),
@@ -56,9 +56,18 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("above-memlock", "", "would be locked, and RLIMIT_MEMLOCK is"),
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
-/// The cases of these kinds are among those of guests, GPUs and survival.
-const ELSEWHERE: [&str; 5] =
-    ["out-of-resources", "driver-mistake", "gpu-memory-access", "unsupported-cuda", "no-hooks"];
+/// The cases of these kinds are among those of guests, GPUs, strictness and survival.
+const ELSEWHERE: [&str; 9] = [
+    "mixed-generations",
+    "landed-twice",
+    "new-ah",
+    "fork-with-huge-pages",
+    "out-of-resources",
+    "driver-mistake",
+    "gpu-memory-access",
+    "unsupported-cuda",
+    "no-hooks",
+];
 /// These programs ring their doorbells themselves, and so get a `no-hooks` note even when they are correct.
 const WITH_RAW_QUEUES: [&str; 3] = ["doorbell-overrun", "reserved-bits", "malformed-request"];
 
@@ -134,7 +143,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(Tier::Quick, Stack::Conda, "findings::a_stale_key_has_its_age", || {
         run_bug("", "stale-key")
             .succeeded()
-            .said("at the target, key 0x402 was deregistered ")
+            .said("at the target, key 0xb40002 was deregistered ")
             .said("s earlier");
     });
     for stack in [Stack::Host, Stack::Debian13] {

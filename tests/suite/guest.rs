@@ -120,7 +120,7 @@ fn vfio_probe() {
         .exited(125)
         .printed("passed: a function-level reset destroys everything")
         .said("warning: an admin command has the checksum")
-        .said("warning: DESTROY_CQ was refused: CQ 0 is still in use")
+        .said("warning: DESTROY_CQ was refused: CQ 346 is still in use")
         .said("misuse[driver-mistake] guest node0: an admin command has the checksum")
         .said("misuse[driver-mistake] guest node0: DESTROY_CQ was refused")
         .said("is outside the memory that the card may reach")

@@ -18,8 +18,8 @@ const HANGS: &[(&str, &str, &str, &[&str])] = &[
         "",
         "no-receive",
         &[
-            "QP 512 of node1 (*) has no receive posted, and its process has never polled",
-            "request 1* on QP 256 of node0 (*), a write of 1.0 MiB for QP 512 on node1, has waited * s",
+            "QP 41216 of node1 (*) has no receive posted, and its process has never polled",
+            "request 1* on QP 40960 of node0 (*), a write of 1.0 MiB for QP 41216 on node1, has waited * s",
         ],
     ),
     (
@@ -48,9 +48,9 @@ const HANGS: &[(&str, &str, &str, &[&str])] = &[
         "no-doorbell",
         "",
         "no-doorbell",
-        &["node0 (*) has written requests for QP 256 and has rung no doorbell", "node1"],
+        &["node0 (*) has written requests for QP 40960 and has rung no doorbell", "node1"],
     ),
-    ("not-ready", "", "qp-not-ready", &["QP 256 of node0 (*) has requests, and is in state SQD", "node1"]),
+    ("not-ready", "", "qp-not-ready", &["QP 40960 of node0 (*) has requests, and is in state SQD", "node1"]),
     (
         "write",
         "--fault block --fault timeout=10min",
@@ -68,7 +68,7 @@ const HANGS: &[(&str, &str, &str, &[&str])] = &[
         "dropped-datagram",
         "",
         "dropped-datagram",
-        &["a datagram for QP 512 of node1 *has no receive posted", "node0"],
+        &["a datagram for QP 41216 of node1 *has no receive posted", "node0"],
     ),
     (
         "lost-datagram",
@@ -244,9 +244,9 @@ fn the_report_has_the_request() {
         times_out(STACK, "run --quiet", &format!("{} no-receive", verbs()), &["has no receive posted"]);
     let wait = &outcome.report()["waits"][0];
     let request = json!({
-        "number": 1, "wr_id": 42, "operation": "write", "bytes": 1 << 20, "peer": "node1", "peer_qp": 512, "outstanding": 1
+        "number": 1, "wr_id": 42, "operation": "write", "bytes": 1 << 20, "peer": "node1", "peer_qp": 41216, "outstanding": 1
     });
-    assert_eq!([&wait["node"], &wait["qp"], &wait["request"]], [&json!("node0"), &json!(256), &request]);
+    assert_eq!([&wait["node"], &wait["qp"], &wait["request"]], [&json!("node0"), &json!(40960), &request]);
     assert!(wait["seconds"].as_f64() > Some(0.7), "{wait}");
 }
 
@@ -277,7 +277,7 @@ fn a_crowd_that_waits_for_one_makes_three_lines() {
 
 fn status_top_and_the_terminals_interrupt_say_the_same() {
     let outcome = sandbox::script(Stack::Host, &format!("hangs/terminal.sh {}", verbs_on(Stack::Host)));
-    let outcome = was_interrupted(outcome, &["QP 512 of node1 (*) has no receive posted", "request 1"]);
+    let outcome = was_interrupted(outcome, &["QP 41216 of node1 (*) has no receive posted", "request 1"]);
     assert_eq!(outcome.printed("Waiting").printed("has waited").report()["waits"][0]["reason"], "no-receive");
 }
 
@@ -285,7 +285,7 @@ fn a_stopped_process_still_shows_its_request() {
     let outcome = sandbox::script(STACK, &format!("hangs/stopped_waiter.sh {}", verbs()));
     was_interrupted(
         outcome,
-        &["node0 (*) is stopped", "QP 512 of node1 (*) has no receive", "request 1* of node0"],
+        &["node0 (*) is stopped", "QP 41216 of node1 (*) has no receive", "request 1* of node0"],
     );
 }
 

@@ -38,7 +38,9 @@ mod seeing;
 mod serve;
 mod stack;
 mod stock;
+mod strictness;
 mod survival;
+mod systems;
 mod transparency;
 mod tutorial;
 
@@ -135,6 +137,8 @@ fn main() -> ExitCode {
         demands::add,
         seeing::add,
         instances::add,
+        strictness::add,
+        systems::add,
         gpus::add,
         links::add,
         survival::add,

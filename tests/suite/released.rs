@@ -102,6 +102,23 @@ fn toml_values(text: &str) -> Facts {
     values(&json!(text.parse::<toml::Table>().unwrap()))
 }
 
+/// Leaves out the figures that have been corrected in a built-in type. A stored profile keeps its own.
+fn uncorrected_values(text: &str) -> Facts {
+    const CORRECTED: [(&str, &str); 5] = [
+        ("p5en.48xlarge", ".card.capabilities.ordered_blocks "),
+        ("p5en.48xlarge", ".card.max_event_counters "),
+        ("p6-b200.48xlarge", ".card.max_sq_depth "),
+        ("p6-b", ".card.max_event_counters "),
+        ("p6-b", ".card.max_mr "),
+    ];
+    let is_corrected = |fact: &str| {
+        CORRECTED
+            .iter()
+            .any(|(name, key)| text.contains(&format!("name = \"{name}")) && fact.starts_with(key))
+    };
+    toml_values(text).into_iter().filter(|fact| !is_corrected(fact)).collect()
+}
+
 /// Gives the type of each field. Most values differ from run to run, and prose may be reworded.
 fn json_types(text: &str) -> Facts {
     let document = serde_json::from_str(text).unwrap();
@@ -186,7 +203,7 @@ fn profiles(release: Release) {
         fs::copy(release.path(&in_full), shared("listing.toml")).unwrap();
         release.check(&in_full, &listing("/mnt/built/listing.toml"), toml_values);
         if built_in.contains(name) {
-            release.check(&in_full, &listing(name), toml_values);
+            release.check(&in_full, &listing(name), uncorrected_values);
         }
         loaded.insert(name.into());
     }

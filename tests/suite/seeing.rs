@@ -53,7 +53,7 @@ fn rdma_lists_links_counters_and_resources() {
     let outcome =
         script("seeing/rdma.sh").succeeded().printed("link rdmap79s0/1 state ACTIVE physical_state LINK_UP");
     let outcome =
-        outcome.printed("pd 1 cq 2 qp 1 cm_id 0 mr 1 ctx 1").printed("lqpn 256 type").printed("state RTR");
+        outcome.printed("pd 1 cq 2 qp 1 cm_id 0 mr 1 ctx 1").printed("lqpn 40960 type").printed("state RTR");
     let outcome = outcome.printed("comm ib_send_bw").printed("mrlen 8192").printed("cqe 512 users 1");
     assert!(
         outcome.stdout.contains(" rx_pkts ") && !outcome.stdout.contains(" rx_pkts 0"),

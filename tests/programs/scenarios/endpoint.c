@@ -154,6 +154,8 @@ void aim(struct endpoint *endpoint, struct address peer)
 {
 	endpoint->peer = peer;
 	CHECK(endpoint->ah = create_ah(endpoint->pd, peer.gid));
+	/* The card takes this long to report a new AH in its receives. */
+	usleep(10);
 }
 
 void open_pair(struct endpoint *a, struct endpoint *b, struct options options)
@@ -249,7 +251,7 @@ uint64_t port_counter(const struct endpoint *endpoint, const char *name)
 	char path[512];
 	uint64_t value = 0;
 	snprintf(path, sizeof(path), "%s/ports/1/hw_counters/%s", endpoint->context->device->ibdev_path, name);
-	/* The kernel keeps a counter's value for 10 ms. */
+	/* The kernel keeps a counter's value for 12 ms. */
 	usleep(20000);
 	FILE *file = fopen(path, "r");
 	CHECK(file && fscanf(file, "%" SCNu64, &value) == 1);

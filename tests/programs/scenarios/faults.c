@@ -211,8 +211,8 @@ SCENARIO(unsolicited_writes_overrun_a_small_cq)
 	aim(&a, address_of(&b));
 	aim(&b, address_of(&a));
 	for (int i = 0; i < 20; i++)
-		EQUAL(outcome(&a, IBV_WR_RDMA_WRITE_WITH_IMM, span(&a, 0, 8), 0), OK);
-	CHECK(ibv_poll_cq(b.receive_cq, 20, (struct ibv_wc[20]){ 0 }) <= b.receive_cq->cqe);
+		EQUAL(outcome(&a, IBV_WR_RDMA_WRITE_WITH_IMM, span(&a, 0, 8), 0), i < b.receive_cq->cqe ? OK : ABORTED);
+	EQUAL(ibv_poll_cq(b.receive_cq, 20, (struct ibv_wc[20]){ 0 }), b.receive_cq->cqe);
 }
 
 SCENARIO(commands_fail_or_stall_and_limits_fall)
