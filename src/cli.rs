@@ -8,6 +8,7 @@ use clap::Parser;
 use clap::error::ErrorKind;
 
 use crate::commands::attach::{Cdi, DockerArgs, Env};
+use crate::commands::conformance::Conformance;
 use crate::commands::doctor::Doctor;
 use crate::commands::doctor::trial::Subject;
 use crate::commands::fault::Fault;
@@ -59,6 +60,9 @@ pub enum Command {
     Env(Env),
     /// Say whether this machine, or a program, can be served
     Doctor(Doctor),
+    /// Record what a real card does, and compare softefa with it
+    #[command(subcommand)]
+    Conformance(Conformance),
     #[command(hide = true)]
     LaunchGuest { directory: PathBuf },
     #[command(hide = true)]

@@ -2,8 +2,10 @@
 
 mod cli;
 mod commands;
+mod conformance;
 mod exit;
 mod options;
+mod rdma;
 mod report;
 mod scratch;
 mod session;
@@ -52,6 +54,7 @@ fn dispatch() -> Result<u8> {
         Command::DockerArgs(arguments) => attach::docker_args(&arguments),
         Command::Cdi(arguments) => attach::cdi(&arguments),
         Command::Env(arguments) => attach::env(&arguments),
+        Command::Conformance(command) => commands::conformance::run(&command),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::TryLibrary { subject, library } => Ok(doctor::trial::run(subject, &library)),
         Command::WriteManual { share } => manual::write(&Command::command(), &share),

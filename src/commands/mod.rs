@@ -1,6 +1,7 @@
 //! One module for each command, with its own arguments.
 
 pub mod attach;
+pub mod conformance;
 pub mod doctor;
 pub mod fault;
 pub mod instances;

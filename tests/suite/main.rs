@@ -8,6 +8,7 @@
 
 mod alarms;
 mod command;
+mod conformance;
 mod containers;
 mod demands;
 mod doctor;
@@ -139,6 +140,7 @@ fn main() -> ExitCode {
         instances::add,
         strictness::add,
         systems::add,
+        conformance::add,
         gpus::add,
         links::add,
         survival::add,

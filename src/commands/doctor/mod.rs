@@ -1,6 +1,5 @@
 //! `softefa doctor`: whether this machine or a program can be served, and what to do if not.
 
-mod abi;
 mod command_line;
 mod libraries;
 mod linkage;

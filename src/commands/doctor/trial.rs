@@ -8,8 +8,10 @@ use std::ptr::null;
 use az::Az;
 use libloading::{Error, Library};
 
-use super::abi::{
-    EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE, EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV, EfadvDeviceAttr,
+use zerocopy::FromZeros;
+
+use crate::rdma::abi::{
+    EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE, EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV, efadv_device_attr,
     fi_version,
 };
 
@@ -71,16 +73,16 @@ fn first_device(libibverbs: &Library) -> Result<Option<Pointer>, Error> {
 
 /// libefa passes on only those of the card's capabilities that it knows.
 fn has_capability(libibverbs: &Library, capability: u32) -> Result<bool, Error> {
-    type Query = unsafe extern "C" fn(Pointer, &mut EfadvDeviceAttr, u32) -> c_int;
+    type Query = unsafe extern "C" fn(Pointer, &mut efadv_device_attr, u32) -> c_int;
     let Some(device) = first_device(libibverbs)? else { return Ok(false) };
     // libibverbs has loaded its own libefa by now, so the name leads to that one.
     let libefa = load("libefa.so.1".as_ref())?;
-    let mut attributes = EfadvDeviceAttr::default();
+    let mut attributes = efadv_device_attr::new_zeroed();
     // SAFETY: the signatures are those of the libraries' stable ABIs, and the length is the structure's.
     let has_answered = unsafe {
         let context = libibverbs.get::<unsafe extern "C" fn(Pointer) -> Pointer>(b"ibv_open_device")?(device);
         let query = libefa.get::<Query>(b"efadv_query_device")?;
-        !context.is_null() && query(context, &mut attributes, size_of::<EfadvDeviceAttr>().az()) == 0
+        !context.is_null() && query(context, &mut attributes, size_of::<efadv_device_attr>().az()) == 0
     };
     Ok(has_answered && attributes.device_caps & capability != 0)
 }
