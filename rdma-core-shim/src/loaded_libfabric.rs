@@ -15,7 +15,7 @@ pub struct Loaded {
     segments: Vec<(libc::Elf64_Phdr, Range<usize>)>,
 }
 
-/// Returns the loaded libraries that are named like libfabric or its efa plugin, and whichever has the code at
+/// Returns the loaded libraries that are named like libfabric or its efa plugin, and the one that has the code at
 /// `caller`, since that may be a copy under another name.
 pub fn all(caller: Option<usize>) -> Vec<Loaded> {
     type Search = (Option<usize>, Vec<Loaded>);
@@ -31,7 +31,9 @@ pub fn all(caller: Option<usize>) -> Vec<Loaded> {
             (header, start..start + header.p_filesz.az::<usize>())
         });
         let library = Loaded { segments: segments.collect() };
-        let has_called = caller.is_some_and(|caller| library.has(libc::PF_X, caller, 1));
+        // A program that has libfabric linked into it can see the provider's tables, and libfabric's own unit
+        // tests compare them. Only the program has no name.
+        let has_called = !name.is_empty() && caller.is_some_and(|caller| library.has(libc::PF_X, caller, 1));
         if has_called || name.starts_with(b"libfabric") || name.starts_with(b"libefa-fi") {
             all.push(library);
         }
