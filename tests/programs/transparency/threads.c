@@ -206,6 +206,36 @@ SCENARIO(a_pinned_real_time_poller_leaves_the_card_a_core)
 	CHECK(after.ru_nvcsw > before.ru_nvcsw);
 }
 
+static pthread_spinlock_t worker_lock;
+
+/* UCX polls like this. */
+static void *poll_under_the_lock(void *cq)
+{
+	for (;;) {
+		pthread_spin_lock(&worker_lock);
+		ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 });
+		pthread_spin_unlock(&worker_lock);
+		for (volatile int work = 0; work < 100; work++)
+			;
+	}
+	return NULL;
+}
+
+SCENARIO(a_thread_gets_the_spin_lock_of_a_poller_on_its_core)
+{
+	cpu_set_t one = { 0 };
+	CPU_SET(sched_getcpu(), &one);
+	EQUAL(sched_setaffinity(0, sizeof(one), &one) || pthread_spin_init(&worker_lock, 0), 0);
+	open_pair(&a, &b, (struct options){ 0 });
+	check_delivery(&a, &b);
+	EQUAL(pthread_create(&(pthread_t){ 0 }, NULL, poll_under_the_lock, a.receive_cq), 0);
+	for (int round = 0; round < 20; round++) {
+		usleep(5000);
+		pthread_spin_lock(&worker_lock);
+		pthread_spin_unlock(&worker_lock);
+	}
+}
+
 static sigjmp_buf way_out;
 
 static void jump(int signal)

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use softefa_device_model::abi::QpNumber;
 use softefa_device_model::card::Scan;
+use softefa_os::clock::process_cpu_time;
 use softefa_os::scheduling::give_way;
 
 use super::attendance::{self, Caller, note_arms, note_call};
@@ -27,6 +28,12 @@ const CONTENDED: u8 = 4;
 const MAX_CONTENTION: u8 = 32;
 /// A yield that takes longer has let another program run.
 const REAL_YIELD: Duration = Duration::from_micros(3);
+/// A yield that takes longer has let a thread run that does not yield itself.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
+/// After so many slow yields in a row, a caller looks whether its own process is taking the time.
+const SLOW_YIELDS_BEFORE_SUSPICION: u8 = 3;
+/// This is longer than a time slice.
+const PAUSE_IN_YIELDING: Duration = Duration::from_millis(10);
 const PAUSE_FOR_HUB: Duration = Duration::from_millis(1);
 /// One empty poll in this many also steps another engine.
 const HELP_INTERVAL: u32 = 2;
@@ -37,11 +44,13 @@ struct Poller {
     /// Grows while yields find other work on this core. Spinning would then only hold that up.
     contention: Cell<u8>,
     helped: Cell<usize>,
+    slow_yields: Cell<u8>,
+    yields_again_at: Cell<Option<Instant>>,
 }
 
 thread_local! {
     static POLLER: Poller =
-        const { Poller { empty_polls: Cell::new(0), contention: Cell::new(0), helped: Cell::new(0) } };
+        const { Poller { empty_polls: Cell::new(0), contention: Cell::new(0), helped: Cell::new(0), slow_yields: Cell::new(0), yields_again_at: Cell::new(None) } };
 }
 
 impl Poller {
@@ -53,6 +62,7 @@ impl Poller {
     #[inline]
     fn note_progress(&self, engine: &Engine) {
         self.empty_polls.set(0);
+        self.slow_yields.set(0);
         note_arms(engine);
     }
 
@@ -95,12 +105,24 @@ impl Poller {
         }
     }
 
+    /// A program may poll under a spin lock, as UCX does. Another of its threads that wants the lock would then
+    /// run only while the lock is held, for ever. So a caller that suspects this leaves it to the scheduler for a while.
     #[cold]
     fn yield_core(&self) {
         let started = Instant::now();
+        if self.yields_again_at.get().is_some_and(|time| started < time) {
+            return;
+        }
+        let used_before = (self.slow_yields.get() >= SLOW_YIELDS_BEFORE_SUSPICION).then(process_cpu_time);
         let contention = self.contention.get();
         give_way();
-        self.contention.set(if started.elapsed() > REAL_YIELD {
+        let elapsed = started.elapsed();
+        self.slow_yields.set(if elapsed > SLOW_YIELD { self.slow_yields.get().saturating_add(1) } else { 0 });
+        if used_before.is_some_and(|before| process_cpu_time() > before + SLOW_YIELD) {
+            self.yields_again_at.set(Some(started + elapsed + PAUSE_IN_YIELDING));
+            self.slow_yields.set(0);
+        }
+        self.contention.set(if elapsed > REAL_YIELD {
             (contention + 2).min(MAX_CONTENTION)
         } else {
             contention.saturating_sub(1)
