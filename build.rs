@@ -9,6 +9,16 @@ use std::{env, fs};
 const INPUTS: [&str; 8] =
     ["Cargo.toml", "Cargo.lock", "cuda", "device-model", "fabric", "os", "rdma-core-shim", "verbs"];
 
+/// These libraries lead to the CUDA stand-in under NVIDIA's other sonames. A runtime comes with its version.
+const STUBS: [(&str, Option<u32>); 5] = [
+    ("libcudart.so.13", Some(13_000)),
+    ("libcudart.so.12", Some(12_090)),
+    ("libcudart.so.11.0", Some(11_080)),
+    ("libnvidia-ml.so.1", None),
+    ("libgdrapi.so.2", None),
+];
+const PRELOAD: &str = "softefa-gpus.so";
+
 fn main() {
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("shim");
     let built = target_dir.join(variable("TARGET")).join("shim");
@@ -17,17 +27,19 @@ fn main() {
         // Clippy makes no program and has an output directory of its own, so empty files will do.
         println!("cargo::rerun-if-changed=build.rs");
         fs::create_dir_all(&built).expect("cannot make the output directory");
-        for library in [&shim, &cuda] {
+        let stubs = STUBS.iter().map(|(name, _)| *name).chain([PRELOAD]);
+        for library in [shim.clone(), cuda].into_iter().chain(stubs.map(|name| built.join(name))) {
             fs::write(library, []).expect("cannot write to the output directory");
         }
     } else {
         build_libraries(&target_dir);
+        link_stubs(&cuda);
     }
 
     let mut digest = DefaultHasher::new();
     digest.write(&fs::read(&shim).expect("cannot read the shim"));
     println!("cargo::rustc-env=SOFTEFA_SHIM_PATH={}", shim.display());
-    println!("cargo::rustc-env=SOFTEFA_CUDA_PATH={}", cuda.display());
+    println!("cargo::rustc-env=SOFTEFA_LIBRARIES={}", built.display());
     println!("cargo::rustc-env=SOFTEFA_SHIM_DIGEST={:016x}", digest.finish());
 }
 
@@ -50,4 +62,41 @@ fn build_libraries(target_dir: &Path) {
         .status()
         .expect("cannot run cargo");
     assert!(status.success(), "the shim did not build");
+}
+
+fn link_stubs(stand_in: &Path) {
+    let link = |name: &str, arguments: &[String]| {
+        let mut compiler = cc::Build::new().warnings(false).debug(false).get_compiler().to_command();
+        compiler.current_dir(stand_in.parent().expect("it is in a directory"));
+        compiler.args(["-shared", "-nostdlib", "-s", "-o", name, &format!("-Wl,-soname,{name}")]);
+        compiler.args(["-Wl,-rpath,$ORIGIN,--no-as-needed,-z,noexecstack"]).args(arguments);
+        assert!(compiler.status().expect("cannot run the C compiler").success(), "{name} did not link");
+    };
+    let nothing = ["-xc", "/dev/null", "-xnone"].map(String::from);
+    for (name, version) in STUBS {
+        let mut arguments = nothing.to_vec();
+        if let Some(version) = version {
+            // NVIDIA's runtime gives its symbols the version of its soname.
+            let script = stand_in.with_file_name(format!("{name}.map"));
+            fs::write(&script, format!("{name} {{ *; }};")).expect("cannot write to the output directory");
+            arguments = vec![
+                format!("{}/cuda/src/runtime.c", variable("CARGO_MANIFEST_DIR")),
+                format!("-DVERSION={version}"),
+                format!("-Wl,--version-script={}", script.display()),
+                "-lc".into(),
+            ];
+        }
+        arguments.push(stand_in.display().to_string());
+        link(name, &arguments);
+    }
+    // glibc puts the libraries of an auxiliary filter before all that a program needs. musl, under which they
+    // could not run, ignores them.
+    let names = STUBS.iter().map(|(name, _)| *name).chain(["libcuda.so.1"]);
+    link(
+        PRELOAD,
+        &nothing
+            .into_iter()
+            .chain(names.map(|name| format!("-Wl,--auxiliary=$ORIGIN/{name}")))
+            .collect::<Vec<_>>(),
+    );
 }

@@ -27,7 +27,7 @@ use crate::commands::{
 };
 use crate::report::capture;
 use crate::session::{panics, variables};
-use crate::stand_ins::{nvidia, ssh};
+use crate::stand_ins::{nvidia_smi, ssh};
 
 fn dispatch() -> Result<u8> {
     if init::is_this_process() {
@@ -35,7 +35,7 @@ fn dispatch() -> Result<u8> {
     }
     match std::env::args_os().next().as_deref().map(Path::new).and_then(Path::file_name) {
         Some(name) if name == ssh::NAME => return Ok(ssh::run()),
-        Some(name) if name == nvidia::SMI => return nvidia::run_smi(),
+        Some(name) if name == nvidia_smi::NAME => return nvidia_smi::run(),
         _ => {}
     }
     let Parsed::Command(command) = cli::parse()? else { return Ok(0) };

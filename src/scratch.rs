@@ -70,10 +70,6 @@ impl Scratch {
         self.path().join("bin")
     }
 
-    pub fn libraries(&self) -> PathBuf {
-        self.path().join("lib")
-    }
-
     /// Puts this program among [`Scratch::programs`] under another name.
     pub fn stand_in_for(&self, name: &str) -> Result<()> {
         let link = || {

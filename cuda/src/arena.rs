@@ -1,7 +1,8 @@
 //! The addresses of GPU memory. The CPU may not touch the arena itself; what is allocated in it is
-//! mapped one arena's length further on, in its *window*, which copies and the cards use.
+//! mapped one arena's length further on, in its *window*, which copies use.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::AsFd;
 
 use az::Az;
@@ -21,8 +22,6 @@ pub struct Arena {
     pub length: u64,
     /// This maps the start of each reservation to its end.
     reserved: BTreeMap<u64, u64>,
-    /// Addresses are handed out in rotation, so that a stale one stays invalid for long.
-    next: u64,
 }
 
 impl Arena {
@@ -39,7 +38,7 @@ impl Arena {
                 )
             };
             let start = (start.ok()? as u64).next_multiple_of(LARGE_PAGE);
-            Some(Self { start, length, reserved: BTreeMap::new(), next: start })
+            Some(Self { start, length, reserved: BTreeMap::new() })
         };
         (28..=42).rev().find_map(|bits| reserve(1 << bits)).ok_or(Error::OutOfMemory)
     }
@@ -52,28 +51,26 @@ impl Arena {
         address + self.length
     }
 
+    /// Takes the lowest addresses that fit. NVIDIA's driver reuses them at once too, which is what breaks a
+    /// cache of registrations.
     pub fn reserve(&mut self, length: u64, alignment: u64) -> Result<u64> {
-        let fit_from = |from: u64| {
-            let mut start = from.checked_next_multiple_of(alignment)?;
-            while let Some((_, &end)) =
-                self.reserved.range(..start.checked_add(length)?).next_back().filter(|(_, end)| **end > start)
-            {
-                start = end.checked_next_multiple_of(alignment)?;
-            }
-            (start + length <= self.start + self.length).then_some(start)
+        let starts = [self.start].into_iter().chain(self.reserved.values().copied());
+        let ends = self.reserved.keys().copied().chain([self.start + self.length]);
+        let fit = |(start, end): (u64, u64)| {
+            start.checked_next_multiple_of(alignment).filter(|it| length <= end.saturating_sub(*it))
         };
-        let start = fit_from(self.next).or_else(|| fit_from(self.start)).ok_or(Error::OutOfMemory)?;
-        self.next = start + length;
-        self.reserved.insert(start, self.next);
+        let start = starts.zip(ends).find_map(fit).ok_or(Error::OutOfMemory)?;
+        self.reserved.insert(start, start + length);
         Ok(start)
     }
 
-    pub fn release(&mut self, start: u64) -> Result {
-        self.reserved.remove(&start).map(drop).ok_or(Error::InvalidValue)
+    pub fn release(&mut self, start: u64) {
+        self.reserved.remove(&start);
     }
 
-    pub fn is_reserved(&self, start: u64, length: u64) -> bool {
-        self.reserved.range(..=start).next_back().is_some_and(|(_, &end)| length <= end.saturating_sub(start))
+    pub fn reservation_with(&self, address: u64) -> Option<Range<u64>> {
+        let below = self.reserved.range(..=address).next_back().map(|(&start, &end)| start..end);
+        below.filter(|it| it.contains(&address))
     }
 
     /// Maps a reserved range into the window. Host memory is mapped at its own address too.

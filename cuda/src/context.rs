@@ -1,12 +1,13 @@
 //! Contexts: which device a thread's calls mean.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_uint};
 use std::sync::Mutex;
 
 use softefa_os::sync::locked;
 
+use crate::call;
 use crate::device::{self, Device};
 
 use crate::status::{Error, Result, require, require_or};
@@ -22,6 +23,10 @@ pub struct Context(usize);
 struct Contexts {
     last_serial: usize,
     created: BTreeSet<Context>,
+    /// A primary context is active while it has references. The runtime holds one.
+    primary_references: BTreeMap<Device, u32>,
+    used_by_runtime: BTreeSet<Device>,
+    flags: BTreeMap<Context, c_uint>,
     peers: BTreeSet<PeerAccess>,
 }
 
@@ -31,8 +36,14 @@ struct PeerAccess {
     to: Context,
 }
 
-static CONTEXTS: Mutex<Contexts> =
-    Mutex::new(Contexts { last_serial: PRIMARY_SERIAL, created: BTreeSet::new(), peers: BTreeSet::new() });
+static CONTEXTS: Mutex<Contexts> = Mutex::new(Contexts {
+    last_serial: PRIMARY_SERIAL,
+    created: BTreeSet::new(),
+    primary_references: BTreeMap::new(),
+    used_by_runtime: BTreeSet::new(),
+    flags: BTreeMap::new(),
+    peers: BTreeSet::new(),
+});
 
 thread_local! {
     static STACK: RefCell<Vec<Context>> = const { RefCell::new(Vec::new()) };
@@ -49,9 +60,32 @@ impl Context {
         Self::new(PRIMARY_SERIAL, device)
     }
 
+    /// The runtime chooses the first GPU if the program has chosen none.
     pub fn current() -> Result<Self> {
         device::initialized()?;
+        if on_top() == Self::NONE && call::is_runtime() {
+            Self::of_runtime(Device::of(0)?).push();
+        }
         on_top().checked()
+    }
+
+    pub fn of_runtime(device: Device) -> Self {
+        if locked(&CONTEXTS).used_by_runtime.insert(device) {
+            retain_primary(device);
+        }
+        Self::primary(device)
+    }
+
+    pub fn id(self) -> u64 {
+        self.0 as u64
+    }
+
+    pub fn flags(self) -> c_uint {
+        locked(&CONTEXTS).flags.get(&self).copied().unwrap_or(0)
+    }
+
+    pub fn set_flags(self, flags: c_uint) {
+        locked(&CONTEXTS).flags.insert(self, flags);
     }
 
     pub fn device(self) -> Device {
@@ -81,12 +115,21 @@ pub fn pop() -> Option<Context> {
     STACK.try_with(|stack| stack.borrow_mut().pop()).ok()?
 }
 
-/// Makes the first GPU's primary context current if none is, as the runtime does.
-pub fn choose_default() -> Result {
-    if on_top() == Context::NONE {
-        Context::primary(Device::of(0)?).push();
-    }
-    Ok(())
+pub fn retain_primary(device: Device) -> Context {
+    *locked(&CONTEXTS).primary_references.entry(device).or_default() += 1;
+    Context::primary(device)
+}
+
+/// Returns whether that was the last reference.
+pub fn release_primary(device: Device) -> Result<bool> {
+    let contexts = &mut locked(&CONTEXTS);
+    let count = contexts.primary_references.entry(device).or_default();
+    *count = count.checked_sub(1).ok_or(Error::InvalidContext)?;
+    Ok(*count == 0)
+}
+
+pub fn is_primary_active(device: Device) -> bool {
+    locked(&CONTEXTS).primary_references.get(&device).is_some_and(|&count| count > 0)
 }
 
 pub fn create(ordinal: c_int) -> Result<Context> {

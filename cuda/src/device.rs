@@ -7,18 +7,33 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use az::Az;
 use softefa_device_model::profile::PciAddress;
+use softefa_fabric::control::Client;
 use softefa_fabric::gpus::NodeGpus;
+use softefa_fabric::topology::NodeName;
 use softefa_os::stderr::say;
 
-use crate::status::{Error, Result};
+use crate::shim;
+use crate::status::{Error, Result, require_or};
 
 static IS_INITIALIZED: AtomicBool = AtomicBool::new(false);
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Says why, and returns `None`, if there is no answer.
+pub fn ask_hub<T>(
+    ask: impl Fn(&mut Client, &NodeName) -> std::result::Result<T, Box<dyn std::error::Error>>,
+) -> Option<T> {
+    let mut answer = Err("it is not under `softefa run`".into());
+    if let Ok(shim) = shim::get() {
+        shim.with_node(&mut |fabric, node| {
+            answer = Client::connect(fabric).map_err(Into::into).and_then(|mut hub| ask(&mut hub, node))
+        });
+    }
+    answer.inspect_err(|error| say(format_args!("this process has no GPU: {error}"))).ok()
+}
 
 pub fn node() -> Result<&'static NodeGpus> {
     static GPUS: OnceLock<Option<NodeGpus>> = OnceLock::new();
-    let find = || {
-        NodeGpus::current().inspect_err(|error| say(format_args!("this process has no GPU: {error}"))).ok()
-    };
+    let find = || ask_hub(NodeGpus::of);
     GPUS.get_or_init(find).as_ref().ok_or(Error::NoDevice)
 }
 
@@ -34,12 +49,25 @@ fn visible() -> Result<&'static [usize]> {
 
 /// Calls `prepare` once it is clear that there is a GPU, unless an earlier call has succeeded.
 pub fn initialize(prepare: impl FnOnce(&NodeGpus) -> Result) -> Result {
+    check_not_forked()?;
     if !IS_INITIALIZED.load(Acquire) {
         visible()?.first().ok_or(Error::NoDevice)?;
         prepare(node()?)?;
         IS_INITIALIZED.store(true, Release);
+        // SAFETY: the handler is a plain function of a library that is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
     }
     Ok(())
+}
+
+extern "C" fn after_fork_in_child() {
+    IS_FORKED.store(true, Release);
+    IS_INITIALIZED.store(false, Release);
+}
+
+/// As with NVIDIA's driver, a child cannot use CUDA if its parent had initialized it.
+pub fn check_not_forked() -> Result {
+    require_or(!IS_FORKED.load(Acquire), Error::NotInitialized)
 }
 
 /// Returns the visible GPUs, of which there is at least one, once `cuInit` has succeeded.

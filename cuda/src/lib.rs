@@ -1,15 +1,21 @@
-//! A stand-in for the memory side of `libcuda`, `libcudart` and NVML: one library under all their names.
+//! A stand-in for the memory side of `libcuda`, `libcudart`, NVML and GDRCopy: one library under all their names.
 //!
-//! No kernel runs, and all work is done when its call returns, so streams and events only keep time.
+//! No kernel runs. All work is done when its call returns, except that under `--check` it waits on its stream.
 
 #![allow(unsafe_code, reason = "every function here is called from C")]
 
 mod abi;
 mod api;
 mod arena;
+mod call;
 mod context;
 mod device;
+mod export;
 mod memory;
+mod pages;
+mod pinned;
 mod shim;
 mod status;
+mod stream;
 mod this_library;
+mod transfer;

@@ -12,6 +12,7 @@ impl From<Error> for NvmlError {
             Error::NotSupported => Self::NotSupported,
             Error::NotFound => Self::NotFound,
             Error::NoDevice => Self::DriverNotLoaded,
+            Error::OutOfMemory => Self::InsufficientSize,
             _ => Self::Unknown,
         }
     }
@@ -19,6 +20,12 @@ impl From<Error> for NvmlError {
 
 impl From<rustix::io::Errno> for Error {
     fn from(_: rustix::io::Errno) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(_: std::io::Error) -> Self {
         Self::OutOfMemory
     }
 }

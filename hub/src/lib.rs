@@ -39,7 +39,9 @@ use softefa_os::public_files::make_public_directory;
 
 pub use self::config::key::{KeyError, SharedKey};
 pub use self::config::{HubConfig, Links};
-pub use self::node_files::{HubFiles, NoFiles, NodeFiles, in_container, preload_list};
+pub use self::node_files::{
+    GpuStandIns, HubFiles, NoFiles, NodeFiles, in_container, preload_list, preload_list_with_gpus,
+};
 use crate::link::gateway::Gateway;
 use crate::registry::Registry;
 use crate::server::Server;

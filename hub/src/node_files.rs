@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
+
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::profile::Instance;
@@ -29,6 +29,21 @@ pub fn preload_list(fabric: &FabricDir, node: &NodeName) -> PathBuf {
     fabric.shim(node).with_extension("preload")
 }
 
+/// Returns the file that a container mounts there to have GPUs too.
+pub fn preload_list_with_gpus(fabric: &FabricDir, node: &NodeName) -> PathBuf {
+    fabric.shim(node).with_extension("preload-gpus")
+}
+
+/// How containers get GPUs.
+pub struct GpuStandIns {
+    /// Writes the stand-ins into a directory.
+    pub install: fn(&Path) -> io::Result<()>,
+    /// This is the library to preload, within that directory.
+    pub preload: &'static str,
+    /// Every node that has GPUs gives them to its containers.
+    pub is_default: bool,
+}
+
 pub struct HubFiles {
     fabric: FabricDir,
     /// These are the bytes of the preloaded library.
@@ -38,6 +53,8 @@ pub struct HubFiles {
     /// then says that it has no hub, and finds the next one.
     is_lasting: bool,
     has_library: bool,
+    gpus: Option<GpuStandIns>,
+    has_gpus: bool,
     written: FxHashMap<NodeName, NodeFileSet>,
 }
 
@@ -49,14 +66,23 @@ impl HubFiles {
             sysfs: Default::default(),
             is_lasting: false,
             has_library: false,
+            gpus: None,
+            has_gpus: false,
             written: FxHashMap::default(),
         }
     }
 
-    pub fn for_containers(fabric: &FabricDir, shim: &'static [u8]) -> Self {
+    pub fn for_containers(fabric: &FabricDir, shim: &'static [u8], gpus: GpuStandIns) -> Self {
         let mut files = Self::for_a_run(fabric, shim);
-        files.is_lasting = true;
+        (files.is_lasting, files.gpus) = (true, Some(gpus));
         files
+    }
+
+    fn write_preload_list(&self, list: &Path, node: &NodeName, gpus: Option<&GpuStandIns>) -> io::Result<()> {
+        let libraries = [in_container().shim(node)]
+            .into_iter()
+            .chain(gpus.map(|it| in_container().gpus().join(it.preload)));
+        write_public_file(list, libraries.map(|path| format!("{}\n", path.display())).collect::<String>())
     }
 }
 
@@ -66,7 +92,22 @@ impl NodeFiles for HubFiles {
         if self.is_lasting || id.index() < EAGER_CARDS {
             self.provide(instance, cards, NodeFileSet::DevicesAndSysfs)?;
         }
-        if self.is_lasting { self.provide_shim(node) } else { Ok(()) }
+        if self.is_lasting {
+            self.provide_shim(node)?;
+        }
+        let has_gpus = instance.gpu.is_some() && self.gpus.as_ref().is_some_and(|it| it.is_default);
+        if has_gpus {
+            self.provide_gpus(node)?;
+        }
+        // An earlier hub may have left a list that says otherwise.
+        if self.is_lasting {
+            self.write_preload_list(
+                &preload_list(&self.fabric, node),
+                node,
+                self.gpus.as_ref().filter(|_| has_gpus),
+            )?;
+        }
+        Ok(())
     }
 
     fn provide(
@@ -99,19 +140,29 @@ impl NodeFiles for HubFiles {
             self.has_library = true;
         }
         if !self.fabric.shim(node).exists() {
-            write_public_file(
-                &preload_list(&self.fabric, node),
-                [in_container().shim(node).as_os_str().as_bytes(), b"\n"].concat(),
-            )?;
+            self.write_preload_list(&preload_list(&self.fabric, node), node, None)?;
             symlink(LIBRARY, self.fabric.shim(node))?;
         }
         Ok(())
     }
 
+    fn provide_gpus(&mut self, node: &NodeName) -> io::Result<()> {
+        let gpus = self
+            .gpus
+            .as_ref()
+            .ok_or_else(|| io::Error::other("only `softefa serve` gives GPUs to what it does not start"))?;
+        if !self.has_gpus {
+            (gpus.install)(&self.fabric.gpus())?;
+            self.has_gpus = true;
+        }
+        self.write_preload_list(&preload_list_with_gpus(&self.fabric, node), node, Some(gpus))
+    }
+
     fn remove(&mut self, node: &NodeName) {
         self.written.remove(node);
         self.sysfs.forget(&self.fabric.node_root(node));
-        let _ = [self.fabric.shim(node), preload_list(&self.fabric, node)].map(fs::remove_file);
+        let _ = [FabricDir::shim, preload_list, preload_list_with_gpus]
+            .map(|path| fs::remove_file(path(&self.fabric, node)));
     }
 }
 
@@ -135,6 +186,8 @@ pub trait NodeFiles: Send + 'static {
     ) -> io::Result<NodeFileSet>;
     fn refresh_counters(&mut self, cards: &[CardSnapshot]) -> io::Result<()>;
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
+
+    fn provide_gpus(&mut self, node: &NodeName) -> io::Result<()>;
     /// Forgets a node whose directory is being removed, and removes its files that lie elsewhere.
     fn remove(&mut self, node: &NodeName);
 }
@@ -156,6 +209,10 @@ impl NodeFiles for NoFiles {
     }
 
     fn provide_shim(&mut self, _: &NodeName) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn provide_gpus(&mut self, _: &NodeName) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

@@ -249,6 +249,8 @@ impl Server {
             (Request::Nodes, _) => return in_file(&registry.nodes()),
             (Request::ProvideFiles(node, wanted), _) => Reply::Files(registry.provide_files(&node, wanted)?),
             (Request::ProvideShim(node), _) => registry.provide_shim(&node).map(|()| Reply::Done)?,
+            (Request::ProvideGpus(node), _) => registry.provide_gpus(&node).map(|()| Reply::Done)?,
+            (Request::GpuMemory(node), _) => return Ok((Reply::Done, vec![registry.gpu_memory(&node)?])),
             (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
             (Request::StatsSnapshot, _) => return in_file(&registry.snapshot()),
             (Request::Rules, _) => return in_file(&registry.rule_set.list()),

@@ -10,7 +10,7 @@ use softefa_os::stderr::say;
 
 use crate::ffi::{bytes, errno, set_errno};
 use crate::interpose::Next;
-use crate::run;
+use crate::{gpu, run};
 
 type Path = *const c_char;
 type List = *const *const c_char;
@@ -92,19 +92,21 @@ interpose!(
     }
 );
 
-/// Runs before `dlopen`, and returns the definition to go on to.
+/// Runs before `dlopen`, whose path it may replace, and returns the definition to go on to.
 ///
 /// # Safety
 ///
 /// `path` is null or a C string.
-pub unsafe extern "C" fn before_dlopen(path: Path, flags: c_int) -> *mut c_void {
+pub unsafe extern "C" fn before_dlopen(path: &mut Path, flags: c_int) -> *mut c_void {
     const HOW: &str =
         " was loaded with RTLD_DEEPBIND, which hides the cards from the libraries that it brings";
     static NEXT: Next = Next::new("dlopen\0", "\0");
     on_load!(NEXT.address());
-    if flags & libc::RTLD_DEEPBIND != 0 {
-        // SAFETY: the caller promises a C string.
-        let name = unsafe { file_name(path) };
+    // SAFETY: the caller promises a C string.
+    let name = unsafe { file_name(*path) };
+    if let Some(soname) = gpu::stand_in_for(name) {
+        *path = soname.as_ptr();
+    } else if flags & libc::RTLD_DEEPBIND != 0 {
         if name.starts_with(b"libibverbs") || name.starts_with(b"libfabric") {
             say(format_args!("{}{HOW}; load it without that flag", String::from_utf8_lossy(name)));
         } else {

@@ -9,6 +9,7 @@ use rustix::fs::lstat as raw_lstat;
 use softefa_os::caller::is_inside;
 use softefa_verbs::discovery::hostname::NodeIdentity;
 use softefa_verbs::discovery::paths::{Claim, may_be_counter};
+use softefa_verbs::memory::gpu::has_stand_in;
 use softefa_verbs::node::Node;
 
 use crate::descriptors::real_link_target;
@@ -49,7 +50,8 @@ impl Redirect {
         let claim = Claim::on(path)?;
         ffi_guard(|| match claim {
             Claim::Shared => under(Node::current()?.root_of(path), None).filter(exists),
-            Claim::Ours => under(Node::current()?.root_of(path), None),
+            Claim::GpuDriver if !has_stand_in() => None,
+            Claim::Ours | Claim::GpuDriver => under(Node::current()?.root_of(path), None),
             Claim::Device(card) => under(Node::current()?.root_of(path), Some(card)),
         })
     }

@@ -1,5 +1,6 @@
 //! `docker-args`, `cdi` and `env`: what attaches something that softefa does not start.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -8,12 +9,22 @@ use clap::Args;
 use serde_json::json;
 use softefa_fabric::control::Client;
 use softefa_fabric::topology::{FabricDir, NodeName};
-use softefa_hub::{in_container, preload_list};
+use softefa_hub::{in_container, preload_list, preload_list_with_gpus};
 
 use crate::options::{FabricOption, NodeSpecOptions};
 use crate::scratch::is_noexec;
 use crate::session::variables::{NodeChoice, quoted};
 use crate::session::{fabric_dir, variables};
+use crate::stand_ins::gpus;
+
+#[derive(Args)]
+pub struct NodeOptions {
+    #[command(flatten)]
+    spec: NodeSpecOptions,
+    /// Give it the memory of the instance type's GPUs, in place of any real ones
+    #[arg(long)]
+    gpus: bool,
+}
 
 #[derive(Args)]
 pub struct DockerArgs {
@@ -23,9 +34,8 @@ pub struct DockerArgs {
     /// The node, made on first use
     #[arg(long, value_name = "NAME", default_value = "node0")]
     pub node: NodeName,
-
     #[command(flatten)]
-    pub node_spec: NodeSpecOptions,
+    pub node_options: NodeOptions,
 }
 
 #[derive(Args)]
@@ -33,9 +43,8 @@ pub struct Cdi {
     /// A node to list, made on first use [default: all, or else node0 and node1]
     #[arg(long, value_name = "NAME")]
     pub node: Vec<NodeName>,
-
     #[command(flatten)]
-    pub node_spec: NodeSpecOptions,
+    pub node_options: NodeOptions,
 
     #[command(flatten)]
     pub fabric: FabricOption,
@@ -69,11 +78,23 @@ fn connect(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
     Ok((fabric, client))
 }
 
-fn prepare_node(client: &mut Client, node: &NodeName, spec: &NodeSpecOptions) -> Result<()> {
+/// Returns whether what is attached to the node gets GPUs.
+fn prepare_node(
+    fabric: &FabricDir,
+    client: &mut Client,
+    node: &NodeName,
+    options: &NodeOptions,
+) -> Result<bool> {
     client
-        .make_node(node, spec.to_spec())
+        .make_node(node, options.spec.to_spec())
         .and_then(|_| client.provide_shim(node))
-        .with_context(|| format!("cannot make {node}"))
+        .with_context(|| format!("cannot make {node}"))?;
+    if options.gpus {
+        gpus::require_some(gpus::has_gpus(client, node)?)?;
+        client.provide_gpus(node).with_context(|| format!("cannot give {node} its GPUs"))?;
+    }
+    // Under `serve --gpus` the usual list has them too.
+    Ok(options.gpus || fs::read_to_string(preload_list(fabric, node))?.contains(gpus::PRELOAD))
 }
 
 struct Mount {
@@ -82,11 +103,15 @@ struct Mount {
 }
 
 /// Mounting what is inside the fabric's directory bypasses its permissions, for this container alone.
-fn mounts(fabric: &FabricDir, node: &NodeName) -> [Mount; 2] {
+fn mounts(fabric: &FabricDir, node: &NodeName, has_gpus: bool) -> impl Iterator<Item = Mount> {
+    let list = if has_gpus { preload_list_with_gpus } else { preload_list };
+    let smi = Mount { on_host: gpus::smi_in(&fabric.gpus()), in_container: "/usr/bin/nvidia-smi".into() };
     [
         Mount { on_host: fabric.inner(), in_container: in_container().inner() },
-        Mount { on_host: preload_list(fabric, node), in_container: "/etc/ld.so.preload".into() },
+        Mount { on_host: list(fabric, node), in_container: "/etc/ld.so.preload".into() },
     ]
+    .into_iter()
+    .chain(has_gpus.then_some(smi))
 }
 
 pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
@@ -98,11 +123,15 @@ pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
         "a shell or Docker would misread {}; use a path without spaces, commas or wildcards",
         path.display()
     );
-    prepare_node(&mut client, &arguments.node, &arguments.node_spec)?;
+    let has_gpus = prepare_node(&fabric, &mut client, &arguments.node, &arguments.node_options)?;
     let option = |Mount { on_host, in_container }| {
         format!("--mount=type=bind,src={},dst={},readonly", on_host.display(), in_container.display())
     };
-    writeln!(io::stdout(), "{}", mounts(&fabric, &arguments.node).map(option).join(" "))?;
+    writeln!(
+        io::stdout(),
+        "{}",
+        mounts(&fabric, &arguments.node, has_gpus).map(option).collect::<Vec<_>>().join(" ")
+    )?;
     Ok(0)
 }
 
@@ -129,10 +158,10 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
             node.as_str().ends_with(char::is_alphanumeric),
             "a CDI device's name ends in a letter or digit, unlike {node}"
         );
-        prepare_node(&mut client, node, &arguments.node_spec)?;
+        let has_gpus = prepare_node(&fabric, &mut client, node, &arguments.node_options)?;
         let mount = |Mount { on_host: from, in_container: to }| json!({ "hostPath": from, "containerPath": to, "options": ["ro", "bind"] });
-        devices
-            .push(json!({ "name": node, "containerEdits": { "mounts": mounts(&fabric, node).map(mount) } }));
+        let mounts: Vec<_> = mounts(&fabric, node, has_gpus).map(mount).collect();
+        devices.push(json!({ "name": node, "containerEdits": { "mounts": mounts } }));
     }
     writeln!(
         io::stdout(),
@@ -150,8 +179,13 @@ pub fn env(Env { json, target }: &Env) -> Result<u8> {
         "LD_PRELOAD cannot name {}; use a path without spaces or colons",
         path.display()
     );
-    prepare_node(&mut client, &target.node, &target.node_spec)?;
-    let variables = variables::attaching(&fabric.shim(&target.node), &fabric, NodeChoice::On(&target.node));
+    let gpus = prepare_node(&fabric, &mut client, &target.node, &target.node_options)?.then(|| fabric.gpus());
+    let variables = variables::attaching(
+        &fabric.shim(&target.node),
+        gpus.as_deref(),
+        &fabric,
+        NodeChoice::On(&target.node),
+    );
     let variables = variables.iter().map(|(name, value)| (name, value.to_string_lossy()));
     let text = if *json {
         serde_json::to_string_pretty(&variables.collect::<std::collections::BTreeMap<_, _>>())?

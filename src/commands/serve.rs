@@ -7,7 +7,7 @@ use clap::Args;
 use nix::libc::{S_IXGRP, S_IXOTH};
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
-use softefa_hub::{Hub, HubError, HubFiles};
+use softefa_hub::{GpuStandIns, Hub, HubError, HubFiles};
 use softefa_os::stderr::say;
 
 use crate::exit;
@@ -20,6 +20,7 @@ use crate::scratch::SHIM;
 use crate::session::fabric_dir::OwnedFabricDir;
 use crate::session::instruments::Instruments;
 use crate::session::supervisor::{Event, Supervisor};
+use crate::stand_ins::gpus;
 
 #[derive(Args)]
 pub struct Serve {
@@ -32,6 +33,9 @@ pub struct Serve {
     pub instruments: InstrumentOptions,
     #[command(flatten)]
     pub links: LinkOptions,
+    /// Give everything that is attached to a node the memory of its GPUs
+    #[arg(long)]
+    pub gpus: bool,
 }
 
 pub fn run(arguments: &Serve) -> Result<u8> {
@@ -44,8 +48,16 @@ pub fn run(arguments: &Serve) -> Result<u8> {
 
     let directory = OwnedFabricDir::make(&arguments.fabric.path())?;
     let path = directory.fabric.path();
-    let _hub = match Hub::start(&directory.fabric, HubFiles::for_containers(&directory.fabric, SHIM), &config)
-    {
+    let stand_ins = GpuStandIns {
+        install: gpus::install_for_containers,
+        preload: gpus::PRELOAD,
+        is_default: arguments.gpus,
+    };
+    let _hub = match Hub::start(
+        &directory.fabric,
+        HubFiles::for_containers(&directory.fabric, SHIM, stand_ins),
+        &config,
+    ) {
         Err(HubError::Taken(_)) => {
             bail!("another hub serves {}; stop it, or choose another --fabric", path.display())
         }

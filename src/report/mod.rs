@@ -61,19 +61,21 @@ pub struct GpuMemory {
     pub read_by_cards: u64,
     pub written_by_cards: u64,
     pub nvlink: u64,
+    pub staged: u64,
 }
 
 impl GpuMemory {
     /// Returns `None` if no byte has moved.
     fn new(cards: &[CardSnapshot]) -> Option<Self> {
-        let totals @ [read_by_cards, written_by_cards, nvlink] =
-            [GpuCounter::ReadByCard, GpuCounter::WrittenByCard, GpuCounter::Nvlink]
+        let totals @ [read_by_cards, written_by_cards, nvlink, staged] =
+            [GpuCounter::ReadByCard, GpuCounter::WrittenByCard, GpuCounter::Nvlink, GpuCounter::Staged]
                 .map(|counter| cards.iter().map(|card| card.gpu_bytes(counter)).fold(0, u64::saturating_add));
-        (totals != [0; 3]).then(|| Self {
+        (totals != [0; 4]).then(|| Self {
             node: cards[0].card.node.clone(),
             read_by_cards,
             written_by_cards,
             nvlink,
+            staged,
         })
     }
 }

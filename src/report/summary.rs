@@ -65,7 +65,14 @@ pub fn gpu_line(nodes: &[GpuMemory]) -> Option<String> {
     let read = total(|it| it.read_by_cards);
     let written = total(|it| it.written_by_cards);
     let nvlink = total(|it| it.nvlink);
-    Some(format!("GPU memory: cards read {read} and wrote {written}; {nvlink} went over NVLink"))
+    let mut line = format!("GPU memory: cards read {read} and wrote {written}; {nvlink} went over NVLink");
+    if nodes.iter().any(|it| it.staged > 0) {
+        line += &format!(
+            "; {} was staged through host memory, although there is GPUDirect",
+            total(|it| it.staged)
+        );
+    }
+    Some(line)
 }
 
 fn volumes(traffic: &[Traffic]) -> String {

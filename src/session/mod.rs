@@ -40,7 +40,7 @@ use crate::options::RunOptions;
 use crate::report::output::OutputFile;
 use crate::report::waits::Wait;
 use crate::scratch::Scratch;
-use crate::stand_ins::{nvidia, ssh};
+use crate::stand_ins::{gpus, nvidia_smi, ssh};
 
 pub struct Session<'a> {
     options: &'a RunOptions,
@@ -154,16 +154,11 @@ impl<'a> Session<'a> {
                 .with_context(|| format!("cannot make {node}"))?;
         }
         if options.gpus {
-            let counts = nodes
-                .iter()
-                .map(|node| Ok(client.instance(node)?.gpus().count()))
-                .collect::<Result<Vec<_>>>()?;
-            ensure!(
-                counts.iter().any(|&count| count > 0),
-                "--gpus needs an instance type that has some, such as --instance p5en.48xlarge"
-            );
-            scratch.stand_in_for(nvidia::SMI)?;
-            nvidia::install_libraries(&scratch.libraries())?;
+            let has_gpus =
+                nodes.iter().map(|node| gpus::has_gpus(client, node)).collect::<Result<Vec<_>>>()?;
+            gpus::require_some(has_gpus.contains(&true))?;
+            scratch.stand_in_for(nvidia_smi::NAME)?;
+            gpus::install_libraries(scratch.path()).context("cannot write the stand-in for CUDA")?;
         }
         let rule_ids = options
             .hub
@@ -231,19 +226,14 @@ impl<'a> Session<'a> {
     pub fn command(&self, words: &[OsString], node_choice: NodeChoice) -> Command {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        command.envs(variables::attaching(&self.scratch.shim(), self.fabric(), node_choice));
+        let gpus = self.options.gpus.then(|| self.scratch.path());
+        command.envs(variables::attaching(&self.scratch.shim(), gpus, self.fabric(), node_choice));
         let runs = environment::runs().into_iter().chain([self.id]).map(|id| id.0.to_string());
         command.env(environment::RUNS, runs.collect::<Vec<_>>().join(","));
         let has_hosts = self.options.hub.node_count.is_some();
         if has_hosts {
             command.env(environment::HOSTS, self.scratch.programs());
-        }
-        if has_hosts || self.options.gpus {
             command.env("PATH", variables::prepended("PATH", &self.scratch.programs()));
-        }
-        if self.options.gpus {
-            command
-                .env("LD_LIBRARY_PATH", variables::prepended("LD_LIBRARY_PATH", &self.scratch.libraries()));
         }
         command
     }

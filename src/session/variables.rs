@@ -9,21 +9,31 @@ use softefa_fabric::topology::{FabricDir, NodeName};
 use softefa_fabric::{environment, placement};
 
 use crate::scratch::{is_scratch, is_separator, is_shim};
+use crate::stand_ins::gpus::PRELOAD;
 
 /// The shim says the same to ASan, but a program may have defaults of its own.
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";
 
-/// Returns the variables to set. An empty value is as good as none.
-pub fn attaching(shim: &Path, fabric: &FabricDir, node_choice: NodeChoice) -> Vec<(String, OsString)> {
+/// Returns the variables to set. An empty value is as good as none. `gpus` is the directory of their stand-ins.
+pub fn attaching(
+    shim: &Path,
+    gpus: Option<&Path>,
+    fabric: &FabricDir,
+    node_choice: NodeChoice,
+) -> Vec<(String, OsString)> {
     let mut asan = env::var_os("ASAN_OPTIONS").unwrap_or_default();
     if !asan.to_string_lossy().contains(ASAN_BEHIND_THE_SHIM) {
         asan = [ASAN_BEHIND_THE_SHIM.into(), asan].join(OsStr::new(":"));
     }
     let mut variables = vec![
-        ("LD_PRELOAD", ld_preload(shim)),
+        ("LD_PRELOAD", ld_preload(shim, gpus)),
         ("ASAN_OPTIONS", asan),
         (environment::FABRIC, fabric.path().into()),
     ];
+    if let Some(directory) = gpus {
+        let paths = [("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")];
+        variables.extend(paths.map(|(name, folder)| (name, prepended(name, &directory.join(folder)))));
+    }
     let record = match node_choice {
         NodeChoice::On(node) => {
             variables.extend([(environment::NODE, node.as_str().into()), (environment::NODES, "".into())]);
@@ -44,13 +54,17 @@ pub fn attaching(shim: &Path, fabric: &FabricDir, node_choice: NodeChoice) -> Ve
 }
 
 /// Returns the user's own list with the shim after it, since some libraries insist on being first.
-fn ld_preload(shim: &Path) -> OsString {
+fn ld_preload(shim: &Path, gpus: Option<&Path>) -> OsString {
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
     // An enclosing run's shim gives way: two in one process would each claim the device.
     let others = preload_entries(&inherited).filter(|entry| {
-        entry.file_name().is_some() && !is_shim(entry) && FabricDir::of_shim(entry).is_none()
+        entry.file_name().is_some()
+            && !is_shim(entry)
+            && FabricDir::of_shim(entry).is_none()
+            && !(gpus.is_some() && entry.ends_with(PRELOAD))
     });
-    others.chain([shim]).map(Path::as_os_str).collect::<Vec<_>>().join(OsStr::new(":"))
+    let gpus = gpus.map(|directory| directory.join(PRELOAD));
+    others.chain(gpus.as_deref()).chain([shim]).map(Path::as_os_str).collect::<Vec<_>>().join(OsStr::new(":"))
 }
 
 /// Returns the scratch directory of the run whose shim this process has inherited.

@@ -1,4 +1,5 @@
-//! The programs that `softefa` acts as when it is started under their names.
+//! What stands in for other software: libraries, and the programs that `softefa` acts as under their names.
 
-pub mod nvidia;
+pub mod gpus;
+pub mod nvidia_smi;
 pub mod ssh;

@@ -18,6 +18,8 @@ pub(crate) const OFF_DISK: &str = "privately or from memory: it is a shared mapp
 pub(crate) const WITHIN_FILE: &str = "from within its file: it lies past the end";
 /// This says what is wrong with GPU memory that is registered by its address.
 pub(crate) const BY_ADDRESS: &str = "for cards by its address, since this instance type takes only dma-bufs";
+pub(crate) const NOT_FOR_RDMA: &str = "for cards, since cuMemCreate was not asked for that";
+pub(crate) const REAL_GPU: &str = "for cards, since it is a real GPU's";
 
 pub(crate) const FORKED_WITHOUT_HANDLERS: &str =
     "this process cannot use a card, because a parent with an open one made it with _Fork or clone; use fork";
@@ -170,10 +172,23 @@ impl Error {
                  and in libfabric with FI_SEND alone"
                     .into()
             }
-            Self::Unpinnable { needed: READABLE | WITHIN_FILE, .. } => "check the address and the length".into(),
-Self::Unpinnable { needed: OFF_DISK, .. } => "map the file with MAP_PRIVATE, keep it in /dev/shm, or register it without IBV_ACCESS_LOCAL_WRITE".into(),
-Self::Unpinnable { needed: BY_ADDRESS, .. } => "export it with cuMemGetHandleForAddressRange, and use ibv_reg_dmabuf_mr or FI_MR_DMABUF".into(),
-Self::TooOld(_) => "do without it where the device does not offer it, or require a newer system".into(),
+            Self::Unpinnable { needed: READABLE | WITHIN_FILE, .. } => {
+                "check the address and the length".into()
+            }
+            Self::Unpinnable { needed: OFF_DISK, .. } => {
+                "map the file with MAP_PRIVATE, keep it in /dev/shm, or register it without \
+                 IBV_ACCESS_LOCAL_WRITE"
+                    .into()
+            }
+            Self::Unpinnable { needed: BY_ADDRESS, .. } => {
+                "export it with cuMemGetHandleForAddressRange, and use ibv_reg_dmabuf_mr or FI_MR_DMABUF"
+                    .into()
+            }
+            Self::Unpinnable { needed: NOT_FOR_RDMA, .. } => "set allocFlags.gpuDirectRDMACapable".into(),
+            Self::Unpinnable { needed: REAL_GPU, .. } => "copy through host memory, or use --gpus".into(),
+            Self::TooOld(_) => {
+                "do without it where the device does not offer it, or require a newer system".into()
+            }
             Self::Unpinnable { .. } => {
                 "register GPU memory within one allocation, and only on an instance type with GPUDirect"
                     .into()

@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use az::Az;
 use softefa_fabric::gpus::CUDA_VERSION;
-use zerocopy::FromZeros;
 
-use super::{In, Out, initialize, padded};
-use crate::abi::{CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, DeviceAttribute, DeviceProp, Uuid};
+use super::{In, Out, initialize};
+use crate::abi::{
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, DeviceAttribute, PROPERTIES, PropLayout, Uuid,
+};
 use crate::device::{Device, initialized, node};
 use crate::status::{Error, Result, require};
 
-const RUNTIME_VERSION: c_int = 12_090;
 /// A number in this range that is no [`DeviceAttribute`] is a feature that the stand-in lacks.
 const VALID_ATTRIBUTES: Range<c_int> = 1..200;
 
@@ -22,7 +22,17 @@ impl Device {
         let model = &node()?.model;
         let [major, minor] = model.compute_capability;
         Ok(match attribute {
+            // No kernel runs, but a framework divides by these before it tries to launch one.
             WarpSize => 32,
+            MaxThreadsPerBlock | MaxBlockDimX | MaxBlockDimY => 1024,
+            MaxBlockDimZ => 64,
+            MaxGridDimX => c_int::MAX,
+            MaxGridDimY | MaxGridDimZ => 65_535,
+            MaxSharedMemoryPerBlock => 48 << 10,
+            MaxRegistersPerBlock => 64 << 10,
+            MaxThreadsPerMultiprocessor => 2048,
+            MultiprocessorCount => 132,
+            AsyncEngineCount => 3,
             PciBusId => self.address()?.bus.into(),
             PciDeviceId => self.address()?.device.into(),
             ComputeCapabilityMajor => major.into(),
@@ -30,6 +40,9 @@ impl Device {
             CanMapHostMemory
             | UnifiedAddressing
             | HostRegisterSupported
+            | StreamPrioritiesSupported
+            | CanUseHostPointerForRegisteredMem
+            | IpcEventSupported
             | VirtualMemoryManagementSupported
             | HandleTypePosixFileDescriptorSupported => true.into(),
             GpuDirectRdmaWithCudaVmmSupported | GpuDirectRdmaSupported | DmaBufSupported => {
@@ -40,20 +53,18 @@ impl Device {
         })
     }
 
-    fn properties(self) -> Result<DeviceProp> {
+    /// Fills in a `cudaDeviceProp`. The fields that the stand-in does not know are zero.
+    fn write_properties(self, layout: PropLayout, properties: Out<u8>) -> Result {
         let node = node()?;
-        let mut properties = DeviceProp::new_zeroed();
-        properties.name = padded(&node.model.name);
-        properties.uuid = node.uuid(self.0);
-        properties.total_global_mem = node.memory();
-        properties.warp_size = self.attribute(DeviceAttribute::WarpSize)?;
-        properties.major = self.attribute(DeviceAttribute::ComputeCapabilityMajor)?;
-        properties.minor = self.attribute(DeviceAttribute::ComputeCapabilityMinor)?;
-        properties.can_map_host_memory = self.attribute(DeviceAttribute::CanMapHostMemory)?;
-        properties.pci_bus_id = self.attribute(DeviceAttribute::PciBusId)?;
-        properties.pci_device_id = self.attribute(DeviceAttribute::PciDeviceId)?;
-        properties.unified_addressing = self.attribute(DeviceAttribute::UnifiedAddressing)?;
-        Ok(properties)
+        let mut bytes = vec![0; PropLayout::SIZES[layout as usize]];
+        let mut put = |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
+        put(0, node.model.name.as_bytes());
+        put(PropLayout::UUID, &node.uuid(self.0));
+        put(PropLayout::TOTAL_GLOBAL_MEM, &node.memory().to_le_bytes());
+        for &(attribute, _, offsets) in PROPERTIES {
+            put(offsets[layout as usize], &self.attribute(attribute)?.to_le_bytes());
+        }
+        bytes.into_iter().enumerate().try_for_each(|(index, byte)| properties.at(index).set(byte))
     }
 }
 
@@ -68,7 +79,7 @@ api!(
     }
 
     fn cudaRuntimeGetVersion(version: Out<c_int>) -> Result {
-        version.set(RUNTIME_VERSION)
+        version.set(CUDA_VERSION)
     }
 
     #[aliases(cudaGetDeviceCount)]
@@ -101,8 +112,25 @@ api!(
         value.set(DeviceAttribute::from_repr(attribute).map_or(Ok(0), |known| device.attribute(known))?)
     }
 
-    fn cudaGetDeviceProperties_v2(properties: Out<DeviceProp>, device: c_int) -> Result {
-        properties.set(Device::of(device)?.properties()?)
+    fn cudaGetDeviceProperties_v2(properties: Out<u8>, device: c_int) -> Result {
+        Device::of(device)?.write_properties(PropLayout::Cuda12, properties)
+    }
+
+    /// `runtime.c` hides the first name, and calls the second.
+    #[aliases(softefa_device_properties_13)]
+    fn cudaGetDeviceProperties(properties: Out<u8>, device: c_int) -> Result {
+        Device::of(device)?.write_properties(PropLayout::Cuda13, properties)
+    }
+
+    fn cuDeviceComputeCapability(major: Out<c_int>, minor: Out<c_int>, device: c_int) -> Result {
+        let [high, low] = Device::of(device).and(node())?.model.compute_capability;
+        major.set(high.into()).and(minor.set(low.into()))
+    }
+
+    /// The stand-in's driver logs nothing, and PyTorch asks for its log whenever a call has failed.
+    #[aliases(cuLogsUnregisterCallback)]
+    fn cuLogsRegisterCallback() -> Result {
+        Ok(())
     }
 
     #[aliases(cudaDeviceGetPCIBusId)]

@@ -3,14 +3,18 @@
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
 
 use az::WrappingAs;
+use softefa_device_model::profile::Gpu;
+use softefa_fabric::gpus::shim::ProcessGpus;
 use softefa_os::fifo::Topic;
 use softefa_os::panic;
 
 use crate::abi::{NvmlError, SUCCESS};
 use crate::status::{Error, Result, require};
-use crate::this_library;
+use crate::stream::IS_CHECKED;
+use crate::{export, shim, this_library};
 
 /// Exports each function under its own name and its `#[aliases]`, with its result as a status code.
 ///
@@ -36,6 +40,9 @@ macro_rules! api {
 
 mod context;
 mod device;
+mod event;
+mod gdrcopy;
+mod kernel;
 mod lookup;
 mod memory;
 mod nvml;
@@ -44,32 +51,59 @@ mod sharing;
 mod status;
 mod stream;
 mod transfer;
+mod unsupported;
 mod virtual_memory;
 
 thread_local! {
-    static LAST_ERROR: Cell<c_int> = const { Cell::new(SUCCESS) };
+static LAST_ERROR: Cell<c_int> = const { Cell::new(SUCCESS) };
+/// The last call of this thread that failed would have worked on a real GPU.
+static IS_OUR_LIMIT: Cell<bool> = const { Cell::new(false) };
 }
 
 fn initialize() -> Result {
-    crate::device::initialize(|node| crate::memory::initialize(&node.model))
+    crate::device::initialize(|node| {
+        let Gpu { gpudirect, dmabuf_only, .. } = node.model;
+        let gpus = ProcessGpus {
+            addresses: crate::memory::initialize()?,
+            gpudirect,
+            dmabuf_only,
+            export: export::dmabuf,
+        };
+        IS_CHECKED.store(shim::get()?.attach(gpus).ok_or(Error::NoDevice)?, Relaxed);
+        Ok(())
+    })
 }
 
-fn start_runtime() -> Result {
+/// Records that the program needs more than the stand-in has.
+fn refuse(what: &str) -> Result {
     initialize()?;
-    crate::context::choose_default()
+    shim::get()?.unsupported(what);
+    IS_OUR_LIMIT.set(true);
+    Err(Error::NotSupported)
 }
 
-/// Runs the body of an exported function, whose name says which of the three libraries it belongs to.
-pub fn call(name: &str, body: impl FnOnce() -> Result) -> c_int {
+/// Runs the body of an exported function, whose name says which of the libraries it belongs to.
+pub fn call(name: &'static str, body: impl FnOnce() -> Result) -> c_int {
     install_panic_hook();
-    // Unlike the driver, the runtime initializes itself and remembers its last error.
-    let is_runtime = name.starts_with("cuda");
-    let result = if is_runtime { start_runtime().and_then(|()| body()) } else { body() };
-    let Err(error) = result else { return SUCCESS };
-    if is_runtime {
-        LAST_ERROR.set(error as c_int);
-    }
-    if name.starts_with("nvml") { NvmlError::from(error) as c_int } else { error as c_int }
+    crate::call::within(name, || {
+        let is_runtime = crate::call::is_runtime();
+        let was_our_limit = IS_OUR_LIMIT.take();
+        let result = if is_runtime { initialize().and_then(|()| body()) } else { body() };
+        let Err(error) = result else {
+            IS_OUR_LIMIT.set(was_our_limit);
+            return SUCCESS;
+        };
+        match name {
+            _ if name.starts_with("nvml") => NvmlError::from(error) as c_int,
+            _ if name.starts_with("gdr_") => libc::EINVAL,
+            _ => {
+                if is_runtime && error != Error::NotReady {
+                    LAST_ERROR.set(error as c_int);
+                }
+                error as c_int
+            }
+        }
+    })
 }
 
 /// This library has its own copy of `std`, which the shim's hook does not cover.
@@ -112,6 +146,16 @@ impl<T> Out<T> {
     /// Calls `make` only if the result can be stored, so that nothing leaks.
     pub fn set_with(self, make: impl FnOnce() -> Result<T>) -> Result {
         if self.is_null() { Err(Error::InvalidValue) } else { self.set(make()?) }
+    }
+
+    /// Returns the place of another element of an array.
+    pub fn at(&self, index: usize) -> Self {
+        Self(if self.is_null() { self.0 } else { self.0.wrapping_add(index) })
+    }
+
+    /// Reads an argument that is both given and returned.
+    pub fn get(&self) -> Result<T> {
+        In(self.0).get(0)
     }
 }
 

@@ -3,16 +3,29 @@
 use std::ffi::{c_char, c_int, c_uint};
 
 use az::Az;
-use softefa_fabric::gpus::{CUDA_VERSION, DRIVER_VERSION};
+use softefa_fabric::gpus::{CUDA_VERSION, DRIVER_VERSION, Region};
 
 use super::{In, Out, padded};
-use crate::abi::{NvmlError, NvmlMemory, NvmlPciInfo, PCI_VENDOR_ID_NVIDIA, SUCCESS};
-use crate::device::node;
-use crate::status::{Error, Result};
+use crate::abi::*;
+use crate::device::{Device, node};
+use crate::memory;
+use crate::pages::PageTable;
+use crate::status::{Error, Result, require_or};
 
 fn position(handle: usize) -> Result<usize> {
     let count = node()?.addresses.len();
     handle.checked_sub(1).filter(|&it| it < count).ok_or(Error::InvalidValue)
+}
+
+/// NVML works without `cuInit`, so this uses nothing that needs it.
+fn memory_of(handle: usize) -> Result<NvmlMemory> {
+    let used = PageTable::open()?.file.bytes_in_use(Region::Gpu(position(handle)?))?;
+    let total = node()?.memory();
+    Ok(NvmlMemory { total, free: total.saturating_sub(used), used })
+}
+
+fn check_link(handle: usize, link: c_uint) -> Result {
+    require_or(link < position(handle).and(node())?.model.nvlinks.into(), Error::NotSupported)
 }
 
 api!(
@@ -76,10 +89,91 @@ api!(
         })
     }
 
-    /// Each process has the whole of a GPU's memory to itself.
     fn nvmlDeviceGetMemoryInfo(handle: usize, info: Out<NvmlMemory>) -> Result {
-        let total = position(handle).and(node())?.memory();
-        info.set(NvmlMemory { total, free: total, used: 0 })
+        info.set(memory_of(handle)?)
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(handle: usize, info: Out<NvmlMemoryV2>) -> Result {
+        let (NvmlMemory { total, free, used }, version) = (memory_of(handle)?, info.get()?.version);
+        info.set(NvmlMemoryV2 { version, total, reserved: 0, free, used })
+    }
+
+    /// The list has this process at most, because the node's file does not say whose memory is whose.
+    #[aliases(nvmlDeviceGetComputeRunningProcesses_v2, nvmlDeviceGetComputeRunningProcesses_v3)]
+    fn nvmlDeviceGetComputeRunningProcesses(
+        handle: usize,
+        count: Out<c_uint>,
+        list: Out<NvmlProcessInfo>,
+    ) -> Result {
+        let (device, room) = (Device(position(handle)?), count.get()?);
+        let used_gpu_memory = memory::with(|memory| Ok(memory.pages.bytes_on(device))).unwrap_or(0);
+        count.set((used_gpu_memory > 0).into())?;
+        if used_gpu_memory == 0 {
+            return Ok(());
+        }
+        require_or(room > 0, Error::OutOfMemory)?;
+        list.set(NvmlProcessInfo { pid: std::process::id(), used_gpu_memory })
+    }
+
+    fn nvmlDeviceGetFieldValues(handle: usize, count: c_uint, fields: Out<NvmlFieldValue>) -> Result {
+        let links = position(handle).and(node())?.model.nvlinks;
+        (0..count as usize).map(|index| fields.at(index)).try_for_each(|place| {
+            let field = place.get()?;
+            let is_known = field.field_id == NVML_FI_DEV_NVLINK_LINK_COUNT;
+            let nvml_return = if is_known { SUCCESS } else { NvmlError::NotSupported as c_int };
+            place.set(NvmlFieldValue {
+                value_type: NVML_VALUE_TYPE_UNSIGNED_INT,
+                nvml_return,
+                value: links.into(),
+                ..field
+            })
+        })
+    }
+
+    fn nvmlDeviceGetNvLinkState(handle: usize, link: c_uint, is_active: Out<c_int>) -> Result {
+        check_link(handle, link).and_then(|()| is_active.set(1))
+    }
+
+    fn nvmlDeviceGetNvLinkRemoteDeviceType(handle: usize, link: c_uint, kind: Out<c_int>) -> Result {
+        check_link(handle, link).and_then(|()| kind.set(NVML_NVLINK_DEVICE_TYPE_SWITCH))
+    }
+
+    /// Each link leads to a switch that the node's PCI tree does not have, and NCCL knows that by this address.
+    #[aliases(nvmlDeviceGetNvLinkRemotePciInfo_v2)]
+    fn nvmlDeviceGetNvLinkRemotePciInfo(handle: usize, link: c_uint, info: Out<NvmlPciInfo>) -> Result {
+        check_link(handle, link)?;
+        let [domain, bus, device, id] = [c_uint::MAX, 0xff, 0xff, PCI_VENDOR_ID_NVIDIA];
+        info.set(NvmlPciInfo {
+            bus_id_legacy: padded("FFFF:FF:FF.0"),
+            domain,
+            bus,
+            device,
+            pci_device_id: id,
+            pci_sub_system_id: id,
+            bus_id: padded("FFFFFFFF:FF:FF.0"),
+        })
+    }
+
+    fn nvmlDeviceGetP2PStatus(handle: usize, peer: usize, _capability: c_int, status: Out<c_int>) -> Result {
+        position(handle).and(position(peer)).and_then(|_| status.set(NVML_P2P_STATUS_OK))
+    }
+
+    /// Zeros say that the GPU is in no NVLink fabric between nodes. The structure starts with its size and version.
+    fn nvmlDeviceGetGpuFabricInfoV(handle: usize, info: Out<c_uint>) -> Result {
+        let size = position(handle).and(info.get())? as usize & 0xff_ffff;
+        (1..size / size_of::<c_uint>()).try_for_each(|index| info.at(index).set(0))
+    }
+
+    /// Real GPUs lack these too, and libraries ask in order to find out.
+    #[aliases(
+        nvmlDeviceGetMigMode,
+        nvmlDeviceGetNvLinkCapability,
+        nvmlDeviceGetPlatformInfo,
+        nvmlSystemGetConfComputeSettings,
+        nvmlSystemGetConfComputeState
+    )]
+    fn nvmlDeviceGetGpuFabricInfo() -> Result {
+        Err(Error::NotSupported)
     }
 
     fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: Out<c_int>, minor: Out<c_int>) -> Result {
@@ -95,6 +189,7 @@ extern "C" fn nvmlErrorString(code: c_int) -> *const c_char {
         Some(NvmlError::InvalidArgument) => c"Invalid Argument",
         Some(NvmlError::NotSupported) => c"Not Supported",
         Some(NvmlError::NotFound) => c"Not Found",
+        Some(NvmlError::InsufficientSize) => c"Insufficient Size",
         Some(NvmlError::DriverNotLoaded) => c"Driver Not Loaded",
         Some(NvmlError::Unknown) | None => c"Unknown Error",
     };

@@ -1,94 +1,200 @@
-//! Copies and fills. An address says by itself whose memory it is.
+//! The calls that copy and fill.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 
-use az::{Az, WrappingAs};
-
-use crate::context::Context;
-use crate::device::Device;
+use super::In;
+use super::kernel::check_launches;
+use super::stream::StreamHandle;
 use crate::status::{Result, require};
-use crate::{memory, shim};
+use crate::stream;
+use crate::transfer::Transfer;
 
-struct Location {
-    /// The CPU reaches the range at this address.
-    pointer: *mut u8,
-    /// This is `None` for host memory.
-    device: Option<Device>,
+#[derive(Clone, Copy)]
+enum When {
+    /// The call is synchronous, or its target is a flag that somebody may poll.
+    Now(StreamHandle),
+    Queued(StreamHandle),
 }
 
-fn locate(address: u64, length: u64) -> Result<Location> {
-    memory::with(|memory| {
-        if memory.arena.contains(address) {
-            let device = memory.find_range(address, length)?.pages.device;
-            Ok(Location { pointer: memory.arena.window(address) as *mut u8, device })
-        } else {
-            require(address != 0)?;
-            Ok(Location { pointer: address as *mut u8, device: None })
-        }
-    })
-}
+const NOW: When = When::Now(StreamHandle::DEFAULT);
 
-fn copy(to: u64, from: u64, length: u64) -> Result {
-    Context::current()?;
-    if length > 0 {
-        let (to, from) = (locate(to, length)?, locate(from, length)?);
-        // SAFETY: a range in the arena is mapped, and the caller vouches for one of its own.
-        unsafe { to.pointer.copy_from(from.pointer, length.az()) };
-        if to.device.zip(from.device).is_some_and(|(target, source)| target != source) {
-            shim::count_nvlink(length);
-        }
+fn start(when: When, length: u64, transfer: impl FnOnce() -> Result<Transfer>) -> Result {
+    check_launches()?;
+    match when {
+        When::Now(stream) | When::Queued(stream) if length == 0 => stream.get().map(drop),
+        When::Now(stream) => stream::run_now(stream.get()?, transfer()?),
+        When::Queued(stream) => stream::submit(stream.get()?, transfer()?),
     }
-    Ok(())
 }
 
-fn fill<T: Copy>(to: u64, value: T, count: u64) -> Result {
-    Context::current()?;
-    let length = count.saturating_mul(size_of::<T>() as u64);
-    if length > 0 {
-        require(to.is_multiple_of(size_of::<T>() as u64))?;
-        memory::with(|memory| require(memory.arena.contains(to) || memory.find_pinned(to).is_some()))?;
-        let start = locate(to, length)?.pointer.cast::<T>();
-        // SAFETY: as for a copy, and it is aligned.
-        unsafe { std::slice::from_raw_parts_mut(start, count.az()) }.fill(value);
-    }
-    Ok(())
+fn copy(when: When, to: u64, from: u64, length: u64) -> Result {
+    start(when, length, || Transfer::copy(to, from, length))
+}
+
+/// The target and the source each come with their pitch.
+fn copy_rows(when: When, to: [u64; 2], from: [u64; 2], width: u64, height: u64) -> Result {
+    require(width <= to[1].min(from[1]))?;
+    let row = |[start, pitch]: [u64; 2], index: u64| start.wrapping_add(index.wrapping_mul(pitch));
+    (0..height).try_for_each(|index| copy(when, row(to, index), row(from, index), width))
+}
+
+fn copy_batch(to: In<u64>, from: In<u64>, lengths: In<u64>, count: usize, stream: StreamHandle) -> Result {
+    (0..count).try_for_each(|it| copy(When::Queued(stream), to.get(it)?, from.get(it)?, lengths.get(it)?))
+}
+
+fn fill<T>(when: When, to: u64, value: impl Into<u64>, count: u64) -> Result {
+    start(when, count, || Transfer::fill(to, value.into(), size_of::<T>() as u64, count))
 }
 
 api!(
     #[aliases(
-        cuMemcpyAsync,
         cuMemcpyHtoD_v2,
-        cuMemcpyHtoDAsync_v2,
         cuMemcpyDtoH_v2,
-        cuMemcpyDtoHAsync_v2,
         cuMemcpyDtoD_v2,
-        cuMemcpyDtoDAsync_v2,
         cudaMemcpy,
-        cudaMemcpy_ptds,
-        cudaMemcpyAsync,
-        cudaMemcpyAsync_ptsz
+        cuMemcpy_ptds,
+        cuMemcpyHtoD_v2_ptds,
+        cuMemcpyDtoH_v2_ptds,
+        cuMemcpyDtoD_v2_ptds,
+        cudaMemcpy_ptds
     )]
     fn cuMemcpy(to: u64, from: u64, length: u64) -> Result {
-        copy(to, from, length)
+        copy(NOW, to, from, length)
     }
 
-    #[aliases(cuMemcpyPeerAsync, cudaMemcpyPeer, cudaMemcpyPeerAsync)]
+    #[aliases(
+        cuMemcpyHtoDAsync_v2,
+        cuMemcpyDtoHAsync_v2,
+        cuMemcpyDtoDAsync_v2,
+        cuMemcpyAsync_ptsz,
+        cuMemcpyHtoDAsync_v2_ptsz,
+        cuMemcpyDtoHAsync_v2_ptsz,
+        cuMemcpyDtoDAsync_v2_ptsz
+    )]
+    fn cuMemcpyAsync(to: u64, from: u64, length: u64, stream: StreamHandle) -> Result {
+        copy(When::Queued(stream), to, from, length)
+    }
+
+    #[aliases(cudaMemcpyAsync_ptsz)]
+    fn cudaMemcpyAsync(to: u64, from: u64, length: u64, _kind: c_int, stream: StreamHandle) -> Result {
+        copy(When::Queued(stream), to, from, length)
+    }
+
+    #[aliases(cudaMemcpyPeer, cuMemcpyPeer_ptds)]
     fn cuMemcpyPeer(to: u64, _target: usize, from: u64, _source: usize, length: u64) -> Result {
-        copy(to, from, length)
+        copy(NOW, to, from, length)
     }
 
-    #[aliases(cuMemsetD8Async, cudaMemset, cudaMemsetAsync)]
-    fn cuMemsetD8_v2(to: u64, value: c_int, count: u64) -> Result {
-        fill(to, value.wrapping_as::<u8>(), count)
+    #[aliases(cudaMemcpyPeerAsync, cuMemcpyPeerAsync_ptsz)]
+    fn cuMemcpyPeerAsync(
+        to: u64,
+        _target: usize,
+        from: u64,
+        _source: usize,
+        length: u64,
+        stream: StreamHandle,
+    ) -> Result {
+        copy(When::Queued(stream), to, from, length)
     }
 
-    #[aliases(cuMemsetD16Async)]
-    fn cuMemsetD16_v2(to: u64, value: u16, count: u64) -> Result {
-        fill(to, value, count)
+    #[aliases(cudaMemcpy2D_ptds)]
+    fn cudaMemcpy2D(to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64) -> Result {
+        copy_rows(NOW, [to, to_pitch], [from, from_pitch], width, height)
     }
 
-    #[aliases(cuMemsetD32Async)]
-    fn cuMemsetD32_v2(to: u64, value: u32, count: u64) -> Result {
-        fill(to, value, count)
+    #[aliases(cudaMemcpy2DAsync_ptsz)]
+    fn cudaMemcpy2DAsync(
+        to: u64,
+        to_pitch: u64,
+        from: u64,
+        from_pitch: u64,
+        width: u64,
+        height: u64,
+        _kind: c_int,
+        stream: StreamHandle,
+    ) -> Result {
+        copy_rows(When::Queued(stream), [to, to_pitch], [from, from_pitch], width, height)
+    }
+
+    /// CUDA 12 has this form. It takes attributes, and a place for the index of a copy that fails.
+    #[aliases(cuMemcpyBatchAsync_ptsz)]
+    fn cuMemcpyBatchAsync(
+        to: In<u64>,
+        from: In<u64>,
+        lengths: In<u64>,
+        count: usize,
+        _attributes: usize,
+        _indexes: usize,
+        _attribute_count: usize,
+        _failed_index: usize,
+        stream: StreamHandle,
+    ) -> Result {
+        copy_batch(to, from, lengths, count, stream)
+    }
+
+    #[aliases(cuMemcpyBatchAsync_v2_ptsz, cudaMemcpyBatchAsync)]
+    fn cuMemcpyBatchAsync_v2(
+        to: In<u64>,
+        from: In<u64>,
+        lengths: In<u64>,
+        count: usize,
+        _attributes: usize,
+        _indexes: usize,
+        _attribute_count: usize,
+        stream: StreamHandle,
+    ) -> Result {
+        copy_batch(to, from, lengths, count, stream)
+    }
+
+    /// `runtime.c` calls this.
+    fn softefa_copy_batch(
+        to: In<u64>,
+        from: In<u64>,
+        lengths: In<u64>,
+        count: usize,
+        stream: StreamHandle,
+    ) -> Result {
+        copy_batch(to, from, lengths, count, stream)
+    }
+
+    /// Only the low bytes of a value count, here and below.
+    #[aliases(cudaMemset, cuMemsetD8_v2_ptds, cudaMemset_ptds)]
+    fn cuMemsetD8_v2(to: u64, value: c_uint, count: u64) -> Result {
+        fill::<u8>(NOW, to, value, count)
+    }
+
+    #[aliases(cuMemsetD16_v2_ptds)]
+    fn cuMemsetD16_v2(to: u64, value: c_uint, count: u64) -> Result {
+        fill::<u16>(NOW, to, value, count)
+    }
+
+    #[aliases(cuMemsetD32_v2_ptds)]
+    fn cuMemsetD32_v2(to: u64, value: c_uint, count: u64) -> Result {
+        fill::<u32>(NOW, to, value, count)
+    }
+
+    #[aliases(cudaMemsetAsync, cuMemsetD8Async_ptsz, cudaMemsetAsync_ptsz)]
+    fn cuMemsetD8Async(to: u64, value: c_uint, count: u64, stream: StreamHandle) -> Result {
+        fill::<u8>(When::Queued(stream), to, value, count)
+    }
+
+    #[aliases(cuMemsetD16Async_ptsz)]
+    fn cuMemsetD16Async(to: u64, value: c_uint, count: u64, stream: StreamHandle) -> Result {
+        fill::<u16>(When::Queued(stream), to, value, count)
+    }
+
+    #[aliases(cuMemsetD32Async_ptsz)]
+    fn cuMemsetD32Async(to: u64, value: c_uint, count: u64, stream: StreamHandle) -> Result {
+        fill::<u32>(When::Queued(stream), to, value, count)
+    }
+
+    #[aliases(cuStreamWriteValue32_v2, cuStreamWriteValue32_ptsz, cuStreamWriteValue32_v2_ptsz)]
+    fn cuStreamWriteValue32(stream: StreamHandle, to: u64, value: u32) -> Result {
+        fill::<u32>(When::Now(stream), to, value, 1)
+    }
+
+    #[aliases(cuStreamWriteValue64_v2, cuStreamWriteValue64_ptsz, cuStreamWriteValue64_v2_ptsz)]
+    fn cuStreamWriteValue64(stream: StreamHandle, to: u64, value: u64) -> Result {
+        fill::<u64>(When::Now(stream), to, value, 1)
     }
 );

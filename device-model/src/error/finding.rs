@@ -50,6 +50,7 @@ kinds! {
             room for",
         ReservedBits: "clear each descriptor before filling it in",
         MixedGenerations: "give all nodes that talk to a P4d or P4de one of those types",
+        UnfinishedCopy: "synchronize the stream, or an event on it, before a buffer is sent or offered to a peer",
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
     }
     Error {
@@ -85,7 +86,7 @@ kinds! {
         UnpinnableMemory: "register only mapped memory, and ask for LOCAL_WRITE only if it is writable",
         MemlockLimit: "raise `ulimit -l`, or give the container `--ulimit memlock=-1`",
         GpuMemoryAccess: "copy with cudaMemcpy, and tell libraries that the buffer is a device's",
-        UnsupportedCuda: "softefa has GPU memory only; link cudart dynamically, and skip what needs kernels",
+        UnsupportedCuda: "softefa has GPU memory only; skip what needs more, and link cudart dynamically",
         InvalidArgument: "compare the arguments with the limits that `ibv_devinfo -v` prints",
     }
     Note {

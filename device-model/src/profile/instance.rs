@@ -65,6 +65,9 @@ pub struct Gpu {
     /// The cards reach it only through a dma-buf, and not by its address.
     #[serde(default)]
     pub dmabuf_only: bool,
+    /// So many NVLinks lead from each GPU to the others.
+    #[serde(default)]
+    pub nvlinks: u8,
 }
 
 /// Devices that are near each other.

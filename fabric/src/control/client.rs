@@ -192,6 +192,14 @@ impl Client {
         self.call(&Request::ProvideShim(node.clone())).map(drop)
     }
 
+    pub fn provide_gpus(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::ProvideGpus(node.clone())).map(drop)
+    }
+
+    pub fn gpu_memory(&mut self, node: &NodeName) -> Result<OwnedFd, ClientError> {
+        self.call(&Request::GpuMemory(node.clone()))?.1.pop().ok_or_else(ClientError::no_descriptors)
+    }
+
     pub fn snapshot(&mut self) -> Result<StatsSnapshot, ClientError> {
         self.call_for_file(&Request::StatsSnapshot)
     }

@@ -61,6 +61,10 @@ pub enum Request {
     ProvideFiles(NodeName, NodeFileSet),
     /// Puts the library at [`FabricDir::shim`](crate::topology::FabricDir::shim).
     ProvideShim(NodeName),
+    /// Puts the stand-ins for NVIDIA's software in [`FabricDir::gpus`](crate::topology::FabricDir::gpus).
+    ProvideGpus(NodeName),
+    /// The reply carries the node's [`GpuFile`](crate::gpus::GpuFile).
+    GpuMemory(NodeName),
     StatsSnapshot,
     Processes,
     Findings,

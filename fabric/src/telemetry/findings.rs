@@ -100,6 +100,7 @@ pub enum CallKind {
     Posted,
     Registered,
     Deregistered,
+    Queued,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -161,8 +161,10 @@ pub enum GpuCounter {
     WrittenByCard,
     /// Counts the part of those two that a card has sent to itself, as libfabric does to copy into a GPU.
     Loopback,
-    /// A node's first card keeps this count for it.
+    /// A node's first card keeps this count for it, and the next.
     Nvlink,
+    /// Counts what was copied between a GPU that cards can reach and host memory that is registered with one.
+    Staged,
 }
 
 impl From<Direction> for GpuCounter {

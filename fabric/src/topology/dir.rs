@@ -7,6 +7,7 @@
 //!     nodes/NAME/{sys,dev}
 //!     links/                   the Ethernet between guests
 //!     shims/NAME.so            the preloaded library, under a name that says which node it is for
+//!     gpus/{lib,bin}           the stand-ins for CUDA and nvidia-smi
 //! ```
 
 use std::io;
@@ -70,6 +71,11 @@ impl FabricDir {
 
     pub fn guest_links(&self) -> PathBuf {
         self.inner().join("links")
+    }
+
+    /// Holds the stand-ins for NVIDIA's software, once something has been attached with `--gpus`.
+    pub fn gpus(&self) -> PathBuf {
+        self.inner().join("gpus")
     }
 
     pub fn shims(&self) -> PathBuf {

@@ -46,6 +46,8 @@ impl FuzzClient {
             Instance(node()),
             RefreshCounters(node()),
             ProvideShim(node()),
+            ProvideGpus(node()),
+            GpuMemory(node()),
             StatsSnapshot,
             Processes,
             Findings,

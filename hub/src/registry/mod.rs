@@ -314,6 +314,11 @@ impl Registry {
         Ok(self.files.provide_shim(node)?)
     }
 
+    pub fn provide_gpus(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        self.provide_shim(node)?;
+        Ok(self.files.provide_gpus(node)?)
+    }
+
     pub fn processes(&self) -> Vec<ProcessInfo> {
         let processes =
             self.processes.values().map(|it| ProcessInfo { queue_pairs: it.qps.len(), ..it.info.clone() });
@@ -405,7 +410,7 @@ impl Registry {
     /// Takes back all that a process holds, except its id.
     fn withdraw(&mut self, process: ProcessId) {
         let Some(state) = self.processes.remove(&process) else { return };
-        self.nodes.entry(state.info.node.clone()).and_modify(|node| node.used_at = Instant::now());
+        self.nodes.entry(state.info.node.clone()).and_modify(Node::note_departure);
         for &(card, qp) in &state.qps {
             self.routes.0.set_owner(card, qp, None);
         }

@@ -1,10 +1,12 @@
 //! Makes this host's nodes, removes them, and finds room for new ones.
 
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use az::Az;
 use softefa_device_model::profile::Instance;
+use softefa_fabric::gpus::GpuFile;
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::topology::{CardId, CardInfo, CardSerial, NodeInfo, NodeName, NodeSpec, ProcessId};
 
@@ -18,9 +20,17 @@ pub(super) struct Node {
     is_kept: bool,
     pub made_at: Instant,
     pub used_at: Instant,
+    /// The first process that uses a GPU causes this to be made.
+    gpu_memory: Option<GpuFile>,
 }
 
 impl Node {
+    pub fn note_departure(&mut self) {
+        self.used_at = Instant::now();
+        // What this misses, because the process has not quite ended, goes at the next departure.
+        let _ = self.gpu_memory.as_ref().map(GpuFile::sweep);
+    }
+
     fn check_matches(&self, name: &NodeName, wanted: &NodeSpec) -> Result<(), RequestError> {
         let own = (&self.instance.name, &self.instance.card);
         if let Some(other) = wanted.instance.as_ref().filter(|it| (&it.name, &it.card) != own) {
@@ -47,6 +57,12 @@ impl Registry {
         self.node(name, wanted)?;
         self.nodes.entry(name.clone()).and_modify(|node| node.is_kept = true);
         Ok(())
+    }
+
+    pub fn gpu_memory(&mut self, name: &NodeName) -> Result<OwnedFd, RequestError> {
+        let node = self.nodes.get_mut(name).ok_or_else(|| RequestError::NoSuchNode(name.clone()))?;
+        let file = node.gpu_memory.take().map_or_else(GpuFile::create, Ok)?;
+        Ok(GpuFile::reopen(node.gpu_memory.insert(file))?.into())
     }
 
     fn make_node(&mut self, name: &NodeName, wanted: &NodeSpec) -> Result<Range<usize>, RequestError> {
@@ -83,7 +99,14 @@ impl Registry {
         self.enter_cards(cards);
         self.remote_hosts.revision += 1;
         let now = Instant::now();
-        let node = Node { cards: numbers.clone(), instance, is_kept: false, made_at: now, used_at: now };
+        let node = Node {
+            cards: numbers.clone(),
+            instance,
+            is_kept: false,
+            made_at: now,
+            used_at: now,
+            gpu_memory: None,
+        };
         self.nodes.insert(name.clone(), node);
         tracing::debug!(node = %name, count = numbers.len(), "made a node");
         Ok(numbers)

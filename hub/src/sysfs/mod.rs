@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::profile::Instance;
+use softefa_fabric::gpus::DRIVER_VERSION;
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::topology::CardInfo;
 use softefa_fabric::topology::ibdev::{
@@ -20,6 +21,7 @@ use softefa_os::public_files::{make_public_directory, write_public_file};
 
 /// The kernel keeps a counter's value for 10 ms, which it rounds up to three ticks of 4 ms.
 const LIFESPAN_MS: u32 = 12;
+const PEERMEM_VERSION: &str = "1.2.3";
 
 /// Writes the nodes' files for the hub.
 #[derive(Default)]
@@ -130,11 +132,26 @@ impl Writer {
             write(&sys.join("module/efa/version"), format_args!("{version}.0g"))?;
         }
         link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
+        let gpu = instance.gpu.as_ref();
+        let has_peermem = gpu.is_some_and(|it| it.gpudirect && !it.dmabuf_only);
+        for (module, version, is_loaded) in
+            [("nvidia", DRIVER_VERSION, gpu.is_some()), ("efa_nv_peermem", PEERMEM_VERSION, has_peermem)]
+        {
+            if is_loaded {
+                write(&sys.join("module").join(module).join("version"), version)?;
+                write(&sys.join("module").join(module).join("initstate"), "live")?;
+            }
+        }
         let host_nodes = pci::host_nodes();
         for function in pci::functions(instance) {
             function.write(&sys, &host_nodes)?;
             if let Some(index) = cards.iter().position(|it| it.card.pci == function.address) {
                 write_card(root, &function.directory, index, &cards[index].card)?;
+                // This is `efa_p2p_provider_string`, which only AWS's own build of the driver has.
+                write(
+                    &sys.join(&function.directory).join("p2p"),
+                    if has_peermem { "NVIDIA peermem" } else { "" },
+                )?;
             }
         }
         pci::add_hosts_devices(&sys, instance)?;

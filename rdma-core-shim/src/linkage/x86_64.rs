@@ -21,6 +21,7 @@ macro_rules! define_hidden {
 }
 
 define_hidden! {
+    "fcntl" => system_call::<{ libc::SYS_fcntl }>,
     "read" => system_call::<{ libc::SYS_read }>,
     "pread64" => system_call::<{ libc::SYS_pread64 }>,
     "write" => system_call::<{ libc::SYS_write }>,
@@ -53,7 +54,8 @@ unsafe extern "C" fn dlopen() {
         "push rdi",
         "push rsi",
         "push rax",
-        "call {}",
+    "lea rdi, [rsp + 16]",
+    "call {}",
         "pop rsi",
         "pop rsi",
         "pop rdi",

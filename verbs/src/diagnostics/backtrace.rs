@@ -16,7 +16,8 @@ const MAX_DEPTH: usize = 32;
 const FRAMES_SHOWN: usize = 3;
 
 /// The frames of these libraries say nothing of who is responsible.
-const SYSTEM_LIBRARIES: [&str; 5] = ["libibverbs", "libefa", "libc.so", "libpthread", "ld-linux"];
+const SYSTEM_LIBRARIES: [&str; 8] =
+    ["libibverbs", "libefa", "libcuda", "libtorch", "libc10", "libc.so", "libpthread", "ld-linux"];
 /// These libraries probe for features, and cope with some errors.
 const STOCK_LIBRARIES: [&str; 7] =
     ["libfabric", "libuc", "libmpi", "libopen-pal", "mca_", "libnccl", "librdmacm"];

@@ -15,6 +15,8 @@ pub enum Claim {
     Device(usize),
     /// The path is the node's, and hides any such path of the host.
     Ours,
+    /// The path belongs to the GPUs' drivers. It is the node's with `--gpus`.
+    GpuDriver,
     /// The path is the node's if the node has it, and otherwise the host's.
     Shared,
 }
@@ -34,6 +36,7 @@ impl Claim {
             }
             [b"sys", b"class", b"infiniband" | b"infiniband_verbs"] => Some(Self::Ours),
             [b"sys", b"module", b"efa"] | [b"sys", b"class", b"pci_bus" | b"dmi"] => Some(Self::Shared),
+            [b"sys", b"module", b"efa_nv_peermem" | b"nvidia"] => Some(Self::GpuDriver),
             [b"sys", b"bus", b"pci"] => match [parts.next()?, parts.next().unwrap_or_default()] {
                 [b"devices", _] | [b"drivers", b"efa"] => Some(Self::Shared),
                 _ => None,

@@ -23,6 +23,7 @@ use softefa_device_model::platform::{Backing, Extent, Memory};
 use softefa_fabric::port::Port;
 use softefa_fabric::telemetry::{CardOwner, CardStats, FindingDetail, FindingKey};
 use softefa_fabric::topology::{MAX_CARDS_PER_NODE, NodeUse};
+use softefa_os::sync::locked;
 
 pub(crate) use self::platform::EventSink;
 use self::platform::{CardPlatform, Common, EnginePlatform};
@@ -30,7 +31,7 @@ pub use self::table::EngineId;
 use self::waits::Waits;
 use crate::Error;
 use crate::memory::remaps::StaleUse;
-use crate::memory::{GpuMr, huge_pages};
+use crate::memory::{GpuMr, Hazard, gpu, huge_pages};
 use crate::node::Node;
 
 /// `--check` holds a request this long if its program does not poll.
@@ -196,8 +197,8 @@ impl Engine {
             }
             self.send_unsent();
         }
-        if let Some(stale_use) = self.platform.memory.stale_use.take() {
-            self.report_stale_use(stale_use);
+        if let Some(hazard) = self.platform.memory.hazard.take() {
+            self.report_hazard(hazard);
         }
         received
     }
@@ -246,6 +247,15 @@ impl Engine {
     }
 
     #[cold]
+    fn report_hazard(&self, hazard: Hazard) {
+        match hazard {
+            Hazard::StaleUse(stale_use) => self.report_stale_use(stale_use),
+            Hazard::Race { card, key, race } => self.platform.diagnostics.record(race.key(), false, || {
+                FindingDetail { card, key: Some(key), ..race.detail("a card") }
+            }),
+        }
+    }
+
     fn report_stale_use(&self, StaleUse { card, key, address }: StaleUse) {
         let message = || {
             format!(
@@ -310,8 +320,14 @@ impl Engine {
         let memory = &mut self.platform.memory;
         if memory.is_peer(start) {
             memory.gpu_mrs.insert(key, GpuMr { telemetry: self.port.telemetry(), card });
-        } else if let (Some(remaps), Backing::Host) = (&memory.remaps, start.backing) {
-            remaps.add(card, key, start.offset..start.offset + length);
+        } else if start.backing == Backing::Host {
+            let range = start.offset..start.offset + length;
+            if gpu::has_stand_in() {
+                locked(&gpu::HOST_MRS).insert(key, range.clone());
+            }
+            if let Some(remaps) = &memory.remaps {
+                remaps.add(card, key, range);
+            }
         }
     }
 
@@ -320,6 +336,9 @@ impl Engine {
             remaps.remove(key, extent.start.offset);
         }
         self.platform.memory.gpu_mrs.remove(&key);
+        if gpu::has_stand_in() {
+            locked(&gpu::HOST_MRS).remove(key, extent.start.offset);
+        }
     }
 
     /// Reports the objects that `list_objects` finds on a device with which the program is done.

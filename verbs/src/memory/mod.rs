@@ -6,6 +6,8 @@ mod abi;
 pub mod gpu;
 pub(crate) mod huge_pages;
 pub(crate) mod pinning;
+pub(crate) mod queued_copies;
+pub(crate) mod ranges;
 pub(crate) mod remaps;
 mod ring_reads;
 
@@ -28,8 +30,11 @@ use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, t
 use softefa_os::tsan;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use self::gpu::GpuBuffer;
+use self::queued_copies::Race;
 use self::remaps::{RemapDetector, StaleUse};
 use crate::Error;
+
 use crate::error::Step;
 
 /// Does what the kernel's `copy_from_user` does. A device must be open, so that faults are caught.
@@ -74,10 +79,17 @@ pub(crate) fn check_headroom() -> Result<(), Error> {
 /// Gives the cards the process's address space, and the files that they have mapped for themselves.
 #[derive(Default)]
 pub(crate) struct ProcessMemory {
+    gpu_buffers: FxHashMap<BufferId, GpuBuffer>,
     buffers: Slab<MmapRaw>,
     pub remaps: Option<Arc<RemapDetector>>,
-    pub stale_use: Cell<Option<StaleUse>>,
+    pub hazard: Cell<Option<Hazard>>,
     pub gpu_mrs: FxHashMap<Key, GpuMr>,
+}
+
+/// A DMA that the engine has yet to report.
+pub(crate) enum Hazard {
+    StaleUse(StaleUse),
+    Race { card: usize, key: Key, race: Box<Race> },
 }
 
 /// Says where the bytes that cross an MR in GPU memory are counted.
@@ -107,7 +119,14 @@ impl ProcessMemory {
         Ok(BufferId(self.buffers.insert(mapping).az()))
     }
 
+    pub fn add_gpu_buffer(&mut self, (buffer, mapping): (GpuBuffer, MmapRaw)) -> BufferId {
+        let id = BufferId(self.buffers.insert(mapping).az());
+        self.gpu_buffers.insert(id, buffer);
+        id
+    }
+
     pub fn unmap(&mut self, buffer: BufferId) {
+        self.gpu_buffers.remove(&buffer);
         self.buffers.try_remove(buffer.0 as usize);
     }
 
@@ -125,14 +144,29 @@ impl ProcessMemory {
         if let Some(remaps) = &self.remaps
             && let Some(stale_use) = remaps.check_use(used.key, used.at.offset, used.length)
         {
-            self.stale_use.set(Some(stale_use));
+            self.hazard.set(Some(Hazard::StaleUse(stale_use)));
         }
-        if let Some(GpuMr { telemetry, card }) = self.gpu_mrs.get(&used.key) {
+        let gpu_mr = self.gpu_mrs.get(&used.key);
+        if let Some(GpuMr { telemetry, card }) = gpu_mr {
             telemetry.card(*card).count_gpu_dma(used);
+        }
+        if let Some(remaps) = &self.remaps
+            && let Some(start) = self.address_in_program(used.at)
+            && let Some(race) = Race::with(start..start + used.length as u64, used.direction)
+        {
+            let card = gpu_mr.map(|mr| mr.card).or_else(|| remaps.card_of(used.key)).unwrap_or(0);
+            self.hazard.set(Some(Hazard::Race { card, key: used.key, race: race.into() }));
         }
         // What orders a peer's access lies in another process, where the sanitizer cannot see it.
         if !used.is_remote && used.at.backing == Backing::Host {
             tsan::show_dma(used.at.offset, used.length, matches!(used.direction, Direction::ToMemory));
+        }
+    }
+
+    fn address_in_program(&self, Address { backing, offset }: Address) -> Option<u64> {
+        match backing {
+            Backing::Host => Some(offset),
+            Backing::Buffer(buffer) => Some(self.gpu_buffers.get(&buffer)?.address? + offset),
         }
     }
 
@@ -194,7 +228,7 @@ impl Memory for ProcessMemory {
     }
 
     fn is_peer(&self, at: Address) -> bool {
-        at.backing == Backing::Host && gpu::is_window(at.offset)
+        matches!(at.backing, Backing::Buffer(buffer) if self.gpu_buffers.contains_key(&buffer))
     }
 
     #[inline(always)]

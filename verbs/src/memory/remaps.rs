@@ -3,7 +3,6 @@
 //! A registered range is given the NUMA policy "local", which is what it had in effect. A new
 //! mapping has no policy, and one system call tells the difference.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 
@@ -13,7 +12,7 @@ use softefa_os::sync::locked;
 
 use super::abi::MPOL_F_ADDR;
 use super::pinning::mappings_of;
-use crate::PAGE_SIZE;
+use super::ranges::{MrRanges, pages_around};
 
 /// Each MR can split a mapping in three, and a process may have only 65530 mappings by default.
 const MAX_MRS: usize = 8192;
@@ -35,9 +34,7 @@ pub(crate) struct StaleUse {
 #[derive(Default)]
 struct MarkedMrs {
     by_key: FxHashMap<Key, MarkedMr>,
-    /// Maps the start and the key of each MR to its end.
-    ranges: BTreeMap<(u64, u32), u64>,
-    longest: u64,
+    ranges: MrRanges,
 }
 
 /// All engines share one, since a registration in any of them marks the pages for all.
@@ -62,17 +59,15 @@ fn mark(Range { start, end }: Range<u64>) -> bool {
 impl MarkedMrs {
     /// Notes that the MRs which have any of these pages were registered on an earlier mapping of them.
     fn make_stale(&mut self, pages: &Range<u64>) {
-        let neighbours = self.ranges.range((pages.start.saturating_sub(self.longest), 0)..(pages.end, 0));
-        for (&(_, key), _) in neighbours.filter(|(_, end)| **end > pages.start) {
-            self.by_key.entry(Key(key)).and_modify(|mr| mr.is_stale = true);
+        for key in self.ranges.overlapping(pages.clone()) {
+            self.by_key.entry(key).and_modify(|mr| mr.is_stale = true);
         }
     }
 }
 
 impl RemapDetector {
     pub fn add(&self, card: usize, key: Key, range: Range<u64>) {
-        let pages = range.start - range.start % PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
-        let Ok(mappings) = mappings_of(pages) else { return };
+        let Ok(mappings) = mappings_of(pages_around(range.clone())) else { return };
         // A policy of the program's own is as good a mark, and must stay.
         let unmarked = mappings.into_iter().map(|it| it.range).filter(|it| !is_marked(it.start));
         let unmarked: Vec<_> = unmarked.collect();
@@ -80,15 +75,18 @@ impl RemapDetector {
         unmarked.iter().for_each(|pages| mrs.make_stale(pages));
         if mrs.by_key.len() < MAX_MRS && unmarked.into_iter().all(mark) {
             mrs.by_key.insert(key, MarkedMr { card, is_stale: false });
-            mrs.ranges.insert((range.start, key.0), range.end);
-            mrs.longest = mrs.longest.max(range.end - range.start);
+            mrs.ranges.insert(key, range);
         }
     }
 
     pub fn remove(&self, key: Key, start: u64) {
         let mrs = &mut *locked(&self.0);
         mrs.by_key.remove(&key);
-        mrs.ranges.remove(&(start, key.0));
+        mrs.ranges.remove(key, start);
+    }
+
+    pub fn card_of(&self, key: Key) -> Option<usize> {
+        locked(&self.0).by_key.get(&key).map(|mr| mr.card)
     }
 
     #[cold]

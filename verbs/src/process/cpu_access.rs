@@ -14,7 +14,7 @@ use softefa_fabric::telemetry::{CallKind, CardOwner, FindingDetail, FindingKey};
 use super::owner;
 use crate::diagnostics::Diagnostics;
 use crate::diagnostics::backtrace::{Backtrace, RawBacktrace};
-use crate::memory::gpu::arena_with;
+use crate::memory::gpu::gpus_with;
 
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 /// The handler gives up after five seconds, since the faulting thread may hold a lock that recording needs.
@@ -36,7 +36,7 @@ pub(super) fn prepare_unwinder() {
 
 /// Runs in the signal handler, for every fault of the program's own.
 pub(super) fn on_fault(address: u64) {
-    if arena_with(address).is_none() || !owner::is_attached() {
+    if gpus_with(address).is_none() || !owner::is_attached() {
         return;
     }
     let mut unsent = Some(Access { address, trace: RawBacktrace::here() });

@@ -38,6 +38,7 @@ use crate::engine::table::{self, Guard, Inside, LockedEngine};
 use crate::engine::waits::WaitSampler;
 use crate::engine::{Engine, EngineId};
 use crate::error::{FORKED_WITHOUT_HANDLERS, Step};
+use crate::memory::queued_copies;
 use crate::node::Node;
 use crate::uverbs::context::Context;
 use crate::uverbs::{Driver, Effect, device_file};
@@ -276,6 +277,7 @@ extern "C" fn after_fork_in_child() {
     signal::adopt_after_fork();
     RawThread::forget_all_after_fork();
     crate::node::unsettle();
+    queued_copies::forget_after_fork();
     let Some(mut everything) = HELD_ACROSS_FORK.with(|held| held.take()) else { return };
     owner::set_attached(false);
     caller::enter(move || {

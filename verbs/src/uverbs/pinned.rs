@@ -1,6 +1,6 @@
 //! The program's memory that an object holds: a range of its address space, or of a dma-buf.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::SeekFrom;
@@ -9,7 +9,8 @@ use rustix::thread::CapabilitySet;
 use softefa_device_model::error::FindingKind;
 use softefa_device_model::platform::{Address, Backing, Extent};
 use softefa_device_model::profile::Feature;
-use softefa_fabric::gpus::DmaBuf;
+use softefa_fabric::gpus::shim::{ProcessGpus, Unreachable};
+use softefa_fabric::gpus::{Export, GpuFile, Purpose};
 use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
 
 use super::{Attribute, Call, Driver};
@@ -18,9 +19,11 @@ use crate::abi::ib_user_ioctl_verbs::{
 };
 use crate::abi::magic::DMA_BUF_MAGIC;
 use crate::engine::Engine;
-use crate::error::{Step, require};
+use crate::error::{BY_ADDRESS, NOT_FOR_RDMA, REAL_GPU, Step, require};
+use crate::memory::gpu::{GpuBuffer, Lifetime};
 use crate::memory::pinning::Pin;
-use crate::memory::{gpu, pinning};
+use crate::memory::ranges::pages_around;
+use crate::memory::{ProcessMemory, gpu, pinning};
 use crate::{Error, PAGE_SIZE};
 
 #[derive(Clone, Copy)]
@@ -54,7 +57,7 @@ impl Range {
         let bad_length = || Error::Invalid { what: "length of memory", value: length };
         let end = start.checked_add(length).ok_or_else(bad_length)?;
         let file = dmabuf.map(|fd| duplicate(fd.into(), "open")).transpose()?;
-        if let Some(pinned) = self.pin_on_gpu(file.as_ref())? {
+        if let Some(pinned) = self.pin_on_gpu(&mut engine.platform.memory, file.as_ref())? {
             return Ok(pinned);
         }
         let mut page_size = PAGE_SIZE;
@@ -104,28 +107,35 @@ impl Range {
     }
 
     /// Returns `None` if the range is not a GPU's memory.
-    fn pin_on_gpu(self, dmabuf: Option<&OwnedFd>) -> Result<Option<Pinned>, Error> {
-        let address = match dmabuf.map(|file| DmaBuf::behind(file.as_fd())) {
-            None => self.start,
-            Some(None) => return Ok(None),
-            Some(Some(None)) => {
-                return Err(Error::Misuse(
-                    "softefa takes a GPU's dma-buf only in the process that exported it",
-                ));
+    fn pin_on_gpu(
+        self,
+        memory: &mut ProcessMemory,
+        dmabuf: Option<&OwnedFd>,
+    ) -> Result<Option<Pinned>, Error> {
+        let Self { start, length, .. } = self;
+        let by_address;
+        let (file, start, lifetime) = match (dmabuf, gpu::gpus_with(start)) {
+            (Some(file), _) if GpuFile::is_behind(file.as_fd()) => (file, start, Lifetime::Holds),
+            (Some(file), _) if is_from_nvidias_driver(file) => {
+                return Err(Error::Unpinnable { address: start, needed: REAL_GPU });
             }
-            Some(Some(Some(exported))) => {
-                let end = self.start + self.length;
-                require(self.length > 0 && end <= exported.length, "end of range in the dma-buf", end)?;
-                exported.address + self.start
+            (None, Some(gpus)) => {
+                by_address = export_by_address(gpus, start, length)?;
+                (&by_address, start % PAGE_SIZE, Lifetime::Revocable)
             }
+            _ => return Ok(None),
         };
-        let Some(window) = gpu::window_of(address, dmabuf.is_some())? else { return Ok(None) };
-        pinning::check(window..window.saturating_add(self.length), Pin::Write)
-            .or(Err(Error::Unpinnable { address, needed: "on a GPU, or not all of it" }))?;
-        Ok(Some(Pinned {
-            extent: Extent { start: Address::host(window), length: self.length },
-            page_size: gpu::GPU_PAGE_SIZE,
-        }))
+        let export = Export::behind(file.as_fd()).filter(|it| matches!(it.purpose, Purpose::DmaBuf { .. }));
+        let export = export.ok_or(Error::Misuse("the descriptor is a shareable handle and no dma-buf, or lseek has moved it, which softefa does not allow"))?;
+        require(
+            length > 0 && start + length <= export.length(),
+            "end of range in the dma-buf",
+            start + length,
+        )?;
+        let buffer = GpuBuffer::map(file.as_fd(), &export, pages_around(start..start + length), lifetime);
+        let backing = Backing::Buffer(memory.add_gpu_buffer(buffer.step("map GPU memory for the card")?));
+        let extent = Extent { start: Address { backing, offset: start % PAGE_SIZE }, length };
+        Ok(Some(Pinned { extent, page_size: gpu::GPU_PAGE_SIZE }))
     }
 
     /// Pins a buffer to which the card writes, and which must have at least `size` bytes.
@@ -149,12 +159,37 @@ impl Pinned {
         let Extent { start, length } = self.extent;
         match start.backing {
             Backing::Buffer(buffer) => engine.platform.memory.unmap(buffer),
-            Backing::Host if gpu::is_window(start.offset) => {}
+
             Backing::Host => {
                 _ = engine.platform.process.locked_bytes.fetch_sub(whole_pages(start.offset, length), Relaxed)
             }
         }
     }
+}
+
+/// Does what `nvidia_p2p_get_pages` does for efa.ko.
+fn export_by_address(gpus: &ProcessGpus, address: u64, length: u64) -> Result<OwnedFd, Error> {
+    let refusal = |needed| Error::Unpinnable { address, needed };
+    if !gpus.gpudirect {
+        return Err(refusal("for cards, since this instance type has no GPUDirect"));
+    }
+    if gpus.dmabuf_only {
+        return Err(refusal(BY_ADDRESS));
+    }
+    let end = (address + length).min(gpus.addresses.end + 1);
+    (gpus.export)(pages_around(address..end)).map_err(|why| match why {
+        Unreachable::NotAllocated => refusal("on a GPU, or not all of it"),
+        Unreachable::NotForRdma => refusal(NOT_FOR_RDMA),
+        Unreachable::OutOfResources => {
+            Error::System { step: "pin GPU memory", cause: rustix::io::Errno::NOMEM.into() }
+        }
+    })
+}
+
+/// Some of NVIDIA's drivers let the CPU map a dma-buf, but no emulated card is on a real GPU's bus.
+fn is_from_nvidias_driver(file: &OwnedFd) -> bool {
+    let info = std::fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()));
+    info.is_ok_and(|text| text.contains("exp_name:\tnv_dmabuf"))
 }
 
 /// Returns the size in bytes of the pages that a range touches.

@@ -1,14 +1,18 @@
 //! A node's GPUs, as the CUDA stand-in, `nvidia-smi` and the cards all know them.
 
-use std::error::Error;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+mod export;
+mod memory;
+pub mod shim;
 
-use rustix::fs::MemfdFlags;
+use std::error::Error;
+
 use softefa_device_model::abi::Gid;
 use softefa_device_model::profile::{Gpu, PciAddress};
 
+pub use self::export::{Export, Purpose};
+pub use self::memory::{GpuFile, Region};
 use crate::control::Client;
-use crate::environment::Settings;
+use crate::topology::NodeName;
 
 pub const CUDA_VERSION: i32 = 13_000;
 /// This is the first driver that supports [`CUDA_VERSION`].
@@ -21,11 +25,9 @@ pub struct NodeGpus {
 }
 
 impl NodeGpus {
-    pub fn current() -> Result<Self, Box<dyn Error>> {
-        let Settings { fabric, node, .. } = Settings::from_environment()?;
-        let mut hub = Client::connect(&fabric.ok_or("it is not under `softefa run`")?)?;
-        let instance = hub.instance(&node)?;
-        let first_card = hub.describe(&node)?[0].gid;
+    pub fn of(hub: &mut Client, node: &NodeName) -> Result<Self, Box<dyn Error>> {
+        let instance = hub.instance(node)?;
+        let first_card = hub.describe(node)?[0].gid;
         let addresses = instance.gpus().collect();
         Ok(Self {
             model: instance.gpu.ok_or(format!("the instance type of {node} has none"))?,
@@ -60,37 +62,5 @@ impl NodeGpus {
             |position| word.contains(':') && self.bus_id(position).ends_with(&word.to_uppercase());
         (0..self.addresses.len())
             .find(|&it| word.parse() == Ok(it) || word == self.uuid_text(it) || is_address(it))
-    }
-}
-
-/// A range of GPU memory that is exported as a descriptor. The file holds no data: its name gives the
-/// process and the address, and its size gives the length.
-pub struct DmaBuf {
-    pub address: u64,
-    pub length: u64,
-}
-
-impl DmaBuf {
-    fn prefix() -> String {
-        format!("softefa-dmabuf-{}-", std::process::id())
-    }
-
-    pub fn export(&self) -> rustix::io::Result<OwnedFd> {
-        let file =
-            rustix::fs::memfd_create(format!("{}{}", Self::prefix(), self.address), MemfdFlags::CLOEXEC)?;
-        rustix::fs::ftruncate(&file, self.length).map(|()| file)
-    }
-
-    /// Returns the range that `file` stands for. The result is `None` if the file is no dma-buf of ours, and
-    /// `Some(None)` if another process exported it.
-    pub fn behind(file: BorrowedFd) -> Option<Option<Self>> {
-        let name =
-            rustix::fs::readlink(format!("/proc/thread-self/fd/{}", file.as_raw_fd()), Vec::new()).ok()?;
-        let name =
-            name.to_str().ok()?.strip_prefix("/memfd:").filter(|it| it.starts_with("softefa-dmabuf-"))?;
-        let address =
-            name.strip_prefix(&Self::prefix()).and_then(|rest| rest.split(' ').next()?.parse().ok());
-        let length = rustix::fs::fstat(file).ok()?.st_size as u64;
-        Some(address.map(|address| Self { address, length }))
     }
 }
