@@ -21,11 +21,15 @@ conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
 # The MPIs exclude each other, so each has its own environment. This build of MVAPICH is the one for libfabric.
 mpich_packages=(rdma-core=65 libfabric=2.6 mpich=5)
 mvapich_packages=(rdma-core=65 libfabric=2.6 mvapich=4.1=hec4dc10_0)
+# The wheels of NIXL and Mooncake leave these libraries to the system.
+ml_packages=(rdma-core=65 libfabric=2.6 libcurl libhwloc libnuma numpy pip pytest python=3.13)
+ml_wheels=(mooncake-transfer-engine-efa-non-cuda==0.3.13.post1 nixl-cu13==1.5.2)
 # Only the whole matrix needs these.
 slurm_packages=(iproute2 slurm-client slurmctld slurmd)
 impi_packages=(rdma-core=65 impi_rt=2021.17)
 torch_packages=('pytorch-cpu=2.*=cpu_generic*')
 go_packages=(go-nocgo)
+torch_wheels=('torch==2.16.*' 'cupy-cuda13x==14.*')
 
 as_root() {
 	if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
@@ -78,6 +82,12 @@ conda_stack() {
 	build_once "$1" micromamba create -qy --always-copy -p "$1" --override-channels -c conda-forge "${@:2}"
 }
 
+# NIXL would bring PyTorch, which only the whole matrix has.
+make_ml() {
+	micromamba create -qy --always-copy -p "$1" --override-channels -c conda-forge "${ml_packages[@]}"
+	"$1/bin/pip" install -q --no-deps "${ml_wheels[@]}"
+}
+
 # Slurm has a root of its own, so its daemons never become services of this machine.
 make_large_stacks() {
 	build_once "$stacks/slurm" make_debian trixie "$stacks/slurm" "${slurm_packages[@]}"
@@ -85,6 +95,8 @@ make_large_stacks() {
 	conda_stack "$stacks/impi" "${impi_packages[@]}"
 	conda_stack "$stacks/torch" "${torch_packages[@]}"
 	conda_stack "$stacks/go" "${go_packages[@]}"
+	conda_stack "$stacks/python" pip python=3.13
+	build_once "$stacks/wheels" "$stacks/python/bin/pip" install -q --no-cache-dir --target "$stacks/wheels" "${torch_wheels[@]}"
 }
 
 # rdma-core's Python suite is among its package's documentation, which container images leave out.
@@ -163,7 +175,8 @@ build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(
 build_once "$stacks/linters" install_linters "$stacks/linters" 'ruff>=0.6,<1' mypy pytest
 # For Debian 13's Python.
 build_once "$stacks/cuda-bindings" "$stacks/linters/bin/pip" install -q --target "$stacks/cuda-bindings" \
-	--python-version 3.13 --only-binary :all: 'cuda-bindings==13.*' 'nvidia-cuda-runtime==13.*'
+	--python-version 3.13 --only-binary :all: 'cuda-bindings==13.*' 'nvidia-cuda-runtime==13.*' \
+	'nvidia-cuda-runtime-cu12==12.*' 'nvidia-nvml-dev-cu12==12.*'
 rm -f "$stacks/docker.ready"
 if docker info >/dev/null 2>&1; then
 	docker compose version >/dev/null 2>&1 || command -v docker-compose >/dev/null || install_missing docker-compose
@@ -178,6 +191,7 @@ if command -v micromamba >/dev/null; then
 	conda_stack "$stacks/conda" "${conda_packages[@]}"
 	conda_stack "$stacks/mpich" "${mpich_packages[@]}"
 	conda_stack "$stacks/mvapich" "${mvapich_packages[@]}"
+	build_once "$stacks/ml" make_ml "$stacks/ml" "${ml_packages[@]}" "${ml_wheels[@]}"
 else
 	echo "micromamba is not installed, so the tests on conda-forge's stack will be reported as skipped" >&2
 fi

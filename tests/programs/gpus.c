@@ -1,18 +1,32 @@
 /* Scenarios with GPU memory. They are linked against the stand-in, and need --gpus. */
 #include "scenarios/endpoint.h"
 
+#include <signal.h>
+#include <sys/socket.h>
+
 typedef uint64_t on_gpu;
 struct ipc_handle { char bytes[64]; };
-struct properties { int kind, handle_types, location, device; uint64_t rest[2]; };
+struct properties { int kind, handle_types, location, device; uint64_t win32; uint8_t compression, is_for_rdma, rest[6]; };
+struct access { int location, device, rights; };
+typedef void *stream, *event;
 int cudaSetDevice(int), cudaMalloc(on_gpu *, size_t), cudaFree(on_gpu), cudaMemcpy(on_gpu, on_gpu, size_t, int);
 int cudaMemset(on_gpu, int, size_t), cudaLaunchKernel(void), cudaGetLastError(void), cudaDeviceEnablePeerAccess(int, unsigned);
 int cudaIpcGetMemHandle(struct ipc_handle *, on_gpu), cudaIpcOpenMemHandle(on_gpu *, struct ipc_handle, unsigned);
 int cuMemGetHandleForAddressRange(int *, on_gpu, size_t, int, uint64_t), cuPointerGetAttribute(void *, int, on_gpu);
 int cuMemAddressReserve(on_gpu *, size_t, size_t, on_gpu, uint64_t), cuMemCreate(uint64_t *, size_t, const struct properties *, uint64_t);
 int cuMemMap(on_gpu, size_t, size_t, uint64_t, uint64_t), cuMemRelease(uint64_t), cuMemUnmap(on_gpu, size_t);
+int cuMemSetAccess(on_gpu, size_t, const struct access *, size_t), cuMemAddressFree(on_gpu, size_t), cuPointerSetAttribute(const int *, int, on_gpu);
+int cuMemExportToShareableHandle(int *, uint64_t, int, uint64_t), cuMemImportFromShareableHandle(uint64_t *, intptr_t, int);
+int cudaMemGetInfo(size_t *, size_t *), cudaMallocHost(uint8_t **, size_t), cudaMemcpyAsync(on_gpu, on_gpu, size_t, int, stream);
+int cudaStreamCreateWithFlags(stream *, unsigned), cudaStreamSynchronize(stream), cudaStreamWaitEvent(stream, event, unsigned);
+int cudaEventCreate(event *), cudaEventRecord(event, stream), cudaMemsetAsync(on_gpu, int, size_t, stream), cudaGraphCreate(void **, unsigned);
+void *gdr_open(void);
+int gdr_pin_buffer(void *, on_gpu, size_t, uint64_t, uint32_t, unsigned long *), gdr_map(void *, unsigned long, uint8_t **, size_t);
+int gdr_copy_to_mapping(unsigned long, void *, const void *, size_t), __cudaPopCallConfiguration(void), __cudaLaunchKernel(void);
 int nvmlInit_v2(void), nvmlDeviceGetCount_v2(unsigned *);
 
-enum { MIB = 1 << 20, BY_ADDRESS = 4, NOT_SUPPORTED = 801 };
+enum { MIB = 1 << 20, GRAIN = 2 * MIB, BY_ADDRESS = 4, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NOT_SUPPORTED = 801 };
+enum { AS_FILE = 1, NON_BLOCKING = 1, READ_ONLY = 1, READ_WRITE = 3, SYNC_MEMOPS = 6, IS_FOR_RDMA = 15 };
 
 static on_gpu allocate(int gpu, size_t length)
 {
@@ -44,6 +58,34 @@ static int export(on_gpu address, size_t length)
 	int fd;
 	EQUAL(cuMemGetHandleForAddressRange(&fd, address, length, 1, 0), 0);
 	return fd;
+}
+
+static uint64_t create(bool is_for_rdma, int handle_types)
+{
+	uint64_t pages;
+	EQUAL(cudaSetDevice(0), 0);
+	EQUAL(cuMemCreate(&pages, GRAIN, &(struct properties){ 1, handle_types, 1, .is_for_rdma = is_for_rdma }, 0), 0);
+	return pages;
+}
+
+static int allow(on_gpu address, size_t length, int rights)
+{
+	return cuMemSetAccess(address, length, &(struct access){ 1, 0, rights }, 1);
+}
+
+static on_gpu map(uint64_t pages, int rights)
+{
+	on_gpu address;
+	EQUAL(cuMemAddressReserve(&address, GRAIN, 0, 0, 0) || cuMemMap(address, GRAIN, 0, pages, 0), 0);
+	CHECK(!rights || !allow(address, GRAIN, rights));
+	return address;
+}
+
+static size_t bytes_in_use(void)
+{
+	size_t free, total;
+	EQUAL(cudaMemGetInfo(&free, &total), 0);
+	return total - free;
 }
 
 /* Makes the GPU's memory the endpoint's buffer. */
@@ -132,6 +174,12 @@ SCENARIO(a_launch)
 	EQUAL(cudaLaunchKernel(), NOT_SUPPORTED);
 	EQUAL(cudaGetLastError(), NOT_SUPPORTED);
 	EQUAL(cudaGetLastError(), 0);
+	/* Nothing looks at the result of a launch with <<<...>>>, so the next copy must fail. */
+	on_gpu result = allocate(0, MIB);
+	__cudaPopCallConfiguration();
+	__cudaLaunchKernel();
+	EQUAL(cudaMemcpy((uintptr_t)&(int){ 0 }, result, sizeof(int), BY_ADDRESS), NOT_SUPPORTED);
+	EQUAL(cudaGraphCreate(&(void *){ 0 }, 0), NOT_SUPPORTED);
 }
 
 SCENARIO(peers_and_processes_share_memory)
@@ -166,10 +214,10 @@ SCENARIO(a_region_spans_two_mappings)
 	on_gpu range;
 	EQUAL(cudaSetDevice(0) || cuMemAddressReserve(&range, 4 * MIB, 0, 0, 0), 0);
 	for (int half = 1; half >= 0; half--) {
-		uint64_t pages;
-		EQUAL(cuMemCreate(&pages, 2 * MIB, &(struct properties){ .kind = 1, .location = 1 }, 0), 0);
-		EQUAL(cuMemMap(range + half * 2 * MIB, 2 * MIB, 0, pages, 0) || cuMemRelease(pages), 0);
+		uint64_t pages = create(true, 0);
+		EQUAL(cuMemMap(range + half * GRAIN, GRAIN, 0, pages, 0) || cuMemRelease(pages), 0);
 	}
+	EQUAL(allow(range, 4 * MIB, READ_WRITE), 0);
 	move_to_gpu(&b, range, 4 * MIB, true);
 	a.peer = address_of(&b);
 	fill(a.buffer, 4 * MIB, 1);
@@ -211,4 +259,190 @@ SCENARIO(striped_over_all_cards)
 	for (int gpu = 0; gpu < GPUS; gpu++)
 		CHECK(gpu_holds(memory[gpu], SIZE, gpu));
 	join(partner);
+}
+
+SCENARIO(only_as_a_dmabuf)
+{
+	struct endpoint e = open_endpoint((struct options){ 0 });
+	on_gpu memory = allocate(0, MIB);
+	REFUSED(ibv_reg_mr(e.pd, (void *)memory, MIB, all_access()), EFAULT);
+	move_to_gpu(&e, memory, MIB, true);
+}
+
+SCENARIO(the_rules_of_virtual_memory)
+{
+	struct endpoint e = open_endpoint((struct options){ 0 });
+	uint64_t pages = create(false, 0);
+	on_gpu address = map(pages, 0);
+	int byte = 0, is_for_rdma;
+	EQUAL(cudaMemset(address, 1, 1), INVALID_VALUE);
+	EQUAL(allow(address, MIB, READ_ONLY), INVALID_VALUE);
+	EQUAL(allow(address, GRAIN, READ_ONLY), 0);
+	EQUAL(cudaMemcpy((uintptr_t)&byte, address, 1, BY_ADDRESS), 0);
+	EQUAL(cudaMemset(address, 1, 1), INVALID_VALUE);
+	EQUAL(cuPointerSetAttribute(&(int){ 1 }, SYNC_MEMOPS, address), NOT_SUPPORTED);
+	EQUAL(cuPointerSetAttribute(&(int){ 1 }, SYNC_MEMOPS, allocate(0, 1)), 0);
+	EQUAL(cuPointerGetAttribute(&is_for_rdma, IS_FOR_RDMA, address) || is_for_rdma, 0);
+	REFUSED(ibv_reg_mr(e.pd, (void *)address, GRAIN, 0), EFAULT);
+	EQUAL(cuMemGetHandleForAddressRange(&(int){ 0 }, address, GRAIN, 1, 0), INVALID_VALUE);
+	EQUAL(cuMemExportToShareableHandle(&(int){ 0 }, pages, AS_FILE, 0), INVALID_VALUE);
+	EQUAL(cudaFree(address), INVALID_VALUE);
+	EQUAL(cuMemAddressFree(address, GRAIN), INVALID_VALUE);
+	EQUAL(cuMemUnmap(address, MIB), INVALID_VALUE);
+	EQUAL(cuMemUnmap(address, GRAIN) || cuMemAddressFree(address, GRAIN), 0);
+	pid_t child = fork();
+	if (!child)
+		_exit(cudaMalloc(&address, 1));
+	EQUAL(status_of(child), NOT_INITIALIZED);
+}
+
+SCENARIO(the_last_reference_frees_the_memory)
+{
+	int fd;
+	uint64_t pages = create(true, AS_FILE);
+	on_gpu address = map(pages, READ_WRITE);
+	fill_gpu(address, GRAIN, 1);
+	EQUAL(cuMemExportToShareableHandle(&fd, pages, AS_FILE, 0) || cuMemUnmap(address, GRAIN) || cuMemRelease(pages), 0);
+	EQUAL(cuMemImportFromShareableHandle(&pages, fd, AS_FILE) || close(fd), 0);
+	address = map(pages, READ_WRITE);
+	EQUAL(cuMemRelease(pages), 0);
+	CHECK(gpu_holds(address, GRAIN, 1));
+
+	struct endpoint a, b;
+	open_pair(&a, &b, (struct options){ 0 });
+	move_to_gpu(&a, address, GRAIN, true);
+	EQUAL(cuMemUnmap(address, GRAIN), 0);
+	EQUAL(outcome(&a, IBV_WR_RDMA_WRITE, span(&a, 0, GRAIN), 0), OK);
+	CHECK(holds(b.buffer, GRAIN, 1));
+	EQUAL(bytes_in_use(), GRAIN);
+	EQUAL(ibv_dereg_mr(a.mr), 0);
+	EQUAL(bytes_in_use(), 0);
+}
+
+/* This is the bug of a cache of registrations that does not hear of cudaFree. */
+SCENARIO(a_registration_outlives_its_allocation)
+{
+	struct endpoint a, b;
+	open_pair(&a, &b, (struct options){ 0 });
+	on_gpu first = allocate(0, MIB);
+	move_to_gpu(&a, first, MIB, false);
+	EQUAL(cudaFree(first), 0);
+	EQUAL(allocate(0, MIB), first);
+	EQUAL(outcome(&a, IBV_WR_RDMA_WRITE, span(&a, 0, 8), 0), INVALID_LKEY);
+}
+
+/* Sends a descriptor, or with -1 receives one. */
+static int pass_descriptor(struct partner partner, int fd)
+{
+	struct { struct cmsghdr header; int fd; } control = { { CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS }, fd };
+	struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 }, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof(control) };
+	EQUAL(fd < 0 ? recvmsg(partner.socket, &message, 0) : sendmsg(partner.socket, &message, 0), 1);
+	return control.fd;
+}
+
+/* The exporter is killed, and the other process never initializes CUDA before it has sent the bytes. */
+SCENARIO(a_dmabuf_outlives_its_process)
+{
+	struct partner partner = fork_onto("node0");
+	if (!partner.child) {
+		allocate(0, 64 * MIB);
+		on_gpu memory = allocate(0, MIB);
+		fill_gpu(memory, MIB, 1);
+		pass_descriptor(partner, export(memory, MIB));
+		pause();
+	}
+	int fd = pass_descriptor(partner, -1);
+	EQUAL(system("[ $(nvidia-smi -i 0 --query-gpu=memory.used --format=csv,noheader,nounits) = 65 ]"), 0);
+	EQUAL(kill(partner.child, SIGKILL) || status_of(partner.child) != 128 + SIGKILL, 0);
+
+	struct endpoint a, b;
+	open_pair(&a, &b, (struct options){ 0 });
+	a.buffer = NULL;
+	CHECK(a.mr = ibv_reg_dmabuf_mr(a.pd, 0, MIB, 0, fd, 0));
+	close(fd);
+	EQUAL(outcome(&a, IBV_WR_RDMA_WRITE, span(&a, 0, MIB), 0), OK);
+	CHECK(holds(b.buffer, MIB, 1));
+	EQUAL(bytes_in_use(), MIB);
+}
+
+static struct endpoint sender, receiver;
+
+/* Starts to copy the pattern 1 over zeros, which the sender has registered. */
+static stream start_copy(void)
+{
+	stream copies;
+	uint8_t *source;
+	open_pair(&sender, &receiver, (struct options){ 0 });
+	move_to_gpu(&sender, allocate(0, MIB), MIB, true);
+	EQUAL(cudaMallocHost(&source, MIB) || cudaStreamCreateWithFlags(&copies, NON_BLOCKING), 0);
+	fill(source, MIB, 1);
+	EQUAL(cudaMemcpyAsync((on_gpu)sender.buffer, (on_gpu)source, MIB, BY_ADDRESS, copies), 0);
+	return copies;
+}
+
+static void send_and_tell(void)
+{
+	EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE, span(&sender, 0, MIB), 0), OK);
+	puts(holds(receiver.buffer, MIB, 1) ? "fresh" : "stale");
+}
+
+SCENARIO(the_wrong_stream_is_synchronized)
+{
+	start_copy();
+	EQUAL(cudaStreamSynchronize(NULL), 0);
+	send_and_tell();
+}
+
+SCENARIO(a_stream_that_waits_for_it_is_synchronized)
+{
+	stream copies = start_copy();
+	event copied;
+	EQUAL(cudaEventCreate(&copied) || cudaEventRecord(copied, copies) || cudaStreamWaitEvent(NULL, copied, 0), 0);
+	EQUAL(cudaStreamSynchronize(NULL), 0);
+	send_and_tell();
+}
+
+SCENARIO(a_write_lands_before_the_memset)
+{
+	open_pair(&sender, &receiver, (struct options){ 0 });
+	move_to_gpu(&receiver, allocate(0, MIB), MIB, false);
+	sender.peer = address_of(&receiver);
+	EQUAL(cudaMemsetAsync((on_gpu)receiver.buffer, 0, MIB, NULL), 0);
+	EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE, span(&sender, 0, 8), 0), OK);
+}
+
+SCENARIO(the_program_polls_for_its_copy)
+{
+	uint8_t *flag;
+	on_gpu source = allocate(0, 1);
+	EQUAL(cudaMallocHost(&flag, 1) || cudaMemset(source, 1, 1), 0);
+	*flag = 0;
+	EQUAL(cudaMemcpyAsync((on_gpu)flag, source, 1, BY_ADDRESS, NULL), 0);
+	while (!__atomic_load_n(flag, __ATOMIC_ACQUIRE))
+		usleep(1000);
+}
+
+SCENARIO(staged_through_the_host)
+{
+	open_pair(&sender, &receiver, (struct options){ 0 });
+	on_gpu memory = allocate(0, MIB);
+	fill_gpu(memory, MIB, 1);
+	EQUAL(cudaMemcpy((on_gpu)sender.buffer, memory, MIB, BY_ADDRESS), 0);
+	send_and_tell();
+}
+
+SCENARIO(gdrcopy)
+{
+	unsigned long pin;
+	uint8_t *mapping, bytes[100];
+	on_gpu memory = allocate(0, MIB);
+	void *driver = gdr_open();
+	EQUAL(gdr_pin_buffer(driver, map(create(false, 0), READ_WRITE), MIB, 0, 0, &pin), EINVAL);
+	EQUAL(gdr_pin_buffer(driver, memory, MIB, 0, 0, &pin) || gdr_map(driver, pin, &mapping, MIB), 0);
+	fill(bytes, sizeof(bytes), 1);
+	EQUAL(gdr_copy_to_mapping(pin, mapping + 7, bytes, sizeof(bytes)), 0);
+	CHECK(gpu_holds(memory + 7, sizeof(bytes), 1) && holds(mapping + 7, sizeof(bytes), 1));
+	EQUAL(gdr_copy_to_mapping(pin, mapping + MIB - 1, bytes, 2), EINVAL);
+	EQUAL(cudaFree(memory), 0);
+	EQUAL(gdr_copy_to_mapping(pin, mapping, bytes, 1), EINVAL);
 }

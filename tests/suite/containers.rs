@@ -27,6 +27,7 @@ pub fn add(suite: &mut Suite) {
         a_killed_containers_peer_gets_an_error_and_its_replacement_joins,
         exec_sees_the_cards_and_a_container_without_its_hub_says_so,
         user_namespaces_talk,
+        a_container_gets_gpus,
         podman_takes_the_cdi_device,
         the_compose_example,
         the_mpi_example
@@ -50,6 +51,10 @@ fn exec_sees_the_cards_and_a_container_without_its_hub_says_so() {
         .printed("PORT_ACTIVE")
         .said("this process has no EFA card")
         .said("softefa-docker-args-failed");
+}
+
+fn a_container_gets_gpus() {
+    script("containers/gpus.sh").succeeded().printed("NVIDIA A100-SXM4-40GB, 5 MiB");
 }
 
 fn user_namespaces_talk() {

@@ -57,7 +57,8 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
 /// The cases of these kinds are among those of guests, GPUs, strictness and survival.
-const ELSEWHERE: [&str; 9] = [
+const ELSEWHERE: [&str; 10] = [
+    "unfinished-copy",
     "mixed-generations",
     "landed-twice",
     "new-ah",

@@ -61,10 +61,26 @@ pub fn add(suite: &mut Suite) {
             the_cpu_cannot_touch_it,
             a_launch_is_not_supported,
             copies_between_gpus_bypass_the_cards,
+            some_instances_take_only_a_dmabuf,
+            virtual_memory_has_nvidias_rules,
+            memory_lasts_until_its_last_reference,
+            a_stale_registration_fails,
+            a_copy_lands_as_late_as_it_may,
+            staging_is_in_the_summary,
+            gdrcopy_reaches_it,
             a_transfer_is_striped_over_32_cards_and_survives_one
         ],
     );
-    suite.add_all(Tier::Quick, Stack::Debian13, "gpus", cases![nvidias_bindings_allocate_and_pyverbs_sends]);
+    suite.add_all(
+        Tier::Quick,
+        Stack::Debian13,
+        "gpus",
+        cases![
+            nvidias_bindings_allocate_and_pyverbs_sends,
+            each_runtime_is_replaced_despite_its_rpath,
+            an_attached_shell_gets_them
+        ],
+    );
     suite.add_all(
         Tier::Quick,
         Stack::Host,
@@ -116,7 +132,10 @@ fn the_cpu_cannot_touch_it() {
 }
 
 fn a_launch_is_not_supported() {
-    scenario("a_launch", P5EN, "").succeeded().said("error[unsupported-cuda]");
+    scenario("a_launch", P5EN, "")
+        .succeeded()
+        .said("error[unsupported-cuda]")
+        .said("the program called cudaGraphCreate, which the stand-in lacks");
 }
 
 fn copies_between_gpus_bypass_the_cards() {
@@ -124,6 +143,78 @@ fn copies_between_gpus_bypass_the_cards() {
         gpu_bytes(&scenario("peers_and_processes_share_memory", P5EN, "").succeeded(), "node0"),
         [0, 0, 2 * MIB]
     );
+}
+
+fn some_instances_take_only_a_dmabuf() {
+    scenario("only_as_a_dmabuf", "p6e-gb200.36xlarge", "").succeeded().said("takes only dma-bufs");
+}
+
+fn virtual_memory_has_nvidias_rules() {
+    scenario("the_rules_of_virtual_memory", P5EN, "")
+        .succeeded()
+        .said("fix: set allocFlags.gpuDirectRDMACapable");
+}
+
+fn memory_lasts_until_its_last_reference() {
+    for (name, bytes) in
+        [("the_last_reference_frees_the_memory", 2 * MIB), ("a_dmabuf_outlives_its_process", MIB)]
+    {
+        assert_eq!(gpu_bytes(&scenario(name, P5EN, "--check").succeeded(), "node0"), [bytes, 0, 0]);
+    }
+}
+
+fn a_stale_registration_fails() {
+    scenario("a_registration_outlives_its_allocation", P5EN, "--check")
+        .exited(125)
+        .said("misuse[unmapped-memory]");
+}
+
+fn a_copy_lands_as_late_as_it_may() {
+    scenario("the_wrong_stream_is_synchronized", P5EN, "").succeeded().printed("fresh");
+    scenario("the_wrong_stream_is_synchronized", P5EN, "--check")
+        .exited(125)
+        .printed("stale")
+        .said("misuse[unfinished-copy]")
+        .said("while a cudaMemcpyAsync that will write it was still queued")
+        .said("queued in start_copy (gpus.c:");
+    scenario("a_stream_that_waits_for_it_is_synchronized", P5EN, "--check").succeeded().printed("fresh");
+    scenario("a_write_lands_before_the_memset", P5EN, "--check")
+        .exited(125)
+        .said("its bytes will be overwritten");
+    scenario("the_program_polls_for_its_copy", P5EN, "--check").succeeded();
+}
+
+fn staging_is_in_the_summary() {
+    let outcome = scenario("staged_through_the_host", P5EN, "")
+        .succeeded()
+        .said("1.0 MiB was staged through host memory");
+    assert_eq!(outcome.report()["gpu_memory"][0]["staged"], MIB);
+    assert!(!scenario("staged_through_the_host", "p5.4xlarge", "").succeeded().stderr.contains("staged"));
+}
+
+fn gdrcopy_reaches_it() {
+    scenario("gdrcopy", P5EN, "").succeeded();
+}
+
+fn each_runtime_is_replaced_despite_its_rpath() {
+    for (folder, major, version) in [("cuda_runtime", 12, 12090), ("cu13", 13, 13000)] {
+        let folder = format!("{}/cuda-bindings/nvidia/{folder}/lib", stack::directory().display());
+        let compile = format!(
+            "gcc cudart_versions.c {folder}/libcudart.so.{major} -Wl,--disable-new-dtags,-rpath,{folder}"
+        );
+        let program = sandbox::build(Stack::Debian13, &format!("cudart{major}"), &compile);
+        let outcome =
+            sandbox::run(Stack::Debian13, &format!("softefa run --gpus --instance {P5EN} -- {program}"))
+                .succeeded();
+        assert_eq!((outcome.stdout, &*outcome.stderr), (format!("{version} NVIDIA H200 132\n"), ""));
+    }
+}
+
+fn an_attached_shell_gets_them() {
+    let outcome = sandbox::script(Stack::Debian13, "gpus/attached.sh")
+        .succeeded()
+        .said("--gpus needs an instance type");
+    assert_eq!(outcome.stdout, "none\ncuInit 0 8\ncuInit 0 8\nnone\n3\n");
 }
 
 fn a_transfer_is_striped_over_32_cards_and_survives_one() {
@@ -147,6 +238,7 @@ fn nvidia_smi_answers_and_only_on_request() {
     let listing =
         run("softefa run --gpus --instance p4d.24xlarge --nodes 2 -- ssh node1 nvidia-smi -L").succeeded();
     assert_eq!(listing.printed("GPU 7: NVIDIA A100-SXM4-40GB (UUID: GPU-").stdout.lines().count(), 8);
+    run("softefa run --gpus --instance p5en.48xlarge -- nvidia-smi topo -m | tr -d ' ' | cut -f 1,3,4,13,14,18").succeeded().printed("GPU2\tNV18\tX\tNODE\tPIX\tSYS\n").printed("NIC3:rdmap");
     let query =
         "softefa run --gpus --instance p5.48xlarge -- nvidia-smi --format=csv,noheader --id 7 --query-gpu";
     run(&format!("{query}=pci.bus_id,memory.total")).succeeded().printed("00000000:CA:00.0, 81559 MiB\n");

@@ -1,7 +1,7 @@
-//! The stand-in for CUDA against the `cuda.h` and `driver_types.h` of CUDA 13.
+//! The stand-in for CUDA against NVIDIA's headers.
 
 #[allow(dead_code, reason = "the stand-in uses the rest")]
-#[path = "../../../cuda/src/abi.rs"]
+#[path = "../../../cuda/src/abi/mod.rs"]
 mod abi;
 
 use std::fmt::Debug;
@@ -15,14 +15,25 @@ use softefa_abi_tests::{Headers, fields, latest_uapi, layout};
 const ANNOTATIONS: &str = "#define __device_builtin__\n#define __host__\n#define __device__\n\
     #define __align__(n) __attribute__((aligned(n)))\n#define __builtin_align__(n) __align__(n)\n";
 
+const INCLUDES: [&str; 2] =
+    ["cuda-bindings/nvidia/cuda_runtime/include", "cuda-bindings/nvidia/cu13/include"];
+
 fn check(assert: impl FnOnce(&mut Headers)) {
+    check_in(PropLayout::Cuda13, assert);
+}
+
+fn check_in(release: PropLayout, assert: impl FnOnce(&mut Headers)) {
     let compiler = tempfile::tempdir().unwrap();
     fs::create_dir(compiler.path().join("crt")).unwrap();
     fs::write(compiler.path().join("crt/host_defines.h"), ANNOTATIONS).unwrap();
     let pci_ids = latest_uapi().join("../linux/pci_ids.h");
     let mut headers = Headers::new(
-        &[Path::new("cuda-bindings/nvidia/cu13/include"), compiler.path()],
-        &format!("#include <cuda.h>\n#include <driver_types.h>\n#include {pci_ids:?}"),
+        &[
+            Path::new(INCLUDES[release as usize]),
+            Path::new("cuda-bindings/nvidia/nvml_dev/include"),
+            compiler.path(),
+        ],
+        &format!("#include <cuda.h>\n#include <nvml.h>\n#include <driver_types.h>\n#include {pci_ids:?}"),
     );
     assert(&mut headers);
     headers.check();
@@ -75,6 +86,18 @@ fn constants_have_their_values() {
             CU_MEM_LOCATION_TYPE_HOST,
             CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
             CU_STREAM_PER_THREAD,
+            CU_EVENT_DISABLE_TIMING,
+            CU_EVENT_INTERPROCESS,
+            CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM,
+            CU_MEM_ACCESS_FLAGS_PROT_READ,
+            CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+            CU_STREAM_CAPTURE_STATUS_NONE,
+            CU_STREAM_LEGACY,
+            CU_STREAM_NON_BLOCKING,
+            NVML_FI_DEV_NVLINK_LINK_COUNT,
+            NVML_NVLINK_DEVICE_TYPE_SWITCH,
+            NVML_P2P_STATUS_OK,
+            NVML_VALUE_TYPE_UNSIGNED_INT,
             PCI_VENDOR_ID_NVIDIA
         );
         headers.value("cudaMemoryTypeUnregistered", MemoryType::Unregistered as i32);
@@ -91,6 +114,15 @@ fn structures_have_their_layouts() {
         headers.value("sizeof(CUuuid)", size_of::<Uuid>());
         headers.value("sizeof(CUipcMemHandle)", size_of::<IpcMemHandle>());
         headers.value("sizeof(cudaIpcMemHandle_t)", size_of::<IpcMemHandle>());
+        layout!(headers, MemAccessDesc, "CUmemAccessDesc", [location, flags]);
+        layout!(headers, NvmlMemoryV2, "nvmlMemory_v2_t", [version, total, reserved, free, used]);
+        layout!(headers, NvmlProcessInfo, "nvmlProcessInfo_v1_t", [pid, used_gpu_memory = "usedGpuMemory"]);
+        layout!(
+            headers,
+            NvmlFieldValue,
+            "nvmlFieldValue_t",
+            [field_id = "fieldId", value_type = "valueType", nvml_return = "nvmlReturn", value]
+        );
         layout!(headers, MemLocation, "CUmemLocation", [r#type = "type", id]);
         layout!(
             headers,
@@ -111,4 +143,18 @@ fn structures_have_their_layouts() {
             [r#type = "type", device, device_pointer = "devicePointer", host_pointer = "hostPointer"]
         );
     });
+}
+
+#[test]
+fn each_runtime_has_its_device_properties() {
+    for layout in [PropLayout::Cuda12, PropLayout::Cuda13] {
+        check_in(layout, |headers| {
+            headers.value("sizeof(struct cudaDeviceProp)", PropLayout::SIZES[layout as usize]);
+            let own = [("uuid", PropLayout::UUID), ("totalGlobalMem", PropLayout::TOTAL_GLOBAL_MEM)];
+            let repeated = PROPERTIES.iter().map(|&(_, field, offsets)| (field, offsets[layout as usize]));
+            for (field, offset) in repeated.chain(own) {
+                headers.value(&format!("offsetof(struct cudaDeviceProp, {field})"), offset);
+            }
+        });
+    }
 }
