@@ -18,10 +18,22 @@ impl Linkage {
     /// Returns `None` if there is no such program, or the shim cannot enter it.
     pub fn of(name: &OsStr) -> Option<Self> {
         let Program { path, loader } = Program::inspect(name)?;
-        let output = Command::new(loader.ok()?).arg("--list").arg(path.canonicalize().ok()?).output().ok()?;
+        Self::under(&loader.ok()?, path)
+    }
+
+    /// Asks a loader about a program or a library.
+    pub fn under(loader: &Path, path: PathBuf) -> Option<Self> {
+        let output = Command::new(loader)
+            .env("LD_TRACE_LOADED_OBJECTS", "1")
+            .arg(path.canonicalize().ok()?)
+            .output()
+            .ok()?;
         let [listing, complaints] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
         let library_in = |line: &str| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into());
-        let errors = complaints.lines().filter(|it| it.contains("not found") || it.contains("error while"));
+        let errors = complaints
+            .lines()
+            .chain(listing.lines().map(str::trim))
+            .filter(|it| it.contains("not found") || it.contains("error while"));
         Some(Self {
             program: path,
             libraries: listing.lines().filter_map(library_in).collect(),

@@ -7,6 +7,7 @@ mod mpich;
 mod open_mpi;
 pub mod trial;
 mod verdict;
+mod wheels;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -63,6 +64,7 @@ fn conclude(mut verdicts: Vec<Verdict>, linkage: Option<&Linkage>, command: Comm
             verdicts.extend(installed.flat_map(|mpi| examine_mpi(&mpi, command, Grade::Warning)));
         }
     }
+    verdicts.extend(wheels::examine(command));
     verdicts.extend(real_cards());
 
     for (grade, text) in &verdicts {
