@@ -26,6 +26,7 @@ mod launcher;
 mod libfabric;
 mod lifetimes;
 mod links;
+mod ml;
 mod mpi;
 mod panics;
 mod perftest;
@@ -72,7 +73,7 @@ impl Tier {
 }
 
 /// A machine may lack these stacks, except under `CI=true`.
-const OPTIONAL: [Stack; 4] = [Stack::Conda, Stack::Mpich, Stack::Mvapich, Stack::Docker];
+const OPTIONAL: [Stack; 5] = [Stack::Conda, Stack::Mpich, Stack::Mvapich, Stack::Ml, Stack::Docker];
 
 struct Suite {
     tier: Tier,
@@ -142,6 +143,7 @@ fn main() -> ExitCode {
         systems::add,
         conformance::add,
         gpus::add,
+        ml::add,
         links::add,
         survival::add,
         scale::add,

@@ -15,6 +15,8 @@ pub enum Stack {
     Mpich,
     /// conda-forge's MVAPICH, likewise. Its package has OSU's benchmarks.
     Mvapich,
+    /// conda-forge's Python, on the same libfabric and rdma-core, with the wheels of NIXL and Mooncake.
+    Ml,
     /// conda-forge's Intel MPI, with its own libfabric. Only the whole matrix has this and the next three.
     Impi,
     /// conda-forge's PyTorch, for torchrun.
@@ -58,6 +60,7 @@ impl Stack {
             Self::Conda => ("conda.recipe", "install micromamba, then run `make setup`"),
             Self::Mpich => ("mpich.recipe", "install micromamba, then run `make setup`"),
             Self::Mvapich => ("mvapich.recipe", "install micromamba, then run `make setup`"),
+            Self::Ml => ("ml.recipe", "install micromamba, then run `make setup`"),
             Self::Impi => ("impi.recipe", LARGE),
             Self::Torch => ("torch.recipe", LARGE),
             Self::Go => ("go.recipe", LARGE),
@@ -94,7 +97,7 @@ impl Stack {
                 version.unwrap_or(0)
             }
             Self::Debian13 | Self::Torch | Self::Go | Self::Slurm | Self::Docker => 56,
-            Self::Conda | Self::Mpich | Self::Mvapich | Self::Impi => 65,
+            Self::Conda | Self::Mpich | Self::Mvapich | Self::Ml | Self::Impi => 65,
         }
     }
 }
