@@ -85,7 +85,7 @@ conda_stack() {
 # NIXL would bring PyTorch, which only the whole matrix has.
 make_ml() {
 	micromamba create -qy --always-copy -p "$1" --override-channels -c conda-forge "${ml_packages[@]}"
-	"$1/bin/pip" install -q --no-deps "${ml_wheels[@]}"
+	"$1/bin/pip" install -q --root-user-action ignore --no-deps "${ml_wheels[@]}"
 }
 
 # Slurm has a root of its own, so its daemons never become services of this machine.
@@ -96,7 +96,8 @@ make_large_stacks() {
 	conda_stack "$stacks/torch" "${torch_packages[@]}"
 	conda_stack "$stacks/go" "${go_packages[@]}"
 	conda_stack "$stacks/python" pip python=3.13
-	build_once "$stacks/wheels" "$stacks/python/bin/pip" install -q --no-cache-dir --target "$stacks/wheels" "${torch_wheels[@]}"
+	build_once "$stacks/wheels" "$stacks/python/bin/pip" install -q --no-cache-dir \
+		--target "$stacks/wheels" "${torch_wheels[@]}"
 }
 
 # rdma-core's Python suite is among its package's documentation, which container images leave out.

@@ -1,6 +1,8 @@
-//! A stand-in for the memory side of `libcuda`, `libcudart`, NVML and GDRCopy: one library under all their names.
+//! A stand-in for the memory side of `libcuda`, `libcudart`, NVML and GDRCopy: one library under all their
+//! names.
 //!
-//! No kernel runs. All work is done when its call returns, except that under `--check` it waits on its stream.
+//! No kernel runs. All work is done when its call returns, except that under `--check` it waits on its
+//! stream.
 
 #![allow(unsafe_code, reason = "every function here is called from C")]
 

@@ -97,8 +97,9 @@ impl Queue {
             .map(|(&number, _)| number)
             .collect();
         for (number, queued) in due.iter().filter_map(|number| self.transfers.remove_entry(number)) {
-            queued.transfer.run()?;
+            // A program that polls the target may send it as soon as it has changed.
             shim::get()?.dequeued(number);
+            queued.transfer.run()?;
         }
         if self.transfers.is_empty() {
             self.ends.clear();

@@ -118,18 +118,18 @@ impl Transfer {
         CopyRanges { call: self.call, target: range(&self.to), source }
     }
 
-    fn route(&self) -> Route {
+    fn route(&self) -> Option<Route> {
         let from = match self.from {
             Source::Memory(from) => from,
             Source::Staged(address, _) => Location::on_host(address),
-            Source::Pattern(..) => return Route::Local,
+            Source::Pattern(..) => return None,
         };
-        match (self.to.place, from.place) {
+        Some(match (self.to.place, from.place) {
             (Place::Gpu(target), Place::Gpu(source)) if target != source => Route::BetweenGpus,
             (Place::Gpu(_), Place::Pinned | Place::Pageable) => Route::Host(from.address),
             (Place::Pinned | Place::Pageable, Place::Gpu(_)) => Route::Host(self.to.address),
-            _ => Route::Local,
-        }
+            _ => return None,
+        })
     }
 
     /// Makes the transfer before whatever is still queued.
@@ -139,7 +139,9 @@ impl Transfer {
     }
 
     pub fn run(self) -> Result {
-        shim::get()?.copying(&self.ranges(), self.route());
+        if let Some(route) = self.route() {
+            shim::get()?.copying(&self.ranges(), route);
+        }
         let (to, length) = (self.to.pointer as *mut u8, self.length.az());
         // SAFETY: a range in the arena is mapped, and the caller vouches for one of its own.
         unsafe {

@@ -15,8 +15,8 @@ pub struct Loaded {
     segments: Vec<(libc::Elf64_Phdr, Range<usize>)>,
 }
 
-/// Returns the loaded libraries that are named like libfabric or its efa plugin, and the one that has the code at
-/// `caller`, since that may be a copy under another name.
+/// Returns the loaded libraries that are named like libfabric or its efa plugin, and the one that has the
+/// code at `caller`, since that may be a copy under another name.
 pub fn all(caller: Option<usize>) -> Vec<Loaded> {
     type Search = (Option<usize>, Vec<Loaded>);
     unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {

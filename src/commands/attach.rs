@@ -159,7 +159,10 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
             "a CDI device's name ends in a letter or digit, unlike {node}"
         );
         let has_gpus = prepare_node(&fabric, &mut client, node, &arguments.node_options)?;
-        let mount = |Mount { on_host: from, in_container: to }| json!({ "hostPath": from, "containerPath": to, "options": ["ro", "bind"] });
+        let mount = |Mount { on_host: from, in_container: to }| {
+            let options = ["ro", "bind"];
+            json!({ "hostPath": from, "containerPath": to, "options": options })
+        };
         let mounts: Vec<_> = mounts(&fabric, node, has_gpus).map(mount).collect();
         devices.push(json!({ "name": node, "containerEdits": { "mounts": mounts } }));
     }

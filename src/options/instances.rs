@@ -14,7 +14,8 @@ macro_rules! known {
 
 pub const KNOWN: [(&str, &str); 22] = known! {
     "c5n.18xlarge" "c7gn.16xlarge" "c8gn.48xlarge" "g5.48xlarge" "g6e.48xlarge" "g7e.48xlarge" "hpc6a.48xlarge"
-    "hpc7a.96xlarge" "hpc7g.16xlarge" "hpc8a.96xlarge" "p3dn.24xlarge" "p4d.24xlarge" "p4de.24xlarge" "p5.4xlarge"
+    "hpc7a.96xlarge" "hpc7g.16xlarge" "hpc8a.96xlarge" "p3dn.24xlarge" "p4d.24xlarge" "p4de.24xlarge"
+    "p5.4xlarge"
     "p5.48xlarge" "p5e.48xlarge" "p5en.48xlarge" "p6-b200.48xlarge" "p6-b300.48xlarge" "p6e-gb200.36xlarge"
     "trn1.32xlarge" "trn2.48xlarge"
 };

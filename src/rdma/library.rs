@@ -46,7 +46,9 @@ macro_rules! functions {
         /// Each pointer is an object of the kind that the function takes.
         pub(super) unsafe fn $name($($argument: $type),*) -> Result<$result> {
             // SAFETY: the signature is that of the library's stable ABI.
-            let result = unsafe { find::<unsafe extern "C" fn($($type),*) -> $result>(stringify!($name))?($($argument),*) };
+            let result = unsafe {
+                find::<unsafe extern "C" fn($($type),*) -> $result>(stringify!($name))?($($argument),*)
+            };
             $check(stringify!($name), result)
         }
     )*};
@@ -81,18 +83,30 @@ functions! {
     status: fn ibv_get_cq_event(channel: Pointer, cq: &mut Pointer, cq_context: &mut Pointer) -> c_int;
     value: fn ibv_ack_cq_events(cq: Pointer, count: u32) -> ();
     status: fn ibv_modify_qp(qp: Pointer, attributes: &ibv_qp_attr, mask: c_int) -> c_int;
-    status: fn ibv_query_qp(qp: Pointer, attributes: &mut ibv_qp_attr, mask: c_int, init: &mut ibv_qp_init_attr_ex) -> c_int;
+    status: fn ibv_query_qp(
+        qp: Pointer, attributes: &mut ibv_qp_attr, mask: c_int, init: &mut ibv_qp_init_attr_ex
+    ) -> c_int;
     value: fn ibv_query_qp_data_in_order(qp: Pointer, operation: u32, flags: u32) -> c_int;
-    status: fn _ibv_query_comp_cntr_caps(context: Pointer, caps: &mut ibv_comp_cntr_caps, size: usize) -> c_int;
+    status: fn _ibv_query_comp_cntr_caps(
+        context: Pointer, caps: &mut ibv_comp_cntr_caps, size: usize
+    ) -> c_int;
     object: fn ibv_create_comp_cntr(context: Pointer, attributes: &ibv_comp_cntr_init_attr) -> Pointer;
-    status: fn ibv_qp_attach_comp_cntr(qp: Pointer, counter: Pointer, attributes: &ibv_qp_attach_comp_cntr_attr) -> c_int;
+    status: fn ibv_qp_attach_comp_cntr(
+        qp: Pointer, counter: Pointer, attributes: &ibv_qp_attach_comp_cntr_attr
+    ) -> c_int;
     status: fn ibv_read_comp_cntr(counter: Pointer, value: &mut u64) -> c_int;
     status: fn efadv_query_device(context: Pointer, attributes: &mut efadv_device_attr, size: u32) -> c_int;
     status: fn efadv_query_ah(ah: Pointer, attributes: &mut efadv_ah_attr, size: u32) -> c_int;
-    object: fn efadv_create_cq(context: Pointer, init: &ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr, size: u32) -> Pointer;
+    object: fn efadv_create_cq(
+        context: Pointer, init: &ibv_cq_init_attr_ex, efa: &efadv_cq_init_attr, size: u32
+    ) -> Pointer;
     status: fn efadv_query_cq(cq: Pointer, attributes: &mut efadv_cq_attr, size: u32) -> c_int;
-    object: fn efadv_create_qp_ex(context: Pointer, init: &mut ibv_qp_init_attr_ex, efa: &efadv_qp_init_attr, size: u32) -> Pointer;
-    status: fn efadv_query_qp_wqs(qp: Pointer, send: &mut efadv_wq_attr, receive: &mut efadv_wq_attr, size: u32) -> c_int;
+    object: fn efadv_create_qp_ex(
+        context: Pointer, init: &mut ibv_qp_init_attr_ex, efa: &efadv_qp_init_attr, size: u32
+    ) -> Pointer;
+    status: fn efadv_query_qp_wqs(
+        qp: Pointer, send: &mut efadv_wq_attr, receive: &mut efadv_wq_attr, size: u32
+    ) -> c_int;
 }
 
 /// Does what the inline function of this name does.

@@ -168,7 +168,8 @@ impl<'a> Session<'a> {
             .map(|rule| client.add_rule(rule, config.seed))
             .collect::<Result<_, _>>()?;
         let instruments = Instruments::start(&options.instruments, client)?;
-        // A command runs on node0 by default, which is no reason to expect traffic there if a file names others.
+        // A command runs on node0 by default, which is no reason to expect traffic there if a file names
+        // others.
         let mut own_nodes: Vec<_> = config.nodes.iter().map(|(node, _)| node.clone()).collect();
         for node in if own_nodes.is_empty() { nodes } else { options.hub.numbered_nodes().collect() } {
             if !own_nodes.contains(&node) {

@@ -14,7 +14,8 @@ use crate::stand_ins::gpus::PRELOAD;
 /// The shim says the same to ASan, but a program may have defaults of its own.
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";
 
-/// Returns the variables to set. An empty value is as good as none. `gpus` is the directory of their stand-ins.
+/// Returns the variables to set. An empty value is as good as none. `gpus` is the directory of their
+/// stand-ins.
 pub fn attaching(
     shim: &Path,
     gpus: Option<&Path>,

@@ -209,7 +209,8 @@ fn says(outcome: &Outcome, event: &str, patterns: &[&str]) -> bool {
     lines.len() == patterns.len() && lines.iter().zip(patterns).all(|(line, pattern)| matches(line, pattern))
 }
 
-/// A slow machine may not reach the hang in time, so the run gets more time until its lines are the right ones.
+/// A slow machine may not reach the hang in time, so the run gets more time until its lines are the right
+/// ones.
 #[track_caller]
 fn times_out(stack: Stack, options: &str, command: &str, lines: &[&str]) -> Outcome {
     let mut said = String::new();

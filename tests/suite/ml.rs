@@ -74,10 +74,12 @@ fn transfer(program: &str, options: &str, ending: &str) -> Outcome {
 fn doctor_knows_the_tricks() {
     let doctor = |prefix| sandbox::run(Stack::Ml, &format!("{prefix} softefa doctor -- pytest")).stdout;
     let (plain, prepared) = (doctor(""), doctor("$SCRIPTS/ml/with_system_libibverbs.sh"));
-    for text in ["NIXL's UCX backend will find no card", "Mooncake cannot be loaded"] {
-        assert!(plain.contains(text) && !prepared.contains(text), "{plain}\n{prepared}");
-    }
-    assert!(prepared.contains("needs --gpus, even for host memory"), "{prepared}");
+    let trick = "NIXL's UCX backend will find no card";
+    assert!(plain.contains(trick) && !prepared.contains(trick), "{plain}\n{prepared}");
+    assert!(prepared.contains("needs --gpus") && !prepared.contains("cannot be loaded"), "{prepared}");
+    let site = Stack::Ml.prefix().unwrap() + "/lib/python3.13/site-packages";
+    sandbox::run(Stack::Debian13, &format!("PYTHONPATH={site} softefa doctor -- python3"))
+        .printed("Mooncake cannot be loaded: libcurl.so.4");
 }
 
 fn torch_makes_and_copies_tensors() {

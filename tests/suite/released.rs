@@ -78,7 +78,8 @@ fn words(text: &str) -> Facts {
     text.split_whitespace().map(Into::into).collect()
 }
 
-/// Lists each value that has no other inside it, with its path. `is_set` names the arrays whose order is free.
+/// Lists each value that has no other inside it, with its path. `is_set` names the arrays whose order is
+/// free.
 fn leaves<'a>(path: &str, value: &'a Value, is_set: fn(&str) -> bool) -> Vec<(String, &'a Value)> {
     let children: Vec<_> = match value {
         Value::Object(fields) => fields.iter().map(|(key, it)| (format!("{path}.{key}"), it)).collect(),

@@ -1,4 +1,5 @@
-//! GDRCopy (`gdrapi.h`), through which the CPU reads and writes GPU memory. Its mappings are parts of the window.
+//! GDRCopy (`gdrapi.h`), through which the CPU reads and writes GPU memory. Its mappings are parts of the
+//! window.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};

@@ -55,8 +55,8 @@ extern "C" fn __cudaPopCallConfiguration() -> c_int {
     SUCCESS
 }
 
-/// A library makes most of these calls as it is loaded, so they must not initialize CUDA. Nothing looks at the
-/// handle of a binary or a kernel, so it may be null.
+/// A library makes most of these calls as it is loaded, so they must not initialize CUDA. Nothing looks at
+/// the handle of a binary or a kernel, so it may be null.
 macro_rules! do_nothing {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]

@@ -138,7 +138,8 @@ api!(
         check_link(handle, link).and_then(|()| kind.set(NVML_NVLINK_DEVICE_TYPE_SWITCH))
     }
 
-    /// Each link leads to a switch that the node's PCI tree does not have, and NCCL knows that by this address.
+    /// Each link leads to a switch that the node's PCI tree does not have, and NCCL knows that by this
+    /// address.
     #[aliases(nvmlDeviceGetNvLinkRemotePciInfo_v2)]
     fn nvmlDeviceGetNvLinkRemotePciInfo(handle: usize, link: c_uint, info: Out<NvmlPciInfo>) -> Result {
         check_link(handle, link)?;
@@ -158,7 +159,8 @@ api!(
         position(handle).and(position(peer)).and_then(|_| status.set(NVML_P2P_STATUS_OK))
     }
 
-    /// Zeros say that the GPU is in no NVLink fabric between nodes. The structure starts with its size and version.
+    /// Zeros say that the GPU is in no NVLink fabric between nodes. The structure starts with its size and
+    /// version.
     fn nvmlDeviceGetGpuFabricInfoV(handle: usize, info: Out<c_uint>) -> Result {
         let size = position(handle).and(info.get())? as usize & 0xff_ffff;
         (1..size / size_of::<c_uint>()).try_for_each(|index| info.at(index).set(0))

@@ -82,6 +82,8 @@ api!(
 
     #[aliases(cudaMemcpyPeer, cuMemcpyPeer_ptds)]
     fn cuMemcpyPeer(to: u64, _target: usize, from: u64, _source: usize, length: u64) -> Result {
+        // This copy waits for the work of both devices too.
+        stream::finish_all()?;
         copy(NOW, to, from, length)
     }
 

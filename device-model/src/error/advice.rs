@@ -19,7 +19,9 @@ impl FailedWr {
                 "EFA checks the keys and addresses of an empty request too, so point it into an MR".into()
             }
             WcError::QpDestroyed => {
-                "poll a QP's completions before destroying it, or drain its CQ afterwards and ignore the errors".into()
+                "poll a QP's completions before destroying it, or drain its CQ afterwards and \
+                 ignore the errors"
+                    .into()
             }
             WcError::Access(error) => local_fix(error, by_library)?,
             WcError::Rejected(Nak::Access(error)) => remote_fix(error, operation, by_library)?,

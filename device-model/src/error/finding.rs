@@ -50,7 +50,8 @@ kinds! {
             room for",
         ReservedBits: "clear each descriptor before filling it in",
         MixedGenerations: "give all nodes that talk to a P4d or P4de one of those types",
-        UnfinishedCopy: "synchronize the stream, or an event on it, before a buffer is sent or offered to a peer",
+        UnfinishedCopy: "synchronize the stream, or an event on it, before a buffer is sent or offered \
+                         to a peer",
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
     }
     Error {

@@ -257,7 +257,8 @@ impl QueuePair {
         self.setbacks.latest_drop = Some((reason, self.receive.fetched));
     }
 
-    /// Returns why the latest datagram was dropped if none has arrived since, and the receive ring's position.
+    /// Returns why the latest datagram was dropped if none has arrived since, and the receive ring's
+    /// position.
     pub fn latest_drop(&self) -> Option<(Nak, u16)> {
         self.setbacks.latest_drop.filter(|&(_, fetched)| fetched == self.receive.fetched)
     }

@@ -74,8 +74,8 @@ pub enum Request {
     RunSnapshot(RunId),
     RunFindings(RunId),
     ResTrack(NodeName),
-    /// Turns on `--check` for processes that attach while this client holds the hub. If the client has begun a
-    /// run, that is only for those of the run.
+    /// Turns on `--check` for processes that attach while this client holds the hub. If the client has begun
+    /// a run, that is only for those of the run.
     Check,
     /// Carries the spool file, to which processes that attach while this client holds the hub append their
     /// packets.

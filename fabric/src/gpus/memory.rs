@@ -1,8 +1,8 @@
 //! The memory of a node's GPUs: one sparse file, which all the node's processes share.
 //!
-//! A reference to some of it is a shared lock on those bytes, which belongs to an open file description. So the
-//! kernel counts the references, whether they are processes, exported descriptors or a card's mappings, and a
-//! process that is killed gives its memory back.
+//! A reference to some of it is a shared lock on those bytes, which belongs to an open file description. So
+//! the kernel counts the references, whether they are processes, exported descriptors or a card's mappings,
+//! and a process that is killed gives its memory back.
 
 use std::io;
 use std::ops::Range;
@@ -118,7 +118,8 @@ impl GpuFile {
         self.guarded()?.discard_unheld(range.clone())
     }
 
-    /// Gives the host the pages back whose last reference has gone without [`GpuFile::release`]. It never waits.
+    /// Gives the host the pages back whose last reference has gone without [`GpuFile::release`]. It never
+    /// waits.
     pub fn sweep(&self) -> io::Result<()> {
         let guard = Guard(Self::reopen(self)?);
         guard.set_lock(F_WRLCK, &GUARD)?;

@@ -1,6 +1,7 @@
 //! What the CUDA stand-in asks of the shim, which runs the cards and records findings.
 //!
-//! One cargo command builds both libraries, so they agree on Rust's ABI. Neither frees what the other allocated.
+//! One cargo command builds both libraries, so they agree on Rust's ABI. Neither frees what the other
+//! allocated.
 
 use std::ffi::CStr;
 use std::ops::Range;
@@ -29,7 +30,7 @@ pub trait Shim: Sync {
 
     fn dequeued(&self, number: u64);
 
-    /// A copy is being made, whether it has waited or not.
+    /// A copy into or out of a GPU is being made, whether it has waited or not.
     fn copying(&self, copy: &CopyRanges, route: Route);
 
     /// A copy is about to be made before those that are still queued.
@@ -67,8 +68,6 @@ pub struct CopyRanges {
 
 #[derive(Clone, Copy)]
 pub enum Route {
-    /// The copy stays within one GPU, or on the host.
-    Local,
     BetweenGpus,
     /// It goes between a GPU and the host memory at this address, in either direction.
     Host(u64),

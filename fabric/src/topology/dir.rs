@@ -86,7 +86,8 @@ impl FabricDir {
         self.shims().join(format!("{node}.so"))
     }
 
-    /// Gives `act` the socket's address. If its path is too long for one, that goes through the open directory.
+    /// Gives `act` the socket's address. If its path is too long for one, that goes through the open
+    /// directory.
     pub fn with_socket_address(
         &self,
         act: impl Fn(&SocketAddrUnix) -> rustix::io::Result<()>,

@@ -26,8 +26,8 @@ const PEERMEM_VERSION: &str = "1.2.3";
 /// Writes the nodes' files for the hub.
 #[derive(Default)]
 pub struct Writer {
-    /// This is what each counter's file holds, so that only the files that change are written again. The outer
-    /// key is the node's directory.
+    /// This is what each counter's file holds, so that only the files that change are written again. The
+    /// outer key is the node's directory.
     counters: FxHashMap<PathBuf, FxHashMap<PathBuf, u64>>,
 }
 

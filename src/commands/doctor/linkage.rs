@@ -18,16 +18,18 @@ impl Linkage {
     /// Returns `None` if there is no such program, or the shim cannot enter it.
     pub fn of(name: &OsStr) -> Option<Self> {
         let Program { path, loader } = Program::inspect(name)?;
-        Self::under(&loader.ok()?, path)
+        Self::under(&loader.ok()?, path, &[])
     }
 
-    /// Asks a loader about a program or a library.
-    pub fn under(loader: &Path, path: PathBuf) -> Option<Self> {
-        let output = Command::new(loader)
-            .env("LD_TRACE_LOADED_OBJECTS", "1")
-            .arg(path.canonicalize().ok()?)
-            .output()
-            .ok()?;
+    /// Asks a loader about a program or a library. A `library_path` replaces `LD_LIBRARY_PATH`.
+    pub fn under(loader: &Path, path: PathBuf, library_path: &[PathBuf]) -> Option<Self> {
+        let mut command = Command::new(loader);
+        if !library_path.is_empty() {
+            command.arg("--library-path").arg(std::env::join_paths(library_path).ok()?);
+        }
+        // Unlike `--list`, this goes on after a library that is missing.
+        let output =
+            command.env("LD_TRACE_LOADED_OBJECTS", "1").arg(path.canonicalize().ok()?).output().ok()?;
         let [listing, complaints] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
         let library_in = |line: &str| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into());
         let errors = complaints

@@ -73,7 +73,8 @@ fn conclude(mut verdicts: Vec<Verdict>, linkage: Option<&Linkage>, command: Comm
     Ok(verdicts.iter().any(|(grade, _)| *grade == Grade::Problem).into())
 }
 
-/// Returns the first word that is a program with RDMA libraries, which may follow a launcher, or else the first.
+/// Returns the first word that is a program with RDMA libraries, which may follow a launcher, or else the
+/// first.
 fn program_in(command: CommandLine<'_>) -> Option<&OsStr> {
     let (first, rest) = command.0.split_first()?;
     let uses_rdma = |word: &&OsString| Linkage::of(word).is_some_and(|it| it.uses_libibverbs());

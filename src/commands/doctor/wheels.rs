@@ -19,22 +19,25 @@ fn paths_in(command: CommandLine, variable: &str) -> Vec<PathBuf> {
     command.variable(variable).iter().flat_map(env::split_paths).collect()
 }
 
-struct Python<'a> {
+struct Python {
     loader: PathBuf,
     sites: Vec<PathBuf>,
-    command: CommandLine<'a>,
+    /// The loader looks in these directories first.
+    library_path: Vec<PathBuf>,
 }
-
-impl<'a> Python<'a> {
+impl Python {
     /// Returns `None` unless `name` is Python, or a script of it.
-    fn of(name: &OsStr, command: CommandLine<'a>) -> Option<Self> {
+    fn of(name: &OsStr, command: CommandLine) -> Option<Self> {
         let Program { path, loader } = Program::inspect(name)?;
         path.file_name()?.to_str()?.strip_prefix("python")?;
         let prefix = path.parent()?.parent()?;
         let versions = ["lib", "local/lib"].into_iter().flat_map(|it| entries(&prefix.join(it), "python3"));
         let own = versions.flat_map(|it| [it.join("site-packages"), it.join("dist-packages")]);
         let sites = paths_in(command, "PYTHONPATH").into_iter().chain(own).collect();
-        Some(Self { loader: loader.ok()?, sites, command })
+        // conda's Python has an RPATH, which holds for all that it loads.
+        let rpath = prefix.join("conda-meta").exists().then(|| prefix.join("lib"));
+        let library_path = rpath.into_iter().chain(paths_in(command, "LD_LIBRARY_PATH")).collect();
+        Some(Self { loader: loader.ok()?, sites, library_path })
     }
 
     /// Finds a file or a directory by the start of each part of its path within a site.
@@ -46,8 +49,8 @@ impl<'a> Python<'a> {
 
     /// Returns why a library of a wheel cannot be loaded, other than for the lack of a GPU.
     fn loading(&self, what: &str, library: PathBuf) -> (Linkage, Option<String>) {
-        let linkage = Linkage::under(&self.loader, library).unwrap_or_default();
-        let remedy = "put rdma-core 65 and libfabric 2.6, such as conda-forge's, on LD_LIBRARY_PATH";
+        let linkage = Linkage::under(&self.loader, library, &self.library_path).unwrap_or_default();
+        let remedy = "conda-forge has the libraries that it needs, such as rdma-core 65 and libfabric 2.6";
         let error = linkage.errors.iter().find(|error| !error.contains("libcuda"));
         let text = error.map(|error| format!("{what} cannot be loaded: {error}; {remedy}"));
         (linkage, text)
@@ -55,16 +58,17 @@ impl<'a> Python<'a> {
 
     fn nixl(&self) -> Vec<String> {
         let mut texts = Vec::new();
-        if let Some(plugin) = self.find(&["nixl_cu", "nixl", "libplugin_LIBFABRIC.so"]) {
+        if let Some(plugin) = self.find(&[".nixl_cu", "plugins", "libplugin_LIBFABRIC.so"]) {
             texts.extend(self.loading("NIXL's libfabric backend", plugin).1);
             texts.push("NIXL's libfabric backend needs --gpus, even for host memory".into());
         }
         if let Some(private) = self.find(&["nixl_cu", "libibverbs-"]).filter(|it| !it.is_symlink()) {
             let name = private.file_name().unwrap_or_default();
-            if !paths_in(self.command, "LD_LIBRARY_PATH").iter().any(|it| it.join(name).is_symlink()) {
+            if !self.library_path.iter().any(|it| it.join(name).is_symlink()) {
                 texts.push(format!(
                     "NIXL's UCX backend will find no card, since its own libibverbs cannot load the system's \
-                     provider; make {} a link to the system's libibverbs.so.1, in a directory on LD_LIBRARY_PATH",
+                     provider; make {} a link to the system's libibverbs.so.1, in a directory \
+                     on LD_LIBRARY_PATH",
                     name.display()
                 ));
             }
@@ -78,7 +82,7 @@ impl<'a> Python<'a> {
         let (linkage, error) = self.loading("Mooncake", engine);
         let libfabric =
             linkage.find("libfabric").filter(|it| is_for_cuda && !file_contains(it, &["libcudart.so"]));
-        let remedy = "configure one with --with-cuda, or install mooncake-transfer-engine-efa-non-cuda";
+        let remedy = "preload one that has, or install mooncake-transfer-engine-efa-non-cuda";
         let lack = libfabric.map(|it| {
             format!(
                 "Mooncake's wheel for CUDA needs a libfabric with CUDA, unlike {}; {remedy}",

@@ -21,7 +21,8 @@ use crate::rdma::Absent;
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Extra {
-    /// Use up the card's contexts and pages, which other programs may then lack for a moment, and overflow a CQ
+    /// Use up the card's contexts and pages, which other programs may then lack for a moment, and overflow a
+    /// CQ
     Exhaustion,
     /// Write malformed descriptors and doorbells to a QP of our own
     RawQueues,

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# with_system_libibverbs.sh COMMAND...: runs a command with the libraries of the environment that has `python`.
+# with_system_libibverbs.sh COMMAND...: runs a command in which NIXL uses the libibverbs that is beside `python`.
 # NIXL's wheel asks for libibverbs by a private name, and its own copy cannot load the environment's provider.
 set -euo pipefail
 
@@ -8,5 +8,5 @@ links=$(mktemp -d)
 for private in "$prefix"/lib/python3.13/site-packages/nixl_cu13.libs/libibverbs-*; do
 	ln -s "$prefix/lib/libibverbs.so.1" "$links/$(basename "$private")"
 done
-export LD_LIBRARY_PATH=$links:$prefix/lib PYTHONDONTWRITEBYTECODE=1
+export LD_LIBRARY_PATH=$links PYTHONDONTWRITEBYTECODE=1
 exec "$@"

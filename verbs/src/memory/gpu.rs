@@ -49,7 +49,8 @@ pub(crate) enum Lifetime {
 pub(crate) struct GpuBuffer {
     /// The program has the first byte at this address, unless another process exported it.
     pub address: Option<u64>,
-    mapped_at: usize,
+    /// This is its key in [`REVOCABLE`], if it has one.
+    listed_at: Option<usize>,
 }
 
 impl GpuBuffer {
@@ -79,17 +80,20 @@ impl GpuBuffer {
             Purpose::DmaBuf { pid, address } if pid == std::process::id() => Some(address + pages.start),
             _ => None,
         };
-        let mapped_at = mapping.as_ptr() as usize;
+        let mut listed_at = None;
         if let (Some(address), Lifetime::Revocable) = (address, lifetime) {
-            locked(&REVOCABLE).insert(mapped_at, address..address + length);
+            locked(&REVOCABLE)
+                .insert(*listed_at.insert(mapping.as_ptr() as usize), address..address + length);
         }
-        Ok((Self { address, mapped_at }, mapping))
+        Ok((Self { address, listed_at }, mapping))
     }
 }
 
 impl Drop for GpuBuffer {
     fn drop(&mut self) {
-        locked(&REVOCABLE).remove(&self.mapped_at);
+        if let Some(start) = self.listed_at {
+            locked(&REVOCABLE).remove(&start);
+        }
     }
 }
 

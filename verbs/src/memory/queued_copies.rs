@@ -14,7 +14,8 @@ use softefa_os::sync::locked;
 
 use super::ranges::overlap;
 
-/// Returns where a copy was queued, with the fingerprint of that site. It is slow, so it waits until it is needed.
+/// Returns where a copy was queued, with the fingerprint of that site. It is slow, so it waits until it is
+/// needed.
 type Site = Box<dyn Fn() -> (CallSite, u64) + Send>;
 
 static QUEUED: Mutex<BTreeMap<u64, (CopyRanges, Site)>> = Mutex::new(BTreeMap::new());

@@ -1,4 +1,4 @@
-//! What the CUDA stand-in asks of the process's state. [`Shim`](softefa_fabric::gpus::shim::Shim) describes each call.
+//! What the CUDA stand-in asks of the process's state. [`softefa_fabric::gpus::shim::Shim`] has the details.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -52,16 +52,16 @@ pub fn dequeued(number: u64) {
 
 pub fn copying(copy: &CopyRanges, route: Route) {
     let length = copy.target.end - copy.target.start;
-    let is_staging = |address| {
-        GPUS.get().is_some_and(|gpus| gpus.gpudirect)
-            && locked(&HOST_MRS).overlapping(address..address + length).next().is_some()
-    };
-    let counter = match route {
-        Route::BetweenGpus => GpuCounter::Nvlink,
-        Route::Host(address) if is_staging(address) => GpuCounter::Staged,
-        _ => return,
-    };
-    with_any_engine(|engine| engine.stats(0).count_gpu(counter, length));
+    let has_gpudirect = GPUS.get().is_some_and(|gpus| gpus.gpudirect);
+    let is_registered = |address| locked(&HOST_MRS).overlapping(address..address + length).next().is_some();
+    // The list of MRs is locked only under an engine's lock, which is held across a fork.
+    with_any_engine(|engine| match route {
+        Route::BetweenGpus => engine.stats(0).count_gpu(GpuCounter::Nvlink, length),
+        Route::Host(address) if has_gpudirect && is_registered(address) => {
+            engine.stats(0).count_gpu(GpuCounter::Staged, length)
+        }
+        Route::Host(_) => {}
+    });
 }
 
 pub fn overtaking(copy: &CopyRanges) {

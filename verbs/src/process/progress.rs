@@ -49,8 +49,15 @@ struct Poller {
 }
 
 thread_local! {
-    static POLLER: Poller =
-        const { Poller { empty_polls: Cell::new(0), contention: Cell::new(0), helped: Cell::new(0), slow_yields: Cell::new(0), yields_again_at: Cell::new(None) } };
+    static POLLER: Poller = const {
+        Poller {
+            empty_polls: Cell::new(0),
+            contention: Cell::new(0),
+            helped: Cell::new(0),
+            slow_yields: Cell::new(0),
+            yields_again_at: Cell::new(None),
+        }
+    };
 }
 
 impl Poller {
@@ -105,8 +112,9 @@ impl Poller {
         }
     }
 
-    /// A program may poll under a spin lock, as UCX does. Another of its threads that wants the lock would then
-    /// run only while the lock is held, for ever. So a caller that suspects this leaves it to the scheduler for a while.
+    /// A program may poll under a spin lock, as UCX does. Another of its threads that wants the lock would
+    /// then run only while the lock is held, for ever. So a caller that suspects this leaves it to the
+    /// scheduler for a while.
     #[cold]
     fn yield_core(&self) {
         let started = Instant::now();

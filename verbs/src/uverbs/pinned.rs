@@ -126,7 +126,8 @@ impl Range {
             _ => return Ok(None),
         };
         let export = Export::behind(file.as_fd()).filter(|it| matches!(it.purpose, Purpose::DmaBuf { .. }));
-        let export = export.ok_or(Error::Misuse("the descriptor is a shareable handle and no dma-buf, or lseek has moved it, which softefa does not allow"))?;
+        let mistake = "the descriptor is a shareable handle, or a dma-buf that lseek has moved";
+        let export = export.ok_or(Error::Misuse(mistake))?;
         require(
             length > 0 && start + length <= export.length(),
             "end of range in the dma-buf",
