@@ -1,7 +1,7 @@
 -- Wireshark dissector for the captures of softefa. The framing is softefa's own, not SRD's.
 -- Use: tshark -X lua_script:softefa.lua -r FILE, or copy it to Wireshark's folder of Lua plugins.
 
-local VERSION, FRAMING_BYTES = 1, 80
+local VERSION, VERSION_OF_ACKS, FRAMING_BYTES = 1, 2, 80
 local SEND, READ = 0, 1
 local IS_RESPONSE, IS_LOST = 1, 2
 local RDM_VERSION = 4
@@ -47,6 +47,19 @@ local framing = {
   { 78, 2, ProtoField.bool("softefa.unsolicited", "Unsolicited write-receive", 16, nil, 4) },
 }
 
+-- An ACK is a protocol of its own, so that a filter or a sum over packets does not include it.
+---@type [integer, integer, ProtoField][]
+local ack_framing = {
+  { 2, 2, ProtoField.uint16("softefa_ack.vendor_err", "vendor_err, or 0 for a positive ACK") },
+  { 8, 16, ProtoField.ipv6("softefa_ack.dst", "Requesting card") },
+  { 24, 16, ProtoField.ipv6("softefa_ack.src", "Responding card") },
+  { 56, 4, ProtoField.uint32("softefa_ack.offset", "Offset of the piece") },
+  { 60, 4, ProtoField.uint32("softefa_ack.piece", "Length of the piece") },
+  { 72, 2, ProtoField.uint16("softefa_ack.requester", "Requesting QP") },
+  { 74, 2, ProtoField.uint16("softefa_ack.responder", "Responding QP") },
+  { 76, 2, ProtoField.uint16("softefa_ack.operation", "Operation", base.DEC, operations) },
+}
+
 ---@type [integer, integer, ProtoField][]
 local rdm_header = {
   { 0, 1, ProtoField.uint8("efa_rdm.type", "Type", base.DEC, rdm_types) },
@@ -74,6 +87,7 @@ local function declare(name, title, layout)
 end
 
 local softefa, add_framing = declare("softefa", "softefa packet", framing)
+local _, add_ack = declare("softefa_ack", "softefa ACK", ack_framing)
 local _, add_rdm = declare("efa_rdm", "libfabric EFA RDM", rdm_header)
 
 ---@param frame Tvb
@@ -81,14 +95,20 @@ local _, add_rdm = declare("efa_rdm", "libfabric EFA RDM", rdm_header)
 ---@param tree TreeItem
 ---@return integer
 function softefa.dissector(frame, packet, tree)
-  if frame:len() < FRAMING_BYTES or frame(0, 1):uint() ~= VERSION then
+  local version = frame:len() >= FRAMING_BYTES and frame(0, 1):uint()
+  if version ~= VERSION and version ~= VERSION_OF_ACKS then
     return 0
   end
-  add_framing(tree, frame(0, FRAMING_BYTES))
-  local flags, operation = frame(1, 1):uint(), frame(76, 2):le_uint()
+  local flags, operation, vendor_err = frame(1, 1):uint(), frame(76, 2):le_uint(), frame(2, 2):le_uint()
   local summary = string.format("%s%s, %d bytes, QP %d to QP %d%s", operations[operation] or "unknown",
     flags % 2 == IS_RESPONSE and " response" or "", frame(60, 4):le_uint(), frame(72, 2):le_uint(),
     frame(74, 2):le_uint(), flags >= IS_LOST and ", never arrives" or "")
+  if version == VERSION then
+    add_framing(tree, frame(0, FRAMING_BYTES))
+  else
+    add_ack(tree, frame(0, FRAMING_BYTES))
+    summary = (vendor_err == 0 and "ACK" or "NAK with vendor_err " .. vendor_err) .. " for " .. summary
+  end
   packet.cols.protocol = "softefa"
   packet.src, packet.dst = frame(24, 16):ipv6(), frame(8, 16):ipv6()
   if frame:len() > FRAMING_BYTES then

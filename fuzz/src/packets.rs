@@ -56,6 +56,7 @@ fn header(input: &mut Input, card: &Watched) -> Header {
         source_qp: card.node.qp,
         dest_qp: card.node.qp,
         opcode: input.number(&[0, 1, 2]),
+        ordinal: 0,
         flags: transport ^ input.number(&[0, 0, 2, 4, 6, 8]),
     };
     input.damage(&mut header);

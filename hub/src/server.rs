@@ -44,6 +44,7 @@ struct Connection {
     run: Option<RunId>,
     checks: bool,
     spool: Option<OwnedFd>,
+    trace: Option<OwnedFd>,
     /// Its reply waits until the linked hosts have this revision of our state. So a node or a rule is
     /// known everywhere by the time that its maker goes on.
     awaits: u64,
@@ -210,13 +211,13 @@ impl Server {
         request: Request,
         mut fds: Vec<OwnedFd>,
     ) -> Result<(Reply, Vec<OwnedFd>), RequestError> {
-        let is_served_with_capture = || {
-            self.connections
-                .iter()
-                .any(|it| it.role == Role::KeepAlive && it.spool.is_some() && it.run.is_none())
+        let mut servers = self.connections.iter().filter(|it| it.role == Role::KeepAlive && it.run.is_none());
+        let is_recorded = match request {
+            Request::Capture => servers.any(|it| it.spool.is_some()),
+            Request::Trace => servers.any(|it| it.trace.is_some()),
+            _ => false,
         };
-        let is_captured = matches!(request, Request::Capture) && is_served_with_capture();
-        let Connection { role, socket, rules, run, checks, spool, .. } = &mut self.connections[index];
+        let Connection { role, socket, rules, run, checks, spool, trace, .. } = &mut self.connections[index];
         let reply = match (request, *role) {
             (Request::Hello { version: VERSION }, Role::Unversioned) => {
                 *role = Role::Client;
@@ -283,7 +284,16 @@ impl Server {
                 *checks = true;
                 Reply::Done
             }
-            (Request::Capture, Role::KeepAlive) if is_captured => return Err(RequestError::Captured),
+            (Request::Capture, Role::KeepAlive) if is_recorded => {
+                return Err(RequestError::Recorded("capturing"));
+            }
+            (Request::Trace, Role::KeepAlive) if is_recorded => {
+                return Err(RequestError::Recorded("tracing"));
+            }
+            (Request::Trace, Role::KeepAlive) => {
+                *trace = fds.pop();
+                Reply::Done
+            }
             (Request::Capture, Role::KeepAlive) => {
                 *spool = fds.pop();
                 Reply::Done
@@ -297,14 +307,18 @@ impl Server {
                     ProcessInfo { node, node_use, program, pid, uid: peer.uid(), queue_pairs: 0, runs };
                 let (process, mut fds) = registry.attach(info)?;
                 *role = Role::Attached(process);
-                // One run's instruments are not for another's processes. The innermost run captures.
+                // One run's instruments are not for another's processes. The innermost run captures or traces.
                 let is_over_it = |it: &&Connection| it.run.is_none_or(|run| registry.is_in_run(process, run));
                 let holders =
                     || self.connections.iter().filter(|it| it.role == Role::KeepAlive).filter(is_over_it);
-                fds.extend(
-                    holders().rev().find_map(|it| it.spool.as_ref()).map(OwnedFd::try_clone).transpose()?,
-                );
-                return Ok((Reply::Attached { process, is_checked: holders().any(|it| it.checks) }, fds));
+                let spool = holders().rev().find_map(|it| it.spool.as_ref());
+                let trace = holders().rev().find_map(|it| it.trace.as_ref());
+                for file in spool.into_iter().chain(trace) {
+                    fds.push(file.try_clone()?);
+                }
+                let (is_captured, is_traced) = (spool.is_some(), trace.is_some());
+                let is_checked = holders().any(|it| it.checks);
+                return Ok((Reply::Attached { process, is_checked, is_captured, is_traced }, fds));
             }
             (Request::Take { card, resource, amount }, Role::Attached(process)) => {
                 registry.take(process, card, resource, amount).map(|()| Reply::Done)?
@@ -341,6 +355,7 @@ impl Connection {
             run: None,
             checks: false,
             spool: None,
+            trace: None,
             awaits: 0,
             closed: false,
         }

@@ -12,6 +12,7 @@ pub mod file_id;
 pub mod interfaces;
 pub mod lazy_table;
 pub mod loader;
+pub mod namespace;
 pub mod panic;
 pub mod pid;
 pub mod private_fd;

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use az::{Az, WrappingAs};
+use softefa_fabric::fault::are_receives_watched;
 use softefa_os::tsan;
 use softefa_verbs::memory::read_from_program;
 use softefa_verbs::process::polls::{self, Polled};
@@ -220,9 +221,13 @@ unsafe fn post_recv(call: Call) -> isize {
     if unsafe { refuses_list(call) } {
         return EIO;
     }
-    tsan::before_post();
     // SAFETY: the program passes a live QP.
-    refusals::posted(call.engine(), "post_recv", unsafe { number_of(qp) }, call.proceed())
+    let number = unsafe { number_of(qp) };
+    if are_receives_watched() {
+        ffi_guard(|| progress::before_receives(call.engine(), number));
+    }
+    tsan::before_post();
+    refusals::posted(call.engine(), "post_recv", number, call.proceed())
 }
 
 unsafe fn post_send(call: Call) -> isize {

@@ -137,19 +137,22 @@ fn start_guests(session: &mut Session, [mut server, mut client]: [Guest; 2]) -> 
 
 /// Waits for both sides, or only until `last` has ended.
 fn await_both(session: &mut Session, last: Option<Pid>) -> Result<(), u8> {
+    let mut result = Ok(());
     for others in [1, 0] {
-        match session.next_exit(None)? {
-            Some((_, status @ 1..)) => {
-                if others > 0 {
-                    let _ = session.next_exit(Some(AFTER_FAILURE));
-                }
-                return Err(status);
-            }
-            ended if ended.map(|(pid, _)| pid) == last => break,
-            _ => {}
+        let Some((pid, status)) = session.next_exit(None)? else { continue };
+        if status != 0 {
+            result = result.and(Err(status));
+        }
+        // The point of a `kill` rule is to see what the other side then does.
+        if status != 0 && others > 0 && !(status == exit::KILLED && session.has_killed()) {
+            let _ = session.next_exit(Some(AFTER_FAILURE));
+            break;
+        }
+        if Some(pid) == last {
+            break;
         }
     }
-    Ok(())
+    result
 }
 
 fn await_listening<T>(

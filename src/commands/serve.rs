@@ -78,10 +78,7 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     let mut findings = findings::reports(&findings, &findings, &stats, &mut Symbols::default());
     instruments.mark_allowed(&mut findings);
     findings::lines(&findings, false).into_iter().for_each(say);
-    instruments.write_capture(&stats)?;
-    if let Some(reason) = instruments.reason_to_fail(&findings) {
-        say(reason);
-        return Ok(exit::FAILED);
-    }
-    Ok(0)
+    let reason = instruments.reason_to_fail(&findings).inspect(|reason| say(reason));
+    let status = if reason.is_some() { exit::FAILED } else { 0 };
+    instruments.finish(&stats, &findings, status, reason.into_iter().collect()).map(|()| status)
 }

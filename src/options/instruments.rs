@@ -1,4 +1,4 @@
-//! `--check`, `--allow` and `--capture`.
+//! The options that watch a run: `--check`, `--capture`, `--trace` and `--junit`.
 
 use std::path::PathBuf;
 
@@ -19,6 +19,19 @@ pub struct InstrumentOptions {
     /// Write the packets to this file, as pcapng
     #[arg(long, value_name = "FILE")]
     pub capture: Option<PathBuf>,
+    /// Write a timeline of the requests to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Write the verdict and the findings to this file, as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+
+    /// `explore` gets an [`Observation`](crate::report::observation::Observation) of its trial in this file.
+    #[arg(long, hide = true)]
+    pub observation: Option<PathBuf>,
+    /// The observation includes a [`Survey`](crate::report::survey::Survey).
+    #[arg(long, hide = true)]
+    pub survey: bool,
 }
 
 fn finding_kind(text: &str) -> Result<FindingKind, String> {

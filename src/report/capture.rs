@@ -51,13 +51,14 @@ impl Capture {
         spool.rewind()?;
         let mut reader = BufReader::new(&spool);
         let mut record = Record::new_zeroed();
-        let mut order = Vec::new();
+        let (mut order, mut packets) = (Vec::new(), 0);
         while reader.read_exact(record.as_mut_bytes()).is_ok() {
+            packets += u64::from(!record.is_ack());
             order.push(IndexEntry { time: record.time, offset: (order.len() * size_of::<Record>()) as u64 });
         }
         order.sort_unstable();
-        output.write(|file| write(file, &spool, &order, sent.saturating_sub(order.len() as u64)))?;
-        Ok(order.len() as u64)
+        output.write(|file| write(file, &spool, &order, sent.saturating_sub(packets)))?;
+        Ok(packets)
     }
 }
 

@@ -8,7 +8,7 @@ use softefa_fabric::telemetry::{CardSnapshot, Finding, Relevance};
 use softefa_fabric::topology::{NodeName, NodeUse};
 
 use super::blame::{self, Case, Role};
-use super::symbols::{SourceLocation, Symbols};
+use super::symbols::{SourceLocation, Symbols, chain};
 use super::text::{counted, process_name};
 
 /// The summary shows this many groups of one kind, and counts the rest.
@@ -41,6 +41,9 @@ pub struct FindingReport {
     group: usize,
     #[serde(skip)]
     is_guest: bool,
+    /// These are the times at which it first and last happened.
+    #[serde(skip)]
+    pub times: [u64; 2],
 }
 
 #[derive(Serialize)]
@@ -111,7 +114,18 @@ impl FindingReport {
             role,
             group,
             is_guest: finding.node_use == NodeUse::Exclusive,
+            times: [finding.first_at, finding.last_at],
         }
+    }
+
+    /// Says whether `--check` fails a run that has this finding.
+    pub fn fails_check(&self) -> bool {
+        self.severity == Severity::Misuse && !self.allowed
+    }
+
+    /// Returns the stack of the call that brought it about, or else of the one that came nearest.
+    pub fn frames(&self) -> &[SourceLocation] {
+        self.sites.last().map_or(&[], |site| &site.frames)
     }
 }
 
@@ -165,7 +179,7 @@ pub fn lines(reports: &[FindingReport], has_failed: bool) -> Vec<String> {
     lines
 }
 
-fn group_lines(alike: &[FindingReport], has_failed: bool) -> Vec<String> {
+pub fn group_lines(alike: &[FindingReport], has_failed: bool) -> Vec<String> {
     let FindingReport { kind, node: own_node, fix, sites, role, peer, .. } = &alike[0];
     // Nearly every MPI job has this note, and it is about the machine and not the program.
     if *kind == FindingKind::AboveMemlock {
@@ -174,8 +188,8 @@ fn group_lines(alike: &[FindingReport], has_failed: bool) -> Vec<String> {
     let mut lines = vec![headline(alike)];
     for SiteReport { what, node, frames } in sites {
         let node = if node == own_node { String::new() } else { format!(" on {node}") };
-        let frames: Vec<_> = frames.iter().map(SourceLocation::to_string).collect();
-        lines.push(format!("  {what}{node} in {}", frames.join(" < ")));
+
+        lines.push(format!("  {what}{node} in {}", chain(frames)));
     }
     if has_failed && *role == Role::Outlived {
         lines.push("  the process went on after this".into());

@@ -2,12 +2,17 @@
 
 mod blame;
 pub mod capture;
+pub mod ci;
+pub mod crashes;
 pub mod demands;
 pub mod findings;
+pub mod observation;
 pub mod output;
 pub mod summary;
+pub mod survey;
 pub mod symbols;
 pub mod text;
+pub mod timeline;
 pub mod waits;
 
 use std::collections::{BTreeMap, HashMap};

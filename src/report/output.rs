@@ -25,6 +25,10 @@ impl OutputFile {
         Ok(Self { path: path.into(), file, is_new })
     }
 
+    pub fn prepare_if_given(path: &Option<PathBuf>, option: &str) -> Result<Option<Self>> {
+        path.as_deref().map(|path| Self::prepare(path, option)).transpose()
+    }
+
     pub fn write(mut self, contents: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
         self.is_new = false;
         let write = || {

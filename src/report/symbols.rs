@@ -6,16 +6,21 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use addr2line::Loader;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use softefa_fabric::telemetry::{CallSite, Frame, PythonFrame};
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SourceLocation {
-    module: String,
-    address: u64,
-    function: Option<String>,
-    file: Option<String>,
-    line: Option<u32>,
+    pub module: String,
+    pub address: u64,
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+/// Describes a stack on one line, from the innermost frame.
+pub fn chain(frames: &[SourceLocation]) -> String {
+    frames.iter().map(ToString::to_string).collect::<Vec<_>>().join(" < ")
 }
 
 impl From<&PythonFrame> for SourceLocation {

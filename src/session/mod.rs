@@ -37,6 +37,8 @@ use self::variables::NodeChoice;
 use self::verdict::Verdict;
 use crate::exit;
 use crate::options::RunOptions;
+use crate::report::crashes::Crash;
+use crate::report::observation::TimeOut;
 use crate::report::output::OutputFile;
 use crate::report::waits::Wait;
 use crate::scratch::Scratch;
@@ -62,6 +64,7 @@ pub struct Session<'a> {
     interrupted: bool,
     /// This is what the run was waiting for, once it has timed out or been interrupted.
     waits: Option<Vec<Wait>>,
+    timed_out: Option<TimeOut>,
 }
 
 /// What a session borrows. It is given up after the session, in the order of the fields.
@@ -80,8 +83,7 @@ impl Resources {
         // The shim would find the same fault, but later and in every process.
         Settings::from_environment()?;
         supervisor.split()?;
-        let report_file =
-            options.report.as_deref().map(|path| OutputFile::prepare(path, "--report")).transpose()?;
+        let report_file = OutputFile::prepare_if_given(&options.report, "--report")?;
         let config = options.hub.load()?;
         let scratch = Scratch::create()?;
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
@@ -191,6 +193,7 @@ impl<'a> Session<'a> {
             instruments,
             interrupted: false,
             waits: None,
+            timed_out: None,
             id,
             started,
         })
@@ -285,6 +288,11 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Says whether a `kill` rule has ended a process.
+    pub fn has_killed(&mut self) -> bool {
+        self.client().rules().is_ok_and(|rules| rules.iter().any(|it| it.rule.kill && it.matches > 0))
+    }
+
     pub fn was_interrupted(&self) -> bool {
         self.interrupted
     }
@@ -301,6 +309,7 @@ impl<'a> Session<'a> {
 
     /// Ends what is left of the run, reports, and returns softefa's exit status.
     fn finish(mut self, command_status: u8) -> Result<u8> {
+        let ended_at = clock::now();
         self.supervisor.end_all();
         if self.supervisor.has_parted() {
             // softefa has been killed, so nobody is waiting for a report.
@@ -312,10 +321,15 @@ impl<'a> Session<'a> {
 
         let verdict = self.verdict(status)?;
         self.print(&verdict, status);
-        let Verdict { report, own, .. } = verdict;
+        let Verdict { report, own, mut failures, .. } = verdict;
+        let crash = self.first_crash(ended_at);
+        failures.extend(
+            self.timed_out.iter().flat_map(|it| it.lines.clone()).chain(crash.iter().flat_map(Crash::lines)),
+        );
         let reported = self.write_report(&report);
-        let captured = self.instruments.write_capture(&own);
-        panicked.and(reported).and(captured).map(|()| report.exit_status)
+        let recorded = self.instruments.finish(&own, &report.findings, report.exit_status, failures);
+        panicked.and(reported).and(recorded)?;
+        self.write_observation(&report, crash).map(|()| report.exit_status)
     }
 }
 

@@ -89,7 +89,7 @@ pub fn prepended(name: &str, directory: &Path) -> OsString {
 
 /// Quotes a word for a shell, if it needs that.
 pub fn quoted(word: &str) -> String {
-    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,=/".contains(c)) {
+    if !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,=/%".contains(c)) {
         word.into()
     } else {
         format!("'{}'", word.replace('\'', r"'\''"))

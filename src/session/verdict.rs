@@ -12,8 +12,11 @@ use softefa_os::stderr::say;
 use super::Session;
 use crate::exit;
 use crate::options::demands::DemandOptions;
+use crate::report::crashes::Crash;
 use crate::report::demands::RunTraffic;
 use crate::report::findings::FindingReport;
+use crate::report::observation::{Observation, TimeOut};
+use crate::report::survey::Survey;
 use crate::report::symbols::Symbols;
 use crate::report::waits::{Scope, USUAL_MIN_AGE, Waits};
 use crate::report::{Report, findings, summary};
@@ -38,7 +41,7 @@ pub(super) struct Verdict {
     /// These are the counts of the run's own processes.
     pub own: Vec<CardSnapshot>,
     /// Each says why the run fails although its commands have succeeded.
-    failures: Vec<String>,
+    pub failures: Vec<String>,
     /// This says that the cards were hardly used.
     warning: Option<String>,
 }
@@ -48,15 +51,18 @@ impl Session<'_> {
     pub(super) fn time_out(&mut self) -> u8 {
         let timeout = self.options.timeout.unwrap_or_default();
         let event = format!("timed out after {} s", timeout.as_secs_f64());
-        let lines = self.explain_hang(&event, USUAL_MIN_AGE.min(timeout / 2), false).unwrap_or(vec![event]);
-        lines.into_iter().take(if self.options.quiet { 1 } else { usize::MAX }).for_each(say);
+        let (lines, is_data_moving) =
+            self.explain_hang(&event, USUAL_MIN_AGE.min(timeout / 2), false).unwrap_or((vec![event], false));
+        lines.iter().take(if self.options.quiet { 1 } else { usize::MAX }).for_each(say);
+        let frames = self.waits.iter().flatten().map(|it| it.frames.clone()).find(|it| !it.is_empty());
+        self.timed_out = Some(TimeOut { is_data_moving, lines, frames: frames.unwrap_or_default() });
         exit::TIMED_OUT
     }
 
     /// Says what the run was waiting for when it was interrupted, if for anything.
     pub(super) fn on_interrupt(&mut self) {
         if !std::mem::replace(&mut self.interrupted, true)
-            && let Ok(lines) = self.explain_hang("interrupted", USUAL_MIN_AGE, true)
+            && let Ok((lines, _)) = self.explain_hang("interrupted", USUAL_MIN_AGE, true)
             && self.waits.as_ref().is_some_and(|waits| !waits.is_empty())
             && !self.options.quiet
         {
@@ -64,7 +70,13 @@ impl Session<'_> {
         }
     }
 
-    fn explain_hang(&mut self, event: &str, min_age: Duration, is_interrupt: bool) -> Result<Vec<String>> {
+    /// Returns the lines to print, and whether data was still moving.
+    fn explain_hang(
+        &mut self,
+        event: &str,
+        min_age: Duration,
+        is_interrupt: bool,
+    ) -> Result<(Vec<String>, bool)> {
         self.waits = Some(Vec::new());
         let counts = self.counts()?;
         let scope = Scope {
@@ -82,7 +94,7 @@ impl Session<'_> {
         };
         let lines = waits.verdict(event, earlier_error);
         self.waits = Some(waits.list);
-        Ok(lines)
+        Ok((lines, waits.is_data_moving))
     }
 
     fn counts(&mut self) -> Result<Counts> {
@@ -184,6 +196,24 @@ impl Session<'_> {
         {
             say(line);
         }
+    }
+
+    /// Only a trace records crashes. Those after `ended_at` come of the signals with which softefa ends a run.
+    pub(super) fn first_crash(&self, ended_at: u64) -> Option<Crash> {
+        let crashes = Crash::all(&self.instruments.events().0, &mut Symbols::default());
+        let first = crashes.into_iter().next().filter(|it| it.time < ended_at);
+        first.iter().flat_map(Crash::lines).filter(|_| !self.options.quiet).for_each(say);
+        first
+    }
+
+    pub(super) fn write_observation(&self, report: &Report, crash: Option<Crash>) -> Result<()> {
+        let Some(path) = &self.options.instruments.observation else { return Ok(()) };
+        let survey = self.options.instruments.survey.then(|| {
+            let (events, dropped) = self.instruments.events();
+            Survey::new(&events, dropped, &mut Symbols::default())
+        });
+        let observation = Observation::new(report, crash, self.timed_out.clone(), survey);
+        Ok(std::fs::write(path, serde_json::to_vec(&observation)?)?)
     }
 
     pub(super) fn write_report(&mut self, report: &Report) -> Result<()> {

@@ -141,6 +141,7 @@ impl QpState {
     Debug,
     PartialEq,
     Eq,
+    Hash,
     strum::FromRepr,
     strum::EnumCount,
     strum::Display,

@@ -1,7 +1,7 @@
 //! What the fabric delivers packets and ACKs to.
 
 use super::Card;
-use crate::platform::{Ack, Header, PacketId, Platform, SharedBytes, TxContext};
+use crate::platform::{Ack, Header, Observer, PacketId, Platform, SharedBytes, TxContext};
 
 /// A card, with or without a PCI front end. `P` is the machine that it is plugged into.
 pub trait Device<P> {
@@ -32,6 +32,10 @@ impl<P: Platform> Device<P> for Card {
         slot: &SharedBytes,
         ack: impl FnOnce(Ack),
     ) {
+        let ack = |answer| {
+            platform.observer().acknowledged(header, answer);
+            ack(answer);
+        };
         match packet_id {
             Some(packet_id) => self.respond_tracked(platform, packet_id, header, slot, ack),
             None => self.execute_packet(platform, header, slot, ack),

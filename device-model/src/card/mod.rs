@@ -8,6 +8,7 @@ mod event_counter;
 mod fast_mr;
 mod hazards;
 mod outstanding;
+mod overtaken;
 mod pending;
 mod requester;
 mod responder;

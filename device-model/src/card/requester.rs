@@ -7,15 +7,15 @@ use slotmap::SlotMap;
 
 use super::Card;
 use super::retransmit::UnackedPackets;
-use crate::abi::io::{FAST_INV, FAST_REG, TxWqe};
-use crate::abi::{Counter, Operation, QpEvents};
+use crate::abi::io::{FAST_INV, FAST_REG, TxMetaDesc, TxWqe};
+use crate::abi::{Counter, Operation, QpEvents, Transport};
 use crate::error::{FailedWr, Nak, WcError};
 use crate::objects::{
     Flows, LocalData, Path, QpConfig, QpFlow, Request, RnrFailure, RnrQueue, RnrRetry, Sge, WqeInfo,
 };
 use crate::platform::{
-    Ack, Blocked, FaultTrailer, Header, Observer, PacketPort, Platform, RequestId, SharedBytes, Stores,
-    TxContext, TxPacket,
+    Ack, Blocked, CardEvent, FaultTrailer, FetchedRequest, Header, Observer, PacketPort, Platform, RequestId,
+    SharedBytes, Stores, TxContext, TxPacket,
 };
 
 /// What became of a request's turn to send.
@@ -89,6 +89,7 @@ impl Card {
         wqe_info: WqeInfo,
         wqe: &TxWqe,
     ) {
+        platform.observer().note(|| CardEvent::Fetched(self.describe_fetched(&wqe_info, wqe)));
         if matches!(wqe_info.opcode, FAST_REG | FAST_INV) {
             return self.run_fast_mr_request(platform, wqe_info, wqe);
         }
@@ -106,6 +107,25 @@ impl Card {
             self.inspect_and_hold(platform, id, wqe);
         } else if !leaves_at_once || self.take_turn(platform, port, id) != Turn::Done {
             self.requester.make_ready(id);
+        }
+    }
+
+    #[cold]
+    fn describe_fetched(&self, wqe_info: &WqeInfo, wqe: &TxWqe) -> FetchedRequest {
+        let WqeInfo { qp, ordinal, wr_id, opcode, length, ah, to: peer_qp, .. } = *wqe_info;
+        let (state, operation) = (&self.qps[&qp], Operation::from_repr(opcode));
+        let needs_receive = operation == Some(Operation::Send)
+            || wqe.meta.ctrl1 & TxMetaDesc::HAS_IMM != 0 && !state.config.unsolicited_write_recv;
+        FetchedRequest {
+            qp,
+            ordinal,
+            wr_id,
+            operation,
+            length,
+            peer_qp,
+            peer: self.address_handles.destination(state.config.pd, ah).map(|(&card, _)| card),
+            is_datagram: state.config.transport == Transport::Ud,
+            may_get_rnr: needs_receive && state.rnr_retry != RnrRetry::ENDLESS,
         }
     }
 
@@ -139,7 +159,7 @@ impl Card {
         *has_met_faults = false;
         let qp = &self.qps[&wqe_info.qp].config;
         *pd = qp.pd;
-        work.decode(wqe, &self.profile, (self.gid, wqe_info.qp), qp)?;
+        work.decode(wqe, &self.profile, (self.gid, wqe_info.qp, wqe_info.ordinal), qp)?;
         let (destination, has_acked) =
             self.address_handles.destination(*pd, wqe_info.ah).ok_or(WcError::InvalidAh(wqe_info.ah))?;
         (path.destination, *destination_has_acked) = (*destination, has_acked);
@@ -469,6 +489,11 @@ impl Card {
             }
             self.count_event(platform, wqe_info.qp, QpEvents::of_request(operation, outcome.is_ok()));
         }
+        platform.observer().note(|| CardEvent::Completed {
+            qp: wqe_info.qp,
+            ordinal: wqe_info.ordinal,
+            vendor_err: outcome.map_or_else(|cause| cause.status() as u8, |_| 0),
+        });
         if outcome.is_ok() {
             platform.observer().succeeded(wqe_info.qp, wqe_info.to);
         }

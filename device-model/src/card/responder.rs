@@ -8,7 +8,7 @@ use crate::abi::io::{Cqe, GRH_SIZE};
 use crate::abi::{Access, AhNumber, Counter, CqNumber, Operation, PdNumber, QpEvents, Transport};
 use crate::error::{FailedWr, Nak, Violation, WcError, WrKind};
 use crate::objects::{BLANK_CQE, Receive, Sge, total_length};
-use crate::platform::{Ack, Header, Observer, Platform, SharedBytes, Stores, TxPacket};
+use crate::platform::{Ack, CardEvent, Header, Observer, Platform, SharedBytes, Stores, TxPacket};
 
 enum Refusal {
     Packet(Nak),
@@ -39,7 +39,7 @@ struct Packet<'a> {
 impl Card {
     /// Acknowledges a packet that has succeeded before. The ACK of a read needs its data again.
     pub(crate) fn read_again(&self, platform: &impl Platform, header: &Header, slot: &SharedBytes) -> Ack {
-        if header.opcode != Operation::Read as u16 {
+        if header.opcode != Operation::Read as u8 {
             return Ok(());
         }
         self.read_payload(platform, &self.validate(header, slot)?)
@@ -78,7 +78,17 @@ impl Card {
             Err(Refusal::Receive(cqe, cause)) => return self.fail_receive(platform, header, cqe, cause, ack),
         };
         if header.is_last_packet() {
-            platform.observer().served(header.source, packet.operation, header.total_length);
+            let Header { dest_qp: qp, source, source_qp, ordinal, total_length: length, .. } = *header;
+            let operation = packet.operation;
+            platform.observer().note(|| CardEvent::Served {
+                qp,
+                source,
+                source_qp,
+                ordinal,
+                operation,
+                length,
+            });
+            platform.observer().served(source, operation, length);
             self.count_event(platform, header.dest_qp, event);
         }
         ack(Ok(()));

@@ -16,13 +16,14 @@ use rustc_hash::FxHashMap;
 use slotmap::{Key as _, SlotMap};
 
 use super::Card;
+use super::overtaken::Overtaken;
 use super::requester::{TxResult, count_dropped};
 use crate::abi::{Counter, Gid, Operation, Status};
 use crate::error::{Nak, WcError};
-use crate::objects::Path;
+use crate::objects::{Path, WqeInfo};
 use crate::platform::{
-    Ack, Attempt, Blocked, FaultTrailer, Header, Observer, PacketId, PacketPort, Platform, RequestId,
-    SharedBytes, TxContext, UnackedId,
+    Ack, Attempt, Blocked, CardEvent, FaultAction, FaultTrailer, Header, Observer, PacketId, PacketPort,
+    Platform, RequestId, SharedBytes, TxContext, UnackedId,
 };
 
 /// One path has at most this many unacknowledged packets.
@@ -50,6 +51,7 @@ pub(crate) struct UnackedPackets {
     by_id: SlotMap<UnackedId, UnackedPacket>,
     count_by_path: FxHashMap<Path, u32>,
     timers: BinaryHeap<Reverse<(Duration, UnackedId)>>,
+    overtaken: Overtaken,
     /// This holds the number of the latest request to each destination.
     last_request_number: FxHashMap<Gid, u64>,
 }
@@ -88,12 +90,24 @@ impl UnackedPackets {
         Some(packet)
     }
 
-    fn note_loss(&mut self, now: Duration, id: UnackedId) {
+    /// A lost packet is sent again as soon as enough later ones have passed, as after a gap in the ACKs.
+    fn note_attempt(&mut self, now: Duration, path: Path, id: Option<UnackedId>, action: &mut FaultAction) {
+        let lost = id.filter(|_| action.is_lost);
+        self.overtaken.note_attempt(now, path, &mut action.overtaking, lost, |due| {
+            let before = self.timers.len();
+            self.timers.retain(|&Reverse((_, id))| id != due);
+            if self.timers.len() < before {
+                self.timers.push(Reverse((now, due)));
+            }
+        });
+    }
+
+    fn note_loss(&mut self, now: Duration, id: UnackedId, shortest_wait: Duration) {
         let packet = &mut self.by_id[id];
         let back_off = (FIRST_BACK_OFF * (1 << packet.losses.min(10))).min(LONGEST_BACK_OFF);
         packet.losses += 1;
         packet.waited += back_off;
-        self.timers.push(Reverse((now + back_off, id)));
+        self.timers.push(Reverse((now + back_off.max(shortest_wait), id)));
     }
 
     fn next_due(&mut self, now: Duration) -> Option<UnackedId> {
@@ -174,9 +188,12 @@ impl Card {
             length: context.length,
             retries: request.rnr_retries ^ packet.as_ref().map_or(0, |packet| packet.losses << 16),
         };
-        let action = port.faults(request.path.destination, &attempt);
+        let mut action = port.faults(request.path.destination, &attempt);
         if let Some(packet) = packet {
             packet.ack_will_be_lost = action.ack_is_lost;
+        }
+        if action.overtaking.packets > 0 || !self.requester.unacked.overtaken.is_empty() {
+            self.requester.unacked.note_attempt(platform.now(), request.path, context.unacked, &mut action);
         }
         if action.is_lost {
             count_dropped(platform, request, context);
@@ -194,7 +211,7 @@ impl Card {
             }
         }
         if let Some(id) = context.unacked {
-            self.requester.unacked.note_loss(platform.now(), id);
+            self.requester.unacked.note_loss(platform.now(), id, action.overtaking.longest_wait);
         }
         TxResult::Sent
     }
@@ -211,12 +228,12 @@ impl Card {
             {
                 self.give_up_on(platform, context.request);
             }
-            let Some(payload_length) =
-                self.requester.requests.get(context.request).map(|request| request.payload_length(context))
-            else {
+            let Some(request) = self.requester.requests.get(context.request) else {
                 self.requester.unacked.remove(id);
                 continue;
             };
+            let (payload_length, WqeInfo { qp, ordinal, .. }) =
+                (request.payload_length(context), request.wqe_info);
             match self.attempt(platform, port, context) {
                 TxResult::RouteFull => {
                     self.requester.unacked.timers.push(Reverse((now + FIRST_BACK_OFF, id)));
@@ -229,6 +246,7 @@ impl Card {
                     self.fail(platform, context.request, cause);
                 }
             }
+            platform.observer().note(|| CardEvent::Retransmitted { qp, ordinal, offset: context.offset });
             platform.observer().count(Counter::RetransPkts, 1);
             platform.observer().count(Counter::RetransBytes, payload_length as u64);
             // The first retransmission is a quick one, as after a gap in the acknowledgements.
@@ -274,7 +292,7 @@ impl Card {
             let packet = unacked.remove(id)?;
             return Some(packet.lost_ack.filter(|_| (is_gone || is_unknown) && !is_read).unwrap_or(ack));
         }
-        unacked.note_loss(platform.now(), id);
+        unacked.note_loss(platform.now(), id, Duration::ZERO);
         None
     }
 

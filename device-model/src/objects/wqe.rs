@@ -1,6 +1,6 @@
 //! Decodes a send WQE, and finds what is wrong with it before any packet leaves.
 
-use az::Az;
+use az::{Az, WrappingAs};
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U16;
 
@@ -107,7 +107,7 @@ impl WorkRequest {
         &mut self,
         wqe: &TxWqe,
         profile: &Profile,
-        (source, source_qp): (Gid, QpNumber),
+        (source, source_qp, ordinal): (Gid, QpNumber, u64),
         qp: &QpConfig,
     ) -> Result<(), WcError> {
         let meta = &wqe.meta;
@@ -137,7 +137,8 @@ impl WorkRequest {
             source_qp,
             dest_qp: QpNumber(meta.dest_qp_num.get()),
             qkey: meta.qkey.get(),
-            opcode: operation as u16,
+            opcode: operation as u8,
+            ordinal: ordinal.wrapping_as(),
             flags: flag(qp.transport == Transport::Ud, Header::DATAGRAM)
                 | flag(meta.ctrl1 & TxMetaDesc::HAS_IMM != 0, Header::HAS_IMMEDIATE)
                 | flag(qp.unsolicited_write_recv, Header::UNSOLICITED)

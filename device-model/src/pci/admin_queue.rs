@@ -12,7 +12,7 @@ use crate::abi::admin::{
 };
 use crate::abi::{admin, regs};
 use crate::error::{AdminError, Errno, Violation};
-use crate::platform::{Address, Memory, Observer, ResourceAllocator, shared_bytes};
+use crate::platform::{Address, CardEvent, Memory, Observer, ResourceAllocator, shared_bytes};
 
 struct SubmissionQueue {
     base: u64,
@@ -111,6 +111,8 @@ impl PciDevice {
                 Some(errno) => Err(AdminError::Injected(errno)),
                 None => self.execute(bus, allocator, &command),
             };
+            bus.observer()
+                .note(|| CardEvent::Command { opcode: command.opcode, has_failed: result.is_err() });
             result.map_err(|error| Violation::Refused(command.opcode, error))
         });
         match outcome {

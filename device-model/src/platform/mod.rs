@@ -10,8 +10,8 @@ pub use self::memory::{
     Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, Stores, shared_bytes,
 };
 pub(crate) use self::memory::{publish, read_value};
-pub use self::observer::{Observer, TxPacket};
-pub use self::packet::{Ack, Attempt, FaultAction, FaultTrailer, Header, PacketId, TxContext};
+pub use self::observer::{CardEvent, FetchedRequest, Observer, TxPacket};
+pub use self::packet::{Ack, Attempt, FaultAction, FaultTrailer, Header, Overtaking, PacketId, TxContext};
 pub(crate) use self::packet::{RequestId, UnackedId};
 use crate::abi::admin::Opcode;
 use crate::abi::{CqNumber, Gid, Key, Operation, QpNumber, Status};

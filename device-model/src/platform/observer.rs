@@ -1,6 +1,9 @@
-//! Where the card reports what it does: counters, findings and captures.
+//! Where the card reports what it does: counters, findings, captures and traces.
 
-use super::{Header, SharedBytes};
+use serde::{Deserialize, Serialize};
+
+use super::{Ack, Header, SharedBytes};
+use crate::abi::admin::Opcode;
 use crate::abi::{Counter, Gid, Operation, QpNumber};
 use crate::error::{AccessError, FailedWr, Violation};
 
@@ -13,6 +16,50 @@ pub struct TxPacket<'a> {
     pub length: usize,
     /// This is empty if the packet will not arrive, since it was then never filled.
     pub payload: &'a SharedBytes,
+}
+
+/// What a trace shows of a card. An `ordinal` counts the requests of a QP from 1.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum CardEvent {
+    Fetched(FetchedRequest),
+    Retransmitted {
+        qp: QpNumber,
+        ordinal: u64,
+        offset: u32,
+    },
+    Completed {
+        qp: QpNumber,
+        ordinal: u64,
+        vendor_err: u8,
+    },
+    /// A peer's whole request has taken effect. Only the low byte of its ordinal has come with it.
+    Served {
+        qp: QpNumber,
+        source: Gid,
+        source_qp: QpNumber,
+        ordinal: u8,
+        operation: Operation,
+        length: u32,
+    },
+    Command {
+        opcode: Opcode,
+        has_failed: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FetchedRequest {
+    pub qp: QpNumber,
+    pub ordinal: u64,
+    pub wr_id: Option<u64>,
+    /// This is `None` for an opcode that moves no data.
+    pub operation: Option<Operation>,
+    pub length: u32,
+    pub peer: Option<Gid>,
+    pub peer_qp: QpNumber,
+    pub is_datagram: bool,
+    /// The request needs a receive, and its QP does not wait for one for ever.
+    pub may_get_rnr: bool,
 }
 
 /// Hears of everything that happens on one card, and has no say in it.
@@ -30,6 +77,10 @@ pub trait Observer {
     fn denied_access(&self, error: AccessError);
     /// Software has broken the card's protocol.
     fn warn(&self, violation: Violation);
+    /// The card is about to answer a packet that has this header.
+    fn acknowledged(&self, _header: &Header, _ack: Ack) {}
+    /// An observer calls `event` only if it has a use for it.
+    fn note(&self, _event: impl FnOnce() -> CardEvent) {}
 
     #[inline]
     fn count_sent(&self, packet: &TxPacket) {

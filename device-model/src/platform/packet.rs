@@ -23,7 +23,9 @@ pub struct Header {
     pub immediate: u32,
     pub source_qp: QpNumber,
     pub dest_qp: QpNumber,
-    pub opcode: u16,
+    pub opcode: u8,
+    /// This is the low byte of the request's ordinal on its QP, by which a trace finds its receive.
+    pub ordinal: u8,
     pub flags: u16,
 }
 
@@ -46,7 +48,7 @@ impl Header {
     pub const SECOND_COPY: u16 = 1 << 8;
 
     pub fn operation(&self) -> Option<Operation> {
-        Operation::from_repr(self.opcode.try_into().ok()?)
+        Operation::from_repr(self.opcode)
     }
 
     pub(crate) fn has(&self, flag: u16) -> bool {
@@ -111,6 +113,22 @@ pub struct FaultAction {
     pub is_repeated: bool,
     pub delay: Duration,
     pub ack_delay: Duration,
+    pub overtaking: Overtaking,
+}
+
+/// Reorders the packets of a path by counting them, since the clock would give another order in each run.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Overtaking {
+    /// Only first attempts count as overtaking others.
+    pub is_first_attempt: bool,
+    /// The packet, or its retransmission if it is lost, waits until so many later ones have passed.
+    pub packets: u8,
+    /// The wait ends after this time, because the program may send no more until the packet has arrived.
+    pub longest_wait: Duration,
+}
+
+impl Overtaking {
+    pub const NONE: Self = Self { is_first_attempt: false, packets: 0, longest_wait: Duration::ZERO };
 }
 
 /// Goes with each packet to a card that [has faults](super::PacketPort::has_faults), and with each from a
@@ -131,6 +149,7 @@ impl FaultTrailer {
             is_repeated: false,
             delay: Duration::ZERO,
             ack_delay: Duration::ZERO,
+            overtaking: Overtaking::NONE,
         },
     };
 }

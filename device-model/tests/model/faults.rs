@@ -8,13 +8,19 @@ use softefa_device_model::abi::io::TxMetaDesc;
 use softefa_device_model::abi::{Access, Counter, Operation, QpState, Status};
 use softefa_device_model::error::AdminError;
 use softefa_device_model::objects::{MrConfig, QpChange};
-use softefa_device_model::platform::FaultAction;
+use softefa_device_model::platform::{FaultAction, Overtaking};
 use softefa_device_model::profile::{Capabilities, Profile, Resource};
 
 use crate::bench::*;
 
-const LOST: FaultAction =
-    FaultAction { is_lost: true, ack_is_lost: false, is_repeated: false, delay: ZERO, ack_delay: ZERO };
+const LOST: FaultAction = FaultAction {
+    is_lost: true,
+    ack_is_lost: false,
+    is_repeated: false,
+    delay: ZERO,
+    ack_delay: ZERO,
+    overtaking: Overtaking::NONE,
+};
 const UNHEARD: FaultAction = FaultAction { is_lost: false, ack_is_lost: true, ..LOST };
 const ZERO: std::time::Duration = std::time::Duration::ZERO;
 /// Each request has this much of both nodes' memory to itself.

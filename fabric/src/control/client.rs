@@ -249,6 +249,10 @@ impl Client {
         self.call_with(&Request::Capture, &[spool]).map(drop)
     }
 
+    pub fn trace(&mut self, trace: BorrowedFd) -> Result<(), ClientError> {
+        self.call_with(&Request::Trace, &[trace]).map(drop)
+    }
+
     /// Returns the rule's id. If this client [holds](Client::hold) the hub, the rule ends with the client.
     pub fn add_rule(&mut self, rule: Rule, seed: u64) -> Result<u64, ClientError> {
         match self.call(&Request::AddRule { rule: rule.text, seed })? {

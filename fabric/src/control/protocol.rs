@@ -25,11 +25,11 @@ use crate::topology::{
 };
 
 /// This version covers these messages and every layout in shared memory.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;
-const MAX_DESCRIPTORS: usize = 6;
+const MAX_DESCRIPTORS: usize = 7;
 
 /// A message from a client to the hub. A `card` is a position on the process's node. The encoding goes by
 /// order, so variants and fields must not be reordered.
@@ -80,6 +80,8 @@ pub enum Request {
     /// Carries the spool file, to which processes that attach while this client holds the hub append their
     /// packets.
     Capture,
+    /// Carries a [trace](crate::telemetry::trace), which reaches processes as a spool file does.
+    Trace,
     /// Adds a fault rule. If the client holds the hub, the rule ends with the connection.
     AddRule {
         rule: String,
@@ -135,10 +137,12 @@ pub enum Reply {
     /// Carries a file that holds a reply which could be too large for a datagram.
     InFile,
     /// Carries the route table, the wakers, the process's counters, the fault table, the rules' counters
-    /// and, during a capture, the spool file.
+    /// and, if there are any, the spool file and the trace.
     Attached {
         process: ProcessId,
         is_checked: bool,
+        is_captured: bool,
+        is_traced: bool,
     },
     /// The shortage is missing if the whole fabric has run out, and not one card.
     Exhausted(Resource, Option<Box<Shortage>>),

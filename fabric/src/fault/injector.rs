@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use az::WrappingAs;
+use az::{Az, WrappingAs};
 use rustc_hash::FxHashMap;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{Operation, Status};
@@ -17,7 +17,9 @@ use super::table::{ActiveRule, Table};
 use crate::topology::CardId;
 
 const DEFAULT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
-/// A reordered packet is held long enough for the next message of a busy program to pass it.
+/// A packet that is reordered or lost is overtaken by 1, 2, 4, 8 or 16 others.
+const OVERTAKINGS: f64 = 5.0;
+/// If they do not come, a reordered packet is still held for a time in this range, and the card may add to it.
 const SHORTEST_HOLD: Duration = Duration::from_micros(50);
 const LONGEST_HOLD: Duration = Duration::from_micros(500);
 
@@ -122,7 +124,7 @@ impl Injector {
         let Some(read) = attempts.find_map(Result::ok) else { return };
         (self.version, self.table) = read;
         let rules = &self.table.rules;
-        self.shared.keep_only(rules);
+        self.shared.update(rules);
         self.paths.0.clear();
         self.has_faults = self.table.has_groups()
             || rules.iter().any(|it| it.rule.acts_on_packets() || it.rule.status.is_some());
@@ -140,6 +142,7 @@ impl Injector {
     pub fn fault_action(&mut self, cards @ [from, to]: [CardId; 2], attempt: &Attempt) -> FaultAction {
         let PathRules { is_blocked, on_packets, .. } = self.paths.between(&self.table, cards);
         let mut action = FaultAction { is_lost: *is_blocked, ..FaultAction::default() };
+        action.overtaking.is_first_attempt = attempt.retries == 0;
         let Some((source, target)) = self.table.card_name(from).zip(self.table.card_name(to)) else {
             return action;
         };
@@ -149,7 +152,7 @@ impl Injector {
                 continue;
             }
             let path = &rule.path;
-            let [loss, loss_back, duplicate, reorder, hold, jitter, jitter_back] = if is_random {
+            let [loss, loss_back, duplicate, reorder, hold, jitter, jitter_back, overtaking] = if is_random {
                 let mut rng = Rng::new(active, [source, target], attempt);
                 std::array::from_fn(|_| rng.next_fraction())
             } else {
@@ -161,7 +164,11 @@ impl Injector {
                 action.is_repeated |= duplicate < path.duplicate;
                 action.delay += path.delay + part_of(path.jitter, jitter);
                 if reorder < path.reorder {
-                    action.delay += SHORTEST_HOLD + part_of(LONGEST_HOLD - SHORTEST_HOLD, hold);
+                    action.overtaking.longest_wait +=
+                        SHORTEST_HOLD + part_of(LONGEST_HOLD - SHORTEST_HOLD, hold);
+                }
+                if reorder < path.reorder || loss < path.loss && path.loss < 1.0 {
+                    action.overtaking.packets = 1 << (overtaking * OVERTAKINGS).az::<u8>();
                 }
             }
             if back {

@@ -12,7 +12,8 @@ mod table;
 pub(crate) use self::injector::Injector;
 pub use self::parse::BadRule;
 pub use self::rule::{ListedRule, Rule};
-pub(crate) use self::shared::SharedRules;
+pub use self::shared::are_receives_watched;
+pub(crate) use self::shared::{OnStart, SharedRules, watch_receives};
 pub use self::table::{ActiveRule, Location, Published, RuleStats, SecurityGroup, Table};
 
 pub const MAX_RULES: usize = 256;

@@ -34,7 +34,7 @@ const LIMITS: [(&str, Resource); 6] = [
     ("max-pages", Resource::Page),
 ];
 /// Lists each key with a rule that shows its use.
-const EXAMPLES: [(&str, &str); 29] = [
+const EXAMPLES: [(&str, &str); 31] = [
     ("loss", "loss=5%"),
     ("duplicate", "duplicate=1%"),
     ("reorder", "reorder=50%"),
@@ -45,6 +45,8 @@ const EXAMPLES: [(&str, &str); 29] = [
     ("chaos", "chaos"),
     ("timeout", "timeout=500ms"),
     ("status", "status=7,nth=100"),
+    ("kill", "kill,node=node1,nth=100"),
+    ("late", "late=10ms,node=node1"),
     ("admin", "admin=create_qp,fail"),
     ("fail", "admin=reg_mr,fail=EINVAL"),
     ("stall", "admin=any,stall=2s"),
@@ -114,15 +116,16 @@ fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
     let limits = count(&LIMITS.map(|(key, _)| key)) + count(&["memlock"]);
     let status = count(&["status"]);
     let admin = count(&["admin", "fail", "stall"]);
-    let kinds = [on_path, status, admin, limits];
+    let (kill, late) = (count(&["kill"]), count(&["late"]));
+    let kinds = [on_path, status, admin, limits, kill, late];
     let problems = [
         (
-            kinds == [0; 4] && rule.timeout.is_none(),
+            kinds == [0; 6] && rule.timeout.is_none(),
             "the rule has no effect; give one, as in loss=5%,from=node0",
         ),
         (
             kinds.iter().filter(|&&keys| keys > 0).count() > 1,
-            "the path, a status, commands and limits each need a rule of their own",
+            "the path, a status, commands, limits, kill and late each need a rule of their own",
         ),
         (
             admin > 0 && (count(&["admin"]) == 0 || admin == 1),
@@ -136,8 +139,10 @@ fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
             admin + limits > 0 && count(&["from", "to", "between", "op"]) > 0,
             "commands and limits take only node= and card=",
         ),
+        (kill > 0 && count(&["from", "to", "between"]) > 0, "kill takes only node=, card= and op="),
+        (late > 0 && count(&["from", "to", "between", "op"]) > 0, "late takes only node= and card="),
         (
-            on_path + status + admin == 0 && count(&["after", "for", "nth"]) > 0,
+            on_path + status + admin + kill + late == 0 && count(&["after", "for", "nth"]) > 0,
             "limits and time-outs have no timing; use `softefa fault add` and `clear`",
         ),
         (
@@ -190,6 +195,7 @@ impl Rule {
                 "block" => self.path.loss = 1.0,
                 "chaos" => self.path = CHAOS,
                 "memlock" => self.memlock = true,
+                "kill" => self.kill = true,
                 "fail" => self.admin().fail = Some(Errno::ENOMEM),
                 _ => return None,
             }
@@ -202,6 +208,7 @@ impl Rule {
             "delay" => self.path.delay = time(value)?,
             "jitter" => self.path.jitter = time(value)?,
             "rate" => self.path.bits_per_second = Some(rate(value).filter(|&rate| rate >= LOWEST_RATE)?),
+            "late" => self.late = Some(time(value)?),
             "timeout" => self.timeout = Some(time(value)?),
             "status" => {
                 self.status = Some(value.parse().ok().filter(|&code| error_codes().any(|it| it == code))?)
@@ -303,6 +310,9 @@ mod tests {
             ("admin=make_qp,fail", "create_qp modify_qp"),
             ("admin=any", "name a command and its fault"),
             ("from=a", "no effect"),
+            ("kill,from=a", "kill takes only node="),
+            ("kill,late=1ms", "a rule of their own"),
+            ("late", "as in late=10ms"),
             ("max-qp=1,after=3", "no timing"),
             ("block,node=a,to=b", "choose among"),
         ] {

@@ -20,6 +20,9 @@ pub struct Rule {
     pub(crate) admin: Option<AdminEffects>,
     pub(crate) limits: [Option<u64>; Resource::COUNT],
     pub(crate) memlock: bool,
+    pub kill: bool,
+    /// A call that posts receives is held up for this long.
+    pub(crate) late: Option<Duration>,
     pub(crate) timeout: Option<Duration>,
 
     pub(crate) from: End,

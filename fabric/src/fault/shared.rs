@@ -1,21 +1,38 @@
 //! The state of the rules that all ports of a process have in common.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use az::SaturatingAs;
 use rustc_hash::FxHashMap;
+use softefa_device_model::abi::Operation;
 use softefa_os::clock;
 use softefa_os::shm::Shared;
 use softefa_os::sync::locked;
 
-use super::rule::Interval;
+use super::rule::{CardName, Interval, Rule};
 use super::table::{ActiveRule, Published, RuleStats};
 use crate::topology::CardId;
 
 /// No real queue under a `rate` rule holds more than this.
 const LONGEST_QUEUE_BITS: f64 = 8e8;
+
+static ARE_RECEIVES_WATCHED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn watch_receives() {
+    ARE_RECEIVES_WATCHED.store(true, Relaxed);
+}
+
+/// Says whether a rule or a trace may care when receives are posted. Unlike asking a port, it needs no lock.
+#[inline]
+pub fn are_receives_watched() -> bool {
+    ARE_RECEIVES_WATCHED.load(Relaxed)
+}
+
+/// Hears the text of each rule that comes into force.
+pub(crate) type OnStart = Box<dyn Fn(&str) + Send + Sync>;
 
 /// The state of a rule's `after=` and `for=` in this process.
 #[derive(Default)]
@@ -35,23 +52,61 @@ pub(crate) struct SharedRules {
     pub published: Shared<Published>,
     pub(super) rule_stats: Shared<RuleStats>,
     states: Mutex<FxHashMap<u64, TriggerState>>,
+    /// These are the rules with `kill` or `late`, which act on the process itself.
+    on_process: Mutex<Vec<ActiveRule>>,
+    may_kill: AtomicBool,
+    on_start: Option<OnStart>,
 }
 
 impl SharedRules {
-    pub fn new(published: Shared<Published>, rule_stats: Shared<RuleStats>) -> Self {
-        Self { published, rule_stats, states: Mutex::default() }
+    pub fn new(
+        published: Shared<Published>,
+        rule_stats: Shared<RuleStats>,
+        on_start: Option<OnStart>,
+    ) -> Self {
+        let (states, on_process, may_kill) = Default::default();
+        Self { published, rule_stats, states, on_process, may_kill, on_start }
     }
 
-    /// Forgets the rules that have ended. A later id may be that of a rule which another port has seen first.
-    pub(super) fn keep_only(&self, rules: &[ActiveRule]) {
+    /// Takes up a new set of rules.
+    pub(super) fn update(&self, rules: &[ActiveRule]) {
+        *locked(&self.on_process) =
+            rules.iter().filter(|it| it.rule.kill || it.rule.late.is_some()).cloned().collect();
+        self.may_kill.store(rules.iter().any(|it| it.rule.kill), Relaxed);
+        if rules.iter().any(|it| it.rule.late.is_some()) {
+            watch_receives();
+        }
+        // A later id may be that of a rule which another port has seen first.
         let newest = rules.iter().map(|it| it.id).max();
         locked(&self.states).retain(|id, _| Some(*id) > newest || rules.iter().any(|it| it.id == *id));
+    }
+
+    #[inline]
+    pub fn may_kill(&self) -> bool {
+        self.may_kill.load(Relaxed)
+    }
+
+    /// Counts a request that the process posts or serves, and returns the text of a rule that kills it there.
+    pub fn killer(&self, card: CardName, operation: Operation) -> Option<String> {
+        let is_about = |rule: &Rule| rule.kill && rule.from.covers(card) && rule.covers_operation(operation);
+        locked(&self.on_process)
+            .iter()
+            .find(|it| is_about(&it.rule) && self.is_in_force(it))
+            .map(|it| it.rule.text.clone())
+    }
+
+    /// Counts a call that posts receives, and returns how long it is held up.
+    pub fn receive_delay(&self, card: CardName) -> Duration {
+        let delay =
+            |it: &ActiveRule| it.rule.late.filter(|_| it.rule.from.covers(card) && self.is_in_force(it));
+        locked(&self.on_process).iter().filter_map(delay).sum()
     }
 
     /// Counts one more packet, request or command in the rule's scope, and says whether the rule applies to
     /// it.
     pub(super) fn is_in_force(&self, active: &ActiveRule) -> bool {
-        let in_force = active.rule.after.or(active.rule.lasting).is_none() || self.is_triggered(active);
+        let has_timing = active.rule.after.or(active.rule.lasting).is_some();
+        let in_force = !has_timing && self.on_start.is_none() || self.is_triggered(active);
         if in_force {
             self.rule_stats.count_match(active);
         }
@@ -72,6 +127,9 @@ impl SharedRules {
                     (now >= time).then_some(Start { count: seen, time })
                 }
             };
+            if let Some(on_start) = self.on_start.as_ref().filter(|_| state.start.is_some()) {
+                on_start(&active.rule.text);
+            }
         }
         state.start.is_some_and(|start| match active.rule.lasting {
             Some(Interval::Count(count)) => seen - start.count < count,

@@ -9,10 +9,11 @@ use super::allocator::KeyPool;
 use crate::control::protocol::{Reply, Request};
 use crate::control::{Client, ClientError};
 use crate::environment;
-use crate::fault::SharedRules;
+use crate::fault::{OnStart, SharedRules, watch_receives};
 use crate::ring::{RingSlots, WakerHandle};
 use crate::telemetry::ProcessTelemetry;
 use crate::telemetry::capture::CaptureWriter;
+use crate::telemetry::trace::{Detail, Tracer, What};
 use crate::topology::{CardInfo, FabricDir, NodeName, NodeUse, RouteTable};
 
 pub struct Attachment {
@@ -44,22 +45,50 @@ impl Attachment {
                 String::from_utf8_lossy(name.trim_ascii_end()).into_owned()
             }
         };
-        let request = Request::Attach { node: node.clone(), node_use, program, runs: environment::runs() };
-        let (Reply::Attached { process: owner, is_checked }, fds) = client.call(&request)? else {
+        let request = Request::Attach {
+            node: node.clone(),
+            node_use,
+            program: program.clone(),
+            runs: environment::runs(),
+        };
+        let (Reply::Attached { process: owner, is_checked, is_captured, is_traced }, fds) =
+            client.call(&request)?
+        else {
             return Err(ClientError::Unexpected);
         };
         let mut fds = fds.into_iter();
         let mut next_fd = || fds.next().ok_or_else(ClientError::no_descriptors);
         let [routes, wakers, stats, faults, rule_stats] =
             [next_fd()?, next_fd()?, next_fd()?, next_fd()?, next_fd()?];
+        let spool = is_captured.then(&mut next_fd).transpose()?;
+        let trace = is_traced.then(next_fd).transpose()?;
         let map_tables = || {
-            let capture_writer = fds.next().map(|spool| CaptureWriter::start(PrivateFd::new(spool)?));
+            let tracer = trace.map(|fd| Tracer::open(fd, owner)).transpose()?.map(Arc::new);
+            if let Some(tracer) = &tracer {
+                let (pid, cards) = (std::process::id(), cards.iter().map(|it| it.gid).collect());
+                tracer.record(What::Attached { node: node.clone(), program, pid, cards });
+                if tracer.detail == Detail::Sites {
+                    watch_receives();
+                }
+            }
+            let on_start = tracer
+                .clone()
+                .map(|tracer| -> OnStart { Box::new(move |rule| tracer.record(What::Rule(rule.into()))) });
+            let capture_writer = spool.map(|spool| CaptureWriter::start(PrivateFd::new(spool)?));
             let routes = Arc::new(Shared::map(routes, Others::Read)?);
-            let rules =
-                SharedRules::new(Shared::map(faults, Others::Read)?, Shared::map(rule_stats, Others::Write)?);
+            let rules = SharedRules::new(
+                Shared::map(faults, Others::Read)?,
+                Shared::map(rule_stats, Others::Write)?,
+                on_start,
+            );
             let (rules, stats) = (Arc::new(rules), Shared::map(stats, Others::Write)?);
-            let telemetry =
-                ProcessTelemetry::new(stats, rules.clone(), cards.clone(), capture_writer.transpose()?);
+            let telemetry = ProcessTelemetry::new(
+                stats,
+                rules.clone(),
+                cards.clone(),
+                capture_writer.transpose()?,
+                tracer,
+            );
             let waker = WakerHandle { wakers: Arc::new(Shared::map(wakers, Others::Write)?), owner };
             let (telemetry, keys) = (Arc::new(telemetry), Mutex::default());
             Ok(Self { client, routes, telemetry, rules, waker, keys, cards, ring_slots, is_checked })

@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU32, fence};
 use std::time::Duration;
 
+use az::SaturatingAs;
 use softefa_device_model::abi::Operation;
-use softefa_device_model::platform::{FaultAction, Header};
+use softefa_device_model::platform::{FaultAction, Header, Overtaking};
 use softefa_os::atomic::Word;
 use softefa_os::clock::now;
 use softefa_os::shm::{Others, Shared};
@@ -28,6 +29,14 @@ struct Held {
     due: u64,
     number: u32,
     label: Label,
+    /// The packet falls due early once so many more have overtaken it, unless this is zero.
+    overtakers_left: u8,
+}
+
+impl Held {
+    fn until(due: u64, number: u32, label: Label) -> Reverse<Self> {
+        Reverse(Self { due, number, label, overtakers_left: 0 })
+    }
 }
 
 pub struct Consumer<R = Shared<Ring>> {
@@ -89,7 +98,7 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
                 None => break,
                 Some(Label::CLOSED) => self.is_closed = true,
                 Some(label) if label.has(Label::HAS_TRAILER) => {
-                    self.held.push(Reverse(Held { due: slot.due.load(Relaxed), number, label }))
+                    self.held.push(Held::until(slot.due.load(Relaxed), number, label))
                 }
                 Some(label) => serve(&slot.rx_packet(number, label)),
             }
@@ -99,13 +108,37 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
         any | (!self.held.is_empty() && self.serve_held(producer_is_gone, &mut serve))
     }
 
+    /// Counts a packet that has fallen due as overtaking the others, and says whether it must now wait itself.
+    fn reorder(&mut self, due: u64, number: u32, label: Label) -> bool {
+        let Overtaking { is_first_attempt, packets, longest_wait } = self.slot(number).overtaking();
+        if is_first_attempt && self.held.iter().any(|Reverse(it)| it.overtakers_left > 0) {
+            let mut all = std::mem::take(&mut self.held).into_vec();
+            for Reverse(held) in all.iter_mut().filter(|Reverse(it)| it.overtakers_left > 0) {
+                held.overtakers_left -= 1;
+                if held.overtakers_left == 0 {
+                    held.due = due;
+                }
+            }
+            self.held = all.into();
+        }
+        if packets > 0 {
+            let due = due.saturating_add(longest_wait.as_nanos().saturating_as());
+            let label = Label(label.0 | Label::HAS_WAITED);
+            self.held.push(Reverse(Held { due, number, label, overtakers_left: packets }));
+        }
+        packets > 0
+    }
+
     #[inline(never)]
     fn serve_held(&mut self, producer_is_gone: bool, serve: &mut dyn FnMut(&RxPacket)) -> bool {
         let mut any = false;
-        while let Some(&Reverse(Held { due, number, label })) = self.held.peek()
+        while let Some(&Reverse(Held { due, number, label, .. })) = self.held.peek()
             && (producer_is_gone || due <= now())
         {
             self.held.pop();
+            if !label.has(Label::HAS_WAITED) && self.reorder(due, number, label) {
+                continue;
+            }
             let slot = &self.ring.slots[self.slots.index(number)];
             let rx_packet = slot.rx_packet(number, label);
             slot.due.store(TAKEN, Relaxed);
@@ -118,8 +151,8 @@ impl<W: Word + 'static, R: Deref<Target = Ring<W>>> Consumer<R> {
             } else if label.has(Label::IS_REPEATED) && is_write {
                 // The ACK waits for the second copy, so nothing lands after the request has completed.
                 serve(&RxPacket { header: with_flag(Header::FIRST_COPY), ..rx_packet });
-                let label = Label(label.0 | Label::HAS_LANDED);
-                self.held.push(Reverse(Held { due: now() + COPY_GAP_NS, number, label }));
+                let label = Label(label.0 | Label::HAS_LANDED | Label::HAS_WAITED);
+                self.held.push(Held::until(now() + COPY_GAP_NS, number, label));
             } else {
                 serve(&rx_packet);
                 if label.has(Label::IS_REPEATED) {
@@ -148,10 +181,12 @@ impl Consumer {
     pub fn peek(&self) -> Option<(RxPacket<'_>, FaultAction)> {
         let slot = self.slot(self.received);
         let label = slot.label(self.received)?;
-        let due = if label.has(Label::HAS_TRAILER) { slot.due.load(Relaxed) } else { 0 };
+        let trailer = label.has(Label::HAS_TRAILER).then(|| (slot.due.load(Relaxed), slot.overtaking()));
+        let (due, overtaking) = trailer.unwrap_or_default();
         let delay = Duration::from_nanos(due.saturating_sub(now()));
         let is_repeated = label.has(Label::IS_REPEATED);
-        Some((slot.rx_packet(self.received, label), FaultAction { delay, is_repeated, ..Default::default() }))
+        let faults = FaultAction { delay, is_repeated, overtaking, ..Default::default() };
+        Some((slot.rx_packet(self.received, label), faults))
     }
 
     pub fn advance(&mut self) {

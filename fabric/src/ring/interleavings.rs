@@ -27,8 +27,9 @@ fn spawn<T: 'static + Send>(work: impl FnOnce() -> T + Send + 'static) -> thread
 fn model(slots: u32, test: fn(Producer<u32, Memory>, Consumer<Memory>)) {
     let with_ring = move || {
         let slot = |_| {
-            let Slot::<u32> { label, header, payload, due, packet_id, .. } = FromZeros::new_zeroed();
-            Slot { mark: AtomicU32::new(0), label, header, payload, due, packet_id }
+            let Slot::<u32> { label, header, payload, due, packet_id, overtaking, .. } =
+                FromZeros::new_zeroed();
+            Slot { mark: AtomicU32::new(0), label, header, payload, due, packet_id, overtaking }
         };
         let slot_array: Box<[_; MAX_SLOTS]> =
             (0..MAX_SLOTS).map(slot).collect::<Vec<_>>().try_into().ok().unwrap();

@@ -73,6 +73,7 @@ impl<T: Copy + Default, W: Word + 'static, R: Deref<Target = Ring<W>>> Producer<
         if let Some(FaultTrailer { packet_id, faults }) = trailer {
             let due = now().saturating_add(faults.delay.as_nanos().saturating_as());
             slot.set_trailer(due, *packet_id);
+            slot.set_overtaking(faults.overtaking);
             label.0 |= Label::HAS_TRAILER;
             if faults.is_repeated && packet_id.is_some() {
                 label.0 |= Label::IS_REPEATED;

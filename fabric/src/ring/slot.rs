@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
 
-use az::WrappingAs;
+use az::{SaturatingAs, WrappingAs};
 use softefa_device_model::error::Nak;
-use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
+use softefa_device_model::platform::{Ack, Header, Overtaking, PacketId, SharedBytes};
 use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_os::atomic::Word;
 use zerocopy::{FromBytes, transmute};
@@ -40,6 +41,8 @@ impl Label {
     pub const CLOSED: Self = Self(1 << 18);
     /// The consumer sets this on a doubled write that it holds, once the first copy has landed.
     pub const HAS_LANDED: u32 = 1 << 19;
+    /// It sets this on a packet that was due, and has then waited for others to overtake it.
+    pub const HAS_WAITED: u32 = 1 << 20;
 
     pub fn has(self, flag: u32) -> bool {
         self.0 & flag != 0
@@ -57,6 +60,8 @@ pub struct Slot<W = AtomicU32> {
     pub(super) due: AtomicU64,
     /// Holds a [`PacketId`], unless the version is zero.
     pub(super) packet_id: [AtomicU32; 3],
+    /// Holds the fields of an [`Overtaking`], with the time in microseconds.
+    pub(super) overtaking: [AtomicU32; 3],
 }
 
 impl<W: Word> Slot<W> {
@@ -70,6 +75,17 @@ impl<W: Word> Slot<W> {
         let words =
             packet_id.map_or([0; 3], |packet_id| [packet_id.sender, packet_id.tag, packet_id.version]);
         self.packet_id.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
+    }
+
+    pub(super) fn set_overtaking(&self, Overtaking { is_first_attempt, packets, longest_wait }: Overtaking) {
+        let words = [is_first_attempt.into(), packets.into(), longest_wait.as_micros().saturating_as()];
+        self.overtaking.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
+    }
+
+    pub(super) fn overtaking(&self) -> Overtaking {
+        let [is_first_attempt, packets, microseconds] = self.overtaking.each_ref().map(|it| it.load(Relaxed));
+        let longest_wait = Duration::from_micros(microseconds.into());
+        Overtaking { is_first_attempt: is_first_attempt != 0, packets: packets.saturating_as(), longest_wait }
     }
 
     pub(super) fn publish(&self, packet: u32, label: Label) {

@@ -9,13 +9,13 @@ use std::{io, thread};
 use az::{Az, WrappingAs};
 use crossbeam_queue::ArrayQueue;
 use softefa_device_model::abi::Gid;
-use softefa_device_model::platform::{Header, TxPacket};
+use softefa_device_model::platform::{Ack, Header, SharedBytes, TxPacket};
 use softefa_os::private_fd::PrivateFd;
 use softefa_os::sync::locked;
 use softefa_os::thread::RawThread;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-const QUEUE_LENGTH: usize = 1 << 15;
+const QUEUE_LENGTH: usize = 1 << 16;
 const WRITE_INTERVAL: Duration = Duration::from_millis(1);
 const BATCH: usize = 256;
 
@@ -26,7 +26,8 @@ const BATCH: usize = 256;
 pub struct Framing {
     version: u8,
     flags: u8,
-    reserved: u16,
+    /// An ACK has zero here, and a NAK the `vendor_err` that it gives the requester.
+    vendor_err: u16,
     pub payload_length: u32,
     destination: Gid,
     header: Header,
@@ -34,6 +35,8 @@ pub struct Framing {
 
 impl Framing {
     const VERSION: u8 = 1;
+    /// ACKs have their own version, so that a dissector which does not know them takes none for a packet.
+    const VERSION_OF_ACKS: u8 = 2;
     const IS_RESPONSE: u8 = 1;
     const IS_LOST: u8 = 1 << 1;
 }
@@ -51,6 +54,10 @@ pub struct Record {
 const _: () = assert!(size_of::<Record>() == 256);
 
 impl Record {
+    pub fn is_ack(&self) -> bool {
+        self.framing.version == Framing::VERSION_OF_ACKS
+    }
+
     /// Returns the framing and as much of the payload as was kept.
     pub fn frame(&self) -> &[u8] {
         let Framing { flags, payload_length, .. } = self.framing;
@@ -99,26 +106,47 @@ impl CaptureWriter {
         Ok(Self { spool, thread: Mutex::new(Some(thread)) })
     }
 
-    /// Queues a record of the packet. It takes no lock and never waits, so a full queue drops the record.
     #[cold]
     pub fn push(&self, own: Gid, packet: &TxPacket) {
-        // Otherwise a thread that goes on sending could keep `finish` from emptying the queue.
-        if self.spool.is_closing.load(Relaxed) {
-            return;
-        }
         let is_lost = packet.payload.len() < packet.length;
         let framing = Framing {
             version: Framing::VERSION,
             flags: (u8::from(packet.is_response) * Framing::IS_RESPONSE)
                 | (u8::from(is_lost) * Framing::IS_LOST),
-            reserved: 0,
+            vendor_err: 0,
             payload_length: packet.length.az(),
             destination: packet.to,
             header: Header { source: own, ..*packet.header },
         };
+        self.queue(framing, packet.payload);
+    }
+
+    /// `header` is that of the packet which is being answered.
+    #[cold]
+    pub fn push_ack(&self, own: Gid, header: &Header, ack: Ack) {
+        if header.flags & Header::DATAGRAM == 0 {
+            let framing = Framing {
+                version: Framing::VERSION_OF_ACKS,
+                flags: 0,
+                vendor_err: ack.map_or_else(|nak| nak.status() as u16, |()| 0),
+                payload_length: 0,
+                destination: header.source,
+                header: Header { source: own, ..*header },
+            };
+            self.queue(framing, &[]);
+        }
+    }
+
+    /// Takes no lock and never waits, so a full queue drops the record.
+    fn queue(&self, mut framing: Framing, payload: &SharedBytes) {
+        // Otherwise a thread that goes on sending could keep `finish` from emptying the queue.
+        if self.spool.is_closing.load(Relaxed) {
+            return;
+        }
+        // In a capture this byte is the high one of the opcode.
+        framing.header.ordinal = 0;
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().wrapping_as();
-        let payload =
-            std::array::from_fn(|index| packet.payload.get(index).map_or(0, |byte| byte.load(Relaxed)));
+        let payload = std::array::from_fn(|index| payload.get(index).map_or(0, |byte| byte.load(Relaxed)));
         let _ = self.spool.queue.push(Record { time, framing, payload });
     }
 

@@ -1,14 +1,16 @@
-//! Turns what one card reports into counters, findings and captured packets, for processes and guests alike.
+//! Turns what one card reports into counters, findings, captures and traces, for processes and guests alike.
 
+use rustix::process::{Signal, getpid, kill_process};
 use softefa_device_model::abi::{Counter, Gid, Key, Operation, QpNumber};
 use softefa_device_model::error::{AccessError, FailedWr, FindingKind, Nak, Violation, WcError, WrKind};
-use softefa_device_model::platform::{Observer, TxPacket};
+use softefa_device_model::platform::{Ack, CardEvent, FetchedRequest, Header, Observer, TxPacket};
 
 use super::Telemetry;
 use super::causes::Blockage;
 use super::counters::CardStats;
-use super::findings::{FindingDetail, FindingKey, Relevance, fingerprint};
+use super::findings::{CallKind, FindingDetail, FindingKey, Relevance, fingerprint};
 use super::recorder::Flow;
+use super::trace::{Tracer, What};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum QpMaker {
@@ -34,6 +36,12 @@ pub trait CardOwner {
         false
     }
 
+    /// Returns the fingerprint of the place from which the program has called, or zero. It tells the tracer of
+    /// each new one.
+    fn traced_site(&self, _tracer: &Tracer, _call_kind: CallKind) -> u64 {
+        0
+    }
+
     /// Records a finding. `is_in_call` says that the calling thread has brought it about.
     fn record(
         &self,
@@ -57,6 +65,36 @@ impl<'a, O: CardOwner> CardObserver<'a, O> {
     #[inline(always)]
     pub fn new(owner: &'a O, card: usize) -> Self {
         Self { owner, card, stats: owner.telemetry().card(card) }
+    }
+
+    #[cold]
+    fn trace(&self, event: CardEvent) {
+        let Some(tracer) = self.owner.telemetry().tracer() else { return };
+        let site = match event {
+            CardEvent::Fetched(_) => self.owner.traced_site(tracer, CallKind::Posted),
+            CardEvent::Command { .. } => self.owner.traced_site(tracer, CallKind::Called),
+            _ => 0,
+        };
+        tracer.record(What::OnCard { card: self.card, event, site });
+    }
+
+    /// Ends the process, if a `kill` rule says that this request is its last.
+    #[cold]
+    fn kill_if_due(&self, event: CardEvent) {
+        let (CardEvent::Fetched(FetchedRequest { operation: Some(operation), .. })
+        | CardEvent::Served { operation, .. }) = event
+        else {
+            return;
+        };
+        let (telemetry, card) = (self.owner.telemetry(), self.card);
+        if let Some(rule) = telemetry.process.rules.killer((&telemetry.card_info(card).node, card), operation)
+        {
+            let message = format!("the rule `{rule}` killed it at a {operation}");
+            let key = FindingKey { topic: "kill", ..FindingKey::of(FindingKind::InjectedFault) };
+            self.owner.record(key, false, || FindingDetail { message, card, ..FindingDetail::default() });
+            telemetry.finish_capture();
+            let _ = kill_process(getpid(), Signal::KILL);
+        }
     }
 
     fn key_of_failure(&self, failure: &FailedWr, maker: QpMaker) -> FindingKey<&'static str> {
@@ -172,6 +210,23 @@ impl<O: CardOwner> Observer for CardObserver<'_, O> {
     #[inline]
     fn sent(&self, packet: &TxPacket) {
         self.owner.telemetry().capture(self.card, packet);
+    }
+
+    #[inline]
+    fn acknowledged(&self, header: &Header, ack: Ack) {
+        self.owner.telemetry().capture_ack(self.card, header, ack);
+    }
+
+    #[inline(always)]
+    fn note(&self, event: impl FnOnce() -> CardEvent) {
+        let process = &self.owner.telemetry().process;
+        if process.traces_events | process.rules.may_kill() {
+            let event = event();
+            if process.traces_events {
+                self.trace(event);
+            }
+            self.kill_if_due(event);
+        }
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! A process's counters, findings, objects and captured packets. They can be used without locking its port.
+//! A process's counters, findings, objects, captures and traces. Using them needs no lock on its port.
 
 pub mod capture;
 mod card;
@@ -11,15 +11,17 @@ mod recorder;
 mod resources;
 mod served;
 mod snapshot;
+pub mod trace;
 pub mod waits;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use softefa_device_model::abi::{Gid, Operation};
 use softefa_device_model::error::AdminError;
-use softefa_device_model::platform::TxPacket;
+use softefa_device_model::platform::{Ack, Header, TxPacket};
 use softefa_device_model::profile::Resource;
 use softefa_os::shm::Shared;
 use softefa_os::sync::locked;
@@ -38,6 +40,7 @@ use self::recorder::{Flow, Recorder};
 pub use self::resources::{ResEntry, ResRow};
 use self::served::ServedIndex;
 pub use self::snapshot::{CardSnapshot, DriverCounter, GpuCounter, StatsSnapshot, Volume};
+use self::trace::{Detail, Tracer};
 use crate::fault::SharedRules;
 use crate::topology::{CardInfo, HostId, PortIndex, RouteTable};
 
@@ -53,6 +56,9 @@ pub(crate) struct ProcessTelemetry {
     /// These are the node's cards.
     cards: Vec<CardInfo>,
     capture_writer: Option<CaptureWriter>,
+    tracer: Option<Arc<Tracer>>,
+    /// This says that the tracer wants more than crashes.
+    traces_events: bool,
 }
 
 impl ProcessTelemetry {
@@ -61,10 +67,22 @@ impl ProcessTelemetry {
         rules: Arc<SharedRules>,
         cards: Vec<CardInfo>,
         capture_writer: Option<CaptureWriter>,
+        tracer: Option<Arc<Tracer>>,
     ) -> Self {
+        let traces_events = tracer.as_ref().is_some_and(|it| it.detail >= Detail::Events);
         stats.finding_log.open();
         let (recorder, shortage) = Default::default();
-        Self { stats, rules, recorder, has_stalled_flows: false.into(), shortage, cards, capture_writer }
+        Self {
+            stats,
+            rules,
+            recorder,
+            has_stalled_flows: false.into(),
+            shortage,
+            cards,
+            capture_writer,
+            tracer,
+            traces_events,
+        }
     }
 
     pub fn credit(&self, card: usize, resource: Resource) -> &AtomicU64 {
@@ -180,6 +198,22 @@ impl Telemetry {
         if let Some(writer) = &self.process.capture_writer {
             writer.push(self.process.cards[card].gid, packet);
         }
+    }
+
+    #[inline]
+    fn capture_ack(&self, card: usize, header: &Header, ack: Ack) {
+        if let Some(writer) = &self.process.capture_writer {
+            writer.push_ack(self.process.cards[card].gid, header, ack);
+        }
+    }
+
+    pub fn tracer(&self) -> Option<&Arc<Tracer>> {
+        self.process.tracer.as_ref()
+    }
+
+    /// Returns how long the rules hold up a call that posts receives to the card.
+    pub fn receive_delay(&self, card: usize) -> Duration {
+        self.process.rules.receive_delay((&self.card_info(card).node, card))
     }
 
     /// Records the status with which the process is exiting.

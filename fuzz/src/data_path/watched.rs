@@ -175,7 +175,7 @@ impl Watched {
     }
 
     fn permits_of_packet(&self, header: &Header) -> Vec<Permit> {
-        let (direction, access) = match header.opcode.try_into().ok().and_then(Operation::from_repr) {
+        let (direction, access) = match header.operation() {
             _ if (header.dest_qp, header.qkey) != (self.node.qp, QKEY) => return Vec::new(),
             Some(Operation::Read) => (Direction::FromMemory, Access::REMOTE_READ),
             Some(Operation::Write) => (Direction::ToMemory, Access::REMOTE_WRITE),

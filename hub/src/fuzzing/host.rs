@@ -69,7 +69,7 @@ impl FuzzHost {
         let ((mut ring, fd), slots) = (Producer::create(RingSlots::default())?, RingSlots::default());
         let read = Header {
             source: card.gid,
-            opcode: Operation::Read as u16,
+            opcode: Operation::Read as u8,
             total_length: 8,
             packet_length: 8,
             ..Header::default()
@@ -108,6 +108,7 @@ impl FuzzHost {
             packet_id: Some(PacketId { sender: 1, tag: 1, version: 1 }),
             delay: Duration::from_micros(1),
             is_repeated: true,
+            overtaking: Default::default(),
         };
         let nodes = vec![(vec![self.own_card.clone()], Default::default())];
         let messages = [

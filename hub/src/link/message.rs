@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use az::Az;
 use serde::{Deserialize, Serialize};
-use softefa_device_model::platform::{Ack, Header, PacketId, SharedBytes};
+use softefa_device_model::platform::{Ack, Header, Overtaking, PacketId, SharedBytes};
 use softefa_device_model::profile::MAX_PAYLOAD;
 use softefa_fabric::ring::RingSlots;
 use softefa_fabric::telemetry::waits::ProcessWaits;
@@ -33,9 +33,10 @@ pub(crate) struct Packet {
     pub card: CardSerial,
     pub header: [u64; size_of::<Header>() / 8],
     pub packet_id: Option<PacketId>,
-    /// Fault rules have chosen this and the next. The consumer of the last ring applies them.
+    /// Fault rules have chosen this and the rest. The consumer of the last ring applies them.
     pub delay: Duration,
     pub is_repeated: bool,
+    pub overtaking: Overtaking,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

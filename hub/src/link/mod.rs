@@ -18,7 +18,7 @@ pub(crate) mod session;
 use std::io;
 
 /// This version covers the handshake and every message.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LinkError {

@@ -219,8 +219,8 @@ impl Relay {
         }
         let mirror = self.mirrors.get_mut(&key).expect("it was just made");
         copy_in(payload, &mirror.ring.next_payload().ok_or(Nak::Lost)?[..length]);
-        let faults =
-            FaultAction { delay: packet.delay, is_repeated: packet.is_repeated, ..FaultAction::default() };
+        let Packet { delay, is_repeated, overtaking, .. } = *packet;
+        let faults = FaultAction { delay, is_repeated, overtaking, ..FaultAction::default() };
         let context = (packet.number, bytes_read(&header).unwrap_or(0));
         mirror.ring.send(card, &header, context, Some(&FaultTrailer { packet_id: packet.packet_id, faults }));
         mirror.needs_kick = true;
@@ -326,7 +326,7 @@ impl Flow {
                 None => packet.ack(Err(Nak::Lost)),
                 Some(outbox) if !has_room(outbox) => return turn > 0,
                 Some(outbox) => {
-                    let FaultAction { delay, is_repeated, .. } = faults;
+                    let FaultAction { delay, is_repeated, overtaking, .. } = faults;
                     let (card, length) = (CardSerial::of(gid), bytes_carried(&header));
                     let message = Packet {
                         flow: id,
@@ -337,6 +337,7 @@ impl Flow {
                         packet_id,
                         delay,
                         is_repeated,
+                        overtaking,
                     };
                     outbox.post(&Message::Packet(message), &packet.payload()[..length]);
                     *entry = Some(Forwarded { number, host, card: packet.card, header, packet_id });

@@ -85,8 +85,8 @@ pub(crate) enum RequestError {
     TooManyHosts,
     #[error("a host has room for {MAX_PROCESSES} attached processes")]
     TooManyProcesses,
-    #[error("`softefa serve` is capturing this fabric")]
-    Captured,
+    #[error("`softefa serve` is {0} this fabric")]
+    Recorded(&'static str),
     #[error("the request is out of turn")]
     OutOfTurn,
     #[error("cannot write the node's files in {}: {}", .0.display(), .1)]

@@ -1,5 +1,5 @@
 //! Keeps our SIGSEGV and SIGBUS handler first, and passes every fault that is not a DMA's to the
-//! handler that the program believes it has installed.
+//! handler that the program believes it has installed. On request it does the same for the other signals of a crash.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::{mem, ptr};
 
-use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV};
+use libc::{
+    SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV,
+};
 
 use super::x86_64::resume_after_fault;
 use crate::pid::own_pid;
@@ -23,15 +25,33 @@ struct Chained {
     flags: AtomicI32,
 }
 
-static CHAINED: [Chained; 2] =
-    [const { Chained { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
+/// A DMA can raise only the first two.
+const SIGNALS: [c_int; 5] = [SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE];
+
+#[derive(Clone, Copy)]
+pub enum Crash {
+    Signal {
+        number: c_int,
+        has_handler: bool,
+    },
+    /// The program's handler has dealt with the signal.
+    Survived,
+}
+
+static CHAINED: [Chained; SIGNALS.len()] =
+    [const { Chained { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; SIGNALS.len()];
 /// `CHAINED` is valid in this process alone. A child of `vfork` shares the memory but not the actions.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 
 static ON_PROGRAM_FAULT: OnceLock<fn(u64)> = OnceLock::new();
+static ON_CRASH: OnceLock<fn(Crash)> = OnceLock::new();
+
+fn guarded() -> &'static [c_int] {
+    if ON_CRASH.get().is_some() { &SIGNALS } else { &SIGNALS[..2] }
+}
 
 fn chained(signal: c_int) -> &'static Chained {
-    &CHAINED[usize::from(signal == SIGBUS)]
+    &CHAINED[SIGNALS.iter().position(|&it| it == signal).unwrap_or(0)]
 }
 
 /// Returns an action with an empty mask.
@@ -52,7 +72,17 @@ fn kernel_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigactio
 pub fn install(on_program_fault: fn(u64)) {
     let _ = ON_PROGRAM_FAULT.set(on_program_fault);
     OWNER.store(own_pid(), Relaxed);
-    for signal in [SIGSEGV, SIGBUS] {
+    take_over();
+}
+
+/// After [`install`], this adds `on_crash`, which must be safe in a signal handler too.
+pub fn watch_crashes(on_crash: fn(Crash)) {
+    let _ = ON_CRASH.set(on_crash);
+    take_over();
+}
+
+fn take_over() {
+    for &signal in guarded() {
         // SAFETY: the handler is the one that is installed already.
         unsafe { swap_action(signal, Some(&swap_action(signal, None))) };
     }
@@ -64,7 +94,7 @@ pub fn adopt_after_fork() {
 
 /// Says whether changes to the action for `signal` must go through [`swap_action`].
 pub fn is_guarded(signal: c_int) -> bool {
-    matches!(signal, SIGSEGV | SIGBUS) && OWNER.load(Relaxed) == own_pid()
+    guarded().contains(&signal) && OWNER.load(Relaxed) == own_pid()
 }
 
 /// Does what `sigaction` does, as the program sees it.
@@ -123,9 +153,11 @@ unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, 
         on_program_fault(unsafe { (*info).si_addr() } as u64);
     }
     let chained = chained(signal);
+    let tell = |crash| ON_CRASH.get().map_or((), |on_crash| on_crash(crash));
     match chained.handler.load(Relaxed) {
         SIG_IGN if was_sent => {}
         SIG_DFL | SIG_IGN => {
+            tell(Crash::Signal { number: signal, has_handler: false });
             // On return the instruction faults again, and the core dump shows the true place.
             kernel_action(signal, Some(&action(SIG_DFL, 0)));
             if was_sent {
@@ -137,9 +169,14 @@ unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, 
             if chained.flags.load(Relaxed) & SA_RESETHAND != 0 {
                 chained.handler.store(SIG_DFL, Relaxed);
             }
+            tell(Crash::Signal { number: signal, has_handler: true });
             // SAFETY: the program installed it as a handler. The kernel, too, passes all three
             // arguments to one that takes only the first.
             unsafe { mem::transmute::<usize, Handler>(handler)(signal, info, context) };
+            // `abort` goes on to end the process, whatever the handler has done.
+            if signal != SIGABRT {
+                tell(Crash::Survived);
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use softefa_fabric::control::Client;
 use softefa_fabric::topology::{NodeName, RunId};
 
 use self::view::FabricView;
-use super::symbols::{SourceLocation, Symbols};
+use super::symbols::{SourceLocation, Symbols, chain};
 use super::text::{counted, process_name, seconds, size};
 
 /// Work that has stood still for less time than this is not reported.
@@ -58,7 +58,7 @@ pub struct Wait {
     request: Option<Request>,
     completions: Option<Completions>,
     exit_status: Option<u8>,
-    frames: Vec<SourceLocation>,
+    pub frames: Vec<SourceLocation>,
     /// Says what `cause` does of several processes, after their number.
     #[serde(skip)]
     plural: Option<String>,
@@ -114,7 +114,7 @@ pub struct Waits {
     /// The likeliest root cause comes first.
     pub list: Vec<Wait>,
     /// Some process has lately sent or received data.
-    is_data_moving: bool,
+    pub is_data_moving: bool,
     /// Every process is known to poll or to wait for an event, and nothing else is amiss.
     is_deadlock: bool,
 }
@@ -225,7 +225,7 @@ fn cause_lines(waits: &[Wait]) -> Vec<String> {
 
 /// Groups processes that do the same. The smallest group comes first, since the odd one out is the suspect.
 fn process_lines(waits: &[Wait]) -> Vec<String> {
-    let site = |wait: &Wait| wait.frames.iter().map(ToString::to_string).collect::<Vec<_>>().join(" < ");
+    let site = |wait: &Wait| chain(&wait.frames);
     let mut groups = grouped(waits, |it| (it.plural.clone(), site(it)));
     if waits[0].reason != Reason::Failed {
         groups.sort_by_key(Vec::len);

@@ -1,13 +1,14 @@
 //! Where in the program a call came from. Only addresses are taken; the command finds their names.
-#![allow(unsafe_code, reason = "asks the unwinder and the loader")]
+#![allow(unsafe_code, reason = "asks the unwinder")]
 
 use std::cell::OnceCell;
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{OsStr, c_int, c_void};
+use std::hash::{Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use az::Az;
 use softefa_fabric::telemetry::{CallKind, CallSite, Frame, PythonFrame, fingerprint};
+use softefa_os::loader::with_module;
 
 use super::python;
 
@@ -30,7 +31,7 @@ unsafe extern "C" {
         visit: extern "C" fn(*mut c_void, &mut RawBacktrace) -> c_int,
         trace: &mut RawBacktrace,
     ) -> c_int;
-    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+    fn _Unwind_GetIPInfo(frame: *mut c_void, is_interrupted: &mut c_int) -> usize;
 }
 
 /// Holds a backtrace without the heap, so that a signal handler can take one.
@@ -41,10 +42,22 @@ pub(crate) struct RawBacktrace {
 }
 
 impl RawBacktrace {
+    /// The unwinder sets itself up on first use, which must not happen in a signal handler.
+    pub fn prepare_for_signals() {
+        Self::here();
+    }
+
+    pub fn calls(&self) -> &[usize] {
+        &self.calls[..self.depth]
+    }
+
     pub fn here() -> Self {
         extern "C" fn visit(frame: *mut c_void, trace: &mut RawBacktrace) -> c_int {
+            let mut is_interrupted = 0;
             // SAFETY: the unwinder has just given us this frame.
-            trace.calls[trace.depth] = unsafe { _Unwind_GetIP(frame) }.wrapping_sub(1);
+            let next = unsafe { _Unwind_GetIPInfo(frame, &mut is_interrupted) };
+            // A frame that a signal has interrupted is at its instruction, and any other is past its call.
+            trace.calls[trace.depth] = next.wrapping_sub((is_interrupted == 0).into());
             trace.depth += 1;
             (trace.depth == MAX_DEPTH).into()
         }
@@ -62,9 +75,15 @@ pub(crate) struct Backtrace {
     fingerprint: OnceCell<u64>,
 }
 
+impl Hash for Backtrace {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.calls, &self.python_frames).hash(state);
+    }
+}
+
 impl From<RawBacktrace> for Backtrace {
     fn from(raw: RawBacktrace) -> Self {
-        Self { calls: raw.calls[..raw.depth].into(), python_frames: Vec::new(), fingerprint: OnceCell::new() }
+        Self { calls: raw.calls().into(), python_frames: Vec::new(), fingerprint: OnceCell::new() }
     }
 }
 
@@ -118,6 +137,12 @@ impl Backtrace {
         })
     }
 
+    /// Unlike [`Backtrace::fingerprint`], this tells apart all the ways that lead to one call.
+    pub fn fingerprint_of_whole_stack(&self) -> u64 {
+        let call = |(module, call): (Module, usize)| (module.path, call - module.base);
+        fingerprint((self.callers().map(call).collect::<Vec<_>>(), &self.python_frames))
+    }
+
     pub fn site(&self, call_kind: CallKind) -> CallSite {
         let frame = |(module, address): (Module, u64)| {
             let path =
@@ -155,34 +180,8 @@ struct Module {
 }
 
 impl Module {
-    /// Avoids `dladdr`, whose lock is held while a constructor runs, because that may be calling a verb.
     fn containing(address: usize) -> Option<Self> {
-        struct Search {
-            address: usize,
-            found: Option<Module>,
-        }
-        unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-            // SAFETY: the loader passes a valid entry.
-            let info = unsafe { &*info };
-            // SAFETY: the entry points to that many program headers.
-            let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            // SAFETY: it is the `Search` below.
-            let search = unsafe { &mut *search.cast::<Search>() };
-            let within = (search.address as u64).wrapping_sub(info.dlpi_addr);
-            if headers
-                .iter()
-                .any(|it| it.p_type == libc::PT_LOAD && within.wrapping_sub(it.p_vaddr) < it.p_memsz)
-            {
-                // SAFETY: the entry's name is a C string.
-                let path = OsStr::from_bytes(unsafe { CStr::from_ptr(info.dlpi_name) }.to_bytes()).into();
-                search.found = Some(Module { path, base: info.dlpi_addr.az() });
-            }
-            search.found.is_some().into()
-        }
-        let mut search = Search { address, found: None };
-        // SAFETY: `visit` takes the `Search` that it is given here.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.found
+        with_module(address, |name, base| Self { path: OsStr::from_bytes(name.to_bytes()).into(), base })
     }
 
     fn is_program(&self) -> bool {

@@ -1,18 +1,22 @@
 //! Turns what went wrong into findings, with what is remembered of the objects concerned.
 
 pub(crate) mod backtrace;
+pub(crate) mod crash;
 pub(crate) mod libefa;
 mod mr_history;
 mod post;
 pub(crate) mod python;
+mod traced_sites;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::mem::discriminant;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use softefa_device_model::abi::{Key, QpNumber};
 use softefa_device_model::error::{AdminError, FindingKind};
+use softefa_fabric::telemetry::trace::{Detail, Tracer, What};
 use softefa_fabric::telemetry::{
     CallKind, CardOwner, FindingDetail, FindingKey, QpMaker, Relevance, Telemetry, fingerprint,
 };
@@ -20,6 +24,7 @@ use softefa_fabric::telemetry::{
 use self::backtrace::Backtrace;
 pub(crate) use self::mr_history::MrHistory;
 use self::post::Post;
+use self::traced_sites::TracedSites;
 use crate::Error;
 
 thread_local! {
@@ -33,11 +38,13 @@ pub(crate) struct Diagnostics {
     /// Holds the card and the maker of each QP. No two cards of a node have the same QP numbers.
     qps: FxHashMap<QpNumber, (usize, QpMaker)>,
     pub post: Post,
+    traced_sites: RefCell<TracedSites>,
 }
 
 impl Diagnostics {
     pub fn new(telemetry: Arc<Telemetry>, mr_history: Arc<MrHistory>) -> Self {
-        Self { telemetry, mr_history, qps: FxHashMap::default(), post: Post::default() }
+        let (qps, post, traced_sites) = Default::default();
+        Self { telemetry, mr_history, qps, post, traced_sites }
     }
 
     pub fn card_of(&self, qp: QpNumber) -> Option<usize> {
@@ -48,6 +55,15 @@ impl Diagnostics {
         let maker =
             if Backtrace::here().is_from_stock_library() { QpMaker::Library } else { QpMaker::Program };
         self.qps.insert(qp, (card, maker));
+    }
+
+    /// Notes a call that posts receives, and returns how long the rules hold it up.
+    pub fn posting_receives(&self, qp: QpNumber) -> Option<Duration> {
+        let card = self.card_of(qp)?;
+        if let Some(tracer) = self.telemetry.tracer().filter(|it| it.detail == Detail::Sites) {
+            tracer.record(What::PostingReceives { card, site: self.traced_site(tracer, CallKind::Posted) });
+        }
+        Some(self.telemetry.receive_delay(card))
     }
 
     pub fn key_for_mr(&self, kind: FindingKind, mr: Key) -> FindingKey<&'static str> {
@@ -132,6 +148,10 @@ impl CardOwner for Diagnostics {
 
     fn site_of(&self, mr: Key) -> u64 {
         self.mr_history.site_of(mr)
+    }
+
+    fn traced_site(&self, tracer: &Tracer, call_kind: CallKind) -> u64 {
+        self.traced_sites.borrow_mut().here(tracer, call_kind)
     }
 
     fn is_posting(&self, qp: QpNumber, ordinal: u64) -> bool {

@@ -3,7 +3,7 @@
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::card::Card;
 use softefa_device_model::error::AdminError;
-use softefa_device_model::platform::{AdminFault, ResourceAllocator};
+use softefa_device_model::platform::{AdminFault, CardEvent, Observer, Platform, ResourceAllocator};
 use softefa_fabric::port::{Claims, HubAllocator};
 use softefa_fabric::telemetry::DriverCounter;
 use softefa_os::tsan;
@@ -50,6 +50,8 @@ impl LockedEngine<'_> {
             CreateEventCounter => tsan::hide_dma(),
             _ => {}
         }
+        let has_failed = result.is_err();
+        self.platform.for_card(card).observer().note(|| CardEvent::Command { opcode, has_failed });
         let stats = self.stats(card);
         stats.count_driver(DriverCounter::SubmittedCmds);
         stats.count_driver(DriverCounter::CompletedCmds);

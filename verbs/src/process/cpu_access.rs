@@ -29,11 +29,6 @@ struct Access {
 static PENDING: Mutex<Option<Access>> = Mutex::new(None);
 static IS_PENDING: AtomicBool = AtomicBool::new(false);
 
-/// The unwinder sets itself up on first use, which must not happen in the handler.
-pub(super) fn prepare_unwinder() {
-    RawBacktrace::here();
-}
-
 /// Runs in the signal handler, for every fault of the program's own.
 pub(super) fn on_fault(address: u64) {
     if gpus_with(address).is_none() || !owner::is_attached() {

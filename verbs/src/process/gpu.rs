@@ -11,8 +11,8 @@ use softefa_fabric::topology::{FabricDir, NodeName};
 use softefa_os::stderr::say;
 use softefa_os::sync::locked;
 
-use super::{cpu_access, with_any_engine};
-use crate::diagnostics::backtrace::Backtrace;
+use super::with_any_engine;
+use crate::diagnostics::backtrace::{Backtrace, RawBacktrace};
 use crate::memory::gpu::{GPUS, HAS_STAND_IN, HOST_MRS, revoke};
 use crate::memory::queued_copies::{self, Race};
 use crate::node::Node;
@@ -27,7 +27,7 @@ pub fn node() -> Option<(&'static FabricDir, &'static NodeName)> {
 
 /// From now on the process stays attached, so that it can count and report without an open device.
 pub fn attach(gpus: ProcessGpus) -> Option<bool> {
-    cpu_access::prepare_unwinder();
+    RawBacktrace::prepare_for_signals();
     super::stay_attached(Node::current()?).map_err(say).ok()?;
     let _ = GPUS.set(gpus);
     with_any_engine(|engine| engine.port.is_checked())

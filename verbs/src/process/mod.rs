@@ -26,13 +26,13 @@ use softefa_os::file_id::FileId;
 use softefa_os::stderr::say;
 use softefa_os::sync::locked;
 use softefa_os::thread::RawThread;
-use softefa_os::trycopy::signal;
+use softefa_os::trycopy::signal::{self, Crash};
 
 use self::background::Background;
 pub use self::owner::is_attached;
 pub use crate::diagnostics::backtrace::innermost_caller;
 pub use crate::diagnostics::libefa::QpRequest;
-use crate::diagnostics::{HAS_REFUSED, python};
+use crate::diagnostics::{HAS_REFUSED, crash, python};
 use crate::engine::channel::Channels;
 use crate::engine::table::{self, Guard, Inside, LockedEngine};
 use crate::engine::waits::WaitSampler;
@@ -113,6 +113,9 @@ impl Locked {
             vacant => {
                 signal::install(on_fault);
                 let engine = Engine::attach(node)?;
+                if let Some(tracer) = engine.platform.telemetry.tracer() {
+                    crash::watch(tracer.clone());
+                }
                 let sampler = WaitSampler::new(node.callers_make_progress());
                 let background = Background::start(engine.port.waker().clone(), sampler)?;
                 *table::lock(EngineId::FIRST, &self.inside) = Some(engine);
@@ -289,6 +292,10 @@ extern "C" fn after_fork_in_child() {
 
 /// A real card has seen the doorbells of a program that posts and exits at once.
 extern "C" fn before_exit(status: c_int, _: *mut c_void) {
+    // A handler that has jumped out of a fault has never returned to say so.
+    if status == 0 {
+        crash::record(Crash::Survived);
+    }
     caller::enter(|| {
         let Ok(Locked { state, inside }) = &Locked::new() else { return };
         let Some(Attachment { contexts, .. }) = &state.attachment else { return };

@@ -195,6 +195,17 @@ pub fn post<I: Iterator<Item = u64>>(id: EngineId, qp: u16, mut ring: impl FnMut
     }
 }
 
+/// Holds up a call that posts receives to `qp`, as a `late` rule asks.
+#[cold]
+pub fn before_receives(id: EngineId, qp: u16) {
+    let delay =
+        table::with(id, |engine| engine.platform.diagnostics.posting_receives(QpNumber(qp))).flatten();
+    if let Some(Ok(delay)) = delay.filter(|it| !it.is_zero()).map(TryInto::try_into) {
+        before_wait();
+        let _ = rustix::thread::nanosleep(&delay);
+    }
+}
+
 /// Steps the engine after a poll, which may have rung a doorbell.
 pub fn after_poll(id: EngineId) {
     as_caller(id, |engine| engine.send(Scan::Active));

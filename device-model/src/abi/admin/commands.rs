@@ -10,7 +10,21 @@ use crate::abi::hw_counters::Counter;
 use crate::abi::id::{AhNumber, CqNumber, EqNumber, Gid, Key, PdNumber, QpNumber, UarNumber};
 
 /// An admin command's opcode, `enum efa_admin_aq_opcode`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr, strum::VariantArray)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::Display,
+    strum::FromRepr,
+    strum::VariantArray,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[repr(u8)]
 pub enum Opcode {
