@@ -3,14 +3,17 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use crate::explore::line::GivenOption;
 use anyhow::{Result, bail};
-use clap::Parser;
 use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, Parser};
 
 use crate::commands::attach::{Cdi, DockerArgs, Env};
 use crate::commands::conformance::Conformance;
 use crate::commands::doctor::Doctor;
 use crate::commands::doctor::trial::Subject;
+use crate::commands::explore::Explore;
 use crate::commands::fault::Fault;
 use crate::commands::instances::Instances;
 use crate::commands::node::Node;
@@ -34,6 +37,10 @@ pub enum Command {
     Pair(Pair),
     /// Run a command in a QEMU guest, on the kernel's own efa driver
     Vm(Vm),
+    /// Run a command again and again under faults, and report those that break it
+    ///
+    /// It takes the options of `run`, or with --pair or --vm those of `pair` or `vm`.
+    Explore(Explore),
     /// Serve a card to your own QEMU, and print the options that attach it
     VfioUser(VfioUser),
     /// Keep a fabric for containers, guests, other runs and other hosts, until interrupted
@@ -92,6 +99,28 @@ pub fn parse() -> Result<Parsed> {
         ErrorKind::MissingRequiredArgument if on_one_line(&error).contains("<COMMAND>") => bail!(NO_COMMAND),
         _ => bail!("{}; see `softefa --help`", on_one_line(&error)),
     }
+}
+
+/// Returns the options that the subcommand was given on the command line, in their order.
+pub fn given_options() -> Vec<GivenOption> {
+    let command = Command::command();
+    let matches = command.clone().get_matches();
+    let Some((name, matches)) = matches.subcommand() else { return Vec::new() };
+    let mut given = Vec::new();
+    for option in command.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments) {
+        let id = option.get_id().as_str();
+        if let (Some(name), Some(ValueSource::CommandLine)) = (option.get_long(), matches.value_source(id)) {
+            let values = matches
+                .get_raw(id)
+                .into_iter()
+                .flatten()
+                .map(|it| option.get_action().takes_values().then(|| it.into()));
+            let indices = matches.indices_of(id).into_iter().flatten();
+            given.extend(indices.zip(values.map(|value| GivenOption { name: name.into(), value })));
+        }
+    }
+    given.sort_by_key(|&(index, _)| index);
+    given.into_iter().map(|(_, option)| option).collect()
 }
 
 /// Returns clap's cause and suggestion, without its usage text.

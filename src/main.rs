@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod conformance;
 mod exit;
+mod explore;
 mod options;
 mod rdma;
 mod report;
@@ -43,6 +44,7 @@ fn dispatch() -> Result<u8> {
         Command::Run(arguments) => run::run(&arguments),
         Command::Pair(arguments) => pair::run(&arguments),
         Command::Vm(arguments) => vm::run(&arguments),
+        Command::Explore(arguments) => commands::explore::run(&arguments, &cli::given_options()),
         Command::VfioUser(arguments) => vfio_user::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),

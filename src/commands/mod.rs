@@ -3,6 +3,7 @@
 pub mod attach;
 pub mod conformance;
 pub mod doctor;
+pub mod explore;
 pub mod fault;
 pub mod instances;
 pub mod manual;
