@@ -30,6 +30,8 @@ pub struct Bug {
     pub runs: usize,
     pub repeats: usize,
     pub kept_in: PathBuf,
+    /// This is the trial as it was before shrinking.
+    original: Trial,
 }
 
 impl Bug {
@@ -44,7 +46,18 @@ impl Bug {
         let name =
             format!("{}-{:08x}", symptom.kind, fingerprint((&symptom.name, trial.rules())) >> u32::BITS);
         let kept_in = outcome.keep(keep.join(name))?;
-        Ok(Self { symptom, trial, kind, point, time_limit, trials: 1, runs: 0, repeats: 0, kept_in })
+        Ok(Self {
+            original: trial.clone(),
+            symptom,
+            trial,
+            kind,
+            point,
+            time_limit,
+            trials: 1,
+            runs: 0,
+            repeats: 0,
+            kept_in,
+        })
     }
 
     /// Runs a trial, and returns the runs that have shown this bug.
@@ -99,7 +112,14 @@ impl Bug {
     }
 
     pub fn measure(&mut self, runner: &mut Runner, usual: &UsualOutput) -> Result<()> {
-        let showings = self.showings(runner, &self.trial, REPEATS, Recording::Trace, usual)?;
+        let mut showings = self.showings(runner, &self.trial, REPEATS, Recording::Trace, usual)?;
+        // The mildest fault may lie at the edge of a race, and a line that always works is worth more.
+        if showings.len() < REPEATS && self.trial != self.original {
+            let of_original = self.showings(runner, &self.original, REPEATS, Recording::Trace, usual)?;
+            if of_original.len() > showings.len() {
+                (self.trial, showings) = (self.original.clone(), of_original);
+            }
+        }
         (self.runs, self.repeats) = (REPEATS, showings.len());
         self.adopt(showings)
     }

@@ -102,8 +102,8 @@ pub fn describe(survey: &Survey, duration: Duration) -> Vec<String> {
         survey.nodes.iter().filter(|node| survey.points.iter().any(|it| it.node == node.name)).count();
     let rails: usize = survey.nodes.iter().map(|it| it.rails.len()).sum();
     let mut lines = vec![format!(
-        "it passed in {}, on {} with traffic on {}",
-        seconds(duration),
+        "it passed in {:.2} s, on {} with traffic on {}",
+        duration.as_secs_f64(),
         counted(nodes as u64, "node"),
         counted(rails as u64, "rail")
     )];

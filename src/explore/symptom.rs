@@ -142,7 +142,11 @@ pub fn judge(trial: &Trial, observation: &Observation, output: &str, usual: &Usu
         if time_out.is_data_moving {
             return Verdict::Unfinished;
         }
-        bug(Hang, with_last_words(time_out.lines.clone()), time_out.frames.clone(), otherwise())
+        let cause = time_out.lines.first().and_then(|line| line.split_once(": "));
+        // If the cause is a finding, its kind says enough.
+        let cause = cause.and_then(|(_, cause)| cause.split_inclusive(']').next());
+        let otherwise = last_words.or(cause).map_or_else(otherwise, without_numbers);
+        bug(Hang, with_last_words(time_out.lines.clone()), time_out.frames.clone(), otherwise)
     } else if *exit_status != 0 && trial.is_survivable() {
         let headline =
             format!("the run ended with status {exit_status}, although a correct program survives this");

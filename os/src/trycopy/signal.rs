@@ -11,7 +11,7 @@ use libc::{
     SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV,
 };
 
-use super::x86_64::resume_after_fault;
+use super::x86_64::{from_caller_of_bad_code, resume_after_fault};
 use crate::pid::own_pid;
 
 unsafe extern "C" {
@@ -148,12 +148,19 @@ unsafe extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, 
     if !was_sent && resume_after_fault(interrupted) {
         return;
     }
-    if !was_sent && let Some(on_program_fault) = ON_PROGRAM_FAULT.get() {
-        // SAFETY: a fault has an address.
-        on_program_fault(unsafe { (*info).si_addr() } as u64);
+    // SAFETY: a fault has an address.
+    let address =
+        (!was_sent && matches!(signal, SIGSEGV | SIGBUS)).then(|| unsafe { (*info).si_addr() } as u64);
+    if let Some((address, on_program_fault)) = address.zip(ON_PROGRAM_FAULT.get()) {
+        on_program_fault(address);
     }
     let chained = chained(signal);
-    let tell = |crash| ON_CRASH.get().map_or((), |on_crash| on_crash(crash));
+    let mut tell = |crash| match (ON_CRASH.get(), address, crash) {
+        (Some(on_crash), Some(address), Crash::Signal { .. }) => {
+            from_caller_of_bad_code(interrupted, address, || on_crash(crash))
+        }
+        (on_crash, ..) => on_crash.map_or((), |on_crash| on_crash(crash)),
+    };
     match chained.handler.load(Relaxed) {
         SIG_IGN if was_sent => {}
         SIG_DFL | SIG_IGN => {

@@ -246,6 +246,23 @@ pub(super) fn resume_after_fault(context: &mut libc::ucontext_t) -> bool {
     is_ours
 }
 
+/// No unwinder gets past a call to an address that has no code, so such a call is undone while `unwind` runs.
+pub(super) fn from_caller_of_bad_code(context: &mut libc::ucontext_t, address: u64, unwind: impl FnOnce()) {
+    let registers = &mut context.uc_mcontext.gregs;
+    let (original, [instruction, stack]) = (*registers, [libc::REG_RIP, libc::REG_RSP].map(|it| it as usize));
+    let mut caller = 0i64;
+    // SAFETY: a guarded copy may read any address.
+    let mut pop = || unsafe { try_copy((&raw mut caller).cast(), original[stack] as *const u8, 8) };
+    if original[instruction].cast_unsigned() == address && pop().is_ok() {
+        registers[instruction] = caller.wrapping_sub(1);
+        registers[stack] = original[stack].wrapping_add(8);
+    }
+    // The unwinder reads the registers from the signal's frame.
+    std::hint::black_box(&mut *registers);
+    unwind();
+    *registers = original;
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
