@@ -178,6 +178,7 @@ build_once "$stacks/linters" install_linters "$stacks/linters" 'ruff>=0.6,<1' my
 build_once "$stacks/cuda-bindings" "$stacks/linters/bin/pip" install -q --target "$stacks/cuda-bindings" \
 	--python-version 3.13 --only-binary :all: 'cuda-bindings==13.*' 'nvidia-cuda-runtime==13.*' \
 	'nvidia-cuda-runtime-cu12==12.*' 'nvidia-nvml-dev-cu12==12.*'
+build_once "$stacks/perfetto" "$stacks/linters/bin/pip" install -q --target "$stacks/perfetto" 'perfetto==0.*'
 rm -f "$stacks/docker.ready"
 if docker info >/dev/null 2>&1; then
 	docker compose version >/dev/null 2>&1 || command -v docker-compose >/dev/null || install_missing docker-compose

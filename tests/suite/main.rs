@@ -13,6 +13,7 @@ mod containers;
 mod demands;
 mod doctor;
 mod explanations;
+mod explore;
 mod faults;
 mod findings;
 mod gpus;
@@ -130,6 +131,7 @@ fn main() -> ExitCode {
         perftest::add,
         mpi::add,
         faults::add,
+        explore::add,
         findings::add,
         alarms::add,
         stock::add,

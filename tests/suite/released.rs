@@ -226,7 +226,7 @@ fn shared(file: &str) -> PathBuf {
 /// Gives the fields that today's dissector finds in each packet of a capture.
 fn decode(capture: &[u8]) -> String {
     fs::write(shared("decoded.pcapng"), capture).unwrap();
-    let script = "softefa dissector > softefa.lua; tshark -X lua_script:softefa.lua -r /mnt/built/decoded.pcapng -T json";
+    let script = "softefa dissector > softefa.lua; tshark -X lua_script:softefa.lua -r /mnt/built/decoded.pcapng -Y softefa -T json";
     let output = sandbox::run(Stack::Host, script).succeeded().stdout;
     let faults = ["_ws.expert", "_ws.malformed", "_ws.lua.error"];
     assert!(!faults.iter().any(|it| output.contains(it)), "tshark finds fault with a packet:\n{output}");

@@ -43,6 +43,8 @@ const TABLE: &[(&str, &[Property])] = &[
     ("a_blocked_destination_holds_up_no_other", &[AcrossLink, NoGuest]),
     ("a_stopped_peer_outlasts_the_time_out", &[AcrossLink, NoGuest]),
     ("a_status_is_injected_on_the_nth_operation", &[NoGuest]),
+    ("a_late_receive_holds_up_its_caller", &[NeedsHooks, NoGuest]),
+    ("a_rule_kills_a_peer_at_its_nth_request", &[NoGuest]),
     ("delay_and_rate_take_their_time", &[NoGuest]),
     ("datagrams_are_lost_in_silence_and_never_repeated", &[NoGuest]),
     ("large_transfers_stay_intact_under_heavy_faults", &[NoGuest]),

@@ -120,6 +120,32 @@ SCENARIO(a_status_is_injected_on_the_nth_operation)
 	check_outcome(&a, IBV_WC_SUCCESS, OK);
 }
 
+SCENARIO(a_late_receive_holds_up_its_caller)
+{
+	struct endpoint a, b;
+	open_pair(&a, &b, (struct options){ 0 });
+	FAULT("add late=100ms,nth=1");
+	check_outcome(&a, IBV_WC_SUCCESS, OK);
+	double start = seconds();
+	check_delivery(&a, &b);
+	CHECK(seconds() - start >= 0.1);
+}
+
+SCENARIO(a_rule_kills_a_peer_at_its_nth_request)
+{
+	FAULT("add kill,node=node1,op=write,nth=3");
+	struct partner partner = fork_onto("node1");
+	struct endpoint e = open_endpoint((struct options){ 0 });
+	connect_to(partner, &e);
+	while (!partner.child)
+		pause();
+	EQUAL(outcome(&e, IBV_WR_RDMA_READ, span(&e, 0, 8), 0), OK);
+	check_outcome(&e, IBV_WC_SUCCESS, OK);
+	check_outcome(&e, IBV_WC_SUCCESS, OK);
+	CHECK(outcome(&e, IBV_WR_RDMA_WRITE, span(&e, 0, 8), 0) != OK);
+	EQUAL(status_of(partner.child), 128 + SIGKILL);
+}
+
 SCENARIO(delay_and_rate_take_their_time)
 {
 	struct endpoint a, b;
