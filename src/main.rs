@@ -41,6 +41,9 @@ fn dispatch() -> Result<u8> {
     }
     let Parsed::Command(command) = cli::parse()? else { return Ok(0) };
     match *command {
+        Command::Status(_) | Command::Fault(_) if vm::is_call_from_guest() => {
+            init::calls::call(&std::env::args().skip(1).collect::<Vec<_>>())
+        }
         Command::Run(arguments) => run::run(&arguments),
         Command::Pair(arguments) => pair::run(&arguments),
         Command::Vm(arguments) => vm::run(&arguments),

@@ -12,6 +12,11 @@ use serde::{Deserialize, Serialize};
 pub const INIT: &str = "/softefa-guest-init";
 /// The initramfs has the [`Job`] in this file.
 pub const JOB: &str = "/job";
+/// This folder of the initramfs has init's libraries, and is its `LD_LIBRARY_PATH`.
+pub const LIBRARIES: &str = "/libraries";
+/// That folder has the dynamic loader under this name.
+pub const LOADER: &str = "loader";
+pub const DRIVER: &str = "efa";
 pub const ROOT_TAG: &str = "root";
 pub const MODULES_TAG: &str = "modules";
 pub const CHUNK: usize = 32 << 10;
@@ -41,6 +46,11 @@ pub struct Job {
     pub has_outside_network: bool,
     pub terminal: Terminal,
     pub reports_listening: bool,
+    /// The driver probes only after [`FromGuest::Loaded`] and [`ToGuest::Probe`].
+    pub has_debugger: bool,
+    /// After the command, init unbinds the driver and looks for what it has left.
+    pub audits: bool,
+    pub sends_coverage: bool,
 }
 
 /// The size of the host's terminal, and which of the standard streams are connected to it.
@@ -75,6 +85,18 @@ pub enum ToGuest {
     /// The stream has lost its reader on the host.
     Close(Stream),
     PowerOff,
+    Probe,
+    /// The card behind the root port with this address has gone.
+    Remove(String),
+    Rescan,
+    Reply(Reply),
+}
+
+/// Part of the outcome of a [`FromGuest::Call`].
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Output(Stream, Vec<u8>),
+    Exited(u8),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,8 +107,24 @@ pub enum FromGuest {
     Signalled,
     Listening,
     Exited(u8),
-    CannotRun { errno: i32 },
+    CannotRun {
+        errno: i32,
+    },
     Failed(String),
+    /// This has the name and the address of each section of a module.
+    Sections {
+        module: String,
+        sections: Vec<(String, String)>,
+    },
+    Loaded,
+    /// The kernel has let go of the card behind this root port.
+    Removed(String),
+    /// A program in the guest has run `softefa` with these arguments.
+    Call(Vec<String>),
+    /// This is a line of a report that the kernel does not print on its console.
+    Report(String),
+    /// This is the next part of the counts that gcov would have written to this path.
+    Coverage(String, Vec<u8>),
 }
 
 /// Frames start and end with a zero, so the half that a rebooting guest leaves spoils no other.

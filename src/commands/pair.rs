@@ -121,10 +121,15 @@ fn prepare_guests(
     arguments: &Pair,
     [server, client]: &[NodeName; 2],
 ) -> Result<[Guest; 2]> {
-    let first = arguments.guest.prepare(session, server, Role::Server, arguments.server_words())?;
+    let first = arguments.guest.prepare(session, server, Role::Server, arguments.server_words(), None)?;
     let words = arguments.client_words(launcher::address_of(&session.cards_of(server)?[0]).into());
-    let second =
-        arguments.guest.prepare(session, client, Role::ClientOf(first.directory.clone().into()), words)?;
+    let second = arguments.guest.prepare(
+        session,
+        client,
+        Role::ClientOf(first.directory.clone().into()),
+        words,
+        None,
+    )?;
     Ok([first, second])
 }
 

@@ -18,6 +18,7 @@ use crate::options::{AdminApiOption, RunOptions, UserCommand};
 use crate::session::{self, Session, cannot_run, panics};
 
 #[derive(Args)]
+#[command(mut_arg("words", |it| it.required(false).required_unless_present("disk")))]
 pub struct Vm {
     /// The guest's node, which it has to itself
     #[arg(long, value_name = "NAME", default_value = "node0")]
@@ -31,6 +32,11 @@ pub struct Vm {
 
     #[command(flatten)]
     pub guest: GuestOptions,
+
+    /// Boot this raw or qcow2 image, which stays unchanged, and show its serial console
+    #[arg(long, value_name = "IMAGE", value_parser = OsStringValueParser::new().try_map(file), help_heading = HEADING)]
+    #[arg(conflicts_with_all = ["words", "kernel", "kernel_src", "append", "root", "module", "module_src", "share", "gdb", "coverage", "gpus"])]
+    disk: Option<OsString>,
 }
 
 pub const HEADING: &str = "Guests";
@@ -38,9 +44,17 @@ pub const HEADING: &str = "Guests";
 #[derive(Args)]
 #[command(next_help_heading = HEADING)]
 pub struct GuestOptions {
-    /// `latest`, `6.12`, or the path of a bzImage or vmlinux
-    #[arg(long, default_value = "latest", value_parser = OsStringValueParser::new().try_map(kernel))]
-    kernel: KernelChoice,
+    /// `latest`, `6.12`, `debug`, or the path of a bzImage or vmlinux [default: latest, or with --coverage debug]
+    #[arg(long, value_parser = OsStringValueParser::new().try_map(kernel))]
+    kernel: Option<KernelChoice>,
+
+    /// Build a debug kernel from this tree of Linux, and boot it
+    #[arg(long, value_name = "DIR", value_parser = OsStringValueParser::new().try_map(directory), conflicts_with = "kernel")]
+    kernel_src: Option<OsString>,
+
+    /// Add the lines that the driver runs to lcov.info and summary.txt in this directory
+    #[arg(long, value_name = "DIR")]
+    coverage: Option<PathBuf>,
 
     /// Add this to the kernel's command line
     #[arg(long, value_name = "OPTIONS", allow_hyphen_values = true)]
@@ -96,8 +110,10 @@ fn kernel(text: OsString) -> Result<KernelChoice> {
     Ok(match text.to_str() {
         Some("latest") => KernelChoice::Latest,
         Some("6.12") => KernelChoice::Stable,
+        Some("debug") => KernelChoice::Debug(None),
         _ => KernelChoice::File(
-            file(text).map_err(|error| anyhow::anyhow!("{error}; give latest, 6.12 or a kernel image"))?,
+            file(text)
+                .map_err(|error| anyhow::anyhow!("{error}; give latest, 6.12, debug or a kernel image"))?,
         ),
     })
 }
@@ -123,20 +139,39 @@ pub struct Guest {
 }
 
 impl GuestOptions {
+    fn kernel(&self) -> Result<KernelChoice> {
+        Ok(match (&self.kernel, &self.coverage) {
+            (Some(KernelChoice::Latest | KernelChoice::Stable), Some(_)) => {
+                bail!("Debian's kernels have no gcov, so --coverage needs --kernel debug")
+            }
+            (Some(kernel), _) => kernel.clone(),
+            (None, None) if self.kernel_src.is_none() => KernelChoice::Latest,
+            (None, _) => KernelChoice::Debug(self.kernel_src.clone()),
+        })
+    }
+
     pub fn prepare(
         &self,
         session: &mut Session,
         node: &NodeName,
         role: Role,
         command: Vec<OsString>,
+        disk: Option<OsString>,
     ) -> Result<Guest> {
+        let kernel = self.kernel()?;
+        let coverage = self.coverage.as_ref().map(|path| {
+            let made = fs::create_dir_all(path).and_then(|()| fs::canonicalize(path));
+            made.map(Into::into).with_context(|| format!("cannot make {} for --coverage", path.display()))
+        });
         let here = std::env::current_dir().context("cannot share the current directory")?;
         let spec = Spec {
             fabric: session.fabric().path().into(),
             node: node.clone(),
             command,
             role,
-            kernel: self.kernel.clone(),
+            kernel,
+            disk,
+            coverage: coverage.transpose()?,
             root: self.root.clone(),
             append: self.append.clone(),
             modules: self.module.clone(),
@@ -164,7 +199,13 @@ impl GuestOptions {
 pub fn run(arguments: &Vm) -> Result<u8> {
     let Vm { node, command, .. } = arguments;
     session::conduct(&arguments.common, std::slice::from_ref(node), |session| {
-        let mut guest = arguments.guest.prepare(session, node, Role::Alone, command.words.clone())?;
+        let mut guest = arguments.guest.prepare(
+            session,
+            node,
+            Role::Alone,
+            command.words.clone(),
+            arguments.disk.clone(),
+        )?;
         Ok(session.run_to_end(&mut guest.launcher))
     })
 }
@@ -181,4 +222,11 @@ pub fn launch_guest(directory: &Path) -> Result<u8> {
             cannot_run(&spec.command[0], &error, "a guest sees only its own root and the shared directories")
         }
     })
+}
+
+/// Says whether this is a guest of ours, and the command line names no fabric within it.
+pub fn is_call_from_guest() -> bool {
+    softefa_qemu::init::calls::are_served()
+        && std::env::var_os(softefa_fabric::environment::FABRIC).is_none()
+        && std::env::args_os().all(|it| it.to_str().is_some_and(|it| !it.starts_with("--fabric")))
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use nix::libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 use serde::Serialize;
+use softefa_device_model::error::FindingKind;
 
 use super::fault::Trial;
 use super::sanitizer;
@@ -14,8 +15,8 @@ use crate::report::symbols::{SourceLocation, chain};
 const CRASH_SIGNALS: [i32; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
 /// So many of the innermost frames say where a program has ended.
 const FRAMES_OF_PLACE: usize = 2;
-/// A guest's launcher starts to tell of its kernel's reports with these.
-const KERNEL_MARKERS: [&str; 2] = ["the kernel reported ", "the guest's kernel panicked: "];
+/// A guest's launcher tells of a panic with these words.
+const PANIC: &str = "the guest's kernel panicked: ";
 const LONGEST_PLACE: usize = 120;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::EnumString)]
@@ -81,12 +82,22 @@ fn without_numbers(line: &str) -> String {
     pieces.flat_map(str::chars).take(LONGEST_PLACE).collect::<String>().trim_end().into()
 }
 
+fn without_parameters(function: &str) -> String {
+    function
+        .split_once('(')
+        .filter(|(name, _)| !name.is_empty() && !name.ends_with(':'))
+        .map_or(function, |it| it.0)
+        .into()
+}
+
 impl Symptom {
     /// `otherwise` names the place if there are no frames.
     fn new(kind: SymptomKind, lines: Vec<String>, frames: Vec<SourceLocation>, otherwise: String) -> Self {
         let innermost = &frames[..frames.len().min(FRAMES_OF_PLACE)];
-        let functions: Vec<_> =
-            innermost.iter().map(|it| it.function.clone().unwrap_or_else(|| it.to_string())).collect();
+        let functions: Vec<_> = innermost
+            .iter()
+            .map(|it| it.function.as_deref().map_or_else(|| it.to_string(), without_parameters))
+            .collect();
         let (name, place) = if frames.is_empty() {
             (format!("{kind}: {otherwise}"), otherwise)
         } else {
@@ -112,7 +123,7 @@ pub fn judge(trial: &Trial, observation: &Observation, output: &str, usual: &Usu
     let otherwise =
         || last_words.map_or_else(|| format!("status {exit_status} without a word"), without_numbers);
     let mut own_lines = output.lines().filter(|line| line.starts_with("softefa: "));
-    let kernel_report = own_lines.find_map(|line| KERNEL_MARKERS.iter().find_map(|it| line.split_once(it)));
+    let panic = own_lines.find_map(|line| line.split_once(PANIC));
     let fatal_signal = Some(i32::from(*exit_status) - 128).filter(|it| CRASH_SIGNALS.contains(it));
 
     if let Some((headline, frames)) = sanitizer::report(output) {
@@ -120,13 +131,11 @@ pub fn judge(trial: &Trial, observation: &Observation, output: &str, usual: &Usu
             .into_iter()
             .chain((!frames.is_empty()).then(|| format!("  in {}", chain(&frames))));
         bug(Sanitizer, lines.collect(), frames, without_numbers(headline))
-    } else if let Some((_, report)) = kernel_report {
-        bug(
-            Kernel,
-            vec![format!("the guest's kernel reported {report}")],
-            Vec::new(),
-            without_numbers(report),
-        )
+    } else if let Some(report) = misuse.as_ref().filter(|it| it.kind == FindingKind::KernelReport) {
+        let message = report.lines[0].split_once("): ").map_or(&*report.lines[0], |it| it.1);
+        bug(Kernel, report.lines.clone(), report.frames.clone(), without_numbers(message))
+    } else if let Some((_, reason)) = panic {
+        bug(Kernel, vec![format!("{PANIC}{reason}")], Vec::new(), without_numbers(reason))
     } else if let Some(crash) = crash {
         bug(Crash, with_last_words(crash.lines()), crash.frames.clone(), otherwise())
     } else if let Some(signal) = fatal_signal {

@@ -49,7 +49,7 @@ impl Crash {
         let crash = |(process, signals): (_, Vec<_>)| {
             let (time, signal, mut frames): (_, _, Vec<_>) = signals.into_iter().next()?;
             frames.truncate(FRAMES_SHOWN);
-            let site = CallSite { call_kind: CallKind::Called, frames, python_frames: Vec::new() };
+            let site = CallSite { call_kind: CallKind::Called, frames, source_frames: Vec::new() };
             Some(Self { time, process: names.remove(process)?, signal, frames: symbols.site(&site, true) })
         };
         let mut crashes: Vec<_> = signals.into_iter().filter_map(crash).collect();

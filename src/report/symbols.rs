@@ -7,7 +7,7 @@ use std::path::Path;
 
 use addr2line::Loader;
 use serde::{Deserialize, Serialize};
-use softefa_fabric::telemetry::{CallSite, Frame, PythonFrame};
+use softefa_fabric::telemetry::{CallSite, Frame, SourceFrame};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SourceLocation {
@@ -23,8 +23,8 @@ pub fn chain(frames: &[SourceLocation]) -> String {
     frames.iter().map(ToString::to_string).collect::<Vec<_>>().join(" < ")
 }
 
-impl From<&PythonFrame> for SourceLocation {
-    fn from(PythonFrame { function, file, line }: &PythonFrame) -> Self {
+impl From<&SourceFrame> for SourceLocation {
+    fn from(SourceFrame { function, file, line }: &SourceFrame) -> Self {
         Self {
             module: file.clone(),
             address: 0,
@@ -65,8 +65,8 @@ pub struct Symbols(HashMap<(String, u64), Option<Loader>>);
 impl Symbols {
     pub fn site(&mut self, site: &CallSite, wants_names: bool) -> Vec<SourceLocation> {
         let native = site.frames.iter().flat_map(|frame| self.locations(frame, wants_names));
-        let native = native.filter(|it| site.python_frames.is_empty() || !it.is_python_glue());
-        native.chain(site.python_frames.iter().map(Into::into)).collect()
+        let native = native.filter(|it| site.source_frames.is_empty() || !it.is_python_glue());
+        native.chain(site.source_frames.iter().map(Into::into)).collect()
     }
 
     /// Returns several locations where functions were inlined, the innermost first.

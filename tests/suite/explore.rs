@@ -174,5 +174,8 @@ fn guests_are_explored_too() {
         "explore/interrupt.sh 'found: crash' --vm --share /mnt/built -- /mnt/built/{} makes_do_with_no_qp_at_all",
         planted()
     );
-    sandbox::script(Stack::Host, &words).exited(1).printed("SIGFPE").printed("softefa vm --share /mnt/built --check --fault ");
+    sandbox::script(Stack::Host, &words)
+        .exited(1)
+        .printed("SIGFPE")
+        .printed("softefa vm --share /mnt/built --check --fault ");
 }

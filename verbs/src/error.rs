@@ -117,6 +117,8 @@ impl Error {
         match self {
             Self::Card(AdminError::Injected(error::Errno::ENOMEM)) | Self::Memlock { .. } => Errno::NOMEM,
             Self::Card(AdminError::Injected(error::Errno::EOPNOTSUPP)) => Errno::OPNOTSUPP,
+            Self::Card(AdminError::Injected(error::Errno::ETIME)) => Errno::TIME,
+            Self::Card(AdminError::Injected(error::Errno::ENODEV)) => Errno::NODEV,
             Self::Card(AdminError::Exhausted(_)) | Self::RingTooLarge(_) | Self::QueueFull => Errno::NOMEM,
             Self::Card(AdminError::Unsupported(_))
             | Self::Unsupported(_)

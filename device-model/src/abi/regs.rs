@@ -63,6 +63,8 @@ pub const CAPS_CONTIGUOUS_QUEUE_REQUIRED: u32 = 1;
 /// The unit of this timeout is 100 ms.
 pub const CAPS_RESET_TIMEOUT: Field = Field(0x3e);
 pub const CAPS_DMA_ADDR_WIDTH: Field = Field(0xff00);
+/// The unit of this timeout is 100 ms too.
+pub const CAPS_ADMIN_CMD_TO: Field = Field(0xf_0000);
 
 pub const AQ_CAPS_AQ_DEPTH: Field = Field(0xffff);
 pub const AQ_CAPS_AQ_ENTRY_SIZE: Field = Field(0xffff_0000);
@@ -74,6 +76,9 @@ pub const ACQ_CAPS_ACQ_MSIX_VECTOR: Field = Field(0xff00_0000);
 
 pub const INTR_MASK_EN: u32 = 1;
 pub const DEV_CTL_DEV_RESET: u32 = 1;
+pub const DEV_CTL_RESET_REASON: Field = Field(0xf000_0000);
+/// This is one of `enum efa_regs_reset_reason_types`.
+pub const RESET_SHUTDOWN: u8 = 6;
 pub const DEV_STS_READY: u32 = 1;
 pub const DEV_STS_RESET_IN_PROGRESS: u32 = 1 << 3;
 

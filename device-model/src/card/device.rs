@@ -1,6 +1,7 @@
 //! What the fabric delivers packets and ACKs to.
 
-use super::Card;
+use super::{Card, is_silent};
+use crate::error::Nak;
 use crate::platform::{Ack, Header, Observer, PacketId, Platform, SharedBytes, TxContext};
 
 /// A card, with or without a PCI front end. `P` is the machine that it is plugged into.
@@ -32,6 +33,11 @@ impl<P: Platform> Device<P> for Card {
         slot: &SharedBytes,
         ack: impl FnOnce(Ack),
     ) {
+        if is_silent(platform) {
+            return if header.flags & Header::FIRST_COPY == 0 {
+                ack(Err(Nak::Lost))
+            };
+        }
         let ack = |answer| {
             platform.observer().acknowledged(header, answer);
             ack(answer);
@@ -44,6 +50,8 @@ impl<P: Platform> Device<P> for Card {
 
     #[inline(always)]
     fn on_ack(&mut self, platform: &P, context: TxContext, ack: Ack, slot: &SharedBytes) {
+        // The packet is sent again if the card wakes.
+        let ack = if is_silent(platform) { Err(Nak::Lost) } else { ack };
         self.handle_ack(platform, context, ack, slot);
     }
 }

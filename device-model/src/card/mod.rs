@@ -34,7 +34,7 @@ use crate::error::{FailedWr, WcError, WqeError, WrKind};
 use crate::objects::{
     AddressHandles, BLANK_CQE, BlockOrder, CompletionQueue, MrTable, Numbering, QueuePair, Table,
 };
-use crate::platform::{Fetch, Memory, Observer, PacketPort, Platform};
+use crate::platform::{Condition, Fetch, Memory, Observer, PacketPort, Platform};
 use crate::profile::Profile;
 
 /// One owner's part of a card.
@@ -59,6 +59,13 @@ pub struct Card {
     /// This is set once any CQ has been created with events, or with checks enabled.
     pub(crate) reads_cq_doorbells: bool,
     pub(crate) checker: Option<Checker>,
+    /// It could not transmit when it last tried, so its timers mean nothing.
+    was_silent: bool,
+}
+
+#[inline(always)]
+pub(crate) fn is_silent(platform: &impl Platform) -> bool {
+    platform.observer().condition() != Condition::Working
 }
 
 impl Card {
@@ -147,7 +154,7 @@ impl Card {
     /// Returns the [time](Platform::now) at which the card next needs a step, if nothing else happens.
     pub fn deadline(&self, now: Duration) -> Option<Duration> {
         let checker = self.checker.as_ref().filter(|_| self.has_unsent()).and_then(|it| it.deadline(now));
-        checker.into_iter().chain(self.requester.deadline()).min()
+        checker.into_iter().chain(self.requester.deadline()).min().filter(|_| !self.was_silent)
     }
 
     /// Counts the requests that the card has ever taken on.
@@ -190,7 +197,9 @@ impl Card {
 
     #[inline(never)]
     fn fetch_requests(&mut self, platform: &impl Platform, port: &mut impl PacketPort, index: usize) -> bool {
-        let Some((&number, qp)) = self.qps.get_index(index) else { return false };
+        let Some((&number, qp)) = self.qps.get_index(index).filter(|_| !is_silent(platform)) else {
+            return false;
+        };
         match qp.state {
             QpState::Rts => {}
             QpState::Err => return self.flush_rings(platform, number),
@@ -221,7 +230,9 @@ impl Card {
     /// Fails a QP whose software has written too many WQEs without a doorbell, and returns whether it did.
     #[inline(never)]
     fn inspect_batch(&mut self, platform: &impl Platform, index: usize) -> bool {
-        let Some((&number, qp)) = self.qps.get_index(index) else { return false };
+        let Some((&number, qp)) = self.qps.get_index(index).filter(|_| !is_silent(platform)) else {
+            return false;
+        };
         let Some(violation) = qp.overlong_batch(platform.memory(), number, self.profile.max_tx_batch) else {
             return false;
         };

@@ -178,6 +178,10 @@ impl Card {
     /// Sends packets until every route is full or has nothing ready. Returns whether any left.
     #[inline(never)]
     pub fn transmit(&mut self, platform: &impl Platform, port: &mut impl PacketPort) -> bool {
+        self.was_silent = super::is_silent(platform);
+        if self.was_silent {
+            return false;
+        }
         if self.checker.is_some() {
             self.step_checker(platform, port);
         }

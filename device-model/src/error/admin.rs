@@ -46,6 +46,12 @@ pub enum Errno {
     ENOMEM,
     EINVAL,
     EOPNOTSUPP,
+    /// The card has not answered in time.
+    #[strum(disabled)]
+    ETIME,
+    /// The driver has given up on the card since.
+    #[strum(disabled)]
+    ENODEV,
 }
 
 pub(crate) fn require(valid: bool, what: &'static str, value: u32) -> Result<(), AdminError> {

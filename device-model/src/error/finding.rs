@@ -53,6 +53,8 @@ kinds! {
         UnfinishedCopy: "synchronize the stream, or an event on it, before a buffer is sent or offered \
                          to a peer",
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
+        DriverLeak: "destroy each object on the card before its last reference goes, on error paths too",
+        KernelReport: "--check prints the kernel's whole report, and --kernel debug finds more",
     }
     Error {
         OutOfBounds: "register the whole buffer",
@@ -186,6 +188,7 @@ impl Violation {
             Self::MixedGenerations { .. } => FindingKind::MixedGenerations,
             Self::LandedTwice { .. } => FindingKind::LandedTwice,
             Self::NewAh { .. } => FindingKind::NewAh,
+            Self::LeftOnCard(_) => FindingKind::DriverLeak,
             Self::PassedOn(_, error) => error.kind(),
             _ => FindingKind::DriverMistake,
         }

@@ -13,4 +13,4 @@ pub use self::completion::{
     AccessError, FailedWr, Nak, PageListError, RequestName, WcError, WqeError, WrKind,
 };
 pub use self::finding::{FindingKind, Severity};
-pub use self::violation::Violation;
+pub use self::violation::{Origin, Violation};

@@ -77,6 +77,22 @@ pub enum Violation {
     LandedTwice { qp: QpNumber, address: u64, key: Key },
     #[error("{ah} had only just been made, so a receive on {qp} reported its sender as unknown (0xffff)")]
     NewAh { qp: QpNumber, ah: AhNumber },
+    #[error("the driver reset the card without destroying {0}")]
+    LeftOnCard(Origin),
+    #[error(
+        "the driver unmapped the memory at {address:#x} before it destroyed {origin}, so the card could still use it"
+    )]
+    UnmappedInUse { address: u64, origin: Origin },
+}
+
+/// An object on the card, with the command that has made it.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("{object}, which admin command {ordinal} ({opcode}) made")]
+pub struct Origin {
+    pub object: String,
+    pub opcode: Opcode,
+    /// Commands are counted from 1, since the card's last reset.
+    pub ordinal: u64,
 }
 
 impl Violation {

@@ -75,6 +75,21 @@ impl Mr {
         self.run_at(0).start
     }
 
+    /// Returns the memory that the MR names, with neighbouring pages joined.
+    pub fn extents(&self) -> Vec<Extent> {
+        let (mut extents, mut offset) = (Vec::<Extent>::new(), 0);
+        while offset < self.size {
+            let Extent { start, length } = self.run_at(offset);
+            let length = length.min(self.size - offset);
+            match extents.last_mut().filter(|last| last.start.plus(last.length) == start) {
+                Some(last) => last.length += length,
+                None => extents.push(Extent { start, length }),
+            }
+            offset += length;
+        }
+        extents
+    }
+
     /// Returns contiguous memory that starts `offset` bytes into the MR.
     fn run_at(&self, mut offset: u64) -> Extent {
         match &self.layout {

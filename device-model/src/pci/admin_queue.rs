@@ -6,13 +6,16 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::commands::Command;
 use super::events::Producer;
-use super::{Bus, PciDevice};
+use super::{Bus, PciDevice, audit};
 use crate::abi::admin::{
     AQ_ENTRY_SIZE, AQ_ENTRY_V2_SIZE, AcqEntry, AdminApi, AdminStatus, AqCommonDesc, CHECKSUM_OFFSET, Opcode,
 };
 use crate::abi::{admin, regs};
 use crate::error::{AdminError, Errno, Violation};
-use crate::platform::{Address, CardEvent, Memory, Observer, ResourceAllocator, shared_bytes};
+use crate::platform::{
+    Address, AdminFault, CardEvent, DRIVERS_ADMIN_TIMEOUT, Memory, Mishap, Observer, ResourceAllocator,
+    shared_bytes,
+};
 
 struct SubmissionQueue {
     base: u64,
@@ -27,15 +30,15 @@ struct SubmissionQueue {
 #[derive(Clone, Copy)]
 struct PendingFault {
     runs_at: Duration,
-    injected: Option<Errno>,
+    fault: AdminFault,
 }
 
 #[derive(Default)]
 pub(super) struct AdminQueue {
     commands: Option<SubmissionQueue>,
     completions: Option<Producer>,
-    /// A fault rule has failed a command, so an object may exist that the driver has tried to destroy.
-    has_injected_failure: bool,
+    /// A fault rule holds each of these back until its time.
+    late_completions: Vec<(Duration, AcqEntry)>,
 }
 
 impl AdminQueue {
@@ -78,6 +81,14 @@ impl PciDevice {
     /// Executes the next admin command, and returns whether there was one. It takes only one at a time,
     /// because a long page list takes long to read.
     pub fn run_command(&mut self, bus: &impl Bus, allocator: &mut impl ResourceAllocator) -> bool {
+        if self.is_silent(bus) {
+            return false;
+        }
+        if let Some(index) = self.admin.late_completions.iter().position(|&(due, _)| due <= bus.now()) {
+            let (_, completion) = self.admin.late_completions.remove(index);
+            self.complete_command(bus, completion, false);
+            return true;
+        }
         let Some(ring) = self.admin.commands.as_mut().filter(|ring| ring.fetched != ring.producer_index)
         else {
             return false;
@@ -88,11 +99,16 @@ impl PciDevice {
         let entry = &mut [0; AQ_ENTRY_V2_SIZE][..ring.entry_size];
         let read = bus.memory().read(slot, shared_bytes(entry));
         let (header, _) = AqCommonDesc::read_from_prefix(entry).expect("an entry has a header");
-        let PendingFault { runs_at, injected } = *ring.fault.get_or_insert_with(|| {
-            let admin_fault =
-                Opcode::from_repr(header.opcode).map(|it| allocator.admin_fault(it)).unwrap_or_default();
-            PendingFault { runs_at: bus.now() + admin_fault.stall, injected: admin_fault.fail }
+        let opcode = Opcode::from_repr(header.opcode);
+        let PendingFault { runs_at, fault } = *ring.fault.get_or_insert_with(|| {
+            let fault = opcode.map(|it| allocator.admin_fault(it)).unwrap_or_default();
+            PendingFault { runs_at: bus.now() + fault.stall, fault }
         });
+        let injected = fault.fail;
+        // Under an emulated CPU, half the time-out may be enough for the driver to give up.
+        self.audit.is_excused |= injected.is_some() && opcode.is_some_and(audit::destroys)
+            || fault.completion.is_some()
+            || fault.stall >= bus.admin_timeout().unwrap_or(DRIVERS_ADMIN_TIMEOUT) / 2;
         if bus.now() < runs_at {
             return false;
         }
@@ -103,7 +119,6 @@ impl PciDevice {
             return true;
         }
 
-        self.admin.has_injected_failure |= injected.is_some();
         let mut completion =
             AcqEntry { command: header.command_id & AqCommonDesc::COMMAND_ID, ..Default::default() };
         let outcome = parse_entry(entry, header, phase).and_then(|command| {
@@ -111,6 +126,7 @@ impl PciDevice {
                 Some(errno) => Err(AdminError::Injected(errno)),
                 None => self.execute(bus, allocator, &command),
             };
+            self.audit_command(bus, &command, result.as_ref().ok());
             bus.observer()
                 .note(|| CardEvent::Command { opcode: command.opcode, has_failed: result.is_err() });
             result.map_err(|error| Violation::Refused(command.opcode, error))
@@ -119,18 +135,31 @@ impl PciDevice {
             Ok(response) => completion.response_specific_data = response.0,
             Err(violation) => {
                 completion.status = status_of(&violation) as u8;
-                bus.observer().warn(classify(violation, self.admin.has_injected_failure));
+                bus.observer().warn(classify(violation, self.audit.is_excused));
             }
         }
-        if let Some(ring) = &mut self.admin.completions {
-            completion.flags = ring.phase().into();
-            if self.api >= AdminApi::CheckedCompletions {
-                completion.checksum = admin::checksum(completion.as_bytes());
+        match fault.completion {
+            Some(Mishap::Lost) => {}
+            Some(Mishap::Late(delay)) => self.admin.late_completions.push((bus.now() + delay, completion)),
+            Some(Mishap::Repeated) => (0..2).for_each(|_| self.complete_command(bus, completion, false)),
+            mishap @ (Some(Mishap::Malformed) | None) => {
+                self.complete_command(bus, completion, mishap.is_some())
             }
-            ring.push(bus, "the admin completion queue", completion.as_mut_bytes(), 0);
-            self.registers.interrupt(bus, ring.vector);
         }
         true
+    }
+
+    fn complete_command(&mut self, bus: &impl Bus, mut completion: AcqEntry, is_malformed: bool) {
+        let Some(ring) = &mut self.admin.completions else { return };
+        completion.flags = ring.phase().into();
+        if self.api >= AdminApi::CheckedCompletions {
+            completion.checksum = admin::checksum(completion.as_bytes());
+        }
+        if is_malformed {
+            completion.command ^= AqCommonDesc::COMMAND_ID;
+        }
+        ring.push(bus, "the admin completion queue", completion.as_mut_bytes(), 0);
+        self.registers.interrupt(bus, ring.vector);
     }
 }
 
@@ -164,7 +193,7 @@ fn status_of(violation: &Violation) -> AdminStatus {
 }
 
 /// Separates the driver's own violations from errors that a correct driver meets on behalf of its callers.
-fn classify(violation: Violation, has_injected_failure: bool) -> Violation {
+fn classify(violation: Violation, is_excused: bool) -> Violation {
     use AdminError::*;
     let Violation::Refused(opcode, error) = violation else { return violation };
     let is_passed_on = match error {
@@ -174,8 +203,11 @@ fn classify(violation: Violation, has_injected_failure: bool) -> Violation {
         OutOfRange { .. } | Conflict(_) => {
             matches!(opcode, Opcode::CreateCq | Opcode::CreateQp | Opcode::ModifyQp)
         }
-        InUse(_) => has_injected_failure,
         _ => false,
     };
-    if is_passed_on { Violation::PassedOn(opcode, error) } else { Violation::Refused(opcode, error) }
+    if is_passed_on || is_excused {
+        Violation::PassedOn(opcode, error)
+    } else {
+        Violation::Refused(opcode, error)
+    }
 }

@@ -58,7 +58,7 @@ impl Producer {
     }
 }
 
-/// The asynchronous event notification queue. Keep-alives are all that the card has to tell.
+/// The asynchronous event notification queue.
 #[derive(Default)]
 pub(super) struct Aenq {
     ring: Option<Producer>,
@@ -76,20 +76,32 @@ impl Aenq {
 
     /// Writes a keep-alive if one is due, and returns the vector to interrupt on.
     pub fn keep_alive(&mut self, bus: &impl Bus) -> Option<u8> {
-        let ring = self.ring.as_mut().filter(|_| self.enabled_groups & AenqGroup::KeepAlive.bit() != 0)?;
         let now = bus.now();
-        let is_full = ring.produced.wrapping_sub(self.consumed) >= ring.depth;
-        if is_full || self.last_keep_alive.is_some_and(|last| now < last + KEEP_ALIVE_INTERVAL) {
+        if !self.has_room_for(AenqGroup::KeepAlive)
+            || self.last_keep_alive.is_some_and(|last| now < last + KEEP_ALIVE_INTERVAL)
+        {
             return None;
         }
         self.last_keep_alive = Some(now);
+        if bus.drops_keep_alive() { None } else { self.push(bus, AenqGroup::KeepAlive) }
+    }
+
+    fn has_room_for(&self, group: AenqGroup) -> bool {
+        self.enabled_groups & group.bit() != 0
+            && self.ring.as_ref().is_some_and(|ring| ring.produced.wrapping_sub(self.consumed) < ring.depth)
+    }
+
+    /// Returns the vector to interrupt on.
+    pub fn push(&mut self, bus: &impl Bus, group: AenqGroup) -> Option<u8> {
+        let has_room = self.has_room_for(group);
+        let ring = self.ring.as_mut().filter(|_| has_room)?;
         let mut entry = AenqEntry {
-            group: AenqGroup::KeepAlive as u16,
+            group: group as u16,
             flags: ring.phase().into(),
-            timestamp: now.as_micros().wrapping_as(),
+            timestamp: bus.now().as_micros().wrapping_as(),
             ..Default::default()
         };
-        tracing::debug!("keep-alive");
+        tracing::debug!("notification {group:?}");
         ring.push(
             bus,
             "the notification queue",

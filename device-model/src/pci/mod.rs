@@ -1,6 +1,7 @@
 //! The card as a driver meets it: registers, an admin queue and interrupts, in front of a [`Card`].
 
 mod admin_queue;
+mod audit;
 mod bars;
 mod commands;
 mod events;
@@ -11,17 +12,18 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use self::admin_queue::AdminQueue;
+use self::audit::Audit;
 pub use self::bars::{Bars, DOORBELLS, SEND_RINGS};
 use self::events::{Aenq, EventQueues};
 use self::registers::Registers;
-use crate::abi::admin::AdminApi;
+use crate::abi::admin::{AdminApi, AenqGroup};
 use crate::abi::io::CqDoorbell;
 use crate::abi::{Counter, CqNumber, Gid};
 use crate::card::{Card, Device};
 use crate::error::Violation;
 use crate::platform::{
-    Ack, Address, Header, Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator, SharedBytes,
-    TxContext,
+    Ack, Address, Condition, Header, Memory, Observer, PacketId, PacketPort, Platform, ResourceAllocator,
+    SharedBytes, TxContext,
 };
 use crate::profile::Profile;
 
@@ -39,6 +41,14 @@ pub trait Bus {
     fn signal(&self, vector: u8);
     /// Returns the sum of what [`Observer::count`] was given for `counter`.
     fn total(&self, counter: Counter) -> u64;
+    /// Returns how long the card asks its driver to wait for a command, if a fault rule says.
+    fn admin_timeout(&self) -> Option<Duration> {
+        None
+    }
+    /// Says whether a fault rule drops the keep-alive that is due.
+    fn drops_keep_alive(&self) -> bool {
+        false
+    }
 }
 
 /// A card behind its PCI front end.
@@ -50,6 +60,7 @@ pub struct PciDevice {
     registers: Registers,
     admin: AdminQueue,
     aenq: Aenq,
+    audit: Audit,
     /// This is a cell because the card raises events while it is itself borrowed.
     events: RefCell<EventQueues>,
 }
@@ -64,6 +75,7 @@ impl PciDevice {
             registers: Registers::default(),
             admin: AdminQueue::default(),
             aenq: Aenq::default(),
+            audit: Audit::default(),
             events: RefCell::default(),
         }
     }
@@ -93,15 +105,30 @@ impl PciDevice {
         self.registers = Registers::default();
         self.admin = AdminQueue::default();
         self.aenq = Aenq::default();
+        self.audit = Audit::default();
         self.events = RefCell::default();
     }
 
     /// Sends a keep-alive if one is due, and calls [`Card::step`].
     pub fn step(&mut self, bus: &impl Bus, port: &mut impl PacketPort) -> bool {
+        if self.is_silent(bus) {
+            return false;
+        }
         if let Some(vector) = self.aenq.keep_alive(bus) {
             self.registers.interrupt(bus, vector);
         }
         self.card.step(&EqPlatform { bus, events: &self.events }, port)
+    }
+
+    /// Tells the driver of a fatal error or a warning, and returns whether it was listening.
+    pub fn notify(&mut self, bus: &impl Bus, group: AenqGroup) -> bool {
+        self.aenq.push(bus, group).map(|vector| self.registers.interrupt(bus, vector)).is_some()
+    }
+
+    fn is_silent(&mut self, bus: &impl Bus) -> bool {
+        let is_silent = bus.observer().condition() != Condition::Working;
+        self.audit.is_excused |= is_silent;
+        is_silent
     }
 
     /// Handles a store to the doorbell BAR. Every store beyond [`Bars::shared_doorbell_bytes`] must come
@@ -114,6 +141,7 @@ impl PciDevice {
                     tracing::debug!("doorbell arms {cq}");
                     self.card.cq_armed(&EqPlatform { bus, events: &self.events }, cq);
                 }
+                None if self.audit.is_excused => {}
                 None => bus
                     .observer()
                     .warn(Violation::ArmedNothing(format!("the CQ with the doorbell {offset:#x}"))),

@@ -55,16 +55,18 @@ fn register_at(offset: u64) -> Option<Register> {
 }
 
 impl PciDevice {
-    pub fn read_register(&self, offset: u64) -> u32 {
+    pub fn read_register(&self, bus: &impl Bus, offset: u64) -> u32 {
         let Some(register) = register_at(offset) else { return 0 };
         let value = match register {
             Register::Version => regs::VERSION_MINOR_VERSION.with(self.api as u8),
             Register::ControllerVersion => {
                 regs::CONTROLLER_VERSION_SUBMINOR_VERSION.with(CONTROLLER_SUBMINOR_VERSION)
             }
-            // The timeout for admin commands is left zero, so the driver uses its own.
+            // Without a time-out for admin commands, the driver uses its own.
             Register::Caps => {
                 regs::CAPS_CONTIGUOUS_QUEUE_REQUIRED
+                    | regs::CAPS_ADMIN_CMD_TO
+                        .with(bus.admin_timeout().map_or(0, |it| it.as_millis().div_ceil(100).az::<u8>()))
                     | regs::CAPS_RESET_TIMEOUT.with(RESET_TIMEOUT)
                     | regs::CAPS_DMA_ADDR_WIDTH.with(DMA_ADDRESS_BITS)
             }
@@ -95,10 +97,17 @@ impl PciDevice {
         };
         tracing::debug!("write {register}: {value:#x}");
         if register == DevCtl && value & regs::DEV_CTL_DEV_RESET != 0 {
+            // At a shutdown the driver does not wait for programs to end.
+            if regs::DEV_CTL_RESET_REASON.get::<u8>(value) != regs::RESET_SHUTDOWN
+                && self.card.checker.is_some()
+            {
+                self.audit.close(bus);
+            }
             self.reset(allocator);
         }
         self.registers.written[register as usize / 4] = value;
 
+        let is_silent = self.is_silent(bus);
         let base = |low, high| self.registers.address(low, high);
         let shape =
             |valid: bool| if valid { Ok(()) } else { Err(Violation::QueueShape { register, caps: value }) };
@@ -120,10 +129,13 @@ impl PciDevice {
             EqDb if value & regs::EQ_DB_ARM != 0 => {
                 self.events.get_mut().arm(bus, EqNumber(regs::EQ_DB_EQN.get(value)))
             }
+            MmioRegRead if is_silent => Ok(()),
             MmioRegRead => self.respond_to_read(bus, value),
             _ => Ok(()),
         };
-        if let Err(violation) = done {
+        if let Err(violation) = done
+            && !self.audit.is_excused
+        {
             bus.observer().warn(violation);
         }
     }
@@ -134,7 +146,7 @@ impl PciDevice {
         let mut response = MmioReadResp {
             req_id: regs::MMIO_REG_READ_REQ_ID.get(request),
             reg_off,
-            reg_val: self.read_register(reg_off.into()),
+            reg_val: self.read_register(bus, reg_off.into()),
         };
         // A reset clears the address, and page zero is somebody's memory.
         if address == 0 || publish(bus.memory(), Address::host(address), response.as_mut_bytes(), 0).is_err()

@@ -1,11 +1,13 @@
 //! All that the card needs from the world around it.
 
+mod fault;
 mod memory;
 mod observer;
 mod packet;
 
 use std::time::Duration;
 
+pub use self::fault::{AdminFault, Condition, DRIVERS_ADMIN_TIMEOUT, Mishap};
 pub use self::memory::{
     Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, Stores, shared_bytes,
 };
@@ -15,7 +17,7 @@ pub use self::packet::{Ack, Attempt, FaultAction, FaultTrailer, Header, Overtaki
 pub(crate) use self::packet::{RequestId, UnackedId};
 use crate::abi::admin::Opcode;
 use crate::abi::{CqNumber, Gid, Key, Operation, QpNumber, Status};
-use crate::error::{AccessError, AdminError, Errno, Nak};
+use crate::error::{AccessError, AdminError, Nak};
 use crate::profile::Resource;
 
 /// The machine that the card is plugged into.
@@ -114,11 +116,4 @@ pub trait ResourceAllocator: Transit {
     fn card_exists(&self, card: Gid) -> bool;
     /// Returns the fault of an admin command. The card asks once for each, before it executes it.
     fn admin_fault(&mut self, opcode: Opcode) -> AdminFault;
-}
-
-/// What fault rules do to one command.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct AdminFault {
-    pub stall: Duration,
-    pub fail: Option<Errno>,
 }

@@ -64,6 +64,12 @@ pub struct FetchedRequest {
 
 /// Hears of everything that happens on one card, and has no say in it.
 pub trait Observer {
+    /// Returns what the fault rules have made of the card. They go by what the observer has seen.
+    #[inline(always)]
+    fn condition(&self) -> super::Condition {
+        super::Condition::Working
+    }
+
     fn count(&self, counter: Counter, amount: u64);
     /// A whole operation of the card `requester` has taken effect on this card.
     fn served(&self, requester: Gid, operation: Operation, bytes: u32);

@@ -127,7 +127,9 @@ impl Injector {
         self.shared.update(rules);
         self.paths.0.clear();
         self.has_faults = self.table.has_groups()
-            || rules.iter().any(|it| it.rule.acts_on_packets() || it.rule.status.is_some());
+            || rules
+                .iter()
+                .any(|it| it.rule.acts_on_packets() || it.rule.status.is_some() || it.rule.silences());
     }
 
     #[inline]
@@ -221,7 +223,11 @@ impl Injector {
                 active.rule.admin.as_ref().filter(|admin| admin.opcode.is_none_or(|it| it == opcode as u8))
                 && self.shared.is_in_force(active)
             {
-                total = AdminFault { stall: total.stall + admin.stall, fail: total.fail.or(admin.fail) };
+                total = AdminFault {
+                    stall: total.stall + admin.stall,
+                    fail: total.fail.or(admin.fail),
+                    completion: total.completion.or(admin.completion),
+                };
             }
         }
         total

@@ -10,8 +10,9 @@ use softefa_device_model::profile::Resource;
 use softefa_os::quantity::{self, percentage, rate};
 use softefa_os::spelling::unknown_word;
 
-use super::rule::{AdminEffects, Interval, PathEffects, Rule};
+use super::rule::{AdminEffects, CardEffect, Incident, Interval, PathEffects, Rule};
 use crate::topology::MAX_CARDS_PER_NODE;
+use softefa_device_model::platform::{Condition, Mishap};
 
 const MAX_LENGTH: usize = 256;
 const LONGEST_TIME: Duration = Duration::from_secs(86_400);
@@ -34,7 +35,7 @@ const LIMITS: [(&str, Resource); 6] = [
     ("max-pages", Resource::Page),
 ];
 /// Lists each key with a rule that shows its use.
-const EXAMPLES: [(&str, &str); 31] = [
+const EXAMPLES: [(&str, &str); 40] = [
     ("loss", "loss=5%"),
     ("duplicate", "duplicate=1%"),
     ("reorder", "reorder=50%"),
@@ -50,6 +51,15 @@ const EXAMPLES: [(&str, &str); 31] = [
     ("admin", "admin=create_qp,fail"),
     ("fail", "admin=reg_mr,fail=EINVAL"),
     ("stall", "admin=any,stall=2s"),
+    ("completion", "admin=reg_mr,completion=lost"),
+    ("admin-timeout", "admin-timeout=1s"),
+    ("interrupt", "interrupt=lost,nth=20"),
+    ("remove", "remove,node=node1,after=5s,for=1s"),
+    ("silent", "silent,node=node1,after=100"),
+    ("all-ones", "all-ones,node=node1,after=5s"),
+    ("reset", "reset,node=node1,after=5s"),
+    ("no-keep-alive", "no-keep-alive,for=10s"),
+    ("event", "event=fatal or event=warning"),
     ("max-qp", "max-qp=4"),
     ("max-cq", "max-cq=4"),
     ("max-pd", "max-pd=4"),
@@ -115,17 +125,19 @@ fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
     let on_path = count(&["loss", "duplicate", "reorder", "delay", "jitter", "rate", "block", "chaos"]);
     let limits = count(&LIMITS.map(|(key, _)| key)) + count(&["memlock"]);
     let status = count(&["status"]);
-    let admin = count(&["admin", "fail", "stall"]);
+    let admin = count(&["admin", "fail", "stall", "completion"]);
     let (kill, late) = (count(&["kill"]), count(&["late"]));
-    let kinds = [on_path, status, admin, limits, kill, late];
+    let on_card = count(&["remove", "silent", "all-ones", "reset", "no-keep-alive", "event"]);
+    let interrupt = count(&["interrupt"]);
+    let kinds = [on_path, status, admin, limits, kill, late, on_card, interrupt];
     let problems = [
         (
-            kinds == [0; 6] && rule.timeout.is_none(),
+            kinds == [0; 8] && rule.timeout.or(rule.admin_timeout).is_none(),
             "the rule has no effect; give one, as in loss=5%,from=node0",
         ),
         (
-            kinds.iter().filter(|&&keys| keys > 0).count() > 1,
-            "the path, a status, commands, limits, kill and late each need a rule of their own",
+            kinds.iter().filter(|&&keys| keys > 0).count() > 1 || on_card > 1,
+            "the path, a status, commands, limits and each other effect need a rule of their own",
         ),
         (
             admin > 0 && (count(&["admin"]) == 0 || admin == 1),
@@ -139,10 +151,20 @@ fn check_together(keys: &[&str], rule: &Rule) -> Result<(), &'static str> {
             admin + limits > 0 && count(&["from", "to", "between", "op"]) > 0,
             "commands and limits take only node= and card=",
         ),
+        (
+            on_card + interrupt + count(&["admin-timeout"]) > 0
+                && count(&["from", "to", "between", "op"]) > 0,
+            "a fault of the card takes only node= and card=",
+        ),
+        (
+            on_card > 0 && matches!(rule.lasting, Some(Interval::Count(_))),
+            "a fault of the card starts with after=, and lasts for a time, as in for=2s",
+        ),
         (kill > 0 && count(&["from", "to", "between"]) > 0, "kill takes only node=, card= and op="),
         (late > 0 && count(&["from", "to", "between", "op"]) > 0, "late takes only node= and card="),
         (
-            on_path + status + admin + kill + late == 0 && count(&["after", "for", "nth"]) > 0,
+            on_path + status + admin + kill + late + on_card + interrupt == 0
+                && count(&["after", "for", "nth"]) > 0,
             "limits and time-outs have no timing; use `softefa fault add` and `clear`",
         ),
         (
@@ -182,6 +204,10 @@ fn choices(key: &str) -> String {
             opcodes().map(|it| it.to_string().to_lowercase()).collect::<Vec<_>>().join(" ")
         ),
         "fail" => ", with ENOMEM, EINVAL or EOPNOTSUPP".into(),
+        "completion" | "interrupt" => {
+            ", with lost, repeated, malformed, or a time by which it is late".into()
+        }
+        "admin-timeout" => ", with a time from 100ms to 1500ms".into(),
         "op" => ", with send, read or write".into(),
         "status" => format!(", with a vendor_err from {}", describe_error_codes()),
         _ => String::new(),
@@ -196,6 +222,11 @@ impl Rule {
                 "chaos" => self.path = CHAOS,
                 "memlock" => self.memlock = true,
                 "kill" => self.kill = true,
+                "remove" => self.on_card = Some(CardEffect::Condition(Condition::Removed)),
+                "silent" => self.on_card = Some(CardEffect::Condition(Condition::Silent)),
+                "all-ones" => self.on_card = Some(CardEffect::Condition(Condition::AllOnes)),
+                "reset" => self.on_card = Some(CardEffect::Once(Incident::Reset)),
+                "no-keep-alive" => self.on_card = Some(CardEffect::NoKeepAlives),
                 "fail" => self.admin().fail = Some(Errno::ENOMEM),
                 _ => return None,
             }
@@ -219,6 +250,19 @@ impl Rule {
                     Some(opcodes().find(|it| it.to_string().eq_ignore_ascii_case(value))? as u8)
             }
             "fail" => self.admin().fail = Some(value.parse().ok()?),
+            "completion" => self.admin().completion = Some(mishap(value)?),
+            "interrupt" => self.interrupt = Some(mishap(value)?),
+            // The card's register has four bits for it, in tenths of a second.
+            "admin-timeout" => {
+                self.admin_timeout = Some(time(value).filter(|it| (100..=1500).contains(&it.as_millis()))?)
+            }
+            "event" => {
+                self.on_card = Some(CardEffect::Once(match &*value.to_lowercase() {
+                    "fatal" => Incident::FatalError,
+                    "warning" => Incident::Warning,
+                    _ => return None,
+                }))
+            }
             "stall" => self.admin().stall = time(value)?,
             "from" => self.from.node = Some(value.parse().ok()?),
             "to" => self.to.node = Some(value.parse().ok()?),
@@ -255,6 +299,15 @@ impl Rule {
 
 fn time(text: &str) -> Option<Duration> {
     quantity::duration(text).filter(|&time| time <= LONGEST_TIME)
+}
+
+fn mishap(text: &str) -> Option<Mishap> {
+    match &*text.to_lowercase() {
+        "lost" => Some(Mishap::Lost),
+        "repeated" => Some(Mishap::Repeated),
+        "malformed" => Some(Mishap::Malformed),
+        _ => time(text).map(Mishap::Late),
+    }
 }
 
 fn interval(text: &str) -> Option<Interval> {
@@ -310,6 +363,11 @@ mod tests {
             ("admin=make_qp,fail", "create_qp modify_qp"),
             ("admin=any", "name a command and its fault"),
             ("from=a", "no effect"),
+            ("remove,silent", "a rule of their own"),
+            ("remove,nth=3", "lasts for a time"),
+            ("reset,to=a", "takes only node="),
+            ("admin-timeout=2s", "from 100ms to 1500ms"),
+            ("admin=any,completion=gone", "lost, repeated, malformed"),
             ("kill,from=a", "kill takes only node="),
             ("kill,late=1ms", "a rule of their own"),
             ("late", "as in late=10ms"),

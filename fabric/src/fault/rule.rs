@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use softefa_device_model::abi::Operation;
 use softefa_device_model::error::Errno;
+use softefa_device_model::platform::{Condition, Mishap};
 use softefa_device_model::profile::Resource;
 use strum::EnumCount;
 
@@ -24,6 +25,9 @@ pub struct Rule {
     /// A call that posts receives is held up for this long.
     pub(crate) late: Option<Duration>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) on_card: Option<CardEffect>,
+    pub(crate) interrupt: Option<Mishap>,
+    pub(crate) admin_timeout: Option<Duration>,
 
     pub(crate) from: End,
     pub(crate) to: End,
@@ -50,6 +54,22 @@ pub(crate) struct AdminEffects {
     pub opcode: Option<u8>,
     pub fail: Option<Errno>,
     pub stall: Duration,
+    pub completion: Option<Mishap>,
+}
+
+/// What a rule does to a card as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum CardEffect {
+    Condition(Condition),
+    NoKeepAlives,
+    Once(Incident),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Incident {
+    Reset,
+    FatalError,
+    Warning,
 }
 
 /// The value of `after=` or `for=`.
@@ -83,7 +103,8 @@ impl Rule {
 
     /// Says whether the rule loses packets or ACKs between two cards, each given by its node and position.
     pub fn loses_between(&self, one: (&NodeName, usize), other: (&NodeName, usize)) -> bool {
-        self.path.loss > 0.0 && (self.covers_path(one, other) || self.covers_path(other, one))
+        (self.path.loss > 0.0 || self.silences())
+            && (self.covers_path(one, other) || self.covers_path(other, one))
     }
 
     /// Says whether the rule slows down packets or ACKs between two cards.
@@ -95,7 +116,7 @@ impl Rule {
 
     /// Returns the probability with which the rule loses a packet.
     pub fn loss(&self) -> f64 {
-        self.path.loss
+        if self.silences() { 1.0 } else { self.path.loss }
     }
 
     /// Says whether the rule stalls any admin command on a node.
@@ -111,6 +132,11 @@ impl Rule {
     /// Returns the limit that the rule sets on a card's use of `resource`.
     pub(crate) fn limit(&self, card: CardName, resource: Resource) -> Option<u64> {
         self.limits[resource as usize].filter(|_| self.from.covers(card))
+    }
+
+    /// Says whether the rule may make a card drop what it is sent.
+    pub(crate) fn silences(&self) -> bool {
+        matches!(self.on_card, Some(CardEffect::Condition(_)))
     }
 
     pub(crate) fn acts_on_packets(&self) -> bool {

@@ -1,8 +1,8 @@
 //! The state of the rules that all ports of a process have in common.
 
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use az::SaturatingAs;
@@ -12,9 +12,10 @@ use softefa_os::clock;
 use softefa_os::shm::Shared;
 use softefa_os::sync::locked;
 
-use super::rule::{CardName, Interval, Rule};
+use super::rule::{CardEffect, CardName, Interval, Rule};
 use super::table::{ActiveRule, Published, RuleStats};
 use crate::topology::CardId;
+use softefa_device_model::platform::Condition;
 
 /// No real queue under a `rate` rule holds more than this.
 const LONGEST_QUEUE_BITS: f64 = 8e8;
@@ -39,6 +40,8 @@ pub(crate) type OnStart = Box<dyn Fn(&str) + Send + Sync>;
 struct TriggerState {
     seen: u64,
     start: Option<Start>,
+    /// This has a bit for each card on which a rule with a [`CardEffect`] has had it.
+    struck_cards: u32,
 }
 
 /// The point at which a rule came into force.
@@ -52,9 +55,12 @@ pub(crate) struct SharedRules {
     pub published: Shared<Published>,
     pub(super) rule_stats: Shared<RuleStats>,
     states: Mutex<FxHashMap<u64, TriggerState>>,
-    /// These are the rules with `kill` or `late`, which act on the process itself.
-    on_process: Mutex<Vec<ActiveRule>>,
-    may_kill: AtomicBool,
+    /// These rules act on the process or on its cards, and not on a path.
+    pub(super) on_process: Mutex<Vec<ActiveRule>>,
+    /// A rule counts the requests that are posted or served.
+    watches_requests: AtomicBool,
+    /// This has a bit for each card that has been removed. It stays so until whoever used it has let go.
+    pub(super) removed_cards: AtomicU32,
     on_start: Option<OnStart>,
 }
 
@@ -64,15 +70,19 @@ impl SharedRules {
         rule_stats: Shared<RuleStats>,
         on_start: Option<OnStart>,
     ) -> Self {
-        let (states, on_process, may_kill) = Default::default();
-        Self { published, rule_stats, states, on_process, may_kill, on_start }
+        let (states, on_process, watches_requests, removed_cards) = Default::default();
+        Self { published, rule_stats, states, on_process, watches_requests, removed_cards, on_start }
     }
 
     /// Takes up a new set of rules.
     pub(super) fn update(&self, rules: &[ActiveRule]) {
-        *locked(&self.on_process) =
-            rules.iter().filter(|it| it.rule.kill || it.rule.late.is_some()).cloned().collect();
-        self.may_kill.store(rules.iter().any(|it| it.rule.kill), Relaxed);
+        let watches = |it: &ActiveRule| it.rule.kill || it.rule.on_card.is_some();
+        let is_on_process = |it: &&ActiveRule| {
+            watches(it) || it.rule.late.or(it.rule.admin_timeout).is_some() || it.rule.interrupt.is_some()
+        };
+        *locked(&self.on_process) = rules.iter().filter(is_on_process).cloned().collect();
+        self.watches_requests
+            .store(rules.iter().any(watches) || self.removed_cards.load(Relaxed) != 0, Relaxed);
         if rules.iter().any(|it| it.rule.late.is_some()) {
             watch_receives();
         }
@@ -82,12 +92,18 @@ impl SharedRules {
     }
 
     #[inline]
-    pub fn may_kill(&self) -> bool {
-        self.may_kill.load(Relaxed)
+    pub fn watches_requests(&self) -> bool {
+        self.watches_requests.load(Relaxed)
     }
 
     /// Counts a request that the process posts or serves, and returns the text of a rule that kills it there.
-    pub fn killer(&self, card: CardName, operation: Operation) -> Option<String> {
+    pub fn count_request(&self, card: CardName, operation: Operation) -> Option<String> {
+        for it in locked(&self.on_process)
+            .iter()
+            .filter(|it| it.rule.on_card.is_some() && it.rule.from.covers(card))
+        {
+            locked(&self.states).entry(it.id).or_default().seen += 1;
+        }
         let is_about = |rule: &Rule| rule.kill && rule.from.covers(card) && rule.covers_operation(operation);
         locked(&self.on_process)
             .iter()
@@ -100,6 +116,40 @@ impl SharedRules {
         let delay =
             |it: &ActiveRule| it.rule.late.filter(|_| it.rule.from.covers(card) && self.is_in_force(it));
         locked(&self.on_process).iter().filter_map(delay).sum()
+    }
+
+    /// Calls `apply` with the effect of each rule that is in force for a card, and with whether it has struck that
+    /// card before. `apply` returns whether it now has.
+    pub(super) fn apply_to_card(&self, card: CardName, mut apply: impl FnMut(CardEffect, bool) -> bool) {
+        for active in locked(&self.on_process).iter().filter(|it| it.rule.from.covers(card)) {
+            let Some(effect) = active.rule.on_card else { continue };
+            let states = &mut locked(&self.states);
+            let (state, bit) = (states.entry(active.id).or_default(), 1 << card.1);
+            let has_struck = state.struck_cards & bit != 0;
+            if self.is_due(active, state) && apply(effect, has_struck) && !has_struck {
+                state.struck_cards |= bit;
+                self.rule_stats.count_match(active);
+            }
+        }
+    }
+
+    pub(super) fn condition_by_rules(&self, card: CardName) -> Condition {
+        let mut worst = Condition::Working;
+        self.apply_to_card(card, |effect, _| {
+            let CardEffect::Condition(condition) = effect else { return false };
+            worst = worst.max(condition);
+            true
+        });
+        worst
+    }
+
+    #[cold]
+    pub fn condition(&self, card: CardName) -> Condition {
+        let (condition, bit) = (self.condition_by_rules(card), 1 << card.1);
+        if condition == Condition::Removed {
+            self.removed_cards.fetch_or(bit, Relaxed);
+        }
+        if self.removed_cards.load(Relaxed) & bit == 0 { condition } else { Condition::Removed }
     }
 
     /// Counts one more packet, request or command in the rule's scope, and says whether the rule applies to
@@ -116,9 +166,13 @@ impl SharedRules {
     fn is_triggered(&self, active: &ActiveRule) -> bool {
         let states = &mut locked(&self.states);
         let state = states.entry(active.id).or_default();
-        let now = clock::now();
-        let seen = state.seen;
+        let is_due = self.is_due(active, state);
         state.seen += 1;
+        is_due
+    }
+
+    fn is_due(&self, active: &ActiveRule, state: &mut TriggerState) -> bool {
+        let (now, seen) = (clock::now(), state.seen);
         if state.start.is_none() {
             state.start = match active.rule.after.unwrap_or(Interval::Time(Duration::ZERO)) {
                 Interval::Count(count) => (seen >= count).then_some(Start { count: seen, time: now }),

@@ -22,7 +22,7 @@ pub use self::attachment::Attachment;
 use self::card_port::{CardPort, RingKey};
 use self::peers::{Inbound, Outbound};
 use crate::control::{Client, ClientError};
-use crate::fault::Injector;
+use crate::fault::{CardRules, Injector};
 use crate::ring::{Activity, Fenced, RingSlots, Urgency, WakerHandle, Wakers, Watchlist};
 use crate::telemetry::Telemetry;
 use crate::topology::{
@@ -148,6 +148,11 @@ impl Port {
 
     pub fn waker(&self) -> &WakerHandle {
         &self.attachment.waker
+    }
+
+    pub fn card_rules(&mut self, card: usize) -> CardRules {
+        self.injector.refresh();
+        CardRules { rules: self.attachment.rules.clone(), node: self.cards()[card].node.clone(), card }
     }
 
     /// Returns an allocator that waits for the hub whenever it needs it.

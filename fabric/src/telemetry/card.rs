@@ -3,7 +3,7 @@
 use rustix::process::{Signal, getpid, kill_process};
 use softefa_device_model::abi::{Counter, Gid, Key, Operation, QpNumber};
 use softefa_device_model::error::{AccessError, FailedWr, FindingKind, Nak, Violation, WcError, WrKind};
-use softefa_device_model::platform::{Ack, CardEvent, FetchedRequest, Header, Observer, TxPacket};
+use softefa_device_model::platform::{Ack, CardEvent, Condition, FetchedRequest, Header, Observer, TxPacket};
 
 use super::Telemetry;
 use super::causes::Blockage;
@@ -78,16 +78,17 @@ impl<'a, O: CardOwner> CardObserver<'a, O> {
         tracer.record(What::OnCard { card: self.card, event, site });
     }
 
-    /// Ends the process, if a `kill` rule says that this request is its last.
+    /// Counts a request for the rules, and ends the process if one says that this is its last.
     #[cold]
-    fn kill_if_due(&self, event: CardEvent) {
+    fn count_for_rules(&self, event: CardEvent) {
         let (CardEvent::Fetched(FetchedRequest { operation: Some(operation), .. })
         | CardEvent::Served { operation, .. }) = event
         else {
             return;
         };
         let (telemetry, card) = (self.owner.telemetry(), self.card);
-        if let Some(rule) = telemetry.process.rules.killer((&telemetry.card_info(card).node, card), operation)
+        if let Some(rule) =
+            telemetry.process.rules.count_request((&telemetry.card_info(card).node, card), operation)
         {
             let message = format!("the rule `{rule}` killed it at a {operation}");
             let key = FindingKey { topic: "kill", ..FindingKey::of(FindingKind::InjectedFault) };
@@ -159,6 +160,13 @@ impl<'a, O: CardOwner> CardObserver<'a, O> {
                 let object = fingerprint(violation.to_string());
                 return FindingKey { topic: violation.into(), site, object, ..FindingKey::of(kind) };
             }
+            Violation::LeftOnCard(origin) | Violation::UnmappedInUse { origin, .. } => {
+                return FindingKey {
+                    topic: violation.into(),
+                    site: origin.opcode as u64,
+                    ..FindingKey::of(kind)
+                };
+            }
             Violation::CqOverflow { cq, .. } => fingerprint((self.card, cq)),
             _ => violation.key().map_or(0, fingerprint),
         };
@@ -197,6 +205,16 @@ fn object_of(error: AccessError) -> u64 {
 }
 
 impl<O: CardOwner> Observer for CardObserver<'_, O> {
+    #[inline(always)]
+    fn condition(&self) -> Condition {
+        let telemetry = self.owner.telemetry();
+        if telemetry.process.rules.watches_requests() {
+            telemetry.process.rules.condition((&telemetry.card_info(self.card).node, self.card))
+        } else {
+            Condition::Working
+        }
+    }
+
     #[inline]
     fn count(&self, counter: Counter, amount: u64) {
         self.stats.count(counter, amount);
@@ -220,12 +238,12 @@ impl<O: CardOwner> Observer for CardObserver<'_, O> {
     #[inline(always)]
     fn note(&self, event: impl FnOnce() -> CardEvent) {
         let process = &self.owner.telemetry().process;
-        if process.traces_events | process.rules.may_kill() {
+        if process.traces_events | process.rules.watches_requests() {
             let event = event();
             if process.traces_events {
                 self.trace(event);
             }
-            self.kill_if_due(event);
+            self.count_for_rules(event);
         }
     }
 

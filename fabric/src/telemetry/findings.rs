@@ -89,8 +89,8 @@ pub struct CallSite {
     pub call_kind: CallKind,
     /// The innermost frame comes first.
     pub frames: Vec<Frame>,
-    /// These frames are further out than all of `frames`.
-    pub python_frames: Vec<PythonFrame>,
+    /// These frames, of Python or of a guest's kernel, are further out than all of `frames`.
+    pub source_frames: Vec<SourceFrame>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, strum::Display)]
@@ -101,6 +101,8 @@ pub enum CallKind {
     Registered,
     Deregistered,
     Queued,
+    Allocated,
+    Freed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -113,7 +115,7 @@ pub struct Frame {
 }
 
 #[derive(Clone, Debug, Hash, Serialize, Deserialize)]
-pub struct PythonFrame {
+pub struct SourceFrame {
     pub function: String,
     pub file: String,
     pub line: u32,

@@ -32,7 +32,7 @@ use self::causes::Blockage;
 pub use self::causes::Shortage;
 pub use self::counters::{CardStats, ProcessStats};
 pub use self::findings::{
-    Aftermath, CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, PythonFrame, Relevance,
+    Aftermath, CallKind, CallSite, Finding, FindingDetail, FindingKey, Frame, Relevance, SourceFrame,
     fingerprint,
 };
 pub use self::recorder::MAX_OBJECTS_OF_SITE;

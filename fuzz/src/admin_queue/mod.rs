@@ -85,7 +85,7 @@ pub fn run(bytes: &[u8]) {
                 let fail =
                     input.pick(&[None, Some(Errno::ENOMEM), Some(Errno::EINVAL), Some(Errno::EOPNOTSUPP)]);
                 guest.supply.admin_fault =
-                    AdminFault { stall: Duration::from_micros(input.pick(&[0, 1])), fail };
+                    AdminFault { stall: Duration::from_micros(input.pick(&[0, 1])), fail, completion: None };
             }
             _ => guest.probe(input),
         }
@@ -224,10 +224,10 @@ impl Guest {
         let offset = input.number(&[register]);
         let value =
             input.number(&[0, 1, 0x40_0002, 0x80_0002, 0x2040_0002, regs::EQ_DB_ARM, COMMANDS, u32::MAX]);
-        let before = self.function.read_register(offset);
+        let before = self.function.read_register(&self.machine, offset);
         self.function.write_register(&self.machine, &mut self.supply, offset, value);
         if offset <= Register::Caps as u64 {
-            assert_eq!(self.function.read_register(offset), before, "it is read-only");
+            assert_eq!(self.function.read_register(&self.machine, offset), before, "it is read-only");
         }
         let admin_queues = Register::AqBaseLo as u64..=Register::AqProdDb as u64;
         self.is_in_step &= !admin_queues.contains(&offset) && offset != Register::DevCtl as u64;

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use softefa_os::stderr::say;
 
 use super::apt::{Apt, BACKPORTS, STABLE};
-use super::toolchain::{self, build_modules};
-use super::{Cache, Root, output_of, word_after};
+use super::module_build::run_kbuild;
+use super::toolchain::{self, Toolchain};
+use super::{Cache, Root, debug_kernel, output_of, word_after};
 
 /// This is `ELFMAG` in `elf.h`.
 const ELF: &[u8] = b"\x7fELF";
@@ -32,6 +33,8 @@ pub enum KernelChoice {
     /// This is Linux 6.12, which Debian 13 came with.
     Stable,
     File(OsString),
+    /// It is built from Debian's source, or from this one.
+    Debug(Option<OsString>),
 }
 
 pub struct Kernel {
@@ -39,14 +42,16 @@ pub struct Kernel {
     /// This directory has a `modules.dep`.
     pub modules: Option<PathBuf>,
     pub headers: Option<Headers>,
+    /// It has KASAN, kmemleak, gcov and symbols.
+    pub is_debug: bool,
 }
 
 /// What modules are built against.
-pub enum Headers {
-    /// Debian's headers are unpacked under `usr`, for the compiler in the guests' root.
-    Debian { usr: PathBuf, release: String },
-    /// The user's build tree is for the host's compiler.
-    Own(PathBuf),
+pub struct Headers {
+    pub tree: PathBuf,
+    pub toolchain: Toolchain,
+    /// These are more arguments for `make`.
+    pub settings: &'static [&'static str],
 }
 
 impl Kernel {
@@ -54,6 +59,10 @@ impl Kernel {
         let (name, suite) = match choice {
             KernelChoice::Latest => ("kernel-latest.1", BACKPORTS),
             KernelChoice::Stable => ("kernel-6.12.1", STABLE),
+            KernelChoice::Debug(source) => {
+                return debug_kernel::find(source.as_ref().map(Path::new), cache, tools)
+                    .context("cannot build a debug kernel");
+            }
             KernelChoice::File(path) => {
                 return Self::own(path.as_ref(), guest_root)
                     .with_context(|| format!("cannot boot {}", path.display()));
@@ -61,14 +70,17 @@ impl Kernel {
         };
         Self::debian(
             &cache.entry(name, |draft| prepare(suite, draft, tools)).context("cannot prepare the kernel")?,
+            tools,
         )
     }
 
-    fn debian(entry: &Path) -> Result<Self> {
+    fn debian(entry: &Path, tools: &Root) -> Result<Self> {
         let usr = entry.join("usr");
         let release = fs::read_to_string(entry.join("release"))?;
         let modules = Some(usr.join("lib/modules").join(&release));
-        Ok(Self { image: entry.join("vmlinux"), modules, headers: Some(Headers::Debian { usr, release }) })
+        let tree = usr.join(format!("src/linux-headers-{release}"));
+        let headers = Some(Headers { tree, toolchain: Toolchain::for_headers(tools, &usr), settings: &[] });
+        Ok(Self { image: entry.join("vmlinux"), modules, headers, is_debug: false })
     }
 
     /// Opens the user's kernel. Its modules may be installed beside it or above it, in the guest's root, or
@@ -87,13 +99,18 @@ impl Kernel {
             .find(|it| it.join("modules.dep").exists());
         let trees =
             image.ancestors().map(PathBuf::from).chain(modules.iter().map(|modules| modules.join("build")));
-        let headers = trees.into_iter().find(|tree| tree.join("Module.symvers").exists()).map(Headers::Own);
+        let headers = trees.into_iter().find(|tree| tree.join("Module.symvers").exists());
+        let headers = headers.map(|tree| Headers { tree, toolchain: Toolchain::Host, settings: &[] });
         if modules.is_none() {
             say(format_args!(
                 "found no lib/modules/{release} with a modules.dep, so the kernel's drivers must be built in"
             ));
         }
-        Ok(Self { image: image.into(), modules, headers })
+        Ok(Self { image: image.into(), modules, headers, is_debug: false })
+    }
+
+    pub fn headers(&self) -> Result<&Headers> {
+        self.headers.as_ref().context("the kernel's build directory was not found")
     }
 }
 
@@ -114,6 +131,10 @@ fn payload_of(image: &[u8]) -> Option<&[u8]> {
     image.get(start..start + word(PAYLOAD_LENGTH)?.checked_sub(4)?)
 }
 
+pub fn series_of(version: &str) -> String {
+    version.split(['.', '-']).take(2).collect::<Vec<_>>().join(".")
+}
+
 fn prepare(suite: &str, draft: &Path, tools: &Root) -> Result<()> {
     say("preparing a kernel, with efa.ko built from its source");
     let apt = Apt::new(draft)?;
@@ -123,7 +144,7 @@ fn prepare(suite: &str, draft: &Path, tools: &Root) -> Result<()> {
     let release = depends.split([' ', ',']).find_map(|name| name.strip_prefix("linux-image-"));
     let release = release.context("the mirror's kernel is packaged in an unknown way")?;
     let abi = release.trim_end_matches("-amd64");
-    let series = version.split(['.', '-']).take(2).collect::<Vec<_>>().join(".");
+    let series = series_of(&version);
     // Which of these exist depends on the version.
     let names =
         ["image", "base", "binary", "modules", "headers"].map(|part| format!("linux-{part}-{release}"));
@@ -159,7 +180,7 @@ fn prepare(suite: &str, draft: &Path, tools: &Root) -> Result<()> {
     let build_dir = tempfile::tempdir()?;
     output_of(Command::new("cp").arg("-rT").args([&source, build_dir.path()]))?;
     fs::create_dir(modules.join("updates"))?;
-    for module in build_modules(&Kernel::debian(draft)?, tools, build_dir.path())? {
+    for module in run_kbuild(Kernel::debian(draft, tools)?.headers()?, build_dir.path())? {
         fs::copy(module, modules.join("updates/efa.ko"))?;
     }
     output_of(tools.command("usr/sbin/depmod").arg("--basedir").arg(draft.join("usr")).arg(release)).map(drop)

@@ -2,7 +2,9 @@
 
 mod apt;
 mod cache;
+mod debug_kernel;
 mod kernel;
+mod module_build;
 pub mod modules;
 mod root;
 mod toolchain;
@@ -11,13 +13,13 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::cache::Cache;
+pub use self::cache::{Cache, lock};
 pub use self::kernel::{Kernel, KernelChoice};
+pub use self::module_build::build_modules;
 pub use self::root::{Qemu, Root};
-pub use self::toolchain::build_modules;
 
 /// Runs a program to its end, and returns its stdout. If it fails, the error has the end of its stderr.
-fn output_of(command: &mut Command) -> Result<Vec<u8>> {
+pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {
     let output = command.stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {}", command.get_program().display()))?;
     ensure!(output.status.success(), "{}", last_lines(&output.stderr).unwrap_or(output.status.to_string()));

@@ -7,14 +7,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{Kernel, Root, word_after};
+use crate::channel::DRIVER;
 
 /// Every guest needs these modules. One for which the kernel has no file may be built in.
 const NEEDED: [&str; 7] =
-    ["virtio_pci", "virtio_console", "virtiofs", "overlay", "virtio_net", "ib_uverbs", "efa"];
+    ["virtio_pci", "virtio_console", "virtiofs", "overlay", "virtio_net", "ib_uverbs", DRIVER];
 
 pub struct Module {
     pub name: String,
     pub bytes: Vec<u8>,
+    /// It is efa.ko, or one of the user's, so a report of the kernel's is likely about it.
+    pub is_under_test: bool,
     /// The module replaces this file of the kernel's modules directory.
     pub replaces: Option<String>,
 }
@@ -26,9 +29,16 @@ impl Module {
         let name = word_after(&bytes, "\0name=").filter(|name| !name.contains('/'));
         Ok(Self {
             name: name.with_context(|| format!("{} is not a kernel module", path.display()))?.into(),
+            is_under_test: name == Some(DRIVER),
             bytes,
             replaces: None,
         })
+    }
+
+    /// Writes the module, unpacked, into the current directory.
+    pub fn write_here(&self) -> std::io::Result<PathBuf> {
+        let path = std::path::absolute(format!("{}.ko", self.name))?;
+        fs::write(&path, &self.bytes).map(|()| path)
     }
 
     fn dependencies(&self) -> Vec<String> {
@@ -79,7 +89,7 @@ impl LoadOrder<'_> {
             return Ok(());
         }
         let module = match (self.own.remove(&name), self.installed.get(&name).copied()) {
-            (Some(module), file) => Module { replaces: file.map(Into::into), ..module },
+            (Some(module), file) => Module { replaces: file.map(Into::into), is_under_test: true, ..module },
             (None, Some(file)) => Module::read(&self.directory.join(file), self.tools)?,
             (None, None) => return Ok(()),
         };

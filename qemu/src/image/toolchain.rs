@@ -1,5 +1,6 @@
-//! Builds modules with Debian's compiler and kernel headers, neither of which is installed.
+//! Debian's compiler and build tools, run from the cache and not installed.
 
+use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -8,23 +9,126 @@ use std::process::{Command, Stdio};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use softefa_os::stderr::say;
 
-use super::cache::lock;
-use super::kernel::Headers;
+use super::apt::{Apt, STABLE};
 use super::root::{LIBRARIES, LOADER};
-use super::{Kernel, Root};
+use super::{Cache, Root};
 
 const TARGET: &str = "x86_64-linux-gnu";
 const BINUTILS: [&str; 8] = ["ar", "as", "ld", "nm", "objcopy", "objdump", "readelf", "strip"];
+const BUILD_PACKAGES: [&str; 9] =
+    ["base-files", "bc", "bison", "cmake", "flex", "gcc", "libc6-dev", "libelf-dev", "make"];
+/// Every `make` gets these settings, even one that a project's own script starts.
+const MAKE_SETTINGS: &str = "MAKE=make CC=gcc HOSTCC=hostcc HOSTPKG_CONFIG=false \
+                             CONFIG_DEBUG_INFO_BTF_MODULES= CONFIG_PAHOLE_VERSION=0";
+
+#[derive(Clone)]
+pub enum Toolchain {
+    Host,
+    /// The programs are in `root`, and the scripts that start them in `usr/toolchain`.
+    Debian {
+        root: PathBuf,
+        usr: PathBuf,
+    },
+}
+
+impl Toolchain {
+    /// Returns the tools for a whole kernel and for CMake. A module needs only those of the guests' root.
+    pub fn complete(cache: &Cache) -> Result<Self> {
+        let fill = |draft: &Path| {
+            say("preparing the tools that build kernels and CMake projects");
+            Apt::new(draft)?.unpack_with_dependencies(STABLE, &BUILD_PACKAGES, draft)?;
+            let scripts = write_compiler(&draft.join("usr"))?;
+            for name in ["bc", "bison", "cmake", "flex", "gcov", "m4"] {
+                write_wrapper(&scripts.join(name), &format!("\"$TOOLS/usr/bin/{name}\""))?;
+            }
+            write_wrapper(
+                &scripts.join("collect2"),
+                &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/collect2\""),
+            )?;
+            // The programs that kbuild makes for itself need the root's C library too.
+            let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
+            Ok(write_script(
+                &scripts.join("hostcc"),
+                &format!(
+                    "gcc --sysroot=\"$TOOLS\" -fno-use-linker-plugin -Wl,--dynamic-linker={libraries}/{LOADER} \
+                     -Wl,--disable-new-dtags,-rpath={libraries},-rpath-link={libraries}"
+                ),
+            )?)
+        };
+        let root = cache.entry("build-tools.1", fill).context("cannot prepare the build tools")?;
+        Ok(Self::Debian { usr: root.join("usr"), root })
+    }
+
+    pub fn for_headers(tools: &Root, usr: &Path) -> Self {
+        Self::Debian { root: tools.path().into(), usr: usr.into() }
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.stdin(Stdio::null()).env_remove("MAKEFLAGS");
+        if let Self::Debian { root, usr } = self {
+            let mut path = OsString::from(usr.join("toolchain"));
+            path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
+            command.env("PATH", path).env("TOOLS", root).env("HEADERS", usr);
+            command.env("MAKEFLAGS", format!("-- {MAKE_SETTINGS}"));
+            command.env("M4", usr.join("toolchain/m4")).env("BISON_PKGDATADIR", root.join("usr/share/bison"));
+        }
+        command
+    }
+
+    /// Returns a `make` that works in `directory`, on all cores.
+    pub fn make(&self, directory: &Path) -> Result<Command> {
+        require_plain(directory)?;
+        let mut make = self.command("make");
+        make.arg("-C").arg(directory).arg(format!("-j{}", thread::available_parallelism()?));
+        Ok(make)
+    }
+}
+
+pub fn require_plain(path: &Path) -> Result<()> {
+    let is_plain = |text: &str| text.chars().all(|c| c.is_alphanumeric() || "/._-+@~".contains(c));
+    ensure!(
+        path.to_str().is_some_and(is_plain),
+        "kbuild cannot work with the spaces or signs in {}",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Runs a step of a build, whose messages go to stderr.
+pub fn run_step(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.stdout(io::stderr()).status().with_context(|| format!("cannot run {program}"))?;
+    ensure!(status.success(), "{program} failed");
+    Ok(())
+}
+
+fn write_script(path: &Path, command: &str) -> io::Result<()> {
+    fs::write(path, format!("#!/bin/sh\nexec {command} \"$@\"\n"))?;
+    fs::set_permissions(path, Permissions::from_mode(0o755))
+}
 
 /// Writes a script that runs `program` with the libraries of the root that the build names.
 fn write_wrapper(path: &Path, program: &str) -> io::Result<()> {
     let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
-    fs::write(
-        path,
-        format!("#!/bin/sh\nexec {libraries}/{LOADER} --library-path {libraries} {program} \"$@\"\n"),
-    )?;
-    fs::set_permissions(path, Permissions::from_mode(0o755))
+    write_script(path, &format!("{libraries}/{LOADER} --library-path {libraries} {program}"))
+}
+
+/// Returns the directory of the scripts.
+fn write_compiler(usr: &Path) -> io::Result<PathBuf> {
+    let scripts = usr.join("toolchain");
+    fs::create_dir(&scripts)?;
+    for name in BINUTILS {
+        for alias in [name, &format!("{TARGET}-{name}")] {
+            write_wrapper(&scripts.join(alias), &format!("\"$TOOLS/usr/bin/{TARGET}-{name}\""))?;
+        }
+    }
+    write_wrapper(&scripts.join("make"), "\"$TOOLS/usr/bin/make\"")?;
+    write_wrapper(&scripts.join("cc1"), &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/cc1\""))?;
+    write_wrapper(&scripts.join("gcc"), "\"$TOOLS/usr/bin/gcc\" -B \"$HEADERS/toolchain\"")?;
+    Ok(scripts)
 }
 
 /// Makes the unpacked headers work from wherever they are, on any host.
@@ -34,17 +138,7 @@ pub fn adapt_headers(usr: &Path, release: &str) -> Result<()> {
     let text = fs::read_to_string(&makefile)?.replace("/usr/src/", "$(HEADERS)/src/");
     fs::write(makefile, text)?;
     wrap_programs(&usr.join(format!("lib/linux-kbuild-{abi}")))?;
-
-    let tools = usr.join("toolchain");
-    fs::create_dir(&tools)?;
-    for name in BINUTILS {
-        for alias in [name, &format!("{TARGET}-{name}")] {
-            write_wrapper(&tools.join(alias), &format!("\"$TOOLS/usr/bin/{TARGET}-{name}\""))?;
-        }
-    }
-    write_wrapper(&tools.join("make"), "\"$TOOLS/usr/bin/make\"")?;
-    write_wrapper(&tools.join("cc1"), &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/cc1\""))?;
-    Ok(write_wrapper(&tools.join("gcc"), "\"$TOOLS/usr/bin/gcc\" -B \"$HEADERS/toolchain\"")?)
+    Ok(write_compiler(usr).map(drop)?)
 }
 
 fn wrap_programs(directory: &Path) -> io::Result<()> {
@@ -61,49 +155,4 @@ fn wrap_programs(directory: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Builds in `source` itself, as `make M=` does, and returns the modules in kbuild's order.
-pub fn build_modules(kernel: &Kernel, tools: &Root, source: &Path) -> Result<Vec<PathBuf>> {
-    let (mut make, headers) =
-        match kernel.headers.as_ref().context("the kernel's build directory was not found")? {
-            Headers::Own(tree) => (Command::new("make"), tree.clone()),
-            Headers::Debian { usr, release } => {
-                let toolchain = usr.join("toolchain");
-                let path = env::var_os("PATH").unwrap_or_default();
-                let mut make = Command::new(toolchain.join("make"));
-                make.env("PATH", env::join_paths([toolchain].into_iter().chain(env::split_paths(&path)))?);
-                make.env("TOOLS", tools.path()).env("HEADERS", usr).args([
-                    "MAKE=make",
-                    "CC=gcc",
-                    "CONFIG_DEBUG_INFO_BTF_MODULES=",
-                    "CONFIG_PAHOLE_VERSION=0",
-                ]);
-                (make, usr.join(format!("src/linux-headers-{release}")))
-            }
-        };
-    for path in [source, &headers] {
-        let is_plain = |text: &str| text.chars().all(|c| c.is_alphanumeric() || "/._-+@~".contains(c));
-        ensure!(
-            path.to_str().is_some_and(is_plain),
-            "kbuild cannot work with the spaces or signs in {}",
-            path.display()
-        );
-    }
-    ensure!(
-        ["Kbuild", "Makefile"].iter().any(|name| source.join(name).exists()),
-        "it has no Kbuild or Makefile"
-    );
-
-    let _lock = lock(source)?;
-    make.arg("-sC")
-        .arg(headers)
-        .arg(format!("-j{}", thread::available_parallelism()?))
-        .env_remove("MAKEFLAGS");
-    make.arg(format!("M={}", source.display())).args(["CONFIG_INFINIBAND_EFA=m", "modules"]);
-    let status = make.stdin(Stdio::null()).stdout(io::stderr()).status().context("cannot run make")?;
-    ensure!(status.success(), "make failed");
-    let order = fs::read_to_string(source.join("modules.order")).unwrap_or_default();
-    ensure!(!order.trim().is_empty(), "its Makefile has nothing in obj-m");
-    Ok(order.lines().map(|object| source.join(object).with_extension("ko")).collect())
 }

@@ -20,9 +20,8 @@ use rustix::system::RebootCommand;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
 use softefa_os::process_tree::{descendants, listening_address, shell_status};
 
-use super::{Launcher, shut_down};
-use crate::channel;
-use crate::channel::{CHUNK, FromGuest, Job, Stream, Terminal, ToGuest};
+use super::{Launcher, audit, calls, cards, shut_down};
+use crate::channel::{CHUNK, FromGuest, Job, Reply, Stream, Terminal, ToGuest};
 
 /// The processes that the command leaves have this long between SIGTERM and SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
@@ -33,11 +32,15 @@ const END_OF_TERMINAL_INPUT: u8 = 4;
 static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
 
 /// Returns once the launcher knows how the command ended.
-pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
+pub fn run(
+    job: &Job,
+    mut messages: impl Iterator<Item = ToGuest> + Send + 'static,
+    launcher: &Launcher,
+) -> Result<()> {
     // These are how `reboot`, `halt` and `poweroff` ask init.
     let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2]);
     awaited.thread_block()?;
-    let mut messages = channel::messages(port);
+    let replies = calls::serve(launcher.clone())?;
     launcher.send(&FromGuest::Ready);
     messages.find(|message| matches!(message, ToGuest::Start));
 
@@ -45,7 +48,9 @@ pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
     let child = spawn(job, stdin, stdout, stderr);
     let pid = child.as_ref().ok().copied();
     let its_launcher = launcher.clone();
-    thread::spawn(move || handle_messages(messages, pid, &streams.input, streams.terminal, &its_launcher));
+    thread::spawn(move || {
+        handle_messages(messages, pid, &streams.input, &replies, streams.terminal, &its_launcher)
+    });
     let pid = match child {
         Ok(pid) => pid,
         Err(error) => {
@@ -68,6 +73,12 @@ pub fn run(job: &Job, port: File, launcher: &Launcher) -> Result<()> {
         for pump in streams.pumps {
             pump.join().expect("copying the output does not panic");
         }
+        if job.audits && matches!(ending, Ending::Exited(_)) {
+            audit::run(launcher);
+        }
+    }
+    if job.sends_coverage {
+        audit::send_coverage(launcher);
     }
     rustix::fs::sync();
     match ending {
@@ -136,6 +147,7 @@ fn handle_messages(
     messages: impl Iterator<Item = ToGuest>,
     command: Option<Pid>,
     input: &mpsc::Sender<Vec<u8>>,
+    replies: &mpsc::Sender<Reply>,
     terminal: Option<OwnedFd>,
     launcher: &Launcher,
 ) {
@@ -158,7 +170,16 @@ fn handle_messages(
                 }
                 launcher.send(&FromGuest::Signalled);
             }
-            ToGuest::Start => {}
+            ToGuest::Reply(reply) => drop(replies.send(reply)),
+            ToGuest::Remove(root_port) => {
+                let launcher = launcher.clone();
+                thread::spawn(move || {
+                    cards::remove(&root_port);
+                    launcher.send(&FromGuest::Removed(root_port));
+                });
+            }
+            ToGuest::Rescan => drop(thread::spawn(cards::rescan)),
+            ToGuest::Start | ToGuest::Probe => {}
         }
     }
 }

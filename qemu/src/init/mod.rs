@@ -1,5 +1,8 @@
 //! The guest's first process: sets the machine up, runs the command, and stands in for it.
 
+mod audit;
+pub mod calls;
+mod cards;
 mod command;
 mod network;
 mod system;
@@ -13,7 +16,7 @@ use parking_lot::Mutex;
 use rustix::system::{RebootCommand, reboot};
 
 use crate::channel;
-use crate::channel::{FromGuest, Job};
+use crate::channel::{DRIVER, FromGuest, Job, ToGuest};
 
 pub fn is_this_process() -> bool {
     std::process::id() == 1 && std::env::args_os().next().is_some_and(|name| name == channel::INIT)
@@ -23,14 +26,30 @@ pub fn is_this_process() -> bool {
 pub fn run() -> Result<()> {
     let job: Job = postcard::from_bytes(&fs::read(channel::JOB)?)?;
     system::mount_kernel_filesystems()?;
-    let loaded = job.modules.iter().try_for_each(|module| system::load_module(&module.name));
+    let loaded = job.modules.iter().try_for_each(|module| {
+        cards::set_autoprobe(!(job.has_debugger && module.name == DRIVER))?;
+        system::load_module(&module.name)
+    });
+    cards::set_autoprobe(true)?;
     let port = match open_port() {
         Ok(port) => port,
         Err(error) => return loaded.and(Err(error)),
     };
     let launcher = Launcher(Arc::new(Mutex::new(port.try_clone()?)));
+    let mut messages = channel::messages(port);
+    if job.has_debugger {
+        for module in &job.modules {
+            launcher.send(&FromGuest::Sections {
+                module: module.name.clone(),
+                sections: system::sections_of(&module.name),
+            });
+        }
+        launcher.send(&FromGuest::Loaded);
+        messages.find(|message| matches!(message, ToGuest::Probe));
+        cards::probe_all();
+    }
     let prepared = loaded.and_then(|()| system::enter_root(&job)).and_then(|()| network::configure(&job));
-    if let Err(error) = prepared.and_then(|()| command::run(&job, port, &launcher)) {
+    if let Err(error) = prepared.and_then(|()| command::run(&job, messages, &launcher)) {
         launcher.send(&FromGuest::Failed(format!("{error:#}")));
     }
     loop {

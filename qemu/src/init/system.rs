@@ -2,7 +2,8 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,9 +12,10 @@ use rustix::mount::{self, MountFlags};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::channel;
-use crate::channel::Job;
+use crate::channel::{INIT, Job, LIBRARIES, LOADER};
 
 const NEW_ROOT: &str = "/new";
+const OWN_FILES: &str = "/usr/local/lib/softefa";
 /// The working directory is mounted here if the guest's system uses its own path.
 const FALLBACK_DIRECTORY: &str = "/host";
 const KERNEL_FILESYSTEMS: [(&str, &str); 3] = [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -48,6 +50,30 @@ pub fn load_module(name: &str) -> Result<()> {
     })
 }
 
+pub fn sections_of(module: &str) -> Vec<(String, String)> {
+    let sections = fs::read_dir(format!("/sys/module/{module}/sections")).into_iter().flatten().flatten();
+    let section =
+        |it: fs::DirEntry| Some((it.file_name().into_string().ok()?, fs::read_to_string(it.path()).ok()?));
+    sections.filter_map(section).collect()
+}
+
+/// Makes this program the guest's `softefa`. It keeps the host's libraries, which the initramfs has.
+fn install_command(root: &Path) -> std::io::Result<()> {
+    let [home, programs] = [OWN_FILES, "/usr/local/bin"].map(|it| root.join(&it[1..]));
+    fs::create_dir_all(&home)?;
+    mount::mount_bind("/", &home)?;
+    fs::create_dir_all(&programs)?;
+    let libraries = format!("{OWN_FILES}{LIBRARIES}");
+    let script =
+        format!("#!/bin/sh\nexec {libraries}/{LOADER} --library-path {libraries} {OWN_FILES}{INIT} \"$@\"\n");
+    File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o755)
+        .open(programs.join("softefa"))?
+        .write_all(script.as_bytes())
+}
+
 /// The root is the host's directory under a tmpfs overlay, so a guest changes nothing in it.
 pub fn enter_root(job: &Job) -> Result<()> {
     mount("virtiofs", channel::ROOT_TAG, "/lower", "")?;
@@ -74,6 +100,8 @@ pub fn enter_root(job: &Job) -> Result<()> {
             }
         }
     }
+    // The root may have a softefa of its own, which works as well.
+    let _ = install_command(NEW_ROOT.as_ref());
     for (_, target) in KERNEL_FILESYSTEMS {
         fs::create_dir_all(inside(target))?;
         mount::mount_move(target, inside(target))?;

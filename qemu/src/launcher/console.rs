@@ -4,19 +4,39 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 
 const KEPT_LINES: usize = 500;
-/// With these the kernel begins a WARN, a BUG, an oops, or a report of lockdep or a sanitizer.
-const REPORTS: [&str; 6] =
-    ["WARNING:", "BUG:", "kernel BUG at", "Oops", "UBSAN:", "INFO: trying to register non-static key"];
+const KEPT_REPORTS: usize = 8;
+/// With these the kernel begins a WARN, a BUG, an oops, or a report of lockdep, a sanitizer, the slab allocator or
+/// kmemleak. The last is init's.
+const REPORTS: [&str; 9] = [
+    "WARNING:",
+    "BUG:",
+    "kernel BUG at",
+    "Oops",
+    "UBSAN:",
+    "INFO: trying to register non-static key",
+    "BUG ",
+    "unreferenced object",
+    AUDIT,
+];
+pub const AUDIT: &str = "audit: ";
 
 #[derive(Default)]
 pub struct Console {
     recent: VecDeque<String>,
-    /// These are the lines from the start of the kernel's first report, which may have caused the rest.
-    report: Vec<String>,
+    /// Each has the lines from its start to that of the next. The first may have caused the rest.
+    pub reports: Vec<Report>,
     /// This is the reason that the kernel gave for its panic.
     pub panic: Option<String>,
     /// The kernel has printed all that it will about its panic.
     pub has_halted: bool,
+    /// More reports have come than are kept.
+    is_full: bool,
+}
+
+pub struct Report {
+    /// Some reports have their cause on the line before their start.
+    pub line_before: String,
+    pub lines: Vec<String>,
 }
 
 impl Console {
@@ -29,10 +49,25 @@ impl Console {
             self.panic.get_or_insert(reason.into());
         }
         self.has_halted |= message.starts_with("---[ end Kernel panic");
-        if (1..KEPT_LINES).contains(&self.report.len())
-            || self.report.is_empty() && REPORTS.iter().any(|it| message.starts_with(it))
+        // The slab allocator ends its own report with a WARN.
+        if REPORTS.iter().any(|it| message.starts_with(it))
+            && !(message.contains("mm/slub.c") && self.first_report().is_some())
         {
-            self.report.push(line.clone());
+            self.is_full = self.reports.len() == KEPT_REPORTS;
+            let line_before = self
+                .recent
+                .iter()
+                .rev()
+                .map(|it| without_prefix(it))
+                .find(|it| !it.starts_with("==="))
+                .unwrap_or_default()
+                .into();
+            self.reports.extend((!self.is_full).then_some(Report { line_before, lines: Vec::new() }));
+        }
+        if let Some(report) =
+            self.reports.last_mut().filter(|it| !self.is_full && it.lines.len() < KEPT_LINES)
+        {
+            report.lines.push(message.into());
         }
         if self.recent.len() == KEPT_LINES {
             self.recent.pop_front();
@@ -41,15 +76,15 @@ impl Console {
     }
 
     pub fn first_report(&self) -> Option<&str> {
-        self.report.first().map(|line| without_prefix(line))
+        self.reports.first().map(|it| &*it.lines[0])
     }
 
     pub fn show(&self) {
         print(&self.recent);
     }
 
-    pub fn show_report(&self) {
-        print(&self.report);
+    pub fn show_reports(&self) {
+        print(self.reports.iter().flat_map(|it| &it.lines));
     }
 }
 
@@ -60,7 +95,11 @@ fn print<'a>(lines: impl IntoIterator<Item = &'a String>) {
 
 /// Skips the time and the caller, each in brackets.
 fn without_prefix(mut line: &str) -> &str {
-    while let Some((_, rest)) = line.strip_prefix('[').and_then(|line| line.split_once(']')) {
+    while let Some((_, rest)) = line
+        .strip_prefix('[')
+        .and_then(|line| line.split_once(']'))
+        .filter(|(field, _)| field.ends_with(|c: char| c.is_ascii_digit()))
+    {
         line = rest;
     }
     line.trim_start()

@@ -1,5 +1,6 @@
 //! The launcher's event loop, which follows a running guest and decides how it ended.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,11 +13,12 @@ use anyhow::{Result, anyhow, bail};
 use nix::sys::signal::{SigSet, Signal};
 use softefa_os::stderr::say;
 
-use super::console::Console;
+use super::console::{Console, Report};
 use super::vm::{RunningVm, children_errors};
-use super::{Accelerator, Ending, LISTENING, Role, Spec, is_listening};
+use super::{Accelerator, Ending, LISTENING, Role, Spec, calls, debugger, is_listening};
 use crate::channel;
 use crate::channel::{CHUNK, FromGuest, Stream, ToGuest};
+use crate::server::{Server, SlotChange};
 
 const TERMINATING_SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
 /// A guest has this long to confirm a signal, or to finish printing its panic.
@@ -25,11 +27,14 @@ const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(20);
 const MAX_RESETS: u8 = 4;
 const LONGEST_LINE: u64 = 4096;
+const MAX_COVERAGE_BYTES: usize = 256 << 20;
 
 enum Event {
     Message(FromGuest),
     Console(Vec<u8>),
     Reset,
+    /// A debugger has the guest.
+    Stopped,
     Signal(Signal),
     QemuEnded,
 }
@@ -45,6 +50,13 @@ enum Phase {
     PoweringOff(Result<Ending>),
 }
 
+/// What there is of a guest once it has ended.
+pub struct Remains {
+    pub ending: Result<Ending>,
+    pub reports: Vec<Report>,
+    pub coverage: HashMap<String, Vec<u8>>,
+}
+
 pub struct EventLoop<'a> {
     spec: &'a Spec,
     sender: SyncSender<Event>,
@@ -55,6 +67,10 @@ pub struct EventLoop<'a> {
     interrupted_by: Option<Signal>,
     deadline: Option<Instant>,
     may_boot_again: bool,
+    /// The driver may probe once the guest has stopped for the debugger.
+    is_stopping: bool,
+    coverage: HashMap<String, Vec<u8>>,
+    coverage_bytes: usize,
 }
 
 impl<'a> EventLoop<'a> {
@@ -72,6 +88,9 @@ impl<'a> EventLoop<'a> {
             phase: Phase::Booting { resets: 0 },
             interrupted_by: None,
             deadline: None,
+            is_stopping: false,
+            coverage: HashMap::new(),
+            coverage_bytes: 0,
             may_boot_again: matches!(accelerator, Accelerator::Tcg),
         };
         event_loop.relay(std::iter::from_fn(move || forwarded.wait().ok().map(Event::Signal)));
@@ -84,26 +103,39 @@ impl<'a> EventLoop<'a> {
         thread::spawn(move || events.try_for_each(|event| sender.send(event)).is_ok());
     }
 
-    pub fn run(mut self, RunningVm { children, console, channel, mut qmp }: RunningVm) -> Result<Ending> {
-        let _ = qmp.write_all(br#"{"execute": "qmp_capabilities"}"#);
-        self.relay(
-            lines(qmp.try_clone()?)
-                .filter(|line| String::from_utf8_lossy(line).contains(r#""RESET""#))
-                .map(|_| Event::Reset),
-        );
-        self.relay(lines(console).map(Event::Console).chain([Event::QemuEnded]));
-        let init = InitChannel::connect(channel, &self)?;
-        let followed = self.follow(&init, &qmp);
-        drop(children);
-        followed.and_then(|()| self.verdict()).map_err(|error| error.context(self.spec.node.clone()))
+    pub fn run(mut self, vm: RunningVm, server: &Server) -> Remains {
+        let ending = self.run_to_end(vm, server).map_err(|error| error.context(self.spec.node.clone()));
+        Remains { ending, reports: self.console.reports, coverage: self.coverage }
     }
 
-    fn follow(&mut self, init: &InitChannel, qmp: &UnixStream) -> Result<()> {
+    fn run_to_end(
+        &mut self,
+        RunningVm { children, console, channel, mut qmp }: RunningVm,
+        server: &Server,
+    ) -> Result<Ending> {
+        let _ = qmp.write_all(br#"{"execute": "qmp_capabilities"}"#);
+        self.relay(lines(qmp.try_clone()?).filter_map(|line| {
+            let has = |event| String::from_utf8_lossy(&line).contains(event);
+            has(r#""RESET""#).then_some(Event::Reset).or(has(r#""STOP""#).then_some(Event::Stopped))
+        }));
+        self.relay(lines(console).map(Event::Console).chain([Event::QemuEnded]));
+        let init = InitChannel::connect(channel, self)?;
+        let followed = self.follow(&init, &qmp, server);
+        drop(children);
+        followed.and_then(|()| self.verdict())
+    }
+
+    fn follow(&mut self, init: &InitChannel, qmp: &UnixStream, server: &Server) -> Result<()> {
         while !self.console.has_halted && self.deadline.is_none_or(|at| Instant::now() < at) {
             match self.events.recv_timeout(TICK) {
-                Ok(Event::Message(message)) => self.on_message(message, init)?,
+                Ok(Event::Message(message)) => self.on_message(message, init, qmp, server)?,
                 Ok(Event::Console(line)) => self.console.record(&line),
-                Ok(Event::Reset) => self.on_reset()?,
+                Ok(Event::Reset) => {
+                    server.forget_kernel();
+                    self.on_reset()?
+                }
+                Ok(Event::Stopped) if std::mem::take(&mut self.is_stopping) => init.send(ToGuest::Probe),
+                Ok(Event::Stopped) => {}
                 Ok(Event::Signal(signal)) => self.on_signal(signal, init),
                 Ok(Event::QemuEnded) if matches!(self.phase, Phase::PoweringOff(_)) => break,
                 // Whoever ended QEMU may be ending us too.
@@ -121,6 +153,14 @@ impl<'a> EventLoop<'a> {
             if matches!(self.phase, Phase::Ready) && !awaits_server {
                 init.send(ToGuest::Start);
                 self.phase = Phase::Running;
+            }
+            while matches!(self.phase, Phase::Running)
+                && let Some(change) = server.next_slot_change()
+            {
+                init.send(match change {
+                    SlotChange::Emptied { root_port } => ToGuest::Remove(root_port),
+                    SlotChange::Filled => ToGuest::Rescan,
+                });
             }
         }
         Ok(())
@@ -158,7 +198,13 @@ impl<'a> EventLoop<'a> {
         Ok(())
     }
 
-    fn on_message(&mut self, message: FromGuest, init: &InitChannel) -> Result<()> {
+    fn on_message(
+        &mut self,
+        message: FromGuest,
+        init: &InitChannel,
+        mut qmp: &UnixStream,
+        server: &Server,
+    ) -> Result<()> {
         let mut end = |ending| {
             init.send(ToGuest::PowerOff);
             self.deadline = Some(Instant::now() + POWER_OFF_TIMEOUT);
@@ -172,6 +218,24 @@ impl<'a> EventLoop<'a> {
                 self.deadline = Some(Instant::now() + 10 * TICK);
             }
             FromGuest::Ready => self.phase = Phase::Ready,
+            FromGuest::Sections { module, sections } => debugger::add_symbols(&module, &sections)?,
+            FromGuest::Loaded => {
+                self.is_stopping = debugger::wants_stop();
+                if self.is_stopping {
+                    qmp.write_all(br#"{"execute": "stop"}"#)?;
+                } else {
+                    init.send(ToGuest::Probe);
+                }
+            }
+            FromGuest::Removed(root_port) => server.note_kernel_let_go(&root_port),
+            FromGuest::Call(arguments) => calls::answer(&arguments, &self.spec.fabric)
+                .into_iter()
+                .for_each(|it| init.send(ToGuest::Reply(it))),
+            FromGuest::Report(line) => self.console.record(line.as_bytes()),
+            FromGuest::Coverage(path, bytes) if self.coverage_bytes < MAX_COVERAGE_BYTES => {
+                self.coverage_bytes += path.len() + bytes.len();
+                self.coverage.entry(path).or_default().extend(bytes);
+            }
             FromGuest::Listening => drop(File::create(LISTENING)?),
             FromGuest::Signalled if matches!(self.phase, Phase::Running) => self.deadline = None,
             _ => {}
@@ -207,16 +271,8 @@ impl<'a> EventLoop<'a> {
             },
         };
         let ending = ending.inspect_err(|_| self.console.show())?;
-        match self.console.first_report() {
-            Some(report) if self.spec.check => {
-                self.console.show_report();
-                let finding = format!("--check fails the run, since the kernel reported {report}");
-                if matches!(ending, Ending::Exited(0)) { bail!(finding) } else { say(finding) }
-            }
-            Some(report) => {
-                say(format_args!("{}: the kernel reported {report}; --check shows it all", self.spec.node))
-            }
-            None => {}
+        if self.spec.check {
+            self.console.show_reports();
         }
         Ok(ending)
     }

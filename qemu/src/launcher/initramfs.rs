@@ -8,12 +8,10 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::channel;
-use crate::channel::Job;
+use crate::channel::{Job, LIBRARIES, LOADER};
 use crate::image::modules::Module;
 
 pub const FILE: &str = "initramfs";
-/// This folder of the initramfs has init's libraries, and is its `LD_LIBRARY_PATH`.
-pub const LIBRARIES: &str = "/libraries";
 
 pub fn write(job: &Job, modules: &[Module]) -> Result<()> {
     let mut archive = Archive(BufWriter::new(File::create(FILE)?));
@@ -25,10 +23,11 @@ pub fn write(job: &Job, modules: &[Module]) -> Result<()> {
     {
         let (name, path) = line.split_once(" => ").unwrap_or((line, line));
         if path.starts_with('/') {
-            archive.add(
-                &Path::new(LIBRARIES).join(name),
-                &fs::read(path).with_context(|| format!("cannot read {path}"))?,
-            )?;
+            let bytes = fs::read(path).with_context(|| format!("cannot read {path}"))?;
+            archive.add(&Path::new(LIBRARIES).join(name), &bytes)?;
+            if name == path {
+                archive.add(&Path::new(LIBRARIES).join(LOADER), &bytes)?;
+            }
         }
     }
     archive.add(channel::JOB.as_ref(), &postcard::to_stdvec(job)?)?;

@@ -42,6 +42,9 @@ pub fn describe(
         has_outside_network: spec.outside_network,
         terminal: terminal(),
         reports_listening: spec.role == Role::Server,
+        has_debugger: spec.gdb,
+        audits: spec.check || kernel.is_debug,
+        sends_coverage: spec.coverage.is_some(),
     }
 }
 

@@ -4,12 +4,17 @@
 //! rest of softefa it is an ordinary child.
 
 mod accelerator;
+mod calls;
 mod console;
+mod coverage;
+mod debugger;
+mod disk;
 mod ethernet;
 mod event_loop;
 mod gpus;
 mod initramfs;
 mod job;
+mod kernel_findings;
 mod vm;
 
 use std::ffi::OsString;
@@ -22,13 +27,14 @@ use serde::{Deserialize, Serialize};
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
 use softefa_fabric::topology::{CardInfo, FabricDir, NodeName};
-use softefa_os::stderr::say;
 
 pub use self::accelerator::Accelerator;
-use self::event_loop::EventLoop;
-use self::vm::VmConfig;
+use self::event_loop::{EventLoop, Remains};
+use self::kernel_findings::Describer;
+use self::vm::{Machine, VmConfig};
+use crate::image::modules::Module;
 use crate::image::{Cache, Kernel, Qemu, Root};
-use crate::server::{AdminApi, Server};
+use crate::server::{AdminApi, Server, Surroundings};
 use crate::{KernelChoice, image};
 
 const SPEC: &str = "spec";
@@ -43,6 +49,9 @@ pub struct Spec {
     pub command: Vec<OsString>,
     pub role: Role,
     pub kernel: KernelChoice,
+    /// The guest boots this image, and not `kernel` and `root`.
+    pub disk: Option<OsString>,
+    pub coverage: Option<OsString>,
     pub root: Option<OsString>,
     pub append: Vec<String>,
     pub modules: Vec<OsString>,
@@ -104,15 +113,8 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let kernel = Kernel::find(&spec.kernel, &cache, &tools, root)?;
     let qemu = Qemu::find(&cache)?;
     let accelerator = spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, &qemu, &kernel));
-    let mut own_modules: Vec<_> = spec.modules.iter().map(PathBuf::from).collect();
-    let gpu_module = if spec.gpus > 0 { Some(OsString::from(gpus::module_source()?)) } else { None };
-    for source in spec.module_sources.iter().chain(&gpu_module) {
-        let built = image::build_modules(&kernel, &tools, source.as_ref());
-        own_modules.extend(built.with_context(|| format!("cannot build {}", source.display()))?);
-    }
-    let modules = image::modules::in_order_of_loading(&kernel, &tools, &own_modules)?;
-
     let fabric = FabricDir::new(&spec.fabric);
+    let mut modules = if spec.disk.is_some() { Vec::new() } else { modules(spec, &kernel, &cache, &tools)? };
     let everyone: Vec<_> = Client::connect(&fabric)?
         .snapshot()?
         .into_iter()
@@ -120,33 +122,56 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
         .filter(|it| !it.is_removed)
         .collect();
     let cards: Vec<_> = everyone.iter().filter(|card| card.node == spec.node).collect();
-    initramfs::write(&job::describe(spec, &everyone, cards[0], &kernel, &modules), &modules)
-        .context("cannot make the initramfs")?;
-    drop(modules);
+    let event_loop = match spec.disk {
+        Some(_) => None,
+        None => {
+            initramfs::write(&job::describe(spec, &everyone, cards[0], &kernel, &modules), &modules)
+                .context("cannot make the initramfs")?;
+            Some(EventLoop::new(spec, accelerator)?)
+        }
+    };
+    modules.retain(|it| it.is_under_test);
 
-    let event_loop = EventLoop::new(spec, accelerator)?;
     let sockets: Vec<_> = (0..cards.len()).map(|card| PathBuf::from(format!("card{card}"))).collect();
     let server = Server::start(&fabric, &spec.node, spec.admin_api, &sockets)?;
-    if spec.gpus > 0 {
-        server.expect_gpus();
-    }
+    server.expect(Surroundings {
+        has_gpus: spec.gpus > 0,
+        has_iommu: spec.iommu,
+        has_init: event_loop.is_some(),
+    });
     let ethernet =
         ethernet::Ethernet::join(&fabric, cards[0]).context("cannot join the link between guests")?;
-    let config = VmConfig {
-        spec,
-        qemu: &qemu,
-        kernel: &kernel,
-        tools: &tools,
-        root,
-        accelerator,
-        ethernet: &ethernet,
-        cards: &sockets,
+    let machine = Machine { spec, qemu: &qemu, accelerator, ethernet: &ethernet, cards: &sockets };
+    let Some(event_loop) = event_loop else {
+        return disk::boot(&machine, spec.disk.as_deref().unwrap_or_default().as_ref());
     };
-    let running = config.start()?;
+    let running = VmConfig { machine, kernel: &kernel, tools: &tools, root }.start()?;
     if spec.gdb {
-        let socket = directory.join(vm::GDB);
-        let image = kernel.image.display();
-        say(format_args!("{} waits for: gdb {image} -ex 'target remote {}'", spec.node, socket.display()));
+        debugger::invite(&spec.node, &kernel, &modules)?;
     }
-    event_loop.run(running)
+    let Remains { ending, reports, coverage } = event_loop.run(running, &server);
+
+    let describer = Describer { kernel: &kernel, tools: &tools, modules: &modules };
+    reports.iter().for_each(|report| server.record_kernel_report(describer.describe(report)));
+    let ending = ending?;
+    // A guest that was interrupted has sent no counts.
+    if let Some(directory) =
+        spec.coverage.as_ref().filter(|_| !coverage.is_empty() || matches!(ending, Ending::Exited(0)))
+    {
+        coverage::add(&coverage, &kernel, &modules, directory.as_ref())
+            .context("cannot write the coverage")?;
+    }
+    Ok(ending)
+}
+
+/// Builds those that come as source, and returns all in the order of loading.
+fn modules(spec: &Spec, kernel: &Kernel, cache: &Cache, tools: &Root) -> Result<Vec<Module>> {
+    let mut own: Vec<_> = spec.modules.iter().map(PathBuf::from).collect();
+    let gpu_module = if spec.gpus > 0 { Some(OsString::from(gpus::module_source()?)) } else { None };
+    for source in spec.module_sources.iter().chain(&gpu_module) {
+        let built =
+            kernel.headers().and_then(|headers| image::build_modules(headers, cache, source.as_ref()));
+        own.extend(built.with_context(|| format!("cannot build {}", source.display()))?);
+    }
+    image::modules::in_order_of_loading(kernel, tools, &own)
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
@@ -14,16 +14,20 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getegid, geteuid, set_parent_process_death_signal};
 
 use super::ethernet::Ethernet;
-use super::{Accelerator, Spec, initramfs};
+use super::{Accelerator, Spec, debugger, initramfs};
 use crate::channel;
 use crate::image::{Kernel, Qemu, Root};
 use crate::server::qemu_options;
 
-pub const GDB: &str = "gdb";
 const CHILDREN_LOG: &str = "helpers.log";
 /// The console shows warnings and worse. After a panic the kernel halts, for the launcher to see.
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 loglevel=5 panic=0 mitigations=off no_timer_check printk.devkmsg=on";
+/// `--check` turns on what a stock kernel has for finding bugs. Drivers use the general caches, and watching the
+/// others too would make a guest much slower.
+const CHECK_OPTIONS: &str = "slab_debug=FZPU,kmalloc-* page_poison=1 kfence.sample_interval=10";
+/// KASAN does all that better. Without this it would report only once.
+const DEBUG_OPTIONS: &str = "kasan_multi_shot";
 
 /// A process that ends with the launcher, and that the terminal's signals do not reach.
 pub struct ChildProcess(Child);
@@ -47,6 +51,13 @@ impl ChildProcess {
         unsafe { command.process_group(0).pre_exec(before_exec) }.spawn().map(Self)
     }
 
+    /// Runs a program that has the terminal, and that must get the chance to restore it.
+    pub fn run_in_foreground(command: &mut Command) -> io::Result<ExitStatus> {
+        // SAFETY: the closure only makes a system call, which is safe after a fork.
+        #[allow(unsafe_code, reason = "runs between fork and exec")]
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) }.status()
+    }
+
     pub fn kill(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -59,15 +70,21 @@ impl Drop for ChildProcess {
     }
 }
 
-pub struct VmConfig<'a> {
+/// What a guest has, however it boots.
+pub struct Machine<'a> {
     pub spec: &'a Spec,
     pub qemu: &'a Qemu,
-    pub kernel: &'a Kernel,
-    pub tools: &'a Root,
-    pub root: &'a Path,
     pub accelerator: Accelerator,
     pub ethernet: &'a Ethernet,
     pub cards: &'a [PathBuf],
+}
+
+/// A guest that boots into softefa's init.
+pub struct VmConfig<'a> {
+    pub machine: Machine<'a>,
+    pub kernel: &'a Kernel,
+    pub tools: &'a Root,
+    pub root: &'a Path,
 }
 
 /// A directory that the guest mounts through virtiofs.
@@ -93,20 +110,13 @@ pub fn children_errors() -> String {
     log.lines().filter(|line| !line.contains("warning:")).take(5).collect::<Vec<_>>().join("; ")
 }
 
-impl VmConfig<'_> {
-    pub fn start(&self) -> Result<RunningVm> {
+impl Machine<'_> {
+    pub fn command(&self) -> Command {
         let spec = self.spec;
-        let log = File::options().append(true).create(true).open(CHILDREN_LOG)?;
         let mut qemu = self.qemu.command();
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
         qemu.args(["-machine", "q35,sata=off,smbus=off", "-cpu", "max", "-serial", "stdio"]);
         qemu.args(["-accel", &self.accelerator.to_string(), "-smp", &spec.cpus.to_string()]);
-        qemu.arg("-kernel").arg(&self.kernel.image).args([
-            "-initrd",
-            initramfs::FILE,
-            "-append",
-            &self.kernel_options(),
-        ]);
         if spec.iommu {
             // It translates only for the devices that come after it.
             qemu.args([
@@ -117,20 +127,38 @@ impl VmConfig<'_> {
             ]);
         }
         if spec.gdb {
-            qemu.args(["-S", "-gdb", &format!("unix:{GDB},server=on,wait=off")]);
+            qemu.args(["-S", "-gdb", &format!("unix:{},server=on,wait=off", debugger::SOCKET)]);
         }
+        qemu.args(["-netdev", &format!("{},id=link", self.ethernet.qemu_backend())]);
+        qemu.args(["-device", &format!("virtio-net-pci,netdev=link,romfile=,mac={}", self.ethernet.mac())]);
+        if spec.outside_network {
+            qemu.args(["-netdev", "user,id=outside", "-device", "virtio-net-pci,netdev=outside,romfile="]);
+        }
+        qemu
+    }
 
+    pub fn card_options(&self) -> Vec<String> {
+        qemu_options(&format!("{}M", self.spec.memory_mib), self.cards)
+    }
+}
+
+impl VmConfig<'_> {
+    pub fn start(&self) -> Result<RunningVm> {
+        let spec = self.machine.spec;
+        let log = File::options().append(true).create(true).open(CHILDREN_LOG)?;
+        let mut qemu = self.machine.command();
+        qemu.arg("-kernel").arg(&self.kernel.image).args([
+            "-initrd",
+            initramfs::FILE,
+            "-append",
+            &self.kernel_options(),
+        ]);
         let mut children = Vec::new();
         for Share { tag, directory, writable } in self.shares() {
             children
                 .push(self.serve_files(&tag, directory, writable, &log).context("cannot start virtiofsd")?);
             qemu.args(["-chardev", &format!("socket,id={tag},path={tag}")]);
             qemu.args(["-device", &format!("vhost-user-fs-pci,chardev={tag},tag={tag}")]);
-        }
-        qemu.args(["-netdev", &format!("{},id=link", self.ethernet.qemu_backend())]);
-        qemu.args(["-device", &format!("virtio-net-pci,netdev=link,romfile=,mac={}", self.ethernet.mac())]);
-        if spec.outside_network {
-            qemu.args(["-netdev", "user,id=outside", "-device", "virtio-net-pci,netdev=outside,romfile="]);
         }
         let (channel, its_channel) = UnixStream::pair()?;
         let (qmp, its_qmp) = UnixStream::pair()?;
@@ -142,7 +170,7 @@ impl VmConfig<'_> {
             "-qmp",
             "chardev:control",
         ]);
-        qemu.args(qemu_options(&format!("{}M", spec.memory_mib), self.cards));
+        qemu.args(self.machine.card_options());
 
         let mut inherited = vec![its_channel.into(), its_qmp.into()];
         for (options, memory) in (0..spec.gpus).map(super::gpus::device).collect::<Result<Vec<_>, _>>()? {
@@ -157,15 +185,17 @@ impl VmConfig<'_> {
     }
 
     fn kernel_options(&self) -> String {
-        let init = format!("rdinit={} LD_LIBRARY_PATH={}", channel::INIT, initramfs::LIBRARIES);
+        let spec = self.machine.spec;
+        let init = format!("rdinit={} LD_LIBRARY_PATH={}", channel::INIT, channel::LIBRARIES);
+        let optional = [
+            (spec.iommu, "intel_iommu=on"),
+            (spec.gdb, "nokaslr"),
+            (spec.check && !self.kernel.is_debug, CHECK_OPTIONS),
+            (self.kernel.is_debug, DEBUG_OPTIONS),
+        ];
         let mut options = vec![KERNEL_OPTIONS, &init];
-        if self.spec.iommu {
-            options.push("intel_iommu=on");
-        }
-        if self.spec.gdb {
-            options.push("nokaslr");
-        }
-        options.extend(self.spec.append.iter().map(String::as_str));
+        options.extend(optional.into_iter().filter_map(|(is_wanted, option)| is_wanted.then_some(option)));
+        options.extend(spec.append.iter().map(String::as_str));
         options.join(" ")
     }
 
@@ -174,7 +204,7 @@ impl VmConfig<'_> {
         if let Some(directory) = &self.kernel.modules {
             shares.push(Share { tag: channel::MODULES_TAG.into(), directory, writable: false });
         }
-        for (index, path) in self.spec.shares.iter().enumerate() {
+        for (index, path) in self.machine.spec.shares.iter().enumerate() {
             shares.push(Share { tag: channel::share_tag(index), directory: Path::new(path), writable: true });
         }
         shares

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use az::WrappingAs;
-use softefa_device_model::abi::admin::{AdminApi, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
+use softefa_device_model::abi::admin::{AdminApi, AenqGroup, DOORBELL_BAR, REGISTER_BAR, RING_BAR};
 use softefa_device_model::abi::{Counter, QpNumber};
 use softefa_device_model::card::Device;
 use softefa_device_model::error::{FindingKind, Violation};
 use softefa_device_model::pci::{Bus, PciDevice, SEND_RINGS};
 use softefa_device_model::platform::{
-    Ack, Address, Header, Memory, Observer, PacketId, SharedBytes, TxContext, shared_bytes,
+    Ack, Address, Condition, Header, Memory, Observer, PacketId, SharedBytes, TxContext, shared_bytes,
 };
 use softefa_device_model::profile::PcieLink;
+use softefa_fabric::fault::{CardRules, Incident};
 use softefa_fabric::port::{HubAllocator, Port};
 use softefa_fabric::telemetry::waits::Sampler;
 use softefa_fabric::telemetry::{
@@ -27,7 +28,33 @@ use super::interrupts::Interrupts;
 use super::memory::CardMemory;
 use super::warnings::Warnings;
 
+/// What the server knows of a guest that softefa has started itself.
+#[derive(Clone, Copy, Default)]
+pub struct Surroundings {
+    pub has_gpus: bool,
+    /// The driver maps and unmaps the card's memory piece by piece.
+    pub has_iommu: bool,
+    /// softefa's init can tell the kernel of a removal.
+    pub has_init: bool,
+}
+
+/// How far a surprise removal has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Slot {
+    Filled,
+    /// The guest's kernel has yet to be told.
+    Emptied,
+    /// It is waiting for programs to close the card.
+    KernelTold,
+    /// The card returns when its rule ends.
+    Empty,
+    /// The kernel has yet to be told of the return.
+    Refilled,
+}
+
 pub struct GuestCard {
+    pub slot: Slot,
+    pub surroundings: Surroundings,
     pub device: PciDevice,
     pub bus: PciBus,
     /// The span names the card in the log.
@@ -37,7 +64,8 @@ pub struct GuestCard {
 }
 
 impl GuestCard {
-    pub fn new(port: &Port, card: usize, link: PcieLink, api: AdminApi) -> io::Result<Self> {
+    pub fn new(port: &mut Port, card: usize, link: PcieLink, api: AdminApi) -> io::Result<Self> {
+        let rules = port.card_rules(card);
         let info = &port.cards()[card];
         let mut device = PciDevice::new(info.gid, info.guid(), info.profile.clone(), api);
         if port.is_checked() {
@@ -54,11 +82,20 @@ impl GuestCard {
             interrupts: Interrupts::default(),
             warnings: Warnings::new(name),
             telemetry: port.telemetry(),
+            rules,
             card,
             started: Instant::now(),
         };
         let config = ConfigSpace::new(&info.profile, link, device.bars());
-        Ok(Self { config_at_reset: config.clone(), config, device, bus, span })
+        Ok(Self {
+            slot: Slot::Filled,
+            surroundings: Surroundings::default(),
+            config_at_reset: config.clone(),
+            config,
+            device,
+            bus,
+            span,
+        })
     }
 
     pub fn add_to_sample(&self, sampler: &mut Sampler) {
@@ -75,9 +112,39 @@ impl GuestCard {
         self.bus.interrupts.clear_pending();
     }
 
+    /// Does to the card what the fault rules say of it now.
+    pub fn follow_rules(&mut self, allocator: &mut HubAllocator) {
+        let Self { device, bus, .. } = self;
+        bus.interrupts.signal_late_ones();
+        if bus.interrupts.was_disturbed.take() {
+            device.excuse_driver();
+        }
+        bus.rules.offer_incidents(|incident| match incident {
+            Incident::FatalError => device.notify(bus, AenqGroup::FatalError),
+            Incident::Warning => device.notify(bus, AenqGroup::Warning),
+            Incident::Reset => {
+                device.reset(allocator);
+                device.excuse_driver();
+                true
+            }
+        });
+        match self.slot {
+            Slot::Filled | Slot::Refilled if bus.rules.condition() == Condition::Removed => {
+                self.slot = if self.surroundings.has_init { Slot::Emptied } else { Slot::Empty };
+            }
+            Slot::Empty if bus.rules.plug_in() => {
+                self.reset(allocator);
+                self.device.excuse_driver();
+                self.slot = Slot::Refilled;
+            }
+            _ => {}
+        }
+    }
+
     /// Reads from a VFIO region. Where the region has nothing, `into` stays as it is.
     pub fn read(&self, region: u32, offset: u64, into: &mut [u8]) {
         match region {
+            _ if self.bus.rules.condition() >= Condition::AllOnes => into.fill(0xff),
             CONFIG => {
                 self.config.read(offset, into);
                 tracing::trace!("read config {offset:#x}: {into:02x?}");
@@ -86,7 +153,7 @@ impl GuestCard {
                 for (at, word) in (offset..u64::MAX).step_by(4).zip(into.chunks_mut(4)) {
                     let value = match at.checked_sub(MSIX_PBA.into()) {
                         Some(byte @ ..8) => (self.bus.interrupts.pending() >> (8 * byte)).wrapping_as(),
-                        _ => self.device.read_register(at),
+                        _ => self.device.read_register(&self.bus, at),
                     };
                     word.copy_from_slice(&value.to_le_bytes()[..word.len()]);
                 }
@@ -157,6 +224,7 @@ pub struct PciBus {
     pub interrupts: Interrupts,
     pub warnings: Warnings,
     telemetry: Arc<Telemetry>,
+    rules: CardRules,
     card: usize,
     started: Instant,
 }
@@ -181,7 +249,15 @@ impl Bus for PciBus {
     }
 
     fn signal(&self, vector: u8) {
-        self.interrupts.signal(vector);
+        self.interrupts.signal_with(self.rules.interrupt(), vector);
+    }
+
+    fn admin_timeout(&self) -> Option<Duration> {
+        self.rules.admin_timeout()
+    }
+
+    fn drops_keep_alive(&self) -> bool {
+        self.rules.drops_keep_alive()
     }
 
     fn total(&self, counter: Counter) -> u64 {

@@ -27,9 +27,9 @@ pub struct GuestCards {
 }
 
 impl GuestCards {
-    pub fn new(port: Port, link: PcieLink, api: AdminApi) -> io::Result<Self> {
+    pub fn new(mut port: Port, link: PcieLink, api: AdminApi) -> io::Result<Self> {
         let cards = (0..port.cards().len())
-            .map(|index| GuestCard::new(&port, index, link, api))
+            .map(|index| GuestCard::new(&mut port, index, link, api))
             .collect::<Result<_, _>>()?;
         Ok(Self { port, cards, stopping: false })
     }
@@ -44,6 +44,7 @@ impl GuestCards {
     pub fn step(&mut self) -> bool {
         let mut progressed = false;
         for (index, card) in self.cards.iter_mut().enumerate() {
+            card.follow_rules(&mut self.port.allocator(index));
             let _span = card.span.enter();
             if card.bus.memory.is_bus_master {
                 progressed |= card.device.step(&card.bus, &mut self.port.packet_port(index));

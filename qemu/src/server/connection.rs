@@ -126,7 +126,12 @@ impl ServerBackend for Connection<'_> {
         tracing::trace!("unmap {size:#x} bytes at {address:#x}");
         let (address, size) =
             if flags.contains(DmaUnmapFlags::UNMAP_ALL) { (0, u64::MAX) } else { (address, size) };
-        self.with_card(|card, _| card.bus.memory.unmap(address, size));
+        self.with_card(|card, _| {
+            if card.surroundings.has_iommu && card.bus.memory.is_bus_master {
+                card.device.note_unmapping(address, size);
+            }
+            card.bus.memory.unmap(address, size)
+        });
         Ok(())
     }
 

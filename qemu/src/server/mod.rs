@@ -23,14 +23,26 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 pub use softefa_device_model::abi::admin::AdminApi;
+use softefa_device_model::error::FindingKind;
 use softefa_fabric::control::Client;
 use softefa_fabric::environment::Settings;
 use softefa_fabric::port::Port;
+use softefa_fabric::telemetry::{FindingDetail, FindingKey, fingerprint};
 use softefa_fabric::topology::{FabricDir, NodeName, NodeUse};
 
+use self::card::Slot;
+pub use self::card::Surroundings;
 use self::cards::GuestCards;
 pub(crate) use self::memory::GPU_MEMORY_NAME;
 use self::memory::GpuCounters;
+
+const FIRST_PORT_SLOT: usize = 0x18;
+const FUNCTIONS_PER_SLOT: usize = 8;
+
+pub enum SlotChange {
+    Emptied { root_port: String },
+    Filled,
+}
 
 /// The vfio-user server of one node's cards. Dropping it removes the sockets.
 pub struct Server {
@@ -62,12 +74,52 @@ impl Server {
         Ok(server)
     }
 
-    /// Makes the cards tell GPU memory from the guest's RAM. Call it before QEMU connects.
-    pub fn expect_gpus(&self) {
+    /// Call it before QEMU connects.
+    pub fn expect(&self, surroundings: Surroundings) {
         let GuestCards { port, cards, .. } = &mut *self.guest.lock();
         for (index, card) in cards.iter_mut().enumerate() {
-            card.bus.memory.gpu_counters = Some(GpuCounters { telemetry: port.telemetry(), card: index });
+            card.surroundings =
+                Surroundings { has_iommu: surroundings.has_iommu && port.is_checked(), ..surroundings };
+            card.bus.memory.gpu_counters =
+                surroundings.has_gpus.then(|| GpuCounters { telemetry: port.telemetry(), card: index });
         }
+    }
+
+    /// Returns what the guest's kernel must be told next of a card that has gone or come back.
+    pub fn next_slot_change(&self) -> Option<SlotChange> {
+        self.guest.lock().cards.iter_mut().enumerate().find_map(|(index, card)| {
+            let change;
+            (card.slot, change) = match card.slot {
+                Slot::Emptied => (Slot::KernelTold, SlotChange::Emptied { root_port: root_port_of(index) }),
+                Slot::Refilled => (Slot::Filled, SlotChange::Filled),
+                _ => return None,
+            };
+            Some(change)
+        })
+    }
+
+    pub fn note_kernel_let_go(&self, root_port: &str) {
+        self.change_slots(|index| (root_port_of(index) == root_port).then_some(Slot::Empty));
+    }
+
+    /// Call it when the guest reboots.
+    pub fn forget_kernel(&self) {
+        self.change_slots(|_| Some(Slot::Emptied));
+    }
+
+    fn change_slots(&self, change: impl Fn(usize) -> Option<Slot>) {
+        for (index, card) in
+            self.guest.lock().cards.iter_mut().enumerate().filter(|(_, it)| it.slot == Slot::KernelTold)
+        {
+            card.slot = change(index).unwrap_or(card.slot);
+        }
+    }
+
+    pub fn record_kernel_report(&self, detail: FindingDetail) {
+        let frames: Vec<_> = detail.sites.iter().map(|it| &it.source_frames).collect();
+        let site = if frames.is_empty() { fingerprint(&detail.message) } else { fingerprint(frames) };
+        let key = FindingKey { site, ..FindingKey::of(FindingKind::KernelReport) };
+        self.guest.lock().port.telemetry().record(key, || detail);
     }
 
     /// Returns how many violations of the cards' protocol the guest's driver has made.
@@ -102,10 +154,16 @@ fn listen(path: &Path) -> Result<UnixListener> {
     Ok(UnixListener::bind(path)?)
 }
 
+fn slot_of(card: usize) -> String {
+    format!("{:x}.{}", FIRST_PORT_SLOT + card / FUNCTIONS_PER_SLOT, card % FUNCTIONS_PER_SLOT)
+}
+
+fn root_port_of(card: usize) -> String {
+    format!("0000:00:{}", slot_of(card))
+}
+
 /// Returns the options that QEMU needs for the cards at `sockets`, in a q35 machine with `memory` such as `2G`.
 pub fn qemu_options(memory: &str, sockets: &[PathBuf]) -> Vec<String> {
-    const FIRST_PORT_SLOT: usize = 0x18;
-    const FUNCTIONS_PER_SLOT: usize = 8;
     // The cards reach only memory that QEMU can pass on as a descriptor.
     let ram = format!("memory-backend-memfd,id=ram,size={memory},share=on");
     let mut options =
@@ -113,11 +171,9 @@ pub fn qemu_options(memory: &str, sockets: &[PathBuf]) -> Vec<String> {
     for (card, socket) in sockets.iter().enumerate() {
         // As on EC2, each card has a bus to itself. Its root port is one function of a slot.
         let bus = format!("efa{card}");
-        let slot = FIRST_PORT_SLOT + card / FUNCTIONS_PER_SLOT;
-        let function = card % FUNCTIONS_PER_SLOT;
         let port = format!(
-            "pcie-root-port,id={bus},chassis=239,slot={card},addr={slot:x}.{function},\
-             multifunction=on,hotplug=off"
+            "pcie-root-port,id={bus},chassis=239,slot={card},addr={},multifunction=on,hotplug=off",
+            slot_of(card)
         );
         // A reply after the timeout breaks the connection for good, and CI machines do stall.
         let device = serde_json::json!({

@@ -124,6 +124,8 @@ fn registers_have_their_offsets_and_masks() {
                 CONTROLLER_VERSION_SUBMINOR_VERSION,
                 CAPS_RESET_TIMEOUT,
                 CAPS_DMA_ADDR_WIDTH,
+                CAPS_ADMIN_CMD_TO,
+                DEV_CTL_RESET_REASON,
                 AQ_CAPS_AQ_DEPTH,
                 AQ_CAPS_AQ_ENTRY_SIZE,
                 ACQ_CAPS_ACQ_DEPTH,
@@ -135,6 +137,7 @@ fn registers_have_their_offsets_and_masks() {
             ]
             .0
         );
+        headers.value("EFA_REGS_RESET_SHUTDOWN", regs::RESET_SHUTDOWN);
         headers.value("EFA_REGS_AENQ_CAPS_AENQ_DEPTH_MASK", regs::ACQ_CAPS_ACQ_DEPTH.0);
         headers.value("EFA_REGS_AENQ_CAPS_AENQ_ENTRY_SIZE_MASK", regs::ACQ_CAPS_ACQ_ENTRY_SIZE.0);
         headers.value("EFA_REGS_AENQ_CAPS_AENQ_MSIX_VECTOR_MASK", regs::ACQ_CAPS_ACQ_MSIX_VECTOR.0);

@@ -7,7 +7,7 @@ use std::hash::{Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use softefa_fabric::telemetry::{CallKind, CallSite, Frame, PythonFrame, fingerprint};
+use softefa_fabric::telemetry::{CallKind, CallSite, Frame, SourceFrame, fingerprint};
 use softefa_os::loader::with_module;
 
 use super::python;
@@ -71,25 +71,25 @@ impl RawBacktrace {
 pub(crate) struct Backtrace {
     /// Holds an address within each call, the innermost first.
     calls: Box<[usize]>,
-    python_frames: Vec<PythonFrame>,
+    source_frames: Vec<SourceFrame>,
     fingerprint: OnceCell<u64>,
 }
 
 impl Hash for Backtrace {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (&self.calls, &self.python_frames).hash(state);
+        (&self.calls, &self.source_frames).hash(state);
     }
 }
 
 impl From<RawBacktrace> for Backtrace {
     fn from(raw: RawBacktrace) -> Self {
-        Self { calls: raw.calls().into(), python_frames: Vec::new(), fingerprint: OnceCell::new() }
+        Self { calls: raw.calls().into(), source_frames: Vec::new(), fingerprint: OnceCell::new() }
     }
 }
 
 impl Backtrace {
     pub fn here() -> Self {
-        Self { python_frames: python::frames(FRAMES_SHOWN), ..RawBacktrace::here().into() }
+        Self { source_frames: python::frames(FRAMES_SHOWN), ..RawBacktrace::here().into() }
     }
 
     fn callers(&self) -> impl Iterator<Item = (Module, usize)> {
@@ -105,7 +105,7 @@ impl Backtrace {
     /// Returns the innermost caller, even if a stock library, and then the program's own frames. Under
     /// Python they end with the first that is in an extension module, since the rest only lead there.
     fn chosen_calls(&self) -> Vec<(Module, u64)> {
-        let is_python = !self.python_frames.is_empty();
+        let is_python = !self.source_frames.is_empty();
         let mut chosen = Vec::new();
         for (depth, (module, call)) in self.callers().enumerate() {
             if is_python && (module.is_program() || module.is_among(&INTERPRETER)) {
@@ -128,19 +128,19 @@ impl Backtrace {
         *self.fingerprint.get_or_init(|| {
             let mut calls = self.chosen_calls();
             // A library may try one call of the program's in several ways.
-            if calls.len() + self.python_frames.len() > 1 {
+            if calls.len() + self.source_frames.len() > 1 {
                 calls.retain(|(module, _)| !module.is_among(&STOCK_LIBRARIES));
             }
             let calls: Vec<_> =
                 calls.iter().map(|(module, address)| (module.path.file_name(), address)).collect();
-            fingerprint((calls, &self.python_frames))
+            fingerprint((calls, &self.source_frames))
         })
     }
 
     /// Unlike [`Backtrace::fingerprint`], this tells apart all the ways that lead to one call.
     pub fn fingerprint_of_whole_stack(&self) -> u64 {
         let call = |(module, call): (Module, usize)| (module.path, call - module.base);
-        fingerprint((self.callers().map(call).collect::<Vec<_>>(), &self.python_frames))
+        fingerprint((self.callers().map(call).collect::<Vec<_>>(), &self.source_frames))
     }
 
     pub fn site(&self, call_kind: CallKind) -> CallSite {
@@ -151,7 +151,7 @@ impl Backtrace {
             Frame { module: path.to_string_lossy().into(), inode, address }
         };
         let frames = self.chosen_calls().into_iter().map(frame).collect();
-        CallSite { call_kind, frames, python_frames: self.python_frames.clone() }
+        CallSite { call_kind, frames, source_frames: self.source_frames.clone() }
     }
 
     /// Returns the site without the frame of a stock library, which may differ from one call to the next.

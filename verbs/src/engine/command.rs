@@ -1,9 +1,14 @@
 //! Runs admin commands. None keeps its engine locked while it waits for a fault rule or for the hub.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::card::Card;
-use softefa_device_model::error::AdminError;
-use softefa_device_model::platform::{AdminFault, CardEvent, Observer, Platform, ResourceAllocator};
+use softefa_device_model::error::{AdminError, Errno};
+use softefa_device_model::platform::{
+    AdminFault, CardEvent, Condition, DRIVERS_ADMIN_TIMEOUT, Observer, Platform, ResourceAllocator,
+};
 use softefa_fabric::port::{Claims, HubAllocator};
 use softefa_fabric::telemetry::DriverCounter;
 use softefa_os::tsan;
@@ -13,6 +18,8 @@ use super::platform::CardPlatform;
 use super::table::LockedEngine;
 use crate::Error;
 use crate::memory::check_headroom;
+
+const SILENCE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A command may be tried several times. A try that fails must leave the card as it was.
 pub(crate) trait Command<T>:
@@ -33,12 +40,8 @@ impl LockedEngine<'_> {
         if matches!(opcode, RegMr | CreateAh | AllocPd | AllocUar | CreateCq | CreateQp) {
             check_headroom()?;
         }
-        let AdminFault { stall, fail } = self.port.allocator(card).admin_fault(opcode);
-        if !stall.is_zero() {
-            self.platform.process.set_stalled_command(Some(opcode));
-            self.unlocked(|| std::thread::sleep(stall));
-            self.platform.process.set_stalled_command(None);
-        }
+        let AdminFault { stall, fail, .. } = self.port.allocator(card).admin_fault(opcode);
+        let fail = self.await_card(card, opcode, stall).err().or(fail);
         let result = match fail {
             Some(errno) => Err(AdminError::Injected(errno)),
             None => self.execute(card, command),
@@ -60,6 +63,31 @@ impl LockedEngine<'_> {
             stats.count_driver(DriverCounter::CmdsErr);
         }
         Ok(result?)
+    }
+
+    /// Waits for a card that is slow or silent, for as long as efa.ko would.
+    fn await_card(&mut self, card: usize, opcode: Opcode, stall: Duration) -> Result<(), Errno> {
+        let (process, rules) = (self.platform.process.clone(), self.port.card_rules(card));
+        // This is the first command for a device that has just been opened.
+        let is_gone = opcode == Opcode::AllocUar && rules.condition() == Condition::Removed;
+        if is_gone || process.abandoned_cards.load(Relaxed) & 1 << card != 0 {
+            return Err(Errno::ENODEV);
+        }
+        if stall.is_zero() && rules.condition() == Condition::Working {
+            return Ok(());
+        }
+        let (started, timeout) = (Instant::now(), rules.admin_timeout().unwrap_or(DRIVERS_ADMIN_TIMEOUT));
+        process.set_stalled_command(Some(opcode));
+        self.unlocked(|| std::thread::sleep(stall.min(timeout)));
+        while self.port.card_rules(card).condition() != Condition::Working && started.elapsed() < timeout {
+            self.unlocked(|| std::thread::sleep(SILENCE_POLL_INTERVAL));
+        }
+        process.set_stalled_command(None);
+        if stall < timeout && rules.condition() == Condition::Working {
+            return Ok(());
+        }
+        process.abandoned_cards.fetch_or(1 << card, Relaxed);
+        Err(Errno::ETIME)
     }
 
     fn execute<T>(&mut self, card: usize, command: impl Command<T>) -> Result<T, AdminError> {

@@ -1,7 +1,7 @@
 //! The process, as an engine's cards see it.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,8 @@ pub(crate) struct Common {
     /// Allocates the slots of the table behind `rdma resource`.
     restrack_slots: Mutex<Slab<()>>,
     stalled_command: Mutex<Option<Opcode>>,
+    /// This has a bit for each card that has let a command time out, and so gets no more.
+    pub(super) abandoned_cards: AtomicU32,
 }
 
 impl Common {

@@ -10,7 +10,7 @@ mod abi;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-use softefa_fabric::telemetry::PythonFrame;
+use softefa_fabric::telemetry::SourceFrame;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::abi::*;
@@ -43,7 +43,7 @@ pub(crate) fn find_interpreter() {
 }
 
 /// Returns the innermost frame, even if a library's, and then the program's own, up to `count` in all.
-pub(crate) fn frames(count: usize) -> Vec<PythonFrame> {
+pub(crate) fn frames(count: usize) -> Vec<SourceFrame> {
     let Some(interpreter) = INTERPRETER.get() else { return Vec::new() };
     let Layout { current_frame, frame_previous, .. } = *interpreter.layout;
     // SAFETY: the function needs no GIL, and returns null in a thread that Python does not know.
@@ -97,7 +97,7 @@ impl Interpreter {
         })
     }
 
-    fn describe(&self, frame: u64, may_be_library: bool) -> Option<PythonFrame> {
+    fn describe(&self, frame: u64, may_be_library: bool) -> Option<SourceFrame> {
         let layout = self.layout;
         let code = pointer(frame, layout.frame_code)?;
         if field::<u8>(frame, layout.frame_owner)? == FRAME_OWNED_BY_CSTACK
@@ -114,7 +114,7 @@ impl Interpreter {
         let table = pointer(code, CO_LINETABLE)?;
         let table = bytes(table, OB_SVAL, field::<usize>(table, OB_SIZE)?.min(MAX_LINE_TABLE))?;
         let line = line_of(&table, field(code, layout.co_firstlineno)?, offset / CODE_UNIT)?;
-        Some(PythonFrame { function: self.string(pointer(code, CO_NAME)?)?, file, line })
+        Some(SourceFrame { function: self.string(pointer(code, CO_NAME)?)?, file, line })
     }
 
     fn string(&self, object: u64) -> Option<String> {
