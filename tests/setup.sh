@@ -124,7 +124,7 @@ import_image() {
 
 # As a first use does it: without root.
 prepare_guests() {
-	local stacks=$1 program=$2 unprivileged=() kernel
+	local stacks=$1 program=$2 unprivileged=() kernels=(latest 6.12) kernel
 	umask 022
 	mkdir -p "$stacks/guests"
 	install "$program" "$stacks/softefa"
@@ -137,8 +137,9 @@ prepare_guests() {
 		export SOFTEFA_DEBIAN_MIRROR
 	fi
 	cd "$stacks/guests"
-	for kernel in latest 6.12; do
-		SOFTEFA_CACHE=$PWD "${unprivileged[@]}" ../softefa vm --timeout 1200 --kernel $kernel -- true </dev/null
+	[ "${SOFTEFA_TEST_MATRIX:-}" != full ] || kernels+=(debug)
+	for kernel in "${kernels[@]}"; do
+		SOFTEFA_CACHE=$PWD "${unprivileged[@]}" ../softefa vm --timeout 3600 --kernel "$kernel" -- true </dev/null
 	done
 }
 

@@ -99,7 +99,7 @@ fn a_module_is_built_and_loaded_and_its_warning_fails_a_check() {
         .exited(125)
         .printed("0\nran\n")
         .said("Call Trace:")
-        .said("since the kernel reported WARNING:");
+        .said("misuse[kernel-report] guest node0: the kernel reported ");
 }
 
 fn a_stray_breakpoint_gets_one_more_boot() {

@@ -12,6 +12,7 @@ mod conformance;
 mod containers;
 mod demands;
 mod doctor;
+mod driver;
 mod explanations;
 mod explore;
 mod faults;
@@ -155,6 +156,7 @@ fn main() -> ExitCode {
         hooks::add,
         guest::add,
         launcher::add,
+        driver::add,
         install::add,
         released::add,
         tutorial::add,

@@ -35,7 +35,7 @@ impl<P: Platform> Device<P> for Card {
     ) {
         if is_silent(platform) {
             return if header.flags & Header::FIRST_COPY == 0 {
-                ack(Err(Nak::Lost))
+                ack(Err(Nak::SILENT))
             };
         }
         let ack = |answer| {

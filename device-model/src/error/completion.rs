@@ -113,9 +113,14 @@ pub enum Nak {
     CqFull { depth: u32 },
     #[error("the card of a P4d cannot read from a later one")]
     ReadByP4d,
+    /// A silent card has dropped the packet. It gives [`Nak::SILENT`], which stray bytes are unlikely to spell.
+    #[error("the destination card is silent")]
+    Silent(u32),
 }
 
 impl Nak {
+    pub const SILENT: Self = Self::Silent(0x5113_e47d);
+
     pub fn status(self) -> Status {
         match self {
             Self::NoSuchQp(_)
@@ -130,7 +135,9 @@ impl Nak {
             Self::UnknownPeer => Status::RemoteErrorUnknownPeer,
             Self::UnsolicitedMismatch => Status::RemoteErrorFeatureMismatch,
             Self::Garbled | Self::ReadByP4d => Status::RemoteErrorBadStatus,
-            Self::Lost | Self::HubGone | Self::NoRing | Self::NodeGone => Status::LocalErrorUnrespRemote,
+            Self::Lost | Self::Silent(_) | Self::HubGone | Self::NoRing | Self::NodeGone => {
+                Status::LocalErrorUnrespRemote
+            }
         }
     }
 }

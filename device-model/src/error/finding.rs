@@ -54,7 +54,7 @@ kinds! {
                          to a peer",
         DriverMistake: "SOFTEFA_LOG=debug shows the accesses and commands that led to it",
         DriverLeak: "destroy each object on the card before its last reference goes, on error paths too",
-        KernelReport: "--check prints the kernel's whole report, and --kernel debug finds more",
+        KernelReport: "read the kernel's whole report, which --check prints",
     }
     Error {
         OutOfBounds: "register the whole buffer",
@@ -132,7 +132,7 @@ impl Nak {
             Self::Access(error) => error.kind(),
             Self::UnknownPeer => FindingKind::UnknownPeer,
             Self::UnsolicitedMismatch => FindingKind::UnsolicitedMismatch,
-            Self::Lost | Self::HubGone | Self::NodeGone => FindingKind::PeerUnresponsive,
+            Self::Lost | Self::Silent(_) | Self::HubGone | Self::NodeGone => FindingKind::PeerUnresponsive,
             Self::NoRing => FindingKind::OutOfResources,
             Self::CqFull { .. } => FindingKind::CqOverflow,
             Self::ReadByP4d => FindingKind::MixedGenerations,

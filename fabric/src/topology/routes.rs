@@ -26,11 +26,16 @@ impl ProcessId {
     /// The gateway stands in for the processes of all other hosts, and has index 0.
     pub const GATEWAY: Self = Self(PacketId::SENDERS);
 
-    /// Returns an ACK from this process as the sender should take it. Only the gateway may report a loss,
-    /// because losses end in a timeout that fails a whole address handle.
+    /// Returns an ACK from this process as the sender should take it. Only the gateway and a silent card
+    /// may report a loss, because losses end in a timeout that fails a whole address handle.
     #[inline]
     pub fn checked_ack(self, ack: Ack) -> Ack {
-        ack.map_err(|it| if it == Nak::Lost && self != Self::GATEWAY { Nak::Garbled } else { it })
+        ack.map_err(|nak| match nak {
+            Nak::SILENT => Nak::Lost,
+            Nak::Lost if self == Self::GATEWAY => nak,
+            Nak::Lost | Nak::Silent(_) => Nak::Garbled,
+            _ => nak,
+        })
     }
 
     pub fn index(self) -> usize {

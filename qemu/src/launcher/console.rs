@@ -34,8 +34,8 @@ pub struct Console {
 }
 
 pub struct Report {
-    /// Some reports have their cause on the line before their start.
-    pub line_before: String,
+    /// A WARN's own text comes before its start, as does the slab allocator's diagnosis.
+    pub cause: Option<String>,
     pub lines: Vec<String>,
 }
 
@@ -54,15 +54,8 @@ impl Console {
             && !(message.contains("mm/slub.c") && self.first_report().is_some())
         {
             self.is_full = self.reports.len() == KEPT_REPORTS;
-            let line_before = self
-                .recent
-                .iter()
-                .rev()
-                .map(|it| without_prefix(it))
-                .find(|it| !it.starts_with("==="))
-                .unwrap_or_default()
-                .into();
-            self.reports.extend((!self.is_full).then_some(Report { line_before, lines: Vec::new() }));
+            let cause = self.cause();
+            self.reports.extend((!self.is_full).then_some(Report { cause, lines: Vec::new() }));
         }
         if let Some(report) =
             self.reports.last_mut().filter(|it| !self.is_full && it.lines.len() < KEPT_LINES)
@@ -73,6 +66,15 @@ impl Console {
             self.recent.pop_front();
         }
         self.recent.push_back(line);
+    }
+
+    fn cause(&self) -> Option<String> {
+        let earlier: Vec<_> = self.recent.iter().rev().take(3).map(|it| without_prefix(it)).collect();
+        let cause = match earlier.iter().position(|it| it.contains("[ cut here ]")) {
+            Some(cut) => earlier[..cut].last(),
+            None => earlier.iter().find(|it| !it.starts_with("===")).filter(|it| it.starts_with('[')),
+        };
+        cause.map(|it| it.to_string())
     }
 
     pub fn first_report(&self) -> Option<&str> {

@@ -103,15 +103,12 @@ impl Describer<'_> {
     }
 }
 
-fn message_of(Report { line_before, lines }: &Report) -> String {
+fn message_of(Report { cause, lines }: &Report) -> String {
     let headline = lines[0].trim_end_matches([':', '!']);
     if let Some(message) = headline.strip_prefix(AUDIT) {
         return message.into();
     }
-    // A WARN's own text comes first, as does the slab allocator's diagnosis.
-    let is_warn = headline.starts_with("WARNING:") && headline.contains("+0x");
-    let has_cause = is_warn && !line_before.starts_with("---") || line_before.starts_with('[');
-    let headline = if has_cause { &format!("{line_before}; {headline}") } else { headline };
+    let headline = cause.as_ref().map_or(headline.into(), |cause| format!("{cause}; {headline}"));
     format!("the kernel reported {}{headline}", if headline.starts_with(LEAK) { "a leak: " } else { "" })
 }
 
@@ -119,7 +116,7 @@ fn message_of(Report { line_before, lines }: &Report) -> String {
 fn stacks_of(report: &Report) -> Vec<(CallKind, Vec<Frame<'_>>)> {
     let first = if report.lines[0].starts_with(LEAK) { CallKind::Allocated } else { CallKind::Called };
     let mut stacks = vec![(first, Vec::new())];
-    for line in report.lines.iter().take_while(|line| !line.starts_with("---[ end")) {
+    for line in &report.lines {
         let starts = [
             ("Allocated ", CallKind::Allocated),
             ("Freed ", CallKind::Freed),
