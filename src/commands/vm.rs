@@ -12,7 +12,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use softefa_fabric::topology::NodeName;
 use softefa_os::quantity;
 use softefa_qemu::launcher::{Accelerator, Ending, Role, Spec};
-use softefa_qemu::{KernelChoice, launcher};
+use softefa_qemu::{KernelChoice, Source, launcher};
 
 use crate::options::{AdminApiOption, RunOptions, UserCommand};
 use crate::session::{self, Session, cannot_run, panics};
@@ -44,7 +44,7 @@ pub const HEADING: &str = "Guests";
 #[derive(Args)]
 #[command(next_help_heading = HEADING)]
 pub struct GuestOptions {
-    /// `latest`, `6.12`, `debug`, or the path of a bzImage or vmlinux [default: latest, or with --coverage debug]
+    /// `latest`, `6.12`, `debug` (of 6.12), `debug-latest`, or the path of a bzImage or vmlinux [default: latest]
     #[arg(long, value_parser = OsStringValueParser::new().try_map(kernel))]
     kernel: Option<KernelChoice>,
 
@@ -110,11 +110,11 @@ fn kernel(text: OsString) -> Result<KernelChoice> {
     Ok(match text.to_str() {
         Some("latest") => KernelChoice::Latest,
         Some("6.12") => KernelChoice::Stable,
-        Some("debug") => KernelChoice::Debug(None),
-        _ => KernelChoice::File(
-            file(text)
-                .map_err(|error| anyhow::anyhow!("{error}; give latest, 6.12, debug or a kernel image"))?,
-        ),
+        Some("debug") => KernelChoice::Debug(Source::Stable),
+        Some("debug-latest") => KernelChoice::Debug(Source::Latest),
+        _ => KernelChoice::File(file(text).map_err(|error| {
+            anyhow::anyhow!("{error}; give latest, 6.12, debug, debug-latest or a kernel image")
+        })?),
     })
 }
 
@@ -146,7 +146,7 @@ impl GuestOptions {
             }
             (Some(kernel), _) => kernel.clone(),
             (None, None) if self.kernel_src.is_none() => KernelChoice::Latest,
-            (None, _) => KernelChoice::Debug(self.kernel_src.clone()),
+            (None, _) => KernelChoice::Debug(self.kernel_src.clone().map_or(Source::Stable, Source::Tree)),
         })
     }
 

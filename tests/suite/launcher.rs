@@ -147,7 +147,7 @@ fn a_qemu_of_ones_own_takes_the_printed_options() {
 
 fn bad_options_are_refused_at_once() {
     for (arguments, cause) in [
-        ("vm --kernel 6.13 -- true", "give latest, 6.12, debug or a kernel image"),
+        ("vm --kernel 6.13 -- true", "give latest, 6.12, debug, debug-latest or a kernel image"),
         ("vm --kernel /etc/passwd -- true", "neither a bzImage nor a vmlinux"),
         ("vm --module /etc/passwd -- true", "/etc/passwd is not a kernel module"),
         ("vm --module-src /etc -- true", "it has no Kbuild or Makefile"),

@@ -12,10 +12,10 @@ use anyhow::{Context, Result, ensure};
 use softefa_fabric::telemetry::fingerprint;
 use softefa_os::stderr::say;
 
-use super::apt::{Apt, BACKPORTS};
+use super::apt::{Apt, BACKPORTS, STABLE};
 use super::cache::lock;
-use super::kernel::{Headers, Kernel, series_of};
-use super::toolchain::{Toolchain, require_plain, run_step};
+use super::kernel::{Headers, Kernel, Source, series_of};
+use super::toolchain::{Toolchain, build_tools, require_plain, run_step};
 use super::{Cache, Root, output_of};
 
 const CONFIG: &str = include_str!("debug.config");
@@ -26,9 +26,12 @@ const FINISHED: &str = "finished";
 const MODULE_SETTINGS: &[&str] = &["CFLAGS_MODULE=-femit-struct-debug-detailed=any -fvar-tracking"];
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
 
-/// `own_source` is the user's tree, which is left as it is.
-pub fn find(own_source: Option<&Path>, cache: &Cache, tools: &Root) -> Result<Kernel> {
-    let source = own_source.map_or_else(|| debian_source(cache, tools), |it| Ok(it.into()))?;
+pub fn find(choice: &Source, cache: &Cache, tools: &Root) -> Result<Kernel> {
+    let source = match choice {
+        Source::Latest => debian_source("linux-source-latest.1", BACKPORTS, cache, tools)?,
+        Source::Stable => debian_source("linux-source-6.12.1", STABLE, cache, tools)?,
+        Source::Tree(path) => path.into(),
+    };
     ensure!(source.join(DRIVER).is_dir(), "{} is not Linux's source, which has {DRIVER}", source.display());
     ensure!(
         !source.join(".config").exists(),
@@ -36,12 +39,13 @@ pub fn find(own_source: Option<&Path>, cache: &Cache, tools: &Root) -> Result<Ke
         source.display()
     );
     require_plain(&source)?;
-    let toolchain = Toolchain::complete(cache)?;
+    let build_tools = build_tools(cache)?;
+    let toolchain = Toolchain::debian(&build_tools, &build_tools.path().join("usr"));
     let name = format!("kernel-debug-{:016x}", fingerprint((source.canonicalize()?, CONFIG)));
     let tree = cache.entry(&name, |draft| Ok(fs::write(draft.join("wanted.config"), CONFIG)?))?;
     let headers = Headers { tree, toolchain, settings: MODULE_SETTINGS };
     let _lock = lock(&headers.tree)?;
-    if own_source.is_some() || !headers.tree.join(FINISHED).exists() {
+    if matches!(choice, Source::Tree(_)) || !headers.tree.join(FINISHED).exists() {
         build(&source, &headers, tools)?;
     }
     let modules = Some(headers.tree.join("installed/lib/modules").join(release_of(&headers.tree)?));
@@ -52,13 +56,13 @@ fn release_of(tree: &Path) -> Result<String> {
     Ok(fs::read_to_string(tree.join("include/config/kernel.release"))?.trim().into())
 }
 
-fn debian_source(cache: &Cache, tools: &Root) -> Result<PathBuf> {
+fn debian_source(entry: &str, suite: &str, cache: &Cache, tools: &Root) -> Result<PathBuf> {
     let fill = |draft: &Path| {
         say("preparing Linux's source");
         let apt = Apt::new(draft)?;
-        let series = series_of(&apt.field(&format!("linux-image-amd64/{BACKPORTS}"), "Version")?);
+        let series = series_of(&apt.field(&format!("linux-image-amd64/{suite}"), "Version")?);
         let package = tempfile::tempdir_in(draft)?;
-        apt.unpack(&[&format!("linux-source-{series}/{BACKPORTS}")], package.path())?;
+        apt.unpack(&[&format!("linux-source-{series}/{suite}")], package.path())?;
         let mut xz = tools.command("usr/bin/xz");
         xz.args(["-dc", "-T0"]).arg(package.path().join(format!("usr/src/linux-source-{series}.tar.xz")));
         let mut xz = xz.stdout(Stdio::piped()).spawn()?;
@@ -67,7 +71,7 @@ fn debian_source(cache: &Cache, tools: &Root) -> Result<PathBuf> {
         xz.wait()?;
         Ok(fs::rename(draft.join(format!("linux-source-{series}")), draft.join("linux"))?)
     };
-    Ok(cache.entry("linux-source.1", fill).context("cannot get Linux's source")?.join("linux"))
+    Ok(cache.entry(entry, fill).context("cannot get Linux's source")?.join("linux"))
 }
 
 fn build(source: &Path, Headers { tree, toolchain, settings }: &Headers, tools: &Root) -> Result<()> {
@@ -79,7 +83,7 @@ fn build(source: &Path, Headers { tree, toolchain, settings }: &Headers, tools: 
     if !tree.join(".config").exists() {
         say(format_args!("building a debug kernel in {}; this happens once", tree.display()));
         let wanted = format!("KCONFIG_ALLCONFIG={}", tree.join("wanted.config").display());
-        run_step(make()?.args(["-s", &wanted, "allnoconfig"]))?;
+        run_step(make()?.args(["-s", &wanted, "allnoconfig"])).context("make cannot configure it")?;
     }
     // Counting the lines of the whole kernel would slow it down.
     let objects = fs::read_dir(source.join(DRIVER))?.flatten().map(|it| PathBuf::from(it.file_name()));

@@ -33,8 +33,15 @@ pub enum KernelChoice {
     /// This is Linux 6.12, which Debian 13 came with.
     Stable,
     File(OsString),
-    /// It is built from Debian's source, or from this one.
-    Debug(Option<OsString>),
+    Debug(Source),
+}
+
+/// What a debug kernel is built from.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Source {
+    Latest,
+    Stable,
+    Tree(OsString),
 }
 
 pub struct Kernel {
@@ -60,8 +67,7 @@ impl Kernel {
             KernelChoice::Latest => ("kernel-latest.1", BACKPORTS),
             KernelChoice::Stable => ("kernel-6.12.1", STABLE),
             KernelChoice::Debug(source) => {
-                return debug_kernel::find(source.as_ref().map(Path::new), cache, tools)
-                    .context("cannot build a debug kernel");
+                return debug_kernel::find(source, cache, tools).context("cannot build a debug kernel");
             }
             KernelChoice::File(path) => {
                 return Self::own(path.as_ref(), guest_root)
@@ -79,7 +85,7 @@ impl Kernel {
         let release = fs::read_to_string(entry.join("release"))?;
         let modules = Some(usr.join("lib/modules").join(&release));
         let tree = usr.join(format!("src/linux-headers-{release}"));
-        let headers = Some(Headers { tree, toolchain: Toolchain::for_headers(tools, &usr), settings: &[] });
+        let headers = Some(Headers { tree, toolchain: Toolchain::debian(tools, &usr), settings: &[] });
         Ok(Self { image: entry.join("vmlinux"), modules, headers, is_debug: false })
     }
 

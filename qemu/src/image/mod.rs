@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 pub use self::cache::{Cache, lock};
-pub use self::kernel::{Kernel, KernelChoice};
+pub use self::kernel::{Kernel, KernelChoice, Source};
 pub use self::module_build::build_modules;
 pub use self::root::{Qemu, Root};
 

@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::Cache;
 use super::cache::lock;
 use super::kernel::Headers;
-use super::toolchain::{Toolchain, require_plain, run_step};
+use super::toolchain::{self, require_plain, run_step};
 
 /// amzn-drivers sets `KERNEL_DIR` to a place under `/lib/modules`, whatever it is given. This sets it back.
 const KEEP_KERNEL_DIR: &str = r#"macro(softefa_keep_kernel_dir)
@@ -44,7 +44,7 @@ pub fn run_kbuild(headers: &Headers, source: &Path) -> Result<Vec<PathBuf>> {
     let mut make = headers.toolchain.make(&headers.tree)?;
     // A kernel without gcov ignores the last setting.
     make.arg("-s").arg(format!("M={}", source.display())).args(["CONFIG_INFINIBAND_EFA=m", "GCOV_PROFILE=y"]);
-    run_step(make.args(headers.settings).arg("modules"))?;
+    run_step(make.args(headers.settings).arg("modules")).context("make failed")?;
     let order = fs::read_to_string(source.join("modules.order")).unwrap_or_default();
     ensure!(!order.trim().is_empty(), "its Makefile has nothing in obj-m");
     Ok(order.lines().map(|object| source.join(object).with_extension("ko")).collect())
@@ -65,18 +65,15 @@ fn configure(headers: &Headers, cache: &Cache, source: &Path) -> Result<PathBuf>
     let inputs = files_under(source).filter(is_for_cmake).map(fs::read).collect::<io::Result<Vec<_>>>()?;
     let kernel = fs::read(headers.tree.join("Module.symvers")).ok();
     let name = format!("cmake-{:016x}", fingerprint((source, &headers.tree, kernel, inputs)));
-    let Toolchain::Debian { root, usr } = Toolchain::complete(cache)? else { unreachable!("it is Debian's") };
-    let toolchain = match &headers.toolchain {
-        Toolchain::Host => Toolchain::Host,
-        Toolchain::Debian { usr, .. } => Toolchain::Debian { root: root.clone(), usr: usr.clone() },
-    };
+    let build_tools = toolchain::build_tools(cache)?;
     let fill = |draft: &Path| {
         say(format_args!("configuring {} with CMake; this happens once", source.display()));
         let include = draft.join("softefa.cmake");
         fs::write(&include, KEEP_KERNEL_DIR)?;
-        let mut cmake =
-            toolchain.command(usr.join("toolchain/cmake").to_str().context("the cache's path is not text")?);
-        cmake.env("TOOLS", &root).arg("-S").arg(source).arg("-B").arg(draft);
+        // CMake has its own libraries, and what it starts needs the kernel's toolchain.
+        let loader = build_tools.command("usr/bin/cmake");
+        let mut cmake = headers.toolchain.command(loader.get_program());
+        cmake.args(loader.get_args()).arg("-S").arg(source).arg("-B").arg(draft);
         cmake.args([
             "-DCMAKE_C_COMPILER=gcc",
             "-DCMAKE_C_COMPILER_FORCED=ON",
@@ -89,7 +86,7 @@ fn configure(headers: &Headers, cache: &Cache, source: &Path) -> Result<PathBuf>
         ] {
             cmake.arg(format!("-D{variable}={}", path.display()));
         }
-        run_step(cmake.args(["--no-warn-unused-cli", "-Wno-dev"]))?;
+        run_step(cmake.args(["--no-warn-unused-cli", "-Wno-dev"])).context("CMake cannot configure it")?;
         Ok(link_copies(source, draft)?)
     };
     cache.entry(&name, fill)

@@ -28,7 +28,7 @@ const LINKS: [(&str, &str); 7] = [
 pub const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
 pub const LOADER: &str = "ld-linux-x86-64.so.2";
 
-pub struct Root(PathBuf);
+pub struct Root(pub(super) PathBuf);
 
 impl Root {
     pub fn for_guests(cache: &Cache) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! Debian's compiler and build tools, run from the cache and not installed.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -34,45 +34,19 @@ pub enum Toolchain {
 }
 
 impl Toolchain {
-    /// Returns the tools for a whole kernel and for CMake. A module needs only those of the guests' root.
-    pub fn complete(cache: &Cache) -> Result<Self> {
-        let fill = |draft: &Path| {
-            say("preparing the tools that build kernels and CMake projects");
-            Apt::new(draft)?.unpack_with_dependencies(STABLE, &BUILD_PACKAGES, draft)?;
-            let scripts = write_compiler(&draft.join("usr"))?;
-            for name in ["bc", "bison", "cmake", "flex", "gcov", "m4"] {
-                write_wrapper(&scripts.join(name), &format!("\"$TOOLS/usr/bin/{name}\""))?;
-            }
-            write_wrapper(
-                &scripts.join("collect2"),
-                &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/collect2\""),
-            )?;
-            // The programs that kbuild makes for itself need the root's C library too.
-            let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
-            Ok(write_script(
-                &scripts.join("hostcc"),
-                &format!(
-                    "gcc --sysroot=\"$TOOLS\" -fno-use-linker-plugin -Wl,--dynamic-linker={libraries}/{LOADER} \
-                     -Wl,--disable-new-dtags,-rpath={libraries},-rpath-link={libraries}"
-                ),
-            )?)
-        };
-        let root = cache.entry("build-tools.1", fill).context("cannot prepare the build tools")?;
-        Ok(Self::Debian { usr: root.join("usr"), root })
-    }
-
-    pub fn for_headers(tools: &Root, usr: &Path) -> Self {
+    pub fn debian(tools: &Root, usr: &Path) -> Self {
         Self::Debian { root: tools.path().into(), usr: usr.into() }
     }
 
-    pub fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.stdin(Stdio::null()).env_remove("MAKEFLAGS");
         if let Self::Debian { root, usr } = self {
             let mut path = OsString::from(usr.join("toolchain"));
             path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
             command.env("PATH", path).env("TOOLS", root).env("HEADERS", usr);
-            command.env("MAKEFLAGS", format!("-- {MAKE_SETTINGS}"));
+            // CMake empties `MAKEFLAGS`.
+            command.env("GNUMAKEFLAGS", format!("-- {MAKE_SETTINGS}"));
             command.env("M4", usr.join("toolchain/m4")).env("BISON_PKGDATADIR", root.join("usr/share/bison"));
         }
         command
@@ -85,6 +59,32 @@ impl Toolchain {
         make.arg("-C").arg(directory).arg(format!("-j{}", thread::available_parallelism()?));
         Ok(make)
     }
+}
+
+/// Returns the tools for a whole kernel and for CMake. A module needs only those of the guests' root.
+pub fn build_tools(cache: &Cache) -> Result<Root> {
+    let fill = |draft: &Path| {
+        say("preparing the tools that build kernels and CMake projects");
+        Apt::new(draft)?.unpack_with_dependencies(STABLE, &BUILD_PACKAGES, draft)?;
+        let scripts = write_compiler(&draft.join("usr"))?;
+        for name in ["bc", "bison", "flex", "gcov", "m4"] {
+            write_wrapper(&scripts.join(name), &format!("\"$TOOLS/usr/bin/{name}\""))?;
+        }
+        write_wrapper(
+            &scripts.join("collect2"),
+            &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/collect2\""),
+        )?;
+        // The programs that kbuild makes for itself need the root's C library too.
+        let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
+        Ok(write_script(
+            &scripts.join("hostcc"),
+            &format!(
+                "gcc --sysroot=\"$TOOLS\" -fno-use-linker-plugin -Wl,--dynamic-linker={libraries}/{LOADER} \
+                     -Wl,--disable-new-dtags,-rpath={libraries},-rpath-link={libraries}"
+            ),
+        )?)
+    };
+    cache.entry("build-tools.1", fill).map(Root).context("cannot prepare the build tools")
 }
 
 pub fn require_plain(path: &Path) -> Result<()> {
@@ -101,7 +101,7 @@ pub fn require_plain(path: &Path) -> Result<()> {
 pub fn run_step(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let status = command.stdout(io::stderr()).status().with_context(|| format!("cannot run {program}"))?;
-    ensure!(status.success(), "{program} failed");
+    ensure!(status.success(), "it ended with {status}");
     Ok(())
 }
 

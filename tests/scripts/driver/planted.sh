@@ -1,8 +1,12 @@
 #!/usr/bin/env bash
-# planted.sh BUG ARGUMENT...: boots `softefa vm ARGUMENT...` on the newest driver, with one bug added to it.
+# planted.sh BUG ARGUMENT...: boots `softefa vm ARGUMENT...` on that kernel's driver, with one bug added to it.
 set -euo pipefail
 
-cp -r "$SOFTEFA_CACHE"/kernel-latest.*/efa planted
+case $* in
+*'--kernel debug'*) kernel=6.12 ;;
+*) kernel=latest ;;
+esac
+cp -r "$SOFTEFA_CACHE/kernel-$kernel".*/efa planted
 cp planted/efa_verbs.c original.c
 # within FUNCTION COMMAND: applies a command of sed's to one function.
 within() {
