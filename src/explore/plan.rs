@@ -73,17 +73,15 @@ fn spread<T: Copy>(items: Vec<T>) -> impl Iterator<Item = T> {
 }
 
 /// Returns the statuses that a correct request can get because of its peer or the network, the likeliest first.
+/// Those that say that the peer has gone are left to `kill`, since a program may rightly believe them.
 fn statuses(operation: Operation, may_get_rnr: bool, is_first: bool) -> Vec<Status> {
     use Status::*;
     let of_operation: &[_] = match operation {
         Operation::Send => &[RemoteErrorBadLength],
-        Operation::Read | Operation::Write => {
-            &[RemoteErrorBadAddress, RemoteErrorAbort, RemoteErrorUnknownPeer]
-        }
+        Operation::Read | Operation::Write => &[RemoteErrorBadAddress, RemoteErrorUnknownPeer],
     };
     let silence = if is_first { LocalErrorUnreachRemote } else { LocalErrorUnrespRemote };
-    let common =
-        [RemoteErrorBadDestQpn].into_iter().chain(may_get_rnr.then_some(RemoteErrorRnr)).chain([silence]);
+    let common = [silence].into_iter().chain(may_get_rnr.then_some(RemoteErrorRnr));
     common.chain(of_operation.iter().copied()).collect()
 }
 

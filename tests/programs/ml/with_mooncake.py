@@ -2,7 +2,16 @@
 
 import sys
 
-from peers import BLOCK, BLOCKS, ORDER, SIZE, HostBuffer, kill_part_way, pattern, run_pair
+from peers import (
+    BLOCK,
+    BLOCKS,
+    ORDER,
+    SIZE,
+    HostBuffer,
+    kill_part_way,
+    pattern,
+    run_pair,
+)
 
 
 def start():
