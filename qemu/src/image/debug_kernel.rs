@@ -49,7 +49,9 @@ pub fn find(choice: &Source, cache: &Cache, tools: &Root) -> Result<Kernel> {
         build(&source, &headers, tools)?;
     }
     let modules = Some(headers.tree.join("installed/lib/modules").join(release_of(&headers.tree)?));
-    Ok(Kernel { image: headers.tree.join("vmlinux"), modules, headers: Some(headers), is_debug: true })
+    // With KASAN, the vmlinux of some versions cannot be booted directly.
+    let [image, symbols] = ["arch/x86/boot/bzImage", "vmlinux"].map(|it| headers.tree.join(it));
+    Ok(Kernel { image, symbols, modules, headers: Some(headers), is_debug: true })
 }
 
 fn release_of(tree: &Path) -> Result<String> {
@@ -89,7 +91,7 @@ fn build(source: &Path, Headers { tree, toolchain, settings }: &Headers, tools: 
     let objects = fs::read_dir(source.join(DRIVER))?.flatten().map(|it| PathBuf::from(it.file_name()));
     let profiled = objects.filter(|it| it.extension().is_some_and(|it| it == "c"));
     let profiled = profiled.map(|it| format!("GCOV_PROFILE_{}=y", it.with_extension("o").display()));
-    run_with_progress(make()?.args(profiled).args(["vmlinux", "modules"]))?;
+    run_with_progress(make()?.args(profiled).args(["bzImage", "modules"]))?;
 
     let (release, installed) = (release_of(tree)?, tree.join("installed"));
     let modules = installed.join("lib/modules").join(&release);

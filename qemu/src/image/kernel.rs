@@ -46,6 +46,8 @@ pub enum Source {
 
 pub struct Kernel {
     pub image: PathBuf,
+    /// This file has the kernel's symbols, if any does.
+    pub symbols: PathBuf,
     /// This directory has a `modules.dep`.
     pub modules: Option<PathBuf>,
     pub headers: Option<Headers>,
@@ -86,7 +88,13 @@ impl Kernel {
         let modules = Some(usr.join("lib/modules").join(&release));
         let tree = usr.join(format!("src/linux-headers-{release}"));
         let headers = Some(Headers { tree, toolchain: Toolchain::debian(tools, &usr), settings: &[] });
-        Ok(Self { image: entry.join("vmlinux"), modules, headers, is_debug: false })
+        Ok(Self {
+            image: entry.join("vmlinux"),
+            symbols: entry.join("vmlinux"),
+            modules,
+            headers,
+            is_debug: false,
+        })
     }
 
     /// Opens the user's kernel. Its modules may be installed beside it or above it, in the guest's root, or
@@ -112,7 +120,7 @@ impl Kernel {
                 "found no lib/modules/{release} with a modules.dep, so the kernel's drivers must be built in"
             ));
         }
-        Ok(Self { image: image.into(), modules, headers, is_debug: false })
+        Ok(Self { image: image.into(), symbols: image.into(), modules, headers, is_debug: false })
     }
 
     pub fn headers(&self) -> Result<&Headers> {

@@ -19,7 +19,7 @@ const WANTS_STOP: &str = "wants-stop";
 pub fn invite(node: &NodeName, kernel: &Kernel, modules: &[Module]) -> io::Result<()> {
     modules.iter().try_for_each(|module| module.write_here().map(drop))?;
     let [image, socket, script, symbols, wants_stop] =
-        [&*kernel.image, SOCKET.as_ref(), SCRIPT.as_ref(), SYMBOLS.as_ref(), WANTS_STOP.as_ref()]
+        [&*kernel.symbols, SOCKET.as_ref(), SCRIPT.as_ref(), SYMBOLS.as_ref(), WANTS_STOP.as_ref()]
             .map(path::absolute);
     let [image, socket, script, symbols, wants_stop] =
         [image?, socket?, script?, symbols?, wants_stop?].map(|it| it.display().to_string());

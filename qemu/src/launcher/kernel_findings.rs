@@ -68,7 +68,7 @@ impl Describer<'_> {
     fn locate(&self, frame: &Frame) -> Vec<SourceFrame> {
         let file = match self.modules.iter().find(|it| Some(&*it.name) == frame.module) {
             Some(module) => self.linked(module).ok(),
-            None => Some(self.kernel.image.clone()).filter(|_| frame.module.is_none()),
+            None => Some(self.kernel.symbols.clone()).filter(|_| frame.module.is_none()),
         };
         let listing = file.and_then(|file| {
             let mut addr2line = self.tools.command("usr/bin/x86_64-linux-gnu-addr2line");
