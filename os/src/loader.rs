@@ -5,8 +5,43 @@
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+use std::time::{Duration, Instant};
 
 use az::Az;
+
+/// glibc holds a lock while it lists the modules, and does not reset it in a forked child.
+static LISTING: RwLock<()> = RwLock::new(());
+/// A listing waits no longer for a fork, which may be its own thread's.
+const FORK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Keeps other threads from listing the modules. Hold it across `fork`, and take it after any other lock.
+pub fn exclude_listings() -> RwLockWriteGuard<'static, ()> {
+    LISTING.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls `visit` with each module and its program headers, until it returns true.
+pub fn find_module(mut visit: impl FnMut(&CStr, usize, &[libc::Elf64_Phdr]) -> bool) {
+    type Visitor<'a> = &'a mut dyn FnMut(&CStr, usize, &[libc::Elf64_Phdr]) -> bool;
+    unsafe extern "C" fn pass_on(info: *mut libc::dl_phdr_info, _: usize, visitor: *mut c_void) -> c_int {
+        // SAFETY: the loader passes the visitor below, and a valid entry, which points to a C string and to that
+        // many program headers.
+        unsafe {
+            let libc::dl_phdr_info { dlpi_name, dlpi_addr, dlpi_phdr, dlpi_phnum, .. } = *info;
+            let headers = std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
+            (*visitor.cast::<Visitor>())(CStr::from_ptr(dlpi_name), dlpi_addr.az(), headers).into()
+        }
+    }
+    let _listing = LISTING.try_read().ok().or_else(|| {
+        let started = Instant::now();
+        let mut tries =
+            std::iter::from_fn(|| (started.elapsed() < FORK_PATIENCE).then(std::thread::yield_now));
+        tries.find_map(|()| LISTING.try_read().ok())
+    });
+    let mut visitor: Visitor = &mut visit;
+    // SAFETY: `pass_on` takes the visitor that it is given here.
+    unsafe { libc::dl_iterate_phdr(Some(pass_on), (&raw mut visitor).cast()) };
+}
 
 /// Returns the path of this library, as it was given to the loader.
 pub fn own_path() -> Option<&'static Path> {
@@ -22,25 +57,15 @@ pub fn own_path() -> Option<&'static Path> {
 ///
 /// This avoids `dladdr`, whose lock is held while a constructor runs, because that may be calling a verb.
 pub fn with_module<T>(address: usize, mut act: impl FnMut(&CStr, usize) -> T) -> Option<T> {
-    type Visitor<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> bool;
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, visitor: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry, and the visitor below.
-        unsafe { (*visitor.cast::<Visitor>())(&*info) }.into()
-    }
     let mut result = None;
-    let mut visitor: Visitor = &mut |info| {
-        // SAFETY: the entry points to that many program headers.
-        let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-        let within = (address as u64).wrapping_sub(info.dlpi_addr);
-        if headers.iter().any(|it| it.p_type == libc::PT_LOAD && within.wrapping_sub(it.p_vaddr) < it.p_memsz)
-        {
-            // SAFETY: the entry's name is a C string.
-            result = Some(act(unsafe { CStr::from_ptr(info.dlpi_name) }, info.dlpi_addr.az()));
-        }
-        result.is_some()
-    };
-    // SAFETY: `visit` takes the visitor that it is given here.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut visitor).cast()) };
+    find_module(|name, base, headers| {
+        let within = address.wrapping_sub(base) as u64;
+        let has_it = headers
+            .iter()
+            .any(|it| it.p_type == libc::PT_LOAD && within.wrapping_sub(it.p_vaddr) < it.p_memsz);
+        result = has_it.then(|| act(name, base));
+        has_it
+    });
     result
 }
 

@@ -1,12 +1,11 @@
 //! Finds the copies of libfabric that a process has loaded, and the efa provider in each.
 
-use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use az::Az;
+use softefa_os::loader::find_module;
 
 use crate::abi::libfabric::FiProvider;
-use crate::ffi::bytes;
 
 const PROVIDER_NAME: &[u8; 4] = b"efa\0";
 
@@ -18,16 +17,11 @@ pub struct Loaded {
 /// Returns the loaded libraries that are named like libfabric or its efa plugin, and the one that has the
 /// code at `caller`, since that may be a copy under another name.
 pub fn all(caller: Option<usize>) -> Vec<Loaded> {
-    type Search = (Option<usize>, Vec<Loaded>);
-    unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid entry, and `search` is the one below.
-        let (info, (caller, all)) = unsafe { (&*info, &mut *search.cast::<Search>()) };
-        // SAFETY: an entry's name is a C string.
-        let name = unsafe { bytes(info.dlpi_name) }.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        // SAFETY: the entry has that many headers.
-        let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+    let mut all = Vec::new();
+    find_module(|path, base, headers| {
+        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
         let segments = headers.iter().map(|&header| {
-            let start: usize = info.dlpi_addr.wrapping_add(header.p_vaddr).az();
+            let start = base.wrapping_add(header.p_vaddr.az());
             (header, start..start + header.p_filesz.az::<usize>())
         });
         let library = Loaded { segments: segments.collect() };
@@ -37,12 +31,9 @@ pub fn all(caller: Option<usize>) -> Vec<Loaded> {
         if has_called || name.starts_with(b"libfabric") || name.starts_with(b"libefa-fi") {
             all.push(library);
         }
-        0
-    }
-    let mut search: Search = (caller, Vec::new());
-    // SAFETY: the callback takes this search.
-    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut search).cast()) };
-    search.1
+        false
+    });
+    all
 }
 
 impl Loaded {

@@ -38,6 +38,8 @@ pub fn run(launcher: &Launcher) {
 }
 
 fn pinned_pages() -> Option<u64> {
+    // Each CPU keeps a part of these counts to itself until it is asked.
+    fs::write("/proc/sys/vm/stat_refresh", "1").ok()?;
     let statistics = fs::read_to_string("/proc/vmstat").ok()?;
     let count =
         |name| statistics.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());

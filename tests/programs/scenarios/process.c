@@ -62,7 +62,8 @@ static unsigned shared_mappings(void)
 	FILE *maps = fopen("/proc/self/maps", "r");
 	CHECK(maps);
 	while (fgets(line, sizeof(line), maps))
-		count += !!strstr(line, "memfd:");
+		/* The libefa of rdma-core 44 gives munmap a CQ's doorbell and not its page, which therefore stays. */
+		count += strstr(line, "memfd:") && (RDMA_CORE > 44 || !strstr(line, "memfd:uverbs"));
 	fclose(maps);
 	return count;
 }

@@ -84,6 +84,7 @@ struct Locked {
 struct Everything {
     engines: [Guard; MAX_PORTS],
     locked: Locked,
+    _listings: std::sync::RwLockWriteGuard<'static, ()>,
 }
 
 impl Locked {
@@ -96,7 +97,11 @@ impl Locked {
     }
 
     fn with_engines(self) -> Everything {
-        Everything { engines: table::lock_all(&self.inside), locked: self }
+        Everything {
+            engines: table::lock_all(&self.inside),
+            locked: self,
+            _listings: softefa_os::loader::exclude_listings(),
+        }
     }
 
     fn attach(&mut self, node: &Node) -> Result<&mut Attachment, Error> {
