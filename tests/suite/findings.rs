@@ -57,7 +57,9 @@ const BUGS: &[(&str, &str, &str)] = &[
     ("leaked-objects", "", "left at the end: 1 protection domain"),
 ];
 /// The cases of these kinds are among those of guests, GPUs, strictness and survival.
-const ELSEWHERE: [&str; 10] = [
+const ELSEWHERE: [&str; 12] = [
+    "driver-leak",
+    "kernel-report",
     "unfinished-copy",
     "mixed-generations",
     "landed-twice",

@@ -68,7 +68,7 @@ impl Python {
                 texts.push(format!(
                     "NIXL's UCX backend will find no card, since its own libibverbs cannot load the system's \
                      provider; make {} a link to the system's libibverbs.so.1, in a directory \
-                     on LD_LIBRARY_PATH",
+                     on LD_LIBRARY_PATH, and link the libefa.so.1 of the same release there too",
                     name.display()
                 ));
             }
