@@ -111,7 +111,7 @@ fn a_key_is_the_same_however_it_was_saved() {
 fn another_version_or_protocol_is_refused_by_name() {
     script("links/other_protocol.sh")
         .succeeded()
-        .said("refused 127.0.0.1: it speaks link protocol 99, and this softefa speaks 3")
+        .said("refused 127.0.0.1: it speaks link protocol 99, and this softefa speaks 4")
         .said("no link with localhost:7001: it speaks link protocol 99");
 }
 
