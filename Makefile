@@ -58,8 +58,10 @@ lint: setup
 	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests examples
 
 # Each case of the suite has its own time limit. This one covers the unit tests.
+LIMIT = 3600
 test: lint
-	timeout 3600 $(TESTS) --no-fail-fast
+	timeout $(LIMIT) $(TESTS) --no-fail-fast
 
 test-full: export SOFTEFA_TEST_MATRIX = full
+test-full: LIMIT = 10800
 test-full: test

@@ -80,7 +80,7 @@ impl Server {
             for hung_up in [true, false] {
                 for (index, events) in events.iter().enumerate() {
                     if events.contains(PollFlags::HUP) == hung_up && events.intersects(!PollFlags::OUT) {
-                        while self.serve(registry, index) && hung_up {}
+                        while hub.run_state() != RunState::Stop && self.serve(registry, index) && hung_up {}
                     }
                 }
             }
@@ -230,7 +230,12 @@ impl Server {
             (_, Role::Evicted(_)) => return Err(RequestError::Evicted),
             (Request::Release, Role::KeepAlive) => {
                 *role = Role::Client;
-                Reply::Released { is_stopping: self.hub.run_state() != RunState::Serve && !self.is_held() }
+                let is_stopping = self.hub.run_state() != RunState::Serve && !self.is_held();
+                // The host relies on this answer, so no later client may hold the hub after all.
+                if is_stopping {
+                    self.hub.set_run_state(RunState::Stop);
+                }
+                Reply::Released { is_stopping }
             }
             (Request::Hold, Role::Client) => {
                 *role = Role::KeepAlive;
