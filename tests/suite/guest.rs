@@ -124,6 +124,6 @@ fn vfio_probe() {
         .said("misuse[driver-mistake] guest node0: an admin command has the checksum")
         .said("misuse[driver-mistake] guest node0: DESTROY_CQ was refused")
         .said("is outside the memory that the card may reach")
-        .said("--check fails the run; `--allow unmapped-memory,doorbell-overrun,driver-mistake`")
+        .said("--check fails the run; `--allow unmapped-memory,doorbell-overrun,driver-mistake,driver-leak`")
         .said("node0 -> node0: 17 sends");
 }
