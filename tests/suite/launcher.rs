@@ -150,7 +150,7 @@ fn bad_options_are_refused_at_once() {
         ("vm --kernel 6.13 -- true", "give latest, 6.12, debug, debug-latest or a kernel image"),
         ("vm --kernel /etc/passwd -- true", "neither a bzImage nor a vmlinux"),
         ("vm --module /etc/passwd -- true", "/etc/passwd is not a kernel module"),
-        ("vm --module-src /etc -- true", "it has no Kbuild or Makefile"),
+        ("vm --module-src /etc -- true", "it has no Kbuild, Makefile or CMakeLists.txt"),
         ("vm --root /etc/passwd -- true", "not a directory"),
         ("vm --memory 1 -- true", "give a size from 256M"),
         ("vm --admin-api 3 -- true", "give 0.1, 0.2 or 0.3"),
