@@ -18,7 +18,6 @@ use crate::options::{AdminApiOption, RunOptions, UserCommand};
 use crate::session::{self, Session, cannot_run, panics};
 
 #[derive(Args)]
-#[command(mut_arg("words", |it| it.required(false).required_unless_present("disk")))]
 pub struct Vm {
     /// The guest's node, which it has to itself
     #[arg(long, value_name = "NAME", default_value = "node0")]
