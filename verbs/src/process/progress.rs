@@ -30,7 +30,7 @@ const MAX_CONTENTION: u8 = 32;
 const REAL_YIELD: Duration = Duration::from_micros(3);
 /// A yield that takes longer has let a thread run that does not yield itself.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
-/// After so many slow yields in a row, a caller looks whether its own process is taking the time.
+/// After so many slow yields with no progress, a caller looks whether its own process is taking the time.
 const SLOW_YIELDS_BEFORE_SUSPICION: u8 = 3;
 /// This is longer than a time slice.
 const PAUSE_IN_YIELDING: Duration = Duration::from_millis(10);
@@ -125,10 +125,12 @@ impl Poller {
         let contention = self.contention.get();
         give_way();
         let elapsed = started.elapsed();
-        self.slow_yields.set(if elapsed > SLOW_YIELD { self.slow_yields.get().saturating_add(1) } else { 0 });
-        if used_before.is_some_and(|before| process_cpu_time() > before + SLOW_YIELD) {
-            self.yields_again_at.set(Some(started + elapsed + PAUSE_IN_YIELDING));
-            self.slow_yields.set(0);
+        // Quick yields prove nothing: some schedulers let a thread go on until it has had its share.
+        if elapsed > SLOW_YIELD {
+            self.slow_yields.set(self.slow_yields.get().saturating_add(1));
+            if used_before.is_some_and(|before| process_cpu_time() > before + SLOW_YIELD) {
+                self.yields_again_at.set(Some(started + elapsed + PAUSE_IN_YIELDING));
+            }
         }
         self.contention.set(if elapsed > REAL_YIELD {
             (contention + 2).min(MAX_CONTENTION)
