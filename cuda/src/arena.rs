@@ -10,7 +10,6 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::status::{Error, Result};
 
-pub const HOST_PAGE: u64 = 4 << 10;
 /// GPU memory is allocated in these pages.
 pub const PAGE: u64 = 64 << 10;
 /// This is the granularity of the virtual-memory calls.

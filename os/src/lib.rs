@@ -3,6 +3,9 @@
 //! Most of them run inside other people's programs. They therefore make raw system calls, which do not
 //! re-enter the symbols that the shim interposes.
 
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("softefa runs only on Linux, on x86-64 and arm64");
+
 mod abi;
 pub mod atomic;
 pub mod caller;
@@ -13,6 +16,7 @@ pub mod interfaces;
 pub mod lazy_table;
 pub mod loader;
 pub mod namespace;
+pub mod page;
 pub mod panic;
 pub mod pid;
 pub mod private_fd;
@@ -28,3 +32,4 @@ pub mod sync;
 pub mod thread;
 pub mod trycopy;
 pub mod tsan;
+pub mod valgrind;

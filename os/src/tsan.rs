@@ -26,7 +26,7 @@ macro_rules! runtime {
 
         // The loader fills in weak references, or leaves them null, so no program pays for a look-up.
         std::arch::global_asm!(
-            ".pushsection .data.rel.ro.softefa_tsan, \"aw\", @progbits",
+            ".pushsection .data.rel.ro.softefa_tsan, \"aw\", %progbits",
             ".balign 8",
             ".globl softefa_tsan",
             ".hidden softefa_tsan",

@@ -14,9 +14,10 @@ use std::sync::{Mutex, MutexGuard};
 use dlmalloc::{Dlmalloc, GlobalDlmalloc};
 use softefa_os::lazy_table::LazyTable;
 use softefa_os::sync::locked;
-use softefa_os::trycopy::is_under_valgrind;
+use softefa_os::valgrind::is_under_valgrind;
 
 const RESERVE_SIZE: usize = 16 << 20;
+/// The reserve never grows or shrinks, so this need not be the kernel's.
 const PAGE_SIZE: usize = 4096;
 
 static RESERVE: LazyTable<[AtomicU8; RESERVE_SIZE]> = LazyTable::new();

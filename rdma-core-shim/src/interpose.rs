@@ -9,6 +9,10 @@ use softefa_os::loader::is_glibc;
 use softefa_os::stderr::say;
 
 use crate::ffi::set_errno;
+use crate::substitutes;
+
+/// Every version that the shim asks for is older than glibc's port to arm64, where they are all this one.
+const FIRST_ON_ARM64: &str = "GLIBC_2.17\0";
 
 /// The next definition of a symbol, which is libc's or that of another preloaded library.
 pub struct Next {
@@ -26,7 +30,7 @@ impl Next {
         Self { name, version, address: AtomicPtr::new(null_mut()), is_reported: AtomicBool::new(false) }
     }
 
-    /// Returns null if no later library defines the symbol.
+    /// Returns null if no later library defines the symbol, and it has no substitute.
     pub fn address(&self) -> *mut c_void {
         let mut address = self.address.load(Relaxed);
         if address.is_null() {
@@ -40,8 +44,9 @@ impl Next {
     fn look_up(&self) -> *mut c_void {
         let name = self.name.as_ptr().cast();
         if self.version != "\0" && is_glibc() {
+            let version = if cfg!(target_arch = "aarch64") { FIRST_ON_ARM64 } else { self.version };
             // SAFETY: both strings end in NUL.
-            let address = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, self.version.as_ptr().cast()) };
+            let address = unsafe { libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr().cast()) };
             if !address.is_null() {
                 return address;
             }
@@ -60,6 +65,7 @@ impl Next {
         if address.is_null() {
             // SAFETY: it has no precondition. The program must not find our error.
             unsafe { libc::dlerror() };
+            return substitutes::of(self.name.trim_end_matches('\0'));
         }
         address
     }
@@ -110,7 +116,7 @@ impl<T> ReturnType for *mut T {
 /// - `#[fails_with(value)]` is for a function that does not fail with [`ReturnType::FAILURE`].
 ///
 /// A function is declared with all the arguments that any of its names takes, variadic ones included, which
-/// the x86-64 calling convention allows. The ABI is `C-unwind` because a cancelled thread unwinds through
+/// Linux's calling conventions allow. The ABI is `C-unwind` because a cancelled thread unwinds through
 /// these frames. Call the macro with parentheses, since rustfmt skips what is in braces.
 macro_rules! interpose {
     ($(

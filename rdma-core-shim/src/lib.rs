@@ -28,6 +28,7 @@ mod paths;
 mod refusals;
 mod run;
 mod signals;
+mod substitutes;
 mod trampoline;
 
 /// ASan refuses to start after another library, which might hide `malloc` from it. This library does not.

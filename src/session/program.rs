@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use az::Az;
 use elf::ElfStream;
-use elf::abi::{EM_X86_64, PT_INTERP};
+use elf::abi::{EM_AARCH64, EM_X86_64, PT_INTERP};
 use elf::endian::AnyEndian;
 use elf::file::Class;
 use nix::libc::{PATH_MAX, S_ISGID, S_ISUID};
@@ -25,7 +25,7 @@ pub enum Obstacle {
     Musl,
     #[strum(to_string = "gains privileges, so the loader ignores LD_PRELOAD; run a plain copy of it")]
     Privileged,
-    #[strum(to_string = "is not an x86-64 program, and softefa has no other shim")]
+    #[strum(to_string = "is for another architecture than this softefa and its shim")]
     Architecture,
 }
 
@@ -90,7 +90,8 @@ fn gains_privileges(path: &Path) -> bool {
 fn loader_of(path: &Path) -> Option<Result<PathBuf, Obstacle>> {
     let file = File::open(path).ok()?;
     let elf = ElfStream::<AnyEndian, _>::open_stream(&file).ok()?;
-    if (elf.ehdr.class, elf.ehdr.e_machine) != (Class::ELF64, EM_X86_64) {
+    let machine = if cfg!(target_arch = "aarch64") { EM_AARCH64 } else { EM_X86_64 };
+    if (elf.ehdr.class, elf.ehdr.e_machine) != (Class::ELF64, machine) {
         return Some(Err(Obstacle::Architecture));
     }
     let Some(segment) = elf.segments().iter().find(|segment| segment.p_type == PT_INTERP) else {

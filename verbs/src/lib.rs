@@ -26,5 +26,3 @@ mod uverbs;
 pub use engine::{EngineId, calls};
 pub use error::Error;
 pub use uverbs::{Effect, RDMA_VERBS_IOCTL};
-
-const PAGE_SIZE: u64 = 4096;

@@ -6,7 +6,7 @@ use az::Az;
 use softefa_fabric::gpus::Region;
 
 use super::Out;
-use crate::arena::HOST_PAGE;
+
 use crate::context::Context;
 use crate::memory::{Origin, with};
 use crate::pages::Uses;
@@ -63,7 +63,7 @@ api!(
         address.set_with(|| {
             let context = Context::current()?;
             // SAFETY: it only allocates.
-            let start = unsafe { libc::memalign(HOST_PAGE.az(), length.az()) } as u64;
+            let start = unsafe { libc::memalign(softefa_os::page::page_size().az(), length.az()) } as u64;
             require_or(start != 0, Error::OutOfMemory)?;
             with(|memory| memory.pinned.insert(start, length.max(1), context, Owner::Cuda)).map(|()| start)
         })

@@ -13,7 +13,7 @@ use super::virtual_memory::Handle;
 use crate::abi::{
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, IpcMemHandle,
 };
-use crate::arena::{HOST_PAGE, PAGE};
+use crate::arena::PAGE;
 use crate::context::Context;
 use crate::memory::{self, Memory, Origin, range_of};
 use crate::pages::Uses;
@@ -38,7 +38,10 @@ impl Memory {
 api!(
     fn cuMemGetHandleForAddressRange(fd: Out<c_int>, address: u64, length: u64, kind: c_int) -> Result {
         require_or(device::node()?.model.gpudirect, Error::NotSupported)?;
-        require(kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && (address | length).is_multiple_of(HOST_PAGE))?;
+        require(
+            kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+                && (address | length).is_multiple_of(softefa_os::page::page_size()),
+        )?;
         fd.set_with(|| match export::dmabuf(range_of(address, length)?) {
             Ok(file) => Ok(file.into_raw_fd()),
             Err(Unreachable::NotAllocated | Unreachable::NotForRdma) => Err(Error::InvalidValue),

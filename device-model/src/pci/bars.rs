@@ -6,7 +6,7 @@
 //!            |<------------ plain memory ------------->|<------------ trapped --------->|
 //! ```
 //!
-//! Whole pages reach a process, so no two queues share one. An arm would be lost to the next poll's
+//! Whole pages reach a process, so no two queues share one of 4 KiB. An arm would be lost to the next poll's
 //! write if the card only sampled it, so those doorbells are trapped.
 
 use crate::abi::admin::{DOORBELL_BAR, RING_BAR};
@@ -20,6 +20,8 @@ pub const SEND_RINGS: Backing = Backing::Buffer(BufferId(RING_BAR));
 pub const DOORBELLS: Backing = Backing::Buffer(BufferId(DOORBELL_BAR));
 
 const PAGE: u64 = 4096;
+/// A host or a guest on arm64 maps a BAR in pages of up to this size.
+const LARGEST_PAGE: u64 = 64 << 10;
 
 /// Records which queue owns each slot of a BAR.
 pub(super) struct BarSlots<T>(Vec<Option<T>>);
@@ -58,7 +60,7 @@ impl Bars {
     }
 
     pub fn ring_bytes(&self) -> u64 {
-        self.send_ring(self.qps.0.len()).next_power_of_two()
+        self.send_ring(self.qps.0.len()).next_power_of_two().max(LARGEST_PAGE)
     }
 
     pub fn doorbell_bytes(&self) -> u64 {
@@ -67,7 +69,7 @@ impl Bars {
 
     /// Returns the size of the first part of the doorbell BAR, which is plain memory that the card samples.
     pub fn shared_doorbell_bytes(&self) -> u64 {
-        ((self.qps.0.len() + self.cqs.0.len()) as u64 * PAGE).next_power_of_two()
+        ((self.qps.0.len() + self.cqs.0.len()) as u64 * PAGE).next_power_of_two().max(LARGEST_PAGE)
     }
 
     pub(super) fn send_ring(&self, slot: usize) -> u64 {

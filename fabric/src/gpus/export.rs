@@ -11,8 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{GpuFile, Region};
 
-const PAGE: u64 = 4096;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     /// That process has the memory at that address.
@@ -37,7 +35,11 @@ impl Export {
         let body = postcard::to_stdvec(self).map_err(io::Error::other)?;
         let record = [&(body.len() as u64).to_ne_bytes()[..], &body].concat();
         let file = GpuFile::reopen(memory)?;
-        let place = file.allocate(Region::Exports, (record.len() as u64).next_multiple_of(PAGE), u64::MAX)?;
+        let place = file.allocate(
+            Region::Exports,
+            (record.len() as u64).next_multiple_of(softefa_os::page::page_size()),
+            u64::MAX,
+        )?;
         let start = place.ok_or(io::ErrorKind::OutOfMemory)?.start;
         rustix::io::pwrite(&file, &record, start)?;
         rustix::fs::seek(&file, SeekFrom::Start(start))?;

@@ -205,7 +205,7 @@ mod tests {
     use super::*;
 
     const GPU: Region = Region::Gpu(3);
-    const PAGE: u64 = 4096;
+    const PAGE: u64 = softefa_os::page::LARGEST_PAGE;
 
     #[test]
     fn descriptions_share_the_capacity_and_never_overlap() {

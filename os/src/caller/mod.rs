@@ -5,15 +5,17 @@
 
 #![allow(unsafe_code, reason = "reads the bounds of stacks, and runs on a spare one")]
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod stack;
-mod x86_64;
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use self::arch::{own_thread, stack_pointer};
 use self::stack::Bounds;
-use self::x86_64::{stack_pointer, with_own_thread};
 use crate::stderr::say;
 use crate::trycopy::signal;
 use crate::tsan;
@@ -27,6 +29,26 @@ struct Thread {
     ready: Cell<Bounds>,
     /// This is empty until it has been looked up.
     stack: Cell<Bounds>,
+}
+
+// A library's `thread_local!` goes through the loader, which may allocate and so is not safe in a signal
+// handler. This variable uses the initial-exec model, which a preloaded library may.
+std::arch::global_asm!(
+    ".pushsection .tbss.softefa_thread, \"awT\", %nobits",
+    ".balign {align}",
+    ".globl softefa_thread",
+    ".hidden softefa_thread",
+    ".type softefa_thread, %object",
+    "softefa_thread: .zero {size}",
+    ".popsection",
+    align = const align_of::<Thread>(),
+    size = const size_of::<Thread>(),
+);
+
+#[inline(always)]
+fn with_own_thread<T>(act: impl FnOnce(&Thread) -> T) -> T {
+    // SAFETY: this is the address of the calling thread's variable, for which all zeros is a valid value.
+    act(unsafe { &*own_thread() })
 }
 
 impl Thread {

@@ -9,13 +9,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
-use super::x86_64::call_on_stack;
-use crate::trycopy::is_under_valgrind;
+use super::arch::call_on_stack;
+use crate::valgrind::is_under_valgrind;
 
 /// The deepest call fits in this, with the frame of a signal on top.
 const NEEDED: usize = 64 << 10;
 const SPARE_SIZE: usize = 256 << 10;
-const GUARD_SIZE: usize = 4096;
+/// The kernel rounds this up to a page.
+const GUARD_SIZE: usize = 1;
 
 /// Holds spare stacks that are not in use. It needs no lock, and so no care across `fork`.
 static SPARES: [AtomicPtr<u8>; 16] = [const { AtomicPtr::new(null_mut()) }; _];

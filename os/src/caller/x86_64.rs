@@ -1,36 +1,22 @@
 //! The stack pointer and the thread pointer of x86-64.
 
-use std::arch::{asm, global_asm, naked_asm};
+use std::arch::{asm, naked_asm};
 
 use super::Thread;
 
-// A library's `thread_local!` goes through `__tls_get_addr`, which may allocate and so is not safe in a signal
-// handler. This variable uses the initial-exec model, which a preloaded library may.
-global_asm!(
-    ".pushsection .tbss.softefa_thread, \"awT\", @nobits",
-    ".balign {align}",
-    ".globl softefa_thread",
-    ".hidden softefa_thread",
-    ".type softefa_thread, @object",
-    "softefa_thread: .zero {size}",
-    ".popsection",
-    align = const align_of::<Thread>(),
-    size = const size_of::<Thread>(),
-);
-
 #[inline(always)]
-pub(super) fn with_own_thread<T>(act: impl FnOnce(&Thread) -> T) -> T {
-    let thread: *const Thread;
-    // SAFETY: this is the address of the calling thread's variable, for which all zeros is a valid value.
-    act(unsafe {
+pub(super) fn own_thread() -> *const Thread {
+    let thread;
+    // SAFETY: it only reads the thread pointer and the variable's offset.
+    unsafe {
         asm!(
             "mov {0}, qword ptr fs:[0]",
             "add {0}, qword ptr [rip + softefa_thread@GOTTPOFF]",
             out(reg) thread,
             options(nostack, pure, readonly),
         );
-        &*thread
-    })
+    }
+    thread
 }
 
 #[inline(always)]

@@ -11,7 +11,7 @@ use libc::{
     SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV,
 };
 
-use super::x86_64::{from_caller_of_bad_code, resume_after_fault};
+use super::{from_caller_of_bad_code, resume_after_fault};
 use crate::pid::own_pid;
 
 unsafe extern "C" {

@@ -5,8 +5,8 @@
 //! - The shim must load into any dynamic program, and bring no library into it. So what only glibc has is
 //!   referred to weakly, and the unwinder is loaded when it is needed.
 
+mod symbols;
 mod unwinder;
-mod x86_64;
 
 use std::ffi::{c_char, c_int, c_long, c_void};
 
@@ -16,14 +16,24 @@ pub use self::unwinder::load as load_unwinder;
 use crate::ffi::errno;
 
 /// Makes a system call whose result libc's function of the same name passes on as it is.
-unsafe extern "C" fn system_call<const NUMBER: c_long>(a: usize, b: usize, c: usize, d: usize) -> c_long {
+///
+/// # Safety
+///
+/// The arguments are those of that function.
+pub unsafe extern "C" fn system_call<const NUMBER: c_long>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+) -> c_long {
     // SAFETY: the arguments are those of the function that this stands in for.
-    unsafe { libc::syscall(NUMBER, a, b, c, d) }
+    unsafe { libc::syscall(NUMBER, a, b, c, d, e) }
 }
 
 unsafe extern "C" fn clock_nanosleep(clock: usize, flags: usize, time: usize, left: usize) -> c_int {
     // SAFETY: the arguments are those of the function that this stands in for.
-    let result = unsafe { system_call::<{ libc::SYS_clock_nanosleep }>(clock, flags, time, left) };
+    let result = unsafe { system_call::<{ libc::SYS_clock_nanosleep }>(clock, flags, time, left, 0) };
     if result == 0 { 0 } else { errno() }
 }
 

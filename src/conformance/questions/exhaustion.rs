@@ -9,8 +9,6 @@ use crate::conformance::endpoint::{Pair, all_rights, operations};
 use crate::conformance::recording::Reply;
 use crate::rdma::{Device, Refused, Target, Work};
 
-const PAGE_SIZE: usize = 4096;
-
 fn is_out_of_memory(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Refused(_, Errno::ENOMEM)))
 }
@@ -53,14 +51,15 @@ pub fn pages(reply: &mut Reply) -> Result<()> {
     // The card would count a transparent huge page as one.
     rustix::thread::disable_transparent_huge_pages(true)?;
     let pd = device.pd()?;
-    if lockable < stated + (STEP * PAGE_SIZE) as u64 {
+    let page: usize = softefa_os::page::page_size().try_into()?;
+    if lockable < stated + (STEP * page) as u64 {
         reply.measure("bytes of RLIMIT_MEMLOCK, which is too low to ask", lockable);
         return Ok(());
     }
-    let (mut regions, mut pages) = (vec![pd.region(STEP * PAGE_SIZE, 0)?], STEP);
+    let (mut regions, mut pages) = (vec![pd.region(STEP * page, 0)?], STEP);
     let mut step = STEP;
-    while step > 0 && (pages * PAGE_SIZE) as u64 <= stated {
-        match pd.alias(&regions[0], step * PAGE_SIZE, 0) {
+    while step > 0 && (pages * page) as u64 <= stated {
+        match pd.alias(&regions[0], step * page, 0) {
             Ok(region) => {
                 regions.push(region);
                 pages += step;

@@ -12,8 +12,6 @@ use crate::rdma::{Device, QpOptions, Refused, Work};
 
 /// The driver rounds a link's speed down to one that InfiniBand has, so this is no key of a profile.
 pub const LINK_RATE: &str = "the rate in sysfs, in Gb/s";
-/// `max_mr_size` is the card's limit on pages, times this.
-const PAGE_SIZE: u64 = 4096;
 
 /// Returns the major version of rdma-core, which is part of the name of the loaded libefa.
 pub fn rdma_core_version() -> Option<u32> {
@@ -45,7 +43,7 @@ pub fn limits(reply: &mut Reply) -> Result<()> {
     ] {
         reply.answer(format_args!("card.{key}"), value);
     }
-    reply.answer("card.max_mr_pages", core.max_mr_size / PAGE_SIZE);
+    reply.answer("card.max_mr_pages", core.max_mr_size / softefa_os::page::page_size());
     // The library leaves these zero if it does not know them, or the card has no use for them.
     for (key, value) in
         [("max_rdma_size", efa.max_rdma_size), ("max_inline_wide", efa.inline_buf_size_ex.into())]

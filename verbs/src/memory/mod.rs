@@ -15,7 +15,7 @@ use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::AcqRel;
 
 use az::Az;
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -23,7 +23,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use softefa_device_model::abi::Key;
 use softefa_device_model::platform::{
-    Address, Backing, BufferId, Direction, DmaFault, Memory, MrUse, SharedBytes,
+    Address, Backing, BufferId, Direction, DmaFault, LOAD_ORDER, Memory, MrUse, SharedBytes,
 };
 use softefa_fabric::telemetry::Telemetry;
 use softefa_os::trycopy::{PageFault, try_copy, try_copy_in_order, try_store32, try_store64, try_stream};
@@ -233,7 +233,7 @@ impl Memory for ProcessMemory {
 
     #[inline(always)]
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
-        Ok(self.word(at)?.load(Acquire))
+        Ok(self.word(at)?.load(LOAD_ORDER))
     }
 
     #[inline(always)]

@@ -5,15 +5,16 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use softefa_os::trycopy::is_under_valgrind;
+use softefa_os::page::page_size;
+use softefa_os::valgrind::is_under_valgrind;
 
 use super::abi::{
     PROCMAP_QUERY, PROCMAP_QUERY_VMA_READABLE as READABLE, PROCMAP_QUERY_VMA_SHARED as SHARED,
     PROCMAP_QUERY_VMA_WRITABLE as WRITABLE, ProcmapQuery,
 };
 use super::read_from_program;
+use crate::Error;
 use crate::error::{self, Step};
-use crate::{Error, PAGE_SIZE};
 
 pub(super) struct Mapping {
     pub range: Range<u64>,
@@ -67,7 +68,7 @@ pub(crate) fn check(range: Range<u64>, pin: Pin) -> Result<u64, Error> {
             return Err(Error::Unpinnable { address, needed: error::WITHIN_FILE });
         }
     }
-    Ok(mappings.iter().map(|it| it.page_size).min().unwrap_or(PAGE_SIZE))
+    Ok(mappings.iter().map(|it| it.page_size).min().unwrap_or(page_size()))
 }
 
 fn first_gap(mappings: &[Mapping], range: Range<u64>, right: u64) -> Option<u64> {
@@ -134,7 +135,7 @@ fn by_text(maps: &File, mut range: Range<u64>) -> io::Result<Vec<Mapping>> {
             found.push(Mapping {
                 range: range.start..mapping.end.min(range.end),
                 rights,
-                page_size: PAGE_SIZE,
+                page_size: page_size(),
                 source,
             });
             range.start = mapping.end;
@@ -150,17 +151,18 @@ mod tests {
     /// Newer kernels never reach this path by themselves.
     #[test]
     fn the_text_of_the_mappings_shows_the_first_page_without_the_right() {
-        let pages = memmap2::MmapMut::map_anon(3 * 4096).unwrap();
+        let page = page_size();
+        let pages = memmap2::MmapMut::map_anon((3 * page).try_into().unwrap()).unwrap();
         let start = pages.as_ptr() as u64;
         // SAFETY: the page is ours, and nothing writes to it.
-        assert_eq!(unsafe { libc::mprotect((start + 4096) as _, 4096, libc::PROT_READ) }, 0);
+        assert_eq!(unsafe { libc::mprotect((start + page) as _, 1, libc::PROT_READ) }, 0);
         let gap = |range: Range<u64>, right| {
             first_gap(&by_text(&File::open("/proc/self/maps").unwrap(), range.clone()).unwrap(), range, right)
         };
 
-        assert_eq!(gap(start + 1..start + 3 * 4096, READABLE), None);
-        assert_eq!(gap(start + 1..start + 4096, WRITABLE), None);
-        assert_eq!(gap(start + 1..start + 4097, WRITABLE), Some(start + 4096));
+        assert_eq!(gap(start + 1..start + 3 * page, READABLE), None);
+        assert_eq!(gap(start + 1..start + page, WRITABLE), None);
+        assert_eq!(gap(start + 1..start + page + 1, WRITABLE), Some(start + page));
         assert_eq!(gap(0..1, READABLE), Some(0));
     }
 }

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use softefa_device_model::abi::Key;
-
-use crate::PAGE_SIZE;
+use softefa_os::page::page_size;
 
 pub(crate) fn pages_around(Range { start, end }: Range<u64>) -> Range<u64> {
-    start - start % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE)
+    start - start % page_size()..end.next_multiple_of(page_size())
 }
 
 /// Returns the first address that both ranges have.

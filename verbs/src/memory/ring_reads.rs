@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::PAGE_SIZE;
+use softefa_os::page::page_size;
 
 /// These bits of an entry of `/proc/PID/pagemap` are `PM_PRESENT` and `PM_SWAP` in Linux's `task_mmu.c`.
 const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
@@ -52,7 +52,7 @@ pub(super) fn forget(page: u64) {
     for alias in aliases(page).unwrap_or_default() {
         // MPI libraries patch libc's `madvise`, and would take this for the program's own call.
         // SAFETY: the mapping is a shared one, so the page keeps its bytes.
-        unsafe { libc::syscall(libc::SYS_madvise, alias, PAGE_SIZE, libc::MADV_DONTNEED) };
+        unsafe { libc::syscall(libc::SYS_madvise, alias, page_size(), libc::MADV_DONTNEED) };
     }
 }
 
@@ -63,7 +63,7 @@ pub(super) fn is_unread(page: u64) -> bool {
     };
     let is_absent = |address: u64| {
         let mut entry = [0; size_of::<u64>()];
-        let at = address / PAGE_SIZE * entry.len() as u64;
+        let at = address / page_size() * entry.len() as u64;
         pagemap.read_exact_at(&mut entry, at).is_ok() && u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED == 0
     };
     // The card has written the page, so a kernel that calls it absent does not keep track.

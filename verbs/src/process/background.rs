@@ -11,7 +11,7 @@ use softefa_fabric::telemetry::waits::SAMPLE_INTERVAL;
 use softefa_fabric::topology::MAX_PORTS;
 use softefa_os::scheduling::{ask_for_quick_wakeups, use_cores_of_parent};
 use softefa_os::thread::RawThread;
-use softefa_os::trycopy::{is_under_valgrind, keep_thread_out_of_leak_reports};
+use softefa_os::valgrind::{is_under_valgrind, keep_thread_out_of_leak_reports};
 
 use super::attendance::{self, awaits_event};
 use super::{cpu_access, with_any_engine};

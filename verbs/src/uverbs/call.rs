@@ -5,9 +5,12 @@
 use std::mem::offset_of;
 use std::ops::RangeInclusive;
 
+use softefa_os::page::page_size;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::context::{Handle, Kind};
+use crate::Error;
 use crate::abi::ib_user_ioctl_cmds::{UVERBS_ATTR_UHW_IN, UVERBS_ATTR_UHW_OUT};
 use crate::abi::ib_user_ioctl_verbs::RDMA_DRIVER_EFA;
 use crate::abi::rdma_user_ioctl_cmds::{
@@ -15,7 +18,6 @@ use crate::abi::rdma_user_ioctl_cmds::{
 };
 use crate::error::require;
 use crate::memory::{copy_from_program, copy_to_program, read_from_program};
-use crate::{Error, PAGE_SIZE};
 
 /// An input of up to this many bytes is held in its attribute. A longer one is pointed to.
 const MAX_INLINE: usize = size_of::<u64>();
@@ -23,7 +25,7 @@ const MAX_INLINE: usize = size_of::<u64>();
 pub(super) fn read_header(address: u64) -> Result<ib_uverbs_ioctl_hdr, Error> {
     let header: ib_uverbs_ioctl_hdr = read_from_program(address)?;
     let length = attribute_offset(header.num_attrs);
-    require(length == header.length.into() && length <= PAGE_SIZE, "length of ioctl", header.length)?;
+    require(length == header.length.into() && length <= page_size(), "length of ioctl", header.length)?;
     if header.reserved1 != 0 || header.reserved2 != 0 {
         return Err(Error::UnknownToAbi("header field"));
     }

@@ -12,12 +12,14 @@ use softefa_device_model::objects::{CqConfig, arbitrary};
 use softefa_device_model::profile::Feature;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_os::file_id::FileId;
+use softefa_os::page::page_size;
 
 use super::context::{Cq, Kind, Object};
 use super::device::{check_async_events, completion_vectors};
 use super::device_file::Area;
 use super::pinned::{Range, duplicate};
 use super::{Attribute, Call, Command, Effect, Method, Request, require_no_extension};
+use crate::Error;
 use crate::abi::efa_abi::{
     EFA_CREATE_CQ_RESP_DB_OFF, EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL, EFA_CREATE_CQ_WITH_SGID,
     EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID, efa_ibv_create_cq, efa_ibv_create_cq_resp,
@@ -31,7 +33,6 @@ use crate::abi::ib_user_verbs::{
 use crate::engine::EventSink;
 use crate::engine::channel::{Channel, USES_EVENTS};
 use crate::error::{Step, require, require_within};
-use crate::{Error, PAGE_SIZE};
 
 pub(super) const CREATE_CHANNEL: Command = Command {
     name: "create_comp_channel",
@@ -86,7 +87,10 @@ pub(super) const CREATE: Method = Method {
 
 /// The doorbell has the area's first page, and the ring the rest.
 const DOORBELL_PAGE: u64 = 0;
-const RING: u64 = PAGE_SIZE;
+
+fn ring_offset() -> u64 {
+    page_size()
+}
 
 fn create(request: &mut Request) -> Result<Effect, Error> {
     const KNOWN_FLAGS: u64 = IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION | IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
@@ -111,7 +115,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
         Some(_) => efa_ibv_create_cq_resp { cq_idx: cq.number.0, ..Default::default() },
         None => efa_ibv_create_cq_resp {
             comp_mask: EFA_CREATE_CQ_RESP_DB_OFF,
-            q_mmap_key: cq.area.mmap_key(RING),
+            q_mmap_key: cq.area.mmap_key(ring_offset()),
             q_mmap_size: ring_size,
             cq_idx: cq.number.0,
             db_mmap_key: cq.area.mmap_key(DOORBELL_PAGE),
@@ -157,23 +161,24 @@ fn create_on_card(Request { driver, call, .. }: &mut Request, depth: u32) -> Res
     require(efa.num_sub_cqs == driver.profile().sub_cqs, "number of sub-CQs", efa.num_sub_cqs)?;
 
     let ring_size =
-        u64::from(depth * efa.cq_entry_size * u32::from(efa.num_sub_cqs)).next_multiple_of(PAGE_SIZE);
+        u64::from(depth * efa.cq_entry_size * u32::from(efa.num_sub_cqs)).next_multiple_of(page_size());
     let own_ring = own_ring(call)?;
     driver.require(own_ring.is_some(), Feature::OwnCqRing)?;
     driver.require(efa.flags & EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL != 0, Feature::CqEvents)?;
     driver.require(efa.flags & EFA_CREATE_CQ_WITH_SGID != 0, Feature::SourceGid)?;
-    if own_ring.is_some_and(|ring| ring.dmabuf.is_none() && ring.length > PAGE_SIZE - ring.start % PAGE_SIZE)
+    if own_ring
+        .is_some_and(|ring| ring.dmabuf.is_none() && ring.length > page_size() - ring.start % page_size())
     {
         return Err(Error::Misuse(
             "a CQ's ring must be contiguous to the card, which ordinary pages are not",
         ));
     }
-    let area = Area::allocate(driver.file, &mut driver.engine.platform.memory, RING + ring_size)?;
+    let area = Area::allocate(driver.file, &mut driver.engine.platform.memory, ring_offset() + ring_size)?;
     let own_ring = own_ring.map(|ring| ring.pin_at_least(driver, ring_size)).transpose();
     let own_ring = own_ring.inspect_err(|_| area.free(driver.file, &mut driver.engine.platform.memory))?;
     let config = CqConfig {
         uar,
-        ring: own_ring.map_or(area.address(RING), |ring| ring.extent.start),
+        ring: own_ring.map_or(area.address(ring_offset()), |ring| ring.extent.start),
         sub_cqs: efa.num_sub_cqs,
         depth,
         entry_size: efa.cq_entry_size,

@@ -10,9 +10,11 @@ use softefa_fabric::telemetry::{DriverCounter, ResEntry};
 use softefa_fabric::topology::ibdev::{
     IB_PORT_ACTIVE, IB_PORT_PHYS_STATE_LINK_UP, IB_SPEED_NDR, PORT, PortRate,
 };
+use softefa_os::page::page_size;
 
 use super::pinned::duplicate;
 use super::{Attribute, CORE_OUT, Call, Command, Driver, Effect, Method, Request};
+use crate::Error;
 use crate::abi::efa_abi::*;
 use crate::abi::ib_user_ioctl_cmds::*;
 use crate::abi::ib_user_ioctl_verbs::{
@@ -22,7 +24,6 @@ use crate::abi::ib_user_verbs::*;
 use crate::abi::ib_verbs::IB_MTU_4096;
 use crate::abi::magic::SOCKFS_MAGIC;
 use crate::error::{Step, require};
-use crate::{Error, PAGE_SIZE};
 
 /// Returns the number of event queues, of which the driver makes one for each CPU.
 pub(super) fn completion_vectors() -> u32 {
@@ -123,7 +124,7 @@ fn device_attributes(request: &Request) -> ib_uverbs_query_device_resp {
     let profile = request.driver.profile();
     ib_uverbs_query_device_resp {
         node_guid: request.driver.card().node_guid().to_be(),
-        max_mr_size: profile.max_mr_pages * PAGE_SIZE,
+        max_mr_size: profile.max_mr_pages * page_size(),
         page_size_cap: Profile::PAGE_SIZES,
         vendor_id: Profile::PCI_VENDOR_ID.into(),
         vendor_part_id: profile.pci_device_id.into(),

@@ -7,10 +7,11 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use softefa_device_model::platform::{Address, Backing, BufferId};
+use softefa_os::page::page_size;
 
+use crate::Error;
 use crate::error::Step;
 use crate::memory::ProcessMemory;
-use crate::{Error, PAGE_SIZE};
 
 pub(crate) fn create(card: usize, close_on_exec: bool) -> Result<OwnedFd, Error> {
     let flags = if close_on_exec { MemfdFlags::CLOEXEC } else { MemfdFlags::empty() };
@@ -34,7 +35,7 @@ pub(crate) struct Area {
 impl Area {
     pub fn allocate(file: BorrowedFd, memory: &mut ProcessMemory, length: u64) -> Result<Self, Error> {
         let size = rustix::fs::fstat(file).step("size the device file")?.st_size as u64;
-        let offset = size.max(1).next_multiple_of(PAGE_SIZE);
+        let offset = size.max(1).next_multiple_of(page_size());
         softefa_os::shm::set_file_size(file, offset + length).step("grow the device file")?;
         Ok(Self { offset, length, buffer: memory.map(file, offset, length, true)? })
     }

@@ -6,16 +6,17 @@ use softefa_device_model::abi::{Access, PdNumber};
 use softefa_device_model::objects::{Layout, MrConfig};
 use softefa_device_model::profile::Feature;
 use softefa_fabric::telemetry::{DriverCounter, ResEntry};
+use softefa_os::page::page_size;
 
 use super::context::{Handle, Kind, Object};
 use super::pinned::Range;
 use super::{Attribute, Command, Driver, Effect, Method, Request};
+use crate::Error;
 use crate::abi::efa_abi::*;
 use crate::abi::ib_user_ioctl_cmds::*;
 use crate::abi::ib_user_ioctl_verbs::*;
 use crate::abi::ib_user_verbs::{ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp};
 use crate::error::require;
-use crate::{Error, PAGE_SIZE};
 
 /// These are the kernel's `IB_ACCESS_SUPPORTED`.
 const KNOWN_TO_CORE: u32 = ((IB_UVERBS_ACCESS_FLUSH_PERSISTENT << 1) - 1) | IB_UVERBS_ACCESS_OPTIONAL_RANGE;
@@ -46,7 +47,7 @@ fn efa_access(flags: u32) -> Result<Access, Error> {
 }
 
 fn check_alignment(start: u64, iova: u64) -> Result<(), Error> {
-    if start % PAGE_SIZE == iova % PAGE_SIZE {
+    if start % page_size() == iova % page_size() {
         Ok(())
     } else {
         Err(Error::Misuse("the iova must have the same offset in its page as the memory"))

@@ -12,8 +12,10 @@ use softefa_device_model::profile::Feature;
 use softefa_fabric::gpus::shim::{ProcessGpus, Unreachable};
 use softefa_fabric::gpus::{Export, GpuFile, Purpose};
 use softefa_fabric::telemetry::{CardOwner, FindingDetail, FindingKey};
+use softefa_os::page::page_size;
 
 use super::{Attribute, Call, Driver};
+use crate::Error;
 use crate::abi::ib_user_ioctl_verbs::{
     IB_UVERBS_BUFFER_TYPE_DMABUF, IB_UVERBS_BUFFER_TYPE_VA, ib_uverbs_buffer_desc,
 };
@@ -24,7 +26,6 @@ use crate::memory::gpu::{GpuBuffer, Lifetime};
 use crate::memory::pinning::Pin;
 use crate::memory::ranges::pages_around;
 use crate::memory::{ProcessMemory, gpu, pinning};
-use crate::{Error, PAGE_SIZE};
 
 #[derive(Clone, Copy)]
 pub(super) struct Range {
@@ -60,11 +61,12 @@ impl Range {
         if let Some(pinned) = self.pin_on_gpu(&mut engine.platform.memory, file.as_ref())? {
             return Ok(pinned);
         }
-        let mut page_size = PAGE_SIZE;
+        let base_page = page_size();
+        let mut page_size = base_page;
         let start = match file {
             None if length == 0
-                || length / PAGE_SIZE > u32::MAX.into()
-                || end.checked_add(PAGE_SIZE).is_none() =>
+                || length / base_page > u32::MAX.into()
+                || end.checked_add(base_page).is_none() =>
             {
                 return Err(bad_length());
             }
@@ -121,7 +123,7 @@ impl Range {
             }
             (None, Some(gpus)) => {
                 by_address = export_by_address(gpus, start, length)?;
-                (&by_address, start % PAGE_SIZE, Lifetime::Revocable)
+                (&by_address, start % page_size(), Lifetime::Revocable)
             }
             _ => return Ok(None),
         };
@@ -135,7 +137,7 @@ impl Range {
         )?;
         let buffer = GpuBuffer::map(file.as_fd(), &export, pages_around(start..start + length), lifetime);
         let backing = Backing::Buffer(memory.add_gpu_buffer(buffer.step("map GPU memory for the card")?));
-        let extent = Extent { start: Address { backing, offset: start % PAGE_SIZE }, length };
+        let extent = Extent { start: Address { backing, offset: start % page_size() }, length };
         Ok(Some(Pinned { extent, page_size: gpu::GPU_PAGE_SIZE }))
     }
 
@@ -195,7 +197,7 @@ fn is_from_nvidias_driver(file: &OwnedFd) -> bool {
 
 /// Returns the size in bytes of the pages that a range touches.
 fn whole_pages(start: u64, length: u64) -> u64 {
-    (start % PAGE_SIZE + length).next_multiple_of(PAGE_SIZE)
+    (start % page_size() + length).next_multiple_of(page_size())
 }
 
 /// As in the kernel, a page counts once for each registration.

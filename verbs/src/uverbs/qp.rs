@@ -8,11 +8,13 @@ use softefa_device_model::objects::{QpConfig, WorkQueue};
 use softefa_device_model::profile::{Feature, Profile};
 use softefa_fabric::telemetry::DriverCounter;
 use softefa_fabric::topology::ibdev::PORT;
+use softefa_os::page::page_size;
 
 use super::context::{Handle, Kind, Object, Qp};
 use super::device::check_async_events;
 use super::device_file::Area;
 use super::{Attribute, Command, Effect, Method, Request, require_no_extension};
+use crate::Error;
 use crate::abi::efa_abi::{
     EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID, EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV, EFA_QP_DRIVER_TYPE_SRD,
     efa_ibv_create_qp, efa_ibv_create_qp_resp,
@@ -22,7 +24,6 @@ use crate::abi::ib_user_ioctl_verbs::*;
 use crate::abi::ib_user_verbs::{ib_uverbs_destroy_qp_resp, ib_uverbs_query_qp, ib_uverbs_query_qp_resp};
 use crate::abi::ib_verbs::AttributeMask;
 use crate::error::{require, require_within};
-use crate::{Error, PAGE_SIZE};
 
 fn check_capacity(cap: ib_uverbs_qp_cap, profile: &Profile) -> Result<(), Error> {
     require_within(profile.max_sq_depth, "max_send_wr", cap.max_send_wr)?;
@@ -68,15 +69,18 @@ pub(super) const CREATE: Method = Method {
 
 /// The area's first page has both doorbells. The two rings follow.
 const DOORBELL_PAGE: u64 = 0;
-const SEND_RING_PAGES: u64 = PAGE_SIZE;
+
+fn send_ring_pages() -> u64 {
+    page_size()
+}
 
 /// Returns the offset of the receive ring in the QP's area.
 fn receive_ring(efa: &efa_ibv_create_qp) -> u64 {
-    SEND_RING_PAGES + (u64::from(SEND_RING) + u64::from(efa.sq_ring_size)).next_multiple_of(PAGE_SIZE)
+    send_ring_pages() + (u64::from(SEND_RING) + u64::from(efa.sq_ring_size)).next_multiple_of(page_size())
 }
 
 fn receive_ring_size(efa: &efa_ibv_create_qp) -> u64 {
-    u64::from(efa.rq_ring_size).next_multiple_of(PAGE_SIZE)
+    u64::from(efa.rq_ring_size).next_multiple_of(page_size())
 }
 
 fn create(request: &mut Request) -> Result<Effect, Error> {
@@ -100,7 +104,7 @@ fn create(request: &mut Request) -> Result<Effect, Error> {
     request.respond_as_driver(&efa_ibv_create_qp_resp {
         sq_db_mmap_key: qp.area.mmap_key(DOORBELL_PAGE),
         sq_db_offset: SEND_DOORBELL,
-        llq_desc_mmap_key: qp.area.mmap_key(SEND_RING_PAGES),
+        llq_desc_mmap_key: qp.area.mmap_key(send_ring_pages()),
         llq_desc_offset: SEND_RING,
         send_sub_cq_idx,
         recv_sub_cq_idx,
@@ -152,7 +156,7 @@ fn create_on_card(
         return Err(Error::Unsupported("such QP flags or driver QP type"));
     }
     require(efa.sq_ring_size <= driver.profile().max_llq_size, "size of send ring", efa.sq_ring_size)?;
-    if efa.rq_ring_size.checked_next_multiple_of(PAGE_SIZE.az()) > Some(LARGEST_ALLOCATION) {
+    if efa.rq_ring_size.checked_next_multiple_of(page_size().az()) > Some(LARGEST_ALLOCATION) {
         return Err(Error::RingTooLarge(efa.rq_ring_size));
     }
 
@@ -168,7 +172,7 @@ fn create_on_card(
         send_cq,
         receive_cq,
         send_ring: WorkQueue::for_sends(
-            area.address(SEND_RING_PAGES + u64::from(SEND_RING)),
+            area.address(send_ring_pages() + u64::from(SEND_RING)),
             efa.sq_ring_size,
             capacity.max_send_wr,
             send_doorbell,

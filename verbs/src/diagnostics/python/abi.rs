@@ -1,4 +1,4 @@
-//! Offsets into the structures of CPython 3.11 to 3.13, as it is built with the GIL for x86-64.
+//! Offsets into the structures of CPython 3.11 to 3.13, as it is built with the GIL for a 64-bit machine.
 
 /// The offsets that differ between versions.
 pub struct Layout {

@@ -6,14 +6,28 @@ use super::unwinder::forward;
 use super::{clock_nanosleep, pthread_atfork, system_call};
 use crate::bypasses::before_dlopen;
 
+#[cfg(target_arch = "x86_64")]
+macro_rules! jump {
+    () => {
+        "jmp {}"
+    };
+}
+#[cfg(target_arch = "aarch64")]
+macro_rules! jump {
+    () => {
+        "b {}"
+    };
+}
+
 /// Defines each name for this library alone, as a jump to the function.
 macro_rules! define_hidden {
     ($($name:literal => $function:path,)*) => {$(
         global_asm!(
-            concat!(".pushsection .text.softefa_", $name, ", \"ax\", @progbits"),
+            concat!(".pushsection .text.softefa_", $name, ", \"ax\", %progbits"),
+            ".balign 4",
             concat!(".globl ", $name),
             concat!(".hidden ", $name),
-            concat!($name, ": jmp {}"),
+            concat!($name, ": ", jump!()),
             ".popsection",
             sym $function,
         );
@@ -50,16 +64,29 @@ global_asm!(
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlopen() {
+    #[cfg(target_arch = "x86_64")]
     naked_asm!(
         "push rdi",
         "push rsi",
         "push rax",
-    "lea rdi, [rsp + 16]",
-    "call {}",
+        "lea rdi, [rsp + 16]",
+        "call {}",
         "pop rsi",
         "pop rsi",
         "pop rdi",
         "jmp rax",
         sym before_dlopen,
-    )
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        "stp x0, x1, [sp, -32]!",
+        "str x30, [sp, 16]",
+        "mov x0, sp",
+        "bl {}",
+        "mov x16, x0",
+        "ldr x30, [sp, 16]",
+        "ldp x0, x1, [sp], 32",
+        "br x16",
+        sym before_dlopen,
+    );
 }
