@@ -153,6 +153,8 @@ impl QueuePair {
         }
         let wraps = (u32::from(self.send.fetched) & (entries - 1)) + limit >= entries;
         let is_written = self.send.phase_at(memory, limit.az())? == (self.send.phase_at(memory, 0)? != wraps);
+        // A weakly ordered CPU could otherwise answer with a doorbell that is older than those WQEs.
+        std::sync::atomic::fence(crate::platform::LOAD_ORDER);
         (is_written && self.send.pending(memory) == 0).then_some(Violation::OverlongBatch { qp, limit })
     }
 

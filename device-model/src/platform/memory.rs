@@ -1,6 +1,6 @@
 //! Memory as the card sees it: addresses in a backing, reached only by DMA.
 
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -79,6 +79,10 @@ pub enum Stores {
     /// These non-temporal stores are faster if the peer's core shares no cache with ours.
     Streaming,
 }
+
+/// Every [`Memory`] gives its words these orderings, and the tests' model shows that they are enough.
+pub const LOAD_ORDER: Ordering = Ordering::Acquire;
+pub const STORE_ORDER: Ordering = Ordering::Release;
 
 pub trait Memory {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault>;

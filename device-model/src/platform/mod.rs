@@ -9,7 +9,8 @@ use std::time::Duration;
 
 pub use self::fault::{AdminFault, Condition, DRIVERS_ADMIN_TIMEOUT, Mishap};
 pub use self::memory::{
-    Address, Backing, BufferId, Direction, DmaFault, Extent, Memory, MrUse, SharedBytes, Stores, shared_bytes,
+    Address, Backing, BufferId, Direction, DmaFault, Extent, LOAD_ORDER, Memory, MrUse, STORE_ORDER,
+    SharedBytes, Stores, shared_bytes,
 };
 pub(crate) use self::memory::{publish, read_value};
 pub use self::observer::{CardEvent, FetchedRequest, Observer, TxPacket};

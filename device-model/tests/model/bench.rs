@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -34,12 +35,21 @@ pub const DATA: Range<u64> = 0x1_0000..0x1_2000;
 pub const AROUND_DATA: Range<u64> = DATA.start - 0x100..DATA.end + 0x100;
 pub const SEND_DOORBELL: u64 = 0;
 pub const CQ_DOORBELL: u64 = 8;
-const RECEIVE_DOORBELL: u64 = 4;
-const SEND_RING: u64 = 0x1000;
-const RECEIVE_RING: u64 = 0x4000;
-const CQ_RING: u64 = 0x5000;
+pub const RECEIVE_DOORBELL: u64 = 4;
+pub const SEND_RING: u64 = 0x1000;
+pub const RECEIVE_RING: u64 = 0x4000;
+pub const CQ_RING: u64 = 0x5000;
 pub const CQ_DEPTH: u32 = 4 * DEPTH;
 const ROUTE_SLOTS: usize = 4;
+
+/// Hears of the card's accesses, and may hold some words itself.
+pub trait MemoryModel {
+    fn read(&self, start: u64, length: usize);
+    fn write(&self, start: u64, length: usize);
+    fn load(&self, at: u64) -> Option<u32>;
+    /// Says whether the word is one of the model's.
+    fn store(&self, at: u64, value: u32) -> bool;
+}
 
 #[derive(Default)]
 pub struct Machine {
@@ -51,6 +61,8 @@ pub struct Machine {
     /// This records each DMA that the card has tried.
     pub transfers: RefCell<Vec<(Direction, Range<u64>)>>,
     counters: RefCell<HashMap<&'static str, u64>>,
+
+    pub model: Option<Arc<dyn MemoryModel>>,
 }
 
 impl Machine {
@@ -88,10 +100,12 @@ impl Machine {
 
 impl Memory for Machine {
     fn read(&self, from: Address, into: &SharedBytes) -> Result<(), DmaFault> {
+        self.model.iter().for_each(|model| model.read(from.offset, into.len()));
         self.each_byte(Direction::FromMemory, from, into, |byte, into| into.store(*byte, Relaxed))
     }
 
     fn write(&self, to: Address, from: &SharedBytes) -> Result<(), DmaFault> {
+        self.model.iter().for_each(|model| model.write(to.offset, from.len()));
         self.each_byte(Direction::ToMemory, to, from, |byte, from| *byte = from.load(Relaxed))
     }
 
@@ -100,11 +114,17 @@ impl Memory for Machine {
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
+        if let Some(word) = self.model.as_ref().and_then(|model| model.load(at.offset)) {
+            return Ok(word);
+        }
         let mut word = 0u32;
         self.read(at, shared_bytes(word.as_mut_bytes())).map(|()| word)
     }
 
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
+        if self.model.as_ref().is_some_and(|model| model.store(at.offset, value)) {
+            return Ok(());
+        }
         self.write(at, shared_bytes(&mut value.to_le_bytes()))
     }
 

@@ -6,4 +6,5 @@ mod checks;
 mod data_path;
 mod events;
 mod faults;
+mod orderings;
 mod properties;

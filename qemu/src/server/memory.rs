@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
@@ -16,7 +16,9 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustc_hash::FxHashMap;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use softefa_device_model::pci::{Bars, DOORBELLS, SEND_RINGS};
-use softefa_device_model::platform::{Address, Backing, DmaFault, Memory, MrUse, SharedBytes};
+use softefa_device_model::platform::{
+    Address, Backing, DmaFault, LOAD_ORDER, Memory, MrUse, STORE_ORDER, SharedBytes,
+};
 use softefa_fabric::telemetry::Telemetry;
 use vfio_user::DmaMapFlags as Rights;
 
@@ -266,10 +268,10 @@ impl Memory for CardMemory {
             while done < length {
                 let (to, from) = (ours.add(done), other.add(done));
                 if to.cast::<u64>().is_aligned() && length - done >= 8 {
-                    AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), Release);
+                    AtomicU64::from_ptr(to.cast()).store(from.cast::<u64>().read_unaligned(), STORE_ORDER);
                     done += 8;
                 } else {
-                    AtomicU8::from_ptr(to).store(*from, Release);
+                    AtomicU8::from_ptr(to).store(*from, STORE_ORDER);
                     done += 1;
                 }
             }
@@ -277,11 +279,11 @@ impl Memory for CardMemory {
     }
 
     fn load_word(&self, at: Address) -> Result<u32, DmaFault> {
-        Ok(self.word(at, Rights::READ)?.load(Acquire))
+        Ok(self.word(at, Rights::READ)?.load(LOAD_ORDER))
     }
 
     fn store_word(&self, at: Address, value: u32) -> Result<(), DmaFault> {
-        self.word(at, Rights::WRITE)?.store(value, Release);
+        self.word(at, Rights::WRITE)?.store(value, STORE_ORDER);
         Ok(())
     }
 
@@ -291,7 +293,7 @@ impl Memory for CardMemory {
 
     fn store_count(&self, at: Address, value: u64) -> Result<(), DmaFault> {
         // SAFETY: as for a word.
-        unsafe { AtomicU64::from_ptr(self.aligned(at, Rights::WRITE)?) }.store(value, Release);
+        unsafe { AtomicU64::from_ptr(self.aligned(at, Rights::WRITE)?) }.store(value, STORE_ORDER);
         Ok(())
     }
 }
