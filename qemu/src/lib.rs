@@ -9,4 +9,4 @@ pub mod init;
 pub mod launcher;
 pub mod server;
 
-pub use image::{KernelChoice, Source};
+pub use image::{Arch, KernelChoice, Source};

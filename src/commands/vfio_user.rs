@@ -50,7 +50,11 @@ fn serve(session: &mut Session, arguments: &VfioUser) -> Result<u8> {
             .filter(|it| it.as_os_str().len() < SUN_PATH_SIZE)
             .unwrap_or(socket.clone())
     };
-    let options = qemu_options("2G", &arguments.socket.iter().map(findable).collect::<Vec<_>>());
+    let options = qemu_options(
+        softefa_qemu::Arch::HOST,
+        "2G",
+        &arguments.socket.iter().map(findable).collect::<Vec<_>>(),
+    );
     if !arguments.common.quiet {
         say(format_args!(
             "serving {} until interrupted; add these options to QEMU 10.1 or later",

@@ -6,13 +6,13 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use softefa_fabric::topology::NodeName;
 use softefa_os::quantity;
 use softefa_qemu::launcher::{Accelerator, Ending, Role, Spec};
-use softefa_qemu::{KernelChoice, Source, launcher};
+use softefa_qemu::{Arch, KernelChoice, Source, launcher};
 
 use crate::options::{AdminApiOption, RunOptions, UserCommand};
 use crate::session::{self, Session, cannot_run, panics};
@@ -43,7 +43,12 @@ pub const HEADING: &str = "Guests";
 #[derive(Args)]
 #[command(next_help_heading = HEADING)]
 pub struct GuestOptions {
-    /// `latest`, `6.12`, `debug` (of 6.12), `debug-latest`, or the path of a bzImage or vmlinux [default: latest]
+    /// The guest's architecture [default: this machine's]
+    #[arg(long, value_name = "x86-64|arm64")]
+    #[arg(value_parser = |text: &str| text.trim().parse::<Arch>().or(Err("give x86-64 or arm64")))]
+    arch: Option<Arch>,
+
+    /// `latest`, `latest-16k`, `6.12`, `debug` (of 6.12), `debug-latest`, or the path of a kernel image [default: latest]
     #[arg(long, value_parser = OsStringValueParser::new().try_map(kernel))]
     kernel: Option<KernelChoice>,
 
@@ -108,11 +113,12 @@ pub struct GuestOptions {
 fn kernel(text: OsString) -> Result<KernelChoice> {
     Ok(match text.to_str() {
         Some("latest") => KernelChoice::Latest,
+        Some("latest-16k") => KernelChoice::Latest16k,
         Some("6.12") => KernelChoice::Stable,
         Some("debug") => KernelChoice::Debug(Source::Stable),
         Some("debug-latest") => KernelChoice::Debug(Source::Latest),
         _ => KernelChoice::File(file(text).map_err(|error| {
-            anyhow::anyhow!("{error}; give latest, 6.12, debug, debug-latest or a kernel image")
+            anyhow::anyhow!("{error}; give latest, latest-16k, 6.12, debug, debug-latest or a kernel image")
         })?),
     })
 }
@@ -138,9 +144,25 @@ pub struct Guest {
 }
 
 impl GuestOptions {
+    fn arch(&self) -> Result<Arch> {
+        let arch = self.arch.unwrap_or(Arch::HOST);
+        let is_arm64 = arch == Arch::Arm64;
+        ensure!(is_arm64 || !arch.is_foreign(), "an arm64 machine runs only arm64 guests");
+        ensure!(!(is_arm64 && self.iommu), "--iommu needs an x86-64 guest");
+        ensure!(
+            is_arm64 || !matches!(self.kernel, Some(KernelChoice::Latest16k)),
+            "--kernel latest-16k needs --arch arm64"
+        );
+        ensure!(
+            !(arch.is_foreign() && matches!(self.accel, Some(Accelerator::Kvm))),
+            "KVM cannot run another architecture"
+        );
+        Ok(arch)
+    }
+
     fn kernel(&self) -> Result<KernelChoice> {
         Ok(match (&self.kernel, &self.coverage) {
-            (Some(KernelChoice::Latest | KernelChoice::Stable), Some(_)) => {
+            (Some(KernelChoice::Latest | KernelChoice::Latest16k | KernelChoice::Stable), Some(_)) => {
                 bail!("Debian's kernels have no gcov, so --coverage needs --kernel debug")
             }
             (Some(kernel), _) => kernel.clone(),
@@ -168,6 +190,7 @@ impl GuestOptions {
             node: node.clone(),
             command,
             role,
+            arch: self.arch()?,
             kernel,
             disk,
             coverage: coverage.transpose()?,

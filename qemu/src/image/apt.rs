@@ -1,21 +1,22 @@
 //! Debian 13's packages, through an apt that has its own state and installs nothing.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use softefa_os::stderr::say;
 use tempfile::TempDir;
 
-use super::{last_lines, output_of};
+use super::mirror::{self, KEYRING};
+use super::{Arch, last_lines, output_of};
 
 pub const STABLE: &str = "trixie";
 pub const BACKPORTS: &str = "trixie-backports";
-const MIRROR: &str = "SOFTEFA_DEBIAN_MIRROR";
-const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+/// The keys in the keyring of this release sign [`STABLE`] too, and those of the release before sign this one.
+const OLDSTABLE: &str = "bookworm";
 /// These settings of the host's apt say how it reaches its mirror. Its hooks and sources are left out.
 const INHERITED: [&str; 4] = ["Acquire::http", "Acquire::Check-", "Acquire::Force", "Acquire::Retries"];
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
@@ -23,16 +24,38 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 pub struct Apt(TempDir);
 
 impl Apt {
-    /// Keeps its files under `parent` until it is dropped.
-    pub fn new(parent: &Path) -> Result<Self> {
+    /// Keeps its files under `parent` until it is dropped. A package is for `arch`, unless its name gives the host's.
+    pub fn new(parent: &Path, arch: Arch) -> Result<Self> {
+        let apt = Self::configured(parent, arch)?;
+        let url = mirror::url(apt.0.path())?;
+        let keyring = mirror::keyring(apt.0.path())?;
+        let updated = apt.update(&url, &[STABLE, BACKPORTS], &keyring).or_else(|error| {
+            // An older Ubuntu has Debian's keys only up to its own day.
+            apt.update(&url, &[OLDSTABLE], &keyring).or(Err(error))?;
+            apt.unpack(&[mirror::KEYRING_PACKAGE], &apt.file("keys"))?;
+            apt.update(&url, &[STABLE, BACKPORTS], &apt.file("keys").join(KEYRING))
+        });
+        updated.with_context(|| {
+            format!("cannot read Debian's package lists from {url}; {} chooses the mirror", mirror::VARIABLE)
+        })?;
+        Ok(apt)
+    }
+
+    fn update(&self, url: &str, suites: &[&str], keyring: &Path) -> Result<()> {
+        let source = |suite| {
+            format!(
+                "deb [signed-by={}] {url} {suite} main\n",
+                keyring.display().to_string().replace(' ', "%20")
+            )
+        };
+        fs::write(self.file("sources.list"), suites.iter().map(source).collect::<String>())?;
+        self.fetch(&["update", "--error-on=any"])
+    }
+
+    fn configured(parent: &Path, arch: Arch) -> Result<Self> {
         let host = output_of(Command::new("apt-config").arg("dump"))
             .context("guests are made with apt and dpkg-deb")?;
-        ensure!(
-            Path::new(KEYRING).exists(),
-            "install debian-archive-keyring, which verifies the guests' packages"
-        );
         let apt = Self(tempfile::tempdir_in(parent)?);
-        let mirror = mirror()?;
         let home = apt
             .0
             .path()
@@ -43,15 +66,13 @@ impl Apt {
             fs::create_dir_all(apt.file(name))?;
         }
         fs::write(apt.file("status"), "")?;
-        let source = |suite| format!("deb [signed-by={KEYRING}] {mirror} {suite} main\n");
-        fs::write(apt.file("sources.list"), [STABLE, BACKPORTS].map(source).concat())?;
-
+        let [arch, own] = [arch, Arch::HOST].map(Arch::in_debian);
         let mut config = format!(
             r#"Dir::State "{home}"; Dir::State::status "{home}/status"; Dir::Cache "{home}";
             Dir::Etc::sourcelist "{home}/sources.list"; Dir::Etc::sourceparts "{home}/empty";
             Dir::Etc::main "{home}/status"; Dir::Etc::parts "{home}/empty";
             Dir::Etc::preferences "{home}/status"; Dir::Etc::preferencesparts "{home}/empty";
-            APT::Architecture "amd64"; APT::Architectures "amd64"; APT::Install-Recommends "false";
+            APT::Architecture "{arch}"; APT::Architectures "{arch},{own}"; APT::Install-Recommends "false";
             APT::Sandbox::User "root"; APT::Status-Fd "1"; Acquire::Languages "none"; Acquire::Retries "3";
             "#
         );
@@ -60,9 +81,6 @@ impl Apt {
             host.split_inclusive('\n').filter(|line| INHERITED.iter().any(|it| line.starts_with(it))),
         );
         fs::write(apt.file("apt.conf"), config)?;
-        let updated = apt.fetch(&["update", "--error-on=any"]);
-        updated
-            .with_context(|| format!("cannot read Debian's package lists; {MIRROR} chooses the mirror"))?;
         Ok(apt)
     }
 
@@ -129,34 +147,4 @@ impl Apt {
         }
         Ok(())
     }
-}
-
-/// Returns the host's first source that has a Debian release, and not just its security updates.
-fn mirror() -> Result<String> {
-    if let Some(mirror) = env::var(MIRROR).ok().filter(|mirror| !mirror.is_empty()) {
-        ensure!(!mirror.contains(char::is_whitespace), "{MIRROR} must be one URL");
-        return Ok(mirror);
-    }
-    let query = ["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"];
-    let sources = String::from_utf8(output_of(Command::new("apt-get").args(query))?)?;
-    let debian = [
-        "bullseye",
-        "bookworm",
-        STABLE,
-        "forky",
-        "duke",
-        "sid",
-        "oldstable",
-        "stable",
-        "testing",
-        "unstable",
-    ];
-    let sources = sources.lines().filter_map(|line| line.split_once(' '));
-    let found = sources
-        .filter(|(release, _)| debian.contains(release))
-        .min_by_key(|(_, url)| !url.ends_with("/debian/"));
-    Ok(found
-        .with_context(|| format!("this machine's apt has no Debian mirror; set {MIRROR} to the URL of one"))?
-        .1
-        .into())
 }

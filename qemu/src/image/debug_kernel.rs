@@ -16,9 +16,10 @@ use super::apt::{Apt, BACKPORTS, STABLE};
 use super::cache::lock;
 use super::kernel::{Headers, Kernel, Source, series_of};
 use super::toolchain::{Toolchain, build_tools, require_plain, run_step};
-use super::{Cache, Root, output_of};
+use super::{Arch, Cache, Root, output_of};
 
 const CONFIG: &str = include_str!("debug.config");
+const MORE_FOR_ARM64: &str = include_str!("debug-arm64.config");
 const DRIVER: &str = "drivers/infiniband/hw/efa";
 /// The build directory has this file once the kernel is whole.
 const FINISHED: &str = "finished";
@@ -26,7 +27,7 @@ const FINISHED: &str = "finished";
 const MODULE_SETTINGS: &[&str] = &["CFLAGS_MODULE=-femit-struct-debug-detailed=any -fvar-tracking"];
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(15);
 
-pub fn find(choice: &Source, cache: &Cache, tools: &Root) -> Result<Kernel> {
+pub fn find(choice: &Source, arch: Arch, cache: &Cache, tools: &Root) -> Result<Kernel> {
     let source = match choice {
         Source::Latest => debian_source("linux-source-latest.1", BACKPORTS, cache, tools)?,
         Source::Stable => debian_source("linux-source-6.12.1", STABLE, cache, tools)?,
@@ -39,18 +40,21 @@ pub fn find(choice: &Source, cache: &Cache, tools: &Root) -> Result<Kernel> {
         source.display()
     );
     require_plain(&source)?;
-    let build_tools = build_tools(cache)?;
-    let toolchain = Toolchain::debian(&build_tools, &build_tools.path().join("usr"));
-    let name = format!("kernel-debug-{:016x}", fingerprint((source.canonicalize()?, CONFIG)));
-    let tree = cache.entry(&name, |draft| Ok(fs::write(draft.join("wanted.config"), CONFIG)?))?;
+    let build_tools = build_tools(cache, arch)?;
+    let toolchain = Toolchain::debian(&build_tools, &build_tools.path().join("usr"), arch);
+    let config = [CONFIG, arch.choose("", MORE_FOR_ARM64)].concat();
+    let name =
+        arch.built_entry(&format!("kernel-debug-{:016x}", fingerprint((source.canonicalize()?, &config))));
+    let tree = cache.entry(&name, |draft| Ok(fs::write(draft.join("wanted.config"), config)?))?;
     let headers = Headers { tree, toolchain, settings: MODULE_SETTINGS };
+    // With KASAN, the vmlinux of some versions cannot be booted directly.
+    let image = headers.tree.join(arch.choose("arch/x86/boot/bzImage", "arch/arm64/boot/Image"));
     let _lock = lock(&headers.tree)?;
     if matches!(choice, Source::Tree(_)) || !headers.tree.join(FINISHED).exists() {
-        build(&source, &headers, tools)?;
+        build(&source, &headers, &image, tools)?;
     }
     let modules = Some(headers.tree.join("installed/lib/modules").join(release_of(&headers.tree)?));
-    // With KASAN, the vmlinux of some versions cannot be booted directly.
-    let [image, symbols] = ["arch/x86/boot/bzImage", "vmlinux"].map(|it| headers.tree.join(it));
+    let symbols = headers.tree.join("vmlinux");
     Ok(Kernel { image, symbols, modules, headers: Some(headers), is_debug: true })
 }
 
@@ -61,8 +65,9 @@ fn release_of(tree: &Path) -> Result<String> {
 fn debian_source(entry: &str, suite: &str, cache: &Cache, tools: &Root) -> Result<PathBuf> {
     let fill = |draft: &Path| {
         say("preparing Linux's source");
-        let apt = Apt::new(draft)?;
-        let series = series_of(&apt.field(&format!("linux-image-amd64/{suite}"), "Version")?);
+        let apt = Apt::new(draft, Arch::HOST)?;
+        let series =
+            series_of(&apt.field(&format!("linux-image-{}/{suite}", Arch::HOST.in_debian()), "Version")?);
         let package = tempfile::tempdir_in(draft)?;
         apt.unpack(&[&format!("linux-source-{series}/{suite}")], package.path())?;
         let mut xz = tools.command("usr/bin/xz");
@@ -76,7 +81,12 @@ fn debian_source(entry: &str, suite: &str, cache: &Cache, tools: &Root) -> Resul
     Ok(cache.entry(entry, fill).context("cannot get Linux's source")?.join("linux"))
 }
 
-fn build(source: &Path, Headers { tree, toolchain, settings }: &Headers, tools: &Root) -> Result<()> {
+fn build(
+    source: &Path,
+    Headers { tree, toolchain, settings }: &Headers,
+    image: &Path,
+    tools: &Root,
+) -> Result<()> {
     let make = || -> Result<Command> {
         let mut make = toolchain.make(source)?;
         make.arg(format!("O={}", tree.display())).args(*settings);
@@ -91,7 +101,7 @@ fn build(source: &Path, Headers { tree, toolchain, settings }: &Headers, tools: 
     let objects = fs::read_dir(source.join(DRIVER))?.flatten().map(|it| PathBuf::from(it.file_name()));
     let profiled = objects.filter(|it| it.extension().is_some_and(|it| it == "c"));
     let profiled = profiled.map(|it| format!("GCOV_PROFILE_{}=y", it.with_extension("o").display()));
-    run_with_progress(make()?.args(profiled).args(["bzImage", "modules"]))?;
+    run_with_progress(make()?.args(profiled).args(image.file_name()).arg("modules"))?;
 
     let (release, installed) = (release_of(tree)?, tree.join("installed"));
     let modules = installed.join("lib/modules").join(&release);

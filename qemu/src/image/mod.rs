@@ -1,9 +1,11 @@
 //! What a guest is made of, unpacked from Debian's packages on first use and then cached.
 
 mod apt;
+mod arch;
 mod cache;
 mod debug_kernel;
 mod kernel;
+mod mirror;
 mod module_build;
 pub mod modules;
 mod root;
@@ -13,10 +15,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::arch::Arch;
 pub use self::cache::{Cache, lock};
 pub use self::kernel::{Kernel, KernelChoice, Source};
 pub use self::module_build::build_modules;
 pub use self::root::{Qemu, Root};
+pub use self::toolchain::compiler_root;
 
 /// Runs a program to its end, and returns its stdout. If it fails, the error has the end of its stderr.
 pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {

@@ -65,7 +65,7 @@ fn configure(headers: &Headers, cache: &Cache, source: &Path) -> Result<PathBuf>
     let inputs = files_under(source).filter(is_for_cmake).map(fs::read).collect::<io::Result<Vec<_>>>()?;
     let kernel = fs::read(headers.tree.join("Module.symvers")).ok();
     let name = format!("cmake-{:016x}", fingerprint((source, &headers.tree, kernel, inputs)));
-    let build_tools = toolchain::build_tools(cache)?;
+    let build_tools = toolchain::build_tools(cache, super::Arch::HOST)?;
     let fill = |draft: &Path| {
         say(format_args!("configuring {} with CMake; this happens once", source.display()));
         let include = draft.join("softefa.cmake");

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use softefa_os::stderr::say;
 
 use super::apt::{Apt, BACKPORTS, STABLE};
-use super::{Cache, output_of};
+use super::{Arch, Cache, output_of};
 
 const PACKAGES: &str = "?essential busybox iproute2 kmod mawk netbase pciutils procps \
     ibverbs-providers ibverbs-utils libfabric-bin libibverbs-dev librdmacm-dev perftest python3-pyverbs \
@@ -25,23 +25,25 @@ const LINKS: [(&str, &str); 7] = [
     ("usr/sbin/reboot", "../bin/busybox"),
     ("usr/sbin/poweroff", "../bin/busybox"),
 ];
-pub const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
-pub const LOADER: &str = "ld-linux-x86-64.so.2";
 
+#[derive(Clone)]
 pub struct Root(pub(super) PathBuf);
 
 impl Root {
-    pub fn for_guests(cache: &Cache) -> Result<Self> {
+    pub fn for_guests(cache: &Cache, arch: Arch) -> Result<Self> {
+        let tools = arch.is_foreign().then(|| Self::for_guests(cache, Arch::HOST)).transpose()?;
         let fill = |draft: &Path| {
-            say(format_args!("preparing a Debian 13 root in {}; this happens once", cache.path().display()));
+            let place = cache.path().display();
+            say(format_args!("preparing a Debian 13 root for {arch} in {place}; this happens once"));
             let packages: Vec<_> = PACKAGES.split_whitespace().collect();
-            Apt::new(draft)?.unpack_with_dependencies(STABLE, &packages, draft)?;
-            Self(draft.into()).configure()
+            Apt::new(draft, arch)?.unpack_with_dependencies(STABLE, &packages, draft)?;
+            let root = Self(draft.into());
+            root.configure(tools.as_ref().unwrap_or(&root))
         };
-        cache.entry("debian13.1", fill).map(Self).context("cannot prepare the guests' root")
+        cache.entry(&arch.entry("debian13.1"), fill).map(Self).context("cannot prepare the guests' root")
     }
 
-    fn configure(&self) -> Result<()> {
+    fn configure(&self, tools: &Self) -> Result<()> {
         for (link, target) in LINKS {
             symlink(target, self.0.join(link))?;
         }
@@ -52,8 +54,8 @@ impl Root {
             )?;
         }
         // An emulated CPU takes many seconds to compile what Python imports.
-        let mut python = self.command("usr/bin/python3");
-        python.env("PYTHONHOME", self.0.join("usr")).env_remove("PYTHONPYCACHEPREFIX").args([
+        let mut python = tools.command("usr/bin/python3");
+        python.env("PYTHONHOME", tools.0.join("usr")).env_remove("PYTHONPYCACHEPREFIX").args([
             "-m",
             "compileall",
             "-qq",
@@ -67,8 +69,8 @@ impl Root {
 
     /// Runs a program of the root on the host, through the root's own loader and libraries.
     pub fn command(&self, program: &str) -> Command {
-        let libraries = self.0.join(LIBRARIES);
-        let mut command = Command::new(libraries.join(LOADER));
+        let libraries = self.0.join(Arch::HOST.libraries());
+        let mut command = Command::new(libraries.join(Arch::HOST.loader()));
         command.arg("--library-path").args([libraries, self.0.join(program)]);
         command
     }
@@ -81,33 +83,43 @@ impl Root {
     }
 }
 
-pub enum Qemu {
-    Host,
-    Backport(Root),
+pub struct Qemu {
+    program: &'static str,
+    /// This is `None` for the host's own QEMU.
+    backport: Option<Root>,
 }
 
 impl Qemu {
-    const PROGRAM: &str = "qemu-system-x86_64";
-
-    pub fn find(cache: &Cache) -> Result<Self> {
-        let devices = output_of(Command::new(Self::PROGRAM).args(["-device", "help"])).unwrap_or_default();
+    pub fn find(cache: &Cache, arch: Arch) -> Result<Self> {
+        let program = arch.choose("qemu-system-x86_64", "qemu-system-aarch64");
+        let devices = output_of(Command::new(program).args(["-device", "help"])).unwrap_or_default();
         if String::from_utf8_lossy(&devices).contains("\"vfio-user-pci\"") {
-            return Ok(Self::Host);
+            return Ok(Self { program, backport: None });
         }
         let fill = |draft: &Path| {
             say("preparing QEMU, since this machine has none with vfio-user");
-            Apt::new(draft)?.unpack_with_dependencies(BACKPORTS, &["qemu-system-x86"], draft)
+            let packages =
+                arch.choose::<&[_]>(&["qemu-system-x86"], &["qemu-system-arm", "qemu-efi-aarch64"]);
+            Apt::new(draft, Arch::HOST)?.unpack_with_dependencies(BACKPORTS, packages, draft)
         };
-        Ok(Self::Backport(Root(cache.entry("qemu.1", fill).context("cannot prepare QEMU")?)))
+        let root = cache.entry(&arch.built_entry("qemu.1"), fill).context("cannot prepare QEMU")?;
+        Ok(Self { program, backport: Some(Root(root)) })
     }
 
     pub fn command(&self) -> Command {
-        let Self::Backport(root) = self else { return Command::new(Self::PROGRAM) };
-        let mut command = root.command(&format!("usr/bin/{}", Self::PROGRAM));
-        command.env("QEMU_MODULE_DIR", root.0.join(LIBRARIES).join("qemu"));
+        let Some(root) = &self.backport else { return Command::new(self.program) };
+        let mut command = root.command(&format!("usr/bin/{}", self.program));
+        command.env("QEMU_MODULE_DIR", root.0.join(Arch::HOST.libraries()).join("qemu"));
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             command.arg("-L").arg(root.0.join(firmware));
         }
         command
+    }
+
+    pub fn uefi_for_arm64(&self) -> PathBuf {
+        self.backport
+            .as_ref()
+            .map_or(Path::new("/"), Root::path)
+            .join("usr/share/qemu-efi-aarch64/QEMU_EFI.fd")
     }
 }

@@ -12,11 +12,9 @@ use anyhow::{Context, Result, ensure};
 use softefa_os::stderr::say;
 
 use super::apt::{Apt, STABLE};
-use super::root::{LIBRARIES, LOADER};
-use super::{Cache, Root};
+use super::{Arch, Cache, Root};
 
-const TARGET: &str = "x86_64-linux-gnu";
-const BINUTILS: [&str; 8] = ["ar", "as", "ld", "nm", "objcopy", "objdump", "readelf", "strip"];
+const TOOLS: [&str; 9] = ["ar", "as", "gcov", "ld", "nm", "objcopy", "objdump", "readelf", "strip"];
 const BUILD_PACKAGES: [&str; 9] =
     ["base-files", "bc", "bison", "cmake", "flex", "gcc", "libc6-dev", "libelf-dev", "make"];
 /// Every `make` gets these settings, even one that a project's own script starts.
@@ -30,21 +28,25 @@ pub enum Toolchain {
     Debian {
         root: PathBuf,
         usr: PathBuf,
+        target: Arch,
     },
 }
 
 impl Toolchain {
-    pub fn debian(tools: &Root, usr: &Path) -> Self {
-        Self::Debian { root: tools.path().into(), usr: usr.into() }
+    pub fn debian(tools: &Root, usr: &Path, target: Arch) -> Self {
+        Self::Debian { root: tools.path().into(), usr: usr.into(), target }
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.stdin(Stdio::null()).env_remove("MAKEFLAGS");
-        if let Self::Debian { root, usr } = self {
+        if let Self::Debian { root, usr, target } = self {
             let mut path = OsString::from(usr.join("toolchain"));
             path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
             command.env("PATH", path).env("TOOLS", root).env("HEADERS", usr);
+            if target.is_foreign() {
+                command.env("ARCH", target.to_string());
+            }
             // CMake empties `MAKEFLAGS`.
             command.env("GNUMAKEFLAGS", format!("-- {MAKE_SETTINGS}"));
             command.env("M4", usr.join("toolchain/m4")).env("BISON_PKGDATADIR", root.join("usr/share/bison"));
@@ -61,30 +63,39 @@ impl Toolchain {
     }
 }
 
-/// Returns the tools for a whole kernel and for CMake. A module needs only those of the guests' root.
-pub fn build_tools(cache: &Cache) -> Result<Root> {
+/// Returns the root that has the compiler and binutils for `target`.
+pub fn compiler_root(cache: &Cache, target: Arch) -> Result<Root> {
+    if target.is_foreign() { build_tools(cache, target) } else { Root::for_guests(cache, target) }
+}
+
+/// Returns the tools for a whole kernel and for CMake. A module needs only those of [`compiler_root`].
+pub fn build_tools(cache: &Cache, target: Arch) -> Result<Root> {
     let fill = |draft: &Path| {
-        say("preparing the tools that build kernels and CMake projects");
-        Apt::new(draft)?.unpack_with_dependencies(STABLE, &BUILD_PACKAGES, draft)?;
-        let scripts = write_compiler(&draft.join("usr"))?;
-        for name in ["bc", "bison", "flex", "gcov", "m4"] {
+        say(format_args!("preparing the tools that build kernels and CMake projects for {target}"));
+        let compiler = format!("gcc-{}", target.triplet().replace('_', "-"));
+        let packages = [&BUILD_PACKAGES[..], &[&compiler]].concat();
+        Apt::new(draft, Arch::HOST)?.unpack_with_dependencies(STABLE, &packages, draft)?;
+        let scripts = draft.join("usr/toolchain");
+        write_compiler(&scripts, target)?;
+        write_compiler(&scripts.join("host"), Arch::HOST)?;
+        for name in ["bc", "bison", "flex", "m4"] {
             write_wrapper(&scripts.join(name), &format!("\"$TOOLS/usr/bin/{name}\""))?;
         }
-        write_wrapper(
-            &scripts.join("collect2"),
-            &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/collect2\""),
-        )?;
         // The programs that kbuild makes for itself need the root's C library too.
-        let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
+        let (libraries, loader) = (format!("\"$TOOLS/{}\"", Arch::HOST.libraries()), Arch::HOST.loader());
         Ok(write_script(
             &scripts.join("hostcc"),
             &format!(
-                "gcc --sysroot=\"$TOOLS\" -fno-use-linker-plugin -Wl,--dynamic-linker={libraries}/{LOADER} \
-                     -Wl,--disable-new-dtags,-rpath={libraries},-rpath-link={libraries}"
+                "\"${{0%/*}}/host/gcc\" --sysroot=\"$TOOLS\" -fno-use-linker-plugin \
+                 -Wl,--dynamic-linker={libraries}/{loader} \
+                 -Wl,--disable-new-dtags,-rpath={libraries},-rpath-link={libraries}"
             ),
         )?)
     };
-    cache.entry("build-tools.1", fill).map(Root).context("cannot prepare the build tools")
+    cache
+        .entry(&target.built_entry("build-tools.1"), fill)
+        .map(Root)
+        .context("cannot prepare the build tools")
 }
 
 pub fn require_plain(path: &Path) -> Result<()> {
@@ -112,33 +123,33 @@ fn write_script(path: &Path, command: &str) -> io::Result<()> {
 
 /// Writes a script that runs `program` with the libraries of the root that the build names.
 fn write_wrapper(path: &Path, program: &str) -> io::Result<()> {
-    let libraries = format!("\"$TOOLS/{LIBRARIES}\"");
-    write_script(path, &format!("{libraries}/{LOADER} --library-path {libraries} {program}"))
+    let libraries = format!("\"$TOOLS/{}\"", Arch::HOST.libraries());
+    write_script(path, &format!("{libraries}/{} --library-path {libraries} {program}", Arch::HOST.loader()))
 }
 
-/// Returns the directory of the scripts.
-fn write_compiler(usr: &Path) -> io::Result<PathBuf> {
-    let scripts = usr.join("toolchain");
-    fs::create_dir(&scripts)?;
-    for name in BINUTILS {
-        for alias in [name, &format!("{TARGET}-{name}")] {
-            write_wrapper(&scripts.join(alias), &format!("\"$TOOLS/usr/bin/{TARGET}-{name}\""))?;
+fn write_compiler(scripts: &Path, target: Arch) -> io::Result<()> {
+    let triplet = target.triplet();
+    fs::create_dir(scripts)?;
+    for name in TOOLS {
+        for alias in [name, &format!("{triplet}-{name}")] {
+            write_wrapper(&scripts.join(alias), &format!("\"$TOOLS/usr/bin/{triplet}-{name}\""))?;
         }
     }
+    let gcc = if target.is_foreign() { "gcc-cross" } else { "gcc" };
+    for name in ["cc1", "collect2"] {
+        write_wrapper(&scripts.join(name), &format!("\"$TOOLS/usr/libexec/{gcc}/{triplet}/14/{name}\""))?;
+    }
     write_wrapper(&scripts.join("make"), "\"$TOOLS/usr/bin/make\"")?;
-    write_wrapper(&scripts.join("cc1"), &format!("\"$TOOLS/usr/libexec/gcc/{TARGET}/14/cc1\""))?;
-    write_wrapper(&scripts.join("gcc"), "\"$TOOLS/usr/bin/gcc\" -B \"$HEADERS/toolchain\"")?;
-    Ok(scripts)
+    write_wrapper(&scripts.join("gcc"), &format!("\"$TOOLS/usr/bin/{triplet}-gcc\" -B \"${{0%/*}}\""))
 }
 
 /// Makes the unpacked headers work from wherever they are, on any host.
-pub fn adapt_headers(usr: &Path, release: &str) -> Result<()> {
-    let abi = release.trim_end_matches("-amd64");
+pub fn adapt_headers(usr: &Path, release: &str, abi: &str, target: Arch) -> Result<()> {
     let makefile = usr.join(format!("src/linux-headers-{release}/Makefile"));
     let text = fs::read_to_string(&makefile)?.replace("/usr/src/", "$(HEADERS)/src/");
     fs::write(makefile, text)?;
     wrap_programs(&usr.join(format!("lib/linux-kbuild-{abi}")))?;
-    Ok(write_compiler(usr).map(drop)?)
+    Ok(write_compiler(&usr.join("toolchain"), target)?)
 }
 
 fn wrap_programs(directory: &Path) -> io::Result<()> {

@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rustix::system::{RebootCommand, reboot};
 
@@ -24,7 +24,8 @@ pub fn is_this_process() -> bool {
 
 /// A failure before the channel is open goes to the console, and the kernel then panics.
 pub fn run() -> Result<()> {
-    let job: Job = postcard::from_bytes(&fs::read(channel::JOB)?)?;
+    let job: Job = postcard::from_bytes(&fs::read(channel::JOB)?)
+        .context("the guest's softefa is of another version than the host's")?;
     system::mount_kernel_filesystems()?;
     let loaded = job.modules.iter().try_for_each(|module| {
         cards::set_autoprobe(!(job.has_debugger && module.name == DRIVER))?;

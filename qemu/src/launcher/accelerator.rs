@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 
-use crate::image::{Cache, Kernel, Qemu};
+use crate::image::{Arch, Cache, Kernel, Qemu};
 
 /// If a boot takes longer than this, KVM is no better than emulation.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,8 +23,8 @@ pub enum Accelerator {
 
 impl Accelerator {
     /// Chooses by a trial boot, whose result is cached until the host boots again.
-    pub(super) fn best(cache: &Cache, qemu: &Qemu, kernel: &Kernel) -> Self {
-        if File::options().read(true).write(true).open("/dev/kvm").is_err() {
+    pub(super) fn best(cache: &Cache, arch: Arch, qemu: &Qemu, kernel: &Kernel) -> Self {
+        if arch.is_foreign() || File::options().read(true).write(true).open("/dev/kvm").is_err() {
             return Self::Tcg;
         }
         let file = cache.path().join("accelerator");
@@ -43,10 +43,9 @@ impl Accelerator {
 fn boots_under_kvm(qemu: &Qemu, kernel: &Kernel) -> io::Result<bool> {
     let (output, writer) = io::pipe()?;
     let mut command = qemu.command();
-    command.args(
-        "-accel kvm -machine q35 -cpu max -smp 2 -m 512 -nodefaults -display none -serial stdio".split(' '),
-    );
-    command.arg("-kernel").arg(&kernel.image).args(["-append", "console=ttyS0 quiet"]);
+    command.args("-accel kvm -cpu max -smp 2 -m 512 -nodefaults -display none -serial stdio".split(' '));
+    command.args(["-machine", Arch::HOST.machine(), "-kernel"]).arg(&kernel.image);
+    command.args(["-append", &format!("{} quiet", Arch::HOST.console())]);
     let mut trial = super::vm::ChildProcess::spawn(
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer),
     )?;

@@ -7,11 +7,13 @@ const KEPT_LINES: usize = 500;
 const KEPT_REPORTS: usize = 8;
 /// With these the kernel begins a WARN, a BUG, an oops, or a report of lockdep, a sanitizer, the slab allocator or
 /// kmemleak. The last is init's.
-const REPORTS: [&str; 9] = [
+const REPORTS: [&str; 11] = [
     "WARNING:",
     "BUG:",
     "kernel BUG at",
     "Oops",
+    "Unable to handle kernel",
+    "Internal error:",
     "UBSAN:",
     "INFO: trying to register non-static key",
     "BUG ",

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Ending;
 use super::vm::{ChildProcess, Machine};
+use crate::Arch;
 
 /// This is `QCOW_MAGIC` in QEMU's `block/qcow2.h`.
 const QCOW2: &[u8] = b"QFI\xfb";
@@ -24,8 +25,11 @@ pub fn boot(machine: &Machine, image: &Path) -> Result<Ending> {
     qemu.args(["-drive", &format!("file.filename={file},format={format},if=none,id=disk,snapshot=on")])
         .env("TMPDIR", ".");
     qemu.args(["-device", "nvme,drive=disk,serial=softefa,bootindex=0"]);
-    // The firmware then prints on the serial console too.
-    qemu.args(["-machine", "graphics=off"]);
+    match machine.spec.arch {
+        // The firmware then prints on the serial console too.
+        Arch::X86_64 => qemu.args(["-machine", "graphics=off"]),
+        Arch::Arm64 => qemu.arg("-bios").arg(machine.qemu.uefi_for_arm64()),
+    };
     let status =
         ChildProcess::run_in_foreground(qemu.args(machine.card_options())).context("cannot start QEMU")?;
     ensure!(status.success(), "QEMU ended with {status}");

@@ -1,13 +1,14 @@
 //! Makes findings of the kernel's reports, with the files and lines of their stacks.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{fs, io};
 
 use softefa_fabric::telemetry::{CallKind, CallSite, FindingDetail, SourceFrame};
 
 use super::console::{AUDIT, Report};
 use crate::image::modules::Module;
-use crate::image::{Kernel, Root, output_of};
+use crate::image::{Arch, Kernel, Root, output_of};
 
 const FRAMES_SHOWN: usize = 3;
 const LEAK: &str = "unreferenced object";
@@ -25,9 +26,9 @@ impl<'a> Frame<'a> {
         let mut words = line.split_whitespace().skip_while(|word| !word.contains("+0x"));
         let (function, rest) = words.next().filter(|_| !line.starts_with("? "))?.split_once("+0x")?;
         let offset = u64::from_str_radix(rest.split_once('/')?.0, 16).ok()?;
-        // An oops gives the segment too, and the offset of the instruction itself and not of the next.
-        let (function, offset) =
-            function.split_once(':').map_or((function, offset.saturating_sub(1)), |it| (it.1, offset));
+        // An oops has the instruction itself, and not the next. On x86-64 its segment comes first.
+        let is_exact = function.contains(':') || line.starts_with("pc :") || line.ends_with("(P)");
+        let (function, offset) = (function.rsplit(':').next()?, offset.saturating_sub((!is_exact).into()));
         let module =
             words.next().and_then(|word| word.strip_prefix('[')).map(|it| it.trim_end_matches([']', ',']));
         Some(Self { function, offset, module })
@@ -36,7 +37,8 @@ impl<'a> Frame<'a> {
 
 pub struct Describer<'a> {
     pub kernel: &'a Kernel,
-    pub tools: &'a Root,
+    pub arch: Arch,
+    pub binutils: &'a Root,
     /// These are the modules under test.
     pub modules: &'a [Module],
 }
@@ -64,6 +66,10 @@ impl Describer<'_> {
         }
     }
 
+    fn tool(&self, name: &str) -> Command {
+        self.binutils.command(&format!("usr/bin/{}-{name}", self.arch.triplet()))
+    }
+
     /// Returns several frames where functions were inlined, the innermost first.
     fn locate(&self, frame: &Frame) -> Vec<SourceFrame> {
         let file = match self.modules.iter().find(|it| Some(&*it.name) == frame.module) {
@@ -71,7 +77,7 @@ impl Describer<'_> {
             None => Some(self.kernel.symbols.clone()).filter(|_| frame.module.is_none()),
         };
         let listing = file.and_then(|file| {
-            let mut addr2line = self.tools.command("usr/bin/x86_64-linux-gnu-addr2line");
+            let mut addr2line = self.tool("addr2line");
             addr2line.arg("-fie").arg(file).arg("--").arg(format!("{}+{:#x}", frame.function, frame.offset));
             String::from_utf8(output_of(&mut addr2line).ok()?).ok()
         });
@@ -94,7 +100,7 @@ impl Describer<'_> {
     fn linked(&self, module: &Module) -> io::Result<PathBuf> {
         let (object, linked) = (module.write_here()?, PathBuf::from(format!("{}.elf", module.name)));
         if !fs::exists(&linked)? {
-            let mut ld = self.tools.command("usr/bin/x86_64-linux-gnu-ld");
+            let mut ld = self.tool("ld");
             ld.args(["--unresolved-symbols=ignore-all", "--noinhibit-exec", "-o"])
                 .args([&linked, &object])
                 .output()?;
@@ -123,9 +129,10 @@ fn stacks_of(report: &Report) -> Vec<(CallKind, Vec<Frame<'_>>)> {
             ("Mapped at", CallKind::Allocated),
             ("-> #", CallKind::Called),
             ("Call Trace", CallKind::Called),
+            ("Call trace", CallKind::Called),
         ];
         match starts.iter().find(|(start, _)| line.trim_start_matches("DMA-API: ").starts_with(start)) {
-            Some(("Call Trace", _)) if stacks.len() == 1 => {}
+            Some(("Call Trace" | "Call trace", _)) if stacks.len() == 1 => {}
             Some(&(_, call_kind)) => stacks.push((call_kind, Vec::new())),
             None => {}
         }
@@ -143,6 +150,7 @@ mod tests {
         let frame = |offset, module| Some(Frame { function: "f.cold", offset, module });
         assert_eq!(Frame::find("f.cold+0x1a/0x2b0 [efa]"), frame(0x19, Some("efa")));
         assert_eq!(Frame::find("RIP: 0010:f.cold+0x1a/0x2b0"), frame(0x1a, None));
+        assert_eq!(Frame::find("pc : f.cold+0x1c/0x2b0 [efa]"), frame(0x1c, Some("efa")));
         assert_eq!(Frame::find("? f.cold+0x1a/0x2b0 [efa]"), None);
     }
 }

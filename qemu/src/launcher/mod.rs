@@ -35,7 +35,7 @@ use self::vm::{Machine, VmConfig};
 use crate::image::modules::Module;
 use crate::image::{Cache, Kernel, Qemu, Root};
 use crate::server::{AdminApi, Server, Surroundings};
-use crate::{KernelChoice, image};
+use crate::{Arch, KernelChoice, image};
 
 const SPEC: &str = "spec";
 /// The launcher makes this file once the command listens on a TCP port.
@@ -48,6 +48,7 @@ pub struct Spec {
     pub node: NodeName,
     pub command: Vec<OsString>,
     pub role: Role,
+    pub arch: Arch,
     pub kernel: KernelChoice,
     /// The guest boots this image, and not `kernel` and `root`.
     pub disk: Option<OsString>,
@@ -106,13 +107,15 @@ pub fn address_of(card: &CardInfo) -> Ipv4Addr {
 /// Becomes the launcher. It works inside `directory`, where sockets have short names.
 pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     environment::start_logging()?;
-    let cache = Cache::locate()?;
+    let (cache, arch) = (Cache::locate()?, spec.arch);
+    let foreign_init =
+        (arch.is_foreign() && spec.disk.is_none()).then(initramfs::arm64_program).transpose()?;
     env::set_current_dir(directory)?;
-    let tools = Root::for_guests(&cache)?;
-    let root = spec.root.as_ref().map_or(tools.path(), Path::new);
-    let kernel = Kernel::find(&spec.kernel, &cache, &tools, root)?;
-    let qemu = Qemu::find(&cache)?;
-    let accelerator = spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, &qemu, &kernel));
+    let (tools, debian) = (Root::for_guests(&cache, Arch::HOST)?, Root::for_guests(&cache, arch)?);
+    let root = spec.root.as_ref().map_or(debian.path(), Path::new);
+    let kernel = Kernel::find(&spec.kernel, arch, &cache, &tools, root)?;
+    let qemu = Qemu::find(&cache, arch)?;
+    let accelerator = spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, arch, &qemu, &kernel));
     let fabric = FabricDir::new(&spec.fabric);
     let mut modules = if spec.disk.is_some() { Vec::new() } else { modules(spec, &kernel, &cache, &tools)? };
     let everyone: Vec<_> = Client::connect(&fabric)?
@@ -125,7 +128,8 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let event_loop = match spec.disk {
         Some(_) => None,
         None => {
-            initramfs::write(&job::describe(spec, &everyone, cards[0], &kernel, &modules), &modules)
+            let job = job::describe(spec, &everyone, cards[0], &kernel, &modules);
+            initramfs::write(&job, &modules, foreign_init.as_deref(), &debian)
                 .context("cannot make the initramfs")?;
             Some(EventLoop::new(spec, accelerator)?)
         }
@@ -151,7 +155,8 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     }
     let Remains { ending, reports, coverage } = event_loop.run(running, &server);
 
-    let describer = Describer { kernel: &kernel, tools: &tools, modules: &modules };
+    let binutils = image::compiler_root(&cache, arch)?;
+    let describer = Describer { kernel: &kernel, arch, binutils: &binutils, modules: &modules };
     reports.iter().for_each(|report| server.record_kernel_report(describer.describe(report)));
     let ending = ending?;
     // A guest that was interrupted has sent no counts.

@@ -21,8 +21,7 @@ use crate::server::qemu_options;
 
 const CHILDREN_LOG: &str = "helpers.log";
 /// The console shows warnings and worse. After a panic the kernel halts, for the launcher to see.
-const KERNEL_OPTIONS: &str =
-    "console=ttyS0 loglevel=5 panic=0 mitigations=off no_timer_check printk.devkmsg=on";
+const KERNEL_OPTIONS: &str = "loglevel=5 panic=0 mitigations=off no_timer_check printk.devkmsg=on";
 /// `--check` turns on what a stock kernel has for finding bugs. Drivers use the general caches, and watching the
 /// others too would make a guest much slower.
 const CHECK_OPTIONS: &str = "slab_debug=FZPU,kmalloc-* page_poison=1 kfence.sample_interval=10";
@@ -115,7 +114,10 @@ impl Machine<'_> {
         let spec = self.spec;
         let mut qemu = self.qemu.command();
         qemu.args(["-nodefaults", "-no-user-config", "-display", "none"]);
-        qemu.args(["-machine", "q35,sata=off,smbus=off", "-cpu", "max", "-serial", "stdio"]);
+        // Graviton2 has these cores. Newer ones sign their pointers, which is slow to emulate.
+        let arm64_cpu = if matches!(self.accelerator, Accelerator::Tcg) { "neoverse-n1" } else { "max" };
+        qemu.args(["-machine", spec.arch.choose("sata=off,smbus=off", "virt"), "-serial", "stdio"]);
+        qemu.args(["-cpu", spec.arch.choose("max", arm64_cpu)]);
         qemu.args(["-accel", &self.accelerator.to_string(), "-smp", &spec.cpus.to_string()]);
         if spec.iommu {
             // It translates only for the devices that come after it.
@@ -138,7 +140,7 @@ impl Machine<'_> {
     }
 
     pub fn card_options(&self) -> Vec<String> {
-        qemu_options(&format!("{}M", self.spec.memory_mib), self.cards)
+        qemu_options(self.spec.arch, &format!("{}M", self.spec.memory_mib), self.cards)
     }
 }
 
@@ -193,7 +195,7 @@ impl VmConfig<'_> {
             (spec.check && !self.kernel.is_debug, CHECK_OPTIONS),
             (self.kernel.is_debug, DEBUG_OPTIONS),
         ];
-        let mut options = vec![KERNEL_OPTIONS, &init];
+        let mut options = vec![spec.arch.console(), KERNEL_OPTIONS, &init];
         options.extend(optional.into_iter().filter_map(|(is_wanted, option)| is_wanted.then_some(option)));
         options.extend(spec.append.iter().map(String::as_str));
         options.join(" ")

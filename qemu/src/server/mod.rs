@@ -162,12 +162,12 @@ fn root_port_of(card: usize) -> String {
     format!("0000:00:{}", slot_of(card))
 }
 
-/// Returns the options that QEMU needs for the cards at `sockets`, in a q35 machine with `memory` such as `2G`.
-pub fn qemu_options(memory: &str, sockets: &[PathBuf]) -> Vec<String> {
+/// Returns the options that QEMU needs for the cards at `sockets`, in a machine with `memory` such as `2G`.
+pub fn qemu_options(arch: crate::Arch, memory: &str, sockets: &[PathBuf]) -> Vec<String> {
     // The cards reach only memory that QEMU can pass on as a descriptor.
     let ram = format!("memory-backend-memfd,id=ram,size={memory},share=on");
-    let mut options =
-        ["-m", memory, "-object", &ram, "-machine", "q35,memory-backend=ram"].map(String::from).to_vec();
+    let machine = format!("{},memory-backend=ram", arch.machine());
+    let mut options = ["-m", memory, "-object", &ram, "-machine", &machine].map(String::from).to_vec();
     for (card, socket) in sockets.iter().enumerate() {
         // As on EC2, each card has a bus to itself. Its root port is one function of a slot.
         let bus = format!("efa{card}");
