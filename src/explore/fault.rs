@@ -11,6 +11,9 @@ use softefa_fabric::topology::NodeName;
 /// A card gives up this soon on a peer that a trial has cut off.
 const RETRY_TIMEOUT: &str = "100ms";
 
+/// A driver gives up this soon on a command that its card does not answer.
+const ADMIN_TIMEOUT: &str = "500ms";
+
 /// The kinds of trial, by which coverage is counted. A correct program survives those before `FailedCommand`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "kebab-case")]
@@ -30,6 +33,7 @@ pub enum TrialKind {
     LostNode,
     KilledPeer,
     LowerLimit,
+    FailedCard,
     Combination,
 }
 
@@ -46,6 +50,9 @@ pub enum Effect {
     Block,
     Kill,
     Limit(String, u64),
+    /// The completion of the command is `lost`, `repeated` or `malformed`.
+    Completion(Opcode, &'static str),
+    Remove,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -129,6 +136,10 @@ impl fmt::Display for Fault {
             Effect::Status(vendor_err) => write!(f, "status={vendor_err}"),
             Effect::Block => write!(f, "block,timeout={RETRY_TIMEOUT}"),
             Effect::Kill => write!(f, "kill"),
+            Effect::Completion(opcode, mishap) => {
+                write!(f, "admin={},completion={mishap},admin-timeout={ADMIN_TIMEOUT}", name(opcode))
+            }
+            Effect::Remove => write!(f, "remove,admin-timeout={ADMIN_TIMEOUT}"),
             Effect::Limit(key, limit) => write!(f, "{key}={limit}"),
         }?;
         let is_one_way = self.card.is_none()

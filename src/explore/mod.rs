@@ -119,7 +119,7 @@ pub fn run(settings: Settings) -> Result<u8> {
     (runner.jobs, runner.isolates) = (jobs, jobs > 1 && !has_guests);
     let duration = rehearse(&mut runner, &plain, first.duration, &mut progress)?;
     let own_limit = Duration::from_secs((SPARE_TIME + duration * SLOWDOWN).as_secs() + 1);
-    let plan = plan::draw(&survey, seed);
+    let plan = plan::draw(&survey, seed, has_guests);
     let mut explorer = Explorer {
         results: Results::new(survey, &plan, known, seed),
         usual: UsualOutput::new(&first.output),

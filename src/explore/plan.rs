@@ -34,14 +34,16 @@ pub struct Planned {
 
 struct Planner {
     seed: u64,
+    /// Only a real driver is worth the faults of the card itself.
+    has_guests: bool,
     /// This is the most requests that one process has posted.
     requests: u64,
     rounds: Vec<(usize, Planned)>,
 }
 
-pub fn draw(survey: &Survey, seed: u64) -> Vec<Planned> {
+pub fn draw(survey: &Survey, seed: u64, has_guests: bool) -> Vec<Planned> {
     let requests = survey.points.iter().flat_map(|it| &it.occurrences).map(|it| it.posted).max().unwrap_or(0);
-    let mut planner = Planner { seed, requests, rounds: Vec::new() };
+    let mut planner = Planner { seed, has_guests, requests, rounds: Vec::new() };
     if requests > 0 {
         planner.add_seeds();
     }
@@ -123,6 +125,7 @@ impl Planner {
         is_first: bool,
     ) {
         let (node, at, Occurrence { nth, posted, handled }) = (&point.node, Some(index), occurrence);
+        let has_guests = self.has_guests;
         let mut add = |later, kind, faults| self.add(round + later, kind, at, faults);
         match point.action {
             Action::Command(opcode) => {
@@ -130,6 +133,17 @@ impl Planner {
                 if is_first {
                     add(1, TrialKind::SlowCommand, vec![Effect::Stall(opcode, PAUSE).on(node).nth(nth)]);
                     add(3, TrialKind::FailedCommand, vec![Effect::Fail(opcode, "EINVAL").on(node).nth(nth)]);
+                }
+                for (later, mishap) in ["lost", "repeated", "malformed"]
+                    .into_iter()
+                    .enumerate()
+                    .filter(|_| is_first && has_guests)
+                {
+                    add(
+                        later + 1,
+                        TrialKind::FailedCard,
+                        vec![Effect::Completion(opcode, mishap).on(node).nth(nth)],
+                    );
                 }
             }
             Action::PostingReceives => {
@@ -144,6 +158,9 @@ impl Planner {
                 add(0, TrialKind::LostNode, vec![from_here(Effect::Block)]);
                 add(0, TrialKind::Partition, vec![from_here(Effect::Partition(PAUSE))]);
                 add(0, TrialKind::Delay, vec![request(Effect::Delay(PAUSE))]);
+                if has_guests {
+                    add(0, TrialKind::FailedCard, vec![from_here(Effect::Remove)]);
+                }
                 let statuses =
                     if is_datagram { Vec::new() } else { statuses(operation, may_get_rnr, posted == 1) };
                 for (later, &status) in statuses.iter().enumerate() {

@@ -70,6 +70,7 @@ pub fn add(suite: &mut Suite) {
     let cases: &[(_, fn())] = cases![
         the_driver_meets_each_fault_of_its_card,
         the_stock_driver_is_clean_on_the_debug_kernel_and_its_lines_add_up,
+        the_example_takes_the_driver_down_its_error_paths,
         a_cmake_project_is_configured_once,
         gdb_has_the_drivers_symbols_before_it_probes,
     ];
@@ -171,4 +172,14 @@ fn gdb_has_the_drivers_symbols_before_it_probes() {
 fn an_image_boots_with_the_card_and_stays_unchanged() {
     script("driver/disk.sh").succeeded().printed("EFAW");
     sandbox::run(Stack::Host, "touch image; softefa vm --disk image -- true").exited(125).said("--disk");
+}
+
+fn the_example_takes_the_driver_down_its_error_paths() {
+    let script = "softefa vm --require-traffic --share /mnt/examples --fault admin-timeout=1500ms --report report.json -- \
+        sh -c '/mnt/examples/driver/error-paths.sh && dmesg'";
+    let outcome = sandbox::run(Stack::Host, script).succeeded();
+    outcome
+        .printed("Failed to destroy qp")
+        .printed("Failed to create eq")
+        .printed("didn't send any completion");
 }
