@@ -4,14 +4,16 @@ PROGRAM = $(or $(CARGO_TARGET_DIR),target)/release/softefa
 # Every target that tests or measures selects the same packages and profile, so they share one build.
 WORKSPACE = --locked --workspace
 TESTS = cargo test --release $(WORKSPACE)
+WITH_CROSS = PATH="$(SOFTEFA_TEST_STACKS)/cross/bin:$$PATH"
 
-.PHONY: bench build check demo dist fuzz lint lint-rust setup soak test test-full
+.PHONY: bench build check demo dist fuzz lint lint-arm64 lint-rust setup soak test test-full
 
 build:
 	cargo build --release --locked --package softefa
 
-dist: build
-	packaging/dist.sh "$(PROGRAM)" dist
+dist:
+	tests/setup.sh dist "$(SOFTEFA_TEST_STACKS)"
+	$(WITH_CROSS) packaging/release.sh dist
 
 demo:
 	tests/setup.sh demo
@@ -49,11 +51,17 @@ lint-rust:
 	rustfmt --check examples/cargo/src/lib.rs
 	cargo clippy --release $(WORKSPACE) --all-targets -- -D warnings
 
+# Only a build assembles, so the two libraries, which have all the assembly, are built too.
+ARM64 = --locked --target aarch64-unknown-linux-gnu.2.17 --target-dir target/arm64 --config profile.dev.debug=false
+lint-arm64:
+	$(WITH_CROSS) cargo-zigbuild clippy $(ARM64) --package softefa -- -D warnings
+	$(WITH_CROSS) cargo-zigbuild zigbuild $(ARM64) --package softefa-rdma-core-shim --package softefa-cuda
+
 lint: setup
-	$(MAKE) lint-rust
+	$(MAKE) lint-rust lint-arm64
 	shellcheck .ci/run $(shell find tests benches examples packaging -name '*.sh')
-	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples
-	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py
+	"$(SOFTEFA_TEST_STACKS)/linters/bin/ruff" check --no-cache --quiet tests examples packaging
+	"$(SOFTEFA_TEST_STACKS)/linters/bin/mypy" --strict --cache-dir=/dev/null examples/pytest/conftest.py packaging/python
 	luacheck --quiet packaging --read-globals Proto ProtoField Dissector DissectorTable base wtap wtap_encaps
 	cppcheck --quiet --error-exitcode=1 --enable=warning,portability -DRDMA_CORE=65 tests examples
 

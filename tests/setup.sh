@@ -4,6 +4,7 @@
 #   setup.sh demo         the few packages that `make demo` needs
 #   setup.sh test DIR     everything for the tests; the other software stacks go in DIR
 #   setup.sh full DIR     only the large stacks, which `test` adds if SOFTEFA_TEST_MATRIX is `full`
+#   setup.sh dist DIR     only the tools of `make dist`, in DIR/cross
 #   setup.sh guests DIR SOFTEFA    lets that program fill its cache in DIR, since the tests have no network
 set -euo pipefail
 
@@ -14,7 +15,7 @@ stack_packages=(
 )
 image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server valgrind)
 tool_packages=(
-	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap musl-tools podman python3-pytest python3-venv shellcheck strace
+	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap musl-tools podman python3-pytest shellcheck strace
 	tmux tshark util-linux valgrind
 )
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
@@ -24,7 +25,12 @@ mvapich_packages=(rdma-core=65 libfabric=2.6 mvapich=4.1=hec4dc10_0)
 # The wheels of NIXL and Mooncake leave these libraries to the system.
 ml_packages=(rdma-core=65 libfabric=2.6 libcurl libhwloc libnuma numpy pip pytest python=3.13)
 ml_wheels=(mooncake-transfer-engine-efa-non-cuda==0.3.13.post1 nixl-cu13==1.5.2)
+# conda-forge has Rust's library for arm64 in only some versions.
+cross_packages=(pip python=3.13 rust=1.94.0 'rust-std-'{aarch64,x86_64}'-unknown-linux-gnu=1.94.0')
+cross_wheels=(cargo-zigbuild==0.24.1 'hatchling>=1.27' ziglang==0.17.1)
+python_wheels=('hatchling>=1.27' pytest pytest-xdist)
 # Only the whole matrix needs these.
+old_glibc_packages=('sysroot_linux-'{64,aarch64}'=2.17')
 slurm_packages=(iproute2 slurm-client slurmctld slurmd)
 impi_packages=(rdma-core=65 impi_rt=2021.17)
 torch_packages=('pytorch-cpu=2.*=cpu_generic*')
@@ -88,12 +94,23 @@ make_ml() {
 	"$1/bin/pip" install -q --root-user-action ignore --no-deps "${ml_wheels[@]}"
 }
 
+make_cross() {
+	if command -v micromamba >/dev/null; then
+		micromamba create -qy --always-copy -p "$1" --override-channels -c conda-forge "${cross_packages[@]}"
+	else
+		rustup target add {aarch64,x86_64}-unknown-linux-gnu
+		/usr/bin/python3 -m venv "$1"
+	fi
+	"$1/bin/pip" install -q --root-user-action ignore "${cross_wheels[@]}"
+}
+
 # Slurm has a root of its own, so its daemons never become services of this machine.
 make_large_stacks() {
 	build_once "$stacks/slurm" make_debian trixie "$stacks/slurm" "${slurm_packages[@]}"
 	command -v micromamba >/dev/null || return 0
 	conda_stack "$stacks/impi" "${impi_packages[@]}"
 	conda_stack "$stacks/torch" "${torch_packages[@]}"
+	conda_stack "$stacks/glibc" "${old_glibc_packages[@]}"
 	conda_stack "$stacks/go" "${go_packages[@]}"
 	conda_stack "$stacks/python" pip python=3.13
 	build_once "$stacks/wheels" "$stacks/python/bin/pip" install -q --no-cache-dir \
@@ -124,10 +141,13 @@ import_image() {
 
 # As a first use does it: without root.
 prepare_guests() {
-	local stacks=$1 program=$2 unprivileged=() kernels=(latest 6.12) kernel
+	local stacks=$1 program=$2 options unprivileged=() guests=(--kernel={latest,6.12}) guest
 	umask 022
 	mkdir -p "$stacks/guests"
 	install "$program" "$stacks/softefa"
+	if [ "${SOFTEFA_TEST_MATRIX:-}" = full ]; then
+		install "$(PATH=$stacks/cross/bin:$PATH "$(dirname "$0")/../packaging/build.sh" aarch64)" "$stacks/softefa-arm64"
+	fi
 	if [ "$(id -u)" = 0 ]; then
 		chown 65534:65534 "$stacks/guests"
 		unprivileged=(setpriv --reuid 65534 --regid 65534 --clear-groups)
@@ -137,9 +157,13 @@ prepare_guests() {
 		export SOFTEFA_DEBIAN_MIRROR
 	fi
 	cd "$stacks/guests"
-	[ "${SOFTEFA_TEST_MATRIX:-}" != full ] || kernels+=(debug)
-	for kernel in "${kernels[@]}"; do
-		SOFTEFA_CACHE=$PWD "${unprivileged[@]}" ../softefa vm --timeout 3600 --kernel "$kernel" -- true </dev/null
+	if [ "${SOFTEFA_TEST_MATRIX:-}" = full ]; then
+		guests+=(--kernel=debug '--arch=arm64 --kernel='{latest,latest-16k})
+		export SOFTEFA_ARM64_PROGRAM=$stacks/softefa-arm64
+	fi
+	for guest in "${guests[@]}"; do
+		read -ra options <<<"$guest"
+		SOFTEFA_CACHE=$PWD "${unprivileged[@]}" ../softefa vm --timeout 3600 "${options[@]}" -- true </dev/null
 	done
 }
 
@@ -168,13 +192,19 @@ if [ "$1" = full ]; then
 	exit
 fi
 
+install_missing binutils python3-venv rpm
+build_once "$stacks/cross" make_cross "$stacks/cross" "${cross_packages[@]}" "${cross_wheels[@]}"
+[ "$1" != dist ] || exit 0
+
 install_missing "${stack_packages[@]}" "${tool_packages[@]}"
 if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
 	rustup component add rustfmt clippy
 fi
 build_once "$stacks/debian13" make_debian trixie "$stacks/debian13" "${stack_packages[@]}" "${image_packages[@]}"
 build_once "$stacks/host-pyverbs" unpack_host_pyverbs "$stacks/host-pyverbs" "$(dpkg-query -W -f "\${Version}" python3-pyverbs)"
-build_once "$stacks/linters" install_linters "$stacks/linters" 'ruff>=0.6,<1' mypy pytest
+build_once "$stacks/linters" install_linters "$stacks/linters" 'ruff>=0.6,<1' mypy "${python_wheels[@]}"
+# The tests have no network, and make virtual environments from these.
+build_once "$stacks/python-wheels" "$stacks/linters/bin/pip" download -q -d "$stacks/python-wheels" "${python_wheels[@]}"
 # For Debian 13's Python.
 build_once "$stacks/cuda-bindings" "$stacks/linters/bin/pip" install -q --target "$stacks/cuda-bindings" \
 	--python-version 3.13 --only-binary :all: 'cuda-bindings==13.*' 'nvidia-cuda-runtime==13.*' \

@@ -84,6 +84,7 @@ static void cq_overflow(void)
 	close_endpoint(&target);
 }
 
+#if HAS_RAW_QUEUES
 /* An empty send, written to the ring as a GPU kernel would. */
 static void ring(uint8_t ctrl1, uint8_t ctrl2, uint32_t count)
 {
@@ -115,6 +116,7 @@ static void malformed_request(void)
 {
 	ring(fixed ? 0x80 : 0, 0x1c, 1);
 }
+#endif
 
 static void out_of_bounds(void)
 {
@@ -347,7 +349,10 @@ static const struct {
 	void (*commit)(void);
 } bugs[] = {
 	BUG(buffer_changed),      BUG(unmapped_memory),      BUG(early_deregistration), BUG(early_ah_destruction),
-	BUG(cq_overflow),         BUG(doorbell_overrun),     BUG(reserved_bits),        BUG(malformed_request),
+	BUG(cq_overflow),
+#if HAS_RAW_QUEUES
+	BUG(doorbell_overrun),    BUG(reserved_bits),        BUG(malformed_request),
+#endif
 	BUG(out_of_bounds),       BUG(stale_key),            BUG(unknown_key),          BUG(foreign_key),
 	BUG(missing_right),       BUG(invalid_ah),           BUG(too_long),             BUG(receive_too_short),
 	BUG(bad_receive),         BUG(receiver_not_ready),   BUG(no_such_qp),           BUG(wrong_qkey),

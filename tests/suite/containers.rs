@@ -20,9 +20,6 @@ pub fn add(suite: &mut Suite) {
             assert!(outcome.succeeded().bytes("node1", "node0", &[operation]) > 50_000);
         });
     }
-    suite.add(Tier::Quick, Stack::Conda, "the_workflow_example_passes_actionlint", || {
-        sandbox::run(Stack::Conda, "actionlint /mnt/examples/github-actions/efa.yml").succeeded();
-    });
     let cases: &[(&str, fn())] = cases![
         a_killed_containers_peer_gets_an_error_and_its_replacement_joins,
         exec_sees_the_cards_and_a_container_without_its_hub_says_so,

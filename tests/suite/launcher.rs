@@ -149,6 +149,10 @@ fn bad_options_are_refused_at_once() {
     for (arguments, cause) in [
         ("vm --kernel 6.13 -- true", "give latest, 6.12, debug, debug-latest or a kernel image"),
         ("vm --kernel /etc/passwd -- true", "neither a bzImage nor a vmlinux"),
+        ("vm --arch riscv -- true", "give x86-64 or arm64"),
+        ("vm --arch aarch64 -- true", "needs this softefa built for arm64"),
+        ("vm --arch arm64 --iommu -- true", "--iommu needs an x86-64 guest"),
+        ("vm --kernel latest-16k -- true", "needs --arch arm64"),
         ("vm --module /etc/passwd -- true", "/etc/passwd is not a kernel module"),
         ("vm --module-src /etc -- true", "it has no Kbuild, Makefile or CMakeLists.txt"),
         ("vm --root /etc/passwd -- true", "not a directory"),

@@ -7,6 +7,7 @@
 //! file in `tests/scripts`, where shellcheck reads it.
 
 mod alarms;
+mod arm64;
 mod command;
 mod conformance;
 mod containers;
@@ -33,6 +34,7 @@ mod mpi;
 mod panics;
 mod perftest;
 mod placement;
+mod python;
 mod pyverbs;
 mod released;
 mod sandbox;
@@ -158,6 +160,8 @@ fn main() -> ExitCode {
         launcher::add,
         driver::add,
         install::add,
+        python::add,
+        arm64::add,
         released::add,
         tutorial::add,
     ] {

@@ -25,7 +25,7 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         make_directory(&stage.join(directory), if directory == "built" { 0o777 } else { 0o755 });
     }
     stage_command(Path::new(env!("CARGO_BIN_EXE_softefa")), &stage.join("bin/softefa"));
-    for sources in ["tests/programs", "tests/scripts", "tests/released", "examples", "docs"] {
+    for sources in ["tests/programs", "tests/scripts", "tests/python", "tests/released", "examples", "docs"] {
         stage_sources(&Path::new(SOURCE).join(sources), &stage);
     }
     stage

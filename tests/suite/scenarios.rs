@@ -110,7 +110,7 @@ pub struct Scenario {
     pub name: &'static str,
     properties: &'static [Property],
     /// The `#if` around its source asks for this version of rdma-core, or a later one.
-    rdma_core: u32,
+    pub rdma_core: u32,
 }
 
 impl Scenario {

@@ -20,7 +20,11 @@
 #define BUFFER_SIZE (4 << 20)
 #endif
 
-enum { MTU = 8928, GRH = 40, PAGE = 4096, QKEY = 0x1234 };
+#ifndef PAGE_BYTES
+#define PAGE_BYTES 4096
+#endif
+
+enum { MTU = 8928, GRH = 40, PAGE = PAGE_BYTES, QKEY = 0x1234 };
 
 enum vendor_err {
 	OK = 0,

@@ -67,7 +67,7 @@ SCENARIO(a_descriptor_closed_behind_the_shims_back_is_never_used_again)
 	int file = memfd_create("the program's", 0);
 	for (int fd = file + 1; fd < DESCRIPTORS; fd++)
 		if (!belongs_to_verbs(fd, &a) && !belongs_to_verbs(fd, &b))
-			EQUAL(syscall(SYS_dup2, file, fd), fd);
+			EQUAL(syscall(SYS_dup3, file, fd, 0), fd);
 	struct ibv_qp_init_attr attributes = { .send_cq = a.send_cq, .recv_cq = a.receive_cq, .cap = { 1, 1, 1, 1, 0 }, .qp_type = IBV_QPT_UD };
 	REFUSED(ibv_create_qp(a.pd, &attributes), EIO);
 	/* A flush would write an event. */
