@@ -34,6 +34,7 @@ fn main() {
     } else {
         build_libraries(&target_dir);
         link_stubs(&cuda);
+        link_preload(&cuda);
     }
 
     let mut digest = DefaultHasher::new();
@@ -64,14 +65,16 @@ fn build_libraries(target_dir: &Path) {
     assert!(status.success(), "the shim did not build");
 }
 
+fn compiler() -> Command {
+    cc::Build::new().warnings(false).debug(false).get_compiler().to_command()
+}
+
+fn run_beside(stand_in: &Path, command: &mut Command) {
+    let status = command.current_dir(stand_in.parent().expect("it is in a directory")).status();
+    assert!(status.is_ok_and(|it| it.success()), "{command:?} has failed");
+}
+
 fn link_stubs(stand_in: &Path) {
-    let link = |name: &str, arguments: &[String]| {
-        let mut compiler = cc::Build::new().warnings(false).debug(false).get_compiler().to_command();
-        compiler.current_dir(stand_in.parent().expect("it is in a directory"));
-        compiler.args(["-shared", "-nostdlib", "-s", "-o", name, &format!("-Wl,-soname,{name}")]);
-        compiler.args(["-Wl,-rpath,$ORIGIN,--no-as-needed,-z,noexecstack"]).args(arguments);
-        assert!(compiler.status().expect("cannot run the C compiler").success(), "{name} did not link");
-    };
     let nothing = ["-xc", "/dev/null", "-xnone"].map(String::from);
     for (name, version) in STUBS {
         let mut arguments = nothing.to_vec();
@@ -87,16 +90,29 @@ fn link_stubs(stand_in: &Path) {
             ];
         }
         arguments.push(stand_in.display().to_string());
-        link(name, &arguments);
+        let mut link = compiler();
+        link.args(["-shared", "-nostdlib", "-s", "-o", name, &format!("-Wl,-soname,{name}")]);
+        run_beside(stand_in, link.arg("-Wl,-rpath,$ORIGIN,--no-as-needed,-z,noexecstack").args(arguments));
     }
-    // glibc puts the libraries of an auxiliary filter before all that a program needs. musl, under which they
-    // could not run, ignores them.
-    let names = STUBS.iter().map(|(name, _)| *name).chain(["libcuda.so.1"]);
-    link(
+}
+
+/// glibc puts the libraries of an auxiliary filter before all that a program needs. musl, under which they
+/// could not run, ignores them.
+fn link_preload(stand_in: &Path) {
+    run_beside(stand_in, compiler().args(["-c", "-xc", "/dev/null", "-o", "nothing.o"]));
+    // Zig's compiler does not pass `--auxiliary` on, so packaging/build.sh names the linker behind it.
+    let (mut link, prefix) = match env::var_os("SOFTEFA_ZIG") {
+        Some(zig) => (Command::new(zig), ""),
+        None => (compiler(), "-Wl,"),
+    };
+    link.arg(if prefix.is_empty() { "ld.lld" } else { "-nostdlib" }).args([
+        "-shared",
+        "-s",
+        "-o",
         PRELOAD,
-        &nothing
-            .into_iter()
-            .chain(names.map(|name| format!("-Wl,--auxiliary=$ORIGIN/{name}")))
-            .collect::<Vec<_>>(),
-    );
+        "nothing.o",
+    ]);
+    let names = STUBS.iter().map(|(name, _)| *name).chain(["libcuda.so.1"]);
+    link.args(names.map(|name| format!("{prefix}--auxiliary=$ORIGIN/{name}")));
+    run_beside(stand_in, link.arg(format!("{prefix}-soname={PRELOAD}")));
 }

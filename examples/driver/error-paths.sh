@@ -55,8 +55,13 @@ if [ -e /proc/self/fail-nth ]; then
 		echo 0 >$allocator/verbose
 	done
 	echo 0 >/sys/kernel/debug/fail_page_alloc/min-order
+	# A driver uses the general caches. The kernel's own would use up most of the count.
+	echo Y >/sys/kernel/debug/failslab/cache-filter
+	for cache in /sys/kernel/slab/kmalloc-*; do
+		echo 1 >"$cache/failslab"
+	done
 	./every_verb allocations
-	for nth in $(seq "${PROBE_ALLOCATIONS:-150}"); do
+	for nth in $(seq 50); do
 		unbind
 		echo "allocation $nth of a probe" >/dev/kmsg
 		# shellcheck disable=SC2016 # The inner shell expands these.

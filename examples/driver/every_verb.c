@@ -16,7 +16,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { QKEY = 7, PAGE = 4096, LARGE = 4 << 20, MOST_ALLOCATIONS = 60 };
+enum { QKEY = 7, PAGE = 4096, LARGE = 4 << 20, MOST_ALLOCATIONS = 30 };
 enum { ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE };
 
 static int fail_nth = -1, failures;

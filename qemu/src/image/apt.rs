@@ -24,9 +24,9 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 pub struct Apt(TempDir);
 
 impl Apt {
-    /// Keeps its files under `parent` until it is dropped. A package is for `arch`, unless its name gives the host's.
-    pub fn new(parent: &Path, arch: Arch) -> Result<Self> {
-        let apt = Self::configured(parent, arch)?;
+    /// Keeps its files under `parent` until it is dropped. A package is for the first architecture, unless its name gives another.
+    pub fn new(parent: &Path, architectures: &[Arch]) -> Result<Self> {
+        let apt = Self::configured(parent, architectures)?;
         let url = mirror::url(apt.0.path())?;
         let keyring = mirror::keyring(apt.0.path())?;
         let updated = apt.update(&url, &[STABLE, BACKPORTS], &keyring).or_else(|error| {
@@ -52,7 +52,7 @@ impl Apt {
         self.fetch(&["update", "--error-on=any"])
     }
 
-    fn configured(parent: &Path, arch: Arch) -> Result<Self> {
+    fn configured(parent: &Path, architectures: &[Arch]) -> Result<Self> {
         let host = output_of(Command::new("apt-config").arg("dump"))
             .context("guests are made with apt and dpkg-deb")?;
         let apt = Self(tempfile::tempdir_in(parent)?);
@@ -66,13 +66,14 @@ impl Apt {
             fs::create_dir_all(apt.file(name))?;
         }
         fs::write(apt.file("status"), "")?;
-        let [arch, own] = [arch, Arch::HOST].map(Arch::in_debian);
+        let names: Vec<_> = architectures.iter().map(|it| it.in_debian()).collect();
+        let (first, all) = (names[0], names.join(","));
         let mut config = format!(
             r#"Dir::State "{home}"; Dir::State::status "{home}/status"; Dir::Cache "{home}";
             Dir::Etc::sourcelist "{home}/sources.list"; Dir::Etc::sourceparts "{home}/empty";
             Dir::Etc::main "{home}/status"; Dir::Etc::parts "{home}/empty";
             Dir::Etc::preferences "{home}/status"; Dir::Etc::preferencesparts "{home}/empty";
-            APT::Architecture "{arch}"; APT::Architectures "{arch},{own}"; APT::Install-Recommends "false";
+            APT::Architecture "{first}"; APT::Architectures "{all}"; APT::Install-Recommends "false";
             APT::Sandbox::User "root"; APT::Status-Fd "1"; Acquire::Languages "none"; Acquire::Retries "3";
             "#
         );

@@ -65,7 +65,7 @@ fn release_of(tree: &Path) -> Result<String> {
 fn debian_source(entry: &str, suite: &str, cache: &Cache, tools: &Root) -> Result<PathBuf> {
     let fill = |draft: &Path| {
         say("preparing Linux's source");
-        let apt = Apt::new(draft, Arch::HOST)?;
+        let apt = Apt::new(draft, &[Arch::HOST])?;
         let series =
             series_of(&apt.field(&format!("linux-image-{}/{suite}", Arch::HOST.in_debian()), "Version")?);
         let package = tempfile::tempdir_in(draft)?;

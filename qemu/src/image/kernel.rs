@@ -174,7 +174,7 @@ fn prepare(
     compiler: &Root,
 ) -> Result<()> {
     say("preparing a kernel, with efa.ko built from its source");
-    let apt = Apt::new(draft, arch)?;
+    let apt = Apt::new(draft, &[arch, Arch::HOST])?;
     let meta = format!("linux-image-{flavour}/{suite}");
     let depends = apt.field(&meta, "Depends")?;
     let version = apt.field(&meta, "Version")?;

@@ -36,7 +36,7 @@ impl Root {
             let place = cache.path().display();
             say(format_args!("preparing a Debian 13 root for {arch} in {place}; this happens once"));
             let packages: Vec<_> = PACKAGES.split_whitespace().collect();
-            Apt::new(draft, arch)?.unpack_with_dependencies(STABLE, &packages, draft)?;
+            Apt::new(draft, &[arch])?.unpack_with_dependencies(STABLE, &packages, draft)?;
             let root = Self(draft.into());
             root.configure(tools.as_ref().unwrap_or(&root))
         };
@@ -100,7 +100,7 @@ impl Qemu {
             say("preparing QEMU, since this machine has none with vfio-user");
             let packages =
                 arch.choose::<&[_]>(&["qemu-system-x86"], &["qemu-system-arm", "qemu-efi-aarch64"]);
-            Apt::new(draft, Arch::HOST)?.unpack_with_dependencies(BACKPORTS, packages, draft)
+            Apt::new(draft, &[Arch::HOST])?.unpack_with_dependencies(BACKPORTS, packages, draft)
         };
         let root = cache.entry(&arch.built_entry("qemu.1"), fill).context("cannot prepare QEMU")?;
         Ok(Self { program, backport: Some(Root(root)) })

@@ -74,7 +74,7 @@ pub fn build_tools(cache: &Cache, target: Arch) -> Result<Root> {
         say(format_args!("preparing the tools that build kernels and CMake projects for {target}"));
         let compiler = format!("gcc-{}", target.triplet().replace('_', "-"));
         let packages = [&BUILD_PACKAGES[..], &[&compiler]].concat();
-        Apt::new(draft, Arch::HOST)?.unpack_with_dependencies(STABLE, &packages, draft)?;
+        Apt::new(draft, &[Arch::HOST])?.unpack_with_dependencies(STABLE, &packages, draft)?;
         let scripts = draft.join("usr/toolchain");
         write_compiler(&scripts, target)?;
         write_compiler(&scripts.join("host"), Arch::HOST)?;

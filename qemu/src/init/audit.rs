@@ -14,11 +14,14 @@ const UNBIND_TIMEOUT: Duration = Duration::from_secs(180);
 const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
 /// kmemleak ignores younger objects: see `MSECS_MIN_AGE` in `mm/kmemleak.c`.
 const LEAK_AGE: Duration = Duration::from_secs(5);
+const DMA_ERRORS_TO_PRINT: &str = "/sys/kernel/debug/dma-api/num_errors";
 const GCOV: &str = "/sys/kernel/debug/gcov";
 
 /// The driver is unbound and not unloaded, so that the kernel can still name its functions.
 pub fn run(launcher: &Launcher) {
     let report = |line: &str| launcher.send(&FromGuest::Report(line.into()));
+    // The DMA API prints only so many errors, and a false alarm may have used them up.
+    let _ = fs::write(DMA_ERRORS_TO_PRINT, "1");
     let (sender, unbound) = mpsc::channel();
     thread::spawn(move || {
         cards::unbind_all();

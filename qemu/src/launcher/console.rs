@@ -20,6 +20,8 @@ const REPORTS: [&str; 11] = [
     "unreferenced object",
     AUDIT,
 ];
+/// The DMA API's checks say this of two MRs that share a page, which RDMA allows.
+const OVERLAP: &str = "overlapping mappings aren't supported";
 pub const AUDIT: &str = "audit: ";
 
 #[derive(Default)]
@@ -31,8 +33,8 @@ pub struct Console {
     pub panic: Option<String>,
     /// The kernel has printed all that it will about its panic.
     pub has_halted: bool,
-    /// More reports have come than are kept.
-    is_full: bool,
+    /// The latest report is not kept, because it is a false alarm or one too many.
+    is_skipping: bool,
 }
 
 pub struct Report {
@@ -55,12 +57,13 @@ impl Console {
         if REPORTS.iter().any(|it| message.starts_with(it))
             && !(message.contains("mm/slub.c") && self.first_report().is_some())
         {
-            self.is_full = self.reports.len() == KEPT_REPORTS;
             let cause = self.cause();
-            self.reports.extend((!self.is_full).then_some(Report { cause, lines: Vec::new() }));
+            self.is_skipping =
+                self.reports.len() == KEPT_REPORTS || cause.as_ref().is_some_and(|it| it.ends_with(OVERLAP));
+            self.reports.extend((!self.is_skipping).then_some(Report { cause, lines: Vec::new() }));
         }
         if let Some(report) =
-            self.reports.last_mut().filter(|it| !self.is_full && it.lines.len() < KEPT_LINES)
+            self.reports.last_mut().filter(|it| !self.is_skipping && it.lines.len() < KEPT_LINES)
         {
             report.lines.push(message.into());
         }

@@ -11,6 +11,8 @@ use crate::image::modules::Module;
 use crate::image::{Arch, Kernel, Root, output_of};
 
 const FRAMES_SHOWN: usize = 3;
+/// These functions start the stack of every leak.
+const ALLOCATOR: [&str; 3] = ["kmemleak_", "kmem_cache_alloc", "__kmalloc"];
 const LEAK: &str = "unreferenced object";
 
 /// A frame as the kernel prints it: `efa_reg_mr+0x1a/0x2b0 [efa]`.
@@ -50,6 +52,7 @@ impl Describer<'_> {
         let has_tested = stacks.iter().flat_map(|(_, frames)| frames).any(|it| is_tested(&it));
         let sites = stacks.iter().filter_map(|(call_kind, frames)| {
             let mut frames: Vec<_> = frames.iter().filter(|it| !has_tested || is_tested(it)).collect();
+            frames.retain(|it| !ALLOCATOR.iter().any(|name| it.function.starts_with(name)));
             frames.dedup_by_key(|it| it.function);
             let source_frames: Vec<_> =
                 frames.into_iter().flat_map(|it| self.locate(it)).take(FRAMES_SHOWN).collect();

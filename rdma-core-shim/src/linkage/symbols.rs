@@ -40,6 +40,7 @@ define_hidden! {
     "pread64" => system_call::<{ libc::SYS_pread64 }>,
     "write" => system_call::<{ libc::SYS_write }>,
     "writev" => system_call::<{ libc::SYS_writev }>,
+    "nanosleep" => system_call::<{ libc::SYS_nanosleep }>,
     "clock_nanosleep" => clock_nanosleep,
     "pthread_atfork" => pthread_atfork,
     "_Unwind_Backtrace" => forward::<0>,
