@@ -20,8 +20,8 @@ const REPORTS: [&str; 11] = [
     "unreferenced object",
     AUDIT,
 ];
-/// The DMA API's checks say this of two MRs that share a page, which RDMA allows.
-const OVERLAP: &str = "overlapping mappings aren't supported";
+/// The DMA API's checks say this of MRs that share a page, which RDMA allows.
+const OVERLAP: &str = "overlapping mappings";
 pub const AUDIT: &str = "audit: ";
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Console {
         {
             let cause = self.cause();
             self.is_skipping =
-                self.reports.len() == KEPT_REPORTS || cause.as_ref().is_some_and(|it| it.ends_with(OVERLAP));
+                self.reports.len() == KEPT_REPORTS || cause.as_ref().is_some_and(|it| it.contains(OVERLAP));
             self.reports.extend((!self.is_skipping).then_some(Report { cause, lines: Vec::new() }));
         }
         if let Some(report) =
@@ -118,6 +118,21 @@ mod tests {
         let mut console = super::Console::default();
         console.record(line.as_bytes());
         console.first_report().is_some()
+    }
+
+    #[test]
+    fn mrs_may_overlap() {
+        let mut console = super::Console::default();
+        for cause in
+            ["DMA-API: exceeded 7 overlapping mappings of cacheline 0x2f0000", "DMA-API: a real error"]
+        {
+            for line in ["------------[ cut here ]------------", cause, "WARNING: CPU: 0", "f+0x1/0x2"] {
+                console.record(line.as_bytes());
+            }
+        }
+        let reports: Vec<_> =
+            console.reports.iter().map(|it| (it.cause.as_deref(), it.lines.len())).collect();
+        assert_eq!(reports, [(Some("DMA-API: a real error"), 2)]);
     }
 
     #[test]
