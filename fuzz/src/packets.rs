@@ -69,6 +69,7 @@ fn packet_id(input: &mut Input) -> Option<PacketId> {
         sender: input.number(&[1, 1 + PacketId::SENDERS]),
         tag: input.number(&[0, 1]),
         version: input.number(&[1, 3, u32::MAX]),
+        age: input.number(&[0, u32::MAX]),
     })
 }
 

@@ -59,7 +59,7 @@ pub fn run(bytes: &[u8]) {
     let source = witness.describe(&NodeName::numbered(1)).unwrap()[0].gid;
     let sender = client.attach(NodeName::numbered(1)).unwrap();
     let (header, packet_id) =
-        (Header { source, ..Header::default() }, PacketId { sender, tag: 0, version: 1 });
+        (Header { source, ..Header::default() }, PacketId { sender, tag: 0, version: 1, age: 0 });
     let inbound = client.offer_ring(&port, &[(header, None), (header, Some(packet_id))].repeat(2)).unwrap();
     let (qp, mut victim) = (client.claim_qp().unwrap(), Victim { peer: (source, sender), unacked: 0 });
 

@@ -289,7 +289,7 @@ impl Card {
         require(fits(send, max_send) && !is_too_short, "send queue depth", send.entries)?;
         require(fits(receive, profile.max_rq_depth), "receive queue depth", receive.entries)?;
 
-        let qp = QueuePair::new(platform.memory(), command)?;
+        let qp = QueuePair::new(platform.memory(), command, platform.now())?;
         let number = allocator.claim_qp()?;
         self.qps.insert(number, qp);
         Ok(number)
@@ -321,7 +321,7 @@ impl Card {
         qp.sq_psn = command.sq_psn.unwrap_or(qp.sq_psn);
         match command.state {
             Some(QpState::Reset) => {
-                let fresh = QueuePair::new(platform.memory(), qp.config)?;
+                let fresh = QueuePair::new(platform.memory(), qp.config, qp.created_at)?;
                 qp.event_counters = std::mem::replace(qp, fresh).event_counters;
                 self.requester.cancel(|request| request.wqe_info.qp == number);
             }

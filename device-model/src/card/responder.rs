@@ -37,11 +37,8 @@ struct Packet<'a> {
 }
 
 impl Card {
-    /// Acknowledges a packet that has succeeded before. The ACK of a read needs its data again.
+    /// Acknowledges a read that has succeeded before, which needs its data again.
     pub(crate) fn read_again(&self, platform: &impl Platform, header: &Header, slot: &SharedBytes) -> Ack {
-        if header.opcode != Operation::Read as u8 {
-            return Ok(());
-        }
         self.read_payload(platform, &self.validate(header, slot)?)
     }
 

@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
-use az::{Az, WrappingAs};
+use az::{Az, SaturatingAs, WrappingAs};
 use rustc_hash::FxHashMap;
 use slotmap::{Key as _, SlotMap};
 
@@ -35,6 +35,7 @@ const LONGEST_BACK_OFF: Duration = Duration::from_millis(20);
 struct UnackedPacket {
     context: TxContext,
     path: Path,
+    first_sent_at: Duration,
     losses: u32,
     /// This is the sum of the packet's back-offs. Unlike the clock, it stands still while either end is
     /// stopped.
@@ -157,6 +158,7 @@ impl Card {
         let id = unacked.by_id.insert_with_key(|id| UnackedPacket {
             context: TxContext { unacked: Some(id), ..context },
             path,
+            first_sent_at: platform.now(),
             losses: 0,
             waited: Duration::ZERO,
             ack_will_be_lost: false,
@@ -189,6 +191,11 @@ impl Card {
             retries: request.rnr_retries ^ packet.as_ref().map_or(0, |packet| packet.losses << 16),
         };
         let mut action = port.faults(request.path.destination, &attempt);
+        let age = packet
+            .as_ref()
+            .filter(|it| it.losses > 0)
+            .map(|it| platform.now().saturating_sub(it.first_sent_at));
+        let age = age.unwrap_or_default().as_micros().saturating_as();
         if let Some(packet) = packet {
             packet.ack_will_be_lost = action.ack_is_lost;
         }
@@ -199,7 +206,8 @@ impl Card {
             count_dropped(platform, request, context);
         } else {
             let key = context.unacked.map(|id| id.data().as_ffi());
-            let packet_id = key.map(|key| port.packet_id(key.wrapping_as(), (key >> 32) as u32));
+            let packet_id =
+                key.map(|key| PacketId { age, ..port.packet_id(key.wrapping_as(), (key >> 32) as u32) });
             match self.fill_and_send(
                 platform,
                 port,
@@ -296,6 +304,12 @@ impl Card {
         None
     }
 
+    /// A QP that is younger than a packet has only inherited the number of that packet's destination.
+    fn is_for_earlier_qp(&self, platform: &impl Platform, packet_id: PacketId, header: &Header) -> bool {
+        let age = Duration::from_micros(packet_id.age.into());
+        !age.is_zero() && self.qps.get(&header.dest_qp).is_some_and(|qp| qp.created_at + age > platform.now())
+    }
+
     /// Executes a packet, unless it is a duplicate.
     #[inline(never)]
     pub(crate) fn respond_tracked(
@@ -312,16 +326,26 @@ impl Card {
             sender: (packet_id.sender % PacketId::SENDERS).az(),
             tag: packet_id.tag,
         };
+        let is_for_earlier_qp = self.is_for_earlier_qp(platform, packet_id, header);
+        let no_such_qp = Err(Nak::NoSuchQp(header.dest_qp));
         match self.acks.0.get(&key).filter(|(latest, _)| latest.sender == packet_id.sender) {
+            _ if header.has(Header::FIRST_COPY) && is_for_earlier_qp => {}
             Some(&(latest, _)) if header.has(Header::FIRST_COPY) && !packet_id.follows(latest) => {}
             _ if header.has(Header::FIRST_COPY) => self.land_first_copy(platform, header, slot),
-            Some(&(latest, given)) if latest == packet_id => {
-                let needs_data = given.is_ok() && !header.has(Header::ACK_ONLY);
-                ack(if needs_data { self.read_again(platform, header, slot) } else { given });
+            Some(&(latest, given)) if latest.version == packet_id.version => {
+                let needs_data = given.is_ok()
+                    && header.operation() == Some(Operation::Read)
+                    && !header.has(Header::ACK_ONLY);
+                ack(match (needs_data, is_for_earlier_qp) {
+                    (false, _) => given,
+                    (true, true) => no_such_qp,
+                    (true, false) => self.read_again(platform, header, slot),
+                });
             }
             _ if header.has(Header::ACK_ONLY) => ack(Err(Nak::Garbled)),
             // The sender has moved on, and will not look at the ACK.
             Some(&(latest, _)) if !packet_id.follows(latest) => ack(Err(Nak::Garbled)),
+            _ if is_for_earlier_qp => ack(no_such_qp),
             _ => {
                 if header.has(Header::SECOND_COPY) {
                     self.inspect_second_copy(platform, header, slot);

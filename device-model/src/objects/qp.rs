@@ -1,5 +1,7 @@
 //! A queue pair: its state, and the two rings from which the card fetches work.
 
+use std::time::Duration;
+
 use az::{Az, WrappingAs};
 use zerocopy::IntoBytes;
 
@@ -95,6 +97,7 @@ struct Setbacks {
 
 pub(crate) struct QueuePair {
     pub config: QpConfig,
+    pub created_at: Duration,
     pub state: QpState,
     pub qkey: u32,
     pub sq_psn: u32,
@@ -109,7 +112,7 @@ pub(crate) struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(memory: &impl Memory, config: QpConfig) -> Result<Self, DmaFault> {
+    pub fn new(memory: &impl Memory, config: QpConfig, created_at: Duration) -> Result<Self, DmaFault> {
         let mut send = Consumer { ring: config.send_ring, fetched: 0 };
         let mut receive = Consumer { ring: config.receive_ring, fetched: 0 };
         send.restart(memory)?;
@@ -117,6 +120,7 @@ impl QueuePair {
 
         Ok(Self {
             config,
+            created_at,
             state: QpState::Reset,
             qkey: 0,
             sq_psn: 0,

@@ -24,7 +24,7 @@ use crate::profile::Resource;
 /// The machine that the card is plugged into.
 pub trait Platform {
     fn memory(&self) -> &impl Memory;
-    /// Returns the time since any fixed moment. The card asks only while it has a timer running.
+    /// Returns the time since any fixed moment. The card does not ask for a packet that cannot be lost.
     fn now(&self) -> Duration;
     /// Raises the completion event of an armed queue.
     fn interrupt(&self, cq: CqNumber);

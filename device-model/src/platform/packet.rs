@@ -81,6 +81,8 @@ pub struct PacketId {
     pub tag: u32,
     /// This grows with each use of the tag, and is never zero.
     pub version: u32,
+    /// The packet's first attempt was this many microseconds ago. Hosts have no clock in common.
+    pub age: u32,
 }
 
 impl PacketId {

@@ -231,7 +231,7 @@ impl PacketPort for Cable {
     }
 
     fn packet_id(&self, tag: u32, version: u32) -> PacketId {
-        PacketId { sender: 1, tag, version }
+        PacketId { sender: 1, tag, version, age: 0 }
     }
 
     fn faults(&mut self, _: Gid, _: &Attempt) -> FaultAction {
@@ -392,10 +392,22 @@ impl Node {
         let cable = Cable::default();
         let mut node =
             Self { card, machine, cable, supply, config, qp, ah, key, sends: 0, receives: 0, polled: 0 };
-        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-            node.modify(QpChange { state: Some(state), qkey: Some(QKEY), ..QpChange::default() }).unwrap();
-        }
+        node.bring_up();
         node
+    }
+
+    fn bring_up(&mut self) {
+        for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+            self.modify(QpChange { state: Some(state), qkey: Some(QKEY), ..QpChange::default() }).unwrap();
+        }
+    }
+
+    /// The new QP has the number of the old.
+    pub fn replace_qp(&mut self) {
+        self.card.destroy_qp(&self.machine, &mut self.supply, self.qp).unwrap();
+        self.supply.last_name = u32::from(self.qp.0) - 1;
+        assert_eq!(self.card.create_qp(&self.machine, &mut self.supply, self.config), Ok(self.qp));
+        self.bring_up();
     }
 
     pub fn modify(&mut self, change: QpChange) -> Result<(), AdminError> {

@@ -30,6 +30,7 @@ fn run_for(milliseconds: u64, a: &mut Node, b: &mut Node) {
     for _ in 0..milliseconds {
         a.drain(b);
         a.wait(1000);
+        b.wait(1000);
     }
 }
 
@@ -45,6 +46,23 @@ fn a_silent_peer_gives_15_until_it_has_acked_and_then_13() {
         assert_eq!(a.statuses(), [status]);
     }
     assert_eq!(a.machine.counter(Counter::UnresponsiveRemoteEvents), 2);
+}
+
+#[test]
+fn a_retransmission_reaches_no_new_qp_with_the_same_number() {
+    let (mut a, mut b) = pair();
+    a.cable.faults = Some(vec![LOST; 3]);
+    a.post(a.request(Operation::Write, 8));
+    let before = b.machine.get(DATA);
+    run_for(2, &mut a, &mut b);
+    b.replace_qp();
+    run_for(10, &mut a, &mut b);
+    assert_eq!((a.statuses(), b.machine.get(DATA) == before), (vec![Status::RemoteErrorBadDestQpn], true));
+
+    a.cable.faults = Some(vec![LOST]);
+    a.post(a.request(Operation::Write, 8));
+    run_for(10, &mut a, &mut b);
+    assert_eq!(a.statuses(), [Status::Ok]);
 }
 
 #[test]

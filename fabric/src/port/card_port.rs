@@ -111,7 +111,12 @@ impl PacketPort for CardPort<'_> {
 
     fn packet_id(&self, tag: u32, version: u32) -> PacketId {
         let PortId { process, index } = self.port.id;
-        PacketId { sender: process.0, tag: index.index().wrapping_as::<u32>() << TAG_BITS | tag, version }
+        PacketId {
+            sender: process.0,
+            tag: index.index().wrapping_as::<u32>() << TAG_BITS | tag,
+            version,
+            age: 0,
+        }
     }
 
     fn faults(&mut self, card: Gid, attempt: &Attempt) -> FaultAction {

@@ -59,7 +59,7 @@ pub struct Slot<W = AtomicU32> {
     /// The consumer sets this to [`TAKEN`] before it executes a packet that has a trailer.
     pub(super) due: AtomicU64,
     /// Holds a [`PacketId`], unless the version is zero.
-    pub(super) packet_id: [AtomicU32; 3],
+    pub(super) packet_id: [AtomicU32; 4],
     /// Holds the fields of an [`Overtaking`], with the time in microseconds.
     pub(super) overtaking: [AtomicU32; 3],
 }
@@ -72,8 +72,7 @@ impl<W: Word> Slot<W> {
 
     pub(super) fn set_trailer(&self, due: u64, packet_id: Option<PacketId>) {
         self.due.store(due, Relaxed);
-        let words =
-            packet_id.map_or([0; 3], |packet_id| [packet_id.sender, packet_id.tag, packet_id.version]);
+        let words = packet_id.map_or([0; 4], |it| [it.sender, it.tag, it.version, it.age]);
         self.packet_id.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
     }
 
@@ -105,7 +104,7 @@ impl<W: Word> Slot<W> {
         let words: [u64; HEADER_WORDS] = std::array::from_fn(|i| self.header[i].load(Relaxed));
         let packet_id =
             label.has(Label::HAS_TRAILER).then(|| self.packet_id.each_ref().map(|it| it.load(Relaxed)));
-        let packet_id = packet_id.map(|[sender, tag, version]| PacketId { sender, tag, version });
+        let packet_id = packet_id.map(|[sender, tag, version, age]| PacketId { sender, tag, version, age });
         RxPacket {
             header: transmute!(words),
             packet_id: packet_id.filter(|packet_id| packet_id.version != 0),
