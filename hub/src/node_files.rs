@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use softefa_device_model::profile::Instance;
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::topology::{CardInfo, FabricDir, NodeFileSet, NodeName};
@@ -56,6 +56,7 @@ pub struct HubFiles {
     gpus: Option<GpuStandIns>,
     has_gpus: bool,
     written: FxHashMap<NodeName, NodeFileSet>,
+    mounted: FxHashSet<NodeName>,
 }
 
 impl HubFiles {
@@ -69,6 +70,7 @@ impl HubFiles {
             gpus: None,
             has_gpus: false,
             written: FxHashMap::default(),
+            mounted: FxHashSet::default(),
         }
     }
 
@@ -94,6 +96,10 @@ impl NodeFiles for HubFiles {
         }
         if self.is_lasting {
             self.provide_shim(node)?;
+        }
+        // A container may have outlived the last hub.
+        if self.fabric.mounts(node).exists() {
+            self.provide_mounts(node, instance)?;
         }
         let has_gpus = instance.gpu.is_some() && self.gpus.as_ref().is_some_and(|it| it.is_default);
         if has_gpus {
@@ -158,8 +164,24 @@ impl NodeFiles for HubFiles {
         self.write_preload_list(&preload_list_with_gpus(&self.fabric, node), node, Some(gpus))
     }
 
+    fn provide_mounts(&mut self, node: &NodeName, instance: &Instance) -> io::Result<()> {
+        if self.is_lasting && !self.mounted.contains(node) {
+            sysfs::write_devices(&self.fabric.mounts(node), instance)?;
+            let roots = [&self.fabric, &in_container()].map(|fabric| fabric.node_root(node));
+            sysfs::classes::write(&self.fabric.mounts(node), &roots)?;
+        }
+        self.mounted.insert(node.clone());
+        Ok(())
+    }
+
+    fn mounted_nodes(&self) -> Vec<NodeName> {
+        self.mounted.iter().cloned().collect()
+    }
+
     fn remove(&mut self, node: &NodeName) {
         self.written.remove(node);
+        self.mounted.remove(node);
+        let _ = fs::remove_dir_all(self.fabric.mounts(node));
         self.sysfs.forget(&self.fabric.node_root(node));
         let _ = [FabricDir::shim, preload_list, preload_list_with_gpus]
             .map(|path| fs::remove_file(path(&self.fabric, node)));
@@ -188,6 +210,8 @@ pub trait NodeFiles: Send + 'static {
     fn provide_shim(&mut self, node: &NodeName) -> io::Result<()>;
 
     fn provide_gpus(&mut self, node: &NodeName) -> io::Result<()>;
+    fn provide_mounts(&mut self, node: &NodeName, instance: &Instance) -> io::Result<()>;
+    fn mounted_nodes(&self) -> Vec<NodeName>;
     /// Forgets a node whose directory is being removed, and removes its files that lie elsewhere.
     fn remove(&mut self, node: &NodeName);
 }
@@ -214,6 +238,14 @@ impl NodeFiles for NoFiles {
 
     fn provide_gpus(&mut self, _: &NodeName) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn provide_mounts(&mut self, _: &NodeName, _: &Instance) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn mounted_nodes(&self) -> Vec<NodeName> {
+        Vec::new()
     }
 
     fn remove(&mut self, _: &NodeName) {}

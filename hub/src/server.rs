@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
@@ -24,6 +24,9 @@ use crate::state::{HubState, RunState};
 
 /// The server pauses this long when descriptors have run out, since `poll` cannot wait for one.
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(1);
+
+/// The counters of a node whose files are mounted are written this often.
+const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -66,7 +69,7 @@ impl Server {
     }
 
     pub fn run(mut self) {
-        let hub = self.hub.clone();
+        let (hub, mut refreshed_at) = (self.hub.clone(), Instant::now());
         loop {
             match hub.run_state() {
                 RunState::Stop => return,
@@ -83,6 +86,10 @@ impl Server {
                         while hub.run_state() != RunState::Stop && self.serve(registry, index) && hung_up {}
                     }
                 }
+            }
+            if refreshed_at.elapsed() >= COUNTER_INTERVAL {
+                registry.mounted_nodes().iter().for_each(|node| drop(registry.refresh_counters(node)));
+                refreshed_at = Instant::now();
             }
             for connection in &mut self.connections {
                 connection.flush(registry, &hub);
@@ -110,12 +117,13 @@ impl Server {
             Some(_) => PollFlags::OUT,
         };
         let mut fds: Vec<_> = self.connections.iter().map(|c| PollFd::new(&c.socket, interest(c))).collect();
+        let limit = COUNTER_INTERVAL.try_into().ok().filter(|_| !registry.mounted_nodes().is_empty());
         drop(registry);
         fds.extend([
             PollFd::new(&self.listener, PollFlags::IN),
             PollFd::new(&self.hub.server, PollFlags::IN),
         ]);
-        let _ = rustix::event::poll(&mut fds, None);
+        let _ = rustix::event::poll(&mut fds, limit.as_ref());
         if fds.last().is_some_and(|waker| !waker.revents().is_empty()) {
             self.hub.server.drain();
         }
@@ -174,6 +182,9 @@ impl Server {
                         | Request::RemoveNode(_)
                         | Request::AddRule { .. }
                         | Request::RemoveRules(_)
+                        | Request::BeginRun(_)
+                        | Request::Check
+                        | Request::AskHosts
                 );
                 let reply = self.handle_request(registry, index, request, fds);
                 let connection = &mut self.connections[index];
@@ -194,6 +205,9 @@ impl Server {
                     registry.release_id(process);
                 }
                 registry.remove_rules(&connection.rules);
+                if connection.checks {
+                    registry.end_check(connection.run);
+                }
                 if let Some(run) = connection.run {
                     registry.end_run(run);
                 }
@@ -258,6 +272,11 @@ impl Server {
             (Request::ProvideGpus(node), _) => registry.provide_gpus(&node).map(|()| Reply::Done)?,
             (Request::GpuMemory(node), _) => return Ok((Reply::Done, vec![registry.gpu_memory(&node)?])),
             (Request::RefreshCounters(node), _) => registry.refresh_counters(&node).map(|()| Reply::Done)?,
+            (Request::ProvideMounts(node), _) => registry.provide_mounts(&node).map(|()| Reply::Done)?,
+            (Request::AskHosts, _) => {
+                registry.remote_hosts.ask();
+                Reply::Done
+            }
             (Request::StatsSnapshot, _) => return in_file(&registry.snapshot()),
             (Request::Rules, _) => return in_file(&registry.rule_set.list()),
             (Request::AddRule { rule, seed }, _) => {
@@ -277,7 +296,7 @@ impl Server {
             (Request::Instance(node), _) => return in_file(&registry.instance(&node)?),
             (Request::Findings, _) => return in_file(&registry.findings()),
             (Request::Waits, _) => return in_file(&registry.waits()),
-            (Request::BeginRun(scope), Role::KeepAlive) if run.is_none() => {
+            (Request::BeginRun(scope), Role::KeepAlive) if run.is_none() && !*checks => {
                 *run = Some(scope.id);
                 registry.begin_run(scope);
                 Reply::Done
@@ -285,8 +304,9 @@ impl Server {
             (Request::RunSnapshot(id), _) => return in_file(&registry.run_snapshot(id)),
             (Request::RunFindings(id), _) => return in_file(&registry.run_findings(id)),
             (Request::ResTrack(node), _) => return in_file(&registry.restrack(&node)),
-            (Request::Check, Role::KeepAlive) => {
+            (Request::Check, Role::KeepAlive) if !*checks => {
                 *checks = true;
+                registry.begin_check(*run);
                 Reply::Done
             }
             (Request::Capture, Role::KeepAlive) if is_recorded => {
@@ -322,7 +342,7 @@ impl Server {
                     fds.push(file.try_clone()?);
                 }
                 let (is_captured, is_traced) = (spool.is_some(), trace.is_some());
-                let is_checked = holders().any(|it| it.checks);
+                let is_checked = registry.is_checked(process);
                 return Ok((Reply::Attached { process, is_checked, is_captured, is_traced }, fds));
             }
             (Request::Take { card, resource, amount }, Role::Attached(process)) => {

@@ -27,7 +27,10 @@ struct Redirect {
 }
 
 impl Redirect {
-    fn of(path: &[u8]) -> Option<Self> {
+    fn of(mut path: &[u8]) -> Option<Self> {
+        while path.starts_with(b"//") {
+            path = &path[1..];
+        }
         let is_ours = path.starts_with(b"/sys/") || path.starts_with(b"/dev/");
         if !is_ours || !path.windows(3).any(|it| it == b"/..") {
             return Self::of_plain(path);
@@ -199,6 +202,20 @@ interpose!(
         unsafe { redirected(path, |path| next(path, mode)) }
     }
 
+    #[aliases(freopen64)]
+    unsafe fn freopen(next: _, path: Path, mode: *const c_char, stream: *mut libc::FILE) -> *mut libc::FILE {
+        // SAFETY: the path is null or a C string.
+        refresh_if_counter(unsafe { bytes(path) });
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, mode, stream)) }
+    }
+
+    #[aliases(statfs64, statvfs, statvfs64)]
+    unsafe fn statfs(next: _, path: Path, status: *mut c_void) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(path, status)) }
+    }
+
     unsafe fn opendir(next: _, path: Path) -> *mut libc::DIR {
         // SAFETY: the arguments are the caller's own, except that the path may be another C string.
         unsafe { redirected(path, |path| next(path)) }
@@ -214,6 +231,19 @@ interpose!(
     ) -> c_int {
         // SAFETY: the arguments are the caller's own, except that the path may be another C string.
         unsafe { redirected(path, |path| next(path, list, filter, order)) }
+    }
+
+    #[aliases(scandirat64)]
+    unsafe fn scandirat(
+        next: _,
+        at: c_int,
+        path: Path,
+        list: *mut c_void,
+        filter: *mut c_void,
+        order: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the arguments are the caller's own, except that the path may be another C string.
+        unsafe { redirected(path, |path| next(at, path, list, filter, order)) }
     }
 
     unsafe fn chdir(next: _, path: Path) -> c_int {

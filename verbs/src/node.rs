@@ -144,7 +144,7 @@ impl Node {
 
     /// Returns [`Node::root`], once the hub has written the part of it that has the absolute `path`.
     pub fn root_of(&self, path: &[u8]) -> &Path {
-        if path.starts_with(b"/sys/") && !self.has_sysfs.load(Relaxed) {
+        if !path.starts_with(b"/dev/") && !self.has_sysfs.load(Relaxed) {
             let provide =
                 |mut hub: Client| hub.provide_files(&self.settings.node, NodeFileSet::DevicesAndSysfs);
             if let Err(error) = Client::connect(&self.fabric).and_then(provide) {

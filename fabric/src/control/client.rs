@@ -196,8 +196,17 @@ impl Client {
         self.call(&Request::ProvideGpus(node.clone())).map(drop)
     }
 
+    pub fn provide_mounts(&mut self, node: &NodeName) -> Result<(), ClientError> {
+        self.call(&Request::ProvideMounts(node.clone())).map(drop)
+    }
+
     pub fn gpu_memory(&mut self, node: &NodeName) -> Result<OwnedFd, ClientError> {
         self.call(&Request::GpuMemory(node.clone()))?.1.pop().ok_or_else(ClientError::no_descriptors)
+    }
+
+    /// Brings the hub up to date on the counters, processes and findings of the other hosts.
+    pub fn ask_hosts(&mut self) -> Result<(), ClientError> {
+        self.call(&Request::AskHosts).map(drop)
     }
 
     pub fn snapshot(&mut self) -> Result<StatsSnapshot, ClientError> {

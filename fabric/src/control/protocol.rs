@@ -25,7 +25,7 @@ use crate::topology::{
 };
 
 /// This version covers these messages and every layout in shared memory.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 /// Keys are leased this many at a time.
 pub const KEY_BLOCK: u32 = 1024;
 const MAX_MESSAGE: usize = 16 << 10;
@@ -63,8 +63,12 @@ pub enum Request {
     ProvideShim(NodeName),
     /// Puts the stand-ins for NVIDIA's software in [`FabricDir::gpus`](crate::topology::FabricDir::gpus).
     ProvideGpus(NodeName),
+    /// Writes the node's files for programs that read them without the shim, and keeps its counters up to date.
+    ProvideMounts(NodeName),
     /// The reply carries the node's [`GpuFile`](crate::gpus::GpuFile).
     GpuMemory(NodeName),
+    /// The reply comes when the linked hosts have sent their counters, processes and findings.
+    AskHosts,
     StatsSnapshot,
     Processes,
     Findings,

@@ -160,3 +160,14 @@ pub struct ListedRule {
     /// Counts the packets, requests or commands for which the rule was in force.
     pub matches: u64,
 }
+
+impl ListedRule {
+    /// Says whether the rule has put a card out of action for as long as the rule stays.
+    pub fn has_killed(&self, card: (&NodeName, usize)) -> bool {
+        let Self { rule, matches, .. } = self;
+        rule.silences()
+            && rule.from.covers(card)
+            && rule.lasting.is_none()
+            && (rule.after.is_none() || *matches > 0)
+    }
+}

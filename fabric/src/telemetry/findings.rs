@@ -151,6 +151,13 @@ impl Finding {
         }
     }
 
+    /// Converts the times of another host, given what its clock and ours say at one moment.
+    pub fn shift_times(&mut self, [theirs, ours]: [u64; 2]) {
+        for time in [&mut self.first_at, &mut self.last_at, &mut self.seen_at] {
+            *time = ours.saturating_sub(theirs.saturating_sub(*time));
+        }
+    }
+
     /// Of processes that ran together, the one that is likeliest to be a cause describes them all. A process
     /// that attached after the others had left may be of another run, and so it takes their place.
     pub(super) fn merge_into(mut self, findings: &mut Vec<Self>, attached_at: u64) {

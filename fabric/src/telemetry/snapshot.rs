@@ -63,6 +63,10 @@ impl CardSnapshot {
         all.chunk_by(is_alike).filter(|cards| !cards[0].card.is_removed)
     }
 
+    pub fn has_been_used(&self) -> bool {
+        self.queue_pairs > 0 || self.port.iter().chain(&self.driver).chain(&self.gpu).any(|&count| count > 0)
+    }
+
     pub fn counter(&self, counter: Counter) -> u64 {
         self.port[counter as usize]
     }

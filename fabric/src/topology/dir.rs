@@ -7,6 +7,7 @@
 //!     nodes/NAME/{sys,dev}
 //!     links/                   the Ethernet between guests
 //!     shims/NAME.so            the preloaded library, under a name that says which node it is for
+//!     mounts/NAME/{sys,dev}    what a container mounts for programs that the shim cannot enter
 //!     gpus/{lib,bin}           the stand-ins for CUDA and nvidia-smi
 //! ```
 
@@ -76,6 +77,10 @@ impl FabricDir {
     /// Holds the stand-ins for NVIDIA's software, once something has been attached with `--gpus`.
     pub fn gpus(&self) -> PathBuf {
         self.inner().join("gpus")
+    }
+
+    pub fn mounts(&self, node: &NodeName) -> PathBuf {
+        self.inner().join("mounts").join(node.as_str())
     }
 
     pub fn shims(&self) -> PathBuf {

@@ -104,7 +104,7 @@ pub struct NodeInfo {
     pub cards: usize,
     /// This is the address of the node's host, unless that is this host.
     pub host: Option<String>,
-    /// Counts the processes of this host that have one of its cards open.
+    /// Counts the processes that have one of its cards open.
     pub processes: usize,
     /// The hub may remove the node when it is not in use and the fabric needs its room.
     pub is_reclaimable: bool,
@@ -134,8 +134,8 @@ pub struct RunId(pub u64);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub address: String,
-    /// Says whether this host was told to link with it.
-    pub is_named: bool,
+    /// This host was told to link with its name, and has reached none of that name's addresses.
+    pub is_awaited: bool,
     /// Says why there is no link.
     pub problem: Option<String>,
 }

@@ -20,6 +20,12 @@ pub enum KeyError {
     Length,
 }
 
+impl From<[u8; 32]> for SharedKey {
+    fn from(random: [u8; 32]) -> Self {
+        Self(random)
+    }
+}
+
 impl SharedKey {
     /// Reads a key, and ignores what an editor or a secret store may add around a text.
     pub fn read(path: &Path) -> Result<Self, KeyError> {

@@ -105,22 +105,34 @@ impl FuzzHost {
             number: 0,
             card: CardSerial(0),
             header: transmute!(header),
-            packet_id: Some(PacketId { sender: 1, tag: 1, version: 1 }),
+            packet_id: Some(PacketId { sender: 1, tag: 1, version: 1, age: 0 }),
             delay: Duration::from_micros(1),
             is_repeated: true,
             overtaking: Default::default(),
         };
         let nodes = vec![(vec![self.own_card.clone()], Default::default())];
+        let waits = self.hub.registry().own_waits();
         let messages = [
-            (Message::HostState(HostState { revision: 1, nodes, rules: vec![(rule.clone(), 0)] }), 0),
+            (
+                Message::HostState(HostState {
+                    revision: 1,
+                    nodes,
+                    rules: vec![(rule.clone(), 0)],
+                    ..HostState::default()
+                }),
+                0,
+            ),
             (Message::Packet(packet), 8),
             (Message::Ack { flow, number: 0, ack: Ok(()) }, 8),
             (Message::Ack { flow, number: 1, ack: Err(Nak::NoSuchQp(self.qp)) }, 0),
             (Message::FlowEnded(flow), 0),
             (Message::StateAck(1), 0),
             (Message::Revoke(rule), 0),
-            (Message::Waits(self.hub.registry().own_waits()), 0),
+            (Message::Waits(waits), 0),
             (Message::Heartbeat, 0),
+            (Message::Question, 0),
+            (Message::Report(self.hub.registry().report_for(HOST)), 0),
+            (Message::Revision(2), 0),
         ];
         let encode = |(message, payload): (Message, usize)| {
             let mut buffer = Buffer::default();

@@ -1,7 +1,7 @@
 //! Makes and accepts connections. Each attempt has a thread, since name look-ups and handshakes block.
 
 use std::collections::VecDeque;
-use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -12,34 +12,30 @@ use softefa_os::stderr::say;
 
 use super::LinkError;
 use super::handshake::{Authenticated, Side, authenticate};
+use super::targets::Targets;
 use crate::config::Links;
 use crate::config::key::SharedKey;
 use crate::state::PollWaker;
 
+const THREAD: &str = "softefa-greet";
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const LOOK_UP_INTERVAL: Duration = Duration::from_secs(2);
 /// Callers beyond this many wait in the kernel's queue.
 const MOST_HANDSHAKES: usize = 2 * MAX_HOSTS;
 
-/// An address that this host was told to link with.
-pub(crate) struct Target {
-    pub address: String,
-    /// This host was the last to accept a call there.
-    pub host: Option<HostId>,
-    pub problem: String,
-    /// This is `None` during an attempt.
-    next_attempt: Option<Instant>,
-}
-
 #[derive(Clone)]
 enum Attempt {
-    Target(usize),
+    Target(Vec<SocketAddr>),
     Caller(String),
 }
 
 pub(crate) struct Dialer {
     pub listener: Option<TcpListener>,
-    pub targets: Vec<Target>,
+    pub targets: Targets,
+    /// Each name has the time of its next look-up, unless one is under way or it is a plain address.
+    names: Vec<(String, Option<Instant>)>,
+    look_ups: (Sender<LookUp>, Receiver<LookUp>),
     key: SharedKey,
     own: HostId,
     waker: Arc<PollWaker>,
@@ -49,12 +45,13 @@ pub(crate) struct Dialer {
     refusals_said: VecDeque<String>,
 }
 
+type LookUp = (usize, io::Result<Vec<SocketAddr>>);
 type Outcome = (Attempt, Result<Authenticated, LinkError>);
 
-fn connect(address: &str) -> io::Result<TcpStream> {
+fn connect(sockets: &[SocketAddr]) -> io::Result<TcpStream> {
     let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in address.to_socket_addrs()? {
-        result = result.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_LIMIT));
+    for address in sockets {
+        result = result.or_else(|_| TcpStream::connect_timeout(address, CONNECT_LIMIT));
     }
     result
 }
@@ -63,15 +60,11 @@ impl Dialer {
     pub fn new(links: &Links, own: HostId, waker: Arc<PollWaker>) -> io::Result<Self> {
         let listener = links.listener.as_ref().map(TcpListener::try_clone).transpose()?;
         listener.iter().try_for_each(|it| it.set_nonblocking(true))?;
-        let target = |address: &String| Target {
-            address: address.clone(),
-            host: None,
-            problem: "it has not answered yet".into(),
-            next_attempt: Some(Instant::now()),
-        };
         Ok(Self {
             listener,
-            targets: links.peers.iter().map(target).collect(),
+            targets: Targets::new(&links.peers),
+            names: links.peers.iter().map(|name| (name.clone(), Some(Instant::now()))).collect(),
+            look_ups: mpsc::channel(),
             key: links.key.clone(),
             own,
             waker,
@@ -81,13 +74,34 @@ impl Dialer {
         })
     }
 
+    fn follow_names(&mut self) {
+        for (index, found) in self.look_ups.1.try_iter() {
+            let (name, due) = &mut self.names[index];
+            let interval = if found.is_ok() { LOOK_UP_INTERVAL } else { RETRY_INTERVAL };
+            *due = name.parse::<SocketAddr>().is_err().then(|| Instant::now() + interval);
+            self.targets.follow(name, found);
+        }
+        for (index, (name, due)) in self.names.iter_mut().enumerate() {
+            if due.take_if(|due| *due <= Instant::now()).is_some() {
+                let (name, look_ups, waker) = (name.clone(), self.look_ups.0.clone(), self.waker.clone());
+                let spawned = thread::Builder::new().name(THREAD.into()).spawn(move || {
+                    let _ = look_ups.send((index, name.to_socket_addrs().map(Iterator::collect)));
+                    waker.wake();
+                });
+                *due = spawned.is_err().then(|| Instant::now() + RETRY_INTERVAL);
+            }
+        }
+    }
+
     pub fn start_attempts(&mut self, is_connected: impl Fn(HostId) -> bool) {
-        for index in 0..self.targets.len() {
-            let target = &mut self.targets[index];
-            let is_needed = target.host.is_none_or(|host| host != self.own && !is_connected(host));
+        self.follow_names();
+        for index in 0..self.targets.list.len() {
+            let target = &mut self.targets.list[index];
+            let is_needed = !target.sockets.is_empty()
+                && target.host.is_none_or(|host| host != self.own && !is_connected(host));
             if target.next_attempt.take_if(|due| is_needed && *due <= Instant::now()).is_some() {
-                let address = target.address.clone();
-                self.start(Attempt::Target(index), Side::Caller, move || connect(&address));
+                let sockets = target.sockets.clone();
+                self.start(Attempt::Target(sockets.clone()), Side::Caller, move || connect(&sockets));
             }
         }
         while self.under_way < MOST_HANDSHAKES
@@ -107,7 +121,7 @@ impl Dialer {
     ) {
         let (key, own, waker) = (self.key.clone(), self.own, self.waker.clone());
         let (outcomes, its_attempt) = (self.outcomes.0.clone(), attempt.clone());
-        let spawned = thread::Builder::new().name("softefa-greet".into()).spawn(move || {
+        let spawned = thread::Builder::new().name(THREAD.into()).spawn(move || {
             let authenticated =
                 open().map_err(LinkError::Io).and_then(|socket| authenticate(socket, side, &key, own));
             let _ = outcomes.send((its_attempt, authenticated));
@@ -125,8 +139,10 @@ impl Dialer {
             let (attempt, authenticated) = self.outcomes.1.try_recv().ok()?;
             self.under_way -= 1;
             match (attempt, authenticated) {
-                (Attempt::Target(index), authenticated) => {
-                    let target = &mut self.targets[index];
+                (Attempt::Target(sockets), authenticated) => {
+                    let mut called = self.targets.list.iter_mut().filter(|it| it.next_attempt.is_none());
+                    // Its name may have stopped standing for it meanwhile.
+                    let Some(target) = called.find(|it| it.sockets == sockets) else { continue };
                     target.next_attempt = Some(Instant::now() + RETRY_INTERVAL);
                     match authenticated {
                         Ok(authenticated) => {

@@ -19,6 +19,7 @@ use super::message::Message;
 use super::relay::{Outboxes, Relay};
 use super::session::{LinkSession, LinkState};
 use crate::config::Links;
+use crate::registry::remote_hosts::RemoteHosts;
 use crate::state::{GatewayParts, HubState};
 
 /// The gateway stays awake this long after its last work, because waking it takes two threads' turns.
@@ -55,6 +56,7 @@ pub(crate) struct Gateway {
     /// These hosts' links have ended. Each has its address and the reason.
     lost: BTreeMap<HostId, (String, String)>,
     revision_sent: u64,
+    questions_sent: u64,
     waits_sent_at: Instant,
     printed: (Vec<Peer>, Instant),
 }
@@ -71,6 +73,7 @@ impl Gateway {
             links: LinkTable::default(),
             lost: BTreeMap::new(),
             revision_sent: 0,
+            questions_sent: 0,
             waits_sent_at: Instant::now(),
             printed: (Vec::new(), Instant::now()),
         };
@@ -95,7 +98,10 @@ impl Gateway {
             // The program that has just been given something may share this core.
             thread::yield_now();
         }
-        self.links.0.values_mut().for_each(|link| link.connection.outbox.post(&Message::Goodbye, &[]));
+        for (&host, Link { connection, .. }) in &mut self.links.0 {
+            connection.outbox.post(&Message::report(self.hub.registry().report_for(host)), &[]);
+            connection.outbox.post(&Message::Goodbye, &[]);
+        }
         self.step(Instant::now());
     }
 
@@ -171,7 +177,7 @@ impl Gateway {
             _ => self.hub.registry().unlink(host),
         }
         let problem = if let LinkState::Refused(reason) = state { reason } else { error.to_string() };
-        for target in self.dialer.targets.iter_mut().filter(|it| it.host == Some(host)) {
+        for target in self.dialer.targets.list.iter_mut().filter(|it| it.host == Some(host)) {
             target.problem.clone_from(&problem);
         }
         self.lost.retain(|_, (other, _)| *other != address);
@@ -186,16 +192,24 @@ impl Gateway {
         while let Some((authenticated, side, address)) = self.dialer.next_authenticated() {
             self.open(authenticated, side, address);
         }
+        for host in self.dialer.targets.take_withdrawn(|host| !self.links.0.contains_key(&host)) {
+            self.hub.registry().forget(host);
+            self.lost.remove(&host);
+        }
         self.dialer.start_attempts(|host| self.links.0.contains_key(&host));
         let peers = self.peers();
         self.print_changes(&peers);
 
         let mut registry = self.hub.registry();
         let mut news: Vec<_> = registry.remote_hosts.revoked.drain(..).map(Message::Revoke).collect();
-        if std::mem::replace(&mut self.revision_sent, registry.remote_hosts.revision)
-            != registry.remote_hosts.revision
-        {
+        let RemoteHosts { revision, questions, .. } = registry.remote_hosts;
+        let new_revisions = revision - std::mem::replace(&mut self.revision_sent, revision);
+        let new_questions = questions - std::mem::replace(&mut self.questions_sent, questions);
+        news.extend((new_questions > 0).then_some(Message::Question));
+        if new_revisions > new_questions {
             news.push(Message::HostState(registry.host_state()));
+        } else if new_questions > 0 {
+            news.push(Message::Revision(revision));
         }
         if !self.links.0.is_empty() && self.waits_sent_at.elapsed() >= WAITS_INTERVAL {
             self.waits_sent_at = Instant::now();
@@ -223,10 +237,16 @@ impl Gateway {
             .collect();
         self.lost.retain(|host, (address, _)| !up.contains_key(host) && up.values().all(|it| *it != address));
 
-        let targets = || self.dialer.targets.iter();
+        let targets = || self.dialer.targets.list.iter();
+        // A host may have addresses on which its hub does not listen, so one for each name is enough.
+        let is_reached = |name: &String| {
+            targets().any(|it| {
+                it.name == *name && it.host.is_some_and(|host| host == self.own || up.contains_key(&host))
+            })
+        };
         let named = targets().filter(|it| it.host != Some(self.own)).map(|it| Peer {
             address: it.address.clone(),
-            is_named: true,
+            is_awaited: !is_reached(&it.name),
             problem: it.host.is_none_or(|host| !up.contains_key(&host)).then(|| it.problem.clone()),
         });
         let up = up.iter().map(|(host, address)| (host, *address, None));
@@ -236,7 +256,7 @@ impl Gateway {
         named
             .chain(callers.map(|(_, address, problem)| Peer {
                 address: address.clone(),
-                is_named: false,
+                is_awaited: false,
                 problem,
             }))
             .collect()

@@ -13,6 +13,7 @@ use softefa_os::shm::copy_out;
 
 use super::buffer::Buffer;
 use crate::registry::remote_hosts::HostState;
+use crate::registry::reports::HostReport;
 
 const LENGTHS: usize = 2 * size_of::<u32>();
 /// A [`HostState`] with the most cards and rules needs far less than this.
@@ -51,6 +52,11 @@ pub(crate) enum Message {
     FlowEnded(FlowId),
     /// Comes first, and again after each change.
     HostState(HostState),
+    /// Gives the last [`HostState`] a new revision, whose ACK shows that all before it has been answered.
+    Revision(u64),
+    /// Asks for a [`Message::Report`].
+    Question,
+    Report(HostReport),
     /// Gives the revision of a [`HostState`] that has taken effect.
     StateAck(u64),
     /// Gives the text of a rule that a user has cleared.
@@ -72,13 +78,24 @@ pub(crate) struct Frame<'a> {
 #[derive(Debug)]
 pub(crate) struct Malformed;
 
+fn is_too_long(body: &impl Serialize) -> bool {
+    postcard::experimental::serialized_size(body).is_ok_and(|size| size >= LONGEST)
+}
+
 impl Message {
     /// Leaves out the processes that do not fit in one message, which the other host would refuse.
     pub fn waits(mut processes: Vec<ProcessWaits>) -> Self {
-        while postcard::experimental::serialized_size(&processes).is_ok_and(|size| size >= LONGEST) {
+        while is_too_long(&processes) {
             processes.truncate(processes.len() / 2);
         }
         Self::Waits(processes)
+    }
+
+    pub fn report(mut report: HostReport) -> Self {
+        while is_too_long(&report) {
+            report.shorten();
+        }
+        Self::Report(report)
     }
 
     pub fn write(&self, payload: &SharedBytes, to: &mut Buffer) {

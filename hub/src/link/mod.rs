@@ -14,11 +14,12 @@ mod io_backend;
 pub(crate) mod message;
 pub(crate) mod relay;
 pub(crate) mod session;
+mod targets;
 
 use std::io;
 
 /// This version covers the handshake and every message.
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LinkError {

@@ -81,6 +81,9 @@ impl LinkSession {
             }
             (Message::Ack { flow, number, ack }, _) => relay.take_ack(host, flow, number, ack, payload),
             (Message::FlowEnded(flow), _) => relay.end_mirrors(host, |it| it == flow),
+            (Message::Revision(revision), _) => outbox.post(&Message::StateAck(revision), &[]),
+            (Message::Question, _) => outbox.post(&Message::report(hub.registry().report_for(host)), &[]),
+            (Message::Report(report), _) => hub.registry().take_report(host, report),
             (Message::StateAck(revision), _) => {
                 self.acked_revision = revision;
                 hub.gateway.wake();

@@ -3,7 +3,9 @@
 mod card_numbers;
 pub(crate) mod exports;
 mod nodes;
+pub(crate) mod numbering;
 pub(crate) mod remote_hosts;
+pub(crate) mod reports;
 pub(crate) mod rules;
 mod runs;
 mod shortage;
@@ -18,14 +20,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use az::{Az, WrappingAs};
+use az::Az;
 use rustc_hash::FxHashMap;
 use rustix::process::Pid;
 use rustix::rand::GetRandomFlags;
 use softefa_device_model::abi::{Key, Operation, QpNumber};
-use softefa_device_model::objects::arbitrary;
+
 use softefa_device_model::profile::{Instance, Resource};
-use softefa_fabric::control::protocol::{KEY_BLOCK, Origin, VERSION};
+use softefa_fabric::control::protocol::{Origin, VERSION};
 use softefa_fabric::fault::{BadRule, Location, Rule};
 use softefa_fabric::ring::{Urgency, Wakers};
 use softefa_fabric::telemetry::{
@@ -43,7 +45,9 @@ use strum::EnumCount;
 use self::card_numbers::CardNumbers;
 use self::exports::Exports;
 use self::nodes::Node;
+use self::numbering::{KeyBlocks, Share};
 use self::remote_hosts::RemoteHosts;
+use self::reports::RemoteFindings;
 use self::rules::RuleSet;
 use self::runs::Run;
 use self::waits::Departed;
@@ -98,20 +102,6 @@ pub(crate) enum RequestError {
 }
 
 const ID_QUARANTINE: usize = 16;
-/// The blocks start at the second, so that no key is zero.
-const FIRST_KEY_BLOCK: usize = (arbitrary::FIRST_KEY / KEY_BLOCK - 1) as usize;
-const FIRST_QP_RANGE: usize = arbitrary::FIRST_QP as usize / QP_TABLE_SIZE;
-
-/// Returns a card's QP numbers, in the order of their use. libfabric's tests expect the lowest that is free.
-///
-/// There are ranges for 256 cards. A card that must share a range starts at another place in it, so the
-/// numbers still differ while each card has up to eight QPs.
-fn qp_numbers(card: usize) -> impl Iterator<Item = QpNumber> + Clone {
-    const RANGES: usize = (1 << u16::BITS) / QP_TABLE_SIZE;
-    let offset = card / RANGES * (QP_TABLE_SIZE * RANGES / MAX_CARDS);
-    let number = move |turn| card * QP_TABLE_SIZE + (offset + turn) % QP_TABLE_SIZE;
-    (0..QP_TABLE_SIZE).map(move |turn| QpNumber(number(turn).wrapping_as()))
-}
 
 type Amounts = [u64; Resource::COUNT];
 
@@ -171,16 +161,18 @@ pub(crate) struct Registry {
     pub(crate) cards: StatsSnapshot,
     /// These are the findings of the processes that have left.
     findings: Vec<Finding>,
+    remote_findings: RemoteFindings,
+    /// Each client that has asked for `--check` has an entry: its run, or `None` for the whole fabric.
+    checks: Vec<Option<RunId>>,
     processes: FxHashMap<ProcessId, Process>,
     departed: Departed,
     runs: FxHashMap<RunId, Run>,
     /// Holds the next id for each index of the process table that has been given up.
     free_ids: VecDeque<ProcessId>,
     indexes_used: usize,
-    /// Keeps the keys and QP numbers of linked hosts apart, most of the time.
-    salt: usize,
-    /// All cards share one supply, so that a key is never valid on the wrong one.
-    free_key_blocks: VecDeque<Key>,
+    /// This is `None` on a hub that takes no links.
+    share: Option<Share>,
+    key_blocks: KeyBlocks,
 }
 
 impl Registry {
@@ -189,10 +181,6 @@ impl Registry {
         let mut prefix = [0; 4];
         rustix::rand::getrandom(&mut prefix, GetRandomFlags::empty())?;
         routes.0.add_host(HostId::from_random(prefix));
-        let salt = if hub_config.links.is_some() { u32::from_ne_bytes(prefix) as usize } else { 0 };
-        let mut free_key_blocks: VecDeque<_> =
-            (KEY_BLOCK..1 << Key::BITS).step_by(KEY_BLOCK as usize).map(Key).collect();
-        free_key_blocks.rotate_left((FIRST_KEY_BLOCK + salt) % free_key_blocks.len());
         let (mut rule_set, mut remote_hosts) = (RuleSet::new()?, RemoteHosts::default());
         remote_hosts.revision = 1;
         for rule in &hub_config.rules {
@@ -213,13 +201,15 @@ impl Registry {
             next_serial: CardSerial::default(),
             cards: Vec::new(),
             findings: Vec::new(),
+            remote_findings: RemoteFindings::default(),
+            checks: Vec::new(),
             processes: FxHashMap::default(),
             departed: Departed::default(),
             runs: FxHashMap::default(),
             free_ids: VecDeque::new(),
             indexes_used: 0,
-            salt,
-            free_key_blocks,
+            share: hub_config.links.is_some().then(Share::default),
+            key_blocks: KeyBlocks::default(),
         })
     }
 
@@ -319,7 +309,21 @@ impl Registry {
         Ok(self.files.provide_gpus(node)?)
     }
 
+    pub fn provide_mounts(&mut self, node: &NodeName) -> Result<(), RequestError> {
+        self.provide_files(node, NodeFileSet::DevicesAndSysfs)?;
+        Ok(self.files.provide_mounts(node, &self.nodes[node].instance)?)
+    }
+
+    /// Nothing tells the hub when a program reads these nodes' counters.
+    pub fn mounted_nodes(&self) -> Vec<NodeName> {
+        self.files.mounted_nodes()
+    }
+
     pub fn processes(&self) -> Vec<ProcessInfo> {
+        self.own_processes().into_iter().chain(self.remote_hosts.processes().cloned()).collect()
+    }
+
+    fn own_processes(&self) -> Vec<ProcessInfo> {
         let processes =
             self.processes.values().map(|it| ProcessInfo { queue_pairs: it.qps.len(), ..it.info.clone() });
         let mut processes: Vec<_> = processes.collect();
@@ -328,6 +332,10 @@ impl Registry {
     }
 
     pub fn findings(&self) -> Vec<Finding> {
+        self.remote_findings.after(self.own_findings())
+    }
+
+    fn own_findings(&self) -> Vec<Finding> {
         let mut findings = self.findings.clone();
         self.processes.values().for_each(|it| it.stats.add_findings_to(&mut findings, &it.info));
         findings
@@ -421,7 +429,7 @@ impl Registry {
         }
         state.stats.add_findings_to(&mut self.findings, &state.info);
         self.add_to_runs(&state);
-        self.free_key_blocks.extend(&state.key_blocks);
+        self.key_blocks.give_back(&state.key_blocks);
         if state.has_had_qp {
             self.departed.add(self.waits_of(&state), state);
         }
@@ -480,8 +488,13 @@ impl Registry {
     pub fn claim_qp(&mut self, port: PortId, card: usize) -> Result<QpNumber, RequestError> {
         let process = port.process;
         let id = self.card_of(process, card)?;
-        let numbers = qp_numbers(id.index() + FIRST_QP_RANGE + self.salt % QP_TABLE_SIZE);
-        let mut free = numbers.filter(|&qp| self.routes.0.occupant(id, qp).is_none());
+        let numbers: Vec<_> = match self.use_share() {
+            Some(share) => {
+                share.qp_numbers(self.nodes[&self.cards[id.index()].card.node].first_of_host + card).collect()
+            }
+            None => numbering::qp_numbers_on_one_host(id.index()).collect(),
+        };
+        let mut free = numbers.into_iter().filter(|&qp| self.routes.0.occupant(id, qp).is_none());
         let in_use = (QP_TABLE_SIZE - free.clone().count()) as u64;
         let limit = self.limit(id, Resource::Qp).min(QP_TABLE_SIZE as u64);
         let qp = free
@@ -504,23 +517,16 @@ impl Registry {
         Ok(())
     }
 
+    fn use_share(&mut self) -> Option<Share> {
+        let share = self.share.as_mut()?;
+        self.remote_hosts.revision += u64::from(!std::mem::replace(&mut share.is_in_use, true));
+        Some(*share)
+    }
+
     pub fn lease_keys(&mut self, process: ProcessId) -> Result<Key, RequestError> {
-        let block = self.free_key_blocks.pop_front().ok_or(RequestError::Exhausted(Resource::Mr, None))?;
+        let share = self.use_share();
+        let block = self.key_blocks.take(share).ok_or(RequestError::Exhausted(Resource::Mr, None))?;
         self.process(process)?.key_blocks.push(block);
         Ok(block)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashSet;
-
-    use super::*;
-
-    #[test]
-    fn the_first_qp_numbers_of_all_cards_differ() {
-        let numbers: HashSet<_> =
-            (0..MAX_CARDS).flat_map(|card| qp_numbers(card + FIRST_QP_RANGE).take(8)).collect();
-        assert_eq!(numbers.len(), 8 * MAX_CARDS);
     }
 }

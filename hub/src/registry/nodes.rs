@@ -15,6 +15,8 @@ use crate::identity;
 
 pub(super) struct Node {
     pub cards: Range<usize>,
+    /// This is the place of its first card among this host's own. Only a hub with links needs it.
+    pub first_of_host: usize,
     pub instance: Instance,
     /// A node that was only made on first use may go when the fabric needs its room.
     is_kept: bool,
@@ -101,6 +103,7 @@ impl Registry {
         let now = Instant::now();
         let node = Node {
             cards: numbers.clone(),
+            first_of_host: self.share.map_or(0, |_| self.first_gap(numbers.len())),
             instance,
             is_kept: false,
             made_at: now,
@@ -110,6 +113,15 @@ impl Registry {
         self.nodes.insert(name.clone(), node);
         tracing::debug!(node = %name, count = numbers.len(), "made a node");
         Ok(numbers)
+    }
+
+    /// Returns the lowest place among this host's cards from which `count` are free.
+    fn first_gap(&self, count: usize) -> usize {
+        let mut taken: Vec<_> = self.nodes.values().map(|it| (it.first_of_host, it.cards.len())).collect();
+        taken.sort_unstable();
+        taken
+            .into_iter()
+            .fold(0, |gap, (first, length)| if gap + count <= first { gap } else { first + length })
     }
 
     /// The cards have the numbers that [`Registry::make_room`] has returned.
@@ -200,6 +212,7 @@ impl Registry {
         let name = self.cards[numbers.start].card.node.clone();
         if !self.has_node(&name) {
             self.findings.retain(|finding| finding.node != name);
+            self.remote_findings.forget_node(&name);
         }
         for snapshot in &mut self.cards[numbers.clone()] {
             *snapshot = CardSnapshot::new(snapshot.card.clone());
@@ -214,11 +227,12 @@ impl Registry {
 
     /// Lists the nodes of all hosts.
     pub fn nodes(&self) -> Vec<NodeInfo> {
+        let processes = self.processes();
         let describe = |cards: &[CardSnapshot]| {
             let CardInfo { node, instance, host, .. } = cards[0].card.clone();
             NodeInfo {
                 cards: cards.len(),
-                processes: self.processes.values().filter(|it| it.info.node == node).count(),
+                processes: processes.iter().filter(|it| it.node == node).count(),
                 is_reclaimable: self.nodes.get(&node).is_some_and(|it| !it.is_kept),
                 name: node,
                 instance,

@@ -10,24 +10,33 @@ use softefa_fabric::fault::{Location, MAX_RULES};
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::telemetry::waits::{FabricWaits, ProcessWaits};
 use softefa_fabric::topology::{
-    CardId, CardInfo, CardSerial, HostId, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer,
+    CardId, CardInfo, CardSerial, HostId, MAX_CARDS_PER_NODE, MAX_HOSTS, NodeName, Peer, ProcessInfo, RunId,
 };
 
+use super::numbering::Share;
 use super::{Registry, RequestError};
 
 /// All that one host must know of another. A new one replaces the last.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct HostState {
     pub revision: u64,
     /// Each node is given by its cards.
     pub nodes: Vec<(Vec<CardInfo>, Location)>,
     /// Each rule comes with its seed.
     pub rules: Vec<(String, u64)>,
+    pub share: Share,
+    pub runs: Vec<RunId>,
+    /// Each asks for `--check` on a run's processes, or on all.
+    pub checks: Vec<Option<RunId>>,
 }
 
+#[derive(Default)]
 struct RemoteHost {
     address: String,
     is_linked: bool,
+    share: Share,
+    checks: Vec<Option<RunId>>,
+    processes: Vec<ProcessInfo>,
     /// This is what the host last said of its processes.
     waits: Vec<ProcessWaits>,
 }
@@ -36,8 +45,10 @@ struct RemoteHost {
 pub(crate) struct RemoteHosts {
     hosts: BTreeMap<HostId, RemoteHost>,
     nodes: FxHashMap<NodeName, (HostId, Range<usize>)>,
-    /// This is the revision of our own [`HostState`].
+    /// Counts the changes to our own [`HostState`], and the questions.
     pub revision: u64,
+    /// Counts the times that a client has asked for the other hosts' reports.
+    pub questions: u64,
     /// This is the oldest revision that a linked host has, if any is linked.
     pub acked_revision: Option<u64>,
     /// A user has cleared these rules, and other hosts have yet to hear of it.
@@ -74,6 +85,23 @@ impl RemoteHosts {
         }
     }
 
+    pub fn ask(&mut self) {
+        self.questions += 1;
+        self.revision += 1;
+    }
+
+    pub(super) fn set_processes(&mut self, host: HostId, processes: Vec<ProcessInfo>) {
+        self.hosts.entry(host).and_modify(|host| host.processes = processes);
+    }
+
+    pub(super) fn processes(&self) -> impl Iterator<Item = &ProcessInfo> {
+        self.hosts.values().filter(|it| it.is_linked).flat_map(|it| &it.processes)
+    }
+
+    pub(super) fn checks(&self) -> impl Iterator<Item = &Option<RunId>> {
+        self.hosts.values().flat_map(|it| &it.checks)
+    }
+
     pub fn set_waits(&mut self, host: HostId, waits: Vec<ProcessWaits>) {
         if let Some(host) = self.hosts.get_mut(&host) {
             host.waits = waits;
@@ -104,6 +132,9 @@ impl Registry {
             revision: self.remote_hosts.revision,
             nodes: own.filter(|cards| cards[0].card.host.is_none()).map(node).collect(),
             rules: self.rule_set.own_rules().map(|it| (it.rule.text.clone(), it.seed)).collect(),
+            share: self.share.unwrap_or_default(),
+            runs: self.runs_begun_on(None).collect(),
+            checks: self.checks.clone(),
         }
     }
 
@@ -135,8 +166,11 @@ impl Registry {
         }
         replaced.into_iter().for_each(|host| self.forget(host));
         self.make_room_for(host)?;
-        let waits = self.remote_hosts.hosts.remove(&host).map(|it| it.waits).unwrap_or_default();
-        self.remote_hosts.hosts.insert(host, RemoteHost { address: address.into(), is_linked: true, waits });
+        let known = self.remote_hosts.hosts.entry(host).or_default();
+        (known.address, known.is_linked) = (address.into(), true);
+        (known.share, known.checks) = (host_state.share, host_state.checks);
+        self.settle_share();
+        self.import_runs(host, &host_state.runs);
         self.routes.0.add_host(host);
         let current: FxHashSet<_> = host_state.nodes.iter().map(|(cards, _)| cards[0].gid).collect();
         self.remove_nodes_of(host, |first_card| !current.contains(&first_card.gid));
@@ -144,6 +178,14 @@ impl Registry {
             self.import_node(host, address, cards, &location)?;
         }
         Ok(self.rule_set.import(host, rules)?)
+    }
+
+    fn settle_share(&mut self) {
+        let others: Vec<_> = self.remote_hosts.hosts.iter().map(|(&host, it)| (host, it.share)).collect();
+        if let Some(moved) = self.share.and_then(|it| it.after_meeting(self.routes.0.own_host(), &others)) {
+            self.share = Some(moved);
+            self.remote_hosts.revision += 1;
+        }
     }
 
     fn make_room_for(&mut self, host: HostId) -> Result<(), RequestError> {
@@ -192,6 +234,7 @@ impl Registry {
         if self.remote_hosts.hosts.remove(&host).is_some() {
             self.remove_nodes_of(host, |_| true);
             self.routes.0.remove_host(host);
+            self.import_runs(host, &[]);
             let _ = self.rule_set.import(host, Vec::new());
         }
     }
@@ -232,7 +275,7 @@ mod tests {
                 };
                 let cards: Vec<_> = (0..256).map(card).collect();
                 let nodes = cards.chunks(32).map(|cards| (cards.to_vec(), Location::default())).collect();
-                registry.import(host, "there", HostState { revision: 1, nodes, rules: Vec::new() }).unwrap();
+                registry.import(host, "there", HostState { nodes, ..HostState::default() }).unwrap();
                 assert!(cards.iter().all(|card| registry.routes.0.card(card.gid).is_some()));
                 leave(&mut registry, host);
             }

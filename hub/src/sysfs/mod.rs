@@ -1,5 +1,6 @@
 //! Writes a node's `/sys` and `/dev/infiniband`, as real files in the fabric's directory.
 
+pub mod classes;
 mod pci;
 mod pci_regs;
 
@@ -9,7 +10,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
-use softefa_device_model::profile::Instance;
+use softefa_device_model::profile::{Instance, Version};
 use softefa_fabric::gpus::DRIVER_VERSION;
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::topology::CardInfo;
@@ -21,6 +22,11 @@ use softefa_os::public_files::{make_public_directory, write_public_file};
 
 /// The kernel keeps a counter's value for 10 ms, which it rounds up to three ticks of 4 ms.
 const LIFESPAN_MS: u32 = 12;
+/// A node has this release of amzn-drivers, unless it was given a driver or a kernel.
+const NEWEST_DRIVER: Version = Version(3, 1);
+/// This is the size of Linux 7.3's `efa.ko` in memory.
+const MODULE_BYTES: u32 = 118_784;
+const DMA_BITS: u32 = 48;
 const PEERMEM_VERSION: &str = "1.2.3";
 
 /// Writes the nodes' files for the hub.
@@ -36,11 +42,15 @@ fn write(path: &Path, text: impl std::fmt::Display) -> io::Result<()> {
 }
 
 /// Links two paths below `sys`. The link is relative, so it holds wherever the tree is seen.
-fn link(sys: &Path, from: &str, to: &str) -> io::Result<()> {
+fn link<'a>(sys: &Path, from: &'a str, to: &'a str) -> io::Result<()> {
     if let Some(parent) = sys.join(from).parent() {
         make_public_directory(parent)?;
     }
-    symlink("../".repeat(from.matches('/').count()) + to, sys.join(from))
+    // Like the kernel, it goes up only as far as the parent of `to` requires.
+    let parents = |path: &'a str| Path::new(path).parent().into_iter().flatten();
+    let shared = parents(from).zip(parents(to)).take_while(|(one, other)| one == other).count();
+    let up = std::iter::repeat_n("..".as_ref(), parents(from).count() - shared);
+    symlink(up.chain(Path::new(to).iter().skip(shared)).collect::<PathBuf>(), sys.join(from))
 }
 
 /// Formats a GID or a GUID as sysfs does, in groups of four hexadecimal digits.
@@ -61,6 +71,7 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (&device, "sys_image_guid", &colon_hex(&[0; 8])),
         (&device, "node_desc", &""),
         (&device, "fw_ver", &""),
+        (&device, "uevent", &format!("NAME={name}")),
         (&device, "hw_counters/lifespan", &LIFESPAN_MS),
         (&port, "state", &format!("{IB_PORT_ACTIVE}: ACTIVE")),
         (&port, "phys_state", &format!("{IB_PORT_PHYS_STATE_LINK_UP}: LinkUp")),
@@ -72,11 +83,22 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (&port, "sm_sl", &0),
         (&port, "cap_mask", &"0x00000000"),
         (&port, "gids/0", &colon_hex(&card.gid.0)),
+        (&port, "gid_attrs/types/0", &"IB/RoCE v1"),
         (&port, "pkeys/0", &"0xffff"),
         (&port, "hw_counters/lifespan", &LIFESPAN_MS),
         (&verbs, "ibdev", &name),
         (&verbs, "abi_version", &EFA_UVERBS_ABI_VERSION),
         (&verbs, "dev", &format!("{major}:{minor}")),
+        (
+            &verbs,
+            "uevent",
+            &format!("MAJOR={major}\nMINOR={minor}\nDEVNAME=infiniband/uverbs{index}\nDEVMODE=0666"),
+        ),
+        (pci, "enable", &1),
+        (pci, "dma_mask_bits", &DMA_BITS),
+        (pci, "consistent_dma_mask_bits", &DMA_BITS),
+        (pci, "driver_override", &"(null)"),
+        (pci, "power_state", &"D0"),
     ];
     for (directory, file, text) in files {
         write(&sys.join(directory).join(file), text)?;
@@ -88,6 +110,9 @@ fn write_card(root: &Path, pci: &str, index: usize, card: &CardInfo) -> io::Resu
         (format!("{pci}/driver"), "bus/pci/drivers/efa"),
         (format!("{device}/device"), pci),
         (format!("{verbs}/device"), pci),
+        (format!("{device}/subsystem"), "class/infiniband"),
+        (format!("{verbs}/subsystem"), "class/infiniband_verbs"),
+        (format!("dev/char/{major}:{minor}"), &verbs),
     ] {
         link(&sys, &from, to)?;
     }
@@ -101,6 +126,29 @@ pub fn write_devices(root: &Path, instance: &Instance) -> io::Result<()> {
         write_public_file(&device, "")?;
         fs::set_permissions(device, Permissions::from_mode(0o666))
     })
+}
+
+fn write_module(root: &Path, Instance { system, .. }: &Instance) -> io::Result<()> {
+    let (sys, module) = (root.join("sys"), root.join("sys/module/efa"));
+    let version = system.efa_driver.or(system.linux.is_none().then_some(NEWEST_DRIVER));
+    let files = [
+        ("initstate", "live".into()),
+        ("coresize", MODULE_BYTES.to_string()),
+        ("initsize", "0".into()),
+        ("refcnt", "0".into()),
+    ];
+    let of_aws = version.into_iter().flat_map(|it| [("version", format!("{it}.0g")), ("taint", "OE".into())]);
+    files.into_iter().chain(of_aws).try_for_each(|(name, text)| write(&module.join(name), text))?;
+    make_public_directory(&module.join("holders"))?;
+    link(&sys, "module/efa/drivers/pci:efa", "bus/pci/drivers/efa")?;
+    link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
+    // The extra dot keeps an enclosing run's shim from answering.
+    let hosts = fs::read_to_string("/proc/./modules").unwrap_or_default();
+    let others: String = hosts.split_inclusive('\n').filter(|line| !line.starts_with("efa ")).collect();
+    write_public_file(
+        &root.join("proc/modules"),
+        format!("efa {MODULE_BYTES} 0 - Live 0x{:016x}\n{others}", 0),
+    )
 }
 
 fn write_dmi(sys: &Path, instance_type: &str, first_card: &CardInfo) -> io::Result<()> {
@@ -122,16 +170,16 @@ impl Writer {
     pub fn create(&mut self, root: &Path, instance: &Instance, cards: &[CardSnapshot]) -> io::Result<()> {
         let sys = root.join("sys");
         // An earlier attempt may have failed halfway.
-        for directory in ["bus", "class", "devices"].map(|it| sys.join(it)).iter().filter(|it| it.exists()) {
+        for directory in ["bus", "class", "dev", "devices", "module"]
+            .map(|it| sys.join(it))
+            .iter()
+            .filter(|it| it.exists())
+        {
             fs::remove_dir_all(directory)?;
         }
         self.forget(root);
         write(&sys.join("class/infiniband_verbs/abi_version"), IB_USER_VERBS_ABI_VERSION)?;
-        write(&sys.join("module/efa/initstate"), "live")?;
-        if let Some(version) = instance.system.efa_driver {
-            write(&sys.join("module/efa/version"), format_args!("{version}.0g"))?;
-        }
-        link(&sys, "bus/pci/drivers/efa/module", "module/efa")?;
+        write_module(root, instance)?;
         let gpu = instance.gpu.as_ref();
         let has_peermem = gpu.is_some_and(|it| it.gpudirect && !it.dmabuf_only);
         for (module, version, is_loaded) in
@@ -144,8 +192,9 @@ impl Writer {
         }
         let host_nodes = pci::host_nodes();
         for function in pci::functions(instance) {
-            function.write(&sys, &host_nodes)?;
-            if let Some(index) = cards.iter().position(|it| it.card.pci == function.address) {
+            let index = cards.iter().position(|it| it.card.pci == function.address);
+            function.write(&sys, &host_nodes, index.map(|_| "efa"))?;
+            if let Some(index) = index {
                 write_card(root, &function.directory, index, &cards[index].card)?;
                 // This is `efa_p2p_provider_string`, which only AWS's own build of the driver has.
                 write(

@@ -146,7 +146,7 @@ impl PciFunction {
         space
     }
 
-    pub fn write(&self, sys: &Path, host_nodes: &[NumaNode]) -> io::Result<()> {
+    pub fn write(&self, sys: &Path, host_nodes: &[NumaNode], driver: Option<&str>) -> io::Result<()> {
         let Self { directory, vendor_id: vendor, device_id: device, class, .. } = self;
         let PcieLink { generation, lanes } = self.link;
         let speed = format!(
@@ -160,6 +160,12 @@ impl PciFunction {
         let [base, sub] = class.to_be_bytes();
         let modalias =
             format!("pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}bc{base:02X}sc{sub:02X}i00");
+        let uevent = format!(
+            "{}PCI_CLASS={class:X}00\nPCI_ID={vendor:04X}:{device:04X}\nPCI_SUBSYS_ID={vendor:04X}:{device:04X}\n\
+             PCI_SLOT_NAME={}\nMODALIAS={modalias}",
+            driver.map(|name| format!("DRIVER={name}\n")).unwrap_or_default(),
+            self.name()
+        );
         let files = [
             (&["vendor", "subsystem_vendor"][..], format!("{vendor:#06x}")),
             (&["device", "subsystem_device"], format!("{device:#06x}")),
@@ -171,6 +177,7 @@ impl PciFunction {
             (&["resource"], [["0x0000000000000000"; 3].join(" ").as_str(); 7].join("\n")),
             (&["numa_node"], node.map_or("-1".into(), |node| node.number.to_string())),
             (&["modalias"], modalias),
+            (&["uevent"], uevent),
         ];
         let locality = node.into_iter().flat_map(|node| {
             [(&["local_cpus"][..], node.mask.clone()), (&["local_cpulist"], node.list.clone())]

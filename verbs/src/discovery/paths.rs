@@ -8,6 +8,9 @@ use softefa_device_model::abi::Counter;
 use softefa_fabric::telemetry::DriverCounter;
 use strum::VariantArray;
 
+/// The name of a card in `/sys/dev/char` starts with `IB_UVERBS_MAJOR`.
+const UVERBS_MAJOR: &[u8] = b"231:";
+
 /// How an absolute path relates to the node's files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
@@ -25,7 +28,7 @@ impl Claim {
     /// Every path that a program uses comes through here, so most must leave at the first test.
     pub fn on(path: &[u8]) -> Option<Self> {
         if !path.starts_with(b"/sys/") && !path.starts_with(b"/dev/") {
-            return None;
+            return (path == b"/proc/modules").then_some(Self::Shared);
         }
         let mut parts = path.split(|&byte| byte == b'/').filter(|part| !matches!(*part, b"" | b"."));
         match [parts.next()?, parts.next()?, parts.next().unwrap_or_default()] {
@@ -36,6 +39,7 @@ impl Claim {
             }
             [b"sys", b"class", b"infiniband" | b"infiniband_verbs"] => Some(Self::Ours),
             [b"sys", b"module", b"efa"] | [b"sys", b"class", b"pci_bus" | b"dmi"] => Some(Self::Shared),
+            [b"sys", b"dev", b"char"] if parts.next()?.starts_with(UVERBS_MAJOR) => Some(Self::Shared),
             [b"sys", b"module", b"efa_nv_peermem" | b"nvidia"] => Some(Self::GpuDriver),
             [b"sys", b"bus", b"pci"] => match [parts.next()?, parts.next().unwrap_or_default()] {
                 [b"devices", _] | [b"drivers", b"efa"] => Some(Self::Shared),
