@@ -11,6 +11,7 @@ use clap::{CommandFactory, Parser};
 
 use crate::commands::attach::{Cdi, DockerArgs, Env};
 use crate::commands::conformance::Conformance;
+use crate::commands::device_plugin::DevicePlugin;
 use crate::commands::doctor::Doctor;
 use crate::commands::doctor::trial::Subject;
 use crate::commands::explore::Explore;
@@ -24,6 +25,7 @@ use crate::commands::status::Status;
 use crate::commands::top::Top;
 use crate::commands::vfio_user::VfioUser;
 use crate::commands::vm::Vm;
+use crate::session::mounts::WithMounts;
 
 /// Runs unmodified EFA software on emulated cards, without hardware, kernel modules or root.
 #[derive(Parser)]
@@ -63,6 +65,8 @@ pub enum Command {
     DockerArgs(DockerArgs),
     /// Print a Container Device Interface spec, for --device softefa.dev/efa=NODE
     Cdi(Cdi),
+    /// Give the pods of this Kubernetes host cards, as the resource vpc.amazonaws.com/efa
+    DevicePlugin(DevicePlugin),
     /// Print the variables that attach a shell or a process to a node
     Env(Env),
     /// Say whether this machine, or a program, can be served
@@ -76,6 +80,10 @@ pub enum Command {
     TryLibrary { subject: Subject, library: OsString },
     #[command(hide = true)]
     WriteManual { share: PathBuf },
+    #[command(hide = true)]
+    WithMounts(WithMounts),
+    #[command(hide = true)]
+    SlurmHelper,
 }
 
 pub enum Parsed {

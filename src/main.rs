@@ -3,8 +3,11 @@
 mod cli;
 mod commands;
 mod conformance;
+mod containers;
 mod exit;
 mod explore;
+mod exporter;
+mod kubelet;
 mod options;
 mod rdma;
 mod report;
@@ -13,7 +16,7 @@ mod session;
 mod stand_ins;
 
 use std::io::Write;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -24,17 +27,20 @@ use softefa_qemu::init;
 
 use crate::cli::{Command, Parsed};
 use crate::commands::{
-    attach, doctor, fault, instances, manual, node, pair, run, serve, status, top, vfio_user, vm,
+    attach, device_plugin, doctor, fault, instances, manual, node, pair, run, serve, status, top, vfio_user,
+    vm,
 };
 use crate::report::capture;
-use crate::session::{panics, variables};
+use crate::session::{mounts, panics, slurm, variables};
 use crate::stand_ins::{nvidia_smi, ssh};
 
 fn dispatch() -> Result<u8> {
     if init::is_this_process() {
         return init::run().map(|()| 0);
     }
-    match std::env::args_os().next().as_deref().map(Path::new).and_then(Path::file_name) {
+    let own_path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    match own_path.file_name() {
+        Some(name) if name == slurm::prolog::NAME => return slurm::prolog::run(&own_path),
         Some(name) if name == ssh::NAME => return Ok(ssh::run()),
         Some(name) if name == nvidia_smi::NAME => return nvidia_smi::run(),
         _ => {}
@@ -58,11 +64,14 @@ fn dispatch() -> Result<u8> {
         Command::Node(command) => node::run(&command),
         Command::DockerArgs(arguments) => attach::docker_args(&arguments),
         Command::Cdi(arguments) => attach::cdi(&arguments),
+        Command::DevicePlugin(arguments) => device_plugin::run(arguments),
         Command::Env(arguments) => attach::env(&arguments),
         Command::Conformance(command) => commands::conformance::run(&command),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::TryLibrary { subject, library } => Ok(doctor::trial::run(subject, &library)),
         Command::WriteManual { share } => manual::write(&Command::command(), &share),
+        Command::WithMounts(arguments) => mounts::run(arguments),
+        Command::SlurmHelper => slurm::helper::run(),
         Command::LaunchGuest { directory } => vm::launch_guest(&directory),
     }
 }

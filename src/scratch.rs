@@ -41,7 +41,17 @@ impl Scratch {
             })
     }
 
+    /// Makes the directory under the path that it has on another host.
+    pub fn create_at(path: &Path) -> Result<Self> {
+        let (parent, name) = path.parent().zip(path.file_name()).context("it is no scratch directory")?;
+        Self::create_named(parent, tempfile::Builder::new().prefix(name).rand_bytes(0))
+    }
+
     fn create_in(parent: &Path) -> Result<Self> {
+        Self::create_named(parent, tempfile::Builder::new().prefix(PREFIX))
+    }
+
+    fn create_named(parent: &Path, naming: &mut tempfile::Builder) -> Result<Self> {
         let parent = parent.canonicalize()?;
         ensure!(
             !parent.as_os_str().as_bytes().iter().any(is_separator),
@@ -51,7 +61,7 @@ impl Scratch {
         remove_abandoned(&parent);
 
         let private = fs::Permissions::from_mode(0o700);
-        let directory = tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(parent)?;
+        let directory = naming.permissions(private).tempdir_in(parent)?;
         // It gets its name once it is locked, so that no other run takes it for abandoned.
         let draft = directory.path().join("draft");
         fs::write(&draft, SHIM)?;
@@ -80,8 +90,21 @@ impl Scratch {
     }
 
     pub fn shim(&self) -> PathBuf {
-        self.path().join(SHIM_NAME)
+        shim_in(self.path())
     }
+
+    /// A run that is given no fabric has its own here.
+    pub fn fabric(&self) -> PathBuf {
+        fabric_in(self.path())
+    }
+}
+
+pub fn shim_in(scratch: &Path) -> PathBuf {
+    scratch.join(SHIM_NAME)
+}
+
+pub fn fabric_in(scratch: &Path) -> PathBuf {
+    scratch.join("fabric")
 }
 
 /// The loader cannot map a library from such a directory.

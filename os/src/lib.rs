@@ -16,6 +16,7 @@ pub mod interfaces;
 pub mod lazy_table;
 pub mod loader;
 pub mod namespace;
+pub mod overlay;
 pub mod page;
 pub mod panic;
 pub mod pid;

@@ -1,30 +1,15 @@
 //! `docker-args`, `cdi` and `env`: what attaches something that softefa does not start.
 
-use std::fs;
 use std::io::{self, Write};
-use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
-use softefa_fabric::control::Client;
-use softefa_fabric::topology::{FabricDir, NodeName};
-use softefa_hub::{in_container, preload_list, preload_list_with_gpus};
+use softefa_fabric::topology::NodeName;
 
-use crate::options::{FabricOption, NodeSpecOptions};
-use crate::scratch::is_noexec;
-use crate::session::variables::{NodeChoice, quoted};
-use crate::session::{fabric_dir, variables};
-use crate::stand_ins::gpus;
-
-#[derive(Args)]
-pub struct NodeOptions {
-    #[command(flatten)]
-    spec: NodeSpecOptions,
-    /// Give it the memory of the instance type's GPUs, in place of any real ones
-    #[arg(long)]
-    gpus: bool,
-}
+use crate::containers::{Mount, NodeOptions, connect};
+use crate::options::FabricOption;
+use crate::session::variables::{self, NodeChoice, quoted};
 
 #[derive(Args)]
 pub struct DockerArgs {
@@ -68,52 +53,6 @@ pub fn stop_docker_if_waiting() {
     }
 }
 
-fn connect(fabric: &FabricOption) -> Result<(FabricDir, Client)> {
-    let (fabric, client) = fabric_dir::connect(&fabric.path(), fabric_dir::START_UP)?;
-    ensure!(
-        !is_noexec(fabric.path())?,
-        "{} is mounted noexec, so no program could load the shim from it; serve the fabric elsewhere",
-        fabric.path().display()
-    );
-    Ok((fabric, client))
-}
-
-/// Returns whether what is attached to the node gets GPUs.
-fn prepare_node(
-    fabric: &FabricDir,
-    client: &mut Client,
-    node: &NodeName,
-    options: &NodeOptions,
-) -> Result<bool> {
-    client
-        .make_node(node, options.spec.to_spec())
-        .and_then(|_| client.provide_shim(node))
-        .with_context(|| format!("cannot make {node}"))?;
-    if options.gpus {
-        gpus::require_some(gpus::has_gpus(client, node)?)?;
-        client.provide_gpus(node).with_context(|| format!("cannot give {node} its GPUs"))?;
-    }
-    // Under `serve --gpus` the usual list has them too.
-    Ok(options.gpus || fs::read_to_string(preload_list(fabric, node))?.contains(gpus::PRELOAD))
-}
-
-struct Mount {
-    on_host: PathBuf,
-    in_container: PathBuf,
-}
-
-/// Mounting what is inside the fabric's directory bypasses its permissions, for this container alone.
-fn mounts(fabric: &FabricDir, node: &NodeName, has_gpus: bool) -> impl Iterator<Item = Mount> {
-    let list = if has_gpus { preload_list_with_gpus } else { preload_list };
-    let smi = Mount { on_host: gpus::smi_in(&fabric.gpus()), in_container: "/usr/bin/nvidia-smi".into() };
-    [
-        Mount { on_host: fabric.inner(), in_container: in_container().inner() },
-        Mount { on_host: list(fabric, node), in_container: "/etc/ld.so.preload".into() },
-    ]
-    .into_iter()
-    .chain(has_gpus.then_some(smi))
-}
-
 pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
     let (fabric, mut client) = connect(&arguments.fabric)?;
     let is_plain = |path: &str| !path.contains(|c: char| c.is_whitespace() || ",\"*?[\\".contains(c));
@@ -123,14 +62,19 @@ pub fn docker_args(arguments: &DockerArgs) -> Result<u8> {
         "a shell or Docker would misread {}; use a path without spaces, commas or wildcards",
         path.display()
     );
-    let has_gpus = prepare_node(&fabric, &mut client, &arguments.node, &arguments.node_options)?;
+    let has_gpus = arguments.node_options.prepare(&fabric, &mut client, &arguments.node)?;
     let option = |Mount { on_host, in_container }| {
         format!("--mount=type=bind,src={},dst={},readonly", on_host.display(), in_container.display())
     };
     writeln!(
         io::stdout(),
         "{}",
-        mounts(&fabric, &arguments.node, has_gpus).map(option).collect::<Vec<_>>().join(" ")
+        arguments
+            .node_options
+            .mounts(&fabric, &arguments.node, has_gpus)
+            .map(option)
+            .collect::<Vec<_>>()
+            .join(" ")
     )?;
     Ok(0)
 }
@@ -158,12 +102,12 @@ pub fn cdi(arguments: &Cdi) -> Result<u8> {
             node.as_str().ends_with(char::is_alphanumeric),
             "a CDI device's name ends in a letter or digit, unlike {node}"
         );
-        let has_gpus = prepare_node(&fabric, &mut client, node, &arguments.node_options)?;
+        let has_gpus = arguments.node_options.prepare(&fabric, &mut client, node)?;
         let mount = |Mount { on_host: from, in_container: to }| {
             let options = ["ro", "bind"];
             json!({ "hostPath": from, "containerPath": to, "options": options })
         };
-        let mounts: Vec<_> = mounts(&fabric, node, has_gpus).map(mount).collect();
+        let mounts: Vec<_> = arguments.node_options.mounts(&fabric, node, has_gpus).map(mount).collect();
         devices.push(json!({ "name": node, "containerEdits": { "mounts": mounts } }));
     }
     writeln!(
@@ -182,7 +126,8 @@ pub fn env(Env { json, target }: &Env) -> Result<u8> {
         "LD_PRELOAD cannot name {}; use a path without spaces or colons",
         path.display()
     );
-    let gpus = prepare_node(&fabric, &mut client, &target.node, &target.node_options)?.then(|| fabric.gpus());
+    ensure!(!target.node_options.mount, "variables cannot mount anything; use `softefa run --mount`");
+    let gpus = target.node_options.prepare(&fabric, &mut client, &target.node)?.then(|| fabric.gpus());
     let variables = variables::attaching(
         &fabric.shim(&target.node),
         gpus.as_deref(),

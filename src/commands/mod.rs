@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod conformance;
+pub mod device_plugin;
 pub mod doctor;
 pub mod explore;
 pub mod fault;

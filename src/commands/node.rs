@@ -88,6 +88,7 @@ pub fn run(command: &Node) -> Result<u8> {
             }
         }
         Node::List { json, .. } => {
+            client.ask_hosts()?;
             let nodes: Vec<NodeReport> = client.nodes()?.into_iter().map(Into::into).collect();
             if *json {
                 writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&nodes)?)?;

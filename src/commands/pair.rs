@@ -108,7 +108,7 @@ fn start_processes(
     arguments: &Pair,
     [server, client]: &[NodeName; 2],
 ) -> Result<Pid, u8> {
-    warn_if_closed_to_the_shim(&arguments.server_words()[0]);
+    warn_if_closed_to_the_shim(&arguments.server_words()[0], false);
     session.spawn(session.command(&arguments.server_words(), NodeChoice::On(server)).stdin(Stdio::null()))?;
     let address = await_listening(session, PROCESS_HINT_DELAY, || {
         listening_address(&descendants(rustix::process::getpid()))

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use nix::libc::{S_IXGRP, S_IXOTH};
 use softefa_fabric::control::Client;
@@ -10,9 +10,8 @@ use softefa_fabric::environment;
 use softefa_hub::{GpuStandIns, Hub, HubError, HubFiles};
 use softefa_os::stderr::say;
 
-use crate::exit;
 use crate::options::instruments::InstrumentOptions;
-use crate::options::links::LinkOptions;
+use crate::options::links::{self, LinkOptions};
 use crate::options::{FabricOption, HubOptions};
 use crate::report::findings;
 use crate::report::symbols::Symbols;
@@ -21,6 +20,7 @@ use crate::session::fabric_dir::OwnedFabricDir;
 use crate::session::instruments::Instruments;
 use crate::session::supervisor::{Event, Supervisor};
 use crate::stand_ins::gpus;
+use crate::{exit, exporter};
 
 #[derive(Args)]
 pub struct Serve {
@@ -36,6 +36,9 @@ pub struct Serve {
     /// Give everything that is attached to a node the memory of its GPUs
     #[arg(long)]
     pub gpus: bool,
+    /// Offer this host's counters, findings and links to Prometheus on this HOST:PORT
+    #[arg(long, value_name = "ADDR", value_parser = links::address)]
+    pub metrics: Option<String>,
 }
 
 pub fn run(arguments: &Serve) -> Result<u8> {
@@ -45,6 +48,7 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     config.nodes.extend(arguments.hub.numbered_nodes().map(|node| (node, Default::default())));
     config.rules.extend(arguments.hub.faults.rules(&config)?);
     config.links = arguments.links.open()?;
+    let metrics = arguments.metrics.as_ref().map(links::listen).transpose()?;
 
     let directory = OwnedFabricDir::make(&arguments.fabric.path())?;
     let path = directory.fabric.path();
@@ -66,6 +70,9 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     let mut client = Client::connect(&directory.fabric)?;
     client.hold()?;
     let mut instruments = Instruments::start(&arguments.instruments, &mut client)?;
+    if let Some(listener) = metrics {
+        exporter::start(listener, directory.fabric.clone()).context("cannot serve the metrics")?;
+    }
     let audience = match path.metadata()?.mode() {
         mode if mode & S_IXOTH != 0 => " to every user who can reach it",
         mode if mode & S_IXGRP != 0 => " to its group",
@@ -73,6 +80,7 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     };
     say(format_args!("serving {}{audience}", path.display()));
     while supervisor.wait(None) != Event::Interrupted {}
+    client.ask_hosts()?;
     let findings = client.findings()?;
     let stats = client.snapshot()?;
     let mut findings = findings::reports(&findings, &findings, &stats, &mut Symbols::default());

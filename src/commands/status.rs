@@ -89,9 +89,7 @@ pub fn run(arguments: &Status) -> Result<u8> {
     let deadline = arguments.wait.map(|wait| Instant::now() + wait);
     let (_, mut client) = fabric_dir::connect(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
     let mut peers = client.peers()?;
-    while let Some((deadline, missing)) =
-        deadline.zip(peers.iter().find(|it| it.is_named && it.problem.is_some()))
-    {
+    while let Some((deadline, missing)) = deadline.zip(peers.iter().find(|it| it.is_awaited)) {
         ensure!(Instant::now() < deadline, "{missing}");
         std::thread::sleep(fabric_dir::RETRY_INTERVAL);
         peers = client.peers()?;
@@ -101,6 +99,7 @@ pub fn run(arguments: &Status) -> Result<u8> {
         .into_iter()
         .map(|Peer { address, problem, .. }| PeerStatus { address, linked: problem.is_none(), problem })
         .collect();
+    client.ask_hosts()?;
     let findings = client.findings()?;
     let processes = client.processes()?;
     let stats = client.snapshot()?;

@@ -16,7 +16,7 @@ pub struct LinkOptions {
     #[arg(long, value_name = "ADDR", value_parser = address, group = "links")]
     listen: Option<String>,
 
-    /// Link with the hosts that listen there; this host's own address may be among them
+    /// Link with the hosts that listen there; a name may stand for several, and this host may be among them
     #[arg(long, value_name = "ADDR", value_parser = address, group = "links")]
     #[arg(num_args = 1.., value_delimiter = ',')]
     peer: Vec<String>,
@@ -41,6 +41,10 @@ pub fn address(text: &str) -> Result<String, &'static str> {
     Ok(text.into())
 }
 
+pub fn listen(address: &String) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
+}
+
 impl LinkOptions {
     pub fn open(&self) -> Result<Option<Links>> {
         let Some(path) = &self.key_file else { return Ok(None) };
@@ -50,8 +54,6 @@ impl LinkOptions {
         let mut peers = self.peer.clone();
         peers.sort();
         peers.dedup();
-        let listen =
-            |address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
         Ok(Some(Links { listener: self.listen.as_ref().map(listen).transpose()?, peers, key }))
     }
 }

@@ -134,6 +134,10 @@ pub struct RunOptions {
     /// Print no summary
     #[arg(long, short)]
     pub quiet: bool,
+
+    /// Only `run` has the option for this.
+    #[arg(skip)]
+    pub spans_allocation: bool,
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {

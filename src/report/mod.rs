@@ -6,6 +6,7 @@ pub mod ci;
 pub mod crashes;
 pub mod demands;
 pub mod findings;
+pub mod metrics;
 pub mod observation;
 pub mod output;
 pub mod summary;
@@ -117,10 +118,10 @@ impl Report {
                 }
             }
         }
-        // A card's counters are kept on its own host.
+
         let cards = stats
             .iter()
-            .filter(|it| of_interest(&it.card) && it.card.host.is_none())
+            .filter(|it| of_interest(&it.card))
             .filter(|it| !it.card.is_removed || it.queue_pairs > 0)
             .map(Card::new)
             .collect();

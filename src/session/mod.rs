@@ -3,8 +3,10 @@
 pub mod fabric_dir;
 pub mod instruments;
 mod membership;
+pub mod mounts;
 pub mod panics;
 pub mod program;
+pub mod slurm;
 pub mod supervisor;
 pub mod variables;
 mod verdict;
@@ -32,6 +34,7 @@ use softefa_os::stderr::say;
 
 use self::instruments::Instruments;
 use self::membership::Membership;
+use self::slurm::Allocation;
 use self::supervisor::{Event, Supervisor};
 use self::variables::NodeChoice;
 use self::verdict::Verdict;
@@ -42,7 +45,7 @@ use crate::report::observation::TimeOut;
 use crate::report::output::OutputFile;
 use crate::report::waits::Wait;
 use crate::scratch::Scratch;
-use crate::stand_ins::{gpus, nvidia_smi, ssh};
+use crate::stand_ins::{gpus, ssh};
 
 pub struct Session<'a> {
     options: &'a RunOptions,
@@ -74,6 +77,8 @@ struct Resources {
     supervisor: Supervisor,
     config: HubConfig,
     report_file: Option<OutputFile>,
+    allocation: Option<Allocation>,
+    id: RunId,
 }
 
 impl Resources {
@@ -84,12 +89,20 @@ impl Resources {
         Settings::from_environment()?;
         supervisor.split()?;
         let report_file = OutputFile::prepare_if_given(&options.report, "--report")?;
-        let config = options.hub.load()?;
+        let mut config = options.hub.load()?;
         let scratch = Scratch::create()?;
+        let id = RunId(RandomState::new().hash_one(std::process::id()));
+        let allocation = options
+            .spans_allocation
+            .then(|| Allocation::start((id, options), &scratch, &mut supervisor, &mut config));
+        let allocation = allocation.transpose()?;
         let given = options.fabric.as_ref().filter(|path| !path.is_empty());
-        let path = given.map_or_else(|| scratch.path().join("fabric"), PathBuf::from);
-        let membership = Membership::join_or_host(&path, &config)?;
-        Ok(Self { membership, scratch, supervisor, config, report_file })
+        let path = given.map_or_else(|| scratch.fabric(), PathBuf::from);
+        let mut membership = Membership::join_or_host(&path, &config)?;
+        if let Some(allocation) = &allocation {
+            allocation.await_links(&mut membership.client, &mut supervisor)?;
+        }
+        Ok(Self { membership, scratch, supervisor, config, report_file, allocation, id })
     }
 }
 
@@ -110,6 +123,7 @@ pub fn open(
         exit::FAILED
     });
     resources.supervisor.end_all();
+    resources.allocation.into_iter().for_each(|it| it.end(&mut resources.supervisor));
     resources.membership.leave(&mut resources.supervisor, status);
     Ok(status)
 }
@@ -129,7 +143,8 @@ pub fn conduct(
 
 impl<'a> Session<'a> {
     fn start(options: &'a RunOptions, nodes: &[NodeName], resources: &'a mut Resources) -> Result<Self> {
-        let Resources { membership, scratch, supervisor, config, report_file } = resources;
+        let &mut Resources { id, .. } = resources;
+        let Resources { membership, scratch, supervisor, config, report_file, allocation, .. } = resources;
         let (started, started_at) = (Instant::now(), clock::now());
         let fifo = |topic| RunFifo::create(scratch.path(), topic).context("cannot make a FIFO");
         supervisor.watch_for_panics(fifo(Topic::Panics)?);
@@ -141,7 +156,6 @@ impl<'a> Session<'a> {
         );
         let client = &mut membership.client;
         // From now on the hub gives none of the run's nodes up to make room.
-        let id = RunId(RandomState::new().hash_one(std::process::id()));
         let numbered_nodes = options.hub.node_count.unwrap_or(0);
         client.begin_run(RunScope { id, numbered_nodes, other_nodes: nodes.into(), is_host })?;
         if options.hub.node_count.is_some() {
@@ -159,8 +173,7 @@ impl<'a> Session<'a> {
             let has_gpus =
                 nodes.iter().map(|node| gpus::has_gpus(client, node)).collect::<Result<Vec<_>>>()?;
             gpus::require_some(has_gpus.contains(&true))?;
-            scratch.stand_in_for(nvidia_smi::NAME)?;
-            gpus::install_libraries(scratch.path()).context("cannot write the stand-in for CUDA")?;
+            gpus::install_for_run(scratch)?;
         }
         let rule_ids = options
             .hub
@@ -178,6 +191,7 @@ impl<'a> Session<'a> {
                 own_nodes.push(node);
             }
         }
+        client.ask_hosts()?;
         let stats_at_start = client.snapshot()?;
         Ok(Self {
             options,
@@ -186,7 +200,7 @@ impl<'a> Session<'a> {
             scratch,
             bypasses: fifo(Topic::Bypasses)?,
             report_file: report_file.take(),
-            nodes: own_nodes,
+            nodes: allocation.as_ref().map_or(own_nodes, |it| it.nodes.clone()),
             rule_ids,
             stats_at_start,
             started_at,
@@ -232,8 +246,10 @@ impl<'a> Session<'a> {
         command.args(&words[1..]);
         let gpus = self.options.gpus.then(|| self.scratch.path());
         command.envs(variables::attaching(&self.scratch.shim(), gpus, self.fabric(), node_choice));
-        let runs = environment::runs().into_iter().chain([self.id]).map(|id| id.0.to_string());
-        command.env(environment::RUNS, runs.collect::<Vec<_>>().join(","));
+        command.envs([variables::joining(self.id)]);
+        if self.options.spans_allocation {
+            command.env(slurm::prolog::VARIABLE, slurm::prolog::path(self.scratch));
+        }
         let has_hosts = self.options.hub.node_count.is_some();
         if has_hosts {
             command.env(environment::HOSTS, self.scratch.programs());
@@ -242,10 +258,16 @@ impl<'a> Session<'a> {
         command
     }
 
+    /// Returns a command that runs `command` with the node's files mounted.
+    pub fn with_mounts(&mut self, command: &Command, node: &NodeName, if_allowed: bool) -> Result<Command> {
+        self.client().provide_mounts(node)?;
+        Ok(mounts::wrap(command, &self.fabric().node_root(node), self.scratch(), if_allowed)?)
+    }
+
     /// On failure, says why and returns the exit status for it.
     pub fn spawn(&mut self, command: &mut Command) -> Result<Pid, u8> {
         if self.options.no_shm {
-            command.env("FI_EFA_ENABLE_SHM_TRANSFER", "0");
+            command.env(variables::SHM_TRANSFER, "0");
         }
         let spawned = self.supervisor.spawn(command);
         spawned.map_err(|error| cannot_run(command.get_program(), &error, "install it, or give its path"))

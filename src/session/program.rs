@@ -29,6 +29,13 @@ pub enum Obstacle {
     Architecture,
 }
 
+impl Obstacle {
+    /// Says whether the program could still read a card's files, if they were mounted.
+    pub fn yields_to_mounts(&self) -> bool {
+        matches!(self, Self::Static | Self::Go | Self::Musl)
+    }
+}
+
 pub struct Program {
     /// For a script, this is its interpreter.
     pub path: PathBuf,
@@ -107,9 +114,10 @@ fn loader_of(path: &Path) -> Option<Result<PathBuf, Obstacle>> {
     Some(if loader.to_string_lossy().contains("musl") { Err(Obstacle::Musl) } else { Ok(loader) })
 }
 
-/// Warns if the shim cannot be preloaded into the program.
-pub fn warn_if_closed_to_the_shim(name: &OsStr) {
+/// Warns if the shim cannot be preloaded into the program. `is_mounted` says that the cards' files will be.
+pub fn warn_if_closed_to_the_shim(name: &OsStr, is_mounted: bool) {
     if let Some(Program { path, loader: Err(obstacle) }) = Program::inspect(name) {
-        say(format_args!("warning: only its children can see the cards: {} {obstacle}", path.display()));
+        let verb = if is_mounted && obstacle.yields_to_mounts() { "open" } else { "see" };
+        say(format_args!("warning: only its children can {verb} the cards: {} {obstacle}", path.display()));
     }
 }

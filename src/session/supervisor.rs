@@ -188,6 +188,20 @@ impl Supervisor {
         Ok(pid)
     }
 
+    /// Starts a process that is no part of the run, so it gets no signal and outlasts [`Self::end_all`].
+    pub fn spawn_apart(&mut self, command: &mut Command) -> io::Result<Pid> {
+        self.spawn(command).inspect(|_| self.inherited.0.extend(self.running.pop()))
+    }
+
+    /// Waits for a process from [`Self::spawn_apart`].
+    pub fn await_end_of(&mut self, process: Pid, limit: Duration) {
+        let give_up = Instant::now() + limit;
+        while process::test_kill_process(process).is_ok() && Instant::now() < give_up {
+            std::thread::sleep(Duration::from_millis(5));
+            self.reap();
+        }
+    }
+
     /// Waits for the next event, but no longer than `timeout`.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Event {
         let give_up = timeout.map(|timeout| Instant::now() + timeout);

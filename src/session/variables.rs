@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use softefa_fabric::topology::{FabricDir, NodeName};
+use softefa_fabric::topology::{FabricDir, NodeName, RunId};
 use softefa_fabric::{environment, placement};
 
 use crate::scratch::{is_scratch, is_separator, is_shim};
@@ -13,6 +13,9 @@ use crate::stand_ins::gpus::PRELOAD;
 
 /// The shim says the same to ASan, but a program may have defaults of its own.
 const ASAN_BEHIND_THE_SHIM: &str = "verify_asan_link_order=0";
+
+/// libfabric uses shared memory within a host unless this is 0.
+pub const SHM_TRANSFER: &str = "FI_EFA_ENABLE_SHM_TRANSFER";
 
 /// Returns the variables to set. An empty value is as good as none. `gpus` is the directory of their
 /// stand-ins.
@@ -52,6 +55,12 @@ pub fn attaching(
     };
     let variables = variables.into_iter().map(|(name, value)| (name.into(), value));
     variables.chain(record.map(|(name, value)| (name, value.into()))).collect()
+}
+
+/// Returns the variable that puts a process into a run, and keeps it in those that it is in.
+pub fn joining(run: RunId) -> (String, OsString) {
+    let runs = environment::runs().into_iter().chain([run]).map(|id| id.0.to_string());
+    (environment::RUNS.into(), runs.collect::<Vec<_>>().join(",").into())
 }
 
 /// Returns the user's own list with the shim after it, since some libraries insist on being first.

@@ -99,6 +99,7 @@ impl Session<'_> {
 
     fn counts(&mut self) -> Result<Counts> {
         let id = self.id;
+        self.client().ask_hosts()?;
         let own = self.client().run_snapshot(id)?;
         let mut fabric = self.client().snapshot()?;
         CardSnapshot::subtract_all(&mut fabric, &self.stats_at_start);
@@ -161,7 +162,7 @@ impl Session<'_> {
             faults: rules.into_iter().map(Into::into).collect(),
             findings: self.findings(&counts, status != 0)?,
             waits: self.waits.clone().unwrap_or_default(),
-            ..Report::new(&counts.fabric, |card| card.host.is_none() && self.is_ours(&counts, &card.node))
+            ..Report::new(&counts.fabric, |card| self.is_ours(&counts, &card.node))
         };
         let traffic = RunTraffic::new(&counts.fabric, &counts.own, &counts.nodes);
         let mut failures = Vec::new();
@@ -172,7 +173,8 @@ impl Session<'_> {
         if !failures.is_empty() {
             report.exit_status = exit::FAILED;
         }
-        let may_be_hollow = report.exit_status == 0 && self.options.hub.node_count.is_some();
+        let may_be_hollow = report.exit_status == 0
+            && (self.options.hub.node_count.is_some() || self.options.spans_allocation);
         let warning = match self.waits {
             // The run has not ended by itself, and what it was waiting for has been said.
             Some(_) => None,

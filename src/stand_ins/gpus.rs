@@ -4,12 +4,13 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use softefa_fabric::control::Client;
 use softefa_fabric::topology::NodeName;
 use softefa_os::public_files::write_public_file;
 
 use super::nvidia_smi;
+use crate::scratch::Scratch;
 
 /// This library loads all the others, so that they win over any that an RPATH would find.
 pub const PRELOAD: &str = "lib/softefa-gpus.so";
@@ -33,11 +34,16 @@ const LIBRARIES: [(&str, &[u8]); 7] = [
 /// A linker looks for these names.
 const LINKS: [&str; 4] = ["libcuda.so", "libcudart.so", "libnvidia-ml.so", "libgdrapi.so"];
 
-pub fn install_libraries(directory: &Path) -> io::Result<()> {
+fn install_libraries(directory: &Path) -> io::Result<()> {
     let directory = directory.join("lib");
     LIBRARIES.iter().try_for_each(|(name, bytes)| write_public_file(&directory.join(name), bytes))?;
     let mut missing = LINKS.iter().map(|name| directory.join(name)).filter(|link| !link.exists());
     missing.try_for_each(|link| symlink(STAND_IN, link))
+}
+
+pub fn install_for_run(scratch: &Scratch) -> Result<()> {
+    scratch.stand_in_for(nvidia_smi::NAME)?;
+    install_libraries(scratch.path()).context("cannot write the stand-in for CUDA")
 }
 
 pub fn smi_in(directory: &Path) -> PathBuf {

@@ -87,12 +87,18 @@ fn examine_file(name: &OsStr) -> Result<Vec<Verdict>> {
         .with_context(|| format!("{} is not a program that can be read", name.display()))?;
     let shown = path.display();
     Ok(vec![match loader {
+        Err(obstacle) if obstacle.yields_to_mounts() => (
+            Grade::Problem,
+            format!(
+                "{shown} {obstacle}; with --mount it can find the cards and read their counters, but not open one"
+            ),
+        ),
         Err(obstacle) => (Grade::Problem, format!("{shown} {obstacle}")),
         Ok(_) if program::is_go(&path) => (
             Grade::Warning,
             format!(
                 "{shown} is a Go program, so only the C code in it sees the cards and the node's name; \
-                 if its Go code reads /sys or /dev/infiniband, use `softefa vm`"
+                 if its Go code reads /sys or /dev/infiniband, use --mount or `softefa vm`"
             ),
         ),
         Ok(_) => (Grade::Ok, format!("the shim can enter {shown}")),

@@ -44,6 +44,7 @@ struct Sample {
 
 impl Sample {
     fn take(client: &mut Client, symbols: &mut Symbols, earlier: Option<&Self>) -> Result<Self> {
+        client.ask_hosts()?;
         let findings = client.findings()?;
         let processes = client.processes()?;
         let totals = client.snapshot()?;

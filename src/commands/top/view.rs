@@ -101,7 +101,6 @@ fn cards(sample: &Sample, first_row: usize) -> Table<'_> {
             .iter()
             .zip(&sample.recent)
             .filter(|(total, _)| !total.card.is_removed)
-            .filter(|(it, _)| it.card.host.is_none())
             .skip(first_row)
             .map(row),
     )
