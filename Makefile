@@ -13,7 +13,7 @@ build:
 
 dist:
 	tests/setup.sh dist "$(SOFTEFA_TEST_STACKS)"
-	$(WITH_CROSS) packaging/release.sh dist
+	$(WITH_CROSS) packaging/release.sh dist "$(SOFTEFA_TEST_STACKS)"
 
 demo:
 	tests/setup.sh demo

@@ -27,7 +27,7 @@ write_documents() {
 	gzip -9n "$share"/man/man1/*
 	mkdir -p "$docs"
 	tar -c --exclude=target --exclude=__pycache__ README.md ARCHITECTURE.md LICENSE-* docs examples | tar -xC "$docs"
-	cp packaging/{Dockerfile,softefa.lua} "$docs"
+	cp packaging/{Dockerfile,kubernetes.yaml,softefa.lua} "$docs"
 	cp LICENSE-MIT "$docs/copyright"
 }
 

@@ -4,7 +4,7 @@
 #   setup.sh demo         the few packages that `make demo` needs
 #   setup.sh test DIR     everything for the tests; the other software stacks go in DIR
 #   setup.sh full DIR     only the large stacks, which `test` adds if SOFTEFA_TEST_MATRIX is `full`
-#   setup.sh dist DIR     only the tools of `make dist`, in DIR/cross
+#   setup.sh dist DIR     only what `make dist` needs
 #   setup.sh guests DIR SOFTEFA    lets that program fill its cache in DIR, since the tests have no network
 set -euo pipefail
 
@@ -15,7 +15,7 @@ stack_packages=(
 )
 image_packages=(hwloc-nox libfabric-dev pciutils libnl-route-3-dev openssh-client openssh-server valgrind)
 tool_packages=(
-	bubblewrap cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap musl-tools podman python3-pytest shellcheck strace
+	bubblewrap busybox-static cppcheck debian-archive-keyring g++ gdb lua-check mmdebstrap musl-tools podman python3-pytest shellcheck strace
 	tmux tshark util-linux valgrind
 )
 conda_packages=(rdma-core=65 libfabric=2.6 openmpi=5 ucx=1.22 actionlint)
@@ -32,6 +32,8 @@ python_wheels=('hatchling>=1.27' pytest pytest-xdist)
 # Only the whole matrix needs these.
 old_glibc_packages=('sysroot_linux-'{64,aarch64}'=2.17')
 slurm_packages=(iproute2 slurm-client slurmctld slurmd)
+kubernetes_root_packages=(containerd containernetworking-plugins etcd-server iproute2 mount openssl procps promtool runc)
+kubernetes_packages=(kubernetes-{client,server}=1.34.3)
 impi_packages=(rdma-core=65 impi_rt=2021.17)
 torch_packages=('pytorch-cpu=2.*=cpu_generic*')
 go_packages=(go-nocgo)
@@ -83,6 +85,24 @@ make_debian() {
 	as_root mkdir -p "$root/mnt"
 }
 
+# make_libc ARCHITECTURE ROOT: the base of softefa's image. Nothing in it is run, so it needs no emulator.
+make_libc() {
+	local mirror
+	has_package_lists || as_root apt-get update -q
+	mirror=$(debian_mirror)
+	as_root mmdebstrap --variant=extract --architectures="$1" --include=libc6,libgcc-s1 \
+		--keyring=/usr/share/keyrings/debian-archive-keyring.gpg trixie "$2" ${mirror:+"$mirror"}
+	as_root rm -rf "$2"/{etc/apt,etc/hostname,etc/resolv.conf,var}
+	as_root ln -s usr/lib "$2/lib"
+	[ "$1" != amd64 ] || as_root ln -s usr/lib64 "$2/lib64"
+}
+
+make_image_bases() {
+	install_missing debian-archive-keyring mmdebstrap
+	build_once "$stacks/libc-x86_64" make_libc amd64 "$stacks/libc-x86_64"
+	build_once "$stacks/libc-aarch64" make_libc arm64 "$stacks/libc-aarch64"
+}
+
 # conda_stack DIRECTORY PACKAGE...
 conda_stack() {
 	build_once "$1" micromamba create -qy --always-copy -p "$1" --override-channels -c conda-forge "${@:2}"
@@ -104,10 +124,14 @@ make_cross() {
 	"$1/bin/pip" install -q --root-user-action ignore "${cross_wheels[@]}"
 }
 
-# Slurm has a root of its own, so its daemons never become services of this machine.
+# Slurm and Kubernetes have roots of their own, so their daemons never become services of this machine.
 make_large_stacks() {
+	make_image_bases
+	install_missing openssh-client
+	build_once "$stacks/kubernetes-root" make_debian trixie "$stacks/kubernetes-root" "${kubernetes_root_packages[@]}"
 	build_once "$stacks/slurm" make_debian trixie "$stacks/slurm" "${slurm_packages[@]}"
 	command -v micromamba >/dev/null || return 0
+	conda_stack "$stacks/kubernetes" "${kubernetes_packages[@]}"
 	conda_stack "$stacks/impi" "${impi_packages[@]}"
 	conda_stack "$stacks/torch" "${torch_packages[@]}"
 	conda_stack "$stacks/glibc" "${old_glibc_packages[@]}"
@@ -187,14 +211,16 @@ if [ ! -O "$stacks" ] || [ -L "$stacks" ]; then
 fi
 
 if [ "$1" = full ]; then
-	install_missing debian-archive-keyring mmdebstrap
 	make_large_stacks
 	exit
 fi
 
 install_missing binutils python3-venv rpm
 build_once "$stacks/cross" make_cross "$stacks/cross" "${cross_packages[@]}" "${cross_wheels[@]}"
-[ "$1" != dist ] || exit 0
+if [ "$1" = dist ]; then
+	make_image_bases
+	exit
+fi
 
 install_missing "${stack_packages[@]}" "${tool_packages[@]}"
 if ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then

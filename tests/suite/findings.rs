@@ -74,15 +74,15 @@ const ELSEWHERE: [&str; 12] = [
 /// These programs ring their doorbells themselves, and so get a `no-hooks` note even when they are correct.
 const WITH_RAW_QUEUES: [&str; 3] = ["doorbell-overrun", "reserved-bits", "malformed-request"];
 
-pub fn bugs_program() -> String {
+pub fn bugs_program(stack: Stack) -> String {
     // Small buffers keep two endpoints within the usual RLIMIT_MEMLOCK.
-    let compile = "gcc -DRDMA_CORE=65 -DBUFFER_SIZE=65536 -fno-optimize-sibling-calls \
-        bugs.c scenarios/endpoint.c -libverbs -lefa";
-    sandbox::build(Stack::Conda, "bugs", compile)
+    let options =
+        format!("-DRDMA_CORE={} -DBUFFER_SIZE=65536 -fno-optimize-sibling-calls", stack.rdma_core());
+    sandbox::build(stack, "bugs", &format!("gcc {options} bugs.c scenarios/endpoint.c -libverbs -lefa"))
 }
 
 fn run_bug(options: &str, arguments: &str) -> Outcome {
-    let program = bugs_program();
+    let program = bugs_program(Stack::Conda);
     sandbox::run(
         Stack::Conda,
         &format!("softefa run {options} --report report.json -- {program} {}", arguments.replace('-', "_")),

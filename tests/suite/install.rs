@@ -31,7 +31,7 @@ pub fn make_release() {
     static MADE: Once = Once::new();
     MADE.call_once_force(|_| {
         build(
-            r#"PATH=$STACKS/cross/bin:$PATH packaging/release.sh "$0/release"
+            r#"PATH=$STACKS/cross/bin:$PATH packaging/release.sh "$0/release" "$STACKS"
             for machine in x86_64 aarch64; do
                 tar -xf "$0"/release/*-$machine-linux.tar.gz --one-top-level="$0/$machine" --strip-components=1
             done"#,
@@ -48,7 +48,7 @@ pub fn add(suite: &mut Suite) {
     suite.add_all(Tier::Quick, Stack::Conda, "install", cases![the_workflows_and_the_action_pass_actionlint]);
     suite.add(Tier::Full, Stack::Host, "install::from_each_package_of_a_release", || {
         make_release();
-        from_each_package("/mnt/release", 8);
+        from_each_package("/mnt/release", 10);
     });
     suite.add_all(Tier::Full, Stack::Host, "install", cases![from_a_git_url]);
     suite.add_all(Tier::Full, Stack::Conda, "install", cases![a_release_needs_only_glibc_2_17]);

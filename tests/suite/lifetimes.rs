@@ -113,7 +113,7 @@ fn nothing_outlives_a_killed_run() {
 }
 
 fn no_run_speaks_for_another() {
-    let script = format!("lifetimes/neighbours.sh {}", findings::bugs_program());
+    let script = format!("lifetimes/neighbours.sh {}", findings::bugs_program(Stack::Conda));
     let outcome = sandbox::script(Stack::Conda, &script).succeeded();
     assert_eq!(outcome.stdout, "checked 125\n0\n");
     assert!(outcome.report()["findings"].as_array().unwrap().iter().all(|it| it["routine"] == true));

@@ -3,7 +3,7 @@
 use crate::sandbox::{self, Outcome};
 use crate::scenarios::Property;
 use crate::stack::Stack;
-use crate::{Suite, Tier, cases, scenarios};
+use crate::{Suite, Tier, cases, findings, scenarios};
 
 pub fn add(suite: &mut Suite) {
     suite.add_all(
@@ -21,6 +21,7 @@ pub fn add(suite: &mut Suite) {
             a_host_that_is_killed_may_come_back_with_its_names,
             a_rule_holds_once_on_every_host_and_is_cleared_from_any,
             zones_reach_across_hosts,
+            a_guest_reaches_another_host,
             nothing_listens_unless_asked,
             bad_options_are_refused_with_their_cause
         ],
@@ -29,7 +30,16 @@ pub fn add(suite: &mut Suite) {
         let name = scenario.name;
         suite.add(Tier::Quick, Stack::Debian13, &format!("links::{name}"), || across_a_link(name));
     }
-    suite.add_all(Tier::Quick, Stack::Conda, "links", cases![mpi_on_three_hosts_survives_a_cut_and_a_heal]);
+    suite.add_all(
+        Tier::Quick,
+        Stack::Conda,
+        "links",
+        cases![
+            mpi_on_three_hosts_survives_a_cut_and_a_heal,
+            a_host_sees_the_findings_and_counters_of_another,
+            a_run_covers_its_processes_on_another_host
+        ],
+    );
 }
 
 fn script(words: &str) -> Outcome {
@@ -81,7 +91,7 @@ fn both_hosts_count_the_same_traffic_under_chaos_that_one_asked_for() {
     assert!(outcome.bytes("b", "a", &["send", "read"]) >= 10_000_000);
     assert_eq!([pair(&report, "a"), pair(&report, "b")], [pair(&other, "a"), pair(&other, "b")]);
     assert!(report["cards"][0]["counters"]["retrans_pkts"].as_u64() > Some(0));
-    assert_ne!(report["cards"][0]["gid"], other["cards"][0]["gid"]);
+    assert_eq!(report["cards"][0], other["cards"][1]);
     assert_eq!(
         (&other["peers"][0]["linked"], &other["nodes"][1]["host"]),
         (&true.into(), &"127.0.0.1".into())
@@ -111,7 +121,7 @@ fn a_key_is_the_same_however_it_was_saved() {
 fn another_version_or_protocol_is_refused_by_name() {
     script("links/other_protocol.sh")
         .succeeded()
-        .said("refused 127.0.0.1: it speaks link protocol 99, and this softefa speaks 4")
+        .said("refused 127.0.0.1: it speaks link protocol 99, and this softefa speaks 5")
         .said("no link with localhost:7001: it speaks link protocol 99");
 }
 
@@ -130,6 +140,31 @@ fn a_rule_holds_once_on_every_host_and_is_cleared_from_any() {
 fn zones_reach_across_hosts() {
     let outcome = script("links/zones.sh").said("error[unknown-destination]");
     assert_ne!(outcome.status, 0);
+}
+
+fn a_host_sees_the_findings_and_counters_of_another() {
+    let bugs = findings::bugs_program(Stack::Conda);
+    let outcome = sandbox::script(Stack::Conda, &format!("links/one_view.sh {bugs} unmapped_memory"))
+        .exited(125)
+        .said("--check fails the run");
+    let status = outcome.report();
+    assert_eq!([&status["findings"][0]["kind"], &status["findings"][0]["node"]], ["unmapped-memory", "b"]);
+    assert!(outcome.total("tx_pkts") > 0 && outcome.bytes("b", "b", &["send", "read", "write"]) > 0);
+}
+
+fn a_run_covers_its_processes_on_another_host() {
+    let bugs = findings::bugs_program(Stack::Conda);
+    let run = |words: &str| {
+        sandbox::script(Stack::Conda, &format!("links/one_run.sh '--check --require-traffic' {words}"))
+    };
+    run(&format!("{bugs} unmapped_memory")).exited(125).said("misuse[unmapped-memory] b").said("(bugs.c:");
+    assert!(run(&format!("{bugs} unmapped_memory fixed")).succeeded().total("tx_pkts") > 0);
+    run("true").exited(125).said("no card carried data");
+}
+
+fn a_guest_reaches_another_host() {
+    let outcome = script("links/guest.sh fi_pingpong -p efa -e rdm -c -I 10").succeeded();
+    assert!(outcome.bytes("b", "a", &["send"]) > 50_000 && outcome.bytes("a", "b", &["send"]) > 50_000);
 }
 
 fn nothing_listens_unless_asked() {

@@ -25,11 +25,14 @@ mod hooks;
 mod hosts;
 mod install;
 mod instances;
+mod kubernetes;
 mod launcher;
 mod libfabric;
 mod lifetimes;
 mod links;
+mod metrics;
 mod ml;
+mod mounts;
 mod mpi;
 mod panics;
 mod perftest;
@@ -42,6 +45,7 @@ mod scale;
 mod scenarios;
 mod seeing;
 mod serve;
+mod slurm;
 mod stack;
 mod stock;
 mod strictness;
@@ -150,6 +154,10 @@ fn main() -> ExitCode {
         gpus::add,
         ml::add,
         links::add,
+        metrics::add,
+        mounts::add,
+        slurm::add,
+        kubernetes::add,
         survival::add,
         scale::add,
         transparency::add,

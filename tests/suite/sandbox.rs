@@ -25,7 +25,9 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         make_directory(&stage.join(directory), if directory == "built" { 0o777 } else { 0o755 });
     }
     stage_command(Path::new(env!("CARGO_BIN_EXE_softefa")), &stage.join("bin/softefa"));
-    for sources in ["tests/programs", "tests/scripts", "tests/python", "tests/released", "examples", "docs"] {
+    for sources in
+        ["tests/programs", "tests/scripts", "tests/python", "tests/released", "examples", "docs", "packaging"]
+    {
         stage_sources(&Path::new(SOURCE).join(sources), &stage);
     }
     stage
@@ -82,7 +84,8 @@ fn output_directory() -> TempDir {
     out
 }
 
-/// Runs outside any sandbox, since the engine must find the paths. softefa itself still runs without root.
+/// Runs outside any sandbox, since a container engine must find the paths, or make namespaces of its own.
+/// softefa itself still runs without root.
 pub fn run_beside_docker(script: &str) -> Outcome {
     let (out, wrappers) = (output_directory(), output_directory());
     let unprivileged = if rustix::process::geteuid().is_root() {

@@ -17,7 +17,7 @@ pub enum Stack {
     Mvapich,
     /// conda-forge's Python, on the same libfabric and rdma-core, with the wheels of NIXL and Mooncake.
     Ml,
-    /// conda-forge's Intel MPI, with its own libfabric. Only the whole matrix has this and the next three.
+    /// conda-forge's Intel MPI, with its own libfabric. Only the whole matrix has this and the next four.
     Impi,
     /// conda-forge's PyTorch, for torchrun.
     Torch,
@@ -25,6 +25,8 @@ pub enum Stack {
     Go,
     /// This is another Debian 13 root, with Slurm.
     Slurm,
+    /// conda-forge's Kubernetes, inside a Debian 13 root with containerd, etcd and promtool.
+    Kubernetes,
     /// This is a Docker engine with images of Debian 12 and 13.
     Docker,
 }
@@ -65,6 +67,7 @@ impl Stack {
             Self::Torch => ("torch.recipe", LARGE),
             Self::Go => ("go.recipe", LARGE),
             Self::Slurm => ("slurm.recipe", LARGE),
+            Self::Kubernetes => ("kubernetes.recipe", LARGE),
             Self::Docker => ("docker.ready", "start a Docker engine, then run `make setup`"),
         };
         (!directory().join(recipe).exists()).then_some(reason)
@@ -80,6 +83,7 @@ impl Stack {
         match self {
             Self::Host => "/".into(),
             Self::Slurm => directory().join("slurm"),
+            Self::Kubernetes => directory().join("kubernetes-root"),
             _ => directory().join("debian13"),
         }
     }
@@ -96,7 +100,7 @@ impl Stack {
                     .and_then(|version| version.split('.').next()?.parse().ok());
                 version.unwrap_or(0)
             }
-            Self::Debian13 | Self::Torch | Self::Go | Self::Slurm | Self::Docker => 56,
+            Self::Debian13 | Self::Torch | Self::Go | Self::Slurm | Self::Kubernetes | Self::Docker => 56,
             Self::Conda | Self::Mpich | Self::Mvapich | Self::Ml | Self::Impi => 65,
         }
     }

@@ -4,7 +4,7 @@
 # Host N is 10.1.0.N for launchers and 10.2.0.N for links, so that a cut leaves the launcher alone.
 # `on N COMMAND` runs there without any capability, in the environment of the fabric `hostN`.
 set -euo pipefail
-[ -n "${HOSTS_INSIDE:-}" ] || HOSTS_INSIDE=1 exec unshare --user --map-current-user --keep-caps --net bash "$0" "$@"
+[ -n "${HOSTS_INSIDE:-}" ] || HOSTS_INSIDE=1 exec unshare --user --map-current-user --keep-caps --net --mount bash "$0" "$@"
 
 on() {
 	SOFTEFA_FABRIC=$HOSTS_HOME/host$1 nsenter --target "$(cat "$HOSTS_HOME/host$1.pid")" --net --uts \
