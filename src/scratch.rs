@@ -124,7 +124,8 @@ pub fn is_shim(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"libsoftefa-"))
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+/// Lists what can be read of a directory.
+pub fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 

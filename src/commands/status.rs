@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 use softefa_fabric::telemetry::CardSnapshot;
@@ -88,12 +88,8 @@ impl Node {
 pub fn run(arguments: &Status) -> Result<u8> {
     let deadline = arguments.wait.map(|wait| Instant::now() + wait);
     let (_, mut client) = fabric_dir::connect(&arguments.fabric.path(), arguments.wait.unwrap_or_default())?;
-    let mut peers = client.peers()?;
-    while let Some((deadline, missing)) = deadline.zip(peers.iter().find(|it| it.is_awaited)) {
-        ensure!(Instant::now() < deadline, "{missing}");
-        std::thread::sleep(fabric_dir::RETRY_INTERVAL);
-        peers = client.peers()?;
-    }
+    deadline.map_or(Ok(()), |deadline| fabric_dir::await_links(&mut client, deadline))?;
+    let peers = client.peers()?;
     let link_lines: Vec<_> = peers.iter().map(|peer| printable(&peer.to_string())).collect();
     let peers = peers
         .into_iter()

@@ -10,7 +10,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -22,6 +22,7 @@ use softefa_os::public_files::{make_public_directory, write_public_file};
 use super::RESOURCE;
 use super::pod::{DeviceId, Devices, Pod};
 use crate::containers::{Mount, NodeOptions};
+use crate::scratch::entries;
 
 /// Nothing shows when an init container has ended, so its idle node stays this long.
 const UNLISTED_LIFE: Duration = Duration::from_secs(600);
@@ -29,10 +30,6 @@ const UNLISTED_LIFE: Duration = Duration::from_secs(600);
 pub struct PodNodes {
     pub fabric: FabricDir,
     pub options: NodeOptions,
-}
-
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn check_count(devices: &Devices) -> Result<()> {

@@ -54,6 +54,11 @@ impl LinkOptions {
         let mut peers = self.peer.clone();
         peers.sort();
         peers.dedup();
-        Ok(Some(Links { listener: self.listen.as_ref().map(listen).transpose()?, peers, key }))
+        Ok(Some(Links {
+            listener: self.listen.as_ref().map(listen).transpose()?,
+            peers,
+            key,
+            is_quiet: false,
+        }))
     }
 }

@@ -119,8 +119,11 @@ impl Report {
             }
         }
 
-        let cards = stats
-            .iter()
+        // This host's own cards come first.
+        let (own, others): (Vec<_>, Vec<_>) = stats.iter().partition(|it| it.card.host.is_none());
+        let cards = own
+            .into_iter()
+            .chain(others)
             .filter(|it| of_interest(&it.card))
             .filter(|it| !it.card.is_removed || it.queue_pairs > 0)
             .map(Card::new)

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use rustix::fs::FlockOperation;
 use softefa_fabric::control::{Client, ClientError};
 use softefa_fabric::topology::FabricDir;
@@ -85,4 +85,13 @@ pub fn connect(path: &Path, timeout: Duration) -> Result<(FabricDir, Client)> {
             Err(error) => return Err(error.into()),
         }
     }
+}
+
+/// Returns once the hub has a link for each of its `--peer`s.
+pub fn await_links(client: &mut Client, deadline: Instant) -> Result<()> {
+    while let Some(missing) = client.peers()?.into_iter().find(|it| it.is_awaited) {
+        ensure!(Instant::now() < deadline, "{missing}");
+        std::thread::sleep(RETRY_INTERVAL);
+    }
+    Ok(())
 }

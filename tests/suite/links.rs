@@ -21,7 +21,6 @@ pub fn add(suite: &mut Suite) {
             a_host_that_is_killed_may_come_back_with_its_names,
             a_rule_holds_once_on_every_host_and_is_cleared_from_any,
             zones_reach_across_hosts,
-            a_guest_reaches_another_host,
             nothing_listens_unless_asked,
             bad_options_are_refused_with_their_cause
         ],
@@ -30,6 +29,7 @@ pub fn add(suite: &mut Suite) {
         let name = scenario.name;
         suite.add(Tier::Quick, Stack::Debian13, &format!("links::{name}"), || across_a_link(name));
     }
+    suite.add_all(Tier::Quick, Stack::Debian13, "links", cases![a_guest_reaches_another_host]);
     suite.add_all(
         Tier::Quick,
         Stack::Conda,
@@ -163,7 +163,8 @@ fn a_run_covers_its_processes_on_another_host() {
 }
 
 fn a_guest_reaches_another_host() {
-    let outcome = script("links/guest.sh fi_pingpong -p efa -e rdm -c -I 10").succeeded();
+    let outcome =
+        sandbox::script(Stack::Debian13, "links/guest.sh fi_pingpong -p efa -e rdm -c -I 10").succeeded();
     assert!(outcome.bytes("b", "a", &["send"]) > 50_000 && outcome.bytes("a", "b", &["send"]) > 50_000);
 }
 

@@ -5,13 +5,13 @@ use crate::stack::Stack;
 use crate::{Suite, Tier, cases, findings};
 
 pub fn add(suite: &mut Suite) {
-    suite.add_all(Tier::Quick, Stack::Conda, "metrics", cases![they_are_those_of_status_for_one_host]);
+    suite.add_all(Tier::Quick, Stack::Debian13, "metrics", cases![they_are_those_of_status_for_one_host]);
     suite.add_all(Tier::Full, Stack::Kubernetes, "metrics", cases![promtool_accepts_them]);
 }
 
 fn scrape() -> Outcome {
-    let bugs = findings::bugs_program(Stack::Conda);
-    sandbox::script(Stack::Conda, &format!("links/metrics.sh {bugs} out_of_bounds")).succeeded()
+    let bugs = findings::bugs_program(Stack::Debian13);
+    sandbox::script(Stack::Debian13, &format!("links/metrics.sh {bugs} out_of_bounds")).succeeded()
 }
 
 fn they_are_those_of_status_for_one_host() {

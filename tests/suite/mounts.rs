@@ -22,7 +22,8 @@ pub fn add(suite: &mut Suite) {
 /// Maps each path to its mode and its text.
 fn tree(subcommand: &str) -> BTreeMap<String, [String; 2]> {
     let outcome =
-        sandbox::run(Stack::Host, &format!("softefa {subcommand} -- $SCRIPTS/mounts/tree.sh")).succeeded();
+        sandbox::run(Stack::Host, &format!("softefa {subcommand} -- python3 /mnt/programs/list_sysfs.py"))
+            .succeeded();
     let entry = |line: &str| match line.split('\t').collect::<Vec<_>>()[..] {
         [path, mode, text] => (path.into(), [mode.into(), text.into()]),
         _ => panic!("{line}"),
@@ -31,7 +32,7 @@ fn tree(subcommand: &str) -> BTreeMap<String, [String; 2]> {
 }
 
 fn the_shims_tree_differs_from_the_kernels_only_as_listed() {
-    let (kernel, shim) = (tree("vm"), tree("run"));
+    let (kernel, shim) = (tree("vm --share /mnt"), tree("run"));
     let mut differences: Vec<_> =
         shim.keys().filter(|it| !kernel.contains_key(*it)).map(|it| ("added", it)).collect();
     for (path, [mode, text]) in &kernel {

@@ -40,7 +40,9 @@ fn an_mpi_job_spans_the_allocation() {
     let program = sandbox::build(Stack::Mpich, "mpi_until", "gcc mpi_until.c -lmpi");
     let mpiexec = Stack::Mpich.prefix().unwrap() + "/bin/mpiexec";
     let settings = format!("touch stop; {APART} MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=efa UCX_MEM_EVENTS=no");
-    let words = format!("--check --require every-node -- {mpiexec} -ppn 1 -n 3 /mnt/built/{program}");
+    let words = format!(
+        "--check --require every-node -- {mpiexec} -localhost 127.0.0.1 -ppn 1 -n 3 /mnt/built/{program}"
+    );
     let outcome = batch(&settings, &words).succeeded().printed("round 0");
     for (from, to) in [("host1", "host2"), ("host2", "host3"), ("host3", "host2")] {
         assert!(outcome.bytes(from, to, &["send", "read", "write"]) >= 1 << 20, "from {from} to {to}");

@@ -26,4 +26,6 @@ pub struct Links {
     /// Each is `HOST:PORT`, and may be this host's own.
     pub peers: Vec<String>,
     pub key: SharedKey,
+    /// The hub does not say when links come and go.
+    pub is_quiet: bool,
 }

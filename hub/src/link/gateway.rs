@@ -59,6 +59,7 @@ pub(crate) struct Gateway {
     questions_sent: u64,
     waits_sent_at: Instant,
     printed: (Vec<Peer>, Instant),
+    is_quiet: bool,
 }
 
 impl Gateway {
@@ -76,6 +77,7 @@ impl Gateway {
             questions_sent: 0,
             waits_sent_at: Instant::now(),
             printed: (Vec::new(), Instant::now()),
+            is_quiet: links.is_quiet,
         };
         gateway.sync_control();
         Ok(gateway)
@@ -192,7 +194,10 @@ impl Gateway {
         while let Some((authenticated, side, address)) = self.dialer.next_authenticated() {
             self.open(authenticated, side, address);
         }
-        for host in self.dialer.targets.take_withdrawn(|host| !self.links.0.contains_key(&host)) {
+        let unlinked = self.hub.registry().remote_hosts.unlinked();
+        for (host, _) in
+            unlinked.into_iter().filter(|(host, address)| self.dialer.targets.has_left(*host, address))
+        {
             self.hub.registry().forget(host);
             self.lost.remove(&host);
         }
@@ -263,7 +268,7 @@ impl Gateway {
     }
 
     fn print_changes(&mut self, peers: &[Peer]) {
-        if self.printed.1.elapsed() >= NEWS_INTERVAL {
+        if !self.is_quiet && self.printed.1.elapsed() >= NEWS_INTERVAL {
             peers.iter().filter(|peer| !self.printed.0.contains(peer)).for_each(say);
             self.printed = (peers.to_vec(), Instant::now());
         }

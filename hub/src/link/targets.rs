@@ -31,8 +31,8 @@ impl Target {
 
 pub(crate) struct Targets {
     pub list: Vec<Target>,
-    /// No name stands for these hosts any more.
-    withdrawn: Vec<HostId>,
+    /// A name has stood for several hosts, and so says who belongs to the fabric.
+    has_roster: bool,
 }
 
 /// One address of each family is one host. More are a host each, and are taken from one family.
@@ -48,7 +48,7 @@ fn hosts_among(mut sockets: Vec<SocketAddr>) -> Vec<Vec<SocketAddr>> {
 
 impl Targets {
     pub fn new(names: &[String]) -> Self {
-        Self { list: names.iter().map(|name| Target::new(name, Vec::new())).collect(), withdrawn: Vec::new() }
+        Self { list: names.iter().map(|name| Target::new(name, Vec::new())).collect(), has_roster: false }
     }
 
     /// Takes in the result of a look-up. One that fails changes no host, since the name server may be away.
@@ -68,13 +68,13 @@ impl Targets {
             self.list.push(Target { address, ..known.unwrap_or_else(|| Target::new(name, sockets.clone())) });
         }
         self.list.sort_by(|one, other| one.name.cmp(&other.name));
-        self.withdrawn.extend(earlier.iter().filter_map(|it| it.host));
+        self.has_roster |= hosts.len() > 1;
     }
 
-    /// Returns those hosts that no name stands for any more, and that `have_gone`.
-    pub fn take_withdrawn(&mut self, have_gone: impl Fn(HostId) -> bool) -> Vec<HostId> {
-        self.withdrawn.retain(|&host| self.list.iter().all(|it| it.host != Some(host)));
-        self.withdrawn.extract_if(.., |host| have_gone(*host)).collect()
+    /// Says whether a host whose link is down has gone for good. It may have called us before we could call it.
+    pub fn has_left(&self, host: HostId, address: &str) -> bool {
+        let is_at = |it: &Target| it.sockets.iter().any(|socket| socket.ip().to_string() == address);
+        self.has_roster && !self.list.iter().any(|it| it.host.map_or_else(|| is_at(it), |its| its == host))
     }
 }
 
@@ -96,9 +96,10 @@ mod tests {
         targets.follow("hubs:1", Err(io::ErrorKind::TimedOut.into()));
         assert_eq!(after(targets, &["10.0.0.3:1", "10.0.0.1:1"]), ["10.0.0.1:1", "10.0.0.3:1"]);
         assert_eq!(targets.list[0].host, Some(HostId(1)));
+        let hosts = [(1, "10.0.0.1:1"), (2, "10.0.0.2:1"), (3, "10.0.0.3"), (4, "10.0.0.4")];
         assert_eq!(
-            (targets.take_withdrawn(|_| false), targets.take_withdrawn(|_| true)),
-            (vec![], vec![HostId(2)])
+            hosts.map(|(host, address)| targets.has_left(HostId(host), address)),
+            [false, true, false, true]
         );
     }
 }

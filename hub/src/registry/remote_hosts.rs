@@ -71,8 +71,17 @@ impl RemoteHosts {
             .map_or(Ok(()), |(_, host)| Err(RequestError::NotOurs(node.clone(), host.address.clone())))
     }
 
+    /// Returns the hosts whose links are down, with their addresses.
+    pub fn unlinked(&self) -> Vec<(HostId, String)> {
+        self.hosts
+            .iter()
+            .filter(|(_, it)| !it.is_linked)
+            .map(|(&host, it)| (host, it.address.clone()))
+            .collect()
+    }
+
     pub(super) fn an_unlinked_host(&self) -> Option<HostId> {
-        self.hosts.iter().find(|(_, it)| !it.is_linked).map(|(&host, _)| host)
+        self.unlinked().first().map(|&(host, _)| host)
     }
 
     pub(super) fn cards_of_unlinked(&self) -> impl Iterator<Item = Range<usize>> {

@@ -179,7 +179,8 @@ impl PciFunction {
             (&["modalias"], modalias),
             (&["uevent"], uevent),
         ];
-        let locality = node.into_iter().flat_map(|node| {
+        let all_cpus = host_nodes.iter().cloned().reduce(NumaNode::join);
+        let locality = node.or(all_cpus.as_ref()).into_iter().flat_map(|node| {
             [(&["local_cpus"][..], node.mask.clone()), (&["local_cpulist"], node.list.clone())]
         });
         for (names, text) in files.into_iter().chain(locality) {
@@ -201,10 +202,21 @@ impl PciFunction {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct NumaNode {
     number: u32,
     mask: String,
     list: String,
+}
+
+impl NumaNode {
+    /// A device that belongs to no NUMA node is local to the CPUs of all.
+    fn join(self, other: Self) -> Self {
+        let either =
+            |(one, other): (char, char)| char::from_digit(one.to_digit(16)? | other.to_digit(16)?, 16);
+        let mask = self.mask.chars().zip(other.mask.chars()).map(|digits| either(digits).unwrap_or(','));
+        Self { mask: mask.collect(), list: format!("{},{}", self.list, other.list), ..self }
+    }
 }
 
 /// Returns the host's NUMA nodes that have CPUs.

@@ -64,7 +64,7 @@ pub fn run() -> Result<u8> {
     let config = HubConfig {
         nodes: vec![(node.clone(), NodeSpec::default())],
         default_spec: plan.spec,
-        links: Some(Links { listener: Some(listener), peers, key: SharedKey::from(key) }),
+        links: Some(Links { listener: Some(listener), peers, key: SharedKey::from(key), is_quiet: true }),
         ..HubConfig::default()
     };
     let hub = Hub::start(&fabric, HubFiles::for_a_run(&fabric, SHIM), &config)?;

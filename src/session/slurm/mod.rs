@@ -30,7 +30,7 @@ use softefa_fabric::control::Client;
 use softefa_fabric::topology::{MAX_HOSTS, NodeName, NodeSpec, RunId};
 use softefa_hub::{HubConfig, Links, SharedKey};
 
-use super::fabric_dir::RETRY_INTERVAL;
+use super::fabric_dir::{self, RETRY_INTERVAL};
 use super::supervisor::{Event, Supervisor};
 use crate::options::RunOptions;
 use crate::scratch::Scratch;
@@ -77,15 +77,8 @@ fn send(mut to: impl Write, message: &impl Serialize) -> Result<()> {
 }
 
 fn await_links(client: &mut Client) -> Result<()> {
-    let deadline = Instant::now() + LINK_PATIENCE;
-    while let Some(missing) = client.peers()?.into_iter().find(|it| it.is_awaited) {
-        ensure!(
-            Instant::now() < deadline,
-            "{missing}; the hosts must be able to reach each other on any TCP port"
-        );
-        thread::sleep(RETRY_INTERVAL);
-    }
-    Ok(())
+    fabric_dir::await_links(client, Instant::now() + LINK_PATIENCE)
+        .context("the hosts must reach each other on any TCP port")
 }
 
 /// The step of helpers. Dropping it lets them end.
@@ -131,7 +124,7 @@ impl Allocation {
             allocation.nodes.push(node);
         }
         send(&allocation.to_helpers, &peers)?;
-        config.links = Some(Links { listener: None, peers, key: SharedKey::from(key) });
+        config.links = Some(Links { listener: None, peers, key: SharedKey::from(key), is_quiet: true });
         Ok(allocation)
     }
 

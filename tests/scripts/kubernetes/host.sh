@@ -21,7 +21,7 @@ fi
 cd /run
 umount --lazy /tmp/old
 mount --make-rshared /
-echo host1 >/proc/sys/kernel/hostname
+hostname host1
 ip link set lo up
 ip link add cni0 up type bridge
 ip address add 10.88.0.1/24 dev cni0
@@ -82,9 +82,10 @@ await() {
 	done
 }
 explain() {
-	kubectl get pods,events -A | tail -n 40
+	kubectl get pods -A | tail -n 12
+	kubectl get events -A --field-selector type=Warning,reason!=MissingClusterDNS | tail -n 8
 	kubectl logs -n softefa daemonset/softefa --all-containers --tail 20
-	tail -n 8 /var/log/{containerd,kubelet}.log
+	tail -n 4 /var/log/{containerd,kubelet}.log
 }
 trap '[ $? = 0 ] || explain >&2' EXIT
 
@@ -130,6 +131,7 @@ pod() {
 		spec: {${3:+$3,} terminationGracePeriodSeconds: 1, containers: [{name: job, $(container "$2" "$sshd")}]}
 	END
 	await is_listening "$1" 2222
+	kubectl wait --for=condition=Ready "pod/$1" --timeout=120s >/dev/null
 }
 
 await has_cards 128

@@ -31,7 +31,7 @@ await has_moved_from "$(reads)"
 echo 'the traffic has outlasted the plugin'
 
 inside two busybox killall ib_read_bw
-inside one busybox killall -q ib_read_bw || true
+inside one busybox killall -q ib_read_bw 2>/dev/null || true
 kill -KILL "$(pid_of hub)"
 await has_nodes after-plugin.default one.default two.default
 inside one fi_pingpong -p efa -e rdm -c -I 10 >/dev/null &
