@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use softefa_device_model::profile::Instance;
 use softefa_fabric::telemetry::CardSnapshot;
 use softefa_fabric::topology::{CardInfo, FabricDir, NodeFileSet, NodeName};
-use softefa_os::public_files::write_public_file;
+use softefa_os::public_files::{make_public_directory, write_public_file};
 
 use crate::sysfs;
 
@@ -166,6 +166,7 @@ impl NodeFiles for HubFiles {
 
     fn provide_mounts(&mut self, node: &NodeName, instance: &Instance) -> io::Result<()> {
         if self.is_lasting && !self.mounted.contains(node) {
+            make_public_directory(&self.fabric.mounts(node).join("dev/infiniband"))?;
             sysfs::write_devices(&self.fabric.mounts(node), instance)?;
             let roots = [&self.fabric, &in_container()].map(|fabric| fabric.node_root(node));
             sysfs::classes::write(&self.fabric.mounts(node), &roots)?;

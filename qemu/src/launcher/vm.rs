@@ -228,11 +228,9 @@ impl VmConfig<'_> {
             format!("--translate-uid=map:0:{}:1", geteuid().as_raw()),
             format!("--translate-gid=map:0:{}:1", getegid().as_raw()),
         ]);
-        server.args(if writable {
-            ["--cache=auto", "--allow-direct-io"]
-        } else {
-            ["--cache=always", "--readonly"]
-        });
+        server.args(if writable { &["--cache=auto"][..] } else { &["--cache=always", "--readonly"] });
+        // FUSE passes the guest's flags on as they are, and arm64's O_DIRECTORY is x86-64's O_DIRECT.
+        server.args((writable && !self.machine.spec.arch.is_foreign()).then_some("--allow-direct-io"));
         ChildProcess::spawn_with(
             server.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?),
             &[listener],
