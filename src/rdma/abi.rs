@@ -153,7 +153,8 @@ structures! {
     ibv_qp_ex {
         _head: [u32; 13],
         qp_num: u32,
-        _middle: [u64; 14],
+        _mutex: [u8; size_of::<libc::pthread_mutex_t>()],
+        _middle: [u64; 9],
         wr_id: u64,
         wr_flags: u32,
         _atomics_and_windows: [Pointer; 4],

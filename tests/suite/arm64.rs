@@ -11,6 +11,9 @@ use crate::{Suite, Tier, cases, install, pyverbs, scenarios};
 const SOFTEFA: &str = "/mnt/x86_64/bin/softefa";
 const PING_PONG: &str = "fi_pingpong -p efa -e rdm -c";
 
+/// It fills every table of the card, which takes five minutes under emulation.
+const TOO_SLOW: &str = "limits_hold_across_processes_and_return_at_death";
+
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 enum Through {
     Kernel,
@@ -48,7 +51,7 @@ fn build(name: &str, arguments: &str) -> String {
 
 fn verbs(through: Through, kernel: &str, page: u32) {
     let program = build(&format!("scenarios-{page}"), &format!("-DPAGE_BYTES={page} scenarios/*.c"));
-    let scenarios = scenarios::all().into_iter().filter(|it| it.rdma_core <= 56);
+    let scenarios = scenarios::all().into_iter().filter(|it| it.rdma_core <= 56 && it.name != TOO_SLOW);
     let scenarios = scenarios.filter(|it| through == Through::Shim || !it.has(Property::NoGuest));
     let names = scenarios.map(|it| it.name).collect::<Vec<_>>().join(" ");
     let (options, script) = match through {
@@ -97,6 +100,7 @@ fn the_shim_is_as_transparent_and_explains_as_much() {
     let outcome = run(&format!(
         "vm -- sh -ec '\"$0\"/through_the_shim.sh {threads} {scenarios}
         \"$0\"/softefa.sh pair --check --chaos --require-traffic -- {PING_PONG}
+        \"$0\"/softefa.sh run -q --require-traffic -- softefa conformance record /tmp/card.json
         \"$0\"/softefa.sh run --check -- {bugs} unmapped_memory || echo $?' $SCRIPTS/arm64"
     ));
     outcome

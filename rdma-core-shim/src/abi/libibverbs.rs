@@ -3,6 +3,9 @@
 //! A module is named after a structure, and each constant in it is the offset in bytes of the field of
 //! that name. The objects that `efadv.h` creates are these same structures.
 
+/// A QP and a CQ each have a `pthread_mutex_t`, which is larger on arm64 than on x86-64.
+const MUTEX: usize = size_of::<libc::pthread_mutex_t>();
+
 /// The functions in this structure are members of its `ops`, a `struct ibv_context_ops`.
 pub mod ibv_context {
     pub const ALLOC_MW: usize = 64;
@@ -27,8 +30,8 @@ pub mod verbs_context {
 /// This structure starts with the fields of `struct ibv_cq`.
 pub mod ibv_cq_ex {
     pub const CONTEXT: usize = 0;
-    pub const START_POLL: usize = 144;
-    pub const NEXT_POLL: usize = 152;
+    pub const START_POLL: usize = super::MUTEX + 104;
+    pub const NEXT_POLL: usize = super::MUTEX + 112;
 }
 
 pub mod ibv_qp {
@@ -41,10 +44,10 @@ pub mod ibv_qp {
 
 /// This structure starts with a `struct ibv_qp`.
 pub mod ibv_qp_ex {
-    pub const WR_ID: usize = 168;
-    pub const WR_START: usize = 320;
-    pub const WR_COMPLETE: usize = 328;
-    pub const WR_ABORT: usize = 336;
+    pub const WR_ID: usize = super::MUTEX + 128;
+    pub const WR_START: usize = super::MUTEX + 280;
+    pub const WR_COMPLETE: usize = super::MUTEX + 288;
+    pub const WR_ABORT: usize = super::MUTEX + 296;
 }
 
 /// `struct ibv_qp_init_attr_ex` starts with the same fields.
