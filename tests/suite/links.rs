@@ -29,7 +29,12 @@ pub fn add(suite: &mut Suite) {
         let name = scenario.name;
         suite.add(Tier::Quick, Stack::Debian13, &format!("links::{name}"), || across_a_link(name));
     }
-    suite.add_all(Tier::Quick, Stack::Debian13, "links", cases![a_guest_reaches_another_host]);
+    suite.add_all(
+        Tier::Quick,
+        Stack::Debian13,
+        "links",
+        cases![a_guest_reaches_another_host, keys_and_qp_numbers_differ_between_hosts],
+    );
     suite.add_all(
         Tier::Quick,
         Stack::Conda,
@@ -160,6 +165,11 @@ fn a_run_covers_its_processes_on_another_host() {
     run(&format!("{bugs} unmapped_memory")).exited(125).said("misuse[unmapped-memory] b").said("(bugs.c:");
     assert!(run(&format!("{bugs} unmapped_memory fixed")).succeeded().total("tx_pkts") > 0);
     run("true").exited(125).said("no card carried data");
+}
+
+fn keys_and_qp_numbers_differ_between_hosts() {
+    let numbers = sandbox::script(Stack::Debian13, "links/numbers.sh").succeeded().stdout;
+    assert_eq!(numbers.lines().collect::<std::collections::HashSet<_>>().len(), 4, "{numbers}");
 }
 
 fn a_guest_reaches_another_host() {

@@ -12,6 +12,7 @@ publish() { printf '10.2.0.%s hubs.softefa.svc\n' "$@" >hosts; }
 links_of() { on "$1" softefa status | sed -n 's/^\(.*link.* with [^:]*\).*/\1/p' | sort | xargs; }
 await_links() { until [ "$(links_of "$1")" = "$2" ]; do sleep 0.1; done; }
 start() {
+	# shellcheck disable=SC2016 # The inner shell expands these.
 	on "$1" sh -c 'echo $$ >"$0"; exec softefa "$@"' "hub$1.pid" "${arguments[@]}" &
 	on "$1" softefa status --wait 60 >/dev/null
 }
