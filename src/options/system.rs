@@ -8,7 +8,7 @@ pub struct SystemOptions {
     /// Act as this version of Linux, such as 5.10 [default: the newest]
     #[arg(long, value_name = "VERSION")]
     linux: Option<Version>,
-    /// Act as this release of Amazon's EFA driver, such as 2.8.0 [default: the kernel's own]
+    /// Act as this release of Amazon's EFA driver, such as 2.8.0 [default: the newest, or with --linux the kernel's own]
     #[arg(long, value_name = "VERSION")]
     efa_driver: Option<Version>,
     /// Leave out the device files of these cards, as in 0,2 or all

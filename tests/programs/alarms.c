@@ -103,6 +103,13 @@ static void notify(int times)
 		EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE_WITH_IMM, span(&sender, 0, 8), 0), OK);
 }
 
+/* A write is acknowledged before its CQE is written, but the next write only after that. */
+static void notify_and_wait(int times)
+{
+	notify(times);
+	EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE, span(&sender, 0, 8), 0), OK);
+}
+
 static void overflow(void)
 {
 	EQUAL(outcome(&sender, IBV_WR_RDMA_WRITE_WITH_IMM, span(&sender, 0, 8), 0), ABORTED);
@@ -123,10 +130,10 @@ static int poll_batch(int most)
 SCENARIO(batches_that_empty_the_cq)
 {
 	open_small_cq();
-	notify(1);
+	notify_and_wait(1);
 	EQUAL(poll_batch(1), 1);
 	for (int round = 0; round < ROUNDS; round++) {
-		notify(2 * DEPTH);
+		notify_and_wait(2 * DEPTH);
 		EQUAL(poll_batch(1000), 2 * DEPTH);
 	}
 }
@@ -138,7 +145,7 @@ SCENARIO(a_cq_that_the_program_reads_itself)
 	poll_in_vain(target.receive_cq);
 	EQUAL(efadv_query_cq(target.receive_cq, &ring, sizeof(ring)), 0);
 	for (unsigned i = 0; i < 5 * ring.num_entries; i++) {
-		notify(1);
+		notify_and_wait(1);
 		const uint8_t *flags = &ring.buffer[i % ring.num_entries * ring.entry_size + 3];
 		EQUAL(__atomic_load_n(flags, __ATOMIC_ACQUIRE) & 1, !(i & ring.num_entries));
 	}

@@ -11,8 +11,9 @@ use crate::{Suite, Tier, cases, install, pyverbs, scenarios};
 const SOFTEFA: &str = "/mnt/x86_64/bin/softefa";
 const PING_PONG: &str = "fi_pingpong -p efa -e rdm -c";
 
-/// It fills every table of the card, which takes five minutes under emulation.
-const TOO_SLOW: &str = "limits_hold_across_processes_and_return_at_death";
+/// These make many thousands of objects, which takes minutes under emulation.
+const TOO_SLOW: [&str; 2] =
+    ["limits_hold_across_processes_and_return_at_death", "opening_and_closing_leaks_nothing"];
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 enum Through {
@@ -51,7 +52,8 @@ fn build(name: &str, arguments: &str) -> String {
 
 fn verbs(through: Through, kernel: &str, page: u32) {
     let program = build(&format!("scenarios-{page}"), &format!("-DPAGE_BYTES={page} scenarios/*.c"));
-    let scenarios = scenarios::all().into_iter().filter(|it| it.rdma_core <= 56 && it.name != TOO_SLOW);
+    let scenarios =
+        scenarios::all().into_iter().filter(|it| it.rdma_core <= 56 && !TOO_SLOW.contains(&it.name));
     let scenarios = scenarios.filter(|it| through == Through::Shim || !it.has(Property::NoGuest));
     let names = scenarios.map(|it| it.name).collect::<Vec<_>>().join(" ");
     let (options, script) = match through {

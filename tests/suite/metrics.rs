@@ -19,7 +19,7 @@ fn they_are_those_of_status_for_one_host() {
     let (sent, status) = (outcome.bytes("b", "a", &["send"]), outcome.report());
     let card = status["cards"].as_array().unwrap().iter().find(|it| it["node"] == "a").unwrap();
     let received = &card["counters"]["rx_bytes"];
-    assert!(received.as_u64() > Some(10_000_000) && !outcome.stdout.contains("node=\"b\""));
+    assert!(sent > 0 && received.as_u64() >= Some(sent) && !outcome.stdout.contains("node=\"b\""));
     outcome
         .printed(&format!("softefa_traffic_bytes_total{{from=\"b\",operation=\"send\",to=\"a\"}} {sent}\n"))
         .printed(&format!("softefa_card_rx_bytes_total{{device=\"rdmap79s0\",node=\"a\"}} {received}\n"))

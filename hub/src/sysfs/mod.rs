@@ -22,8 +22,8 @@ use softefa_os::public_files::{make_public_directory, write_public_file};
 
 /// The kernel keeps a counter's value for 10 ms, which it rounds up to three ticks of 4 ms.
 const LIFESPAN_MS: u32 = 12;
-/// A node has this release of amzn-drivers, unless it was given a driver or a kernel.
-const NEWEST_DRIVER: Version = Version(3, 1);
+/// A node that was given no driver and no kernel has every feature, and so shows the release that is taken to have them.
+const NEWEST_DRIVER: Version = Version(3, 2);
 /// This is the size of Linux 7.3's `efa.ko` in memory.
 const MODULE_BYTES: u32 = 118_784;
 const DMA_BITS: u32 = 48;
