@@ -5,8 +5,13 @@ use crate::stack::{self, Stack};
 use crate::{Suite, Tier, cases};
 
 pub fn add(suite: &mut Suite) {
+    suite.add_all(
+        Tier::Full,
+        Stack::Conda,
+        "conformance",
+        cases![the_kernels_driver_answers_as_the_shim_does],
+    );
     let cases: &[(_, fn())] = cases![
-        the_kernels_driver_answers_as_the_shim_does,
         a_changed_profile_shows_just_its_change,
         a_fault_rule_shows_just_its_effect,
         a_profile_survives_the_round_trip,

@@ -26,11 +26,16 @@ const UNCHECKED: &str = "does_not_check_a_registration";
 pub fn add(suite: &mut Suite) {
     for (name, kind, rules) in PLANTED {
         // Each trial that hangs takes its whole time limit.
-        let tier = Tier::quick_if(kind != "hang" || name.ends_with("rail"));
+        let tier = Tier::quick_if(kind != "hang");
         suite.add(tier, Stack::Debian13, &format!("explore::{name}"), move || finds(name, kind, rules));
     }
+    suite.add_all(
+        Tier::Full,
+        Stack::Debian13,
+        "explore",
+        cases![stock_fi_pingpong_crashes_when_it_gets_no_cq],
+    );
     let cases: &[(_, fn())] = cases![
-        stock_fi_pingpong_crashes_when_it_gets_no_cq,
         a_known_bug_fails_nothing,
         a_budget_says_what_it_has_left_out,
         an_interrupt_reports_what_has_been_found,

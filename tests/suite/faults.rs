@@ -45,10 +45,10 @@ pub fn add(suite: &mut Suite) {
             one_dead_card_leaves_the_others_working,
             libfabric_fails_under_the_locked_memory_limit,
             rules_are_listed_and_those_of_a_run_end_with_it,
-            promised_blocks_arrive_intact,
-            a_guest_meets_the_same_rules
+            promised_blocks_arrive_intact
         ],
     );
+    suite.add_all(Tier::Full, Stack::Host, "faults", cases![a_guest_meets_the_same_rules]);
     suite.add(
         Tier::Quick,
         Stack::Debian13,

@@ -85,12 +85,9 @@ pub fn add(suite: &mut Suite) {
         Tier::Quick,
         Stack::Host,
         "gpus",
-        cases![
-            nvidia_smi_answers_and_only_on_request,
-            doctor_finds_a_static_cudart,
-            guests_write_from_gpu_to_gpu
-        ],
+        cases![nvidia_smi_answers_and_only_on_request, doctor_finds_a_static_cudart],
     );
+    suite.add_all(Tier::Full, Stack::Host, "gpus", cases![guests_write_from_gpu_to_gpu]);
     suite.add(Tier::Full, Stack::Host, "gpus::guests_write_from_gpu_to_gpu::iommu_6.12", || {
         between_guests("--iommu --kernel 6.12")
     });

@@ -28,7 +28,7 @@ pub fn add(suite: &mut Suite) {
         });
     }
     for (index, (operation, program)) in PROGRAMS.into_iter().enumerate() {
-        let (name, tier) = (program.split(' ').next().unwrap(), Tier::quick_if(index % 3 == 0));
+        let (name, tier) = (program.split(' ').next().unwrap(), Tier::quick_if(index == 0));
         suite.add(tier, Stack::Host, &format!("guest::to_guest::{name}"), move || {
             moved(&format!("softefa pair --vm --check --report report.json -- {program}"), operation);
         });

@@ -147,7 +147,7 @@ fn a_qemu_of_ones_own_takes_the_printed_options() {
 
 fn bad_options_are_refused_at_once() {
     for (arguments, cause) in [
-        ("vm --kernel 6.13 -- true", "give latest, 6.12, debug, debug-latest or a kernel image"),
+        ("vm --kernel 6.13 -- true", "give latest, latest-16k, 6.12, debug, debug-latest or a kernel image"),
         ("vm --kernel /etc/passwd -- true", "neither a bzImage nor a vmlinux"),
         ("vm --arch riscv -- true", "give x86-64 or arm64"),
         ("vm --arch aarch64 -- true", "needs this softefa built for arm64"),
