@@ -52,10 +52,13 @@ lint-rust:
 	cargo clippy --release $(WORKSPACE) --all-targets -- -D warnings
 
 # Only a build assembles, so the two libraries, which have all the assembly, are built too.
+# They are not linked, which under Zig takes the LTO of a release.
 ARM64 = --locked --target aarch64-unknown-linux-gnu.2.17 --target-dir target/arm64 --config profile.dev.debug=false
 lint-arm64:
 	$(WITH_CROSS) cargo-zigbuild clippy $(ARM64) --package softefa -- -D warnings
-	$(WITH_CROSS) cargo-zigbuild zigbuild $(ARM64) --package softefa-rdma-core-shim --package softefa-cuda
+	set -e; for library in rdma-core-shim cuda; do \
+		$(WITH_CROSS) cargo-zigbuild rustc $(ARM64) --package softefa-$$library --lib --crate-type rlib; \
+	done
 
 lint: setup
 	$(MAKE) lint-rust lint-arm64
