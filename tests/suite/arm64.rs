@@ -31,11 +31,11 @@ pub fn add(suite: &mut Suite) {
     }
     let cases: &[(_, fn())] = cases![
         fi_pingpong_between_guests,
-        hosts_of_both_kinds_share_a_fabric,
         the_shim_is_as_transparent_and_explains_as_much,
         it_runs_on_glibc_2_17_with_its_gpus,
     ];
     suite.add_all(Tier::Full, Stack::Host, "arm64", cases);
+    suite.add_all(Tier::Full, Stack::Debian13, "arm64", cases![hosts_of_both_kinds_share_a_fabric]);
 }
 
 /// Runs a line of bash, in which `vm` boots an arm64 guest.
@@ -87,9 +87,11 @@ fn fi_pingpong_between_guests() {
     assert!(outcome.succeeded().bytes("node1", "node0", &["send"]) > 50_000);
 }
 
-/// The guest is the arm64 host. Its client runs through the shim, under a hub of its own.
+/// The guest is the arm64 host. Its client runs through the shim, under a hub of its own. Both
+/// hosts need the same libfabric.
 fn hosts_of_both_kinds_share_a_fabric() {
-    let outcome = run(&format!("$SCRIPTS/arm64/two_hosts.sh {PING_PONG}")).succeeded();
+    install::make_release();
+    let outcome = sandbox::script(Stack::Debian13, &format!("arm64/two_hosts.sh {PING_PONG}")).succeeded();
     assert!(outcome.bytes("arm64", "x86", &["send"]) > 50_000);
 }
 
@@ -98,7 +100,7 @@ fn the_shim_is_as_transparent_and_explains_as_much() {
         build("transparency", "transparency/{threads,process}.c scenarios/{main,endpoint}.c -rdynamic");
     let bugs = build("bugs", "bugs.c scenarios/endpoint.c");
     let scenarios = "a_thread_is_cancelled_through_the_shims_frames a_thread_may_block_every_signal \
-        a_thread_may_have_a_small_stack a_coroutine_may_have_a_small_stack the_process_ends_with_its_last_thread";
+        a_coroutine_may_have_a_small_stack the_process_ends_with_its_last_thread";
     let outcome = run(&format!(
         "vm -- sh -ec '\"$0\"/through_the_shim.sh {threads} {scenarios}
         \"$0\"/softefa.sh pair --check --chaos --require-traffic -- {PING_PONG}

@@ -182,10 +182,15 @@ fn advice_leads_to_the_cards(stack: Stack, name: &str, prefix: &str) {
 fn go_programs_are_told_what_they_cannot_see() {
     let with = |cgo: u8, source: &str, script: &str| {
         let build = format!("CGO_ENABLED={cgo} CC=gcc go build -o app /mnt/programs/go/{source}.go");
-        sandbox::run(Stack::Go, &format!("{build}; softefa run -- ./app; {script}"))
+        sandbox::run(Stack::Go, &format!("{build}; softefa run -- ./app || echo \"it counts $?\"; {script}"))
     };
     let cause = "./app is a Go program that makes its system calls without libc";
-    with(0, "plain", "softefa doctor ./app").exited(1).said(cause).printed(cause);
+    with(0, "plain", "softefa doctor ./app")
+        .exited(1)
+        .said(cause)
+        .printed(cause)
+        .printed("it counts 1\n")
+        .printed("but not open one");
     with(1, "cgo", "softefa doctor ./app")
         .succeeded()
         .printed("C sees 1 and Go sees 0")

@@ -253,8 +253,8 @@ SCENARIO(commands_fail_or_stall_and_limits_fall)
 	EQUAL(state_of(a.qp), IBV_QPS_RTS);
 	CHECK(pd && seconds() - start >= 0.1);
 
-	/* The two endpoints have 2048 pages. */
-	FAULT("add max-qp=2,max-ah=2,max-pages=2050");
+	/* The two endpoints have 8 MiB. */
+	FAULT("add max-qp=2,max-ah=2,max-pages=$(((8 << 20) / $(getconf PAGESIZE) + 2))");
 	struct ibv_qp_init_attr qp = { .send_cq = a.send_cq, .recv_cq = a.send_cq, .cap = { 1, 1, 1, 1, 0 }, .qp_type = IBV_QPT_UD };
 	REFUSED(ibv_create_qp(a.pd, &qp), ENOMEM);
 	REFUSED(create_ah(pd, a.peer.gid), ENOMEM);

@@ -33,7 +33,7 @@ SCENARIO(a_region_has_any_alignment_and_its_own_iova)
 
 SCENARIO(a_memfd_is_reached_without_the_programs_mapping)
 {
-	enum { OFFSET = PAGE + 8, LENGTH = 30000, IOVA = 0x5008 };
+	enum { OFFSET = PAGE + 8, LENGTH = 30000, IOVA = 5 * PAGE + 8 };
 	static uint8_t bytes[LENGTH];
 	struct endpoint a, b;
 	open_pair(&a, &b, (struct options){ 0 });
