@@ -19,7 +19,7 @@ use zerocopy::FromZeros;
 
 use crate::ffi::ffi_guard;
 use crate::heap::keep_reserve;
-use crate::linkage::own_close;
+use crate::system_calls::own_close;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {

@@ -29,6 +29,7 @@ mod refusals;
 mod run;
 mod signals;
 mod substitutes;
+mod system_calls;
 mod trampoline;
 
 /// ASan refuses to start after another library, which might hide `malloc` from it. This library does not.

@@ -15,7 +15,7 @@ use softefa_verbs::node::Node;
 use crate::descriptors::real_link_target;
 use crate::device::{self, Status, card_of, patch_stat};
 use crate::ffi::{bytes, ffi_guard};
-use crate::linkage::own_open;
+use crate::system_calls::own_open;
 
 type Path = *const c_char;
 

@@ -10,7 +10,7 @@ use az::SaturatingAs;
 use libc::{AT_FDCWD, AT_SYMLINK_NOFOLLOW, syscall};
 use rustix::process::{Resource, getrlimit};
 
-use crate::linkage::{own_close, system_call};
+use crate::system_calls::{own_close, system_call};
 
 /// Returns null for any other function.
 pub fn of(name: &str) -> *mut c_void {

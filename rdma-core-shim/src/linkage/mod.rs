@@ -8,51 +8,16 @@
 mod symbols;
 mod unwinder;
 
-use std::ffi::{c_char, c_int, c_long, c_void};
-
-use az::WrappingAs;
+use std::ffi::{c_int, c_void};
 
 pub use self::unwinder::load as load_unwinder;
 use crate::ffi::errno;
-
-/// Makes a system call whose result libc's function of the same name passes on as it is.
-///
-/// # Safety
-///
-/// The arguments are those of that function.
-pub unsafe extern "C" fn system_call<const NUMBER: c_long>(
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-) -> c_long {
-    // SAFETY: the arguments are those of the function that this stands in for.
-    unsafe { libc::syscall(NUMBER, a, b, c, d, e) }
-}
+use crate::system_calls::system_call;
 
 unsafe extern "C" fn clock_nanosleep(clock: usize, flags: usize, time: usize, left: usize) -> c_int {
     // SAFETY: the arguments are those of the function that this stands in for.
     let result = unsafe { system_call::<{ libc::SYS_clock_nanosleep }>(clock, flags, time, left, 0) };
     if result == 0 { 0 } else { errno() }
-}
-
-/// The shim exports `open` and `close`, so those choose these two for themselves.
-///
-/// # Safety
-///
-/// `path` is a C string.
-pub unsafe fn own_open(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
-    // SAFETY: the caller promises a C string.
-    unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, flags, mode) }.wrapping_as()
-}
-
-/// # Safety
-///
-/// The caller owns `fd`.
-pub unsafe fn own_close(fd: c_int) -> c_int {
-    // SAFETY: the caller gives the descriptor up.
-    unsafe { libc::syscall(libc::SYS_close, fd) }.wrapping_as()
 }
 
 /// glibc's own is a static function with a strong reference to this one, which is from the Linux Standard Base.
