@@ -479,6 +479,8 @@ impl Node {
     /// Delivers one of the packets in flight, and its ACK. Returns whether there was any.
     pub fn deliver(&mut self, to: &mut Node, choice: usize) -> bool {
         self.step();
+        // Time passes at both ends, or the receiver would take every retransmission for older than its QP.
+        to.machine.clock.set(to.machine.clock.get().max(self.machine.clock.get()));
         let Some(index) = choice.checked_rem(self.cable.in_flight.len()) else { return false };
         let (header, context, slot, trailer) = self.cable.in_flight.remove(index);
         let mut ack = None;
