@@ -29,6 +29,8 @@ pub fn add(suite: &mut Suite) {
             a_terminal_stays_a_terminal,
             a_missing_program_gives_127,
             a_signal_ends_a_guest_that_hangs,
+            a_boot_that_never_ends_is_reported,
+            the_clocksource_watchdog_is_off,
             switching_off_early_fails,
             a_stray_breakpoint_gets_one_more_boot,
             an_edited_driver_replaces_the_kernels,
@@ -73,7 +75,21 @@ fn a_signal_reaches_the_command_and_nothing_is_left() {
 }
 
 fn a_signal_ends_a_guest_that_hangs() {
-    script("launcher/hung_guest.sh").succeeded().printed("status 143");
+    script("launcher/hung_guest.sh").succeeded().printed("status 143").said("did not answer a signal");
+}
+
+fn a_boot_that_never_ends_is_reported() {
+    script("launcher/endless_boot.sh").succeeded().said("Waiting for root device").printed("status 143");
+}
+
+/// Linux 7 can deadlock in it while it boots.
+fn the_clocksource_watchdog_is_off() {
+    let count = |options| {
+        let script = format!("softefa vm {options} --share $SCRIPTS -- $SCRIPTS/launcher/watchdog_runs.sh");
+        run(&script).succeeded().stdout.trim().parse::<u32>().unwrap()
+    };
+    assert_eq!(count(""), 0);
+    assert!(count("--append tsc=watchdog") > 0);
 }
 
 fn the_time_limit_ends_everything() {
@@ -106,6 +122,7 @@ fn a_stray_breakpoint_gets_one_more_boot() {
     let outcome =
         script("launcher/breakpoint.sh").exited(125).said("Oops: int3").said("the guest's kernel panicked");
     assert_eq!((&*outcome.stdout, outcome.stderr.matches("booting again").count()), ("ran\n", 2));
+    script("launcher/breakpoint_in_worker.sh").succeeded().printed("ran").said("booting again");
 }
 
 fn an_edited_driver_replaces_the_kernels() {

@@ -104,7 +104,7 @@ pub fn run_beside_docker(script: &str) -> Outcome {
     command.env("PATH", format!("{}:{}", wrappers.path().display(), std::env::var("PATH").unwrap()));
     command.env("SOURCE", SOURCE).env("STAGE", &*STAGE).env("STACKS", stack::directory());
     command.env("SCRIPTS", STAGE.join("scripts"));
-    outcome_of(&mut command, out.path())
+    outcome_of(&mut command, script, out.path())
 }
 
 /// Runs a file of `tests/scripts`. `words` is its path there and its arguments, as a shell would read them.
@@ -175,15 +175,15 @@ pub fn run_with(stack: Stack, options: &[&str], script: &str) -> Outcome {
         &format!("PATH=/mnt/bin:/mnt/built:{conda}/usr/bin:/usr/sbin"),
     ]);
     command.args(["bash", "-c", &format!("set -euo pipefail; [ $UID != 0 ]\n{script}")]);
-    outcome_of(&mut command, out.path())
+    outcome_of(&mut command, script, out.path())
 }
 
-fn outcome_of(command: &mut Command, out: &Path) -> Outcome {
+fn outcome_of(command: &mut Command, script: &str, out: &Path) -> Outcome {
     let output = command.stdin(Stdio::null()).output().expect("cannot run bwrap; run `make setup`");
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Outcome {
         status: output.status.code().unwrap_or_else(|| {
-            panic!("over the time limit:\n{}\n{}", text(&output.stdout), text(&output.stderr))
+            panic!("over the time limit: {script}\n{}\n{}", text(&output.stdout), text(&output.stderr))
         }),
         stdout: text(&output.stdout),
         stderr: text(&output.stderr),

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,16 +14,20 @@ use nix::sys::signal::{SigSet, Signal};
 use softefa_os::stderr::say;
 
 use super::console::{Console, Report};
+use super::init_channel::InitChannel;
 use super::vm::{RunningVm, children_errors};
 use super::{Accelerator, Ending, LISTENING, Role, Spec, calls, debugger, is_listening};
-use crate::channel;
-use crate::channel::{CHUNK, FromGuest, Stream, ToGuest};
+use crate::channel::{FromGuest, ToGuest};
 use crate::server::{Server, SlotChange};
 
 const TERMINATING_SIGNALS: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
 /// A guest has this long to confirm a signal, or to finish printing its panic.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(30);
+/// A boot that has taken this long when it is interrupted may have been stuck.
+const SLOW_BOOT: Duration = Duration::from_secs(20);
+/// After this long the user is told at once. The boot goes on, since the host may only be busy.
+const VERY_SLOW_BOOT: Duration = Duration::from_secs(120);
 const TICK: Duration = Duration::from_millis(20);
 const MAX_RESETS: u8 = 4;
 const LONGEST_LINE: u64 = 4096;
@@ -66,7 +70,12 @@ pub struct EventLoop<'a> {
     /// This is the last signal that asked for the end.
     interrupted_by: Option<Signal>,
     deadline: Option<Instant>,
+    is_emulated: bool,
     may_boot_again: bool,
+    /// A boot that has met a stale breakpoint is given up then, unless the kernel halts first.
+    boot_again_at: Option<Instant>,
+    /// This is `None` under a debugger, and once the user has been told that the boot is slow.
+    boot_began: Option<Instant>,
     /// The driver may probe once the guest has stopped for the debugger.
     is_stopping: bool,
     coverage: HashMap<String, Vec<u8>>,
@@ -91,7 +100,10 @@ impl<'a> EventLoop<'a> {
             is_stopping: false,
             coverage: HashMap::new(),
             coverage_bytes: 0,
-            may_boot_again: matches!(accelerator, Accelerator::Tcg),
+            is_emulated: matches!(accelerator, Accelerator::Tcg),
+            may_boot_again: true,
+            boot_again_at: None,
+            boot_began: (!spec.gdb).then(Instant::now),
         };
         event_loop.relay(std::iter::from_fn(move || forwarded.wait().ok().map(Event::Signal)));
         Ok(event_loop)
@@ -119,7 +131,8 @@ impl<'a> EventLoop<'a> {
             has(r#""RESET""#).then_some(Event::Reset).or(has(r#""STOP""#).then_some(Event::Stopped))
         }));
         self.relay(lines(console).map(Event::Console).chain([Event::QemuEnded]));
-        let init = InitChannel::connect(channel, self)?;
+        let (init, messages) = InitChannel::connect(channel)?;
+        self.relay(messages.map(Event::Message));
         let followed = self.follow(&init, &qmp, server);
         drop(children);
         followed.and_then(|()| self.verdict())
@@ -142,12 +155,14 @@ impl<'a> EventLoop<'a> {
                 Ok(Event::QemuEnded) => self.deadline = Some(Instant::now() + 10 * TICK),
                 Err(_) => {}
             }
-            if self.console.has_halted && self.hit_stale_breakpoint() {
-                self.boot_again(qmp)?;
-            } else if self.console.panic.is_some() {
-                let timeout = if self.hit_stale_breakpoint() { POWER_OFF_TIMEOUT } else { REPLY_TIMEOUT };
-                self.deadline.get_or_insert(Instant::now() + timeout);
+            if self.may_boot_again && !self.has_started() && self.may_have_met_stale_breakpoint() {
+                self.boot_again_when_quiet(qmp)?;
+                continue;
             }
+            if self.console.panic.is_some() {
+                self.deadline.get_or_insert(Instant::now() + REPLY_TIMEOUT);
+            }
+            self.report_boot_slower_than(VERY_SLOW_BOOT);
             let awaits_server =
                 matches!(&self.spec.role, Role::ClientOf(server) if !is_listening(server.as_ref()));
             if matches!(self.phase, Phase::Ready) && !awaits_server {
@@ -166,14 +181,37 @@ impl<'a> EventLoop<'a> {
         Ok(())
     }
 
-    /// Linux patches its own code through a breakpoint. Under TCG a CPU can still hit one that has gone.
-    fn hit_stale_breakpoint(&self) -> bool {
-        self.may_boot_again
-            && matches!(self.phase, Phase::Booting { .. })
-            && self.console.first_report().is_some_and(|report| report.starts_with("Oops: int3"))
+    fn report_boot_slower_than(&mut self, limit: Duration) {
+        if matches!(self.phase, Phase::Booting { .. })
+            && let Some(began) = self.boot_began.take_if(|it| it.elapsed() > limit)
+        {
+            self.show_console_as(&format!(
+                "the guest has not finished booting after {} s",
+                began.elapsed().as_secs()
+            ));
+        }
     }
 
-    fn boot_again(&mut self, mut qmp: &UnixStream) -> io::Result<()> {
+    fn has_started(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::PoweringOff(_))
+    }
+
+    fn show_console_as(&self, reason: &str) {
+        self.console.show();
+        say(format_args!("{}: {reason}", self.spec.node));
+    }
+
+    /// Linux patches its own code through a breakpoint. Under TCG a CPU can still hit one that has gone.
+    fn may_have_met_stale_breakpoint(&self) -> bool {
+        self.is_emulated && self.console.first_report().is_some_and(|report| report.starts_with("Oops: int3"))
+    }
+
+    /// Waits for the end of the oops, so that the next boot gets none of its lines. Not every oops ends in a panic.
+    fn boot_again_when_quiet(&mut self, mut qmp: &UnixStream) -> io::Result<()> {
+        let at = *self.boot_again_at.get_or_insert(Instant::now() + POWER_OFF_TIMEOUT);
+        if !self.console.has_halted && Instant::now() < at {
+            return Ok(());
+        }
         say(format_args!(
             "{}: booting again, since the kernel met a stray breakpoint under TCG",
             self.spec.node
@@ -181,11 +219,11 @@ impl<'a> EventLoop<'a> {
         self.console = Console::default();
         self.phase = Phase::Booting { resets: 0 };
         self.may_boot_again = false;
-        self.deadline = None;
         qmp.write_all(br#"{"execute": "system_reset"}"#)
     }
 
     fn on_reset(&mut self) -> Result<()> {
+        self.boot_began = (!self.spec.gdb).then(Instant::now);
         // A reboot takes two resets, since the firmware makes one of its own.
         self.phase = match self.phase {
             Phase::Booting { resets: MAX_RESETS } => {
@@ -256,13 +294,25 @@ impl<'a> EventLoop<'a> {
     }
 
     fn verdict(&mut self) -> Result<Ending> {
+        if self.may_have_met_stale_breakpoint() {
+            say(format_args!(
+                "{}: under TCG an `Oops: int3` can be QEMU's fault, which --cpus 1 avoids",
+                self.spec.node
+            ));
+        }
         if let Some(reason) = &self.console.panic {
             self.console.show();
             bail!("the guest's kernel panicked: {reason}");
         }
+        self.report_boot_slower_than(SLOW_BOOT);
         let ending = match (std::mem::replace(&mut self.phase, Phase::Ready), self.interrupted_by) {
             (Phase::PoweringOff(ending), _) => ending,
-            (_, Some(signal)) => Ok(Ending::Exited(128 + signal as u8)),
+            (phase, Some(signal)) => {
+                if matches!(phase, Phase::Running) && self.deadline.is_some() {
+                    self.show_console_as("the guest did not answer a signal, so its kernel may be hung");
+                }
+                Ok(Ending::Exited(128 + signal as u8))
+            }
             (_, None) => match children_errors() {
                 errors if errors.is_empty() => {
                     Err(anyhow!("the guest was switched off before the command ended"))
@@ -284,80 +334,4 @@ fn lines(from: impl Read) -> impl Iterator<Item = Vec<u8>> {
         let mut line = Vec::new();
         (from.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).ok()? > 0).then_some(line)
     })
-}
-
-/// The channel to the guest's init. The command's streams have threads of their own, so that a
-/// slow reader or a hung guest never delays a signal.
-#[derive(Clone)]
-struct InitChannel(Sender<ToGuest>);
-
-impl InitChannel {
-    fn connect(port: UnixStream, event_loop: &EventLoop) -> io::Result<Self> {
-        let (sender, outgoing) = mpsc::channel();
-        let init = Self(sender);
-        let writer = port.try_clone()?;
-        thread::spawn(move || outgoing.iter().try_for_each(|message| channel::send(&writer, &message)));
-
-        let duplicate = |fd: BorrowedFd| fd.try_clone_to_owned().map(File::from);
-        let stdin = duplicate(io::stdin().as_fd())?;
-        let mut stdout = Some(duplicate(io::stdout().as_fd())?);
-        let mut stderr = Some(duplicate(io::stderr().as_fd())?);
-        let (request_input, input_requests) = mpsc::sync_channel(1);
-        let for_input = init.clone();
-        thread::spawn(move || {
-            for () in input_requests {
-                for_input.send(ToGuest::Input(read_input(&stdin)));
-            }
-        });
-        let for_output = init.clone();
-        event_loop.relay(channel::messages(port).filter_map(move |message| {
-            match message {
-                FromGuest::WantsInput => _ = request_input.try_send(()),
-                FromGuest::Output(stream, bytes) => {
-                    let file = if stream == Stream::Stdout { &mut stdout } else { &mut stderr };
-                    for_output.write_output(file, stream, &bytes);
-                }
-                message => return Some(Event::Message(message)),
-            }
-            None
-        }));
-        Ok(init)
-    }
-
-    fn send(&self, message: ToGuest) {
-        let _ = self.0.send(message);
-    }
-
-    fn write_output(&self, to: &mut Option<File>, stream: Stream, bytes: &[u8]) {
-        if to.as_ref().is_some_and(|file| write_blocking(file, bytes).is_err()) {
-            *to = None;
-            self.send(ToGuest::Close(stream));
-        }
-    }
-}
-
-/// Writes all the bytes, even if another process has made the file non-blocking.
-fn write_blocking(mut to: &File, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match to.write(bytes) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => thread::sleep(TICK),
-            written => bytes = &bytes[written?..],
-        }
-    }
-    Ok(())
-}
-
-/// Returns no bytes at the end of the input. In a background job it waits for the terminal, where a plain
-/// read would stop the process.
-fn read_input(mut stdin: &File) -> Vec<u8> {
-    let _ = SigSet::from(Signal::SIGTTIN).thread_block();
-    let mut buffer = vec![0; CHUNK];
-    loop {
-        match stdin.read(&mut buffer) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EIO | libc::EAGAIN)) => {
-                thread::sleep(5 * TICK)
-            }
-            length => return buffer[..length.unwrap_or(0)].to_vec(),
-        }
-    }
 }

@@ -12,6 +12,7 @@ mod disk;
 mod ethernet;
 mod event_loop;
 mod gpus;
+mod init_channel;
 mod initramfs;
 mod job;
 mod kernel_findings;

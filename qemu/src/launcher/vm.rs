@@ -16,12 +16,15 @@ use rustix::process::{Signal, getegid, geteuid, set_parent_process_death_signal}
 use super::ethernet::Ethernet;
 use super::{Accelerator, Spec, debugger, initramfs};
 use crate::channel;
-use crate::image::{Kernel, Qemu, Root};
+use crate::image::{Arch, Kernel, Qemu, Root};
 use crate::server::qemu_options;
 
 const CHILDREN_LOG: &str = "helpers.log";
 /// The console shows warnings and worse. After a panic the kernel halts, for the launcher to see.
 const KERNEL_OPTIONS: &str = "loglevel=5 panic=0 mitigations=off no_timer_check printk.devkmsg=on";
+/// The clocksource watchdog of Linux 7 waits for the other CPU with interrupts off. Early in a boot its time-out counts
+/// jiffies, and so never ends if that CPU is in `stop_machine`.
+const X86_OPTIONS: &str = "tsc=nowatchdog";
 /// `--check` turns on what a stock kernel has for finding bugs. Drivers use the general caches, and watching the
 /// others too would make a guest much slower.
 const CHECK_OPTIONS: &str = "slab_debug=FZPU,kmalloc-* page_poison=1 kfence.sample_interval=10";
@@ -190,6 +193,7 @@ impl VmConfig<'_> {
         let spec = self.machine.spec;
         let init = format!("rdinit={} LD_LIBRARY_PATH={}", channel::INIT, channel::LIBRARIES);
         let optional = [
+            (spec.arch == Arch::X86_64, X86_OPTIONS),
             (spec.iommu, "intel_iommu=on"),
             (spec.gdb, "nokaslr"),
             (spec.check && !self.kernel.is_debug, CHECK_OPTIONS),
