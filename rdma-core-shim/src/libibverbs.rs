@@ -242,21 +242,22 @@ unsafe fn post_send(call: Call) -> isize {
         result = call.proceed();
         // SAFETY: a call that fails has stored the first request that it did not post.
         let end = if as_int(result) == 0 { 0 } else { unsafe { field(bad_wr, 0) } };
-        Posted::List(std::iter::from_fn(move || {
+        std::iter::from_fn(move || {
             let request = Some(wr).filter(|&wr| wr != end && wr != 0)?;
             // SAFETY: the library has just read this request.
             wr = unsafe { field(request, ibv_send_wr::NEXT) };
             // SAFETY: as above.
             Some(unsafe { field(request, ibv_send_wr::WR_ID) })
-        }))
+        })
     };
     tsan::before_post();
-    ffi_guard(|| progress::post(call.engine(), number, ring));
+    ffi_guard(|| progress::post_list(call.engine(), number, ring));
     refusals::posted(call.engine(), "post_send", number, result)
 }
 
 fn wr_start(call: Call) -> isize {
     let [qp, ..] = *call.arguments;
+    ffi_guard(|| progress::before_batch(call.engine()));
     calls::began_batch(qp as u64);
     call.proceed()
 }

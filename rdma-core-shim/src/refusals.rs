@@ -18,12 +18,14 @@ use crate::abi::libibverbs::{
     IBV_QPT_RAW_PACKET, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_XRC_RECV, IBV_QPT_XRC_SEND, ibv_context,
     ibv_qp_init_attr, verbs_context,
 };
+use crate::device::card_of;
 use crate::ffi::{errno, ffi_guard};
 use crate::trampoline::{Call, Hook, as_int, wrap};
 
 /// `struct verbs_ex_private`, in libibverbs' `ibverbs.h`, is longer than this (80 words in rdma-core 44).
 /// Its operations are in alphabetical order, so those that attach and create lie within these words.
 const PRIVATE_WORDS: usize = 64;
+const NO_SRQ: Error = Error::Unsupported("shared receive queues");
 
 /// # Safety
 ///
@@ -31,8 +33,8 @@ const PRIVATE_WORDS: usize = 64;
 pub unsafe fn wrap_context(context: usize) {
     let slots: [(Option<usize>, Hook); _] = [
         (Some(context + ibv_context::ALLOC_MW), alloc_mw),
-        (context.checked_add_signed(verbs_context::CREATE_SRQ_EX), create_srq),
-        (context.checked_add_signed(verbs_context::CREATE_QP_EX), create_qp),
+        (context.checked_add_signed(verbs_context::CREATE_SRQ_EX), create_srq_ex),
+        (context.checked_add_signed(verbs_context::CREATE_QP_EX), create_qp_ex),
         (private_slot(context, ibv_context::COMPAT_CREATE_SRQ), create_srq),
         (private_slot(context, ibv_context::COMPAT_CREATE_QP), create_qp),
         (private_slot(context, ibv_context::COMPAT_ATTACH_MCAST), attach_mcast),
@@ -55,21 +57,47 @@ fn private_slot(context: usize, copy: usize) -> Option<usize> {
     matches.next().filter(|_| matches.next().is_none())
 }
 
+/// The first argument of a verb, which leads to its card.
+#[derive(Clone, Copy)]
+enum Subject {
+    Context,
+    /// It is a PD or a QP. Both start with a pointer to their context.
+    Object,
+}
+
+fn report(call: Call, subject: Subject, verb: &'static str, error: &Error) {
+    let [first, ..] = *call.arguments;
+    let context = match subject {
+        Subject::Context => Ok(first),
+        Subject::Object => read_from_program(first as u64),
+    };
+    let fd = context.and_then(|it: usize| read_from_program(it.wrapping_add(ibv_context::CMD_FD) as u64));
+    process::refused_by_library(fd.ok().and_then(card_of).unwrap_or(0), verb, error);
+}
+
 /// Runs a verb that fails with a null pointer and errno, and explains a failure that we have not caused.
-fn create(call: Call, verb: &'static str, explain: impl FnOnce() -> Error) -> isize {
+fn create(call: Call, subject: Subject, verb: &'static str, explain: impl FnOnce() -> Error) -> isize {
     // Asking clears any earlier refusal.
     has_refused();
     let result = call.proceed();
     if result == 0 && !has_refused() {
-        ffi_guard(|| process::refused_by_library(verb, &explain()));
+        ffi_guard(|| report(call, subject, verb, &explain()));
     }
     result
 }
 
 fn create_qp(call: Call) -> isize {
+    create_qp_in(call, Subject::Object)
+}
+
+fn create_qp_ex(call: Call) -> isize {
+    create_qp_in(call, Subject::Context)
+}
+
+fn create_qp_in(call: Call, subject: Subject) -> isize {
     let [_, attributes, ..] = *call.arguments;
     let qp_type = attributes.wrapping_add(ibv_qp_init_attr::QP_TYPE) as u64;
-    create(call, "create_qp", || match read_from_program(qp_type) {
+    create(call, subject, "create_qp", || match read_from_program(qp_type) {
         Ok(kind @ (IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV)) => {
             Error::Transport(kind)
         }
@@ -81,15 +109,19 @@ fn create_qp(call: Call) -> isize {
 }
 
 fn create_srq(call: Call) -> isize {
-    create(call, "create_srq", || Error::Unsupported("shared receive queues"))
+    create(call, Subject::Object, "create_srq", || NO_SRQ)
+}
+
+fn create_srq_ex(call: Call) -> isize {
+    create(call, Subject::Context, "create_srq", || NO_SRQ)
 }
 
 fn alloc_mw(call: Call) -> isize {
-    create(call, "alloc_mw", || Error::Unsupported("memory windows"))
+    create(call, Subject::Object, "alloc_mw", || Error::Unsupported("memory windows"))
 }
 
 fn attach_mcast(call: Call) -> isize {
-    ffi_guard(|| process::refused_by_library("attach_mcast", &Error::Unsupported("multicast")));
+    ffi_guard(|| report(call, Subject::Object, "attach_mcast", &Error::Unsupported("multicast")));
     call.proceed()
 }
 

@@ -7,7 +7,8 @@ use crate::{Suite, Tier, cases};
 const STACK: Stack = Stack::Debian13;
 
 /// Each scenario comes with the options of its run, and with what softefa must say.
-const SCENARIOS: [(&str, &str, &[&str]); 12] = [
+const SCENARIOS: [(&str, &str, &[&str]); 13] = [
+    ("a_thread_posts_while_another_has_a_batch_open", "", &[]),
     ("a_thread_gets_the_spin_lock_of_a_poller_on_its_core", "", &[]),
     ("a_pending_cancellation_waits_for_the_program", "--check --fault admin=reg_mr,stall=1ms", &[]),
     ("a_thread_is_cancelled_through_the_shims_frames", "", &[]),

@@ -256,3 +256,38 @@ SCENARIO(a_handler_jumps_out_of_a_verb)
 	}
 	EQUAL(ibv_poll_cq(a.send_cq, 1, &(struct ibv_wc){ 0 }), 0);
 }
+
+static volatile bool is_posting;
+
+static void *post_a_list(void *unused)
+{
+	struct ibv_sge buffer = span(&a, 0, 8);
+	struct ibv_send_wr *bad, request = { .wr_id = 2, .sg_list = &buffer, .num_sge = 1, .opcode = IBV_WR_SEND,
+		.send_flags = IBV_SEND_SIGNALED, .wr.ud = { a.ah, a.peer.qp, QKEY } };
+	is_posting = true;
+	EQUAL(ibv_post_send(a.qp, &request, &bad), 0);
+	return unused;
+}
+
+SCENARIO(a_thread_posts_while_another_has_a_batch_open)
+{
+	pthread_t thread;
+	open_pair(&a, &b, (struct options){ 0 });
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
+	for (int id = 1; id <= 2; id++)
+		post_receive(&b, id, span(&b, 8 * id, 8));
+	ibv_wr_start(qp);
+	qp->wr_id = 1;
+	qp->wr_flags = IBV_SEND_SIGNALED;
+	ibv_wr_send(qp);
+	ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.buffer, 8);
+	ibv_wr_set_ud_addr(qp, a.ah, a.peer.qp, QKEY);
+	EQUAL(pthread_create(&thread, NULL, post_a_list, NULL), 0);
+	do
+		usleep(100000);
+	while (!is_posting);
+	EQUAL(ibv_wr_complete(qp), 0);
+	EQUAL(pthread_join(thread, NULL), 0);
+	for (int count = 0; count < 2; count++)
+		EQUAL(next_completion(a.send_cq).status || next_completion(b.receive_cq).status, 0);
+}

@@ -35,6 +35,11 @@ impl MrHistory {
         locked(&self.0).by_key.insert(key, record);
     }
 
+    /// Takes back [`Self::deregistering`], when the command has failed.
+    pub fn kept(&self, key: Key) {
+        locked(&self.0).by_key.entry(key).and_modify(|record| record.deregistered = None);
+    }
+
     pub fn deregistering(&self, key: Key) {
         let call = Box::new((Backtrace::here(), Instant::now()));
         let Records { by_key, deregistered } = &mut *locked(&self.0);

@@ -197,8 +197,8 @@ impl Engine {
             }
             self.send_unsent();
         }
-        if let Some(hazard) = self.platform.memory.hazard.take() {
-            self.report_hazard(hazard);
+        if !self.platform.memory.hazards.get_mut().is_empty() {
+            self.report_hazards();
         }
         received
     }
@@ -247,12 +247,18 @@ impl Engine {
     }
 
     #[cold]
-    fn report_hazard(&self, hazard: Hazard) {
-        match hazard {
-            Hazard::StaleUse(stale_use) => self.report_stale_use(stale_use),
-            Hazard::Race { card, key, race } => self.platform.diagnostics.record(race.key(), false, || {
-                FindingDetail { card, key: Some(key), ..race.detail("a card") }
-            }),
+    fn report_hazards(&self) {
+        for hazard in self.platform.memory.hazards.take() {
+            match hazard {
+                Hazard::StaleUse(stale_use) => self.report_stale_use(stale_use),
+                Hazard::Race { card, key, race } => {
+                    self.platform.diagnostics.record(race.key(), false, || FindingDetail {
+                        card,
+                        key: Some(key),
+                        ..race.detail("a card")
+                    })
+                }
+            }
         }
     }
 

@@ -11,7 +11,7 @@ pub(crate) mod ranges;
 pub(crate) mod remaps;
 mod ring_reads;
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -82,7 +82,7 @@ pub(crate) struct ProcessMemory {
     gpu_buffers: FxHashMap<BufferId, GpuBuffer>,
     buffers: Slab<MmapRaw>,
     pub remaps: Option<Arc<RemapDetector>>,
-    pub hazard: Cell<Option<Hazard>>,
+    pub hazards: RefCell<Vec<Hazard>>,
     pub gpu_mrs: FxHashMap<Key, GpuMr>,
 }
 
@@ -144,7 +144,7 @@ impl ProcessMemory {
         if let Some(remaps) = &self.remaps
             && let Some(stale_use) = remaps.check_use(used.key, used.at.offset, used.length)
         {
-            self.hazard.set(Some(Hazard::StaleUse(stale_use)));
+            self.hazards.borrow_mut().push(Hazard::StaleUse(stale_use));
         }
         let gpu_mr = self.gpu_mrs.get(&used.key);
         if let Some(GpuMr { telemetry, card }) = gpu_mr {
@@ -155,7 +155,7 @@ impl ProcessMemory {
             && let Some(race) = Race::with(start..start + used.length as u64, used.direction)
         {
             let card = gpu_mr.map(|mr| mr.card).or_else(|| remaps.card_of(used.key)).unwrap_or(0);
-            self.hazard.set(Some(Hazard::Race { card, key: used.key, race: race.into() }));
+            self.hazards.borrow_mut().push(Hazard::Race { card, key: used.key, race: race.into() });
         }
         // What orders a peer's access lies in another process, where the sanitizer cannot see it.
         if !used.is_remote && used.at.backing == Backing::Host {

@@ -32,7 +32,7 @@ enum Source {
 }
 
 impl Source {
-    /// A file system in memory has no block device, and so has the major number zero.
+    /// Only a file system on a block device has a major number, so btrfs and NFS pass for memory too.
     fn of(inode: u64, major: u32) -> Self {
         match (inode, major) {
             (0, _) => Self::Anonymous,

@@ -225,8 +225,8 @@ pub fn has_refused() -> bool {
     HAS_REFUSED.take()
 }
 
-pub fn refused_by_library(verb: &'static str, error: &Error) {
-    with_any_engine(|engine| engine.platform.diagnostics.refused(0, verb, error));
+pub fn refused_by_library(card: usize, verb: &'static str, error: &Error) {
+    with_any_engine(|engine| engine.platform.diagnostics.refused(card, verb, error));
 }
 
 /// Explains a QP that libefa has refused with `errno`, without asking the kernel.
@@ -241,7 +241,8 @@ pub fn post_refused_by_library(engine: EngineId, qp: u16, verb: &'static str, er
     table::with(engine, |engine| engine.platform.diagnostics.refused_post(QpNumber(qp), verb, error));
 }
 
-/// Destroys what a device or a channel holds, when the program closes its last descriptor of it.
+/// Destroys what a device or a channel holds. A device lasts until its last descriptor is closed, and a channel until
+/// the one that it was made with is.
 pub fn release(fd: BorrowedFd) {
     let (Ok(file), Ok(mut locked)) = (FileId::of(fd), Locked::new()) else { return };
     locked.state.channels.remove(&file);

@@ -5,11 +5,13 @@
 //! themselves, and the background thread keeps out of their way.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use softefa_device_model::abi::QpNumber;
 use softefa_device_model::card::Scan;
+use softefa_fabric::topology::MAX_PORTS;
 use softefa_os::clock::process_cpu_time;
 use softefa_os::scheduling::give_way;
 
@@ -194,6 +196,36 @@ pub fn post<I: Iterator<Item = u64>>(id: EngineId, qp: u16, mut ring: impl FnMut
     });
     if !has_rung {
         ring();
+    }
+}
+
+/// This says, for each engine, whether a batch has ever been started on it. It is set under the engine's lock.
+static HAS_BATCHES: [AtomicBool; MAX_PORTS] = [const { AtomicBool::new(false) }; MAX_PORTS];
+
+/// Call it before libefa takes a QP's lock for a batch.
+#[inline]
+pub fn before_batch(id: EngineId) {
+    let has_batches = &HAS_BATCHES[id.index()];
+    if !has_batches.load(Relaxed) {
+        table::with(id, |_| has_batches.store(true, Relaxed));
+    }
+}
+
+/// Does what [`post`] does, for `ibv_post_send`. A batch holds its QP's lock until it has had the engine's, so beside
+/// batches `ring` must wait for the QP's lock without the engine's.
+#[inline]
+pub fn post_list<I: Iterator<Item = u64>>(id: EngineId, qp: u16, mut ring: impl FnMut() -> I) {
+    let may_deadlock = || HAS_BATCHES[id.index()].load(Relaxed);
+    let (mut has_rung, mut wr_ids) = (false, None);
+    while !has_rung {
+        if may_deadlock() {
+            wr_ids = Some(ring());
+        }
+        post(id, qp, || {
+            let wr_ids = wr_ids.take().or_else(|| (!may_deadlock()).then(&mut ring));
+            has_rung = wr_ids.is_some();
+            Posted::List(wr_ids.into_iter().flatten())
+        });
     }
 }
 

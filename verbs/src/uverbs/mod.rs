@@ -26,7 +26,7 @@ use softefa_fabric::topology::CardInfo;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::call::{Attribute, Call};
-use self::context::{Context, Cq, EventCounter, Handle, Kind, Object};
+use self::context::{Context, Cq, Handle, Kind, Object};
 use crate::Error;
 use crate::abi::efa_abi::EFA_IB_METHOD_MR_QUERY;
 use crate::abi::ib_user_ioctl_cmds::*;
@@ -266,19 +266,26 @@ impl Driver<'_> {
             })?,
             Object::Mr(key, memory) => {
                 engine.platform.diagnostics.mr_history.deregistering(key);
-                engine.command(index, Opcode::DeregMr, |card, platform, allocator| {
-                    card.deregister_mr(platform, allocator, key)
-                })?;
+                engine
+                    .command(index, Opcode::DeregMr, |card, platform, allocator| {
+                        card.deregister_mr(platform, allocator, key)
+                    })
+                    .inspect_err(|_| engine.platform.diagnostics.mr_history.kept(key))?;
                 engine.deregistered(key, memory.extent);
                 memory.release(engine);
             }
             Object::Counter(pair) => {
-                for EventCounter { number, memory } in [pair.completions, pair.errors] {
+                let mut destroy = |number| {
                     engine.command(index, Opcode::DestroyEventCounter, |card, _, allocator| {
                         card.destroy_counter(allocator, number)
-                    })?;
-                    memory.release(engine);
+                    })
+                };
+                destroy(pair.completions.number)?;
+                // With one half gone the object cannot stay, and the other half keeps its memory if it must.
+                if destroy(pair.errors.number).is_ok() {
+                    pair.errors.memory.release(engine);
                 }
+                pair.completions.memory.release(engine);
             }
             Object::Qp(qp) => {
                 engine.command(index, Opcode::DestroyQp, |card, platform, allocator| {

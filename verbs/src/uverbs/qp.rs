@@ -1,6 +1,5 @@
 //! Creating, querying and destroying queue pairs.
 
-use az::Az;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{CqNumber, PdNumber, QpState, Transport};
 use softefa_device_model::objects::arbitrary::{RECEIVE_DOORBELL, SEND_DOORBELL, SEND_RING};
@@ -156,7 +155,7 @@ fn create_on_card(
         return Err(Error::Unsupported("such QP flags or driver QP type"));
     }
     require(efa.sq_ring_size <= driver.profile().max_llq_size, "size of send ring", efa.sq_ring_size)?;
-    if efa.rq_ring_size.checked_next_multiple_of(page_size().az()) > Some(LARGEST_ALLOCATION) {
+    if receive_ring_size(&efa) > LARGEST_ALLOCATION.into() {
         return Err(Error::RingTooLarge(efa.rq_ring_size));
     }
 
