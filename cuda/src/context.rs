@@ -163,3 +163,7 @@ pub fn disable_peer(peer: Context) -> Result {
     let access = PeerAccess { from: Context::current()?, to: peer };
     require_or(locked(&CONTEXTS).peers.remove(&access), Error::PeerNotEnabled)
 }
+
+pub fn disable_all_peers(context: Context) {
+    locked(&CONTEXTS).peers.retain(|it| it.from != context && it.to != context);
+}

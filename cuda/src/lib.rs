@@ -1,5 +1,5 @@
-//! A stand-in for the memory side of `libcuda`, `libcudart`, NVML and GDRCopy: one library under all their
-//! names.
+//! A stand-in for the memory side of `libcuda`, `libcudart`, NVML and GDRCopy: one library, to which a stub
+//! for each of their other sonames leads.
 //!
 //! No kernel runs. All work is done when its call returns, except that under `--check` it waits on its
 //! stream.

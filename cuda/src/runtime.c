@@ -6,7 +6,7 @@
 
 int cudaGetDeviceProperties_v2(void *properties, int device);
 int softefa_device_properties_13(void *properties, int device);
-int softefa_copy_batch(void **to, void **from, size_t *lengths, size_t count, void *stream);
+int cudaMemcpyBatchAsync_softefa(void **to, void **from, size_t *lengths, size_t count, void *stream);
 
 int cudaRuntimeGetVersion(int *version)
 {
@@ -33,5 +33,20 @@ int cudaMemcpyBatchAsync(void **to, void **from, size_t *lengths, size_t count, 
 #endif
 			 void *stream)
 {
-	return softefa_copy_batch(to, from, lengths, count, stream);
+	return cudaMemcpyBatchAsync_softefa(to, from, lengths, count, stream);
 }
+
+#if VERSION < 12000
+int cudaGetDriverEntryPointByVersion(const char *name, void **function, int version, unsigned long long flags, int *outcome);
+int cudaGetDriverEntryPointByVersion_ptsz(const char *name, void **function, int version, unsigned long long flags, int *outcome);
+
+int cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags)
+{
+	return cudaGetDriverEntryPointByVersion(name, function, VERSION, flags, NULL);
+}
+
+int cudaGetDriverEntryPoint_ptsz(const char *name, void **function, unsigned long long flags)
+{
+	return cudaGetDriverEntryPointByVersion_ptsz(name, function, VERSION, flags, NULL);
+}
+#endif

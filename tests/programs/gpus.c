@@ -1,6 +1,7 @@
 /* Scenarios with GPU memory. They are linked against the stand-in, and need --gpus. */
 #include "scenarios/endpoint.h"
 
+#include <dlfcn.h>
 #include <signal.h>
 #include <sys/socket.h>
 
@@ -23,7 +24,7 @@ int cudaEventCreate(event *), cudaEventRecord(event, stream), cudaMemsetAsync(on
 void *gdr_open(void);
 int gdr_pin_buffer(void *, on_gpu, size_t, uint64_t, uint32_t, unsigned long *), gdr_map(void *, unsigned long, uint8_t **, size_t);
 int gdr_copy_to_mapping(unsigned long, void *, const void *, size_t), __cudaPopCallConfiguration(void), __cudaLaunchKernel(void);
-int nvmlInit_v2(void), nvmlDeviceGetCount_v2(unsigned *);
+int cudaDeviceReset(void), nvmlInit_v2(void), nvmlDeviceGetCount_v2(unsigned *);
 
 enum { MIB = 1 << 20, GRAIN = 2 * MIB, BY_ADDRESS = 4, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NOT_SUPPORTED = 801 };
 enum { AS_FILE = 1, NON_BLOCKING = 1, READ_ONLY = 1, READ_WRITE = 3, SYNC_MEMOPS = 6, IS_FOR_RDMA = 15 };
@@ -204,6 +205,7 @@ SCENARIO(peers_and_processes_share_memory)
 	EQUAL(cudaMemcpy(copy, other, MIB + 1, BY_ADDRESS), 1);
 	EQUAL(cudaMalloc(&copy, 1ul << 40), 2);
 	meet(partner);
+	EQUAL(cudaDeviceReset() || cudaDeviceEnablePeerAccess(!!partner.child, 0), 0);
 	join(partner);
 }
 
@@ -445,4 +447,14 @@ SCENARIO(gdrcopy)
 	EQUAL(gdr_copy_to_mapping(pin, mapping + MIB - 1, bytes, 2), EINVAL);
 	EQUAL(cudaFree(memory), 0);
 	EQUAL(gdr_copy_to_mapping(pin, mapping, bytes, 1), EINVAL);
+}
+
+SCENARIO(an_older_version_gets_its_own_arguments)
+{
+	int (*old_get_entry_point)(const char *, void **, uint64_t, int *), untouched = 77;
+	void *function;
+	CHECK(old_get_entry_point = dlsym(dlopen("libcudart.so.11.0", RTLD_NOW), "cudaGetDriverEntryPoint"));
+	EQUAL(old_get_entry_point("cuStreamGetCtx", &function, 0, &untouched), 0);
+	EQUAL(untouched, 77);
+	CHECK(function && function == dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamGetCtx"));
 }

@@ -68,6 +68,7 @@ pub fn add(suite: &mut Suite) {
             a_copy_lands_as_late_as_it_may,
             staging_is_in_the_summary,
             gdrcopy_reaches_it,
+            an_older_version_gets_its_own_arguments,
             a_transfer_is_striped_over_32_cards_and_survives_one
         ],
     );
@@ -187,6 +188,10 @@ fn staging_is_in_the_summary() {
         .said("1.0 MiB was staged through host memory");
     assert_eq!(outcome.report()["gpu_memory"][0]["staged"], MIB);
     assert!(!scenario("staged_through_the_host", "p5.4xlarge", "").succeeded().stderr.contains("staged"));
+}
+
+fn an_older_version_gets_its_own_arguments() {
+    scenario("an_older_version_gets_its_own_arguments", P5EN, "").succeeded();
 }
 
 fn gdrcopy_reaches_it() {

@@ -14,6 +14,7 @@ const API_VERSION: c_uint = 3020;
 
 fn reset(context: Context) -> Result {
     stream::finish_all()?;
+    context::disable_all_peers(context);
     memory::with(|memory| memory.free_all_of(context))
 }
 

@@ -23,6 +23,7 @@ fn find(name: &str, version: c_int, flags: u64) -> *mut c_void {
         ("cuCtxCreate", CUDA_12_5..) => &["_v4"],
         ("cuCtxCreate", CUDA_11_4..) => &["_v3"],
         ("cuCtxGetDevice" | "cuCtxSynchronize" | "cuMemcpyBatchAsync", ..CUDA_13_0)
+        | ("cuStreamGetCtx", ..CUDA_12_5)
         | ("cuGetProcAddress", ..CUDA_12_0) => &[""],
         _ if name.starts_with("cu") && !name.starts_with("cuda") => &["_v2", ""],
         _ => &[],
@@ -70,7 +71,7 @@ api!(
         require(version > 0).and_then(|()| look_up(name, function, version, flags, outcome))
     }
 
-    /// Only the runtime of CUDA 12 has this function.
+    /// This is the function of CUDA 12. `runtime.c` has that of CUDA 11, which lacks the last argument.
     #[aliases(cudaGetDriverEntryPoint_ptsz)]
     fn cudaGetDriverEntryPoint(
         name: In<u8>,

@@ -149,7 +149,7 @@ api!(
     }
 
     /// `runtime.c` calls this.
-    fn softefa_copy_batch(
+    fn cudaMemcpyBatchAsync_softefa(
         to: In<u64>,
         from: In<u64>,
         lengths: In<u64>,
