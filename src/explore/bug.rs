@@ -73,11 +73,7 @@ impl Bug {
             Verdict::Bug(symptom) if symptom.is_like(&self.symptom) => Some((symptom, outcome)),
             _ => None,
         };
-        Ok(runner
-            .repeat(trial, times, Some(self.time_limit), recording)?
-            .into_iter()
-            .filter_map(shows)
-            .collect())
+        Ok(runner.repeat(trial, times, self.time_limit, recording)?.into_iter().filter_map(shows).collect())
     }
 
     fn adopt(&mut self, showings: Vec<(Symptom, Outcome)>) -> Result<()> {

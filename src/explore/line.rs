@@ -56,7 +56,7 @@ impl BaseLine {
     }
 
     /// Returns softefa's arguments.
-    pub fn words(&self, trial: &Trial, time_limit: Option<Duration>, more: &[GivenOption]) -> Vec<OsString> {
+    pub fn words(&self, trial: &Trial, time_limit: Duration, more: &[GivenOption]) -> Vec<OsString> {
         let mut options = self.options.clone();
         options.extend(trial.faults.iter().map(|fault| GivenOption::new("fault", fault.to_string())));
         if trial.is_random()
@@ -64,7 +64,7 @@ impl BaseLine {
         {
             options.push(GivenOption::new("seed", trial.seed.to_string()));
         }
-        options.extend(time_limit.map(|limit| GivenOption::new("timeout", limit.as_secs_f64().to_string())));
+        options.push(GivenOption::new("timeout", time_limit.as_secs_f64().to_string()));
         let options = options.iter().chain(more).flat_map(GivenOption::words);
         let separator = (!self.command.is_empty()).then(|| "--".into());
         [self.subcommand.into()]
@@ -81,7 +81,7 @@ impl BaseLine {
             Some(text) => quoted(text),
             None => format!("$'{}'", word.as_bytes().escape_ascii()),
         };
-        let words = self.words(trial, Some(time_limit), &[]).into_iter().map(quote);
+        let words = self.words(trial, time_limit, &[]).into_iter().map(quote);
         ["softefa".into()].into_iter().chain(words).collect::<Vec<_>>().join(" ")
     }
 }

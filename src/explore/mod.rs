@@ -100,7 +100,7 @@ pub fn run(settings: Settings) -> Result<u8> {
     let mut runner = Runner::new(line)?;
     let plain = Trial { seed, ..Trial::default() };
     progress.say("the first run has no faults");
-    let mut first = runner.repeat(&plain, 1, time_limit.or(Some(budget)), Recording::Survey)?.remove(0);
+    let mut first = runner.repeat(&plain, 1, time_limit.unwrap_or(budget), Recording::Survey)?.remove(0);
     if !has_passed(&plain, &first) {
         first.last_lines().for_each(|line| say(format_args!("  | {line}")));
         bail!(
@@ -157,7 +157,7 @@ fn rehearse(
         return Ok(alone);
     }
     let limit = SPARE_TIME + alone * SLOWDOWN * SECOND_CHANCE;
-    let reason = match runner.repeat(plain, runner.jobs, Some(limit), Recording::Nothing) {
+    let reason = match runner.repeat(plain, runner.jobs, limit, Recording::Nothing) {
         Ok(all) if all.iter().all(|it| has_passed(plain, it)) => {
             return Ok(all.iter().map(|it| it.duration).fold(Duration::ZERO, Duration::max));
         }
@@ -180,10 +180,11 @@ impl Explorer {
                 return Ok(Ending::Budget);
             }
             let mut suspects = Vec::new();
-            let tried = self.try_until_suspect(&mut plan, &mut suspects);
+            let mut tried = self.try_until_suspect(&mut plan, &mut suspects);
             // After an interrupt this only lists them.
             for suspect in suspects {
-                self.investigate(suspect, tried.is_ok())?;
+                let investigated = self.investigate(suspect, tried.is_ok());
+                tried = tried.and(investigated);
             }
             tried?;
         }
@@ -208,7 +209,7 @@ impl Explorer {
             let planned = (suspects.is_empty() && Instant::now() < *deadline).then(|| plan.pop_front())??;
             Some(Job {
                 trial: planned.trial.clone(),
-                time_limit: Some(*time_limit),
+                time_limit: *time_limit,
                 recording: Recording::Nothing,
                 tag: planned,
             })
@@ -222,11 +223,13 @@ impl Explorer {
         if symptom.kind == SymptomKind::Hang && !self.is_limit_final && may_run {
             let longer = self.time_limit * SECOND_CHANCE;
             self.progress.say(format_args!("a trial seems to hang, so it gets {}", seconds(longer)));
-            outcome = self.runner.repeat(&planned.trial, 1, Some(longer), Recording::Nothing)?.remove(0);
+            let again = self.runner.repeat(&planned.trial, 1, longer, Recording::Nothing);
+            outcome =
+                again.inspect_err(|_| self.results.note_unfinished(&planned, self.time_limit))?.remove(0);
             let verdict = judge(&planned.trial, &outcome.observation, &outcome.output, &self.usual);
             if outcome.observation.time_out.is_none() && outcome.duration > self.time_limit {
                 self.time_limit = Duration::from_secs(outcome.duration.as_secs()) + SPARE_TIME;
-            } else if outcome.observation.time_out.is_none() && !matches!(verdict, Verdict::Bug(_)) {
+            } else if !matches!(verdict, Verdict::Bug(_)) {
                 self.results.note_unfinished(&planned, self.time_limit);
             }
             let Verdict::Bug(again) = verdict else { return Ok(()) };

@@ -37,7 +37,7 @@ pub enum Recording {
 
 pub struct Job<T> {
     pub trial: Trial,
-    pub time_limit: Option<Duration>,
+    pub time_limit: Duration,
     pub recording: Recording,
     /// The caller gets this back with the outcome.
     pub tag: T,
@@ -111,7 +111,7 @@ impl Runner {
         &mut self,
         trial: &Trial,
         times: usize,
-        time_limit: Option<Duration>,
+        time_limit: Duration,
         recording: Recording,
     ) -> Result<Vec<Outcome>> {
         let mut jobs = (0..times).map(|_| Job { trial: trial.clone(), time_limit, recording, tag: () });

@@ -132,7 +132,7 @@ pub fn judge(trial: &Trial, observation: &Observation, output: &str, usual: &Usu
             .chain((!frames.is_empty()).then(|| format!("  in {}", chain(&frames))));
         bug(Sanitizer, lines.collect(), frames, without_numbers(headline))
     } else if let Some(report) = misuse.as_ref().filter(|it| it.kind == FindingKind::KernelReport) {
-        let message = report.lines[0].split_once("): ").map_or(&*report.lines[0], |it| it.1);
+        let message = report.lines[0].split_once(": ").map_or(&*report.lines[0], |it| it.1);
         bug(Kernel, report.lines.clone(), report.frames.clone(), without_numbers(message))
     } else if let Some((_, reason)) = panic {
         bug(Kernel, vec![format!("{PANIC}{reason}")], Vec::new(), without_numbers(reason))
