@@ -5,7 +5,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | [`gpus`] | Tells a process what GPUs its node has |
+//! | [`gpus`] | Describes a node's GPUs, and shares their memory between processes |
 //! | [`port`] | Connects a process's cards to the rings and to the hub |
 //! | [`environment`] | Tells a process where it is |
 //! | [`placement`] | Works out which node a launcher has chosen |

@@ -140,6 +140,7 @@ fn a_host_that_is_killed_may_come_back_with_its_names() {
 
 fn a_rule_holds_once_on_every_host_and_is_cleared_from_any() {
     assert_eq!(script("links/rules.sh").succeeded().stdout, "delay=1us\nblock\n");
+    script("links/cleared_while_cut.sh").succeeded();
 }
 
 fn zones_reach_across_hosts() {

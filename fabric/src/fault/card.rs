@@ -78,7 +78,7 @@ impl CardRules {
         let rules = locked(&self.rules.on_process);
         let latest =
             rules.iter().rfind(|it| it.rule.admin_timeout.is_some() && it.rule.from.covers(self.name()))?;
-        if latest.rule.on_card.is_none() && latest.rule.admin.is_none() && latest.rule.interrupt.is_none() {
+        if latest.rule.sets_only_timeouts() {
             self.rules.rule_stats.matches[latest.stats_index].fetch_max(1, Relaxed);
         }
         latest.rule.admin_timeout

@@ -211,7 +211,9 @@ impl Injector {
     pub fn retry_timeout(&mut self, cards: [CardId; 2]) -> Duration {
         let latest = self.paths.between(&self.table, cards).with_timeout.map(|it| &self.table.rules[it]);
         let Some(latest) = latest else { return DEFAULT_RETRY_TIMEOUT };
-        self.shared.rule_stats.matches[latest.stats_index].fetch_max(1, Relaxed);
+        if latest.rule.sets_only_timeouts() {
+            self.shared.rule_stats.matches[latest.stats_index].fetch_max(1, Relaxed);
+        }
         latest.rule.timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT)
     }
 

@@ -119,6 +119,23 @@ impl Rule {
         if self.silences() { 1.0 } else { self.path.loss }
     }
 
+    /// Ranks the rules that could explain lost packets. Another host's rule is counted there, so one without
+    /// `matches` is still the last choice.
+    pub fn suspicion(&self, matches: u64) -> impl Ord + use<> {
+        (matches > 0, self.loss().to_bits())
+    }
+
+    /// Says whether the rule does nothing but set time-outs. Only such a rule matches when its time-out is used.
+    pub(crate) fn sets_only_timeouts(&self) -> bool {
+        !(self.acts_on_packets() || self.kill || self.memlock)
+            && self.status.is_none()
+            && self.admin.is_none()
+            && self.late.is_none()
+            && self.on_card.is_none()
+            && self.interrupt.is_none()
+            && self.limits.iter().all(Option::is_none)
+    }
+
     /// Says whether the rule stalls any admin command on a node.
     pub fn stalls(&self, node: &NodeName) -> bool {
         self.admin.as_ref().is_some_and(|it| !it.stall.is_zero())

@@ -53,7 +53,7 @@ struct Start {
 
 pub(crate) struct SharedRules {
     pub published: Shared<Published>,
-    pub(super) rule_stats: Shared<RuleStats>,
+    pub(crate) rule_stats: Shared<RuleStats>,
     states: Mutex<FxHashMap<u64, TriggerState>>,
     /// These rules act on the process or on its cards, and not on a path.
     pub(super) on_process: Mutex<Vec<ActiveRule>>,

@@ -125,7 +125,9 @@ impl<'a, O: CardOwner> CardObserver<'a, O> {
     fn describe_failure(&self, failure: &FailedWr, maker: QpMaker) -> FindingDetail {
         let blockage = match (failure.cause, failure.peer) {
             (WcError::Unreachable | WcError::Unresponsive, Some(peer)) => {
-                self.owner.telemetry().blockage(self.card, peer)
+                let operation =
+                    if let WrKind::Request { operation, .. } = failure.subject { operation } else { None };
+                self.owner.telemetry().blockage(self.card, peer, operation)
             }
             _ => None,
         };

@@ -3,10 +3,11 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use softefa_device_model::abi::Operation;
 use softefa_device_model::error::cure_for_shortage;
 use softefa_device_model::profile::Resource;
 
-use crate::fault::Table;
+use crate::fault::{ActiveRule, RuleStats, Table};
 use crate::topology::{CardId, CardInfo};
 
 /// Why the hub could not grant a resource.
@@ -53,6 +54,8 @@ impl Blockage {
     /// `own` is at `position` on its node. `is_remote` says that `peer` is on another host.
     pub fn find(
         table: &Table,
+        stats: &RuleStats,
+        operation: Option<Operation>,
         own: &CardInfo,
         position: usize,
         peer: CardId,
@@ -74,9 +77,12 @@ impl Blockage {
             );
             return Some(Self { fix, rule: None });
         }
-        let rules = table.rules.iter().map(|it| &it.rule);
-        let losing = rules.filter(|rule| rule.loses_between((&own.node, position), peer_name));
-        let Some(rule) = losing.max_by(|one, other| one.path.loss.total_cmp(&other.path.loss)) else {
+        let losing = table.rules.iter().filter(|ActiveRule { rule, .. }| {
+            rule.loses_between((&own.node, position), peer_name)
+                && operation.is_none_or(|it| rule.covers_operation(it))
+        });
+        let Some(ActiveRule { rule, .. }) = losing.max_by_key(|it| it.rule.suspicion(stats.matches(it)))
+        else {
             return cut_link();
         };
         let mut fix = format!(
@@ -86,7 +92,7 @@ impl Blockage {
             own.device_name(),
             own.node
         );
-        if is_remote && rule.path.loss < 1.0 {
+        if is_remote && rule.loss() < 1.0 {
             fix += &format!(", or else {CUT_LINK}");
         }
         Some(Self { fix, rule: Some(rule.text.clone()) })

@@ -176,11 +176,19 @@ impl Telemetry {
     }
 
     /// Looks at once, because rules end and links heal before a run does.
-    fn blockage(&self, card: usize, peer: Gid) -> Option<Blockage> {
+    fn blockage(&self, card: usize, peer: Gid, operation: Option<Operation>) -> Option<Blockage> {
         let (_, table) = self.process.rules.published.read().unwrap_or_default();
         let own = &self.process.cards[card];
         let is_remote = HostId::of(peer) != HostId::of(own.gid);
-        Blockage::find(&table, own, card, self.routes.card(peer)?, is_remote)
+        Blockage::find(
+            &table,
+            &self.process.rules.rule_stats,
+            operation,
+            own,
+            card,
+            self.routes.card(peer)?,
+            is_remote,
+        )
     }
 
     /// Lists an object for `rdma resource`. `index` must be one of the lowest that are free, or the object's

@@ -26,7 +26,7 @@ impl FuzzClient {
         Client::connect(fabric).map(Self)
     }
 
-    /// Returns one encoded request of each kind, for the fuzzer to start from.
+    /// Returns encoded requests of most kinds, for the fuzzer to start from.
     pub fn requests() -> Vec<Vec<u8>> {
         use Request::*;
         let (node, to, card) = (|| NodeName::numbered(1), PortId::first_of(ProcessId(1)), 0);

@@ -89,7 +89,8 @@ impl FuzzHost {
         })
     }
 
-    /// Returns one encoded message of each kind, for the fuzzer to start from. The host's state is first.
+    /// Returns one encoded message of each kind that leaves the link up, for the fuzzer to start from. The host's
+    /// state is first.
     pub fn messages(&self) -> Vec<Vec<u8>> {
         let (flow, rule) = (FlowId(1), String::from("loss=1%"));
         let header = Header {

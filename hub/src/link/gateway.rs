@@ -206,7 +206,12 @@ impl Gateway {
         self.print_changes(&peers);
 
         let mut registry = self.hub.registry();
-        let mut news: Vec<_> = registry.remote_hosts.revoked.drain(..).map(Message::Revoke).collect();
+        for (&host, link) in self.links.0.iter_mut().filter(|(_, link)| link.session.is_linked()) {
+            for text in registry.remote_hosts.take_revoked(host) {
+                link.connection.outbox.post(&Message::Revoke(text), &[]);
+            }
+        }
+        let mut news = Vec::new();
         let RemoteHosts { revision, questions, .. } = registry.remote_hosts;
         let new_revisions = revision - std::mem::replace(&mut self.revision_sent, revision);
         let new_questions = questions - std::mem::replace(&mut self.questions_sent, questions);

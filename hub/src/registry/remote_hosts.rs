@@ -39,6 +39,8 @@ struct RemoteHost {
     processes: Vec<ProcessInfo>,
     /// This is what the host last said of its processes.
     waits: Vec<ProcessWaits>,
+    /// A user has cleared these rules, and the host has yet to hear of it.
+    revoked: Vec<String>,
 }
 
 #[derive(Default)]
@@ -51,8 +53,7 @@ pub(crate) struct RemoteHosts {
     pub questions: u64,
     /// This is the oldest revision that a linked host has, if any is linked.
     pub acked_revision: Option<u64>,
-    /// A user has cleared these rules, and other hosts have yet to hear of it.
-    pub revoked: Vec<String>,
+
     pub peers: Vec<Peer>,
 }
 
@@ -89,9 +90,11 @@ impl RemoteHosts {
     }
 
     pub(crate) fn revoke(&mut self, text: String) {
-        if !self.hosts.is_empty() {
-            self.revoked.push(text);
-        }
+        self.hosts.values_mut().for_each(|host| host.revoked.push(text.clone()));
+    }
+
+    pub fn take_revoked(&mut self, host: HostId) -> Vec<String> {
+        self.hosts.get_mut(&host).map(|it| std::mem::take(&mut it.revoked)).unwrap_or_default()
     }
 
     pub fn ask(&mut self) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use softefa_device_model::abi::{CqNumber, QpNumber, Transport};
 use softefa_device_model::card::{Arming, Obstacle, Pending, PendingRequest};
-use softefa_fabric::fault::{ListedRule, Rule};
+use softefa_fabric::fault::Rule;
 use softefa_fabric::telemetry::waits::{Item, LastPoll, Liveness, ProcessWaits};
 use softefa_fabric::topology::{CardInfo, NodeUse};
 use softefa_os::process_state::Ending;
@@ -191,9 +191,11 @@ fn of_request(
 }
 
 fn worst_rule<'v>(view: &'v FabricView, applies: impl Fn(&Rule) -> bool) -> Option<&'v Rule> {
-    // Another host's rule is counted there, so a rule without matches is only the last choice.
-    let weight = |it: &ListedRule| (it.matches > 0, it.rule.loss().to_bits());
-    view.rules.iter().filter(|it| applies(&it.rule)).max_by_key(|it| weight(it)).map(|it| &it.rule)
+    view.rules
+        .iter()
+        .filter(|it| applies(&it.rule))
+        .max_by_key(|it| it.rule.suspicion(it.matches))
+        .map(|it| &it.rule)
 }
 
 fn link_is_down(host: &str, card: &CardInfo) -> String {

@@ -155,7 +155,7 @@ impl Waits {
     pub fn lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for waits in self.list.chunk_by(|one, next| one.rank() == next.rank()) {
-            if waits.iter().all(|it| it.plural.is_some()) && waits[0].reason != Reason::Stopped {
+            if waits.iter().all(|it| it.plural.is_some()) {
                 lines.extend(process_lines(waits));
             } else {
                 lines.extend(cause_lines(waits));

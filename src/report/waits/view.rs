@@ -45,7 +45,10 @@ impl<'a> FabricView<'a> {
             processes.into_iter().partition(|it| matches!(it.liveness, Liveness::Left { .. }));
         // A launcher may open a card and never use it.
         live.retain(|it| !it.qps.is_empty() || it.sample.calls.stalled_command.is_some());
-        live.sort_by_key(|it| (it.info.node.as_str().len(), it.info.node.to_string(), it.info.pid));
+        live.sort_by(|one, other| {
+            let [one, other] = [one, other].map(|it| (super::node_order(it.info.node.as_str()), it.info.pid));
+            one.cmp(&other)
+        });
         let since = live.iter().map(|it| it.attached_ago).max().or(scope.overdue_run).unwrap_or_default();
         departed.retain(|it| matches!(it.liveness, Liveness::Left { ago, .. } if ago < since));
         let owners =
