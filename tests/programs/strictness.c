@@ -251,3 +251,25 @@ SCENARIO(a_fork_needs_huge_pages)
 		_exit(0);
 	printf("fork %s\n", child < 0 ? strerror(errno) : "works");
 }
+
+SCENARIO(receives_overflow_their_sub_cq)
+{
+	enum { DEPTH = 16 };
+	struct endpoint a, b;
+	open_pair(&a, &b, (struct options){ 0 });
+	struct ibv_qp_init_attr attributes = { .send_cq = b.send_cq, .recv_cq = ibv_create_cq(b.context, DEPTH, NULL, NULL, 0),
+		.cap = { 1, 2 * DEPTH, 1, 1, 0 }, .qp_type = IBV_QPT_DRIVER };
+	CHECK(b.qp = efadv_create_driver_qp(b.pd, &attributes, EFADV_QP_DRIVER_TYPE_SRD));
+	make_ready(b.qp, false);
+	aim(&a, address_of(&b));
+	for (int i = 0; i <= DEPTH; i++) {
+		post_receive(&b, i, span(&b, 8 * i, 8));
+		EQUAL(outcome(&a, IBV_WR_SEND, span(&a, 0, 8), 0), OK);
+	}
+}
+
+SCENARIO(the_second_card_has_no_srq)
+{
+	struct endpoint e = open_endpoint((struct options){ .card = 1 });
+	REFUSED(ibv_create_srq(e.pd, &(struct ibv_srq_init_attr){ .attr = { 1, 1 } }), EOPNOTSUPP);
+}

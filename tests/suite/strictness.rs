@@ -69,6 +69,8 @@ pub fn add(suite: &mut Suite) {
         a_shared_file_is_pinned_only_by_an_old_kernel,
         a_card_that_promises_order_lands_nothing_twice,
         a_p4d_mixes_with_no_other_type,
+        a_sub_cq_overflows_by_itself,
+        a_refusal_names_its_card,
         guids_show_the_physical_device,
         the_driver_hears_keep_alives
     ];
@@ -106,6 +108,24 @@ fn a_p4d_mixes_with_no_other_type() {
         .said("vendor_err 12: the card of a P4d cannot read from a later one")
         .said("is on a P4d and got a packet from another type")
         .said("`--allow mixed-generations`");
+    // An old driver hides a P4d's RDMA read, but it is still a P4d.
+    let script = "softefa run --instance p4d.24xlarge --cards 1 --node new -- bash -c ' \
+    softefa node add old --instance p4d.24xlarge --cards 1 --linux 5.4 && \
+    softefa pair --check --node old --node new -- ib_send_bw -c SRD -x 0 -F -s 8 -n 100'";
+    sandbox::run(Stack::Debian13, script).succeeded();
+}
+
+fn a_sub_cq_overflows_by_itself() {
+    let script = format!(
+        "softefa run --check --instance c5n.18xlarge -- {} receives_overflow_their_sub_cq",
+        program()
+    );
+    sandbox::run(Stack::Conda, &script).exited(125).said("misuse[cq-overflow]");
+}
+
+fn a_refusal_names_its_card() {
+    let report = passes("run --cards 2 --report report.json", "the_second_card_has_no_srq").report();
+    assert_eq!(report["findings"][0]["device"], "rdmap80s0");
 }
 
 fn guids_show_the_physical_device() {

@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::Card;
 use crate::abi::io::{Cqe, NARROW_WQE, WIDE_WQE};
 use crate::abi::{Access, AhNumber, CqNumber, Gid, Key, PdNumber, QpNumber, QpState, UarNumber};
-use crate::error::{AdminError, WcError, missing, require, require_object, require_support, require_unused};
+use crate::error::{
+    AdminError, PageListError, WcError, missing, require, require_object, require_support, require_unused,
+};
 use crate::objects::{
     CompletionQueue, CqConfig, Mr, MrConfig, QpAttributes, QpChange, QpConfig, QueuePair, QueueType,
     RnrRetry, WorkQueue,
@@ -124,7 +126,7 @@ impl Card {
         require_object(self.pds.contains(&command.pd), command.pd)?;
         require_support(access.contains(Access::REMOTE_READ), has.rdma_read, "RDMA read")?;
         require_support(access.contains(Access::REMOTE_WRITE), has.rdma_write, "RDMA write")?;
-        let mr = Mr::new(command).ok_or(AdminError::BadRegion)?;
+        let mr = Mr::new(command).ok_or(PageListError::Range)?;
         let key = claim_mr(allocator, mr.pages, |key| !self.fast_mrs.covers(key))?;
         self.mrs.by_key.insert(key, mr);
         Ok(key)

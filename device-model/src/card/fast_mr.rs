@@ -16,7 +16,7 @@ const GENERATION_SHIFT: u32 = 20;
 /// The list is read on the data path, so it must be short.
 const MAX_PAGES: u32 = 4096;
 
-fn key_index(key: Key) -> u32 {
+pub(crate) fn key_index(key: Key) -> u32 {
     key.0 % (1 << GENERATION_SHIFT)
 }
 

@@ -5,7 +5,7 @@ mod admin;
 mod checker;
 mod device;
 mod event_counter;
-mod fast_mr;
+pub(crate) mod fast_mr;
 mod hazards;
 mod outstanding;
 mod overtaken;
@@ -164,10 +164,6 @@ impl Card {
 
     pub fn has_qp(&self, qp: QpNumber) -> bool {
         self.qps.get(&qp).is_some()
-    }
-
-    pub fn has_qps(&self) -> bool {
-        !self.qps.is_empty()
     }
 
     /// Returns the number of outstanding requests, and that of posted receive descriptors.

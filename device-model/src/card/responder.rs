@@ -7,7 +7,7 @@ use super::checker::OVERLAP_WINDOW;
 use crate::abi::io::{Cqe, GRH_SIZE};
 use crate::abi::{Access, AhNumber, Counter, CqNumber, Operation, PdNumber, QpEvents, Transport};
 use crate::error::{FailedWr, Nak, Violation, WcError, WrKind};
-use crate::objects::{BLANK_CQE, Receive, Sge, total_length};
+use crate::objects::{BLANK_CQE, QueueType, Receive, Sge, total_length};
 use crate::platform::{Ack, CardEvent, Header, Observer, Platform, SharedBytes, Stores, TxPacket};
 
 enum Refusal {
@@ -258,8 +258,9 @@ impl Card {
             cqe.extension[..size_of::<u16>()].copy_from_slice(&length_hi.to_le_bytes());
             if header.has(Header::UNSOLICITED) {
                 let cq = &mut self.cqs[&packet.receive_cq];
-                if cq.is_certainly_full(platform.memory()) {
-                    return Err(Nak::CqFull { depth: cq.config.capacity() }.into());
+                let depth = cq.room_in(cq.config.sub_cq_of(header.dest_qp, QueueType::Receive));
+                if cq.is_certainly_full(platform.memory(), depth) {
+                    return Err(Nak::CqFull { depth }.into());
                 }
                 cqe.flags |= Cqe::UNSOLICITED;
             } else {

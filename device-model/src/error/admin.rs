@@ -25,8 +25,7 @@ pub enum AdminError {
     WrongState(QpState),
     #[error("no card in this availability zone has the address {0}")]
     UnknownDestination(Gid),
-    #[error("the MR is empty or wraps around the address space")]
-    BadRegion,
+
     #[error(transparent)]
     PageList(#[from] PageListError),
     #[error("{0}")]

@@ -101,13 +101,21 @@ impl CompletionQueue {
         }
     }
 
+    /// Returns how many unread CQEs may be left before one for `sub_cq` certainly has no room. Nothing shows which
+    /// sub-CQ a poll has read, so this is exact only while all CQEs go to one.
+    pub fn room_in(&self, sub_cq: u16) -> u32 {
+        let is_only_one =
+            self.produced_by_sub_cq[usize::from(sub_cq % Profile::MAX_SUB_CQS)] == self.produced;
+        if is_only_one { self.config.depth } else { self.config.capacity() }
+    }
+
     /// Says whether another CQE would certainly overwrite one that is unread.
     #[inline]
-    pub fn is_certainly_full(&mut self, memory: &impl Memory) -> bool {
+    pub fn is_certainly_full(&mut self, memory: &impl Memory, room: u32) -> bool {
         if let Some(overflows) = self.overflows.as_mut().filter(|it| it.sees_polls()) {
-            return overflows.is_full(memory, &self.config, self.produced);
+            return overflows.is_full(memory, &self.config, room, self.produced);
         }
-        if !self.may_be_unread || self.produced < self.config.capacity() {
+        if !self.may_be_unread || self.produced < room {
             return false;
         }
         self.may_be_unread = memory.is_unread(self.config.ring);
@@ -115,13 +123,14 @@ impl CompletionQueue {
     }
 
     #[cold]
-    fn check_room(&mut self, platform: &impl Platform, qp: QpNumber) {
+    fn check_room(&mut self, platform: &impl Platform, qp: QpNumber, sub_cq: u16) {
         self.inspect_doorbell(platform);
+        let room = self.room_in(sub_cq);
         self.latest_qp = qp;
         if let Some(overflows) = &mut self.overflows
-            && overflows.is_full(platform.memory(), &self.config, self.produced)
+            && overflows.is_full(platform.memory(), &self.config, room, self.produced)
         {
-            self.report_overflow(platform);
+            self.report_overflow(platform, room);
         }
     }
 
@@ -132,15 +141,16 @@ impl CompletionQueue {
     }
 
     fn judge_doorbell(&mut self, platform: &impl Platform, doorbell: Option<CqDoorbell>) {
+        let room = (0..self.config.sub_cqs).map(|it| self.room_in(it)).min().unwrap_or(0);
         if let Some(overflows) = &mut self.overflows
-            && overflows.has_overflowed(doorbell, self.config.capacity(), self.produced)
+            && overflows.has_overflowed(doorbell, room, self.produced)
         {
-            self.report_overflow(platform);
+            self.report_overflow(platform, room);
         }
     }
 
-    fn report_overflow(&self, platform: &impl Platform) {
-        let (cq, qp, depth) = (self.number, self.latest_qp, self.config.capacity());
+    fn report_overflow(&self, platform: &impl Platform, depth: u32) {
+        let (cq, qp) = (self.number, self.latest_qp);
         platform.observer().warn(Violation::CqOverflow { cq, qp, depth });
     }
 
@@ -153,12 +163,12 @@ impl CompletionQueue {
     /// Appends an entry. The consumer index is not reliable, so a full ring is overrun.
     #[inline(always)]
     pub fn push(&mut self, platform: &impl Platform, mut cqe: Cqe) {
-        if self.overflows.is_some() {
-            self.check_room(platform, QpNumber(cqe.qp_num.get()));
-        }
         let CqConfig { ring, depth, entry_size, .. } = self.config;
         let queue = if cqe.flags & Cqe::SEND_QUEUE != 0 { QueueType::Send } else { QueueType::Receive };
         let sub_cq = self.config.sub_cq_of(QpNumber(cqe.qp_num.get()), queue);
+        if self.overflows.is_some() {
+            self.check_room(platform, QpNumber(cqe.qp_num.get()), sub_cq);
+        }
         let position = &mut self.produced_by_sub_cq[usize::from(sub_cq % Profile::MAX_SUB_CQS)];
         if *position & depth == 0 {
             cqe.flags |= Cqe::PHASE;

@@ -62,14 +62,14 @@ impl OverflowDetector {
     }
 
     /// Returns whether the entry that follows `produced` others overwrites one that is certainly unread.
-    pub fn is_full(&mut self, memory: &impl Memory, config: &CqConfig, produced: u32) -> bool {
+    pub fn is_full(&mut self, memory: &impl Memory, config: &CqConfig, room: u32, produced: u32) -> bool {
         if self.reader == Reader::Unknown {
             // A ring in software's own memory can be read in ways that nobody sees.
             if config.ring.backing != config.doorbell.backing {
                 self.reader = Reader::Unreported;
             } else if produced == 0 {
                 memory.forget_reads(config.ring);
-            } else if produced >= config.capacity() && self.polls_in_progress == 0 {
+            } else if produced >= room && self.polls_in_progress == 0 {
                 self.reader =
                     if memory.is_unread(config.ring) { Reader::Counted(0) } else { Reader::Unreported };
             }
@@ -77,7 +77,7 @@ impl OverflowDetector {
         let Reader::Counted(consumed) = self.reader else { return false };
         // A poll that is slow to be reported has been counted already if another has emptied the ring.
         let unread = produced.wrapping_sub(consumed).cast_signed();
-        self.polls_in_progress == 0 && unread >= config.capacity().cast_signed()
+        self.polls_in_progress == 0 && unread >= room.cast_signed()
     }
 
     /// Takes what the doorbell holds, if anything. Returns whether that shows an overflow which has happened

@@ -7,6 +7,7 @@ use super::commands::{Command, Response};
 use super::{Bus, PciDevice};
 use crate::abi::admin::{self, Opcode};
 use crate::abi::{AhNumber, CounterNumber, CqNumber, EqNumber, Key, PdNumber, QpNumber, UarNumber};
+use crate::card::fast_mr::key_index;
 use crate::error::{Origin, Violation};
 use crate::platform::{Address, Extent, Observer};
 use zerocopy::{FromBytes, IntoBytes};
@@ -100,6 +101,18 @@ impl Audit {
         self.suspicions.drain(..).for_each(|it| bus.observer().warn(it));
     }
 
+    /// A driver may name a fast MR by any generation of its key.
+    fn as_created(&self, object: Object) -> Object {
+        let Object::Mr(key) = object else { return object };
+        if self.objects.contains_key(&object) {
+            return object;
+        }
+        let is_same = |it: &&Object| matches!(it, Object::Mr(first) if key_index(*first) == key_index(key));
+        let fast_mrs =
+            self.objects.iter().filter(|(_, records)| records.iter().any(|it| it.opcode == Opcode::AllocMr));
+        fast_mrs.map(|(it, _)| it).find(is_same).copied().unwrap_or(object)
+    }
+
     /// Call it when the driver resets the card while the machine goes on.
     pub fn close(&mut self, bus: &impl Bus) {
         self.raise_suspicions(bus);
@@ -147,7 +160,8 @@ impl PciDevice {
                     Record { opcode, ordinal: self.audit.commands, memory: self.memory_of(object, command) };
                 self.audit.objects.entry(object).or_default().push(record);
             }
-        } else if let Some(object) = Object::named(opcode, command.payload)
+        } else if let Some(object) =
+            Object::named(opcode, command.payload).map(|it| self.audit.as_created(it))
             && self
                 .audit
                 .objects

@@ -24,7 +24,8 @@ use crate::profile::Resource;
 /// The machine that the card is plugged into.
 pub trait Platform {
     fn memory(&self) -> &impl Memory;
-    /// Returns the time since any fixed moment. The card does not ask for a packet that cannot be lost.
+    /// Returns the time since any fixed moment. The data path asks only under faults or checks, after an
+    /// RNR NAK, and while an AH is new.
     fn now(&self) -> Duration;
     /// Raises the completion event of an armed queue.
     fn interrupt(&self, cq: CqNumber);

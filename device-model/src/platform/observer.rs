@@ -62,7 +62,7 @@ pub struct FetchedRequest {
     pub may_get_rnr: bool,
 }
 
-/// Hears of everything that happens on one card, and has no say in it.
+/// Hears of everything that happens on one card, and says whether a fault rule has silenced it.
 pub trait Observer {
     /// Returns what the fault rules have made of the card. They go by what the observer has seen.
     #[inline(always)]

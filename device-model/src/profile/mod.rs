@@ -47,6 +47,9 @@ impl Default for Capabilities {
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
     pub pci_device_id: u16,
+    /// The card has RDMA read, and its driver is too old to show it.
+    #[serde(skip)]
+    pub hides_rdma_read: bool,
     pub link_gbps: u16,
     pub capabilities: Capabilities,
     pub mtu: u32,
@@ -88,6 +91,7 @@ impl Default for Profile {
     fn default() -> Self {
         Self {
             pci_device_id: 0xefa2,
+            hides_rdma_read: false,
             link_gbps: 200,
             capabilities: Capabilities::default(),
             mtu: MAX_PAYLOAD.az(),
@@ -156,7 +160,7 @@ impl Profile {
     /// Says whether this is the card of P4d, the only one with the first PCI id that has RDMA read.
     #[inline]
     pub fn is_p4d(&self) -> bool {
-        self.pci_device_id == 0xefa0 && self.capabilities.rdma_read
+        self.pci_device_id == 0xefa0 && (self.capabilities.rdma_read || self.hides_rdma_read)
     }
 
     pub fn limit(&self, resource: Resource) -> u64 {

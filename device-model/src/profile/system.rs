@@ -179,6 +179,7 @@ impl System {
         /// This is `EFA_DEFAULT_LINK_SPEED_GBPS` in `efa_verbs.c`.
         const DEFAULT_GBPS: u16 = 100;
         let mut card = card.clone();
+        card.hides_rdma_read |= card.capabilities.rdma_read && !self.has(Feature::RdmaRead);
         let has = &mut card.capabilities;
         for (capability, feature) in [
             (&mut has.rdma_read, Feature::RdmaRead),

@@ -251,7 +251,7 @@ fn fast_mrs(driver: &mut Driver) -> Result<()> {
             );
         }
     }
-    driver.command(Opcode::DeregMr, first)
+    driver.command(Opcode::DeregMr, Key(first.0 ^ 1 << 20))
 }
 
 fn event_counters(driver: &mut Driver) -> Result<()> {
