@@ -9,8 +9,20 @@ const TIMES: &[&str] = &["20us", "1.5ms", "86400s", "1min", "3µs", "0ns"];
 const COUNTS: &[&str] = &["1", "0", "31", "18446744073709551615"];
 const SPANS: &[&str] = &["100", "2s"];
 const NODES: &[&str] = &["node0", "a.b-c"];
+const MISHAPS: &[&str] = &["lost", "repeated", "malformed"];
 const NOTHING: &[&str] = &[""];
-const PARTS: [(&str, &[&str]); 30] = [
+const PARTS: [(&str, &[&str]); 41] = [
+    ("kill", NOTHING),
+    ("late=", TIMES),
+    ("completion=", MISHAPS),
+    ("admin-timeout=", TIMES),
+    ("interrupt=", MISHAPS),
+    ("remove", NOTHING),
+    ("silent", NOTHING),
+    ("all-ones", NOTHING),
+    ("reset", NOTHING),
+    ("no-keep-alive", NOTHING),
+    ("event=", &["fatal", "warning"]),
     ("loss=", CHANCES),
     ("duplicate=", CHANCES),
     ("reorder=", CHANCES),

@@ -39,11 +39,21 @@ pub fn run(bytes: &[u8]) {
 }
 
 fn header(input: &mut Input, card: &Watched) -> Header {
-    const DATAGRAM: u16 = 1;
+    const FLAGS: [u16; 9] = [
+        0,
+        0,
+        Header::HAS_IMMEDIATE,
+        Header::UNSOLICITED,
+        Header::HAS_IMMEDIATE | Header::UNSOLICITED,
+        Header::UNFINISHED,
+        Header::ACK_ONLY,
+        Header::FIRST_COPY,
+        Header::SECOND_COPY,
+    ];
     let total_length = input.number(&LENGTHS);
     let packet_length = input.number(&[total_length, total_length.min(MTU), total_length / 2]);
     let remote = card.regions.buffer(input, total_length);
-    let transport = if card.node.config.transport == Transport::Ud { DATAGRAM } else { 0 };
+    let transport = if card.node.config.transport == Transport::Ud { Header::DATAGRAM } else { 0 };
     let mut header = Header {
         source: bench::gid(input.number(&[2])),
         remote_address: remote.address.get(),
@@ -57,7 +67,7 @@ fn header(input: &mut Input, card: &Watched) -> Header {
         dest_qp: card.node.qp,
         opcode: input.number(&[0, 1, 2]),
         ordinal: 0,
-        flags: transport ^ input.number(&[0, 0, 2, 4, 6, 8]),
+        flags: transport ^ input.number(&FLAGS),
     };
     input.damage(&mut header);
     header

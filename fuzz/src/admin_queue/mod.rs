@@ -13,6 +13,7 @@ use softefa_device_model::abi::io::CqDoorbell;
 use softefa_device_model::abi::regs::{self, Register};
 use softefa_device_model::abi::{Counter, admin};
 use softefa_device_model::error::Errno;
+use softefa_device_model::objects::arbitrary::{CQ_DOORBELL, RECEIVE_DOORBELL, SEND_DOORBELL};
 use softefa_device_model::pci::{Bus, PciDevice, VECTORS};
 use softefa_device_model::platform::{AdminFault, Memory, Observer, Platform};
 use softefa_device_model::profile::Profile;
@@ -23,7 +24,7 @@ use crate::bench::{self, Cable, Machine, Supply};
 use crate::input::Input;
 use crate::reports;
 
-// The bench has one memory for the host and the BARs, so these lie beyond the last doorbell.
+// The bench has one memory for the host and the BARs, so these lie where no doorbell is rung.
 const COMMANDS: u32 = 0xc000;
 const COMPLETIONS: u32 = 0xc400;
 const AENQ: u32 = 0xc800;
@@ -236,7 +237,8 @@ impl Guest {
 
     fn write_any_doorbell(&mut self, input: &mut Input) {
         let trapped = self.function.bars().shared_doorbell_bytes();
-        let offset = input.number(&[0, 64, 4096, trapped, trapped + 4096]);
+        let [send, receive, cq] = [SEND_DOORBELL, RECEIVE_DOORBELL, CQ_DOORBELL].map(u64::from);
+        let offset = input.number(&[send, receive, 4096 + send, trapped + cq, trapped + 4096 + cq]);
         self.function.write_doorbell(&self.machine, offset, input.number(&[1, 2, CqDoorbell::ARM]));
         if input.any() {
             self.write(Register::EqDb, regs::EQ_DB_ARM);
