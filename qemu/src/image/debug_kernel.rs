@@ -106,9 +106,18 @@ fn build(
     let (release, installed) = (release_of(tree)?, tree.join("installed"));
     let modules = installed.join("lib/modules").join(&release);
     fs::create_dir_all(&modules)?;
+    let mut built = Vec::new();
     for object in fs::read_to_string(tree.join("modules.order"))?.lines() {
         let module = tree.join(object).with_extension("ko");
-        fs::copy(&module, modules.join(module.file_name().unwrap_or_default()))?;
+        let copy = modules.join(module.file_name().unwrap_or_default());
+        fs::copy(&module, &copy)?;
+        built.push(copy);
+    }
+    // An edited `.config` may have dropped a module, or built it in.
+    for file in fs::read_dir(&modules)?.flatten().map(|it| it.path()) {
+        if file.extension().is_some_and(|it| it == "ko") && !built.contains(&file) {
+            fs::remove_file(file)?;
+        }
     }
     for list in ["modules.builtin", "modules.builtin.modinfo"] {
         fs::copy(tree.join(list), modules.join(list))?;

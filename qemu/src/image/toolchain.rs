@@ -44,6 +44,10 @@ impl Toolchain {
             let mut path = OsString::from(usr.join("toolchain"));
             path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
             command.env("PATH", path).env("TOOLS", root).env("HEADERS", usr);
+            // These are for the user's own builds.
+            for name in ["ARCH", "CROSS_COMPILE", "LLVM", "KBUILD_OUTPUT", "KCONFIG_CONFIG"] {
+                command.env_remove(name);
+            }
             if target.is_foreign() {
                 command.env("ARCH", target.to_string());
             }

@@ -76,6 +76,10 @@ pub fn run(
         if job.audits && matches!(ending, Ending::Exited(_)) {
             audit::run(launcher);
         }
+    } else if job.audits {
+        launcher.send(&FromGuest::Report(
+            "audit: a process outlasted SIGKILL, so the driver was not audited".into(),
+        ));
     }
     if job.sends_coverage {
         audit::send_coverage(launcher);

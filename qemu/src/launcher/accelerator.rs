@@ -23,7 +23,7 @@ pub enum Accelerator {
 
 impl Accelerator {
     /// Chooses by a trial boot, whose result is cached until the host boots again.
-    pub(super) fn best(cache: &Cache, arch: Arch, qemu: &Qemu, kernel: &Kernel) -> Self {
+    pub(super) fn best(cache: &Cache, arch: Arch, qemu: &Qemu, kernel: &Kernel, is_stock: bool) -> Self {
         if arch.is_foreign() || File::options().read(true).write(true).open("/dev/kvm").is_err() {
             return Self::Tcg;
         }
@@ -33,7 +33,10 @@ impl Accelerator {
         known.unwrap_or_else(|| {
             let best = if boots_under_kvm(qemu, kernel).unwrap_or(false) { Self::Kvm } else { Self::Tcg };
             tracing::info!("a trial boot chose {best}");
-            let _ = fs::write(file, format!("{boot}{best}"));
+            // Any other kernel may have failed the trial by itself.
+            if is_stock || matches!(best, Self::Kvm) {
+                let _ = fs::write(file, format!("{boot}{best}"));
+            }
             best
         })
     }
@@ -45,7 +48,10 @@ fn boots_under_kvm(qemu: &Qemu, kernel: &Kernel) -> io::Result<bool> {
     let mut command = qemu.command();
     command.args("-accel kvm -cpu max -smp 2 -m 512 -nodefaults -display none -serial stdio".split(' '));
     command.args(["-machine", Arch::HOST.machine(), "-kernel"]).arg(&kernel.image);
-    command.args(["-append", &format!("{} quiet", Arch::HOST.console())]);
+    command.args([
+        "-append",
+        &format!("{} {} quiet", Arch::HOST.console(), Arch::HOST.choose(super::vm::X86_OPTIONS, "")),
+    ]);
     let mut trial = super::vm::ChildProcess::spawn(
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer),
     )?;

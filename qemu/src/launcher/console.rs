@@ -7,11 +7,12 @@ const KEPT_LINES: usize = 500;
 const KEPT_REPORTS: usize = 8;
 /// With these the kernel begins a WARN, a BUG, an oops, or a report of lockdep, a sanitizer, the slab allocator or
 /// kmemleak. The last is init's.
-const REPORTS: [&str; 11] = [
+const REPORTS: [&str; 12] = [
     "WARNING:",
     "BUG:",
     "kernel BUG at",
     "Oops",
+    "general protection fault",
     "Unable to handle kernel",
     "Internal error:",
     "UBSAN:",

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use softefa_fabric::telemetry::fingerprint;
 use softefa_os::stderr::say;
 
+use super::kernel_findings::is_kernel_header;
 use crate::image::modules::Module;
 use crate::image::{Kernel, lock, output_of};
 
@@ -39,13 +40,10 @@ struct Line {
     count: u64,
 }
 
-/// `data` has the contents of each `.gcda` file, by its path beside the compiler's notes on the host.
-pub fn add(
-    data: &HashMap<String, Vec<u8>>,
-    kernel: &Kernel,
-    modules: &[Module],
-    directory: &Path,
-) -> Result<()> {
+/// The contents of each `.gcda` file, by the boot that wrote it and its path beside the compiler's notes on the host.
+pub type CountFiles = HashMap<(usize, String), Vec<u8>>;
+
+pub fn add(data: &CountFiles, kernel: &Kernel, modules: &[Module], directory: &Path) -> Result<()> {
     ensure!(
         !data.is_empty(),
         "the kernel has no counts; it needs CONFIG_GCOV_KERNEL, and a module built with GCOV_PROFILE=y"
@@ -56,7 +54,7 @@ pub fn add(
         format!("TN:build_{:016x}\n", fingerprint(modules.iter().map(|it| &it.bytes).collect::<Vec<_>>()));
     let earlier = fs::read_to_string(directory.join(LCOV)).unwrap_or_default();
     let mut counts = parse(earlier.strip_prefix(&title).unwrap_or_default());
-    for (index, (path, bytes)) in data.iter().enumerate() {
+    for (index, ((_boot, path), bytes)) in data.iter().enumerate() {
         let copy = format!("unit{index}.gcda");
         fs::write(&copy, bytes)?;
         symlink(Path::new(path).with_extension("gcno"), format!("unit{index}.gcno"))?;
@@ -67,7 +65,10 @@ pub fn add(
             let file = Path::new(&unit.current_working_directory).join(file);
             let file = file.canonicalize().unwrap_or(file).display().to_string();
             // The kernel's inline functions are not the driver's.
-            if !(file.contains("/include/") || file.ends_with(".mod.c") || file.contains("/scripts/")) {
+            if !(is_kernel_header(&file)
+                || file.ends_with(".mod.c")
+                || file.contains("/scripts/module-common"))
+            {
                 let total = counts.entry(file).or_default();
                 lines.iter().for_each(|it| *total.entry(it.line_number).or_default() += it.count);
             }

@@ -1,10 +1,10 @@
 //! The launcher's event loop, which follows a running guest and decides how it ended.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 
 use std::os::unix::net::UnixStream;
+use std::process::ExitStatus;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use softefa_os::stderr::say;
 
 use super::console::{Console, Report};
+use super::coverage::CountFiles;
 use super::init_channel::InitChannel;
 use super::vm::{RunningVm, children_errors};
 use super::{Accelerator, Ending, LISTENING, Role, Spec, calls, debugger, is_listening};
@@ -58,7 +59,7 @@ enum Phase {
 pub struct Remains {
     pub ending: Result<Ending>,
     pub reports: Vec<Report>,
-    pub coverage: HashMap<String, Vec<u8>>,
+    pub coverage: CountFiles,
 }
 
 pub struct EventLoop<'a> {
@@ -78,8 +79,9 @@ pub struct EventLoop<'a> {
     boot_began: Option<Instant>,
     /// The driver may probe once the guest has stopped for the debugger.
     is_stopping: bool,
-    coverage: HashMap<String, Vec<u8>>,
+    coverage: CountFiles,
     coverage_bytes: usize,
+    resets: usize,
 }
 
 impl<'a> EventLoop<'a> {
@@ -98,8 +100,9 @@ impl<'a> EventLoop<'a> {
             interrupted_by: None,
             deadline: None,
             is_stopping: false,
-            coverage: HashMap::new(),
+            coverage: CountFiles::new(),
             coverage_bytes: 0,
+            resets: 0,
             is_emulated: matches!(accelerator, Accelerator::Tcg),
             may_boot_again: true,
             boot_again_at: None,
@@ -122,7 +125,7 @@ impl<'a> EventLoop<'a> {
 
     fn run_to_end(
         &mut self,
-        RunningVm { children, console, channel, mut qmp }: RunningVm,
+        RunningVm { mut children, console, channel, mut qmp }: RunningVm,
         server: &Server,
     ) -> Result<Ending> {
         let _ = qmp.write_all(br#"{"execute": "qmp_capabilities"}"#);
@@ -134,8 +137,9 @@ impl<'a> EventLoop<'a> {
         let (init, messages) = InitChannel::connect(channel)?;
         self.relay(messages.map(Event::Message));
         let followed = self.follow(&init, &qmp, server);
+        let qemu_failure = children[0].status().filter(|it| !it.success());
         drop(children);
-        followed.and_then(|()| self.verdict())
+        followed.and_then(|()| self.verdict(qemu_failure))
     }
 
     fn follow(&mut self, init: &InitChannel, qmp: &UnixStream, server: &Server) -> Result<()> {
@@ -223,6 +227,7 @@ impl<'a> EventLoop<'a> {
     }
 
     fn on_reset(&mut self) -> Result<()> {
+        self.resets += 1;
         self.boot_began = (!self.spec.gdb).then(Instant::now);
         // A reboot takes two resets, since the firmware makes one of its own.
         self.phase = match self.phase {
@@ -272,7 +277,7 @@ impl<'a> EventLoop<'a> {
             FromGuest::Report(line) => self.console.record(line.as_bytes()),
             FromGuest::Coverage(path, bytes) if self.coverage_bytes < MAX_COVERAGE_BYTES => {
                 self.coverage_bytes += path.len() + bytes.len();
-                self.coverage.entry(path).or_default().extend(bytes);
+                self.coverage.entry((self.resets, path)).or_default().extend(bytes);
             }
             FromGuest::Listening => drop(File::create(LISTENING)?),
             FromGuest::Signalled if matches!(self.phase, Phase::Running) => self.deadline = None,
@@ -293,7 +298,7 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    fn verdict(&mut self) -> Result<Ending> {
+    fn verdict(&mut self, qemu_failure: Option<ExitStatus>) -> Result<Ending> {
         if self.may_have_met_stale_breakpoint() {
             say(format_args!(
                 "{}: under TCG an `Oops: int3` can be QEMU's fault, which --cpus 1 avoids",
@@ -313,12 +318,11 @@ impl<'a> EventLoop<'a> {
                 }
                 Ok(Ending::Exited(128 + signal as u8))
             }
-            (_, None) => match children_errors() {
-                errors if errors.is_empty() => {
-                    Err(anyhow!("the guest was switched off before the command ended"))
-                }
-                errors => Err(anyhow!("QEMU ended: {errors}")),
-            },
+            (_, None) => Err(match (children_errors(), qemu_failure) {
+                (errors, _) if !errors.is_empty() => anyhow!("QEMU ended: {errors}"),
+                (_, Some(status)) => anyhow!("QEMU ended with {status}"),
+                (_, None) => anyhow!("the guest was switched off before the command ended"),
+            }),
         };
         let ending = ending.inspect_err(|_| self.console.show())?;
         if self.spec.check {

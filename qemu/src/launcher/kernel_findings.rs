@@ -89,7 +89,7 @@ impl Describer<'_> {
             let (file, line) = place.split(" (").next()?.rsplit_once(':')?;
             // The sources of a CMake project are links.
             let file = Path::new(file).canonicalize().map_or(file.into(), |it| it.display().to_string());
-            let is_wrapper = frame.module.is_some() && file.contains("/include/");
+            let is_wrapper = frame.module.is_some() && is_kernel_header(&file);
             Some(SourceFrame {
                 function: (*function).into(),
                 file,
@@ -110,6 +110,11 @@ impl Describer<'_> {
         }
         Ok(linked)
     }
+}
+
+/// The kernel's headers lie in folders within `include`. A driver's own `include` has its files at the top.
+pub fn is_kernel_header(file: &str) -> bool {
+    file.ends_with(".h") && file.rsplit_once("/include/").is_some_and(|(_, rest)| rest.contains('/'))
 }
 
 fn message_of(Report { cause, lines }: &Report) -> String {

@@ -116,7 +116,9 @@ pub fn run(spec: &Spec, directory: &Path) -> Result<Ending> {
     let root = spec.root.as_ref().map_or(debian.path(), Path::new);
     let kernel = Kernel::find(&spec.kernel, arch, &cache, &tools, root)?;
     let qemu = Qemu::find(&cache, arch)?;
-    let accelerator = spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, arch, &qemu, &kernel));
+    let is_stock = !matches!(spec.kernel, KernelChoice::File(_) | KernelChoice::Debug(_));
+    let accelerator =
+        spec.accelerator.unwrap_or_else(|| Accelerator::best(&cache, arch, &qemu, &kernel, is_stock));
     let fabric = FabricDir::new(&spec.fabric);
     let mut modules = if spec.disk.is_some() { Vec::new() } else { modules(spec, &kernel, &cache, &tools)? };
     let everyone: Vec<_> = Client::connect(&fabric)?

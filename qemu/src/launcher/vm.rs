@@ -24,7 +24,7 @@ const CHILDREN_LOG: &str = "helpers.log";
 const KERNEL_OPTIONS: &str = "loglevel=5 panic=0 mitigations=off no_timer_check printk.devkmsg=on";
 /// The clocksource watchdog of Linux 7 waits for the other CPU with interrupts off. Early in a boot its time-out counts
 /// jiffies, and so never ends if that CPU is in `stop_machine`.
-const X86_OPTIONS: &str = "tsc=nowatchdog";
+pub const X86_OPTIONS: &str = "tsc=nowatchdog";
 /// `--check` turns on what a stock kernel has for finding bugs. Drivers use the general caches, and watching the
 /// others too would make a guest much slower.
 const CHECK_OPTIONS: &str = "slab_debug=FZPU,kmalloc-* page_poison=1 kfence.sample_interval=10";
@@ -58,6 +58,11 @@ impl ChildProcess {
         // SAFETY: the closure only makes a system call, which is safe after a fork.
         #[allow(unsafe_code, reason = "runs between fork and exec")]
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) }.status()
+    }
+
+    /// Returns `None` while the process runs.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.0.try_wait().ok()?
     }
 
     pub fn kill(&mut self) {
