@@ -41,7 +41,8 @@ pub enum Command {
     Vm(Vm),
     /// Run a command again and again under faults, and report those that break it
     ///
-    /// It takes the options of `run`, or with --pair or --vm those of `pair` or `vm`.
+    /// It takes the options of `run`, or with --pair or --vm those of `pair` or `vm`. It has no --fabric, --mount,
+    /// --slurm or --disk, and --timeout is the limit for one trial.
     Explore(Explore),
     /// Serve a card to your own QEMU, and print the options that attach it
     VfioUser(VfioUser),
@@ -103,7 +104,10 @@ pub fn parse() -> Result<Parsed> {
             let _ = error.print();
             Ok(Parsed::Printed)
         }
-        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => bail!(NO_COMMAND),
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => match std::env::args_os().nth(1) {
+            Some(name) => bail!("{0} needs a subcommand; see `softefa {0} --help`", name.display()),
+            None => bail!(NO_COMMAND),
+        },
         ErrorKind::MissingRequiredArgument if on_one_line(&error).contains("<COMMAND>") => bail!(NO_COMMAND),
         _ => bail!("{}; see `softefa --help`", on_one_line(&error)),
     }

@@ -7,11 +7,14 @@ use std::path::Path;
 
 /// Does what `create_dir_all` does, and gives each new directory mode 0755.
 pub fn make_public_directory(path: &Path) -> io::Result<()> {
-    match fs::create_dir(path) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+    let made = match fs::create_dir(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            make_public_directory(path.parent().ok_or(error)?).and_then(|()| make_public_directory(path))
+            make_public_directory(path.parent().ok_or(error)?).and_then(|()| fs::create_dir(path))
         }
+        made => made,
+    };
+    match made {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755))),
     }
 }

@@ -46,7 +46,7 @@ pub struct Explore {
 
 pub fn run(arguments: &Explore, given: &[GivenOption]) -> Result<u8> {
     let Explore { is_pair, budget, jobs, known, keep, target } = arguments;
-    let is_pair = *is_pair || target.server.is_some();
+    let is_pair = *is_pair || target.client.is_some();
     ensure!(
         given.iter().all(|it| it.name != "fabric"),
         "each trial has a private fabric, so leave --fabric out"

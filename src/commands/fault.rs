@@ -48,9 +48,14 @@ pub fn run(command: &Fault) -> Result<u8> {
     match command {
         Fault::Add { rule, seed, .. } => {
             let seed = seed.unwrap_or_else(new_seed);
-            for rule in rule {
-                writeln!(out, "{}", client.add_rule(rule.clone(), seed)?)?;
+            let mut ids = Vec::new();
+            if let Err(error) =
+                rule.iter().try_for_each(|it| client.add_rule(it.clone(), seed).map(|id| ids.push(id)))
+            {
+                let _ = client.remove_rules(ids);
+                return Err(error.into());
             }
+            ids.iter().try_for_each(|id| writeln!(out, "{id}"))?;
         }
         Fault::List { json, .. } => {
             let rules: Vec<RuleReport> = client.rules()?.into_iter().map(Into::into).collect();

@@ -66,7 +66,10 @@ fn gives_mpi_its_nodes(words: &[OsString]) -> bool {
     if !["mpirun", "mpiexec", "orterun", "prterun"].iter().any(|launcher| name == *launcher) {
         return false;
     }
+    // In `--map-by node`, the second word is not Node.js.
+    let takes_a_unit = |option: &OsString| option.as_encoded_bytes().ends_with(b"-by");
     // The options after the program's name are its own.
-    let count = words[1..].iter().take_while(|word| find_on_path(word).is_none()).count();
+    let count =
+        words.windows(2).take_while(|it| takes_a_unit(&it[0]) || find_on_path(&it[1]).is_none()).count();
     host_list::named_by(&words[1..][..count]).contains(&NodeName::numbered(0))
 }

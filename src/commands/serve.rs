@@ -7,6 +7,7 @@ use clap::Args;
 use nix::libc::{S_IXGRP, S_IXOTH};
 use softefa_fabric::control::Client;
 use softefa_fabric::environment;
+use softefa_fabric::topology::NodeSpec;
 use softefa_hub::{GpuStandIns, Hub, HubError, HubFiles};
 use softefa_os::stderr::say;
 
@@ -33,7 +34,7 @@ pub struct Serve {
     pub instruments: InstrumentOptions,
     #[command(flatten)]
     pub links: LinkOptions,
-    /// Give everything that is attached to a node the memory of its GPUs
+    /// Make --gpus the default of `env`, `docker-args` and `cdi`
     #[arg(long)]
     pub gpus: bool,
     /// Offer this host's counters, findings and links to Prometheus on this HOST:PORT
@@ -46,7 +47,10 @@ pub fn run(arguments: &Serve) -> Result<u8> {
     environment::start_logging()?;
     let mut config = arguments.hub.load()?;
     config.nodes.extend(arguments.hub.numbered_nodes().map(|node| (node, Default::default())));
-    config.rules.extend(arguments.hub.faults.rules(&config)?);
+    let instance_of = |spec: &NodeSpec| spec.or(&config.default_spec).to_instance();
+    let instances =
+        || Ok(config.nodes.iter().map(|(node, spec)| (node.clone(), instance_of(spec))).collect());
+    config.rules.extend(arguments.hub.faults.rules(&config.default_spec, instances)?);
     config.links = arguments.links.open()?;
     let metrics = arguments.metrics.as_ref().map(links::listen).transpose()?;
 

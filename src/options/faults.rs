@@ -6,8 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use softefa_device_model::profile::Instance;
 use softefa_fabric::fault::Rule;
-use softefa_fabric::topology::NodeSpec;
-use softefa_hub::HubConfig;
+use softefa_fabric::topology::{NodeName, NodeSpec};
 
 #[derive(Args, Clone, Default)]
 pub struct FaultOptions {
@@ -28,13 +27,18 @@ pub struct FaultOptions {
 }
 
 impl FaultOptions {
-    pub fn rules(&self, config: &HubConfig) -> Result<Vec<Rule>> {
+    /// `nodes` says what the nodes are, and `default` what any other would be.
+    pub fn rules(
+        &self,
+        default: &NodeSpec,
+        nodes: impl FnOnce() -> Result<Vec<(NodeName, Instance)>>,
+    ) -> Result<Vec<Rule>> {
         let mut rules = Vec::new();
         if self.chaos {
             rules.push("chaos".parse()?);
         }
         if self.realistic {
-            for text in realistic(config) {
+            for text in realistic(&default.to_instance(), &nodes()?) {
                 rules.push(text.parse()?);
             }
         }
@@ -43,18 +47,14 @@ impl FaultOptions {
     }
 }
 
-/// Returns one rule for all nodes, unless the config file gives its nodes different figures.
-fn realistic(config: &HubConfig) -> Vec<String> {
-    let effects = |spec: &NodeSpec| {
-        let instance = spec.instance.as_deref().or(config.default_spec.instance.as_deref());
-        let Instance { latency_us, card, .. } = instance.cloned().unwrap_or_default();
-        format!("delay={latency_us}us,rate={}Gbps", card.link_gbps)
-    };
-    let common = effects(config.nodes.first().map_or(&config.default_spec, |(_, it)| it));
-    if config.nodes.iter().all(|(_, it)| effects(it) == common) {
+/// Returns one rule for all nodes, unless they have different figures.
+fn realistic(default: &Instance, nodes: &[(NodeName, Instance)]) -> Vec<String> {
+    let effects = |it: &Instance| format!("delay={}us,rate={}Gbps", it.latency_us, it.card.link_gbps);
+    let common = effects(nodes.first().map_or(default, |(_, it)| it));
+    if nodes.iter().all(|(_, it)| effects(it) == common) {
         return vec![common];
     }
-    config.nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
+    nodes.iter().map(|(node, it)| format!("{},from={node}", effects(it))).collect()
 }
 
 /// Returns a random seed that is short enough to type again.

@@ -36,7 +36,8 @@ impl OwnedFabricDir {
                 Ok(path) => return Ok(Self { fabric: FabricDir::new(path), is_new }),
                 // A run that has just ended has removed it.
                 Err(error)
-                    if error.kind() == ErrorKind::NotFound && !path.components().as_path().is_symlink() => {}
+                    if error.kind() == ErrorKind::NotFound
+                        && path.components().as_path().symlink_metadata().is_err() => {}
                 Err(error) => return Err(unusable(path, error)),
             }
         }

@@ -11,6 +11,7 @@ pub mod supervisor;
 pub mod variables;
 mod verdict;
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -175,10 +176,15 @@ impl<'a> Session<'a> {
             gpus::require_some(has_gpus.contains(&true))?;
             gpus::install_for_run(scratch)?;
         }
+        let instances = || {
+            let mut seen = HashSet::new();
+            let all = config.nodes.iter().map(|(node, _)| node).chain(&nodes).filter(|it| seen.insert(*it));
+            all.map(|node| Ok((node.clone(), client.instance(node)?))).collect()
+        };
         let rule_ids = options
             .hub
             .faults
-            .rules(config)?
+            .rules(&config.default_spec, instances)?
             .into_iter()
             .map(|rule| client.add_rule(rule, config.seed))
             .collect::<Result<_, _>>()?;

@@ -151,6 +151,9 @@ fn bad_input_gets_one_line() {
     refused("softefa run --timeout soon -- true", "positive number of seconds");
     refused("softefa run --node $'../\\e[2J\\n' -- true", "a node's name has");
     refused("softefa run", "no command to run");
+    refused("softefa fault", "fault needs a subcommand");
+    refused("softefa serve --fabric /proc/self", "No such file");
+    refused("mkdir gone; cd gone; rmdir ../gone; softefa serve --fabric .", "No such file");
     refused("softefa walk", "unrecognized subcommand");
     refused("softefa run --fabric /usr/fabric -- true", "give --fabric a directory that you can write to");
     refused("softefa run --fabric /usr -- true", "give --fabric a directory that you can write to");

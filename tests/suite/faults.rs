@@ -43,6 +43,9 @@ pub fn add(suite: &mut Suite) {
             a_security_group_without_a_rule_to_itself_blocks_efa_and_not_tcp,
             an_address_in_another_zone_cannot_be_inserted,
             one_dead_card_leaves_the_others_working,
+            a_finding_names_the_rule_that_struck,
+            a_time_out_is_no_match_of_its_rule,
+            rules_are_added_all_or_none,
             libfabric_fails_under_the_locked_memory_limit,
             rules_are_listed_and_those_of_a_run_end_with_it,
             promised_blocks_arrive_intact
@@ -137,6 +140,24 @@ fn one_dead_card_leaves_the_others_working() {
     let script = |device| format!("softefa pair --cards 2 {rules} -- {SEND} -d {device}");
     run(&script("rdmap79s0")).succeeded().said("the rule `block,node=node0,card=1` never matched");
     run(&script("rdmap80s0")).said("vendor_err 15");
+}
+
+fn a_finding_names_the_rule_that_struck() {
+    let others = "--fault block,node=node0,after=1h --fault block,op=read --fault timeout=100ms";
+    run(&format!("softefa pair --fault block,node=node1,after=20 {others} -- {SEND}"))
+        .said("the rule `block,node=node1,after=20` drops packets");
+}
+
+fn a_time_out_is_no_match_of_its_rule() {
+    let rule = "kill,nth=99999999,timeout=60s";
+    run(&format!("softefa pair --fault loss=2% --fault {rule} -- {SEND}"))
+        .succeeded()
+        .said(&format!("the rule `{rule}` never matched"));
+}
+
+fn rules_are_added_all_or_none() {
+    let outcome = run("softefa run -- bash -c '! softefa fault add delay={1..300}us && softefa fault list'");
+    assert_eq!(outcome.succeeded().stdout, "");
 }
 
 fn libfabric_fails_under_the_locked_memory_limit() {

@@ -141,4 +141,6 @@ fn realistic_is_the_cards_delay_and_rate() {
         report["faults"][0]["rule"] == "delay=17us,rate=100Gbps"
             && report["faults"][0]["matches"].as_u64() >= Some(200)
     );
+    let joined = "softefa run --instance c5n.18xlarge -- softefa run --realistic -- softefa fault list";
+    sandbox::run(Stack::Host, joined).succeeded().printed("delay=17us,rate=100Gbps");
 }

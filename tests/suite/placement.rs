@@ -14,6 +14,7 @@ const OPEN_MPI: &Table = &[
     ("mpirun --oversubscribe -n 5 $WHERE", "01230"),
     ("mpirun --host node0:1,node2:2 $WHERE", "022"),
     ("mpirun --host node3:2 $WHERE", "33"),
+    ("mpirun --map-by node --host node0:2 -n 2 $WHERE", "00"),
     ("mpirun --host node0:2,node1:2 -n 2 $WHERE", "00"),
     ("mpirun --host localhost:2 $WHERE", "01"),
     ("mpirun --host node0,node2 -x SOFTEFA_NODE -x SOFTEFA_NODES $WHERE", "02"),
@@ -118,6 +119,7 @@ fn run(stack: Stack, line: &str) -> Outcome {
         "export SHELL=/bin/bash I_MPI_PERHOST=1 WHERE=$SCRIPTS/placement/where.sh
          MPICH={}/bin/mpiexec IMPI={}/bin/mpiexec
          HALF='{}/bin/torchrun --nnodes 2 --node-rank $SLURM_PROCID --nproc-per-node 2 --no-python $WHERE'
+         mkdir bin; ln -s /bin/true bin/node; PATH=$PATH:$PWD/bin
          printf 'node0:2\\nnode1:2\\n' >hosts
          {line}",
         prefix(Stack::Mpich),

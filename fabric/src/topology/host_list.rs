@@ -6,6 +6,10 @@ use std::path::Path;
 
 use super::NodeName;
 
+/// The options with these names take a list of hosts, and a file of them.
+const LISTS: [&str; 4] = ["H", "host", "hosts", "hostlist"];
+const FILES: [&str; 3] = ["f", "hostfile", "machinefile"];
+
 /// Returns each word of the lists and files of hosts that could be a node's name.
 pub fn named_by(options: &[OsString]) -> Vec<NodeName> {
     let options: Vec<_> =
@@ -15,11 +19,20 @@ pub fn named_by(options: &[OsString]) -> Vec<NodeName> {
     entries.flat_map(|it| it.split([',', ':', ' ', '\t'])).filter_map(|word| word.parse().ok()).collect()
 }
 
+pub fn is_in(options: &[OsString]) -> bool {
+    let mut names = options.iter().filter_map(|it| name_of(it.to_str()?.split('=').next()?));
+    names.any(|it| LISTS.contains(&it) || FILES.contains(&it))
+}
+
+fn name_of(option: &str) -> Option<&str> {
+    Some(option.strip_prefix('-')?.trim_start_matches('-'))
+}
+
 fn list_in(option: &str, value: &str) -> Option<String> {
-    match option.strip_prefix('-')?.trim_start_matches('-') {
-        "H" | "host" | "hosts" | "hostlist" => Some(value.into()),
+    match name_of(option)? {
+        name if LISTS.contains(&name) => Some(value.into()),
         // Reading a pipe would leave nothing for the launcher.
-        "f" | "hostfile" | "machinefile" if Path::new(value).is_file() => fs::read_to_string(value).ok(),
+        name if FILES.contains(&name) && Path::new(value).is_file() => fs::read_to_string(value).ok(),
         _ => None,
     }
 }

@@ -81,7 +81,7 @@ def _allowed(kinds: str | Sequence[str], options: str | Sequence[str]) -> set[st
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--allow", action="append", default=[kinds] if isinstance(kinds, str) else list(kinds))
     lists = parser.parse_known_args(shlex.split(options) if isinstance(options, str) else options)[0].allow
-    return {kind.strip() for text in lists for kind in text.split(",")}
+    return {kind.strip().lower() for text in lists for kind in text.split(",")}
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)

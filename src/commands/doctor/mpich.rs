@@ -5,6 +5,8 @@ use std::path::Path;
 
 use memchr::memmem;
 
+use softefa_fabric::topology::host_list;
+
 use super::command_line::CommandLine;
 use super::verdict::{Grade, Verdict};
 
@@ -40,9 +42,7 @@ pub fn examine(library: &Path, command: CommandLine, grade: Grade) -> Vec<Verdic
             .push((grade, format!("{name} will send through {module}, and not through libfabric; {remedy}")));
     }
 
-    let has_hosts = ["-host", "-hosts", "-hostlist", "-f", "-hostfile", "-machinefile"]
-        .into_iter()
-        .any(|it| command.given(it).is_some());
+    let has_hosts = host_list::is_in(command.0);
     let avoids_shared_memory =
         ["NOLOCAL", "NO_LOCAL"].into_iter().any(|it| setting(it).is_some_and(|it| it != "0"))
             || command.variable("I_MPI_FABRICS").is_some_and(|it| it == "ofi");

@@ -1,8 +1,8 @@
 //! Whether the wheels of the ML stacks that a Python program could import will find the cards and the GPUs.
 
+use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use super::command_line::CommandLine;
 use super::linkage::Linkage;
@@ -11,8 +11,9 @@ use crate::session::program::{Program, file_contains};
 
 /// Lists the entries of a directory whose names start so.
 fn entries(directory: &Path, start: &str) -> Vec<PathBuf> {
-    let all = fs::read_dir(directory).into_iter().flatten().flatten();
-    all.filter(|it| it.file_name().to_string_lossy().starts_with(start)).map(|it| it.path()).collect()
+    let starts_so =
+        |path: &PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(start));
+    crate::scratch::entries(directory).filter(starts_so).collect()
 }
 
 fn paths_in(command: CommandLine, variable: &str) -> Vec<PathBuf> {
