@@ -11,6 +11,7 @@ pub fn add(suite: &mut Suite) {
         "instances",
         cases![
             libfabric_counts_the_cards,
+            the_fourth_generation_has_its_own_limits,
             hwloc_puts_four_cards_beside_each_gpu,
             paths_with_parents_resolve,
             libfabric_behaves_by_profile,
@@ -41,6 +42,23 @@ fn libfabric_counts_the_cards() {
         .printed("rdmap16s27-rdm")
         .printed("bus_id: 16")
         .printed("device_id: 0xefa0");
+}
+
+fn the_fourth_generation_has_its_own_limits() {
+    for instance in [
+        "c8gn.48xlarge",
+        "g7e.48xlarge",
+        "hpc8a.96xlarge",
+        "p6-b200.48xlarge",
+        "p6-b300.48xlarge",
+        "p6e-gb200.36xlarge",
+    ] {
+        on(&format!("{instance} --cards 1"), "ibv_devinfo -v | tr -d '\\t'")
+            .succeeded()
+            .printed("vendor_part_id:61347\n")
+            .printed("max_mr:524288\n")
+            .printed("max_qp_wr:2048\n");
+    }
 }
 
 fn hwloc_puts_four_cards_beside_each_gpu() {

@@ -117,7 +117,7 @@ fn a_p4d_mixes_with_no_other_type() {
 
 fn a_sub_cq_overflows_by_itself() {
     let script = format!(
-        "softefa run --check --instance c5n.18xlarge -- {} receives_overflow_their_sub_cq",
+        "softefa run --check --instance /mnt/programs/profiles/two-sub-cqs.toml -- {} receives_overflow_their_sub_cq",
         program()
     );
     sandbox::run(Stack::Conda, &script).exited(125).said("misuse[cq-overflow]");
