@@ -1,5 +1,6 @@
 //! Creating, querying and destroying queue pairs.
 
+use az::Az;
 use softefa_device_model::abi::admin::Opcode;
 use softefa_device_model::abi::{CqNumber, PdNumber, QpState, Transport};
 use softefa_device_model::objects::arbitrary::{RECEIVE_DOORBELL, SEND_DOORBELL, SEND_RING};
@@ -155,7 +156,8 @@ fn create_on_card(
         return Err(Error::Unsupported("such QP flags or driver QP type"));
     }
     require(efa.sq_ring_size <= driver.profile().max_llq_size, "size of send ring", efa.sq_ring_size)?;
-    if receive_ring_size(&efa) > LARGEST_ALLOCATION.into() {
+    // A size that overflows when it is rounded up gets EINVAL later, as it does from efa.ko.
+    if efa.rq_ring_size.checked_next_multiple_of(page_size().az()) > Some(LARGEST_ALLOCATION) {
         return Err(Error::RingTooLarge(efa.rq_ring_size));
     }
 
