@@ -176,7 +176,8 @@ fn main() -> ExitCode {
         add(&mut suite);
     }
     // Most cases have two or more processes that spin.
-    arguments.test_threads.get_or_insert(1);
+    let threads = std::env::var("RUST_TEST_THREADS").map_or(Ok(1), |it| it.parse());
+    arguments.test_threads.get_or_insert(threads.expect("RUST_TEST_THREADS must be a number"));
     for (stack, reason) in OPTIONAL.into_iter().filter_map(|stack| Some((stack, stack.missing()?))) {
         eprintln!("skipping the {stack} cases, which fails under CI=true: {reason}");
     }
