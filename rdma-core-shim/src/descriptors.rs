@@ -90,6 +90,11 @@ pub fn hand_over(fd: OwnedFd, kind: Kind) -> c_int {
     fd
 }
 
+pub fn card_of(fd: c_int) -> Option<usize> {
+    let Kind::Device { card } = kind_of(fd)? else { return None };
+    Some(card.into())
+}
+
 pub fn kind_of(fd: c_int) -> Option<Kind> {
     let encoded = entry(fd)?.file.load(Relaxed);
     let kind = match encoded.wrapping_as::<u8>() {

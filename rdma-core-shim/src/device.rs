@@ -8,7 +8,7 @@ use softefa_fabric::topology::ibdev::device_number;
 use softefa_verbs::node::Node;
 use softefa_verbs::{Effect, Error, RDMA_VERBS_IOCTL, process};
 
-use crate::descriptors::{self, Kind};
+use crate::descriptors::{self, Kind, card_of};
 use crate::ffi::system_call;
 use crate::linkage::load_unwinder;
 use crate::{libfabric, libibverbs};
@@ -26,11 +26,6 @@ pub fn open(card: usize, flags: c_int) -> c_int {
         }
         Ok(descriptors::hand_over(fd, Kind::Device { card: card.az() }))
     })
-}
-
-pub fn card_of(fd: c_int) -> Option<usize> {
-    let Kind::Device { card } = descriptors::kind_of(fd)? else { return None };
-    Some(card.into())
 }
 
 /// A structure that one of the `stat` functions fills in.

@@ -11,7 +11,7 @@ use softefa_verbs::memory::read_from_program;
 use softefa_verbs::process::{self, QpRequest, has_refused};
 
 use crate::abi::libibverbs::*;
-use crate::device::card_of;
+use crate::descriptors::card_of;
 use crate::ffi::{errno, ffi_guard, set_errno};
 
 /// Both functions have at most four integer arguments, and return a QP.

@@ -12,8 +12,9 @@ use softefa_verbs::discovery::paths::{Claim, may_be_counter};
 use softefa_verbs::memory::gpu::has_stand_in;
 use softefa_verbs::node::Node;
 
+use crate::descriptors::card_of;
 use crate::descriptors::real_link_target;
-use crate::device::{self, Status, card_of, patch_stat};
+use crate::device::{self, Status, patch_stat};
 use crate::ffi::{bytes, ffi_guard};
 use crate::system_calls::own_open;
 

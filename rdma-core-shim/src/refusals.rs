@@ -18,7 +18,7 @@ use crate::abi::libibverbs::{
     IBV_QPT_RAW_PACKET, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_XRC_RECV, IBV_QPT_XRC_SEND, ibv_context,
     ibv_qp_init_attr, verbs_context,
 };
-use crate::device::card_of;
+use crate::descriptors::card_of;
 use crate::ffi::{errno, ffi_guard};
 use crate::trampoline::{Call, Hook, as_int, wrap};
 
